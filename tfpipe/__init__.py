@@ -1,0 +1,63 @@
+"""tf.data input pipelines that see every example exactly once, on any number of ranks."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfpipe.errors import DataError, Error, UsageError
+from tfpipe.world import World
+
+if TYPE_CHECKING:
+    from tfpipe import chexnet
+    from tfpipe.pipeline import Pipeline
+    from tfpipe.records.builder import from_records
+    from tfpipe.records.interleave import interleave_records
+    from tfpipe.records.raw import RawFeature
+    from tfpipe.training.job import init
+    from tfpipe.training.loop import fit
+    from tfpipe.training.optimizer import distribute
+    from tfpipe.training.prediction import predict
+    from tfpipe.training.replicas import broadcast
+
+__version__ = "0.1.0"
+
+# Imported on first use, because TensorFlow takes seconds to load.
+_HOMES = {
+    "Pipeline": "pipeline",
+    "RawFeature": "records.raw",
+    "broadcast": "training.replicas",
+    "distribute": "training.optimizer",
+    "fit": "training.loop",
+    "from_records": "records.builder",
+    "init": "training.job",
+    "interleave_records": "records.interleave",
+    "predict": "training.prediction",
+}
+
+__all__ = [
+    "DataError",
+    "Error",
+    "Pipeline",
+    "RawFeature",
+    "UsageError",
+    "World",
+    "broadcast",
+    "chexnet",
+    "distribute",
+    "fit",
+    "from_records",
+    "init",
+    "interleave_records",
+    "predict",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "chexnet":
+        return importlib.import_module("tfpipe.chexnet")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tfpipe' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tfpipe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

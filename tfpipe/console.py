@@ -1,0 +1,50 @@
+"""What long work shows: a bar on a terminal, plain lines in a log. Only rank 0 speaks."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from tfpipe.world import current_world
+
+_LOG_EVERY = 30.0  # seconds
+
+
+def say(text: str) -> None:
+    if current_world().rank == 0:
+        print(text, flush=True)
+
+
+@contextmanager
+def progress(
+    title: str, total: int, unit: str, done: int = 0, show: bool = True
+) -> Iterator[Callable[[int], object]]:
+    """Yields a function to call with each amount of work done."""
+    show = show and current_world().rank == 0
+    if not show or sys.stderr.isatty():
+        with tqdm(
+            desc=title, total=total, unit=f" {unit}", initial=done, leave=False, disable=not show
+        ) as bar:
+            yield bar.update
+        return
+    last = time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last
+        done += amount
+        if time.monotonic() - last > _LOG_EVERY:
+            last = time.monotonic()
+            print(f"{title}: {done:,} of {total:,} {unit}", file=sys.stderr, flush=True)
+
+    yield advance
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """A Markdown table that also reads well in a terminal."""
+    cells = [[str(cell) for cell in row] for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    lines = (" | ".join(map(str.ljust, row, widths)) for row in cells)
+    return "\n".join(f"| {line} |" for line in lines)

@@ -1,0 +1,67 @@
+"""The errors that tfpipe raises, and how they cross TensorFlow's graph."""
+
+import importlib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+from types import ModuleType
+
+
+class Error(Exception):
+    """A fault whose message alone tells the user what to do."""
+
+
+class DataError(Error):
+    """Bad data. The message names the file, the record, row or patient, and the remedy."""
+
+
+class UsageError(Error, ValueError):
+    """A wrong argument, or a job that was launched in a way that can't work."""
+
+
+def check_int(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def listing(problems: Sequence[str], most: int = 50) -> str:
+    """Indented lines, to follow a message's first line."""
+    more = [f"... and {len(problems) - most} more"] if len(problems) > most else []
+    return "".join(f"\n  {line}" for line in [*problems[:most], *more])
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{error.name} is not installed; it comes with tfpipe's '{extra}' extra. "
+            f"In a checkout, run: pip install '.[{extra}]'"
+        ) from error
+
+
+# TensorFlow keeps only the text of an exception that is raised inside a dataset.
+_IN_GRAPH = re.compile(r"DataError: \[\[(.*?)\]\]\n", re.DOTALL)
+
+
+def for_graph(error: DataError) -> DataError:
+    """`error`, with marks around its text that let `data_errors` find it again."""
+    return DataError(f"[[{error}]]")
+
+
+@contextmanager
+def data_errors() -> Iterator[None]:
+    """Turns a `DataError` that TensorFlow wrapped in an `OpError` back into a `DataError`."""
+    try:
+        yield
+    except Exception as error:
+        found = _IN_GRAPH.search(str(error))
+        if found is None:
+            raise
+        raise DataError(found[1]) from None

@@ -1,0 +1,107 @@
+"""From Python generators to `tf.data.Dataset`s, at little cost per batch."""
+
+import itertools
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from typing import TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.errors import DataError, for_graph
+
+A = TypeVar("A")
+B = TypeVar("B")
+Arrays = dict[str, np.ndarray]
+
+FOREVER = 2**62
+_ALIGNMENT = 64
+
+_tokens = itertools.count()
+_open: dict[int, tuple[Generator[Arrays, None, None], threading.Lock]] = {}
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> np.ndarray:
+    """An array that TensorFlow takes over without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def feed(
+    start: Callable[[], Generator[Arrays, None, None]], spec: dict[str, tf.TensorSpec]
+) -> tf.data.Dataset:
+    """A dataset of what `start()` yields. Each iterator has its own generator, and closes it.
+
+    `Dataset.from_generator` is of no use here: it is slow per element, and it retunes malloc for
+    the whole process, after which every large batch costs page faults.
+    """
+    names = list(spec)
+    types = [tf.bool, *(s.dtype for s in spec.values())]
+    ended = [np.array(b"" if t == tf.string else 0, t.as_numpy_dtype) for t in types]
+
+    def begin() -> np.ndarray:
+        token = aligned_empty((), np.int64)
+        token[()] = number = next(_tokens)
+        _open[number] = start(), threading.Lock()
+        # TensorFlow keeps this very array for as long as the iterator lives.
+        weakref.finalize(token, _close, number)
+        return token
+
+    def pull(token: np.int64) -> list[np.ndarray]:
+        generator, lock = _open[int(token)]
+        try:
+            with lock:
+                arrays = next(generator)
+        except StopIteration:
+            return ended
+        except DataError as error:
+            raise for_graph(error) from None
+        return [np.array(True), *(arrays[name] for name in names)]
+
+    def elements(token: tf.Tensor) -> tf.data.Dataset:
+        def step(token: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+            more, *tensors = tf.numpy_function(pull, [token], types)
+            for tensor, wanted in zip(tensors, spec.values(), strict=True):
+                tensor.set_shape(wanted.shape)
+            return tf.reshape(more, []), dict(zip(names, tensors, strict=True))
+
+        pulls = tf.data.Dataset.from_tensors(token).repeat().map(plain(step))
+        return pulls.take_while(plain(lambda more, _: more)).map(plain(lambda _, batch: batch))
+
+    tokens = tf.data.Dataset.range(1).map(plain(lambda _: tf.numpy_function(begin, [], tf.int64)))
+    return tokens.flat_map(plain(elements))
+
+
+def plain(function: Callable[..., B]) -> Callable[..., B]:
+    """Skips AutoGraph, whose source rewriting takes longer than the rest of start-up."""
+    return tf.autograph.experimental.do_not_convert(function)
+
+
+def _close(token: int) -> None:
+    generator, lock = _open[token]
+    with lock:
+        generator.close()
+    del _open[token]
+
+
+def ahead(
+    pool: Executor, function: Callable[[A], B], items: Iterable[A], depth: int
+) -> Generator[B, None, None]:
+    """`map(function, items)` in order, with at most `depth` calls under way."""
+    pending: deque[Future[B]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()

@@ -1,0 +1,228 @@
+"""A plan paired with a way to read."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
+
+from tfpipe.errors import UsageError, check_int
+from tfpipe.feed import FOREVER, Arrays, feed, plain
+from tfpipe.plan import Plan, Rows, rank_rows
+from tfpipe.world import World, allowed_cores
+
+Batch = dict[str, Any]
+Fields = str | tuple[str, ...] | list[str]
+
+_SEEDS = "_seeds"
+_OWN = ("index", "valid", _SEEDS)
+_NAME = "tfpipe"
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How a builder turns planned rows into batches.
+
+    Attributes:
+        read: Yields one dict of arrays for each `Rows`, with a row per index.
+        spec: One row of each of those arrays.
+        source: Identifies the data, wherever it is stored, so that a resume can refuse other data.
+        block: Steps per `Rows`. More of them spread the cost of a call into Python.
+        finish: The builder's work in the graph, on a dataset of batches.
+        unit: What reports call the examples.
+    """
+
+    read: Callable[[Iterator[Rows]], Generator[Arrays, None, None]]
+    spec: dict[str, tf.TensorSpec]
+    source: str
+    block: int = 1
+    finish: Callable[[tf.data.Dataset], tf.data.Dataset] = lambda batches: batches
+    unit: str = "examples"
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """One rank's share of a data set. It is immutable: its methods return something new.
+
+    A batch is a dict of tensors. It always has `index`, each example's number in the source,
+    and `valid`, which is false on the repeats that fill an epoch's last batch.
+    """
+
+    plan: Plan
+    world: World
+    reader: Reader = field(repr=False)
+    maps: tuple[tuple[Callable[..., Batch], bool], ...] = field(default=(), repr=False)
+    targets: tuple[Fields, Fields] | None = None
+
+    def __post_init__(self) -> None:
+        check_divides(self.global_batch_size, self.world)
+
+    @property
+    def num_examples(self) -> int:
+        return self.plan.num_examples
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.plan.steps_per_epoch
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.plan.global_batch_size
+
+    @property
+    def batch_size(self) -> int:
+        """This rank's rows in each step."""
+        return self.global_batch_size // self.world.size
+
+    def map(self, fn: Callable[[Batch], Batch]) -> "Pipeline":
+        """Applies `fn` to whole batches. `index` and `valid` are kept whatever it returns."""
+        return self._then(fn, random=False)
+
+    def random_map(self, fn: Callable[[Batch, tf.Tensor], Batch]) -> "Pipeline":
+        """Like `map`, for `fn(batch, seeds)`; `seeds[row]` suits `tf.random.stateless_*`.
+
+        A row's seed depends on the pipeline's seed, the epoch and the example, never on the rank.
+        """
+        return self._then(fn, random=True)
+
+    def supervised(self, x: Fields, y: Fields) -> "Pipeline":
+        """Yields Keras's `(x, y, weight)`, with weight 0 on filler rows.
+
+        A list of names gives a dict of those fields. A batch's own `sample_weight` field is
+        multiplied in.
+        """
+        return replace(self, targets=(x, y))
+
+    def epoch(self, epoch: int = 0) -> tf.data.Dataset:
+        """One epoch, as a dataset of known length."""
+        check_int("epoch", epoch, 0)
+        return self.dataset(epochs=epoch + 1, start_step=epoch * self.steps_per_epoch)
+
+    def dataset(self, epochs: int | None = None, start_step: int = 0) -> tf.data.Dataset:
+        """Steps from `start_step` to the end of `epochs` epochs, both counted from the run's start.
+
+        It has no end if `epochs` is None. Nothing before `start_step` is read.
+        """
+        check_int("start_step", start_step, 0)
+        if epochs is None:
+            stop, length = FOREVER, tf.data.INFINITE_CARDINALITY
+        else:
+            check_int("epochs", epochs, 0)
+            stop = epochs * self.steps_per_epoch
+            length = max(stop - start_step, 0)
+
+        batches = self.reader.finish(self._read(start_step, stop))
+        if self.maps:
+            batches = batches.map(
+                lambda batch: _apply(self.maps, batch), num_parallel_calls=tf.data.AUTOTUNE
+            )
+        if self.targets:
+            batches = batches.map(plain(self._for_keras))
+        batches = batches.apply(tf.data.experimental.assert_cardinality(length))
+        return batches.prefetch(2).with_options(self._options())
+
+    def _then(self, fn: Callable[..., Batch], random: bool) -> "Pipeline":
+        if self.targets:
+            raise UsageError("supervised() comes last: call map() and random_map() before it.")
+        return replace(self, maps=(*self.maps, (fn, random)))
+
+    def _read(self, start: int, stop: int) -> tf.data.Dataset:
+        reader, size = self.reader, self.batch_size
+        seeded = any(random for _, random in self.maps)
+        spec = {"index": tf.TensorSpec((), tf.int64), "valid": tf.TensorSpec((), tf.bool)}
+        if seeded:
+            spec[_SEEDS] = tf.TensorSpec((2,), tf.int64)
+        spec |= reader.spec
+        stacked = reader.block > 1
+
+        def blocks() -> Generator[Arrays, None, None]:
+            asked: deque[Rows] = deque()  # the reader may run ahead of its results
+
+            def planned() -> Iterator[Rows]:
+                for rows in rank_rows(self.plan, self.world, start, stop, reader.block):
+                    asked.append(rows)
+                    yield rows
+
+            with closing(reader.read(planned())) as results:
+                for arrays in results:
+                    rows = asked.popleft()
+                    arrays = {**arrays, "index": rows.index, "valid": rows.valid}
+                    if seeded:
+                        arrays[_SEEDS] = self.plan.seeds(rows)
+                    lead = (len(rows.steps), size) if stacked else (size,)
+                    yield {name: a.reshape(lead + a.shape[1:]) for name, a in arrays.items()}
+
+        dims = [None, size] if stacked else [size]
+        data = feed(blocks, {k: tf.TensorSpec([*dims, *s.shape], s.dtype) for k, s in spec.items()})
+        return data.prefetch(1).unbatch() if stacked else data
+
+    def _for_keras(self, batch: Batch) -> tuple[Any, Any, tf.Tensor]:
+        assert self.targets
+        weight = tf.cast(batch["valid"], tf.float32)
+        if "sample_weight" in batch:
+            given = tf.cast(batch["sample_weight"], tf.float32)
+            weight = given * tf.reshape(weight, [-1] + [1] * (given.shape.rank - 1))
+        return select(batch, self.targets[0]), select(batch, self.targets[1]), weight
+
+    def _options(self) -> tf.data.Options:
+        options = tf.data.Options()
+        options.dataset_name = f"{_NAME}/{self.world.size}"
+        options.deterministic = True
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        # A read that waits for the disk must not hold one of the model's threads.
+        threads = tf.config.threading.get_intra_op_parallelism_threads() or len(allowed_cores())
+        options.threading.private_threadpool_size = threads + 1
+        return options
+
+
+def _apply(maps: tuple[tuple[Callable[..., Batch], bool], ...], batch: Batch) -> Batch:
+    seeds = batch.pop(_SEEDS, None)
+    own = {"index": batch["index"], "valid": batch["valid"]}
+    for fn, random in maps:
+        batch = {**as_fields(fn(batch, seeds) if random else fn(batch)), **own}
+        if random:  # each random_map gets seeds of its own
+            seeds = (seeds + tf.constant([0x9E3779B9, 0x7F4A7C15], tf.int64)) % 2**32
+    return batch
+
+
+@plain
+def as_fields(result: object) -> Batch:
+    if not isinstance(result, Mapping):
+        raise UsageError(
+            f"The function must return a dict of tensors, not a {type(result).__name__}. "
+            "To give Keras its tuple, use supervised(x, y)."
+        )
+    return dict(result)
+
+
+def ranks_sharing(data: object) -> int:
+    """Among how many ranks `data` is divided, if it was derived from a pipeline; else 0."""
+    name = data.options().dataset_name if isinstance(data, tf.data.Dataset) else None
+    prefix, _, size = (name or "").partition("/")
+    return int(size) if prefix == _NAME else 0
+
+
+def select(batch: Batch, fields: Fields) -> Any:
+    if not isinstance(fields, str):
+        return {name: select(batch, name) for name in fields}
+    if fields not in batch:
+        raise UsageError(f"Batches have no field {fields!r}; they have {', '.join(sorted(batch))}.")
+    return batch[fields]
+
+
+def check_divides(global_batch_size: int, world: World) -> None:
+    if global_batch_size % world.size:
+        above = -(-global_batch_size // world.size) * world.size
+        raise UsageError(
+            f"A global batch of {global_batch_size} can't be divided among {world.size} ranks. "
+            f"Use a multiple of {world.size}, such as {above}, or another number of ranks."
+        )
+
+
+def check_fields(names: Mapping[str, object], origin: str) -> None:
+    """Refuses users' fields that a batch's own would silently replace."""
+    for name in _OWN:
+        if name in names:
+            raise UsageError(f"Every batch has its own {name!r}. Rename that field in {origin}.")

@@ -1,0 +1,81 @@
+"""The TFRecord container: each record is length, CRC of the length, data, CRC of the data."""
+
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from fastcrc import crc32
+
+from tfpipe.errors import DataError
+
+HEADER = struct.Struct("<QI")
+FOOTER = struct.Struct("<I")
+OVERHEAD = HEADER.size + FOOTER.size
+MAX_RECORD_BYTES = 2**30
+MAX_INFLATED_BYTES = 2**38
+REMEDY = "Copy or write that file again, or leave it out."
+
+crc32c = crc32.iscsi
+
+
+def masked(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def header_for(length: int) -> bytes:
+    return HEADER.pack(length, masked(crc32c(length.to_bytes(8, "little"))))
+
+
+def frame(record: bytes) -> bytes:
+    return header_for(len(record)) + record + FOOTER.pack(masked(crc32c(record)))
+
+
+def record_length(header: bytes) -> int | None:
+    """The length that `header` states, or None if it isn't a whole, intact header."""
+    length = int.from_bytes(header[:8], "little")
+    return length if header == header_for(length) else None
+
+
+def compression_of(start: bytes, name: str) -> str:
+    """'', 'GZIP' or 'ZLIB', from a file's first 12 bytes. File names say nothing reliable."""
+    # Plain comes first: a record's length can begin with the same bytes as either magic number.
+    if not start or record_length(start) is not None:
+        return ""
+    if start[:2] == b"\x1f\x8b":
+        return "GZIP"
+    if start[0] & 0x8F == 8 and int.from_bytes(start[:2], "big") % 31 == 0:
+        return "ZLIB"
+    raise not_records(name)
+
+
+def not_records(name: str) -> DataError:
+    return DataError(
+        f"{name} is not a TFRecord file, or its first bytes are damaged. "
+        "Narrow the pattern so that it matches only shards, or write the file again."
+    )
+
+
+def inflate(file: BinaryIO, name: str) -> Iterator[bytes]:
+    """A gzip or zlib file's contents in bounded pieces. Gzip members may follow one another."""
+    inflater, total = None, 0
+    data = b""
+    try:
+        while data or (data := file.read(2**16)):
+            if inflater is None or inflater.eof:
+                inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            piece = inflater.decompress(data)  # at most about 1,000 times its input
+            data = inflater.unused_data
+            if total == 0 and len(piece) >= HEADER.size and record_length(piece[:12]) is None:
+                raise not_records(name)
+            total += len(piece)
+            if total > MAX_INFLATED_BYTES:
+                raise DataError(
+                    f"{name} inflates to more than the limit of {MAX_INFLATED_BYTES >> 30} GiB. "
+                    "Split it, or store it uncompressed."
+                )
+            yield piece
+    except zlib.error as error:
+        raise DataError(f"{name}: its compressed data is damaged ({error}). {REMEDY}") from error
+    if inflater is not None and not inflater.eof:
+        raise DataError(f"{name} is truncated: its compressed data ends early. {REMEDY}")

@@ -1,0 +1,107 @@
+"""The classic tf.data recipe for TFRecords: no index, and so no exact epochs."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import tensorflow as tf
+
+from tfpipe.errors import DataError, check_int
+from tfpipe.feed import plain
+from tfpipe.pipeline import check_divides
+from tfpipe.records import framing
+from tfpipe.records.files import Files, list_shards
+from tfpipe.records.parse import Parse, parse_spec
+from tfpipe.world import World, current_world
+
+_END = bytes.fromhex("8e1f0c6b52d94a77b3a05de1c49f2768")  # stands for no record of a user's
+
+
+def interleave_records(
+    files: Files,
+    parse: Parse = None,
+    *,
+    global_batch_size: int,
+    seed: int = 0,
+    shuffle: bool = True,
+    world: World | None = None,
+    epochs: int | None = None,
+    shuffle_buffer: int = 1024,
+    parallel_reads: int = 8,
+) -> tf.data.Dataset:
+    """This rank's batches from local files, or from any remote path that TensorFlow reads.
+
+    Ranks get different files, so unequal files give them unequal work, and nothing can resume.
+    Prefer `from_records` wherever the files are local.
+
+    Args:
+        files, parse: As in `from_records`.
+        epochs: Passes over this rank's records; None repeats for ever.
+        shuffle_buffer: Records that are kept in memory to be shuffled.
+        parallel_reads: Files that are read at once.
+    """
+    world = world or current_world()
+    check_int("global_batch_size", global_batch_size)
+    check_int("shuffle_buffer", shuffle_buffer)
+    check_int("parallel_reads", parallel_reads)
+    if epochs is not None:
+        check_int("epochs", epochs)
+    check_divides(global_batch_size, world)
+    batch_size = global_batch_size // world.size
+
+    names = list_shards(files)
+    shard_files = len(names) >= world.size
+    if shard_files:
+        names = names[world.rank :: world.size]
+    with ThreadPoolExecutor(parallel_reads) as pool:
+        compressions = list(pool.map(_compression, names))
+
+    def read(number: tf.Tensor, name: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
+        records = _named_records(name, compression)
+        if shard_files:
+            return records
+        return records.shard(world.size, (world.rank + number) % world.size)
+
+    numbers = tf.range(len(names), dtype=tf.int64)
+    data = tf.data.Dataset.from_tensor_slices((numbers, names, compressions))
+    if shuffle:
+        data = data.shuffle(len(names), seed=seed)
+    cycle = min(parallel_reads, len(names)) if shuffle else 1
+    data = data.interleave(plain(read), cycle, num_parallel_calls=cycle, deterministic=True)
+    data = data.prefetch(batch_size)
+    if shuffle:
+        # Before repeat, so that one pass ends before the next begins.
+        data = data.shuffle(shuffle_buffer, seed=seed * world.size + world.rank)
+    data = data.repeat(epochs)
+    if callable(parse):
+        data = data.map(parse, num_parallel_calls=tf.data.AUTOTUNE)  # tf.data fuses it with batch
+    data = data.batch(batch_size, drop_remainder=epochs is None)
+    if isinstance(parse, Mapping):
+        data = data.map(plain(lambda r: parse_spec(r, parse)), num_parallel_calls=tf.data.AUTOTUNE)
+    elif parse is None:
+        data = data.map(plain(lambda records: {"record": records}))
+    return data.prefetch(tf.data.AUTOTUNE)
+
+
+def _compression(name: str) -> str:
+    try:
+        with tf.io.gfile.GFile(name, "rb") as file:
+            return framing.compression_of(file.read(framing.HEADER.size), name)
+    except tf.errors.OpError as error:
+        raise DataError(f"TensorFlow can't read {name}: {error.message}") from error
+
+
+def _named_records(name: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
+    """A file's records. TensorFlow's own error for a bad one doesn't say which file it is in."""
+
+    def intact(arrived: tf.Tensor, numbered: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        number, record = numbered
+        message = tf.strings.join([name, " is truncated, damaged or unreadable at record"])
+        check = tf.raw_ops.Assert(condition=arrived == number, data=[message, arrived])
+        with tf.control_dependencies([check]):
+            return tf.not_equal(record, _END)
+
+    records = tf.data.TFRecordDataset(name, compression)
+    records = records.concatenate(tf.data.Dataset.from_tensors(_END))
+    # A failed read uses up a number, and the gap shows at the next element.
+    records = records.enumerate().ignore_errors().enumerate().filter(plain(intact))
+    return records.map(plain(lambda _, numbered: numbered[1]))

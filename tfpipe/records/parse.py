@@ -1,0 +1,96 @@
+"""Parsing in the graph, with faults traced back to their record."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.errors import DataError, UsageError, for_graph
+from tfpipe.feed import plain
+from tfpipe.pipeline import Batch, as_fields, check_fields
+from tfpipe.records.raw import RawFeature
+
+Parse = Mapping[str, Any] | Callable[[tf.Tensor], Mapping[str, Any]] | None
+
+
+def check_parse(parse: Parse) -> None:
+    if isinstance(parse, Mapping) and parse:
+        check_fields(parse, "a parse function, in place of the feature spec")
+    elif parse is not None and not callable(parse):
+        raise UsageError(f"parse must be a feature spec, a function or None, not {parse!r}.")
+
+
+def parse_spec(records: tf.Tensor, spec: Mapping[str, Any]) -> Batch:
+    """`tf.io.parse_example` on a batch, extended to `RawFeature`s."""
+    if not spec:
+        return {}
+    raw = {name: feature for name, feature in spec.items() if isinstance(feature, RawFeature)}
+    as_bytes = dict.fromkeys(raw, tf.io.FixedLenFeature((), tf.string))
+    fields = tf.io.parse_example(records, {**spec, **as_bytes})
+    for name, feature in raw.items():
+        values = tf.io.decode_raw(fields[name], tf.as_dtype(feature.dtype))
+        fields[name] = tf.reshape(values, [tf.shape(records)[0], *feature.shape])
+    return fields
+
+
+def parse_batches(
+    batches: tf.data.Dataset, parse: Parse, locate: Callable[[int], str]
+) -> tf.data.Dataset:
+    """Replaces each batch's `record` by its parsed fields."""
+    if parse is None:
+        return batches
+    size = batches.element_spec["record"].shape[0]
+
+    def one(record: tf.Tensor) -> Batch:
+        if isinstance(parse, Mapping):
+            return parse_spec(record[None], parse)
+        return as_fields(parse(record))
+
+    def attempt(records: tf.Tensor) -> tf.data.Dataset:
+        if isinstance(parse, Mapping):
+            return tf.data.Dataset.from_tensors(records).map(plain(lambda r: parse_spec(r, parse)))
+        rows = tf.data.Dataset.from_tensor_slices(records)
+        rows = rows.map(lambda record: as_fields(parse(record)), num_parallel_calls=size)
+        check_fields(rows.element_spec, "the parse function")
+        return rows.batch(size, drop_remainder=True).take(1)
+
+    def explain(records: np.ndarray, index: np.ndarray) -> None:
+        raise for_graph(_culprit(one, records, [locate(i) for i in index]))
+
+    def guarded(batch: Batch) -> tf.data.Dataset:
+        # tf.data's try and except: a failed attempt yields nothing, so the second dataset runs.
+        records = batch.pop("record")
+        parsed = attempt(records)
+
+        def fail(_: tf.Tensor) -> Batch:
+            with tf.control_dependencies([tf.numpy_function(explain, [records, batch["index"]], [])]):
+                return tf.experimental.Optional.empty(parsed.element_spec).get_value()
+
+        failure = tf.data.Dataset.range(1).map(plain(fail))
+        result = parsed.ignore_errors().concatenate(failure).take(1)
+        return result.map(plain(lambda fields: {**fields, **batch}))
+
+    return batches.interleave(plain(guarded), cycle_length=2, num_parallel_calls=2)
+
+
+def _culprit(parse: Callable[[tf.Tensor], Batch], records: np.ndarray, names: list[str]) -> DataError:
+    """Parses a failed batch again, eagerly and a record at a time."""
+    first: Batch = {}
+    for record, name in zip(records, names, strict=True):
+        try:
+            fields = parse(tf.constant(record))
+        except Exception as error:
+            reason = getattr(error, "message", str(error)).split("}} ")[-1].split(" [Op:")[0]
+            return DataError(
+                f"{name} can't be parsed: {reason[:300]!r}. Compare `parse` with the features "
+                "that `tfpipe inspect` shows for this file."
+            )
+        shapes = tf.nest.map_structure(lambda value: tuple(np.shape(value)), fields)
+        first = first or shapes
+        if shapes != first:
+            return DataError(
+                f"{name} parses to shapes {shapes}, but {names[0]} to {first}. "
+                "Resize or pad to one shape in `parse`."
+            )
+    return DataError(f"`parse` failed on the batch of {'; '.join(names)}, but not on a second try.")

@@ -1,0 +1,109 @@
+"""Features that hold an array's bytes, and the protobuf framing that lets us skip copying them."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from tfpipe.errors import DataError
+from tfpipe.feed import Arrays
+from tfpipe.records.framing import OVERHEAD
+from tfpipe.records.store import Session
+
+
+@dataclass(frozen=True)
+class RawFeature:
+    """In a feature spec: a bytes feature that holds a little-endian array of a fixed shape.
+
+    Where it is the record's last feature, as in the files that tfpipe writes, it goes from the
+    file into the batch with no copy in between.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.typing.DTypeLike | tf.DType = "uint8"
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        return np.dtype(tf.as_dtype(self.dtype).as_numpy_dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.numpy_dtype.itemsize
+
+
+def varint(value: int) -> bytes:
+    out = bytearray()
+    while value > 0x7F:
+        out.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*out, value])
+
+
+def opening(number: int, size: int) -> bytes:
+    """What precedes `size` bytes in a message's field `number`."""
+    return bytes([number << 3 | 2]) + varint(size)
+
+
+def entry_opening(name: str, size: int) -> bytes:
+    """What precedes the value in a `Features` entry of one bytes value."""
+    key = name.encode()
+    value = opening(1, size)  # BytesList.value
+    value = opening(1, len(value) + size) + value  # Feature.bytes_list
+    value = opening(1, len(key)) + key + opening(2, len(value) + size) + value
+    return opening(1, len(value) + size) + value
+
+
+def serialize(features: Mapping[str, tf.train.Feature], name: str, value: bytes) -> bytes:
+    """An ordinary `tf.train.Example` whose last feature is `value`."""
+    others = tf.train.Features(feature=features).SerializeToString(deterministic=True)
+    body = others + entry_opening(name, len(value)) + value
+    return opening(1, len(body)) + body
+
+
+def largest_raw(spec: Mapping[str, object]) -> tuple[str, RawFeature] | None:
+    raw = [(name, feature) for name, feature in spec.items() if isinstance(feature, RawFeature)]
+    return max(raw, key=lambda item: item[1].nbytes, default=None)
+
+
+def read_raw(session: Session, index: np.ndarray, name: str, feature: RawFeature) -> Arrays:
+    """The feature `name` as an array, and as `record` the examples without it."""
+    size = feature.nbytes
+
+    def fault(number: int) -> DataError:
+        return DataError(
+            f"{session.store.locate(number)} has no feature {name!r} of {size:,} bytes "
+            f"({feature.numpy_dtype}, shape {feature.shape}). Compare the spec with the features "
+            "that `tfpipe inspect` shows for this file."
+        )
+
+    too_short = index[session.store.sizes[index] < size + OVERHEAD]
+    if len(too_short):
+        raise fault(too_short[0])
+    heads, values = session.read(index, tail=size)
+    mark = entry_opening(name, size)
+    for row, head in enumerate(heads):
+        whole, smaller = _example_openings(len(head) + size, len(mark) + size)
+        if head.endswith(mark) and head.startswith(whole):
+            heads[row] = smaller + head[len(whole) : -len(mark)]
+            continue
+        try:  # another writer's order of features
+            example = tf.train.Example.FromString(head + values[row].tobytes())
+            (value,) = example.features.feature[name].bytes_list.value
+            values[row] = np.frombuffer(value, np.uint8).reshape(size)
+        except (DecodeError, ValueError):
+            raise fault(index[row]) from None
+        del example.features.feature[name]
+        heads[row] = example.SerializeToString()
+    array = values.view(feature.numpy_dtype).reshape(len(index), *feature.shape)
+    return {"record": np.array(heads, object), name: array}
+
+
+@functools.lru_cache(4096)
+def _example_openings(size: int, removed: int) -> tuple[bytes, bytes]:
+    """How an example of `size` bytes begins, and how it would without its last `removed` bytes."""
+    body = next(size - n for n in range(2, 12) if len(opening(1, max(size - n, 0))) <= n)
+    return opening(1, max(body, 0)), opening(1, max(body - removed, 0))

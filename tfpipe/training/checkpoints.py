@@ -1,0 +1,97 @@
+"""Checkpoint files: `step-N.npz`, holding a JSON header and named lists of arrays."""
+
+import json
+import sys
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfpipe import cache
+from tfpipe.errors import DataError, UsageError, listing
+
+VERSION = 1
+FOLDER = "checkpoints"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    identity: dict[str, Any]  # what a resume must not change
+    state: dict[str, Any]
+    arrays: dict[str, list[np.ndarray]]
+
+
+def _paths(folder: Path) -> list[Path]:
+    """Newest first."""
+    return sorted(folder.glob("step-" + "[0-9]" * 12 + ".npz"), reverse=True)
+
+
+def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
+    header = {
+        "version": VERSION,
+        "step": checkpoint.step,
+        "identity": checkpoint.identity,
+        "state": checkpoint.state,
+        "counts": {name: len(arrays) for name, arrays in checkpoint.arrays.items()},
+    }
+    entries: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+    for name, arrays in checkpoint.arrays.items():
+        for number, array in enumerate(arrays):
+            # NumPy can't store bfloat16, and float32 holds it exactly.
+            wide = array.dtype.name == "bfloat16"
+            entries[f"{name}/{number}"] = array.astype(np.float32) if wide else array
+    path = folder / f"step-{checkpoint.step:012}.npz"
+    with cache.atomic(path) as temporary:
+        np.savez(temporary, **entries)
+    # Only now, so that a full disk loses nothing. Later steps are damaged ones, and don't count.
+    for old in [other for other in _paths(folder) if other <= path][keep:]:
+        old.unlink()
+
+
+def newest(folder: Path, warn: bool = True) -> Checkpoint | None:
+    """The newest checkpoint that is intact. The zip format's CRCs tell."""
+    problems = []
+    for path in _paths(folder):
+        try:
+            return _load(path)
+        except (UsageError, PermissionError):
+            raise
+        except (zipfile.BadZipFile, OSError, ValueError, LookupError, EOFError, RuntimeError) as e:
+            problems.append(f"{path} is damaged ({e})")
+            if warn:
+                print(f"Warning: {problems[-1]}; trying the one before.", file=sys.stderr)
+    if problems:
+        raise DataError(
+            f"No checkpoint is intact. Restore one, or delete {folder} to start again."
+            + listing(problems)
+        )
+    return None
+
+
+def _load(path: Path) -> Checkpoint:
+    with open(path, "rb") as file, np.load(file) as stored:
+        header = json.loads(stored["header"].tobytes())
+        cache.check_version(path, header["version"], VERSION)
+        arrays = {
+            name: [stored[f"{name}/{number}"] for number in range(count)]
+            for name, count in header["counts"].items()
+        }
+    return Checkpoint(header["step"], header["identity"], header["state"], arrays)
+
+
+def check_same_run(folder: Path, stored: dict[str, Any], identity: dict[str, Any]) -> None:
+    now = json.loads(json.dumps(identity))
+    # A setting that one side lacks was added by a later release, and is no difference.
+    changes = [
+        f"{name}: was {stored[name]}, is now {value}"
+        for name, value in now.items()
+        if stored.get(name, value) != value
+    ]
+    if changes:
+        raise UsageError(
+            f"{folder.parent} holds a different run. Use its settings, or another folder."
+            + listing(changes)
+        )

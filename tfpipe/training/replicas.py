@@ -1,0 +1,64 @@
+"""Keeps the ranks' copies of a model alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.training import job
+
+
+def values(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
+    return [np.array(variable.numpy()) for variable in variables]
+
+
+def assign(variables: Sequence[keras.Variable], arrays: Sequence[Any]) -> None:
+    for variable, array in zip(variables, arrays, strict=True):
+        variable.assign(array)
+
+
+def broadcast(model: keras.Model) -> None:
+    """Gives every rank the model and optimizer state of rank 0. Both kinds of `fit` call it."""
+    world = job.init()
+    if world.size == 1:
+        return
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is not None and not optimizer.built:
+        optimizer.build(model.trainable_variables)
+    variables = model.variables + (optimizer.variables if optimizer is not None else [])
+    assign(variables, job.from_first(lambda: values(variables)))
+    # Dropout must not drop the same units on every rank.
+    weights = set(map(id, model.weights))
+    for state in model.variables:
+        if id(state) not in weights:
+            state.assign(state.numpy() + np.array([world.rank, 0], state.dtype))
+
+
+def sums(arrays: Sequence[np.ndarray], name: str) -> list[np.ndarray]:
+    """Each array added up over the ranks, in one call."""
+    if not arrays:
+        return []
+    flat = job.total(np.concatenate([a.ravel() for a in arrays]).astype(np.float64), name)
+    parts = np.split(flat.numpy(), np.cumsum([a.size for a in arrays])[:-1])
+    return [part.reshape(a.shape) for part, a in zip(parts, arrays, strict=True)]
+
+
+def average_statistics(model: keras.Model) -> None:
+    """BatchNorm's moving statistics follow each rank's own batches."""
+    size = job.init().size
+    moving = [v for v in model.non_trainable_weights if v.name.startswith("moving_")]
+    if size > 1:
+        assign(moving, [total / size for total in sums(values(moving), "statistics")])
+
+
+def pool_metrics(model: keras.Model) -> None:
+    """Makes the metrics global. Their variables are totals and counts, so they add up."""
+    if job.init().size > 1:
+        assign(model.metrics_variables, sums(values(model.metrics_variables), "metrics"))
+
+
+def numbers(logs: dict[str, Any]) -> dict[str, Any]:
+    """Floats, or lists of them for a metric with a value per class."""
+    return tf.nest.map_structure(lambda value: np.asarray(value, float).tolist(), dict(logs))

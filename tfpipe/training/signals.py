@@ -1,0 +1,25 @@
+"""The request to save and stop, which a scheduler sends as a signal."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+STOPPED = 75  # EX_TEMPFAIL in sysexits.h: run the same command again
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+requested = threading.Event()
+
+
+@contextmanager
+def catching() -> Iterator[None]:
+    """Inside, SIGTERM and SIGUSR1 only set `requested`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Python lets no other thread handle signals
+        return
+    before = [signal.signal(number, lambda *_: requested.set()) for number in _SIGNALS]
+    try:
+        yield
+    finally:
+        for number, handler in zip(_SIGNALS, before, strict=True):
+            signal.signal(number, handler)

@@ -1,0 +1,88 @@
+"""What goes into a checkpoint, and how it comes back."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfpipe import cache
+from tfpipe.pipeline import Pipeline
+from tfpipe.training import job, replicas
+from tfpipe.training.checkpoints import Checkpoint
+
+# What Keras's callbacks remember from one epoch to the next.
+_COUNTERS = ("best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch")
+
+
+def identity(model: keras.Model, train: Pipeline, validation: Pipeline | None) -> dict[str, Any]:
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    shapes = [(list(v.shape), v.trainable) for v in model.variables]
+    kind = cache.digest([shapes, list(_layers(model))])[:8]
+    return {
+        "data": _describe(train),
+        "validation data": _describe(validation) if validation else "none",
+        **train.plan.settings(),
+        "model": f"{model.count_params():,} parameters ({kind})",
+        "optimizer": f"{type(optimizer).__name__}, {len(model.optimizer.variables)} variables",
+    }
+
+
+def _describe(data: Pipeline) -> str:
+    return f"{data.num_examples:,} examples ({data.reader.source[:12]})"
+
+
+def _layers(layer: keras.Layer) -> Iterator[object]:
+    # Not `get_config`, which changes with Keras's version.
+    activation = getattr(getattr(layer, "activation", None), "__name__", None)
+    yield type(layer).__name__, activation, str(getattr(layer, "rate", None))
+    for inner in getattr(layer, "layers", ()):
+        yield from _layers(inner)
+
+
+def _named(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """By class and count, so that adding another kind of callback moves no state."""
+    kinds = [type(callback).__name__ for callback in callbacks]
+    return {f"{kinds[i]}-{kinds[:i].count(kinds[i])}": c for i, c in enumerate(callbacks)}
+
+
+def capture(
+    model: keras.Model, callbacks: Sequence[Any]
+) -> tuple[dict[str, Any], dict[str, list[np.ndarray]]]:
+    """The callbacks' counters, and all arrays. Every rank must call it."""
+    replicas.average_statistics(model)
+    arrays = {"metrics": replicas.sums(replicas.values(model.metrics_variables), "metrics")}
+    counters = {}
+    if job.init().rank == 0:
+        arrays["model"] = replicas.values(model.variables)
+        arrays["optimizer"] = replicas.values(model.optimizer.variables)
+        for name, callback in _named(callbacks).items():
+            held = {key: getattr(callback, key) for key in _COUNTERS if hasattr(callback, key)}
+            counters[name] = {key: np.asarray(value).tolist() for key, value in held.items()}
+            if getattr(callback, "best_weights", None) is not None:
+                arrays[name] = callback.best_weights
+    return counters, arrays
+
+
+def restore_model(model: keras.Model, checkpoint: Checkpoint) -> None:
+    replicas.assign(model.variables, checkpoint.arrays["model"])
+    replicas.assign(model.optimizer.variables, checkpoint.arrays["optimizer"])
+
+
+def restore_metrics(model: keras.Model, checkpoint: Checkpoint) -> None:
+    """The stored totals are global, so one rank carries them."""
+    stored, variables = checkpoint.arrays["metrics"], model.metrics_variables
+    same_metrics = [a.shape for a in stored] == [tuple(v.shape) for v in variables]
+    if job.init().rank == 0 and same_metrics:
+        replicas.assign(variables, stored)
+
+
+def restore_callbacks(callbacks: Sequence[Any], checkpoint: Checkpoint) -> None:
+    for name, callback in _named(callbacks).items():
+        # Keras picks a direction at the first epoch's end, and older versions reset `best` then.
+        if getattr(callback, "monitor_op", True) is None:
+            callback._set_monitor_op()
+        for key, value in checkpoint.state["callbacks"].get(name, {}).items():
+            setattr(callback, key, value)
+        if name in checkpoint.arrays:
+            callback.best_weights = checkpoint.arrays[name]

@@ -1,0 +1,85 @@
+"""Which rank this process is. The one place that knows the launchers."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tfpipe.errors import UsageError, check_int
+
+# Slurm numbers its batch, extern and interactive steps from here; none of them is a parallel job.
+_SLURM_SPECIAL_STEPS = 0xFFFFFFF0
+
+
+@dataclass(frozen=True)
+class World:
+    """Rank `rank` of a job of `size` processes, `local_size` of which are on this host."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    launcher: str | None = field(default=None, compare=False)
+    job: str = field(default="", compare=False, repr=False)  # equal on all ranks of a launch
+
+    def __post_init__(self) -> None:
+        check_int("size", self.size)
+        check_int("rank", self.rank, 0)
+        if self.rank >= self.size:
+            raise UsageError(f"rank must be from 0 to {self.size - 1}, not {self.rank}.")
+
+
+def current_world(env: Mapping[str, str] = os.environ) -> World:
+    """The running job, as its launcher describes it.
+
+    The MPI launchers come first: inside an allocation they start their own daemons with `srun`,
+    so their ranks inherit Slurm's variables too.
+    """
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        keys = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+        rank, size, local_rank, local_size = (int(env[f"OMPI_COMM_WORLD_{k}"]) for k in keys)
+        job = env.get("PMIX_NAMESPACE", "") + env.get("OMPI_MCA_orte_hnp_uri", "")
+        return World(rank, size, local_rank, local_size, "openmpi", job)
+    if "MPI_LOCALNRANKS" in env and "PMI_SIZE" in env:
+        keys = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+        rank, size, local_rank, local_size = (int(env[key]) for key in keys)
+        # Hydra (MPICH, Intel MPI) exports no job name; on one host its proxy stands for it.
+        job = str(os.getppid()) if local_size == size else env.get("SLURM_JOB_ID", "")
+        return World(rank, size, local_rank, local_size, "hydra", job)
+    if "SLURM_STEP_NUM_TASKS" in env and 0 <= int(env["SLURM_STEP_ID"]) < _SLURM_SPECIAL_STEPS:
+        return World(
+            int(env["SLURM_PROCID"]),
+            int(env["SLURM_STEP_NUM_TASKS"]),
+            int(env["SLURM_LOCALID"]),
+            _tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])],
+            "srun",
+            f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}",
+        )
+    return World()
+
+
+def can_start_mpi(world: World, env: Mapping[str, str] = os.environ) -> bool:
+    """False under plain `srun`, where MPI_Init aborts the process."""
+    return world.launcher != "srun" or "PMIX_RANK" in env or "PMI_RANK" in env
+
+
+def _tasks_per_node(text: str) -> list[int]:
+    """Slurm's '2(x3),1' as [2, 2, 2, 1]."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0)
+
+
+def own_cores(world: World) -> int:
+    """How many cores this rank can keep busy without taking them from a neighbour."""
+    mine = allowed_cores()
+    if world.local_size == 1:
+        return len(mine)
+    # Asking for every core yields those of the job's cpuset, which its local ranks divide.
+    os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+    shared = allowed_cores()
+    os.sched_setaffinity(0, mine)
+    return max(1, min(len(mine), len(shared) // world.local_size))
