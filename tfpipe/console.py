@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tqdm import tqdm
-
 from tfpipe.world import current_world
 
 _LOG_EVERY = 30.0  # seconds
@@ -17,11 +15,18 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+def warn(text: str) -> None:
+    if current_world().rank == 0:
+        print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def progress(
     title: str, total: int, unit: str, done: int = 0, show: bool = True
 ) -> Iterator[Callable[[int], object]]:
     """Yields a function to call with each amount of work done."""
+    from tqdm import tqdm
+
     show = show and current_world().rank == 0
     if not show or sys.stderr.isatty():
         with tqdm(

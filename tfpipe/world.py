@@ -2,8 +2,11 @@
 
 import os
 import re
-from collections.abc import Mapping
+import sys
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from tfpipe.errors import UsageError, check_int
 
@@ -61,6 +64,16 @@ def current_world(env: Mapping[str, str] = os.environ) -> World:
 def can_start_mpi(world: World, env: Mapping[str, str] = os.environ) -> bool:
     """False under plain `srun`, where MPI_Init aborts the process."""
     return world.launcher != "srun" or "PMIX_RANK" in env or "PMI_RANK" in env
+
+
+def end_job(report: Callable[[], object], status: int = 1) -> NoReturn:
+    """Reports a fault and exits at once, which makes the launcher end the other ranks."""
+    if current_world().rank:
+        time.sleep(1.0)  # most faults strike all ranks, and rank 0's report is enough
+    report()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # an orderly exit would wait in MPI_Finalize for ranks that wait for us
 
 
 def _tasks_per_node(text: str) -> list[int]:

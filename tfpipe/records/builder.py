@@ -57,7 +57,7 @@ def from_records(
     spec = {"record": tf.TensorSpec((), tf.string)}
     direct = largest_raw(parse) if isinstance(parse, Mapping) else None
     if direct and isinstance(parse, Mapping):
-        spec[direct[0]] = tf.TensorSpec(direct[1].shape, direct[1].dtype)
+        spec[direct[1].field or direct[0]] = tf.TensorSpec(direct[1].shape, direct[1].dtype)
         parse = {name: feature for name, feature in parse.items() if name != direct[0]}
 
     def read(planned: Iterator[Rows]) -> Generator[Arrays, None, None]:

@@ -46,5 +46,7 @@ def _matches(pattern: str) -> list[str]:
         raise DataError(f"No file matches {pattern}. Check the path, and the working directory.")
     for name in found:
         if not is_remote(name) and not os.path.isfile(name):
-            raise DataError(f"{name} is not a file. Give a pattern for the shards, like DIR/train-*.")
+            raise DataError(
+                f"{name} is not a file. Give a pattern for the shards, like DIR/train-*."
+            )
     return sorted(found)

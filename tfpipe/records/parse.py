@@ -29,8 +29,8 @@ def parse_spec(records: tf.Tensor, spec: Mapping[str, Any]) -> Batch:
     as_bytes = dict.fromkeys(raw, tf.io.FixedLenFeature((), tf.string))
     fields = tf.io.parse_example(records, {**spec, **as_bytes})
     for name, feature in raw.items():
-        values = tf.io.decode_raw(fields[name], tf.as_dtype(feature.dtype))
-        fields[name] = tf.reshape(values, [tf.shape(records)[0], *feature.shape])
+        values = tf.io.decode_raw(fields.pop(name), tf.as_dtype(feature.dtype))
+        fields[feature.field or name] = tf.reshape(values, [tf.shape(records)[0], *feature.shape])
     return fields
 
 
@@ -64,17 +64,24 @@ def parse_batches(
         parsed = attempt(records)
 
         def fail(_: tf.Tensor) -> Batch:
-            with tf.control_dependencies([tf.numpy_function(explain, [records, batch["index"]], [])]):
+            with tf.control_dependencies(
+                [tf.numpy_function(explain, [records, batch["index"]], [])]
+            ):
                 return tf.experimental.Optional.empty(parsed.element_spec).get_value()
 
         failure = tf.data.Dataset.range(1).map(plain(fail))
         result = parsed.ignore_errors().concatenate(failure).take(1)
         return result.map(plain(lambda fields: {**fields, **batch}))
 
-    return batches.interleave(plain(guarded), cycle_length=2, num_parallel_calls=2)
+    # AutoGraph stays on for a user's function, which may branch on tensors.
+    return batches.interleave(
+        guarded if callable(parse) else plain(guarded), cycle_length=2, num_parallel_calls=2
+    )
 
 
-def _culprit(parse: Callable[[tf.Tensor], Batch], records: np.ndarray, names: list[str]) -> DataError:
+def _culprit(
+    parse: Callable[[tf.Tensor], Batch], records: np.ndarray, names: list[str]
+) -> DataError:
     """Parses a failed batch again, eagerly and a record at a time."""
     first: Batch = {}
     for record, name in zip(records, names, strict=True):

@@ -20,11 +20,12 @@ class RawFeature:
     """In a feature spec: a bytes feature that holds a little-endian array of a fixed shape.
 
     Where it is the record's last feature, as in the files that tfpipe writes, it goes from the
-    file into the batch with no copy in between.
+    file into the batch with no copy in between. `field` gives it another name in the batch.
     """
 
     shape: tuple[int, ...]
     dtype: np.typing.DTypeLike | tf.DType = "uint8"
+    field: str | None = None
 
     @property
     def numpy_dtype(self) -> np.dtype:
@@ -99,7 +100,7 @@ def read_raw(session: Session, index: np.ndarray, name: str, feature: RawFeature
         del example.features.feature[name]
         heads[row] = example.SerializeToString()
     array = values.view(feature.numpy_dtype).reshape(len(index), *feature.shape)
-    return {"record": np.array(heads, object), name: array}
+    return {"record": np.array(heads, object), feature.field or name: array}
 
 
 @functools.lru_cache(4096)

@@ -90,10 +90,9 @@ class Session:
             first, cut = starts[row] + HEADER.size, ends[row] - FOOTER.size
             head = bytes(rest[first:cut])
             crc = crc32c(bodies[row], crc32c(head)) if tail else crc32c(head)
-            if (
-                masked(crc) != FOOTER.unpack_from(rest, cut)[0]
-                or rest[starts[row] : first] != _header_for(size)
-            ):
+            if masked(crc) != FOOTER.unpack_from(rest, cut)[0] or rest[
+                starts[row] : first
+            ] != _header_for(size):
                 raise self._fault(index[row], "is damaged: its checksum is wrong")
             heads.append(head)
         return heads, tails

@@ -1,7 +1,6 @@
 """Checkpoint files: `step-N.npz`, holding a JSON header and named lists of arrays."""
 
 import json
-import sys
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe import cache
+from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, listing
 
 VERSION = 1
@@ -51,7 +51,7 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
         old.unlink()
 
 
-def newest(folder: Path, warn: bool = True) -> Checkpoint | None:
+def newest(folder: Path) -> Checkpoint | None:
     """The newest checkpoint that is intact. The zip format's CRCs tell."""
     problems = []
     for path in _paths(folder):
@@ -61,8 +61,7 @@ def newest(folder: Path, warn: bool = True) -> Checkpoint | None:
             raise
         except (zipfile.BadZipFile, OSError, ValueError, LookupError, EOFError, RuntimeError) as e:
             problems.append(f"{path} is damaged ({e})")
-            if warn:
-                print(f"Warning: {problems[-1]}; trying the one before.", file=sys.stderr)
+            warn(f"{problems[-1]}; trying the one before.")
     if problems:
         raise DataError(
             f"No checkpoint is intact. Restore one, or delete {folder} to start again."

@@ -1,20 +1,17 @@
 """Joining the running job, and talking to its other ranks."""
 
-import os
 import pickle
 import socket
 import sys
-import time
 from collections.abc import Callable
-from types import TracebackType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from tfpipe.errors import UsageError, check_choice
 from tfpipe.training import backends, devices
-from tfpipe.world import World, current_world
+from tfpipe.world import World, current_world, end_job
 
 T = TypeVar("T")
 CPU = "/CPU:0"
@@ -40,7 +37,8 @@ def init(backend: str = "auto") -> World:
         return world
     world = current_world()
     if world.size > 1:
-        sys.excepthook = _ending_the_job(sys.excepthook)
+        show = sys.excepthook
+        sys.excepthook = lambda *fault: end_job(lambda: show(*fault))
     gpu = devices.claim(world)
     _joined = world, backends.start(backend, world)
     devices.check_gpus(gather((socket.gethostname(), gpu)))
@@ -55,17 +53,6 @@ def _backend() -> backends.Backend:
     init()
     assert _joined
     return _joined[1]
-
-
-def _ending_the_job(show: Callable[..., object]) -> Callable[..., NoReturn]:
-    def hook(kind: type, error: BaseException, trace: TracebackType | None) -> NoReturn:
-        time.sleep(0.0 if current_world().rank == 0 else 1.0)  # most faults strike all ranks
-        show(kind, error, trace)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # an orderly exit would wait in MPI_Finalize for ranks that wait for us
-
-    return hook
 
 
 def total(tensor: Any, name: str, device: str = CPU) -> tf.Tensor:

@@ -48,7 +48,9 @@ def _adapt_loss_scaling() -> None:
     scaler.__init__ = init
 
 
-def _apply(optimizer: keras.Optimizer, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+def _apply(
+    optimizer: keras.Optimizer, grads: Sequence[Any], trainable_variables: Any = None
+) -> Any:
     if job.init().size > 1:
         variables = trainable_variables or optimizer._trainable_variables
         grads = _average(list(grads), variables, optimizer.iterations)

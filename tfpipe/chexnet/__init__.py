@@ -1,0 +1,22 @@
+"""CheXNet: from chest X-rays and a label table to a model and its AUROCs."""
+
+from tfpipe.chexnet.conversion import convert
+from tfpipe.chexnet.dataset import load, manifest
+from tfpipe.chexnet.evaluation import auroc, evaluate
+from tfpipe.chexnet.labels import FINDINGS, read_labels
+from tfpipe.chexnet.model import build_model
+from tfpipe.chexnet.prediction import predict
+from tfpipe.chexnet.training import train
+
+__all__ = [
+    "FINDINGS",
+    "auroc",
+    "build_model",
+    "convert",
+    "evaluate",
+    "load",
+    "manifest",
+    "predict",
+    "read_labels",
+    "train",
+]

@@ -1,0 +1,45 @@
+"""Synthetic chest-like pictures with planted findings, for the demo and the tests."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tfpipe import tables
+from tfpipe.cache import PathLike
+
+CLASSES = ("Cardiomegaly", "Effusion", "Mass")
+
+
+def draw(folder: PathLike, count: int = 600, size: int = 128, seed: int = 0) -> tuple[Path, Path]:
+    """Writes images, two for each made-up patient, and their label table. Returns both paths."""
+    images, labels = Path(folder, "images"), Path(folder, "labels.csv")
+    images.mkdir(parents=True, exist_ok=True)
+    rows: list[list[object]] = [["Image Index", "Patient ID", *CLASSES]]
+    for number in range(count):
+        random = np.random.default_rng([seed, number])
+        flags = (random.random(len(CLASSES)) < 0.35).astype(int).tolist()
+        name = f"phantom_{number:05}.png"
+        Image.fromarray(_chest(random, size, *flags)).save(images / name)
+        rows.append([name, number // 2, *flags])
+    tables.write(labels, rows)
+    return images, labels
+
+
+def _chest(random: np.random.Generator, size: int, heart: int, fluid: int, mass: int) -> np.ndarray:
+    axis = np.linspace(-1, 1, size)
+    y, x = axis[:, None] + random.normal(0, 0.03), axis[None] + random.normal(0, 0.03)
+
+    def blob(cx: float, cy: float, rx: float, ry: float) -> np.ndarray:
+        return np.clip(6 * (1 - np.hypot((x - cx) / rx, (y - cy) / ry)), 0, 1)
+
+    lungs = blob(-0.42, -0.05, 0.34, 0.7) + blob(0.42, -0.05, 0.34, 0.7)
+    if fluid:
+        lungs = lungs * (1 - (x * random.choice([-1, 1]) > 0) * np.clip(8 * (y - 0.2), 0, 1))
+    picture = 0.7 * blob(0, 0.1, 1.05, 1.4) - lungs * (0.45 + 0.05 * np.sin(24 * (y + x**2 / 3)))
+    picture = np.maximum(picture, 0.75 * blob(0.1, 0.28, 0.44 if heart else 0.28, 0.3))
+    if mass:
+        spot = random.choice([-0.42, 0.42]), random.uniform(-0.45, -0.15)
+        picture = picture + 0.4 * blob(*spot, 0.13, 0.13)
+    picture = picture * random.uniform(0.85, 1.15) + random.normal(0, 0.03, picture.shape)
+    return (255 * np.clip(picture, 0, 1)).astype(np.uint8)

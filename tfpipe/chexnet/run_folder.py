@@ -1,0 +1,41 @@
+"""What a training run leaves for `evaluate` and `predict`."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tfpipe import cache
+from tfpipe.cache import PathLike
+from tfpipe.errors import DataError
+
+VERSION = 1
+MODEL, ABOUT, METRICS = "model.keras", "run.json", "metrics.json"
+
+
+def about(run: PathLike) -> dict[str, Any]:
+    return cache.read_json(Path(run, ABOUT), VERSION)
+
+
+def save_model(run: PathLike, model: keras.Model) -> None:
+    with cache.atomic(Path(run, MODEL)) as temporary:
+        # A fresh wrapper isn't compiled, so the file names none of our losses.
+        keras.Model(model.input, model.output, name=model.name).save(temporary)
+
+
+def load_model(run: PathLike) -> keras.Model:
+    path = Path(run, MODEL)
+    if not (path.is_file() and Path(run, ABOUT).is_file()):
+        raise DataError(
+            f"{run} has no {MODEL} and {ABOUT}. Give the --out folder of `tfpipe train`."
+        )
+    try:
+        return keras.saving.load_model(path, compile=False)
+    except (OSError, ValueError, KeyError) as error:
+        raise DataError(f"{path} is damaged ({error}). Copy it again.") from error
+
+
+def record_metrics(run: PathLike, split: str, figures: dict[str, Any]) -> None:
+    path = Path(run, METRICS)
+    earlier = cache.read_json(path, VERSION) if path.exists() else {}
+    cache.write_json(path, {**earlier, "version": VERSION, split: figures})

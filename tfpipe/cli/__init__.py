@@ -1,0 +1,42 @@
+"""The `tfpipe` command. TensorFlow is imported only once a command runs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import tfpipe
+from tfpipe.cli import chexnet, cluster, tools
+from tfpipe.errors import Error, UsageError, data_errors
+from tfpipe.world import current_world, end_job
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="tfpipe", description=tfpipe.__doc__, allow_abbrev=False)
+    top.add_argument("--version", action="version", version=f"tfpipe {tfpipe.__version__}")
+    commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (chexnet, tools, cluster):
+        module.add_commands(commands)
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, 1 for bad data or a fault, 2 for wrong usage."""
+    options = vars(parser().parse_args(argv))
+    try:
+        with data_errors():
+            return options.pop("command")(**options) or 0
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (Error, OSError) as error:
+        world, status = current_world(), 2 if isinstance(error, UsageError) else 1
+        named = isinstance(error, OSError) and error.filename
+        text = f"{error.filename}: {error.strerror}" if named else error  # type: ignore[union-attr]
+        message = f"tfpipe{f' (rank {world.rank})' if world.size > 1 else ''}: error: {text}"
+        if world.size > 1:
+            end_job(lambda: print(message, file=sys.stderr), status)
+        print(message, file=sys.stderr)
+        return status
+    except KeyboardInterrupt:
+        return 130

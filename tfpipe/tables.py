@@ -1,0 +1,188 @@
+"""The one table reader: CSV, TSV and lists as people and spreadsheets save them."""
+
+import csv
+import gzip
+import itertools
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tfpipe import cache
+from tfpipe.cache import PathLike
+from tfpipe.errors import DataError
+
+MAX_LINE = 2**24  # characters, in a line or a cell
+_SAMPLE = 200  # rows that decide the separator, and in which the header must lie
+_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` can be read once. Each has exactly as many cells as `header`."""
+
+    path: str
+    header: list[str]
+    rows: Iterator[Row]
+
+    def find(self, *names: str) -> int | None:
+        """The column with the first of these names that is there."""
+        for name in names:
+            found = [i for i, title in enumerate(self.header) if key(title) == key(name)]
+            if len(found) > 1:
+                raise DataError(f"{self.path} has {len(found)} columns named {name!r}. Keep one.")
+            if found:
+                return found[0]
+        return None
+
+
+def key(name: str) -> str:
+    """What is left of a name without its case, spaces and punctuation."""
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def identifier(cell: str) -> str:
+    """An id as a spreadsheet may have changed it: '00000013', '13' and '13.0' are one."""
+    number = re.fullmatch(r"0*([0-9]+)(?:[.,]0*)?", cell.strip())
+    return number[1] if number else cell.strip()
+
+
+def lines(path: PathLike) -> Iterator[str]:
+    """The lines of a UTF-8 file, plain or `.gz`, with their endings."""
+    opener = gzip.open if str(path).lower().endswith(".gz") else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
+                if _NOT_UTF8.search(line):
+                    raise DataError(
+                        f"{path}, line {number} is not UTF-8 text. Save the file with the "
+                        "encoding UTF-8 (in a spreadsheet: 'CSV UTF-8')."
+                    )
+                if len(line) == MAX_LINE:
+                    raise DataError(
+                        f"{path}, line {number} is longer than the limit of {MAX_LINE:,} "
+                        "characters. Split it."
+                    )
+                yield line
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"Can't read {path}: {reason}. Check the path and the file.") from error
+
+
+def rows(path: PathLike, separator: str | None = None, spaces: bool = False) -> Iterator[Row]:
+    """The rows that aren't empty, without their trailing empty cells.
+
+    Args:
+        spaces: Whether spaces may be the separator, as they can't be where cells hold prose.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    separator = separator or _separator(path, spaces)
+    source = lines(path)
+    if separator == " ":
+        source = (" ".join(line.split()) for line in source)
+    # Many TSV files don't quote at all, and their quotation marks are text.
+    quoted = separator != "\t" or _parses(path, separator)
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(source, delimiter=separator, strict=True, quoting=quoting)
+    start = 1
+    try:
+        for cells in reader:
+            if cells := _trimmed(cells):
+                yield Row(start, cells)
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(
+            f"{path}, line {start}: a quotation mark is out of place ({error}). Close it, or "
+            "double it inside a quoted cell."
+        ) from error
+
+
+def read(
+    path: PathLike,
+    find_header: Callable[[list[Row]], int | None],
+    separator: str | None = None,
+    spaces: bool = False,
+) -> Table:
+    """A table without its title rows and repeated headers.
+
+    Args:
+        find_header: Gives the header's position among the first rows, or None if there is none.
+    """
+    source = rows(path, separator, spaces)
+    first = list(itertools.islice(source, _SAMPLE))
+    if not first:
+        raise DataError(f"{path} is empty. Check that it is the right file.")
+    at = find_header(first)
+    header = [""] * max(len(row.cells) for row in first) if at is None else first[at].cells
+    body = itertools.chain(first if at is None else first[at + 1 :], source)
+    header = [title.strip() for title in header]
+    return Table(str(path), header, _even(path, header, body))
+
+
+def _even(path: PathLike, header: list[str], body: Iterable[Row]) -> Iterator[Row]:
+    width, repeated = len(header), [title.casefold() for title in header]
+    for line, cells in body:
+        if len(cells) > width:
+            raise DataError(
+                f"{path}, line {line} has {len(cells)} cells, and the table has {width} columns. "
+                "Put cells that hold the separator in quotation marks."
+            )
+        if cells[0].strip().casefold() == repeated[0] and list(map(key, cells)) == list(
+            map(key, header)
+        ):
+            continue
+        yield Row(line, cells + [""] * (width - len(cells)))
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _separator(path: PathLike, spaces: bool) -> str:
+    """The one that gives the most rows the same width."""
+    sample = list(itertools.islice(filter(str.strip, lines(path)), _SAMPLE))
+
+    def agreement(separator: str) -> float:
+        text = [" ".join(line.split()) for line in sample] if separator == " " else sample
+        widths = [len(cells) for cells in csv.reader(text, delimiter=separator)]
+        return max(Counter(w for w in widths if w > 1).values(), default=0) / max(len(widths), 1)
+
+    scores = {separator: agreement(separator) for separator in "\t;,"}
+    best = max(scores, key=scores.__getitem__)
+    if scores[best] > 0.3:
+        return best
+    if spaces and agreement(" ") > 0.5:
+        return " "
+    return "\t" if ".tsv" in str(path).lower()[-7:] else ","
+
+
+def _parses(path: PathLike, separator: str) -> bool:
+    try:
+        for _ in csv.reader(lines(path), delimiter=separator, strict=True):
+            pass
+    except csv.Error:
+        return False
+    return True
+
+
+def write(path: PathLike, table: Iterable[Sequence[object]]) -> None:
+    """A CSV in which no text is taken for a formula when a spreadsheet opens it."""
+
+    def inert(cell: object) -> object:
+        risky = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
+        return f"'{cell}" if risky else cell
+
+    with (
+        cache.atomic(path) as temporary,
+        open(temporary, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        csv.writer(file).writerows(map(inert, row) for row in table)
