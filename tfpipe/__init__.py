@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tfpipe.errors import DataError, Error, UsageError
+from tfpipe.errors import DataError, Error, UsageError, data_errors
 from tfpipe.world import World
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ __all__ = [
     "World",
     "broadcast",
     "chexnet",
+    "data_errors",
     "distribute",
     "fit",
     "from_records",

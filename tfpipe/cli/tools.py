@@ -5,13 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from tfpipe.cli.common import command, import_tensorflow
-from tfpipe.errors import DataError, listing
+from tfpipe.errors import DataError, UsageError, listing
+
+_BENCHMARKS = ("records",)
 
 
 def add_commands(commands: Any) -> None:
     add = command(commands, "inspect", inspect).add_argument
     add("paths", nargs="+", metavar="PATH", help="TFRecord files, patterns or a folder of them")
     add("--out", metavar="PNG", help="for the picture (default: inspect.png)")
+
+    add = command(commands, "bench", bench).add_argument
+    add("name", nargs="?", default="all", choices=("all", *_BENCHMARKS), help="(default: all)")
+    add(
+        "--data", type=Path, metavar="PATH", help="real data for one benchmark (default: synthetic)"
+    )
+    add("--work", metavar="DIR", help="for up to 3 GB of temporary files")
+    add("--json", metavar="FILE", help="also write the figures to this file")
+    add("--plot", metavar="PNG", help="also draw each result against its target")
+    add("--quick", action="store_true", help="tiny sizes: shows that it runs, and measures nothing")
 
 
 def inspect(paths: list[str], out: str = "inspect.png") -> None:
@@ -34,3 +46,20 @@ def _shards(path: str) -> list[str]:
         return [path]
     files = sorted(file for file in Path(path).iterdir() if file.is_file())
     return [str(f) for f in files if f.name[0] != "." and f.suffix not in (".json", ".txt", ".md")]
+
+
+def bench(
+    name: str,
+    data: Path | None = None,
+    work: str | None = None,
+    json: str | None = None,
+    plot: str | None = None,
+    quick: bool = False,
+) -> None:
+    """Measure tfpipe beside other ways to do the same job. Run it on a quiet machine."""
+    if data and (name == "all" or not data.exists()):
+        raise UsageError(f"--data needs a path that exists, and one of {', '.join(_BENCHMARKS)}.")
+    import_tensorflow()
+    from tfpipe.bench import suite
+
+    suite.run(_BENCHMARKS if name == "all" else [name], data, work, json, plot, quick)

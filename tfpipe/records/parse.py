@@ -23,8 +23,6 @@ def check_parse(parse: Parse) -> None:
 
 def parse_spec(records: tf.Tensor, spec: Mapping[str, Any]) -> Batch:
     """`tf.io.parse_example` on a batch, extended to `RawFeature`s."""
-    if not spec:
-        return {}
     raw = {name: feature for name, feature in spec.items() if isinstance(feature, RawFeature)}
     as_bytes = dict.fromkeys(raw, tf.io.FixedLenFeature((), tf.string))
     fields = tf.io.parse_example(records, {**spec, **as_bytes})
@@ -40,6 +38,8 @@ def parse_batches(
     """Replaces each batch's `record` by its parsed fields."""
     if parse is None:
         return batches
+    if isinstance(parse, Mapping) and not parse:  # its one feature was read directly
+        return batches.map(plain(lambda batch: {k: v for k, v in batch.items() if k != "record"}))
     size = batches.element_spec["record"].shape[0]
 
     def one(record: tf.Tensor) -> Batch:

@@ -1,0 +1,39 @@
+"""Each builder, over data in which example `i` can be recognised. `test_contract` tests them all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import tensorflow as tf
+
+import tfpipe
+from tests.support import example, flip_byte, write_records
+
+
+@dataclass
+class Case:
+    build: Callable  # (**options) -> Pipeline
+    identify: Callable  # batch -> the examples' numbers, from the data alone
+    damage: Callable  # spoils the data, and returns what the error must name
+
+
+def records(folder, count, **fixed):
+    cuts = [0, 1, 1, count // 5, count]  # uneven, and one is empty
+    for file in range(4):
+        numbers = range(cuts[file], cuts[file + 1])
+        write_records(folder / f"part-{file}", (example(n=n, z=bytes(4096)) for n in numbers))
+
+    def damage():
+        flip_byte(folder / "part-3", 100)
+        return "part-3, record 0"
+
+    spec = {"n": tf.io.FixedLenFeature((), tf.int64), "z": tfpipe.RawFeature((4096,))}
+    build = partial(tfpipe.from_records, folder / "part-*", spec, **fixed)
+    return Case(build, lambda batch: np.asarray(batch["n"]), damage)
+
+
+BUILDERS = {
+    "records": records,
+    "records in runs": partial(records, run_length=3),
+}

@@ -1,0 +1,118 @@
+import hashlib
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from tests.support import batches, column, write_records
+from tfpipe import DataError, UsageError, chexnet
+from tfpipe.chexnet import conversion, dataset
+from tfpipe.chexnet.images import read_grey
+
+
+@pytest.fixture
+def copy(phantoms, tmp_path):
+    return shutil.copytree(phantoms[0], tmp_path / "images"), phantoms[1], tmp_path / "out"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*-of-*")}
+
+
+def test_tensorflow_alone_reads_the_shards(phantoms, converted):
+    truth = {e.image: e.label for e in chexnet.read_labels(phantoms[1]).examples}
+    manifest = chexnet.manifest(converted)
+    assert manifest["labels_sha256"] == hashlib.sha256(phantoms[1].read_bytes()).hexdigest()
+    for name, part in manifest["splits"].items():
+        files = sorted(map(str, converted.glob(f"{name}-*")))
+        ours = batches(chexnet.load(converted, name, global_batch_size=7, shuffle=False).epoch(0))
+        rows = zip(column(ours, "image"), column(ours, "label"), strict=True)
+        for record, (image, label) in zip(tf.data.TFRecordDataset(files), rows, strict=True):
+            stored = tf.train.Example.FromString(record.numpy()).features.feature
+            file = stored["image/filename"].bytes_list.value[0].decode()
+            expected = Image.open(phantoms[0] / file).resize((32, 32)).tobytes()
+            assert stored["image/encoded"].bytes_list.value[0] == image.tobytes() == expected
+            assert tuple(label) == truth.pop(file)
+        assert column(ours, "label").sum(axis=0).tolist() == part["positives"]
+    assert not truth
+
+
+def test_every_pixel_format_gives_the_same_grey(tmp_path):
+    grey = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    forms = [Image.fromarray(grey).convert(mode) for mode in ("L", "RGB", "RGBA", "LA", "P")]
+    for image in [*forms, Image.fromarray(grey.astype(np.uint16) * 257)]:
+        image.save(tmp_path / "x.png")
+        np.testing.assert_array_equal(read_grey(tmp_path / "x.png", 16), grey)
+
+
+def test_nested_folders(copy, converted):
+    for number, path in enumerate(sorted(copy[0].iterdir())):
+        (copy[0] / f"images_{number % 3}/images").mkdir(parents=True, exist_ok=True)
+        path.rename(copy[0] / f"images_{number % 3}/images" / path.name)
+    chexnet.convert(*copy, size=32, shards=3)
+    assert contents(copy[2]) == contents(converted)
+
+
+@pytest.mark.parametrize("missing", [0, 2])
+def test_bad_images_are_listed_together(copy, missing):
+    files = sorted(copy[0].iterdir())
+    files[5].write_bytes(files[5].read_bytes()[:300])
+    files[90].write_text("not a picture")
+    for file in files[:missing]:
+        file.unlink()
+    with pytest.raises(DataError) as error:
+        chexnet.convert(*copy, size=32)
+    assert all(file.name in str(error.value) for file in [*files[:missing], files[5], files[90]])
+    assert not contents(copy[2])
+    manifest = chexnet.convert(*copy, size=32, skip_bad=True)
+    loaded = [chexnet.load(copy[2], name, global_batch_size=1) for name in manifest["splits"]]
+    assert sum(data.num_examples for data in loaded) == 118 - missing
+
+
+def test_an_interrupted_conversion_resumes(copy, converted, monkeypatch):
+    read = []
+
+    def counting(path, size):
+        read.append(path)
+        if len(read) == 70:
+            raise KeyboardInterrupt
+        return read_grey(path, size)
+
+    monkeypatch.setattr(conversion, "read_grey", counting)
+    with pytest.raises(KeyboardInterrupt):
+        chexnet.convert(*copy, size=32, shards=3, workers=1)
+    with pytest.raises(DataError, match="let it finish"):
+        chexnet.load(copy[2], global_batch_size=1)
+    read.clear()
+    chexnet.convert(*copy, size=32, shards=3)
+    assert len(read) == 120 - 2 * 28
+    assert contents(copy[2]) == contents(converted)
+
+
+def test_another_conversion_is_replaced_only_on_request(copy):
+    first = chexnet.convert(*copy, size=32, shards=3)
+    assert chexnet.convert(*copy, size=32, shards=3) == first
+    with pytest.raises(UsageError, match="--overwrite"):
+        chexnet.convert(*copy, size=16)
+    chexnet.convert(*copy, size=16, overwrite=True)
+    assert [path.name for path in copy[2].glob("train-*")] == ["train-00000-of-00001"]
+
+
+def test_a_lost_or_foreign_shard_is_noticed(converted, tmp_path):
+    shard = shutil.copytree(converted, tmp_path / "d") / "train-00001-of-00003"
+    write_records(shard, [])
+    with pytest.raises(DataError, match="56 records, and it lists 84"):
+        chexnet.load(tmp_path / "d", global_batch_size=1)
+    shard.unlink()
+    with pytest.raises(DataError, match=f"{shard.name} is missing"):
+        chexnet.load(tmp_path / "d", global_batch_size=1)
+
+
+def test_staging_copies_once(converted, tmp_path):
+    staged = dataset.stage(converted, tmp_path)
+    times = [path.stat().st_ctime_ns for path in staged.glob("*-of-*")]
+    assert dataset.stage(converted, tmp_path) == staged
+    assert times == [path.stat().st_ctime_ns for path in staged.glob("*-of-*")]
+    assert contents(staged) == contents(converted)

@@ -1,0 +1,120 @@
+import csv
+import json
+import shutil
+import socket
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+from tests.support import PYTHON, ROOT, batches, column, mpirun, require_ranks, run, shared
+from tfpipe import UsageError, chexnet
+from tfpipe.chexnet.images import read_grey
+from tfpipe.chexnet.model import activation_maps, balanced_loss
+
+SMALL = {"model": "small", "global_batch_size": 16}
+
+
+@pytest.fixture(scope="module")
+def trained(converted, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    chexnet.train(converted, out, epochs=3, class_weights=True, profile=True, **SMALL)
+    return out
+
+
+def test_real_x_rays_on_two_ranks(tmp_path):
+    require_ranks("horovod")
+    images, labels = shared("cxr/images_64"), shared("cxr/view_labels_64.csv")
+    chexnet.convert(images, labels, tmp_path / "data", size=64)
+    command = [PYTHON, ROOT / "scripts/train.py", "--data", tmp_path / "data", "--out", tmp_path]
+    command += "--backend horovod --model small --weights none --epochs 12".split()
+    printed = run([*mpirun(2, "--map-by", "socket"), *command, "--global-batch-size", 32])
+    assert printed.count("images/s") == printed.count("waiting for input") == 12
+
+    test = batches(chexnet.load(tmp_path / "data", "test", global_batch_size=50).epoch(0))
+    scores = keras.saving.load_model(tmp_path / "model.keras")(column(test, "image"))
+    expected = roc_auc_score(column(test, "label"), scores, average=None)
+    metrics = json.loads((tmp_path / "metrics.json").read_text())["test"]
+    assert metrics["count"] == len(scores) and metrics["auroc"]["AP"] >= 0.9
+    np.testing.assert_allclose(list(metrics["auroc"].values()), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("levels", [2, 5, 10**6])
+def test_auroc_is_scikit_learns(levels):
+    random = np.random.default_rng(levels)
+    labels, scores = random.integers(2, size=300), random.integers(levels, size=300) / levels
+    assert chexnet.auroc(labels, scores) == pytest.approx(roc_auc_score(labels, scores), abs=1e-12)
+
+
+def test_a_class_with_one_value_is_null(cli, phantoms, trained, tmp_path):
+    rows = list(csv.reader(phantoms[1].read_text().splitlines()))
+    lines = [",".join(row if i == 0 else [*row[:-1], "0"]) for i, row in enumerate(rows)]
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    chexnet.convert(phantoms[0], tmp_path / "labels.csv", tmp_path / "data", size=32)
+    out = shutil.copytree(trained, tmp_path / "run")
+    assert "one label value only: Mass" in cli(
+        "evaluate", "--run", out, "--data", tmp_path / "data"
+    )
+    metrics = json.loads((out / "metrics.json").read_text())["test"]
+    first, second, mass = metrics["auroc"].values()
+    assert mass is None and metrics["mean_auroc"] == pytest.approx((first + second) / 2)
+    assert Image.open(out / "roc-test.png").width > 500
+
+
+def test_predictions_keep_the_input_order(cli, phantoms, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = [*sorted(phantoms[0].iterdir())[:20][::-1], "=cmd().png"]
+    shutil.copy(files[3], files[-1])
+    cli("predict", "--run", trained, "--images", *files, "--out", "p.csv", "--cam", "maps")
+    header, *rows = csv.reader((tmp_path / "p.csv").read_text().splitlines())
+    assert header == ["image", "Cardiomegaly", "Effusion", "Mass"]
+    assert [row[0] for row in rows] == [*map(str, files[:-1]), "'=cmd().png"]
+    model = keras.saving.load_model(trained / "model.keras")
+    expected = model(np.stack([read_grey(file, 32) for file in files])[..., None])
+    np.testing.assert_allclose(np.array([row[1:] for row in rows], float), expected, atol=1e-5)
+    assert len(list((tmp_path / "maps").glob("*.png"))) == 21
+
+
+@pytest.mark.parametrize("name", ["small", "densenet121"])
+def test_activation_maps_add_up_to_the_logits(name):
+    model = chexnet.build_model(3, 40, name, "none")
+    images = np.random.default_rng(0).integers(256, size=(2, 40, 40, 1), dtype=np.uint8)
+    probabilities, maps = activation_maps(model)(images)
+    np.testing.assert_allclose(keras.ops.sigmoid(np.sum(maps, (1, 2))), probabilities, atol=1e-5)
+
+
+def test_class_weights_balance_each_class():
+    labels = np.float32([[1], [0], [0], [0]])
+    losses = balanced_loss([1], 4)(labels, np.full((4, 1), 0.5, np.float32)).numpy()
+    assert losses[0] == pytest.approx(losses[1:].sum())
+
+
+def test_imagenet_weights_that_cannot_be_fetched(converted, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        env = {"https_proxy": proxy, "no_proxy": "", "KERAS_HOME": str(tmp_path)}
+        command = [PYTHON, "-m", "tfpipe", "train", "--data", converted, "--out", tmp_path / "run"]
+        printed = run(command, status=2, env=env)
+    assert "--weights FILE" in printed and "Traceback" not in printed
+
+
+def test_weights_from_another_run(trained):
+    theirs = keras.saving.load_model(trained / "model.keras").get_weights()
+    ours = chexnet.build_model(5, 32, "small", str(trained / "model.keras")).get_weights()
+    np.testing.assert_equal(ours[:-2], theirs[:-2])
+    with pytest.raises(UsageError, match="--weights"):
+        chexnet.build_model(5, 32, "small", str(trained / "run.json"))
+
+
+def test_a_rerun_finishes_continues_or_refuses(cli, converted, trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "run")
+    assert list(out.glob("profile/plugins/profile/*/*.xplane.pb"))
+    train = ["train", "--data", converted, "--out", out, "--model", "small", "--class-weights"]
+    assert "finished, after 3 epochs" in cli(*train, "--epochs", 3)
+    printed = cli(*train, "--epochs", 4, "--batch-size", 5, "--stage", tmp_path / "local")
+    assert "Keeping the run's global batch of 16" in printed
+    assert "Epoch 4/4" in printed and "Epoch 3/4" not in printed
+    assert "seed: was 0, is now 1" in cli(*train, "--seed", 1, status=2)

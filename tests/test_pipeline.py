@@ -1,0 +1,67 @@
+import gc
+import threading
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfpipe
+from tests.builders import records
+from tests.support import PYTHON, batches, run, wait_for
+
+
+@pytest.fixture
+def data(tmp_path):
+    return records(tmp_path, 10).build(global_batch_size=4, shuffle=False)
+
+
+def test_supervised_gives_filler_no_weight(data):
+    weighted = data.map(lambda b: {"x": b["n"] * 2, "y": b["n"], "sample_weight": b["n"] + 1})
+    x, y, weight = batches(weighted.supervised(["x"], "y").epoch(0))[-1]
+    np.testing.assert_equal((x, y, weight), ({"x": [16, 18, 0, 2]}, [8, 9, 0, 1], [9, 10, 0, 0]))
+    assert "x" not in batches(data.epoch(0))[0]
+
+
+def test_each_random_map_has_its_own_seeds(data):
+    both = data.random_map(lambda b, s: {"a": s}).random_map(lambda b, s: {**b, "b": s})
+    batch = batches(both.epoch(0))[0]
+    assert (batch["a"] != batch["b"]).all()
+
+
+def test_mistakes_are_explained(data):
+    with pytest.raises(tfpipe.UsageError, match="no field 'label'"):
+        data.supervised("n", "label").dataset()
+    with pytest.raises(tfpipe.UsageError, match="comes last"):
+        data.supervised("n", "n").map(dict)
+    with pytest.raises(Exception, match="must return a dict"):
+        data.map(lambda batch: (batch["n"], batch["n"])).dataset()
+
+
+def test_an_abandoned_iterator_ends_its_threads(data):
+    def readers():
+        return [t for t in threading.enumerate() if t.name.startswith("tfpipe-records")]
+
+    gc.collect()
+    before = len(readers())
+    stream = iter(data.dataset())
+    next(stream)
+    assert len(readers()) > before
+    del stream
+    wait_for(lambda: len(readers()) <= before, 10)
+
+
+def test_two_iterators_are_independent(data):
+    dataset = data.dataset()
+    assert dataset.cardinality() == tf.data.INFINITE_CARDINALITY
+    first, second = iter(dataset), iter(dataset)
+    assert [int(next(stream)["n"][0]) for stream in (first, first, second)] == [0, 4, 0]
+
+
+def test_a_program_ends_with_live_iterators(tmp_path):
+    records(tmp_path, 3000)
+    code = (
+        "import sys, tfpipe; data = tfpipe.from_records('part-*', global_batch_size=512)\n"
+        "streams = [iter(data.dataset()) for _ in range(6)]; [next(s) for s in streams]\n"
+        "print('horovod' in sys.modules)"
+    )
+    assert run([PYTHON, "-c", code], cwd=tmp_path, timeout=90).splitlines()[-1] == "False"

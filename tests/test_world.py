@@ -1,0 +1,41 @@
+import pytest
+
+from tfpipe import UsageError, World
+from tfpipe.world import can_start_mpi, current_world
+
+ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "5", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+SRUN = ALLOCATION | {
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NUM_TASKS": "5",
+    "SLURM_STEP_TASKS_PER_NODE": "2(x2),1",
+    "SLURM_PROCID": "4",
+    "SLURM_NODEID": "2",
+}
+MPI = {"RANK": "3", "SIZE": "4", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}
+MPI = {f"OMPI_COMM_WORLD_{name}": value for name, value in MPI.items()}
+HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+
+
+@pytest.mark.parametrize(
+    ("env", "world"),
+    [
+        ({}, World()),
+        (ALLOCATION, World()),
+        (SRUN | {"SLURM_STEP_ID": "4294967290"}, World()),
+        (SRUN, World(4, 5, 0, 1)),
+        (SRUN | MPI, World(3, 4, 1, 2)),
+        (HYDRA, World(1, 2, 1, 2)),
+    ],
+)
+def test_launchers(env, world):
+    assert current_world(env) == world
+
+
+def test_plain_srun_cannot_start_mpi():
+    assert not can_start_mpi(current_world(SRUN), SRUN)
+    assert can_start_mpi(current_world(SRUN), SRUN | {"PMIX_RANK": "4"})
+
+
+def test_a_rank_outside_its_world():
+    with pytest.raises(UsageError, match="0 to 1"):
+        World(2, 2)

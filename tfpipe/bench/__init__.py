@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares ways of doing one job in a single run, so its ratios carry over."""
