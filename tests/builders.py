@@ -1,4 +1,4 @@
-"""Each builder, over data in which example `i` can be recognised. `test_contract` tests them all."""
+"""Each builder, over data in which every example can be recognised, for `test_contract`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

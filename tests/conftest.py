@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -40,3 +41,15 @@ def cli(capsys):
         return printed.out + printed.err
 
     return call
+
+
+@pytest.fixture(scope="session")
+def points(tmp_path_factory):
+    """With batches of 8, the last has 3 real rows: all of a second rank's are filler."""
+    from tests.support import example, write_records
+
+    folder, random = tmp_path_factory.mktemp("points"), np.random.default_rng(0)
+    for name, count in (("train", 43), ("val", 19)):
+        x = random.normal(size=(count, 4))
+        write_records(folder / name, [example(x=row, y=float(row.sum() > 0)) for row in x])
+    return folder

@@ -1,8 +1,10 @@
 """From Python generators to `tf.data.Dataset`s, at little cost per batch."""
 
+import atexit
 import itertools
 import math
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -23,6 +25,7 @@ _ALIGNMENT = 64
 
 _tokens = itertools.count()
 _open: dict[int, tuple[Generator[Arrays, None, None], threading.Lock]] = {}
+_exiting = threading.Event()
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> np.ndarray:
@@ -50,13 +53,15 @@ def feed(
         token[()] = number = next(_tokens)
         _open[number] = start(), threading.Lock()
         # TensorFlow keeps this very array for as long as the iterator lives.
-        weakref.finalize(token, _close, number)
+        weakref.finalize(token, _close, number).atexit = False
         return token
 
     def pull(token: np.int64) -> list[np.ndarray]:
         generator, lock = _open[int(token)]
         try:
             with lock:
+                if _exiting.is_set():
+                    return ended
                 arrays = next(generator)
         except StopIteration:
             return ended
@@ -88,6 +93,17 @@ def _close(token: int) -> None:
     with lock:
         generator.close()
     del _open[token]
+
+
+@atexit.register
+def _settle() -> None:
+    """Ends every stream. A TensorFlow thread that calls a dying interpreter hangs the exit."""
+    _exiting.set()
+    for generator, lock in list(_open.values()):
+        with lock:
+            generator.close()
+    if _open:
+        time.sleep(0.1)  # for calls that are on their way in or out
 
 
 def ahead(

@@ -89,8 +89,7 @@ def rows(path: PathLike, separator: str | None = None, spaces: bool = False) -> 
         source = (" ".join(line.split()) for line in source)
     # Many TSV files don't quote at all, and their quotation marks are text.
     quoted = separator != "\t" or _parses(path, separator)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(source, delimiter=separator, strict=True, quoting=quoting)
+    reader = csv.reader(source, delimiter=separator, strict=True, quotechar='"' if quoted else None)
     start = 1
     try:
         for cells in reader:

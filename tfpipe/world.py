@@ -66,6 +66,10 @@ def can_start_mpi(world: World, env: Mapping[str, str] = os.environ) -> bool:
     return world.launcher != "srun" or "PMIX_RANK" in env or "PMI_RANK" in env
 
 
+def allocated_hosts(env: Mapping[str, str] = os.environ) -> int:
+    return int(env.get("SLURM_JOB_NUM_NODES", 1))
+
+
 def end_job(report: Callable[[], object], status: int = 1) -> NoReturn:
     """Reports a fault and exits at once, which makes the launcher end the other ranks."""
     if current_world().rank:

@@ -56,9 +56,13 @@ def test_other_projects_files_agree_with_nih(nih, folder):
     truth = named(nih)
     for path in shared(f"cxr/labels/{folder}").iterdir():
         labels = read_labels(path)
-        same = [truth[image] == value for image, value in named(labels).items()]
         assert labels.classes == FINDINGS
-        assert sum(same) > 0.99 * len(same), path  # NIH has revised a few labels since
+        for image, (patient, findings) in named(labels).items():
+            assert patient == truth[image][0]
+            if "cs598" in path.name:  # it keeps one finding of each image
+                assert findings <= truth[image][1] and bool(findings) == bool(truth[image][1])
+            else:
+                assert findings == truth[image][1]
 
 
 @pytest.mark.parametrize(

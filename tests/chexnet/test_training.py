@@ -29,7 +29,7 @@ def test_real_x_rays_on_two_ranks(tmp_path):
     images, labels = shared("cxr/images_64"), shared("cxr/view_labels_64.csv")
     chexnet.convert(images, labels, tmp_path / "data", size=64)
     command = [PYTHON, ROOT / "scripts/train.py", "--data", tmp_path / "data", "--out", tmp_path]
-    command += "--backend horovod --model small --weights none --epochs 12".split()
+    command += ["--backend", "horovod", "--model", "small", "--weights", "none", "--epochs", "12"]
     printed = run([*mpirun(2, "--map-by", "socket"), *command, "--global-batch-size", 32])
     assert printed.count("images/s") == printed.count("waiting for input") == 12
 

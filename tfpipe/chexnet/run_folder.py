@@ -8,9 +8,11 @@ import keras
 from tfpipe import cache
 from tfpipe.cache import PathLike
 from tfpipe.errors import DataError
+from tfpipe.training.replicas import numbers
 
 VERSION = 1
 MODEL, ABOUT, METRICS = "model.keras", "run.json", "metrics.json"
+HISTORY = "history.json"
 
 
 def about(run: PathLike) -> dict[str, Any]:
@@ -39,3 +41,13 @@ def record_metrics(run: PathLike, split: str, figures: dict[str, Any]) -> None:
     path = Path(run, METRICS)
     earlier = cache.read_json(path, VERSION) if path.exists() else {}
     cache.write_json(path, {**earlier, "version": VERSION, split: figures})
+
+
+def record_history(run: PathLike, columns: dict[str, list[Any]]) -> None:
+    epochs = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    cache.write_json(Path(run, HISTORY), {"version": VERSION, "epochs": numbers(epochs)})
+
+
+def history(run: PathLike) -> list[dict[str, float]]:
+    """Each epoch's losses, learning rate, speed and rank count, once the run has ended."""
+    return cache.read_json(Path(run, HISTORY), VERSION)["epochs"]

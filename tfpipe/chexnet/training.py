@@ -96,7 +96,7 @@ def train(
             _KeepBest(out, facts),
             *([Profile(out / "profile")] if profile and world.rank == 0 else []),
         ]
-        fit(
+        history = fit(
             network,
             images.random_map(_flip).supervised("image", "label"),
             validation=validation.supervised("image", "label"),
@@ -110,6 +110,7 @@ def train(
                 "mixed_precision": mixed_precision,
             },
         )
+        job.from_first(lambda: run_folder.record_history(out, history.history))
         return evaluate(out, data, batch_size=batch // world.size)
 
 

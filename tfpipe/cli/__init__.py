@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import tfpipe
 from tfpipe.cli import chexnet, cluster, tools
@@ -20,9 +21,17 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def _parse(words: list[str]) -> dict[str, Any]:
+    if words[:1] != ["launch"]:
+        return vars(parser().parse_args(words))
+    cut = words.index("--") if "--" in words else len(words)
+    options, others = parser().parse_known_args(words[:cut])
+    return vars(options) | {"arguments": others + words[cut + 1 :]}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 1 for bad data or a fault, 2 for wrong usage."""
-    options = vars(parser().parse_args(argv))
+    options = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         with data_errors():
             return options.pop("command")(**options) or 0

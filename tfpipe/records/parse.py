@@ -51,7 +51,8 @@ def parse_batches(
         if isinstance(parse, Mapping):
             return tf.data.Dataset.from_tensors(records).map(plain(lambda r: parse_spec(r, parse)))
         rows = tf.data.Dataset.from_tensor_slices(records)
-        rows = rows.map(lambda record: as_fields(parse(record)), num_parallel_calls=size)
+        # tf.function turns AutoGraph on again: a user's function may branch on tensors.
+        rows = rows.map(tf.function(one), num_parallel_calls=size)
         check_fields(rows.element_spec, "the parse function")
         return rows.batch(size, drop_remainder=True).take(1)
 
@@ -73,10 +74,7 @@ def parse_batches(
         result = parsed.ignore_errors().concatenate(failure).take(1)
         return result.map(plain(lambda fields: {**fields, **batch}))
 
-    # AutoGraph stays on for a user's function, which may branch on tensors.
-    return batches.interleave(
-        guarded if callable(parse) else plain(guarded), cycle_length=2, num_parallel_calls=2
-    )
+    return batches.interleave(plain(guarded), cycle_length=2, num_parallel_calls=2)
 
 
 def _culprit(

@@ -65,15 +65,15 @@ class Session:
         """Each record without its last `tail` bytes, and those as the rows of one array."""
         sizes = self.store.sizes[index] - OVERHEAD
         tails = aligned_empty((len(index), tail), np.uint8)
-        flat = memoryview(tails.reshape(-1))
+        flat = tails.reshape(-1).data
         # All else goes to one buffer: per record its header, its head and its footer.
         ends = np.cumsum(sizes + (OVERHEAD - tail)).tolist()
         starts = [0, *ends]
-        rest = memoryview(np.empty(ends[-1], np.uint8))
+        rest = np.empty(ends[-1], np.uint8).data
         bodies = [flat[row * tail : (row + 1) * tail] for row in range(len(index))]
 
         for file, offset, size, rows in self._runs(index):
-            buffers = []
+            buffers: list[memoryview] = []
             for row in rows:
                 cut = ends[row] - FOOTER.size
                 buffers += rest[starts[row] : cut], bodies[row], rest[cut : ends[row]]

@@ -29,13 +29,13 @@ def start(name: str, world: World) -> Backend:
         usable = world.launcher != "hydra" and can_start_mpi(world)
         name = "horovod" if usable and importlib.util.find_spec("horovod") else "tensorflow"
     if name == "horovod":
-        return _horovod(world)
+        return horovod(world)
     if world.size > 1:
-        return _tensorflow(world)
+        return tensorflow(world)
     return Backend("none", lambda tensor, name, device: tensor)
 
 
-def _horovod(world: World) -> Backend:
+def horovod(world: World) -> Backend:
     instead = "or use --backend tensorflow."
     if not can_start_mpi(world):
         raise UsageError(f"Horovod needs MPI, which plain srun lacks. Add --mpi=pmix, {instead}")
@@ -59,7 +59,7 @@ def _horovod(world: World) -> Backend:
     return Backend("horovod", total)
 
 
-def _tensorflow(world: World) -> Backend:
+def tensorflow(world: World) -> Backend:
     peers = rendezvous.meet(world)
     # gRPC would otherwise send the ranks' traffic to the site's web proxy.
     os.environ["no_grpc_proxy"] = ",".join({peer.split(":")[0] for peer in peers})  # noqa: SIM112

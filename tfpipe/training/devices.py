@@ -1,11 +1,9 @@
 """Gives a rank its GPU and its share of the cores."""
 
-import ctypes
-from contextlib import suppress
-
 import tensorflow as tf
 
 from tfpipe.errors import UsageError
+from tfpipe.training import hardware
 from tfpipe.world import World, own_cores
 
 
@@ -31,16 +29,6 @@ def check_gpus(places: list[tuple[str, str | None]]) -> None:
             )
 
 
-def bus_id(ordinal: int) -> str | None:
-    """A GPU's PCI address. Its ordinal means nothing outside this process."""
-    text, device = ctypes.create_string_buffer(32), ctypes.c_int()
-    with suppress(OSError):
-        cuda = ctypes.CDLL("libcuda.so.1")
-        if not (cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), ordinal)):
-            cuda.cuDeviceGetPCIBusId(text, len(text), device)
-    return text.value.decode().lower() or None
-
-
 def claim(world: World) -> str | None:
     """Configures TensorFlow for this rank, and returns its GPU's PCI address."""
     gpus = tf.config.list_physical_devices("GPU")
@@ -58,4 +46,5 @@ def claim(world: World) -> str | None:
             raise UsageError(
                 "Call tfpipe.init() first, before any other use of TensorFlow."
             ) from error
-    return None if chosen is None else bus_id(chosen)
+    addresses = hardware.gpus() if gpus else []
+    return addresses[chosen] if chosen is not None and len(addresses) == len(gpus) else None

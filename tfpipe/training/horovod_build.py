@@ -29,7 +29,8 @@ _NOTE = "tfpipe-build.json"
 
 def tool_path() -> str:
     """PATH with this environment's own programs first, where PyPI's Open MPI and CMake live."""
-    return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    folders = [str(Path(sys.executable).parent), *os.get_exec_path()]
+    return os.pathsep.join(dict.fromkeys(folders))
 
 
 def mpi_version() -> str | None:
@@ -52,7 +53,7 @@ def install() -> None:
     key = cache.digest(
         [RELEASE, settings, mpi, _tensorflow_version(), sys.version, platform.platform()]
     )
-    if _installed_key() == key:
+    if _note().get("key") == key:
         return
     wheels = cache.cache_root() / "horovod-v1" / key
     wheels.parent.mkdir(parents=True, exist_ok=True)
@@ -111,8 +112,13 @@ def _tensorflow_version() -> str:
     return f"{names[0]} {importlib.metadata.version(names[0])}"
 
 
-def _installed_key() -> str | None:
+def built_for() -> str | None:
+    """The MPI of the installed Horovod, if `install` built it."""
+    return _note().get("mpi")
+
+
+def _note() -> dict[str, str]:
     try:
-        return str(cache.read_json(_package("horovod") / _NOTE, 1)["key"])
+        return cache.read_json(_package("horovod") / _NOTE, 1)
     except FileNotFoundError:
-        return None
+        return {}

@@ -28,7 +28,6 @@ def init(backend: str = "auto") -> World:
     Args:
         backend: "horovod", "tensorflow", or "auto" for Horovod wherever it can start.
     """
-    global _joined
     check_choice("backend", backend, backends.NAMES)
     if _joined:
         world, running = _joined
@@ -40,9 +39,14 @@ def init(backend: str = "auto") -> World:
         show = sys.excepthook
         sys.excepthook = lambda *fault: end_job(lambda: show(*fault))
     gpu = devices.claim(world)
-    _joined = world, backends.start(backend, world)
+    join(world, backends.start(backend, world))
     devices.check_gpus(gather((socket.gethostname(), gpu)))
     return world
+
+
+def join(world: World, backend: backends.Backend) -> None:
+    global _joined
+    _joined = world, backend
 
 
 def backend_name() -> str:

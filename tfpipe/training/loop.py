@@ -218,6 +218,7 @@ class _Run:
         return {
             "examples_per_second": examples / times[0][0],
             "input_wait": max(share for _, share in times),
+            "ranks": len(times),
         }
 
     def save(self, and_exit: bool) -> None:

@@ -61,5 +61,5 @@ def _in_order(index: list[np.ndarray], blocks: tuple[np.ndarray, ...]) -> np.nda
     shape = np.max([block.shape for block in blocks], axis=0)[1:]
     result = np.zeros((sum(map(len, index)), *shape), blocks[0].dtype)
     for rows, block in zip(index, blocks, strict=True):
-        result[(rows, *map(slice, block.shape[1:]))] = block
+        result[tuple(map(slice, (None, *block.shape[1:])))][rows] = block
     return result

@@ -59,6 +59,6 @@ def pool_metrics(model: keras.Model) -> None:
         assign(model.metrics_variables, sums(values(model.metrics_variables), "metrics"))
 
 
-def numbers(logs: dict[str, Any]) -> dict[str, Any]:
+def numbers(logs: Any) -> Any:
     """Floats, or lists of them for a metric with a value per class."""
-    return tf.nest.map_structure(lambda value: np.asarray(value, float).tolist(), dict(logs))
+    return tf.nest.map_structure(lambda value: np.asarray(value, float).tolist(), logs)

@@ -108,7 +108,7 @@ def check_shared(data: object) -> None:
 
 
 def _evaluate(original: Callable[..., Any], model: keras.Model, given: dict[str, Any]) -> Any:
-    data = given.get("x")
+    data: Any = given.get("x")
     if job.init().rank:
         given["verbose"] = 0
     if ranks_sharing(data) != job.init().size:

@@ -1,0 +1,128 @@
+"""The shipped batch files, under a real one-node Slurm in a network namespace of its own."""
+
+import re
+import shutil
+import socket
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support import PYTHON, ROOT, require, require_ranks, run, started, wait_for
+from tfpipe import chexnet
+
+CONFIG = """\
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthType=auth/munge
+AuthInfo=socket={at}/munge.sock,cred_expire=5
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/affinity
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SlurmdParameters=config_overrides
+MpiDefault=none
+ReturnToService=2
+KillWait=2
+StateSaveLocation={at}/state
+SlurmdSpoolDir={at}/spool
+SlurmctldPidFile={at}/slurmctld.pid
+SlurmdPidFile={at}/slurmd.pid
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 Sockets=1 CoresPerSocket=2 ThreadsPerCore=1
+PartitionName=debug Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+"""
+SMALL = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--gres=none"]
+
+
+@pytest.fixture(scope="module")
+def slurm(namespace):
+    """Runs a Slurm command from the checkout, and returns its output."""
+    require(all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged"])), "Slurm and munge")
+    require_ranks("horovod")
+    with ExitStack() as stack:
+        at = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, for the sockets
+        at.chmod(0o755)
+        inside = ["ip", "netns", "exec", stack.enter_context(namespace("slurm"))]
+        run([*inside, "ip", "address", "add", "127.0.0.2/8", "dev", "lo"])  # for getaddrinfo
+        (at / "slurm.conf").write_text(
+            CONFIG.format(at=at, host=socket.gethostname().split(".")[0])
+        )
+        env = {"SLURM_CONF": str(at / "slurm.conf")}
+
+        def call(*command):
+            return run([*inside, *command], env=env, cwd=ROOT).strip()
+
+        def daemon(name, *options):
+            logged = ["sh", "-c", f'exec "$@" >{at}/{name}.log 2>&1', "-", name, *options]
+            stack.enter_context(started([*inside, *logged], env=env))
+
+        run(["mungekey", "--create", f"--keyfile={at}/munge.key"])
+        files = [f"--{kind}-file={at}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        daemon("munged", "--foreground", "--force", f"--socket={at}/munge.sock", *files)
+        wait_for((at / "munge.sock").exists)
+        daemon("slurmctld", "-D", "-c")
+        daemon("slurmd", "-D")
+        wait_for(lambda: "idle" in call("sh", "-c", "sinfo --noheader --format=%T; true"))
+        yield call
+        call("scancel", "--user=root")
+        wait_for(lambda: not call("squeue", "--noheader"))
+
+
+def submit(slurm, log, *arguments):
+    log.touch()
+    return slurm("sbatch", "--parsable", f"--output={log}", *arguments)
+
+
+def finish(slurm, job, log):
+    wait_for(lambda: not slurm("squeue", "--noheader", f"--jobs={job}"), 240)
+    assert "ExitCode=0:0" in slurm("scontrol", "show", "job", job), log.read_text()
+    return log.read_text()
+
+
+def test_conversion(slurm, phantoms, tmp_path):
+    options = ["--images", phantoms[0], "--labels", phantoms[1], "--out", tmp_path / "a b"]
+    job = submit(slurm, tmp_path / "log", "--cpus-per-task=2", "slurm/convert.sbatch", *options)
+    finish(slurm, job, tmp_path / "log")
+    assert chexnet.manifest(tmp_path / "a b")["splits"]["train"]["count"] == 84
+
+
+def test_plain_python_in_an_allocation_is_a_world_of_one(slurm, tmp_path):
+    code = f"{PYTHON} -c 'import tfpipe.world as w; print(w.current_world())'"
+    job = submit(slurm, tmp_path / "log", *SMALL, f"--wrap={code}")
+    assert "rank=0, size=1" in finish(slurm, job, tmp_path / "log")
+
+
+@pytest.mark.parametrize("name", ["one-node", "many-nodes"])
+def test_a_warned_job_saves_and_is_requeued(slurm, converted, tmp_path, name):
+    """The first gets the time limit's own warning, through mpirun; the second uses srun."""
+    log = tmp_path / "log"
+    limit = ["--time=3", "--signal=B:USR1@140"] if name == "one-node" else []
+    options = ["--data", converted, "--out", tmp_path / "run", "--stage", tmp_path / "local"]
+    options += ["--model", "small", "--epochs", 100_000]
+    job = submit(slurm, log, *SMALL, *limit, f"slurm/{name}.sbatch", *options)
+    try:
+        if not limit:
+            wait_for(lambda: "Epoch 2/" in log.read_text())
+            slurm("scancel", "--batch", "--signal=USR1", job)
+        resumed = wait_for(
+            lambda: re.search(r"Resuming at step ([\d,]+).*\nEpoch", log.read_text()), 200
+        )
+        assert f"saved step {resumed[1]}." in log.read_text()
+        assert "2 rank(s), back end horovod" in log.read_text()
+        assert "Restarts=0" not in slurm("scontrol", "show", "job", job)
+    finally:
+        print(log.read_text()[-3000:])
+        slurm("scancel", job)
+
+
+def test_the_sweep_under_plain_tensorflow(slurm, converted, tmp_path):
+    options = [tmp_path, "--data", converted, "--model", "small", "--backend", "tensorflow"]
+    job = submit(slurm, tmp_path / "log", *SMALL, "slurm/sweep.sbatch", *options)
+    assert "2 rank(s), back end tensorflow" in finish(slurm, job, tmp_path / "log")
+    rows = (tmp_path / "scaling.md").read_text().splitlines()[2:]
+    assert [row.split()[1] for row in rows] == ["1", "2"] and "100%" in rows[0]
+    assert (tmp_path / "scaling.png").stat().st_size > 1000

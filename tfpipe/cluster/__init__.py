@@ -1,0 +1,1 @@
+"""Starting jobs well, and finding out why one is slow."""

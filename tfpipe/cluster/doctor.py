@@ -1,0 +1,155 @@
+"""`tfpipe doctor`: where each rank runs, what works, and what limits a run."""
+
+import dataclasses
+import importlib.metadata
+import platform
+import socket
+from contextlib import suppress
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import tfpipe
+from tfpipe import chexnet
+from tfpipe.bench.measure import rate
+from tfpipe.cache import PathLike
+from tfpipe.cluster.findings import Finding, Rank, about_places
+from tfpipe.console import table
+from tfpipe.errors import Error, UsageError
+from tfpipe.training import backends, devices, hardware, horovod_build, job
+from tfpipe.world import World, allowed_cores, current_world
+
+
+def examine(
+    data: PathLike | None = None, model: str = "densenet121", batch_size: int = 16
+) -> dict[str, Any]:
+    """Every rank must call it, before any other use of TensorFlow. All get the report."""
+    world = current_world()
+    try:
+        gpu = devices.claim(world)
+    except UsageError:  # more ranks than GPUs, which the findings will say
+        visible = hardware.gpus()
+        gpu = visible[world.local_rank % len(visible)] if visible else None
+    working = _try_backends(world)
+    ranks = job.gather(_this_rank(world, gpu))
+    findings = list(about_places(ranks))
+
+    built, running = horovod_build.built_for(), horovod_build.mpi_version()
+    if "another MPI" in working["horovod"] or (built and running and built != running):
+        findings.append(
+            Finding(
+                "wrong-mpi",
+                f"Horovod was built for {built or 'another MPI'}, and this job doesn't run on it.",
+                "load that MPI, or run `tfpipe install-horovod` again, or --backend tensorflow",
+            )
+        )
+    speed = _speed(data, model, batch_size, world) if data else None
+    if speed and speed["limit"] == "input":
+        findings.append(
+            Finding(
+                "slow-input",
+                "The input is slower than the model.",
+                "--stage LOCAL_DIR or --run-length 16 for slow storage; else more cores per rank",
+            )
+        )
+    return {
+        "version": 1,
+        "launcher": world.launcher,
+        "ranks": list(map(dataclasses.asdict, ranks)),
+        "versions": _versions(running),
+        "backends": working,
+        "speed": speed,
+        "findings": list(map(dataclasses.asdict, findings)),
+    }
+
+
+def _try_backends(world: World) -> dict[str, str]:
+    """Joins the job on a back end that works."""
+    results, usable = {}, None
+    for name, start in (("tensorflow", backends.tensorflow), ("horovod", backends.horovod)):
+        try:
+            backend = start(world)
+            total = int(backend.sum(tf.constant(world.rank + 1.0), "doctor", job.CPU))
+            if total != world.size * (world.size + 1) // 2:
+                raise Error(f"Its all-reduce gave the wrong sum, {total}.")
+            results[name], usable = "works", backend
+        except (Error, tf.errors.OpError) as error:
+            results[name] = str(error)
+    if usable is None:
+        raise Error(f"No back end works. {' '.join(results.values())}")
+    job.join(world, usable)
+    return results
+
+
+def _this_rank(world: World, gpu: str | None) -> Rank:
+    cpus, places = sorted(allowed_cores()), hardware.places()
+    cores = {places.get(cpu, (0, cpu)) for cpu in cpus}
+    return Rank(
+        world.rank,
+        socket.gethostname(),
+        sorted({socket for socket, _ in cores}),
+        cpus,
+        len(cores),
+        tf.config.threading.get_intra_op_parallelism_threads() or len(cpus),
+        gpu,
+        *(hardware.near(gpu) if gpu else (None, [])),
+    )
+
+
+def _versions(mpi: str | None) -> dict[str, str | None]:
+    horovod = None
+    with suppress(importlib.metadata.PackageNotFoundError):
+        horovod = importlib.metadata.version("horovod")
+    return {
+        "tfpipe": tfpipe.__version__,
+        "python": platform.python_version(),
+        "tensorflow": tf.__version__,
+        "keras": keras.__version__,
+        "horovod": horovod,
+        "mpi": mpi,
+    }
+
+
+def _speed(data: PathLike, name: str, batch_size: int, world: World) -> dict[str, Any]:
+    """Images a second over the whole job, at the pace of its slowest rank."""
+    about = chexnet.manifest(data)
+    images = chexnet.load(data, global_batch_size=batch_size * world.size)
+    batches = images.supervised("image", "label").dataset()
+    reading = min(job.gather(rate(batches, images.global_batch_size, 2.0)))
+
+    model = chexnet.build_model(len(about["classes"]), about["size"], name, "none")
+    model.compile("adam", "binary_crossentropy", jit_compile=False)
+    batch = next(iter(batches))
+    steps = iter(lambda: model.train_on_batch(*batch), None)
+    training = min(job.gather(rate(steps, images.global_batch_size, 2.0)))
+    return {
+        "input": reading,
+        "model": training,
+        "limit": "input" if reading < training else "model",
+    }
+
+
+def describe(report: dict[str, Any]) -> str:
+    def shown(value: object) -> object:
+        return "-" if value is None else _spans(value) if isinstance(value, list) else value
+
+    fields = ("rank", "host", "sockets", "cpus", "cores", "threads", "gpu", "gpu_numa_node")
+    rows = [[shown(rank[name]) for name in fields] for rank in report["ranks"]]
+    lines = [table([name.replace("_", " ") for name in fields], rows), ""]
+    lines.append(", ".join(f"{name} {v or 'not found'}" for name, v in report["versions"].items()))
+    lines += [f"Back end {name}: {result}" for name, result in report["backends"].items()]
+    if speed := report["speed"]:
+        lines.append(
+            f"Input alone: {speed['input']:,.1f} images/s. Model alone: {speed['model']:,.1f} "
+            f"images/s. The {speed['limit']} limits the run."
+        )
+    findings = [f"\n{f['problem']}\n  Cure: {f['cure']}" for f in report["findings"]]
+    return "\n".join(lines + (findings or ["\nNo findings."]))
+
+
+def _spans(numbers: list[int]) -> str:
+    """[0, 1, 2, 8] as '0-2,8'."""
+    firsts = [n for n in numbers if n - 1 not in numbers]
+    lasts = [n for n in numbers if n + 1 not in numbers]
+    return ",".join(f"{a}-{b}" if b > a else str(a) for a, b in zip(firsts, lasts, strict=True))

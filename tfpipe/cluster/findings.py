@@ -1,0 +1,60 @@
+"""What is wrong with the places of a job's ranks, and which flag cures it."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    host: str
+    sockets: list[int]
+    cpus: list[int]
+    cores: int  # physical ones
+    threads: int
+    gpu: str | None = None
+    gpu_numa_node: int | None = None
+    gpu_cpus: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    problem: str
+    cure: str
+
+
+def about_places(ranks: Sequence[Rank]) -> Iterator[Finding]:
+    def named(some: Sequence[Rank]) -> str:
+        numbers = sorted({rank.rank for rank in some})
+        return f"Rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+
+    if starved := [rank for rank in ranks if rank.cores == 1]:
+        yield Finding(
+            "one-core",
+            f"{named(starved)}: bound to one core, which the model and tf.data must share.",
+            "mpirun --map-by socket (socket:PE=N for N cores each), or srun --cpus-per-task=N",
+        )
+    pairs = [(a, b) for a, b in itertools.combinations(ranks, 2) if a.host == b.host]
+    if crowded := [rank for a, b in pairs if set(a.cpus) & set(b.cpus) for rank in (a, b)]:
+        first = crowded[0]
+        sharing = sum(r.host == first.host and bool(set(r.cpus) & set(first.cpus)) for r in ranks)
+        each = max(1, first.cores // sharing)
+        yield Finding(
+            "overlap",
+            f"{named(crowded)}: their bindings overlap, so their threads compete for cores.",
+            f"mpirun --map-by socket:PE={each}, or srun --cpus-per-task=N --cpu-bind=cores",
+        )
+    if far := [rank for rank in ranks if rank.gpu_cpus and not set(rank.gpu_cpus) & set(rank.cpus)]:
+        yield Finding(
+            "far-gpu",
+            f"{named(far)}: the GPU is on another socket, so every batch crosses between sockets.",
+            "mpirun --map-by socket:PE=N --rank-by core, or srun --gpu-bind=closest",
+        )
+    if doubled := [rank for a, b in pairs if a.gpu and a.gpu == b.gpu for rank in (a, b)]:
+        yield Finding(
+            "shared-gpu",
+            f"{named(doubled)}: two ranks are on one GPU.",
+            "one rank per GPU: mpirun --map-by ppr:GPUS:node, or srun --ntasks-per-node=GPUS",
+        )
