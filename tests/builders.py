@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import nibabel
 import numpy as np
 import tensorflow as tf
 
@@ -33,7 +34,27 @@ def records(folder, count, **fixed):
     return Case(build, lambda batch: np.asarray(batch["n"]), damage)
 
 
+def volumes(folder, count, cached=False):
+    patients = {}
+    sizes = [3, 17, 9, 1] * 2 + [60] * count
+    for first, size in zip(np.cumsum([0, *sizes]), sizes, strict=False):
+        if first < count:
+            numbers = np.arange(first, min(first + size, count), dtype=np.float32)
+            patients[f"P{first}"] = {"image": folder / f"{first}.nii.gz"}
+            image = nibabel.Nifti1Image(np.tile(numbers, (32, 32, 1)), np.eye(4))
+            nibabel.save(image, folder / f"{first}.nii.gz")
+
+    def damage():
+        flip_byte(folder / "3.nii.gz", -6)
+        return "Patient P3: .*3.nii.gz"
+
+    build = partial(tfpipe.from_volumes, patients, cache_dir=folder / "cache" if cached else None)
+    return Case(build, lambda batch: np.asarray(batch["image"])[:, 0, 0, 0], damage)
+
+
 BUILDERS = {
+    "volumes": volumes,
+    "cached volumes": partial(volumes, cached=True),
     "records": records,
     "records in runs": partial(records, run_length=3),
 }

@@ -1,6 +1,7 @@
 import gc
 import threading
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -20,6 +21,18 @@ def test_supervised_gives_filler_no_weight(data):
     x, y, weight = batches(weighted.supervised(["x"], "y").epoch(0))[-1]
     np.testing.assert_equal((x, y, weight), ({"x": [16, 18, 0, 2]}, [8, 9, 0, 1], [9, 10, 0, 0]))
     assert "x" not in batches(data.epoch(0))[0]
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 4), (4, 4, 4), (4, 4, 4, 1)])
+def test_filler_weighs_nothing_in_a_loss_per_pixel(data, shape):
+    def labelled(batch):
+        wrong = tf.reshape(tf.cast(~batch["valid"], tf.int32), [4] + [1] * (len(shape) - 1))
+        return {"y": tf.broadcast_to(wrong, shape)}
+
+    _, y, weight = batches(data.map(labelled).supervised("y", "y").epoch(0))[-1]
+    always_zero = np.broadcast_to(np.float32([1, 0]), (*np.squeeze(y).shape, 2))
+    loss = keras.losses.SparseCategoricalCrossentropy()
+    assert loss(y, always_zero, weight) < 1e-5 < 1 < loss(y, always_zero)
 
 
 def test_each_random_map_has_its_own_seeds(data):

@@ -7,7 +7,7 @@ from tfpipe.errors import DataError, Error, UsageError, data_errors
 from tfpipe.world import World
 
 if TYPE_CHECKING:
-    from tfpipe import chexnet
+    from tfpipe import chexnet, volumes
     from tfpipe.pipeline import Pipeline
     from tfpipe.records.builder import from_records
     from tfpipe.records.interleave import interleave_records
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tfpipe.training.optimizer import distribute
     from tfpipe.training.prediction import predict
     from tfpipe.training.replicas import broadcast
+    from tfpipe.volumes.builder import from_volumes
+    from tfpipe.volumes.folds import split_patients
 
 __version__ = "0.1.0"
 
@@ -28,6 +30,8 @@ _HOMES = {
     "distribute": "training.optimizer",
     "fit": "training.loop",
     "from_records": "records.builder",
+    "from_volumes": "volumes.builder",
+    "split_patients": "volumes.folds",
     "init": "training.job",
     "interleave_records": "records.interleave",
     "predict": "training.prediction",
@@ -46,15 +50,18 @@ __all__ = [
     "distribute",
     "fit",
     "from_records",
+    "from_volumes",
     "init",
     "interleave_records",
     "predict",
+    "split_patients",
+    "volumes",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "chexnet":
-        return importlib.import_module("tfpipe.chexnet")
+    if name in ("chexnet", "volumes"):
+        return importlib.import_module(f"tfpipe.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tfpipe' has no attribute {name!r}")
     return getattr(importlib.import_module(f"tfpipe.{_HOMES[name]}"), name)

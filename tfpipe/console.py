@@ -1,5 +1,6 @@
 """What long work shows: a bar on a terminal, plain lines in a log. Only rank 0 speaks."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -53,3 +54,21 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     cells.insert(1, ["-" * width for width in widths])
     lines = (" | ".join(map(str.ljust, row, widths)) for row in cells)
     return "\n".join(f"| {line} |" for line in lines)
+
+
+def import_tensorflow() -> None:
+    """Without its start-up messages, unless TF_CPP_MIN_LOG_LEVEL asks for them."""
+    if "tensorflow" in sys.modules:
+        return
+    quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
+    stderr = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        if quiet:  # some messages come before its logging is set up
+            os.dup2(nowhere.fileno(), 2)
+        try:
+            import tensorflow as tf
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+    if quiet:
+        tf.get_logger().setLevel("ERROR")

@@ -32,6 +32,7 @@ class Reader:
         block: Steps per `Rows`. More of them spread the cost of a call into Python.
         finish: The builder's work in the graph, on a dataset of batches.
         unit: What reports call the examples.
+        about: What the builder's own helpers need to know of them.
     """
 
     read: Callable[[Iterator[Rows]], Generator[Arrays, None, None]]
@@ -40,6 +41,7 @@ class Reader:
     block: int = 1
     finish: Callable[[tf.data.Dataset], tf.data.Dataset] = lambda batches: batches
     unit: str = "examples"
+    about: Any = None
 
 
 @dataclass(frozen=True)
@@ -158,13 +160,14 @@ class Pipeline:
         data = feed(blocks, {k: tf.TensorSpec([*dims, *s.shape], s.dtype) for k, s in spec.items()})
         return data.prefetch(1).unbatch() if stacked else data
 
-    def _for_keras(self, batch: Batch) -> tuple[Any, Any, tf.Tensor]:
+    def _for_keras(self, batch: Batch) -> tuple[Any, Any, Any]:
         assert self.targets
+        x, y = (select(batch, fields) for fields in self.targets)
         weight = tf.cast(batch["valid"], tf.float32)
         if "sample_weight" in batch:
             given = tf.cast(batch["sample_weight"], tf.float32)
-            weight = given * tf.reshape(weight, [-1] + [1] * (given.shape.rank - 1))
-        return select(batch, self.targets[0]), select(batch, self.targets[1]), weight
+            weight = given * _widened(weight, given.shape.rank)
+        return x, y, tf.nest.map_structure(lambda target: _weight_for(target, weight), y)
 
     def _options(self) -> tf.data.Options:
         options = tf.data.Options()
@@ -175,6 +178,17 @@ class Pipeline:
         threads = tf.config.threading.get_intra_op_parallelism_threads() or len(allowed_cores())
         options.threading.private_threadpool_size = threads + 1
         return options
+
+
+def _weight_for(target: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    """Keras would spread a weight per row along the last axis of a loss per pixel or token."""
+    rank = target.shape.rank or 1
+    per_row = rank == 2 and (target.dtype.is_floating or target.shape[1] == 1)
+    return weight if per_row else _widened(weight, rank)
+
+
+def _widened(tensor: tf.Tensor, rank: int) -> tf.Tensor:
+    return tensor[(..., *[None] * (rank - tensor.shape.rank))]
 
 
 def _apply(maps: tuple[tuple[Callable[..., Batch], bool], ...], batch: Batch) -> Batch:
@@ -221,8 +235,8 @@ def check_divides(global_batch_size: int, world: World) -> None:
         )
 
 
-def check_fields(names: Mapping[str, object], origin: str) -> None:
+def check_fields(names: Mapping[str, object], origin: str, also: tuple[str, ...] = ()) -> None:
     """Refuses users' fields that a batch's own would silently replace."""
-    for name in _OWN:
+    for name in _OWN + also:
         if name in names:
             raise UsageError(f"Every batch has its own {name!r}. Rename that field in {origin}.")

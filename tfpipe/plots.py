@@ -1,13 +1,24 @@
 """Figures, drawn without a display."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tfpipe import cache
 from tfpipe.cache import PathLike
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What `tfpipe inspect` shows."""
+
+    text: str
+    problems: list[str]
+    images: dict[str, np.ndarray] = field(default_factory=dict)  # by title
+    masks: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 @contextmanager
@@ -23,20 +34,15 @@ def figure(path: PathLike, width: float, height: float) -> Iterator[Any]:
             drawn.savefig(temporary, dpi=110)
 
 
-def contact_sheet(
-    path: PathLike,
-    images: Sequence[np.ndarray],
-    titles: Sequence[str],
-    masks: Sequence[np.ndarray] = (),
-) -> None:
-    columns = int(np.ceil(np.sqrt(len(images))))
-    rows = -(-len(images) // columns)
+def contact_sheet(path: PathLike, found: Findings) -> None:
+    columns = int(np.ceil(np.sqrt(len(found.images))))
+    rows = -(-len(found.images) // columns)
     with figure(path, 2.2 * columns, 2.4 * rows) as sheet:
-        for number, (image, title) in enumerate(zip(images, titles, strict=True)):
+        for number, (title, image) in enumerate(found.images.items()):
             axes = sheet.add_subplot(rows, columns, number + 1)
             axes.imshow(image, cmap="gray")
-            if masks:
-                shown = np.ma.masked_equal(masks[number], 0)
+            if title in found.masks:
+                shown = np.ma.masked_equal(found.masks[title], 0)
                 axes.imshow(shown, cmap="autumn", alpha=0.5, interpolation="nearest")
             axes.set_title(title[-32:], fontsize=8)
             axes.set_axis_off()

@@ -32,7 +32,7 @@ def test_ranks_that_share_a_socket_split_it_in_order():
     line = shlex.split(run([LAUNCH, "-np", 4, "--dry-run", "true"], env=BIG))
     assert "socket:PE=2" in line
     require("core" in line[line.index("--rank-by") + 1], "Open MPI 4's --do-not-launch")
-    with_map = [line[0], "--display-map", "--do-not-launch", *line[1:]]
+    with_map = [line[0], "--display-map", "--do-not-launch", "--host", "localhost:8", *line[1:]]
     printed = run(["sh", "-c", f"{shlex.join(with_map)}; true"], env=BIG)
     places = dict(re.findall(r"Process rank: (\d).*:(\[[B./]+\]\[[B./]+\])", printed))
     first, second, idle = "[B/B/./.]", "[././B/B]", "[./././.]"

@@ -46,7 +46,8 @@ def slurm(namespace):
     with ExitStack() as stack:
         at = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, for the sockets
         at.chmod(0o755)
-        inside = ["ip", "netns", "exec", stack.enter_context(namespace("slurm"))]
+        (at / "spool").mkdir()
+        inside = ["nsenter", f"--net=/run/netns/{stack.enter_context(namespace('slurm'))}"]
         run([*inside, "ip", "address", "add", "127.0.0.2/8", "dev", "lo"])  # for getaddrinfo
         (at / "slurm.conf").write_text(
             CONFIG.format(at=at, host=socket.gethostname().split(".")[0])
@@ -66,7 +67,10 @@ def slurm(namespace):
         wait_for((at / "munge.sock").exists)
         daemon("slurmctld", "-D", "-c")
         daemon("slurmd", "-D")
-        wait_for(lambda: "idle" in call("sh", "-c", "sinfo --noheader --format=%T; true"))
+        try:
+            wait_for(lambda: "idle" in call("sh", "-c", "sinfo --noheader --format=%T; true"), 30)
+        finally:
+            print(*(log.read_text() for log in at.glob("*.log")))
         yield call
         call("scancel", "--user=root")
         wait_for(lambda: not call("squeue", "--noheader"))
@@ -109,9 +113,10 @@ def test_a_warned_job_saves_and_is_requeued(slurm, converted, tmp_path, name):
             wait_for(lambda: "Epoch 2/" in log.read_text())
             slurm("scancel", "--batch", "--signal=USR1", job)
         resumed = wait_for(
-            lambda: re.search(r"Resuming at step ([\d,]+).*\nEpoch", log.read_text()), 200
+            lambda: re.search(r"Resuming at step ([\d,]+), .*\nEpoch", log.read_text()), 200
         )
         assert f"saved step {resumed[1]}." in log.read_text()
+        assert "(status 75): requeueing" in log.read_text()
         assert "2 rank(s), back end horovod" in log.read_text()
         assert "Restarts=0" not in slurm("scontrol", "show", "job", job)
     finally:

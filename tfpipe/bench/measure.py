@@ -1,14 +1,20 @@
 """Timing, and the report that a benchmark returns."""
 
 import gc
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
-from tfpipe.console import progress, table
+from tfpipe.console import import_tensorflow, progress, table
+
+K = TypeVar("K")
 
 
 @dataclass(frozen=True)
@@ -62,9 +68,9 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def medians(ways: Mapping[str, Callable[[], float]], rounds: int = 5) -> dict[str, float]:
+def medians(ways: Mapping[K, Callable[[], float]], rounds: int = 5) -> dict[K, float]:
     """The ways take turns, so that a slow moment of the machine strikes them alike."""
-    results: dict[str, list[float]] = {name: [] for name in ways}
+    results: dict[K, list[float]] = {name: [] for name in ways}
     with progress("Measuring", rounds * len(ways), "runs") as advance:
         for _ in range(rounds):
             for name, way in ways.items():
@@ -101,3 +107,15 @@ def memory() -> float:
     """This process's resident MiB, without file pages, which the kernel can take back."""
     used = psutil.Process().memory_info()
     return (used.rss - used.shared) / 2**20
+
+
+def peak_memory() -> float:
+    """This process's most resident MiB so far. `getrusage` would count its parent's too."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def in_new_process(work: Callable[[], float]) -> float:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, import_tensorflow) as process:
+        return process.submit(work).result()

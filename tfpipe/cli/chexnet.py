@@ -3,8 +3,8 @@
 from typing import Any
 
 import tfpipe
-from tfpipe.cli.common import add_backend, command, import_tensorflow
-from tfpipe.console import say, table
+from tfpipe.cli.common import add_backend, command
+from tfpipe.console import import_tensorflow, say, table
 from tfpipe.training import signals
 
 

@@ -5,8 +5,8 @@ import os
 import shlex
 from typing import Any
 
-from tfpipe.cli.common import command, import_tensorflow
-from tfpipe.console import say
+from tfpipe.cli.common import command
+from tfpipe.console import import_tensorflow, say
 from tfpipe.errors import UsageError
 from tfpipe.world import current_world
 

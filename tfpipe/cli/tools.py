@@ -4,15 +4,21 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tfpipe.cli.common import command, import_tensorflow
+from tfpipe.cli.common import command
+from tfpipe.console import import_tensorflow
 from tfpipe.errors import DataError, UsageError, listing
 
-_BENCHMARKS = ("records",)
+_BENCHMARKS = ("records", "volumes")
 
 
 def add_commands(commands: Any) -> None:
     add = command(commands, "inspect", inspect).add_argument
-    add("paths", nargs="+", metavar="PATH", help="TFRecord files, patterns or a folder of them")
+    add(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="TFRecord files or their folder, or a manifest of scans",
+    )
     add("--out", metavar="PNG", help="for the picture (default: inspect.png)")
 
     add = command(commands, "bench", bench).add_argument
@@ -30,12 +36,19 @@ def inspect(paths: list[str], out: str = "inspect.png") -> None:
     """Show what data holds, find damage, and draw a sample."""
     import_tensorflow()
     from tfpipe import plots
-    from tfpipe.records.inspection import inspect
+    from tfpipe.records import inspection as records
+    from tfpipe.volumes import inspection as volumes
 
-    report = inspect([file for path in paths for file in _shards(path)])
+    first = Path(paths[0])
+    if first.suffix.lower() in (".csv", ".tsv", ".json") or any(first.glob("images*/")):
+        if len(paths) > 1:
+            raise UsageError("Inspect one manifest at a time.")
+        report = volumes.inspect(first)
+    else:
+        report = records.inspect([file for path in paths for file in _shards(path)])
     print(report.text)
     if report.images:
-        plots.contact_sheet(out, list(report.images.values()), list(report.images))
+        plots.contact_sheet(out, report)
         print(f"\nDrew {len(report.images)} of them in {out}.")
     if report.problems:
         raise DataError(f"{len(report.problems)} problem(s).{listing(report.problems)}")

@@ -4,7 +4,6 @@ import io
 import math
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +13,7 @@ from PIL import Image
 from tfpipe import plan
 from tfpipe.console import progress, table
 from tfpipe.errors import DataError
+from tfpipe.plots import Findings
 from tfpipe.records.files import Files, list_shards
 from tfpipe.records.index import open_shard
 from tfpipe.records.store import Session, Store
@@ -22,14 +22,7 @@ _SAMPLE, _SHOWN = 64, 16
 _READ_BYTES = 2**24
 
 
-@dataclass(frozen=True)
-class Report:
-    text: str
-    problems: list[str]
-    images: dict[str, np.ndarray]  # by the record that each comes from
-
-
-def inspect(files: Files) -> Report:
+def inspect(files: Files) -> Findings:
     """Reads every record, to check its CRC. Features and images come from a random sample."""
     names, intact, rows, problems = list_shards(files), [], [], []
     with progress("Checking", len(names), "files") as advance:
@@ -46,7 +39,7 @@ def inspect(files: Files) -> Report:
             advance(1)
     text = table(["file", "kind", "records", "bytes, uncompressed"], rows)
     if not sum(map(len, intact)):
-        return Report(f"{text}\n\n0 records.", problems, {})
+        return Findings(f"{text}\n\n0 records.", problems, {})
 
     store = Store(intact)
     sizes = store.sizes - 16
@@ -57,7 +50,7 @@ def inspect(files: Files) -> Report:
     for index, features in zip(sample[:_SHOWN], examples, strict=False):
         if (image := _image(features)) is not None:
             images[store.locate(index).rpartition("/")[2]] = image
-    return Report(text + _describe(examples), problems, images)
+    return Findings(text + _describe(examples), problems, images)
 
 
 def _read_all(store: Store) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfpipe.errors import data_errors
@@ -39,10 +40,10 @@ def evaluate(
 
 
 def _real_rows(batch: Any) -> Any:
-    _, _, weight = keras.utils.unpack_x_y_sample_weight(batch)
-    if not isinstance(weight, tf.Tensor):
+    _, _, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    if weights is None:
         return batch
-    keep = weight.numpy().reshape(len(weight), -1).any(axis=1)
+    keep = np.hstack([np.reshape(w, (len(w), -1)) for w in tf.nest.flatten(weights)]).any(axis=1)
     if keep.all():
         return batch
     rows = keep.nonzero()[0]

@@ -20,6 +20,10 @@ def catching() -> Iterator[None]:
     before = [signal.signal(number, lambda *_: requested.set()) for number in _SIGNALS]
     try:
         yield
+    except SystemExit as stop:
+        if stop.code == STOPPED:  # once one rank has left, the launcher sends the others SIGTERM
+            before = [signal.SIG_IGN] * len(_SIGNALS)
+        raise
     finally:
         for number, handler in zip(_SIGNALS, before, strict=True):
             signal.signal(number, handler)

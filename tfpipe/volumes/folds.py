@@ -1,0 +1,55 @@
+"""Cross-validation folds that share no patient."""
+
+import os
+from collections.abc import Callable, Hashable
+
+from tfpipe import plan
+from tfpipe.errors import UsageError, check_int
+from tfpipe.volumes.manifest import Files, Patients, read_patients
+
+
+def split_patients(
+    patients: Patients,
+    folds: int = 5,
+    *,
+    seed: int = 0,
+    group: Callable[[str], Hashable] | None = None,
+) -> list[tuple[dict[str, Files], dict[str, Files]]]:
+    """A `(train, test)` pair for each fold, ready for `from_volumes`. Each patient is tested once.
+
+    Args:
+        group: Gives the person behind an id, where one person has several. Ids that share a file
+            stay together anyway.
+    """
+    check_int("folds", folds, 2)
+    check_int("seed", seed, 0)
+    files = read_patients(patients)
+    leader = {name: name for name in files}
+
+    def find(name: str) -> str:
+        while leader[name] != name:
+            name = leader[name]
+        return name
+
+    holders: dict[Hashable, str] = {}
+    for name in files:
+        ties: list[Hashable] = [
+            os.path.realpath(p) for paths in files[name].values() for p in paths
+        ]
+        for tie in ties + ([("group", group(name))] if group else []):
+            first, second = sorted((find(name), find(holders.setdefault(tie, name))))
+            leader[second] = first
+    people = sorted({find(name) for name in files})
+    if len(people) < folds:
+        raise UsageError(
+            f"{folds} folds need as many unrelated patients, and there are {len(people)}."
+        )
+    order = plan.permutation(len(people), plan.SPLIT, seed)
+    fold = {people[person]: place % folds for place, person in enumerate(order)}
+    return [
+        (
+            {name: files[name] for name in files if fold[find(name)] != number},
+            {name: files[name] for name in files if fold[find(name)] == number},
+        )
+        for number in range(folds)
+    ]

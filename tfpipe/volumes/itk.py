@@ -1,0 +1,133 @@
+"""DICOM series, NRRD and MHA, decoded by SimpleITK."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfpipe import cache
+from tfpipe.errors import import_extra
+from tfpipe.volumes.header import Header, four_axes
+
+_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # ITK's and DICOM's axes are LPS
+_SERIES, _IMAGE_TYPE, _POSITION = "0020|000e", "0008|0008", "0020|0032"
+
+
+def reads(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in (".nrrd", ".nhdr", ".mha", ".mhd", ".dcm")
+
+
+def read_header(path: Path) -> Header:
+    if not path.is_dir():
+        about = _about(path)
+        return Header(path, _shape(about), _affine(about), (path, *_data_file(path)))
+    files = sorted(filter(_is_dicom, path.rglob("[!.]*")))
+    if not files:
+        raise ValueError("there is no DICOM file in this folder")
+    # Hundreds of headers for each scan would slow every start.
+    key = [cache.source_key(file) for file in files]
+    stored = cache.cached(
+        "dicom-series-v1", key, lambda to: to.write_text(json.dumps(_series(files)))
+    )
+    order, shape, affine = json.loads(stored.read_bytes())
+    return Header(path, tuple(shape), np.array(affine), tuple(files[i] for i in order))
+
+
+def read_voxels(header: Header) -> np.ndarray:
+    sitk = import_extra("SimpleITK", "dicom")
+
+    def read(path: Path) -> np.ndarray:
+        image = sitk.ReadImage(str(path))
+        voxels = sitk.GetArrayFromImage(image)
+        if image.GetNumberOfComponentsPerPixel() > 1:
+            voxels = np.moveaxis(voxels, -1, 0)
+        return voxels.T
+
+    if not header.path.is_dir():
+        return read(header.path)
+    return np.concatenate([read(part) for part in header.parts], axis=2)
+
+
+def _data_file(path: Path) -> list[Path]:
+    if path.suffix.lower() not in (".nhdr", ".mhd"):
+        return []
+    named = re.search(r"(?:ElementDataFile *=|data ?file:) *(.+)", path.read_text("latin-1"))
+    return [
+        file
+        for name in (named.groups() if named else ())
+        if (file := path.parent / name.strip()).exists()
+    ]
+
+
+def _is_dicom(path: Path) -> bool:
+    if not path.is_file() or path.name.upper() == "DICOMDIR":
+        return False
+    with open(path, "rb") as file:
+        return file.read(132)[128:] == b"DICM" or path.suffix.lower() in (".dcm", ".ima")
+
+
+def _about(path: Path) -> Any:
+    reader = import_extra("SimpleITK", "dicom").ImageFileReader()
+    reader.SetFileName(str(path))
+    try:
+        reader.ReadImageInformation()
+    except RuntimeError as error:
+        raise ValueError(f"{path.name} is damaged, or holds no image") from error
+    if "MOSAIC" in _tag(reader, _IMAGE_TYPE):
+        raise ValueError("it is a Siemens mosaic; convert it with dcm2niix")
+    return reader
+
+
+def _tag(about: Any, tag: str) -> str:
+    return about.GetMetaData(tag).strip() if about.HasMetaDataKey(tag) else ""
+
+
+def _shape(about: Any) -> tuple[int, ...]:
+    *grid, channels = four_axes(about.GetSize())
+    return (*grid, channels * about.GetNumberOfComponents())
+
+
+def _affine(about: Any) -> np.ndarray:
+    count = about.GetDimension()
+    axes, affine = min(count, 3), np.eye(4)
+    steps = np.reshape(about.GetDirection(), (count, count)) * about.GetSpacing()
+    affine[:axes, :axes], affine[:axes, 3] = steps[:axes, :axes], about.GetOrigin()[:axes]
+    return _TO_RAS @ affine
+
+
+def _series(files: list[Path]) -> tuple[list[int], tuple[int, ...], list[list[float]]]:
+    """The files' order by position, the shape and the affine."""
+    slices = list(map(_about, files))
+    series = Counter(_tag(about, _SERIES) for about in slices)
+    if len(series) > 1:
+        listed = ", ".join(f"{uid} ({count} files)" for uid, count in list(series.items())[:3])
+        raise ValueError(f"it mixes {len(series)} series: {listed}; give each a folder of its own")
+    affines, shape = np.array(list(map(_affine, slices))), _shape(slices[0])
+    if len(files) == 1:
+        return [0], shape, affines[0].tolist()
+    if shape[2] > 1 or not all(_tag(about, _POSITION) for about in slices):
+        raise ValueError("its files aren't single slices with positions; convert them to NIfTI")
+    alike = np.allclose(affines[:, :3, :2], affines[0, :3, :2], atol=1e-3)
+    if not alike or any(_shape(about) != shape for about in slices):
+        raise ValueError("its slices differ in size or orientation; remove any localizer")
+
+    affine, origins = affines[0].copy(), affines[:, :3, 3]
+    normal = np.cross(affine[:3, 0], affine[:3, 1])
+    heights = origins @ normal / np.linalg.norm(normal)
+    order = np.argsort(heights)
+    gaps = np.diff(heights[order])
+    if gaps.min() < 1e-3:
+        raise ValueError("several slices lie at one position; separate the echoes or time points")
+    # The step needn't follow the normal: a tilted gantry shears the grid.
+    affine[:3, 2] = (origins[order[-1]] - origins[order[0]]) / len(gaps)
+    affine[:3, 3] = origins[order[0]]
+    even = affine[:3, 3] + np.arange(len(files))[:, None] * affine[:3, 2]
+    if np.linalg.norm(origins[order] - even, axis=1).max() > 0.1 * np.median(gaps):
+        raise ValueError(
+            f"its gaps between slices are uneven, from {gaps.min():.2f} to {gaps.max():.2f} mm; "
+            "supply any missing slice, or resample the series"
+        )
+    return order.tolist(), (*shape[:2], len(files), shape[3]), affine.tolist()

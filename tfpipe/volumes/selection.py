@@ -1,0 +1,95 @@
+"""Which of a patient's slices are examples."""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfpipe import cache, plan, tables
+from tfpipe.cache import PathLike
+from tfpipe.errors import DataError, UsageError
+from tfpipe.volumes import stored
+from tfpipe.volumes.patients import Patient, load
+from tfpipe.volumes.values import Treatment, named
+
+
+@dataclass(frozen=True)
+class Foreground:
+    """The slices in which a mask isn't all zero, and the share `empty` of the others.
+
+    The empty ones are the same in every epoch. `key` is the first mask by default.
+    """
+
+    empty: float = 0.0
+    key: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.empty, int | float) and 0 <= self.empty <= 1):
+            raise UsageError(f"empty is a share from 0 to 1, not {self.empty!r}.")
+
+
+Slices = Foreground | Mapping[Any, Iterable[int]] | Iterable[int] | None
+
+
+def chooser(
+    slices: Slices, how: Mapping[str, Treatment], axis: int, cache_dir: PathLike | None
+) -> Callable[[Patient], np.ndarray]:
+    if slices is None:
+        return lambda patient: np.arange(patient.grid.shape[axis])
+    if isinstance(slices, Foreground):
+        key = slices.key or next((key for key in how if how[key].kind != "image"), None)
+        if key is None:
+            raise UsageError("Foreground needs a mask. Name its key with masks=.")
+        named("Foreground", key, how)
+        return lambda p: _with_empty(p, _occupied(p, key, how[key], axis, cache_dir), slices.empty)
+    if isinstance(slices, Mapping):
+        lists = {tables.identifier(str(name)): chosen for name, chosen in slices.items()}
+        return lambda p: _listed(p, lists.get(tables.identifier(p.name)), axis)
+    if isinstance(slices, str) or not isinstance(slices, Iterable):
+        raise UsageError(
+            f"slices is None, a list, a dict of lists or a Foreground, not {slices!r}."
+        )
+    common = list(slices)
+    return lambda patient: _listed(patient, common, axis)
+
+
+def _listed(patient: Patient, chosen: Iterable[int] | None, axis: int) -> np.ndarray:
+    if chosen is None:
+        raise DataError(f"Patient {patient.name} is not in `slices`. List its slices, or none: [].")
+    numbers, count = np.array(list(chosen)), patient.grid.shape[axis]
+    whole = numbers.dtype.kind in "iu" and numbers.ndim == 1
+    if numbers.size and not (whole and 0 <= numbers.min() <= numbers.max() < count):
+        raise DataError(
+            f"Patient {patient.name}: `slices` must be whole numbers from 0 to {count - 1}."
+        )
+    if len(np.unique(numbers)) < len(numbers):
+        raise DataError(f"Patient {patient.name}: `slices` lists a slice twice. List each once.")
+    return numbers.astype(np.int64)
+
+
+def _occupied(
+    patient: Patient, key: str, how: Treatment, axis: int, cache_dir: PathLike | None
+) -> np.ndarray:
+    """Whether each slice has foreground. It is kept, so that only the first start reads masks."""
+
+    def make(path: Path) -> None:
+        stack = (
+            stored.store(patient, key, how, axis, cache_dir)
+            if cache_dir
+            else load(patient, key, how, axis)
+        )
+        path.write_bytes(bytes(bool(stack[n].any()) for n in range(stack.shape[0])))
+
+    path = cache.cached("foreground-v1", stored.identity(patient, key, how, axis), make, cache_dir)
+    if path.stat().st_size != patient.grid.shape[axis]:
+        raise DataError(f"The cache's {path} is damaged. Delete it.")
+    return np.fromfile(path, bool)
+
+
+def _with_empty(patient: Patient, occupied: np.ndarray, share: float) -> np.ndarray:
+    empty = np.flatnonzero(~occupied)
+    order = plan.permutation(len(empty), plan.SPLIT, zlib.crc32(patient.name.encode()))
+    return np.union1d(np.flatnonzero(occupied), empty[order[: round(share * len(empty))]])
