@@ -52,7 +52,44 @@ def volumes(folder, count, cached=False):
     return Case(build, lambda batch: np.asarray(batch["image"])[:, 0, 0, 0], damage)
 
 
+def token_rows(count):
+    """Lengths vary, and for the test of memory all are long."""
+    return [[n] * (1 + n * 7 % 11 + 1000 * (count > 100)) for n in range(count)]
+
+
+def first_tokens(batch):
+    return np.asarray(batch["token_ids"])[:, 0]
+
+
+def sequences(folder, count, **fixed):
+    rows = token_rows(count)
+
+    def damage():
+        rows[7] = [7.5]
+        return "Sequence 7"
+
+    return Case(partial(tfpipe.from_sequences, rows, range(count), **fixed), first_tokens, damage)
+
+
+def text(folder, count):
+    lines = ["text,label", *(" ".join(map(str, row)) + ",a" for row in token_rows(count))]
+    (folder / "t.csv").write_text("\n".join(lines))
+
+    def damage():
+        (folder / "t.csv").write_text("\n".join([*lines[:9], "no number,a", *lines[9:]]))
+        return "t.csv, line 10"
+
+    def tokenizer(text):
+        return list(map(int, text.split()))
+
+    build = partial(tfpipe.from_text, folder / "t.csv", tokenizer, tokenizer_key="numbers")
+    return Case(build, first_tokens, damage)
+
+
 BUILDERS = {
+    "sequences": partial(sequences, buckets=3),
+    "noisy sequences": partial(sequences, buckets=None),
+    "text": text,
     "volumes": volumes,
     "cached volumes": partial(volumes, cached=True),
     "records": records,

@@ -106,7 +106,7 @@ def test_reproducible(name, case, whole):
 def test_bounded(name, tmp_path):
     """Examples have 4 kB, and six times as many of them must not cost a tenth of that each."""
     peaks = []
-    for count in (600, 3600):
+    for count in (1500, 4500):
         (tmp_path / str(count)).mkdir()
         case = BUILDERS[name](tmp_path / str(count), count)
         tracemalloc.start()

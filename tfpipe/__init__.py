@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tfpipe.records.builder import from_records
     from tfpipe.records.interleave import interleave_records
     from tfpipe.records.raw import RawFeature
+    from tfpipe.text.builder import from_text
+    from tfpipe.text.sequences import from_sequences
     from tfpipe.training.job import init
     from tfpipe.training.loop import fit
     from tfpipe.training.optimizer import distribute
@@ -30,6 +32,8 @@ _HOMES = {
     "distribute": "training.optimizer",
     "fit": "training.loop",
     "from_records": "records.builder",
+    "from_sequences": "text.sequences",
+    "from_text": "text.builder",
     "from_volumes": "volumes.builder",
     "split_patients": "volumes.folds",
     "init": "training.job",
@@ -50,6 +54,8 @@ __all__ = [
     "distribute",
     "fit",
     "from_records",
+    "from_sequences",
+    "from_text",
     "from_volumes",
     "init",
     "interleave_records",

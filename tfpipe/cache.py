@@ -7,13 +7,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import platformdirs
 
 from tfpipe.errors import DataError, Error, UsageError
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 
@@ -103,6 +104,22 @@ def cached(
             "Set TFPIPE_CACHE or cache_dir to a writable folder with room."
         ) from error
     return path
+
+
+def opened(
+    kind: str,
+    key: object,
+    make: Callable[[Path], object],
+    read: Callable[[Path], T],
+    cache_dir: PathLike | None = None,
+) -> T:
+    """`read` of a cached file. A ValueError from it means damage, and the file is made again."""
+    path = cached(kind, key, make, cache_dir)
+    try:
+        return read(path)
+    except ValueError:
+        path.unlink(missing_ok=True)
+        return read(cached(kind, key, make, cache_dir))
 
 
 def write_json(path: PathLike, value: object) -> None:

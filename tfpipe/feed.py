@@ -83,6 +83,43 @@ def feed(
     return tokens.flat_map(plain(elements))
 
 
+def feed_lists(
+    start: Callable[[], Generator[list[Arrays], None, None]], spec: dict[str, tf.TensorSpec]
+) -> tf.data.Dataset:
+    """Like `feed`, for lists of elements whose shapes differ. A list crosses over in one call."""
+    packed = {}
+    for name, wanted in spec.items():
+        packed[f"values {name}"] = tf.TensorSpec([None], wanted.dtype)
+        for part, width in (("start", 1), ("size", 1), ("shape", wanted.shape.rank)):
+            packed[f"{part} {name}"] = tf.TensorSpec([None, width], tf.int64)
+
+    def pack() -> Generator[Arrays, None, None]:
+        for elements in start():
+            arrays = {}
+            for name in spec:
+                parts = [element[name] for element in elements]
+                shapes = np.array([part.shape for part in parts], np.int64)
+                sizes = shapes.prod(axis=1, keepdims=True)
+                arrays[f"values {name}"] = np.concatenate(parts, axis=None)
+                arrays[f"start {name}"] = np.cumsum(sizes, axis=0) - sizes
+                arrays[f"size {name}"], arrays[f"shape {name}"] = sizes, shapes
+            yield arrays
+
+    def unpack(block: dict[str, tf.Tensor]) -> tf.data.Dataset:
+        values = {name: block.pop(f"values {name}") for name in spec}
+
+        def element(at: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            fields = {}
+            for name, wanted in spec.items():
+                flat = tf.slice(values[name], at[f"start {name}"], at[f"size {name}"])
+                fields[name] = tf.ensure_shape(tf.reshape(flat, at[f"shape {name}"]), wanted.shape)
+            return fields
+
+        return tf.data.Dataset.from_tensor_slices(block).map(plain(element))
+
+    return feed(pack, packed).prefetch(1).flat_map(plain(unpack))
+
+
 def plain(function: Callable[..., B]) -> Callable[..., B]:
     """Skips AutoGraph, whose source rewriting takes longer than the rest of start-up."""
     return tf.autograph.experimental.do_not_convert(function)

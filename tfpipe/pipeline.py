@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfpipe.errors import UsageError, check_int
-from tfpipe.feed import FOREVER, Arrays, feed, plain
+from tfpipe.feed import FOREVER, Arrays, feed, feed_lists, plain
 from tfpipe.plan import Plan, Rows, rank_rows
 from tfpipe.world import World, allowed_cores
 
@@ -26,7 +26,8 @@ class Reader:
     """How a builder turns planned rows into batches.
 
     Attributes:
-        read: Yields one dict of arrays for each `Rows`, with a row per index.
+        read: Yields one dict of arrays for each `Rows`, with a row per index. If `spec` has an
+            axis of unknown size, it yields a list of them instead, one for each step.
         spec: One row of each of those arrays.
         source: Identifies the data, wherever it is stored, so that a resume can refuse other data.
         block: Steps per `Rows`. More of them spread the cost of a call into Python.
@@ -35,7 +36,7 @@ class Reader:
         about: What the builder's own helpers need to know of them.
     """
 
-    read: Callable[[Iterator[Rows]], Generator[Arrays, None, None]]
+    read: Callable[[Iterator[Rows]], Generator[Any, None, None]]
     spec: dict[str, tf.TensorSpec]
     source: str
     block: int = 1
@@ -137,9 +138,8 @@ class Pipeline:
         if seeded:
             spec[_SEEDS] = tf.TensorSpec((2,), tf.int64)
         spec |= reader.spec
-        stacked = reader.block > 1
 
-        def blocks() -> Generator[Arrays, None, None]:
+        def results() -> Generator[tuple[Rows, Arrays, Any], None, None]:
             asked: deque[Rows] = deque()  # the reader may run ahead of its results
 
             def planned() -> Iterator[Rows]:
@@ -147,18 +147,30 @@ class Pipeline:
                     asked.append(rows)
                     yield rows
 
-            with closing(reader.read(planned())) as results:
-                for arrays in results:
+            with closing(reader.read(planned())) as blocks:
+                for block in blocks:
                     rows = asked.popleft()
-                    arrays = {**arrays, "index": rows.index, "valid": rows.valid}
-                    if seeded:
-                        arrays[_SEEDS] = self.plan.seeds(rows)
-                    lead = (len(rows.steps), size) if stacked else (size,)
-                    yield {name: a.reshape(lead + a.shape[1:]) for name, a in arrays.items()}
+                    own = {"index": rows.index, "valid": rows.valid}
+                    yield rows, own | ({_SEEDS: self.plan.seeds(rows)} if seeded else {}), block
 
-        dims = [None, size] if stacked else [size]
-        data = feed(blocks, {k: tf.TensorSpec([*dims, *s.shape], s.dtype) for k, s in spec.items()})
-        return data.prefetch(1).unbatch() if stacked else data
+        def alike() -> Generator[Arrays, None, None]:
+            for rows, own, arrays in results():
+                lead = (len(rows.steps), size) if reader.block > 1 else (size,)
+                yield {k: a.reshape(lead + a.shape[1:]) for k, a in (arrays | own).items()}
+
+        def unlike() -> Generator[list[Arrays], None, None]:
+            for rows, own, steps in results():
+                parts = zip(rows.each(), steps, strict=True)
+                yield [step | {k: a[part] for k, a in own.items()} for part, step in parts]
+
+        def with_axes(*lead: int | None) -> dict[str, tf.TensorSpec]:
+            return {k: tf.TensorSpec([*lead, *s.shape], s.dtype) for k, s in spec.items()}
+
+        if not all(s.shape.is_fully_defined() for s in spec.values()):
+            return feed_lists(unlike, with_axes(None if self.plan.rows_vary else size))
+        if reader.block > 1:
+            return feed(alike, with_axes(None, size)).prefetch(1).unbatch()
+        return feed(alike, with_axes(size))
 
     def _for_keras(self, batch: Batch) -> tuple[Any, Any, Any]:
         assert self.targets

@@ -13,7 +13,7 @@ from tfpipe.errors import UsageError, check_choice, check_int
 from tfpipe.world import World
 
 # Independent random streams. Stored runs depend on these numbers.
-ORDER, AUGMENT, RUNS, SPLIT = range(4)
+ORDER, AUGMENT, RUNS, SPLIT, BATCHES = range(5)
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -71,6 +71,10 @@ class Plan:
     def steps_per_epoch(self) -> int:
         whole, rest = divmod(self.num_examples, self.global_batch_size)
         return whole + bool(rest and self.remainder == "pad")
+
+    @property
+    def rows_vary(self) -> bool:
+        return False
 
     def settings(self) -> dict[str, object]:
         """The options that decide the order, which a resume must keep."""
@@ -130,6 +134,12 @@ class Rows:
     index: np.ndarray
     valid: np.ndarray
     layout: Layout
+    sizes: np.ndarray  # of each step
+
+    def each(self) -> list[slice]:
+        """Each step's part of `index`."""
+        ends = np.cumsum(self.sizes).tolist()
+        return list(map(slice, [0, *ends], ends))
 
 
 def rank_rows(plan: Plan, world: World, start: int, stop: int, block: int = 1) -> Iterator[Rows]:
@@ -143,7 +153,8 @@ def rank_rows(plan: Plan, world: World, start: int, stop: int, block: int = 1) -
         while step < last:
             end = min(step - step % block + block, last)
             cells = spans(firsts[step:end], sizes[step:end])
-            yield Rows(epoch, range(step, end), layout.index[cells], layout.valid[cells], layout)
+            index, valid = layout.index[cells], layout.valid[cells]
+            yield Rows(epoch, range(step, end), index, valid, layout, sizes[step:end])
             step = end
 
 

@@ -126,15 +126,18 @@ def read(
 
 
 def _even(path: PathLike, header: list[str], body: Iterable[Row]) -> Iterator[Row]:
-    width, repeated = len(header), [title.casefold() for title in header]
+    width = len(header)
+    repeated = list(map(key, header)) if width > 1 and any(header) else None
     for line, cells in body:
         if len(cells) > width:
             raise DataError(
                 f"{path}, line {line} has {len(cells)} cells, and the table has {width} columns. "
                 "Put cells that hold the separator in quotation marks."
             )
-        if cells[0].strip().casefold() == repeated[0] and list(map(key, cells)) == list(
-            map(key, header)
+        if (
+            repeated
+            and len(cells[0]) < 99
+            and all(key(a) == b for a, b in itertools.zip_longest(cells, repeated, fillvalue=""))
         ):
             continue
         yield Row(line, cells + [""] * (width - len(cells)))

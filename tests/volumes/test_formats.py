@@ -127,6 +127,12 @@ def test_a_header_that_claims_too_much(tmp_path, side, message):
         pipeline({"image": tmp_path / "a.nii.gz"})
 
 
+def test_gzip_in_several_members(tmp_path):
+    plain = save(tmp_path / "a.nii", VOXELS).read_bytes()
+    (tmp_path / "a.nii.gz").write_bytes(gzip.compress(plain[:400]) + gzip.compress(plain[400:]))
+    np.testing.assert_array_equal(read({"image": tmp_path / "a.nii.gz"})["image"][..., 0], VOXELS)
+
+
 def test_damage_after_the_wanted_slices_is_noticed(tmp_path):
     path = save(tmp_path / "a.nii.gz", np.random.default_rng(0).random((40, 40, 40), "f4"))
     os.truncate(path, path.stat().st_size - 2)

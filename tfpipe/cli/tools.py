@@ -1,5 +1,6 @@
 """inspect and bench."""
 
+import argparse
 import os
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from tfpipe.cli.common import command
 from tfpipe.console import import_tensorflow
 from tfpipe.errors import DataError, UsageError, listing
 
-_BENCHMARKS = ("records", "volumes")
+_BENCHMARKS = ("records", "volumes", "text")
 
 
 def add_commands(commands: Any) -> None:
@@ -17,9 +18,16 @@ def add_commands(commands: Any) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="TFRecord files or their folder, or a manifest of scans",
+        help="TFRecord files or their folder, a manifest of scans, or texts",
     )
     add("--out", metavar="PNG", help="for the picture (default: inspect.png)")
+    add("--tokenizer", metavar="NAME", help="for a text file: a Hugging Face name or folder")
+    add("--text", nargs="+", type=_column, metavar="COLUMN", help="by name, or number from 0")
+    add("--label", type=_column, metavar="COLUMN")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the text table has one")
+    add("--buckets", type=int, metavar="N", help="(default: 16)")
+    add("--max-length", type=int, metavar="TOKENS")
+    add("--global-batch-size", type=int, metavar="N", help="(default: 32)")
 
     add = command(commands, "bench", bench).add_argument
     add("name", nargs="?", default="all", choices=("all", *_BENCHMARKS), help="(default: all)")
@@ -32,7 +40,11 @@ def add_commands(commands: Any) -> None:
     add("--quick", action="store_true", help="tiny sizes: shows that it runs, and measures nothing")
 
 
-def inspect(paths: list[str], out: str = "inspect.png") -> None:
+def _column(word: str) -> str | int:
+    return int(word) if word.isdecimal() else word
+
+
+def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
     """Show what data holds, find damage, and draw a sample."""
     import_tensorflow()
     from tfpipe import plots
@@ -40,6 +52,14 @@ def inspect(paths: list[str], out: str = "inspect.png") -> None:
     from tfpipe.volumes import inspection as volumes
 
     first = Path(paths[0])
+    if text:
+        from tfpipe.text.builder import from_text
+        from tfpipe.text.inspection import describe
+
+        if "tokenizer" not in text or len(paths) > 1:
+            raise UsageError("Those options are for one text file, with --tokenizer.")
+        print(describe(from_text(first, **{"global_batch_size": 32, **text}), out))
+        return
     if first.suffix.lower() in (".csv", ".tsv", ".json") or any(first.glob("images*/")):
         if len(paths) > 1:
             raise UsageError("Inspect one manifest at a time.")

@@ -46,7 +46,7 @@ def _real_rows(batch: Any) -> Any:
     keep = np.hstack([np.reshape(w, (len(w), -1)) for w in tf.nest.flatten(weights)]).any(axis=1)
     if keep.all():
         return batch
-    rows = keep.nonzero()[0]
+    rows = np.flatnonzero(keep)
     return tf.nest.map_structure(lambda t: tf.gather(t, rows), batch) if len(rows) else None
 
 

@@ -94,6 +94,11 @@ def _check_inputs(model: keras.Model, pipelines: list[Pipeline]) -> None:
             raise UsageError("fit takes pipelines that end in supervised(x, y), not datasets.")
         if (data.world.rank, data.world.size) != (world.rank, world.size):
             raise UsageError(f"A pipeline was built for {data.world}, but this is {world}.")
+    first, last = (getattr(data, "classes", None) for data in (pipelines[0], pipelines[-1]))
+    if first and last and any(a != b for a, b in zip(first, last, strict=False)):
+        raise UsageError(
+            "The validation set numbers its classes otherwise: pass it classes=train.classes."
+        )
 
 
 def _train_step(model: keras.Model, data: tf.data.Dataset) -> Callable[..., Any]:

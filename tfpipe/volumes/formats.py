@@ -1,5 +1,7 @@
 """Headers and voxels of scan files. DICOM, NRRD and MHA are in `itk`."""
 
+import gzip
+import io
 import math
 import os
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ from tfpipe.volumes import itk
 from tfpipe.volumes.header import Header, checked, four_axes
 
 _MOST_COMPRESSION = 1032  # deflate can do no better
+_MOST_TRAILING = 2**24  # bytes after the voxels, such as the footer of an .mgz
 
 
 @contextmanager
@@ -61,27 +64,36 @@ def read_voxels(header: Header, planes: np.ndarray | None = None) -> np.ndarray:
     """The scaled values, `(x, y, z, channels)`; only those `planes` of z, if they are given."""
     with _naming(header.path):
         if header.proxy is not None:
-            return _stream(header, np.arange(header.shape[2]) if planes is None else planes)
+            return _stored(header, planes)
         voxels = np.load(header.path) if header.affine is None else itk.read_voxels(header)
         voxels = voxels.reshape(header.shape, order="F")
         return voxels if planes is None else voxels[:, :, planes]
 
 
-def _stream(header: Header, planes: np.ndarray) -> np.ndarray:
-    """Five times as fast as nibabel: ISA-L inflates, and unwanted planes never leave the cache."""
-    proxy, (width, height, depth, channels) = header.proxy, header.shape
-    voxels = np.empty((channels, len(planes), height, width), proxy.dtype)
-    unwanted = np.empty((height, width), proxy.dtype)
-    place = {plane: at for at, plane in enumerate(planes.tolist())}
-    opener = import_extra("isal.igzip", "volumes").open if _zipped(header) else open
-    with opener(proxy.file_like, "rb") as file:
-        file.seek(proxy.offset)
-        for channel, plane in np.ndindex(channels, depth):
-            target = voxels[channel, place[plane]] if plane in place else unwanted
-            if file.readinto(target.view(np.uint8).reshape(-1).data) != target.nbytes:
-                raise ValueError("it is truncated")
-        while file.read(2**16):  # gzip's checksum comes last
-            pass
+def _stored(header: Header, planes: np.ndarray | None) -> np.ndarray:
+    proxy, size = header.proxy, math.prod(header.shape) * header.proxy.dtype.itemsize
+    if _zipped(header):
+        data = np.frombuffer(_inflate(proxy.file_like, proxy.offset + size), np.uint8)
+    else:
+        data = np.memmap(proxy.file_like, np.uint8, "r")
+    if len(data) < proxy.offset + size:
+        raise ValueError("it is truncated")
+    voxels = np.ndarray(header.shape[::-1], proxy.dtype, data.data, proxy.offset)
+    voxels = voxels.copy() if planes is None else voxels.take(planes, axis=1)
     if (proxy.slope, proxy.inter) != (1, 0):
         voxels = voxels * np.float64(proxy.slope) + np.float64(proxy.inter)
     return voxels.T
+
+
+def _inflate(path: str, size: int) -> bytes:
+    """Inflating is most of a scan's cost, and libdeflate is five times as fast as zlib."""
+    packed, most = Path(path).read_bytes(), size + _MOST_TRAILING
+    if size <= (stated := int.from_bytes(packed[-4:], "little")) < most:
+        # NumPy asks for huge pages, which spares thousands of page faults.
+        decode = import_extra("imagecodecs", "volumes").gzip_decode
+        return decode(packed, out=np.empty(stated, np.uint8))
+    # It takes only one gzip member whose trailer states its size: not bgzip's, or one of 4 GiB.
+    data = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(most)
+    if len(data) == most:
+        raise ValueError("it inflates to far more than its header states")
+    return data

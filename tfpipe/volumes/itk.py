@@ -29,10 +29,12 @@ def read_header(path: Path) -> Header:
         raise ValueError("there is no DICOM file in this folder")
     # Hundreds of headers for each scan would slow every start.
     key = [cache.source_key(file) for file in files]
-    stored = cache.cached(
-        "dicom-series-v1", key, lambda to: to.write_text(json.dumps(_series(files)))
+    order, shape, affine = cache.opened(
+        "dicom-series-v1",
+        key,
+        lambda to: to.write_text(json.dumps(_series(files))),
+        lambda stored: json.loads(stored.read_bytes()),
     )
-    order, shape, affine = json.loads(stored.read_bytes())
     return Header(path, tuple(shape), np.array(affine), tuple(files[i] for i in order))
 
 

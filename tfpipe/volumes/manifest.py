@@ -117,7 +117,8 @@ def _table(path: Path) -> list[tuple[str, Any, str]]:
             columns[title.lower()] = table.find(title) or 0
     if not columns:
         raise DataError(
-            f"No column of {path} holds the paths of scans. Check them, from {path.parent}."
+            f"No column of {path} holds the paths of scans. Check them, from {path.parent}. "
+            "For a table of texts, give a tokenizer."
         )
     entries = []
     for line, cells in rows:

@@ -83,10 +83,11 @@ def _occupied(
         )
         path.write_bytes(bytes(bool(stack[n].any()) for n in range(stack.shape[0])))
 
-    path = cache.cached("foreground-v1", stored.identity(patient, key, how, axis), make, cache_dir)
-    if path.stat().st_size != patient.grid.shape[axis]:
-        raise DataError(f"The cache's {path} is damaged. Delete it.")
-    return np.fromfile(path, bool)
+    def read(path: Path) -> np.ndarray:
+        return np.fromfile(path, bool).reshape(patient.grid.shape[axis])
+
+    identity = stored.identity(patient, key, how, axis)
+    return cache.opened("foreground-v1", identity, make, read, cache_dir)
 
 
 def _with_empty(patient: Patient, occupied: np.ndarray, share: float) -> np.ndarray:

@@ -12,6 +12,7 @@ from tfpipe.feed import Arrays, ahead, aligned_empty
 from tfpipe.plan import Rows
 from tfpipe.volumes import geometry, lanes
 from tfpipe.volumes.patients import Patient
+from tfpipe.volumes.stored import Stored
 
 Stacks = Mapping[str, Any]  # for each key, something that gives a slice for its number
 
@@ -55,14 +56,16 @@ class Examples:
                 for at, near in enumerate(
                     range(number - field.neighbours, number + field.neighbours + 1)
                 ):
-                    plane = stacks[owner][key][min(max(near, 0), last)]
-                    _place(plane, target[..., at * width : (at + 1) * width], field.fill)
+                    part = target[..., at * width : (at + 1) * width]
+                    _place(stacks[owner][key], min(max(near, 0), last), part, field.fill)
         names = np.array([self.patients[owner].name.encode() for owner in owners], object)
         return {**arrays, "patient": names, "slice": numbers}
 
 
-def _place(plane: np.ndarray, target: np.ndarray, fill: float) -> None:
-    if plane.shape == target.shape:
+def _place(stack: Any, number: int, target: np.ndarray, fill: float) -> None:
+    if isinstance(stack, Stored) and stack.fits(target):
+        stack.read(number, target)
+    elif (plane := stack[number]).shape == target.shape:
         target[...] = plane
     else:
         source, where = geometry.centred(plane.shape[:2], target.shape[:2])

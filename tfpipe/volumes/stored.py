@@ -25,7 +25,15 @@ class Stored:
     dtype: np.dtype
 
     def __getitem__(self, number: int) -> np.ndarray:
-        plane = np.empty(self.shape[1:], self.dtype)
+        return self.read(number, np.empty(self.shape[1:], self.dtype))
+
+    def fits(self, target: np.ndarray) -> bool:
+        return (target.shape, target.dtype) == (
+            self.shape[1:],
+            self.dtype,
+        ) and target.flags.c_contiguous
+
+    def read(self, number: int, plane: np.ndarray) -> np.ndarray:
         try:
             file = os.open(self.path, os.O_RDONLY)
             try:
@@ -55,14 +63,7 @@ def store(patient: Patient, key: str, how: Treatment, axis: int, cache_dir: Path
         with open(path, "wb") as file:
             np.save(file, np.ascontiguousarray(load(patient, key, how, axis)))
 
-    def entry() -> Path:
-        return cache.cached("volumes-v1", identity(patient, key, how, axis), make, cache_dir)
-
-    try:
-        return _open(entry())
-    except ValueError:  # cut short, by a copy or a clean-up
-        entry().unlink(missing_ok=True)
-        return _open(entry())
+    return cache.opened("volumes-v1", identity(patient, key, how, axis), make, _open, cache_dir)
 
 
 def _open(path: Path) -> Stored:

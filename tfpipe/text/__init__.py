@@ -1,0 +1,1 @@
+"""Token sequences in batches of like length."""

@@ -1,0 +1,166 @@
+"""The plan for sequences: which widths there are, and which examples share a batch."""
+
+from collections import deque
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from tfpipe.errors import UsageError, check_int
+from tfpipe.plan import BATCHES, ORDER, RUNS, Layout, Plan, permutation, random_bits, spans
+
+
+@dataclass(frozen=True)
+class Batches(Layout):
+    widths: np.ndarray  # of each step
+
+
+@dataclass(frozen=True)
+class BucketPlan(Plan):
+    """Cuts the examples, longest first, into whole batches. So only the narrowest has filler."""
+
+    buckets: int | tuple[int, ...] | None = 16
+    noise: float = 0.1
+    pad_to_multiple_of: int = 1
+    max_tokens: int | None = None
+    lengths: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("pad_to_multiple_of", self.pad_to_multiple_of)
+        if self.buckets is not None:
+            for number in (
+                self.buckets or [0] if isinstance(self.buckets, tuple) else [self.buckets]
+            ):
+                check_int("buckets", number)
+        if not 0 <= self.noise <= 1:
+            raise UsageError(f"noise is a share from 0 to 1, not {self.noise!r}.")
+        if self.max_tokens is not None:
+            check_int("max_tokens", self.max_tokens)
+            if self.buckets is None:
+                raise UsageError("max_tokens needs buckets, or epochs would differ in length.")
+            widest = int(self._widths(self.lengths.max(keepdims=True))[0])
+            if self.max_tokens < widest * self.global_batch_size:
+                raise UsageError(
+                    f"A batch of the longest texts has {self.global_batch_size} x {widest} tokens, "
+                    f"more than max_tokens={self.max_tokens}. Raise it, or set max_length."
+                )
+            if not self.steps_per_epoch:
+                raise UsageError("No batch is full, so remainder='drop' leaves nothing.")
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self._steps[0]) if self._bucketed else super().steps_per_epoch
+
+    @property
+    def rows_vary(self) -> bool:
+        return self.max_tokens is not None
+
+    def once(self) -> Plan:
+        return replace(self, shuffle=True, remainder="pad")
+
+    def layout(self, epoch: int) -> Batches:
+        if not self.shuffle:
+            plain = super().layout(epoch)
+            longest = np.maximum.reduceat(self.lengths[plain.index], plain.bounds[:-1])
+            return Batches(plain.index, plain.valid, plain.bounds, self._widths(longest))
+        if self._bucketed:
+            rows, widths = self._steps
+        else:
+            rows = np.full(self.steps_per_epoch, self.global_batch_size)
+        starts = np.cumsum(rows) - rows
+        order = permutation(self.num_examples, ORDER, self.seed, epoch)[: rows.sum()]
+        order = self._in_buckets(order, epoch) if self._bucketed else self._noisy(order, epoch)
+        filler = np.resize(order[starts[-1] :], rows.sum() - len(order))
+        index = np.concatenate([order, filler])
+        if not self._bucketed:
+            widths = self._widths(np.maximum.reduceat(self.lengths[index], starts))
+
+        full = len(rows) - bool(len(filler))
+        steps = np.append(permutation(full, BATCHES, self.seed, epoch), np.arange(full, len(rows)))
+        cells = spans(starts[steps], rows[steps])
+        bounds = np.concatenate([[0], np.cumsum(rows[steps])])
+        return Batches(index[cells], cells < len(order), bounds, widths[steps])
+
+    @property
+    def _bucketed(self) -> bool:
+        return self.shuffle and self.buckets is not None
+
+    @cached_property
+    def _steps(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's rows and width, widest first. They suit any epoch, since leaving examples
+        out can only move the others to wider batches."""
+        size = self.global_batch_size
+        needed = self._widths(np.sort(self.lengths)[::-1][::size])
+        rows: list[int] = []
+        widths: list[int] = []
+        taken = 0
+        for width in np.unique(needed)[::-1].tolist():
+            many = size * max(1, (self.max_tokens or 0) // (size * width))
+            until = min(size * int(np.count_nonzero(needed >= width)), self.num_examples)
+            count = max(0, -(-(until - taken) // many))  # narrower examples fill its last batch
+            rows += [many] * count
+            widths += [width] * count
+            taken += many * count
+        steps = len(rows) - (self.remainder == "drop" and taken > self.num_examples)
+        return np.array(rows[:steps]), np.array(widths[:steps])
+
+    def _in_buckets(self, order: np.ndarray, epoch: int) -> np.ndarray:
+        rows, widths = self._steps
+        order = order[np.argsort(-self.lengths[order], kind="stable")]
+        mixed = permutation(len(order), RUNS, self.seed, epoch)  # for new batch mates
+        return order[mixed[np.argsort(-np.repeat(widths, rows)[mixed], kind="stable")]]
+
+    def _noisy(self, order: np.ndarray, epoch: int) -> np.ndarray:
+        uniform = (random_bits(order, RUNS, self.seed, epoch) >> np.uint64(11)) / 2.0**52 - 1
+        return order[np.argsort(-self.lengths[order] * (1 + self.noise * uniform), kind="stable")]
+
+    def _widths(self, longest: np.ndarray) -> np.ndarray:
+        """A width for each batch, given the length of its longest example."""
+
+        def rounded(lengths: np.ndarray) -> np.ndarray:
+            return -(-np.maximum(lengths, 1) // self.pad_to_multiple_of) * self.pad_to_multiple_of
+
+        needed = rounded(longest.astype(np.int64))
+        if self.buckets is None:
+            return needed
+        if isinstance(self.buckets, tuple):
+            allowed = np.unique(rounded(np.array(self.buckets)))
+            allowed = np.append(allowed, max(allowed[-1], needed.max()))
+        else:
+            allowed = best_widths(needed, self.buckets)
+        return allowed[np.searchsorted(allowed, needed)]
+
+
+def best_widths(needed: np.ndarray, most: int) -> np.ndarray:
+    """At most `most` widths, rising, that give the least total when each need is rounded up."""
+    distinct, counts = np.unique(needed, return_counts=True)
+    if len(distinct) <= most:
+        return distinct
+    widths, before = distinct[::-1].tolist(), [0, *np.cumsum(counts[::-1]).tolist()]
+    # cost[j] covers the j widest needs. A last bucket from i adds widths[i] * (before[j] -
+    # before[i]), a line in before[j], so each round walks along the lines' lower envelope.
+    cost = [widths[0] * count for count in before]
+    origins = []
+    for _ in range(most - 1):
+        hull: deque[tuple[int, int, int]] = deque()
+        better, origin = [0], [0]
+        for i, slope in enumerate(widths):
+            offset, x = cost[i] - slope * before[i], before[i + 1]
+            while len(hull) > 1:
+                (s1, o1, _), (s2, o2, _) = hull[-2], hull[-1]
+                if (offset - o1) * (s1 - s2) > (o2 - o1) * (s1 - slope):
+                    break
+                hull.pop()
+            hull.append((slope, offset, i))
+            while len(hull) > 1 and hull[1][0] * x + hull[1][1] <= hull[0][0] * x + hull[0][1]:
+                hull.popleft()
+            better.append(hull[0][0] * x + hull[0][1])
+            origin.append(hull[0][2])
+        cost = better
+        origins.append(origin)
+    chosen, end = {widths[0]}, len(widths)
+    for origin in reversed(origins):
+        end = origin[end]
+        chosen.add(widths[end])
+    return np.array(sorted(chosen))
