@@ -86,7 +86,42 @@ def text(folder, count):
     return Case(build, first_tokens, damage)
 
 
+class Numbers:
+    def __init__(self, count):
+        self.count, self.bad = count, None
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, number):
+        if number == self.bad:
+            raise OSError("unreadable")
+        return {"n": np.full(512, number), "drawn": np.random.random()}
+
+
+def source(folder, count, **fixed):
+    numbers = Numbers(count)
+
+    def damage():
+        numbers.bad = 7
+        return "(?s)item 7.*unreadable"
+
+    build = partial(tfpipe.from_source, numbers, **fixed)
+    return Case(build, lambda batch: np.asarray(batch["n"])[:, 0], damage)
+
+
+def iterable(folder, count):
+    case = source(folder, count)
+    numbers = case.build.args[0]
+    stream = partial(
+        tfpipe.from_iterable, lambda: map(numbers.__getitem__, range(count)), shuffle_buffer=20
+    )
+    return Case(stream, case.identify, case.damage)
+
+
 BUILDERS = {
+    "source": source,
+    "iterable": iterable,
     "sequences": partial(sequences, buckets=3),
     "noisy sequences": partial(sequences, buckets=None),
     "text": text,

@@ -28,7 +28,9 @@ def case(name, tmp_path_factory):
 
 def noisy(case, **options):
     def add_noise(batch, seeds):
-        draw = tf.map_fn(lambda s: tf.random.stateless_uniform((), s), seeds, tf.float32)
+        draw = tf.map_fn(
+            lambda s: tf.random.stateless_uniform((), s), seeds, fn_output_signature=tf.float32
+        )
         return {**batch, "noise": draw}
 
     return case.build(**{"global_batch_size": BATCH, **options}).random_map(add_noise)
@@ -56,12 +58,13 @@ def test_once(case, whole):
             np.testing.assert_array_equal(case.identify(batch), batch["index"])
 
 
-def test_in_step(case, whole):
+def test_in_step(name, case, whole):
     assert all(len(batch["valid"]) % BATCH == 0 for batch in whole[0])
     assert [batch["valid"].all() for batch in whole[0]] == [True] * (len(whole[0]) - 1) + [False]
     dropped = case.build(global_batch_size=BATCH, remainder="drop")
     steps = batches(dropped.epoch(0))
-    assert len(steps) == len(dropped.epoch(0)) == dropped.steps_per_epoch
+    assert len(steps) == dropped.steps_per_epoch
+    assert name == "iterable" or len(dropped.epoch(0)) == len(steps)
     assert column(steps, "valid", valid_only=False).all()
     assert len(set(column(steps, "index"))) == COUNT // BATCH * BATCH
 
@@ -104,9 +107,9 @@ def test_reproducible(name, case, whole):
 
 
 def test_bounded(name, tmp_path):
-    """Examples have 4 kB, and six times as many of them must not cost a tenth of that each."""
+    """Examples have 4 kB, and each further one must cost less than a tenth of that."""
     peaks = []
-    for count in (1500, 4500):
+    for count in (1100, 3100):
         (tmp_path / str(count)).mkdir()
         case = BUILDERS[name](tmp_path / str(count), count)
         tracemalloc.start()
@@ -114,7 +117,7 @@ def test_bounded(name, tmp_path):
         assert data.reduce(0, lambda steps, _: steps + 1) > 0
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 3000 * 400
+    assert peaks[1] - peaks[0] < 2000 * 400
 
 
 def test_loud(name, tmp_path):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tfpipe import UsageError, World
-from tfpipe.plan import Plan, RunPlan, _splitmix, rank_rows
+from tfpipe.plan import Plan, RunPlan, _splitmix, rank_rows, seed_pairs
 
 
 def test_the_generator_is_splitmix64():
@@ -14,7 +14,10 @@ def test_the_generator_is_splitmix64():
 def test_order_and_seeds_never_change():
     plan = Plan(10, 4, seed=7)
     assert plan.layout(3).index.tolist() == [0, 4, 2, 6, 9, 8, 1, 5, 3, 7, 0, 4]
-    assert plan.seeds(next(rank_rows(plan, World(), 0, 1)))[0].tolist() == [1481532498, 3197960334]
+    assert seed_pairs(plan.bits(next(rank_rows(plan, World(), 0, 1))))[0].tolist() == [
+        1481532498,
+        3197960334,
+    ]
 
 
 @pytest.mark.parametrize("seed", range(150))

@@ -7,11 +7,14 @@ from tfpipe.errors import DataError, Error, UsageError, data_errors
 from tfpipe.world import World
 
 if TYPE_CHECKING:
-    from tfpipe import chexnet, volumes
+    from tfpipe import chexnet, sources, volumes
     from tfpipe.pipeline import Pipeline
     from tfpipe.records.builder import from_records
     from tfpipe.records.interleave import interleave_records
     from tfpipe.records.raw import RawFeature
+    from tfpipe.sources.builder import from_source
+    from tfpipe.sources.idx import read_idx
+    from tfpipe.sources.iterable import from_iterable
     from tfpipe.text.builder import from_text
     from tfpipe.text.sequences import from_sequences
     from tfpipe.training.job import init
@@ -33,6 +36,9 @@ _HOMES = {
     "fit": "training.loop",
     "from_records": "records.builder",
     "from_sequences": "text.sequences",
+    "from_iterable": "sources.iterable",
+    "from_source": "sources.builder",
+    "read_idx": "sources.idx",
     "from_text": "text.builder",
     "from_volumes": "volumes.builder",
     "split_patients": "volumes.folds",
@@ -53,20 +59,24 @@ __all__ = [
     "data_errors",
     "distribute",
     "fit",
+    "from_iterable",
     "from_records",
     "from_sequences",
+    "from_source",
     "from_text",
     "from_volumes",
     "init",
     "interleave_records",
     "predict",
+    "read_idx",
+    "sources",
     "split_patients",
     "volumes",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("chexnet", "volumes"):
+    if name in ("chexnet", "sources", "volumes"):
         return importlib.import_module(f"tfpipe.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tfpipe' has no attribute {name!r}")

@@ -6,9 +6,7 @@ import math
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 import numpy as np
@@ -16,7 +14,6 @@ import tensorflow as tf
 
 from tfpipe.errors import DataError, for_graph
 
-A = TypeVar("A")
 B = TypeVar("B")
 Arrays = dict[str, np.ndarray]
 
@@ -84,7 +81,9 @@ def feed(
 
 
 def feed_lists(
-    start: Callable[[], Generator[list[Arrays], None, None]], spec: dict[str, tf.TensorSpec]
+    start: Callable[[], Generator[list[Arrays], None, None]],
+    spec: dict[str, tf.TensorSpec],
+    prefetch: bool,
 ) -> tf.data.Dataset:
     """Like `feed`, for lists of elements whose shapes differ. A list crosses over in one call."""
     packed = {}
@@ -117,7 +116,8 @@ def feed_lists(
 
         return tf.data.Dataset.from_tensor_slices(block).map(plain(element))
 
-    return feed(pack, packed).prefetch(1).flat_map(plain(unpack))
+    blocks = feed(pack, packed)
+    return (blocks.prefetch(1) if prefetch else blocks).flat_map(plain(unpack))
 
 
 def plain(function: Callable[..., B]) -> Callable[..., B]:
@@ -141,20 +141,3 @@ def _settle() -> None:
             generator.close()
     if _open:
         time.sleep(0.1)  # for calls that are on their way in or out
-
-
-def ahead(
-    pool: Executor, function: Callable[[A], B], items: Iterable[A], depth: int
-) -> Generator[B, None, None]:
-    """`map(function, items)` in order, with at most `depth` calls under way."""
-    pending: deque[Future[B]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) >= depth:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        for future in pending:
-            future.cancel()

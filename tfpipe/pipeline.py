@@ -6,11 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfpipe.errors import UsageError, check_int
-from tfpipe.feed import FOREVER, Arrays, feed, feed_lists, plain
-from tfpipe.plan import Plan, Rows, rank_rows
+from tfpipe.feed import FOREVER, feed, feed_lists, plain
+from tfpipe.plan import Plan, Rows, parts, rank_rows, seed_pairs
 from tfpipe.world import World, allowed_cores
 
 Batch = dict[str, Any]
@@ -26,23 +27,37 @@ class Reader:
     """How a builder turns planned rows into batches.
 
     Attributes:
-        read: Yields one dict of arrays for each `Rows`, with a row per index. If `spec` has an
-            axis of unknown size, it yields a list of them instead, one for each step.
+        read: Yields one dict of arrays for each `Rows`, with a row per index. Streams have none.
         spec: One row of each of those arrays.
         source: Identifies the data, wherever it is stored, so that a resume can refuse other data.
         block: Steps per `Rows`. More of them spread the cost of a call into Python.
         finish: The builder's work in the graph, on a dataset of batches.
+        lists: `read` yields a list of such dicts, one for each step, since their shapes differ.
+        lockstep: Reading talks to the other ranks, so nothing may run ahead of the consumer.
         unit: What reports call the examples.
         about: What the builder's own helpers need to know of them.
     """
 
-    read: Callable[[Iterator[Rows]], Generator[Any, None, None]]
+    read: Callable[[Iterator[Rows]], Generator[Any, None, None]] | None
     spec: dict[str, tf.TensorSpec]
     source: str
     block: int = 1
     finish: Callable[[tf.data.Dataset], tf.data.Dataset] = lambda batches: batches
+    lists: bool = False
+    lockstep: bool = False
     unit: str = "examples"
     about: Any = None
+
+
+@dataclass(frozen=True)
+class Block:
+    """The rows of some steps, end to end, and what was read for them."""
+
+    index: np.ndarray
+    valid: np.ndarray
+    bits: np.ndarray | None
+    sizes: np.ndarray
+    data: Any
 
 
 @dataclass(frozen=True)
@@ -116,61 +131,79 @@ class Pipeline:
             stop = epochs * self.steps_per_epoch
             length = max(stop - start_step, 0)
 
-        batches = self.reader.finish(self._read(start_step, stop))
-        if self.maps:
-            batches = batches.map(
-                lambda batch: _apply(self.maps, batch), num_parallel_calls=tf.data.AUTOTUNE
-            )
-        if self.targets:
-            batches = batches.map(plain(self._for_keras))
-        batches = batches.apply(tf.data.experimental.assert_cardinality(length))
-        return batches.prefetch(2).with_options(self._options())
+        return self._dataset(lambda: self._blocks(start_step, stop), length)
+
+    def examples_in(self, epoch: int, steps: range) -> int:
+        """How many real rows all ranks have in those steps of an epoch."""
+        layout = self.plan.layout(epoch)
+        return int(layout.valid[layout.bounds[steps.start] : layout.bounds[steps.stop]].sum())
 
     def _then(self, fn: Callable[..., Batch], random: bool) -> "Pipeline":
         if self.targets:
             raise UsageError("supervised() comes last: call map() and random_map() before it.")
         return replace(self, maps=(*self.maps, (fn, random)))
 
-    def _read(self, start: int, stop: int) -> tf.data.Dataset:
+    def _blocks(self, start: int, stop: int) -> Generator[Block, None, None]:
+        asked: deque[Rows] = deque()  # the reader may run ahead of its results
+
+        def planned() -> Iterator[Rows]:
+            for rows in rank_rows(self.plan, self.world, start, stop, self.reader.block):
+                asked.append(rows)
+                yield rows
+
+        assert self.reader.read
+        with closing(self.reader.read(planned())) as results:
+            for data in results:
+                rows = asked.popleft()
+                bits = self.plan.bits(rows) if self._seeded else None
+                yield Block(rows.index, rows.valid, bits, rows.sizes, data)
+
+    @property
+    def _seeded(self) -> bool:
+        return any(random for _, random in self.maps)
+
+    def _dataset(
+        self, blocks: Callable[[], Iterator[Block]], length: int | None
+    ) -> tf.data.Dataset:
+        ahead = not self.reader.lockstep
+        batches = self.reader.finish(self._feed(blocks))
+        if self.maps:
+            calls = tf.data.AUTOTUNE if ahead else None
+            batches = batches.map(lambda batch: _apply(self.maps, batch), num_parallel_calls=calls)
+        if self.targets:
+            batches = batches.map(plain(self._for_keras))
+        if length is not None:
+            batches = batches.apply(tf.data.experimental.assert_cardinality(length))
+        return (batches.prefetch(2) if ahead else batches).with_options(self._options())
+
+    def _feed(self, blocks: Callable[[], Iterator[Block]]) -> tf.data.Dataset:
         reader, size = self.reader, self.batch_size
-        seeded = any(random for _, random in self.maps)
         spec = {"index": tf.TensorSpec((), tf.int64), "valid": tf.TensorSpec((), tf.bool)}
-        if seeded:
+        if self._seeded:
             spec[_SEEDS] = tf.TensorSpec((2,), tf.int64)
         spec |= reader.spec
 
-        def results() -> Generator[tuple[Rows, Arrays, Any], None, None]:
-            asked: deque[Rows] = deque()  # the reader may run ahead of its results
-
-            def planned() -> Iterator[Rows]:
-                for rows in rank_rows(self.plan, self.world, start, stop, reader.block):
-                    asked.append(rows)
-                    yield rows
-
-            with closing(reader.read(planned())) as blocks:
-                for block in blocks:
-                    rows = asked.popleft()
-                    own = {"index": rows.index, "valid": rows.valid}
-                    yield rows, own | ({_SEEDS: self.plan.seeds(rows)} if seeded else {}), block
-
-        def alike() -> Generator[Arrays, None, None]:
-            for rows, own, arrays in results():
-                lead = (len(rows.steps), size) if reader.block > 1 else (size,)
-                yield {k: a.reshape(lead + a.shape[1:]) for k, a in (arrays | own).items()}
-
-        def unlike() -> Generator[list[Arrays], None, None]:
-            for rows, own, steps in results():
-                parts = zip(rows.each(), steps, strict=True)
-                yield [step | {k: a[part] for k, a in own.items()} for part, step in parts]
+        def elements() -> Generator[Any, None, None]:
+            for block in blocks():
+                own = {"index": block.index, "valid": block.valid}
+                if block.bits is not None:
+                    own[_SEEDS] = seed_pairs(block.bits)
+                if reader.lists:
+                    steps = zip(parts(block.sizes), block.data, strict=True)
+                    yield [step | {k: a[part] for k, a in own.items()} for part, step in steps]
+                else:
+                    lead = (len(block.sizes), size) if reader.block > 1 else (size,)
+                    yield {k: a.reshape(lead + a.shape[1:]) for k, a in (block.data | own).items()}
 
         def with_axes(*lead: int | None) -> dict[str, tf.TensorSpec]:
             return {k: tf.TensorSpec([*lead, *s.shape], s.dtype) for k, s in spec.items()}
 
-        if not all(s.shape.is_fully_defined() for s in spec.values()):
-            return feed_lists(unlike, with_axes(None if self.plan.rows_vary else size))
+        if reader.lists:
+            rows = None if self.plan.rows_vary else size
+            return feed_lists(elements, with_axes(rows), prefetch=not reader.lockstep)
         if reader.block > 1:
-            return feed(alike, with_axes(None, size)).prefetch(1).unbatch()
-        return feed(alike, with_axes(size))
+            return feed(elements, with_axes(None, size)).prefetch(1).unbatch()
+        return feed(elements, with_axes(size))
 
     def _for_keras(self, batch: Batch) -> tuple[Any, Any, Any]:
         assert self.targets
@@ -185,6 +218,9 @@ class Pipeline:
         options = tf.data.Options()
         options.dataset_name = f"{_NAME}/{self.world.size}"
         options.deterministic = True
+        if self.reader.lockstep:
+            options.autotune.enabled = False
+            options.experimental_optimization.apply_default_optimizations = False
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         # A read that waits for the disk must not hold one of the model's threads.
         threads = tf.config.threading.get_intra_op_parallelism_threads() or len(allowed_cores())

@@ -97,10 +97,19 @@ class Plan:
         index = np.resize(self.order(epoch), bounds[-1])
         return Layout(index, np.arange(len(index)) < self.num_examples, bounds)
 
-    def seeds(self, rows: "Rows") -> np.ndarray:
-        """A pair of 32-bit seeds for each row, as int64."""
-        bits = random_bits(rows.index, AUGMENT, self.seed, rows.epoch)
-        return bits.astype("<u8").view("<u4").reshape(-1, 2).astype(np.int64)
+    def bits(self, rows: "Rows") -> np.ndarray:
+        """64 random bits for each row's augmentation."""
+        return random_bits(rows.index, AUGMENT, self.seed, rows.epoch)
+
+
+def seed_pairs(bits: np.ndarray) -> np.ndarray:
+    """Two 32-bit seeds for each row, as int64."""
+    return bits.astype("<u8").view("<u4").reshape(-1, 2).astype(np.int64)
+
+
+def parts(sizes: np.ndarray) -> list[slice]:
+    ends = np.cumsum(sizes).tolist()
+    return list(map(slice, [0, *ends], ends))
 
 
 @dataclass(frozen=True)
@@ -129,17 +138,20 @@ class RunPlan(Plan):
 class Rows:
     """One rank's rows for some consecutive steps of an epoch, end to end."""
 
+    plan: Plan
+    layout: Layout
     epoch: int
     steps: range  # within the epoch
-    index: np.ndarray
-    valid: np.ndarray
-    layout: Layout
     sizes: np.ndarray  # of each step
+    cells: np.ndarray  # places in the layout
 
-    def each(self) -> list[slice]:
-        """Each step's part of `index`."""
-        ends = np.cumsum(self.sizes).tolist()
-        return list(map(slice, [0, *ends], ends))
+    @property
+    def index(self) -> np.ndarray:
+        return self.layout.index[self.cells]
+
+    @property
+    def valid(self) -> np.ndarray:
+        return self.layout.valid[self.cells]
 
 
 def rank_rows(plan: Plan, world: World, start: int, stop: int, block: int = 1) -> Iterator[Rows]:
@@ -153,8 +165,7 @@ def rank_rows(plan: Plan, world: World, start: int, stop: int, block: int = 1) -
         while step < last:
             end = min(step - step % block + block, last)
             cells = spans(firsts[step:end], sizes[step:end])
-            index, valid = layout.index[cells], layout.valid[cells]
-            yield Rows(epoch, range(step, end), index, valid, layout, sizes[step:end])
+            yield Rows(plan, layout, epoch, range(step, end), sizes[step:end], cells)
             step = end
 
 

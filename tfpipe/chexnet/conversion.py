@@ -20,7 +20,7 @@ from tfpipe.chexnet.images import locate, read_grey
 from tfpipe.chexnet.labels import Example, read_labels
 from tfpipe.console import progress, say, warn
 from tfpipe.errors import DataError, UsageError, check_int, listing
-from tfpipe.feed import ahead
+from tfpipe.parallel import ahead
 from tfpipe.records import framing, index, raw
 from tfpipe.world import allowed_cores, current_world
 

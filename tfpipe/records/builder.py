@@ -9,7 +9,8 @@ import tensorflow as tf
 from tfpipe import cache
 from tfpipe.cache import PathLike
 from tfpipe.errors import DataError, UsageError, check_int
-from tfpipe.feed import Arrays, ahead
+from tfpipe.feed import Arrays
+from tfpipe.parallel import ahead
 from tfpipe.pipeline import Pipeline, Reader
 from tfpipe.plan import Rows, RunPlan
 from tfpipe.records.files import Files, is_remote, list_shards

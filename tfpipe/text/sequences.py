@@ -12,7 +12,7 @@ from tfpipe import cache
 from tfpipe.errors import DataError, check_choice, check_int
 from tfpipe.feed import Arrays
 from tfpipe.pipeline import Pipeline, Reader
-from tfpipe.plan import Rows
+from tfpipe.plan import Rows, parts
 from tfpipe.text import corpus
 from tfpipe.text.buckets import Batches, BucketPlan
 from tfpipe.text.corpus import Corpus
@@ -148,7 +148,8 @@ def build(
     def read(planned: Iterator[Rows]) -> Generator[list[Arrays], None, None]:
         for rows in planned:
             widths = cast(Batches, rows.layout).widths[rows.steps.start : rows.steps.stop]
-            yield [batch(rows.index[s], w) for s, w in zip(rows.each(), widths, strict=True)]
+            steps = map(rows.index.__getitem__, parts(rows.sizes))
+            yield list(map(batch, steps, widths))
 
     narrow, wide = (batch(np.zeros(1, int), width) for width in (1, 2))
     spec = {
@@ -159,6 +160,6 @@ def build(
     source = cache.digest([tokens.notes["checksum"], marks, int(pad_id), padding_side])
     per_step = (plan.max_tokens or plan.global_batch_size * (lengths.mean() + 1)) / world.size
     block = int(np.clip(_BLOCK_TOKENS / per_step, 1, 128))
-    reader = Reader(read, spec, source, block, unit="texts")
+    reader = Reader(read, spec, source, block, lists=True, unit="texts")
     classes = labels.classes if labels else None
     return TextPipeline(plan, world, reader, classes=classes, truncated=truncated)

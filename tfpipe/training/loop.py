@@ -217,8 +217,7 @@ class _Run:
                 if signalled or (every and self.step % every == 0):
                     self.save(and_exit=bool(signalled))
         seconds = time.perf_counter() - started
-        layout = self.train.plan.layout(epoch)
-        examples = int(layout.valid[layout.bounds[first] : layout.bounds[number + 1]].sum())
+        examples = self.train.examples_in(epoch, range(first, number + 1))
         times = job.gather((seconds, waited / seconds))
         return {
             "examples_per_second": examples / times[0][0],

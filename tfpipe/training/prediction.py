@@ -31,7 +31,10 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = Non
     call = tf.function(lambda inputs: model(inputs), reduce_retracing=True)
 
     parts = []
-    with data_errors(), progress("Predicting", data.steps_per_epoch, "steps") as advance:
+    with (
+        data_errors(),
+        progress("Predicting", max(int(batches.cardinality()), 0), "steps") as advance,
+    ):
         for batch in batches:
             valid = batch["valid"].numpy()
             outputs = call(select(batch, fields))
@@ -60,6 +63,7 @@ def _in_order(index: list[np.ndarray], blocks: tuple[np.ndarray, ...]) -> np.nda
     """Outputs whose width differs between batches are padded with zeros to the widest."""
     shape = np.max([block.shape for block in blocks], axis=0)[1:]
     result = np.zeros((sum(map(len, index)), *shape), blocks[0].dtype)
-    for rows, block in zip(index, blocks, strict=True):
+    numbers = np.sort(np.concatenate(index))  # a stream's may have gaps
+    for rows, block in zip(map(numbers.searchsorted, index), blocks, strict=True):
         result[tuple(map(slice, (None, *block.shape[1:])))][rows] = block
     return result

@@ -32,7 +32,11 @@ def augment(
     soft = {soft_masks} if isinstance(soft_masks, str) else set(soft_masks)
 
     def apply(batch: Batch, seeds: tf.Tensor) -> Batch:
-        draws = tf.map_fn(lambda s: tf.random.stateless_uniform([5], s, -1, 1), seeds, tf.float32)
+        draws = tf.map_fn(
+            lambda s: tf.random.stateless_uniform([5], s, -1, 1),
+            seeds,
+            fn_output_signature=tf.float32,
+        )
         coin, turn, scale, gain, shift = tf.unstack(draws, axis=1)
         mirror = tf.where(coin < 2 * flip - 1, -1.0, 1.0)
         changed = dict(batch)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfpipe.console import progress
 from tfpipe.errors import DataError, listing
-from tfpipe.feed import ahead
+from tfpipe.parallel import ahead
 from tfpipe.volumes import formats, geometry
 from tfpipe.volumes.geometry import Grid, Turn
 from tfpipe.volumes.header import Header

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.feed import Arrays, ahead, aligned_empty
+from tfpipe.feed import Arrays, aligned_empty
+from tfpipe.parallel import ahead
 from tfpipe.plan import Rows
 from tfpipe.volumes import geometry, lanes
 from tfpipe.volumes.patients import Patient

@@ -1,0 +1,62 @@
+import itertools
+import random
+
+import pytest
+import tensorflow as tf
+import torch
+
+import tfpipe
+from tests.support import batches, column
+from tfpipe import DataError, UsageError, World
+
+
+def shares(world):
+    """Of three ranks, the last has nothing."""
+    return {0: range(100), 1: range(100, 107), 2: []}[world.rank] if world.size > 1 else range(107)
+
+
+@pytest.mark.parametrize("start", [0, 30, 60])
+def test_unequal_shares_end_together_and_resume(start):
+    ranks = [tfpipe.from_iterable(shares, global_batch_size=6, world=World(r, 3)) for r in range(3)]
+    whole = [batches(data.dataset(2)) for data in ranks]
+    assert list(map(len, whole)) == [100] * 3
+    assert sorted(n for steps in whole for n in column(steps[:50], "x")) == list(range(107))
+    resumed = batches(ranks[0].dataset(2, start))
+    assert column(resumed, "x").tolist() == column(whole[0][start:], "x").tolist()
+    assert (ranks[2].steps_per_epoch, ranks[2].num_examples) == (50, 107)
+
+
+def test_an_iterable_dataset_that_shuffles_itself_has_no_duplicates():
+    class Shuffling(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(random.sample(range(600), 600))
+
+    ranks = [
+        tfpipe.from_iterable(Shuffling(), global_batch_size=50, world=World(r, 2)) for r in (0, 1)
+    ]
+    assert sorted(n for data in ranks for n in column(batches(data.epoch(3)), "x")) == list(
+        range(600)
+    )
+
+
+def test_an_endless_stream():
+    data = tfpipe.from_iterable(lambda: itertools.count(), global_batch_size=2, shuffle=False)
+    assert next(iter(data.dataset(start_step=5)))["x"].numpy().tolist() == [10, 11]
+
+
+def test_a_spent_iterator_is_an_error():
+    once = iter(range(50))
+    with pytest.raises(UsageError, match="lasts one epoch"):
+        tfpipe.from_iterable(once, global_batch_size=2)
+    with pytest.raises(DataError, match="anew"):
+        tfpipe.from_iterable(lambda: (n for n in once), global_batch_size=2)
+    same = iter([0] * 50)
+    with pytest.raises(DataError, match="epoch 1"), tfpipe.data_errors():
+        batches(tfpipe.from_iterable(lambda: same, global_batch_size=2).dataset(2))
+
+
+def test_a_length_that_changes_is_noticed_once_it_is_relied_on():
+    data = tfpipe.from_iterable(lambda epoch: range(4 + 4 * epoch), global_batch_size=2)
+    assert len(batches(data.dataset(2))) == 6 and data.steps_per_epoch == 2
+    with pytest.raises(tf.errors.OpError, match="Epoch 1 has 4 steps"):
+        batches(data.dataset(2))

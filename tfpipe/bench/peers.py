@@ -1,0 +1,66 @@
+"""Plain datasets, and other libraries' loaders for them. This module must not import TensorFlow."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tfpipe.bench.measure import rate
+from tfpipe.errors import import_extra
+
+
+@dataclass
+class Digits:
+    images: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
+        return self.images[number], int(self.labels[number])
+
+
+@dataclass
+class Pictures:
+    paths: list[Path]
+
+    def __len__(self) -> int:
+        return 100 * len(self.paths)  # so that no loader is timed across an epoch's end
+
+    def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
+        with Image.open(self.paths[number % len(self.paths)]) as image:
+            return np.array(image.convert("L")), number
+
+
+def data_loader(source: Any, workers: int, batch: int, seconds: float) -> float:
+    options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+    kind = import_extra("torch.utils.data", "bench").DataLoader
+    loader = kind(source, batch, shuffle=True, drop_last=True, num_workers=workers, **options)
+    return rate((step for _ in iter(int, 1) for step in loader), batch, seconds, 8)
+
+
+def grain_source(source: Any, workers: int, batch: int, seconds: float) -> float:
+    """Without reading threads, as Grain advises for data in memory."""
+    grain = import_extra("grain", "bench")
+    data = grain.MapDataset.source(source).shuffle(seed=0).repeat().batch(batch)
+    return rate(data.to_iter_dataset(grain.ReadOptions(workers, 0)), batch, seconds, 8)
+
+
+def grain_records(records: str, size: int, batch: int, seconds: float) -> float:
+    """Raw pixels from an ArrayRecord file, Grain's own format, fully shuffled."""
+    grain = import_extra("grain", "bench")
+    data = (
+        grain.MapDataset.source(grain.sources.ArrayRecordDataSource(records))
+        .shuffle(seed=0)
+        .repeat()
+    )
+
+    def parse(record: bytes) -> dict[str, np.ndarray]:
+        image = np.frombuffer(record, np.uint8, size * size).reshape(size, size, 1)
+        return {"image": image, "label": np.frombuffer(record, np.float32, offset=size * size)}
+
+    batches = data.map(parse).batch(batch).to_iter_dataset(grain.ReadOptions(2, 4))
+    return rate(batches, batch, seconds)

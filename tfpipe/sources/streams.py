@@ -1,0 +1,105 @@
+"""Reading a stream of unknown length: in order, shuffled, and divided among ranks."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tfpipe.errors import UsageError
+from tfpipe.plan import ORDER, RUNS, Plan, random_bits
+from tfpipe.sources import seeding
+from tfpipe.sources.fetching import failure
+from tfpipe.world import World
+
+Numbered = tuple[int, Any]
+SPENT = (
+    "The factory must start the stream anew, with the same items, each time that it is called: "
+    "open files inside it, and draw random numbers from the global generators."
+)
+_TURN = 256  # items that are read while the global generators are ours
+
+
+@dataclass(frozen=True)
+class Stream:
+    factory: Callable[..., Iterable[Any]]
+    takes: dict[str, str]  # the factory's names for "world" and "epoch"
+
+    @property
+    def shards_itself(self) -> bool:
+        return "world" in self.takes
+
+    def items(self, seed: int, epoch: int, world: World, turn: int = _TURN) -> Iterator[Any]:
+        """The global generators follow the seed and the epoch, so ranks see the same stream."""
+        bits = int(random_bits(np.array([world.rank]), ORDER, seed, epoch)[0])
+        given, state, source = {"world": world, "epoch": epoch}, None, None
+        for start in itertools.count(0, turn):
+            some: list[Any] = []
+            with seeding.borrowed(bits):
+                try:
+                    if source is None or state is None:
+                        source = iter(self.factory(**{n: given[k] for k, n in self.takes.items()}))
+                    else:
+                        seeding.restore(state)
+                    for item in itertools.islice(source, turn):
+                        some.append(item)
+                except Exception:
+                    raise failure(f"The stream failed at item {start + len(some)}") from None
+                state = seeding.state()
+            yield from some
+            if len(some) < turn:
+                return
+
+    def chunks(self, plan: Plan, buffer: int, epoch: int, world: World) -> Iterator[list[Numbered]]:
+        """What `world` reads for each step: its own rows if the factory shards, else all rows."""
+        world = world if self.shards_itself else World()
+        numbers = itertools.count(world.rank, world.size)
+        numbered: Iterator[Numbered] = zip(
+            numbers, self.items(plan.seed, epoch, world), strict=False
+        )
+        if plan.shuffle:
+            numbered = _shuffled(numbered, buffer, (RUNS, plan.seed, epoch, world.rank))
+        rows = plan.global_batch_size // world.size
+        while chunk := list(itertools.islice(numbered, rows)):
+            if len(chunk) == rows or plan.remainder == "pad":
+                yield chunk
+
+
+def as_stream(factory: Any) -> Stream:
+    if isinstance(factory, Iterator):
+        raise UsageError(f"An iterator lasts one epoch. Pass the function that makes it. {SPENT}")
+    if isinstance(factory, Iterable) and not inspect.isclass(factory):
+
+        def start(epoch: int) -> Iterable[Any]:
+            if hasattr(factory, "set_epoch"):
+                factory.set_epoch(epoch)
+            return factory
+
+        return Stream(start, {"epoch": "epoch"})
+    if not callable(factory):
+        raise UsageError(
+            f"from_iterable takes a generator function or an iterable, not {factory!r}."
+        )
+    parameters = inspect.signature(factory).parameters
+    takes = {name: name for name in ("world", "epoch") if name in parameters}
+    for name, parameter in parameters.items():
+        needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+        if needed and name not in takes:
+            raise UsageError(f"The factory may take `world` and `epoch`, but it needs {name!r}.")
+    return Stream(factory, takes)
+
+
+def _shuffled(source: Iterator[Any], size: int, key: tuple[int, ...]) -> Generator[Any, None, None]:
+    blocks = (random_bits(np.arange(n, n + 1024), *key).tolist() for n in itertools.count(0, 1024))
+    draws = itertools.chain.from_iterable(blocks)
+    buffer = list(itertools.islice(source, size))
+    for item in source:
+        place = next(draws) % size
+        yield buffer[place]
+        buffer[place] = item
+    while buffer:
+        place = next(draws) % len(buffer)
+        buffer[place], buffer[-1] = buffer[-1], buffer[place]
+        yield buffer.pop()
