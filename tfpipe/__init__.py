@@ -7,7 +7,8 @@ from tfpipe.errors import DataError, Error, UsageError, data_errors
 from tfpipe.world import World
 
 if TYPE_CHECKING:
-    from tfpipe import chexnet, sources, volumes
+    from tfpipe import chexnet, chunks, sources, volumes
+    from tfpipe.chunks.inference import infer_volume
     from tfpipe.pipeline import Pipeline
     from tfpipe.records.builder import from_records
     from tfpipe.records.interleave import interleave_records
@@ -42,6 +43,7 @@ _HOMES = {
     "from_text": "text.builder",
     "from_volumes": "volumes.builder",
     "split_patients": "volumes.folds",
+    "infer_volume": "chunks.inference",
     "init": "training.job",
     "interleave_records": "records.interleave",
     "predict": "training.prediction",
@@ -56,6 +58,7 @@ __all__ = [
     "World",
     "broadcast",
     "chexnet",
+    "chunks",
     "data_errors",
     "distribute",
     "fit",
@@ -65,6 +68,7 @@ __all__ = [
     "from_source",
     "from_text",
     "from_volumes",
+    "infer_volume",
     "init",
     "interleave_records",
     "predict",
@@ -76,7 +80,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("chexnet", "sources", "volumes"):
+    if name in ("chexnet", "chunks", "sources", "volumes"):
         return importlib.import_module(f"tfpipe.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tfpipe' has no attribute {name!r}")

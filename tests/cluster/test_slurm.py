@@ -7,10 +7,11 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support import PYTHON, ROOT, require, require_ranks, run, started, wait_for
-from tfpipe import chexnet
+from tfpipe import chexnet, chunks
 
 CONFIG = """\
 ClusterName=test
@@ -131,3 +132,11 @@ def test_the_sweep_under_plain_tensorflow(slurm, converted, tmp_path):
     rows = (tmp_path / "scaling.md").read_text().splitlines()[2:]
     assert [row.split()[1] for row in rows] == ["1", "2"] and "100%" in rows[0]
     assert (tmp_path / "scaling.png").stat().st_size > 1000
+
+
+def test_a_job_array_shares_an_inference(slurm, tmp_path):
+    np.save(tmp_path / "in.npy", voxels := np.arange(60, dtype=np.uint8).reshape(5, 4, 3))
+    options = ["--input", tmp_path / "in.npy", "--out", tmp_path / "o.zarr", "--chunk", 1, 4, 3]
+    array = ["--array=1-2", "--cpus-per-task=1", "--gres=none", "slurm/infer-array.sbatch"]
+    finish(slurm, submit(slurm, tmp_path / "log", *array, *options), tmp_path / "log")
+    np.testing.assert_array_equal(chunks.open_volume(tmp_path / "o.zarr").read()[..., 0], voxels)

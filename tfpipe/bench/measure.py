@@ -4,8 +4,9 @@ import gc
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -115,7 +116,14 @@ def peak_memory() -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
+@contextmanager
+def apart(with_tensorflow: bool = False) -> Iterator[Callable[..., float]]:
+    """Yields `call(function, *args)` for a fresh process. Peers need one, since they fork."""
+    start = import_tensorflow if with_tensorflow else None
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start) as process:
+        yield lambda *call: process.submit(*call).result()
+
+
 def in_new_process(work: Callable[[], float]) -> float:
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, import_tensorflow) as process:
-        return process.submit(work).result()
+    with apart(with_tensorflow=True) as call:
+        return call(work)

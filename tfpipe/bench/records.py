@@ -1,5 +1,6 @@
 """X-rays from TFRecords: tfpipe beside the pipelines that people write by hand."""
 
+import importlib.util
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 import tfpipe
 from tfpipe import chexnet, tables
-from tfpipe.bench import measure
+from tfpipe.bench import measure, peers
 from tfpipe.bench.measure import Report, Target
 from tfpipe.chexnet import phantoms
 from tfpipe.chexnet.images import list_images
@@ -56,8 +57,14 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         "Converted shards: `chexnet.load`, `run_length=16`": in_runs.dataset,
     }
     timings = {name: partial(_rate, way, seconds) for name, way in ways.items()}
-    rates = measure.medians(timings, rounds)
-    naive, quarter, classic, tuned, full, _ = rates.values()
+    with measure.apart() as call:
+        if importlib.util.find_spec("grain"):
+            grain = partial(
+                call, peers.grain_records, _array_record(ours, work), SIZE, BATCH, seconds
+            )
+            timings["The same pixels in ArrayRecord: Grain"] = grain
+        rates = measure.medians(timings, rounds)
+    naive, quarter, classic, tuned, full, *_ = rates.values()
     report.add(rates | {"Conversion, once": count / converting}, "images/s")
     start, resume = _start_up(work, 11_000 if quick else 1_100_000, rounds)
     report.targets = [
@@ -96,6 +103,19 @@ def _png_shard(converted: str, links: dict[str, Path], path: Path) -> str:
             features["image/encoded"].bytes_list.value[0] = original.read_bytes()
             file.write(frame(example.SerializeToString()))
     return str(path)
+
+
+def _array_record(data: tfpipe.Pipeline, work: Path) -> str:
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    writer = ArrayRecordWriter(
+        path := str(work / "pixels.array_record"), "group_size:1,uncompressed"
+    )
+    for batch in data.epoch(0).as_numpy_iterator():
+        for image, label in zip(batch["image"][batch["valid"]], batch["label"], strict=False):
+            writer.write(image.tobytes() + label.tobytes())
+    writer.close()
+    return path
 
 
 def _decode(record: tf.Tensor) -> dict[str, tf.Tensor]:

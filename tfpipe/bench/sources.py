@@ -1,9 +1,7 @@
 """Python datasets: `from_source` beside `from_generator`, PyTorch's DataLoader and Grain."""
 
 import itertools
-import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,13 +45,10 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     generator = tf.data.Dataset.from_generator(
         lambda: map(digits.__getitem__, itertools.cycle(range(len(digits)))), output_signature=spec
     )
-    # The peers fork, which is safe only in a process without TensorFlow.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+    with measure.apart() as call:
 
         def theirs(way: Callable[..., float], source: Any, workers: int, batch: int = BATCH) -> Any:
-            return lambda: apart.submit(
-                way, source, workers, batch, seconds * (1 + workers)
-            ).result()
+            return partial(call, way, source, workers, batch, seconds * (1 + workers))
 
         ways = {
             "DataLoader": theirs(peers.data_loader, digits, 0),

@@ -54,20 +54,28 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
                     Target(f"Shapes on {name}", len(set(cells)), 16, at_most=True)
                 )
 
-    ours, stock = _ours(train, 0).dataset(), _ways(train, 0)[STOCK].repeat()
-    seconds = 0.05 if quick else 2.0
-    timings = {
-        way: partial(measure.rate, d, BATCH, seconds) for way, d in ((STOCK, stock), (OURS, ours))
-    }
-    rates = measure.medians(timings, 1 if quick else 5)
+    _input(report, train, quick)
+    _training(report, train, test, quick)
+    return report
+
+
+def _input(report: Report, train: Texts, quick: bool) -> None:
+    ours, seconds, rounds = _ours(train, 0).dataset(), *((0.05, 1) if quick else (2.0, 5))
+    ways = {STOCK: _ways(train, 0)[STOCK].repeat(), OURS: ours}
+    ways["the ceiling: one batch, repeated"] = tf.data.Dataset.from_tensors(
+        next(iter(ours))
+    ).repeat()
+    timings = {way: partial(measure.rate, data, BATCH, seconds) for way, data in ways.items()}
+    rates = measure.medians(timings, int(rounds))
     report.add({f"Input alone, {way}": rate for way, rate in rates.items()}, "texts/s")
     report.targets.append(Target(f"Input alone ÷ {STOCK}", rates[OURS] / rates[STOCK], 5))
 
-    _training(report, train, test, quick)
     many = _synthetic(10_000, 1)[0] * (1 if quick else 100)
-    planning = measure.timed(lambda: tfpipe.from_sequences(many, global_batch_size=BATCH).shapes)
+    plan = partial(
+        measure.timed, lambda: tfpipe.from_sequences(many, global_batch_size=BATCH).shapes
+    )
+    (planning,) = measure.medians({"plan": plan}, int(rounds)).values()
     report.targets.append(Target("Seconds to store and plan a million", planning, 2, at_most=True))
-    return report
 
 
 def _training(report: Report, train: Texts, test: Texts, quick: bool) -> None:

@@ -1,10 +1,8 @@
 """Slices of 3D scans: `from_volumes` beside PyTorch's and MONAI's loaders."""
 
 import itertools
-import multiprocessing
 import shutil
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,13 +43,10 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         dataset = data.dataset(epochs)
         return lambda: epochs * data.num_examples / measure.timed(lambda: measure.drain(dataset))
 
-    # The peers fork their workers, which is safe only in a process without TensorFlow.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+    with measure.apart() as call:
 
         def theirs(name: str, workers: int, batch: int) -> Callable[[], float]:
-            return lambda: apart.submit(
-                peers.rate, name, some, slices, work, workers, batch
-            ).result()
+            return partial(call, peers.rate, name, some, slices, work, workers, batch)
 
         ways: dict[tuple[str, int, int], Callable[[], float]] = {}
         for workers, batch in sweep:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tfpipe
-from tfpipe.cli import chexnet, cluster, tools
+from tfpipe.cli import chexnet, chunks, cluster, tools
 from tfpipe.errors import Error, UsageError, data_errors
 from tfpipe.world import current_world, end_job
 
@@ -16,12 +16,14 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="tfpipe", description=tfpipe.__doc__, allow_abbrev=False)
     top.add_argument("--version", action="version", version=f"tfpipe {tfpipe.__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (chexnet, tools, cluster):
+    for module in (chexnet, chunks, tools, cluster):
         module.add_commands(commands)
     return top
 
 
 def _parse(words: list[str]) -> dict[str, Any]:
+    if words[:1] == ["infer"] and words[1:] and words[1] not in (*chunks.ACTIONS, "-h", "--help"):
+        words.insert(1, "run")
     if words[:1] != ["launch"]:
         return vars(parser().parse_args(words))
     cut = words.index("--") if "--" in words else len(words)

@@ -34,19 +34,20 @@ class Writer:
 
     def add(self, sequences: Sequence[Any], name: str, numbers: Sequence[int]) -> None:
         """`name` and its number say where a sequence came from."""
-        ids = array("i")
+        ids, lengths = array("i"), []
         for number, sequence in zip(numbers, sequences, strict=True):
-            before = len(ids)
             try:
-                ids.fromlist(sequence if type(sequence) is list else _as_list(sequence))
+                ids.fromlist(row := sequence if type(sequence) is list else _as_list(sequence))
             except (TypeError, OverflowError) as error:
                 raise DataError(
                     f"{name} {number} is not a list of token ids ({error}). "
                     "Ids are whole numbers that fit 32 bits."
                 ) from error
-            if len(ids) - before > MAX_TOKENS:
-                raise DataError(f"{name} {number} has over {MAX_TOKENS:,} tokens. Split it.")
-            self.lengths.append(len(ids) - before)
+            lengths.append(len(row))
+        if max(lengths) > MAX_TOKENS:
+            number = numbers[lengths.index(max(lengths))]
+            raise DataError(f"{name} {number} has over {MAX_TOKENS:,} tokens. Split it.")
+        self.lengths.fromlist(lengths)
         self.checksum = zlib.crc32(ids, self.checksum)
         self.file.write(ids)
 

@@ -1,0 +1,29 @@
+"""Inference over volumes too large for memory.
+
+A `Volume` is computed a box at a time, on demand. Each step makes a new one, and `save` runs them.
+"""
+
+from tfpipe.chunks.inference import infer, infer_volume
+from tfpipe.chunks.reading import open_volume
+from tfpipe.chunks.saving import save
+from tfpipe.chunks.scoring import evaluate
+from tfpipe.chunks.status import status
+from tfpipe.chunks.steps import apply, crop, cutout, downsample, mask, normalize, threshold
+from tfpipe.chunks.volume import Volume
+
+__all__ = [
+    "Volume",
+    "apply",
+    "crop",
+    "cutout",
+    "downsample",
+    "evaluate",
+    "infer",
+    "infer_volume",
+    "mask",
+    "normalize",
+    "open_volume",
+    "save",
+    "status",
+    "threshold",
+]

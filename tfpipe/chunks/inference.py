@@ -1,0 +1,230 @@
+"""Running a network over overlapping patches, and blending its outputs."""
+
+import itertools
+import threading
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.chunks import models, steps
+from tfpipe.chunks.grid import Axis
+from tfpipe.chunks.reading import open_volume
+from tfpipe.chunks.saving import to_array
+from tfpipe.chunks.volume import Box, Triple, Volume, describe, sides, timing, triple
+from tfpipe.errors import DataError, UsageError, check_choice, check_int
+from tfpipe.feed import Arrays, aligned_empty, feed
+
+OUTPUTS = ("float32", "float16", "uint8", "argmax")
+Size = int | Sequence[int]
+
+
+def infer_volume(
+    model: Any,
+    volume: Any,
+    *,
+    patch: Size,
+    overlap: Size | None = None,
+    chunk: Size | None = None,
+    **options: Any,
+) -> np.ndarray:
+    """`model` over a `(Z, Y, X)` or `(Z, Y, X, channels)` volume, as `(Z, Y, X, channels)`.
+
+    Args:
+        model: A callable on `(batch, z, y, x, channels)`, or a model's file.
+        volume: An array, or whatever `chunks.open_volume` opens.
+        chunk: What is computed at a time. It changes memory and speed, never the result.
+        options: Those of `chunks.infer`.
+    """
+    return to_array(infer(volume, model, patch=patch, overlap=overlap, **options), chunk)
+
+
+def infer(
+    volume: Any,
+    model: Any,
+    *,
+    patch: Size,
+    overlap: Size | None = None,
+    crop: Size = 0,
+    batch_size: int = 1,
+    mask: Any = None,
+    skip_empty: bool = False,
+    output: str = "float32",
+    channels_first: bool | None = None,
+) -> Volume:
+    """The step that runs `model`. It gets the volume's values as float32, mirrored at the faces.
+
+    Args:
+        overlap: Of neighbouring outputs, after `crop`. The default is a quarter.
+        crop: Voxels to discard on each side of a patch's output.
+        mask: Only patches that touch it are computed, and the result is 0 outside it. It may
+            have a lower resolution.
+        skip_empty: Take 0 for the output of a patch whose input is all 0.
+        output: "float32", "float16", "uint8" (0 to 1 as 0 to 255), or the channels' "argmax".
+        channels_first: The model takes `(batch, channels, z, y, x)`, as by default a `.pt2` or
+            `.onnx` file does.
+    """
+    check_choice("output", output, OUTPUTS)
+    check_int("batch_size", batch_size)
+    volume, network = open_volume(volume), models.load(model, channels_first)
+    patch, crop = triple("patch", patch), triple("crop", crop, 0)
+    sample = _probe(network, (1, *patch, volume.shape[3]))
+    kept = tuple(np.subtract(sample.shape[1:4], np.multiply(crop, 2)).tolist())
+    overlap = triple("overlap", [max(k, 0) // 4 for k in kept] if overlap is None else overlap, 0)
+    if any(np.greater_equal(overlap, kept)):
+        raise UsageError(f"overlap {overlap} must be less than the output after crop, {kept}.")
+    channels = sample.shape[4]
+    if output == "argmax" and channels == 1:
+        raise UsageError("The arg max of one channel is always 0. Use a threshold.")
+    grid = tuple(map(Axis, volume.shape, kept, overlap))
+    inside = None if mask is None else steps.as_mask(mask, volume)
+    runner = _Runner(volume, network, grid, patch, crop, batch_size, channels, inside, skip_empty)
+
+    dtype = np.min_scalar_type(channels - 1) if output == "argmax" else np.dtype(output)
+    step: dict[str, Any] = {
+        "step": "infer",
+        "model": network.digest,
+        "probe": steps.signature(sample),
+    }
+    step |= {"patch": patch, "overlap": overlap, "crop": crop, "output": output}
+    step |= {"mask": inside and inside.history, "skip_empty": skip_empty}
+    return volume.then(
+        step,
+        lambda box: _converted(runner.blend(box), output, dtype, box),
+        shape=(*volume.shape[:3], 1 if output == "argmax" else channels),
+        dtype=dtype,
+        labels=output == "argmax",
+        grid=grid,
+    )
+
+
+def _probe(network: models.Network, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        sample = np.asarray(network.call(steps.pattern(shape).astype(np.float32)), np.float32)
+    except Exception as error:
+        reason = " ".join(str(error).split())[-400:]
+        raise UsageError(f"The model fails on a batch of shape {shape}: {reason}") from error
+    margins = np.subtract(shape[1:4], sample.shape[1:4]) if sample.ndim == 5 else np.array([-1])
+    if (margins < 0).any() or (margins % 2).any():
+        raise UsageError(
+            f"For {shape}, the model gives {sample.shape}. It must give (batch, z, y, x, "
+            "channels), as large as the patch or smaller by an even number."
+        )
+    return sample
+
+
+class _Runner:
+    def __init__(
+        self,
+        volume: Volume,
+        network: models.Network,
+        grid: tuple[Axis, ...],
+        patch: Triple,
+        crop: Triple,
+        batch_size: int,
+        channels: int,
+        mask: Volume | None,
+        skip_empty: bool,
+    ) -> None:
+        self.volume, self.network, self.grid, self.mask = volume, network, grid, mask
+        self.patch, self.crop, self.channels, self.skip_empty = patch, crop, channels, skip_empty
+        self.turn = threading.Lock()  # one chunk has the network while another is read or written
+        views: list[np.ndarray] = []
+        self.views = views
+        shape = (*patch, volume.shape[3])
+
+        def batches() -> Generator[Arrays, None, None]:
+            for start in range(0, len(views), batch_size):
+                some = views[start : start + batch_size]
+                batch = aligned_empty((len(some), *shape), np.float32)
+                yield {"patches": np.stack(some, out=batch, casting="unsafe")}
+
+        self.batches = feed(batches, {"patches": tf.TensorSpec((None, *shape))}).prefetch(1)
+
+    def blend(self, box: Box) -> np.ndarray:
+        total = np.zeros((*sides(box), self.channels), np.float32)
+        touching = [axis.touching(part) for axis, part in zip(self.grid, box, strict=True)]
+        starts = [axis.starts[some] for axis, some in zip(self.grid, touching, strict=True)]
+        corner = [int(some[0]) for some in starts]
+        places = list(itertools.product(*touching))
+
+        def window(place: Triple, size: Sequence[int]) -> Box:
+            firsts = (
+                int(a.starts[i]) - c for a, i, c in zip(self.grid, place, corner, strict=True)
+            )
+            return tuple(slice(first, first + n) for first, n in zip(firsts, size, strict=True))
+
+        kept = [axis.kept for axis in self.grid]
+        if self.mask:
+            inside = self.mask.read(
+                tuple(slice(s[0], s[-1] + k) for s, k in zip(starts, kept, strict=True))
+            )
+            places = [place for place in places if inside[window(place, kept)].any()]
+        if not places:
+            return total
+        margins = [(size - k) // 2 for size, k in zip(self.patch, kept, strict=True)]
+        reach = zip(starts, margins, self.patch, strict=True)
+        block = self.volume.read_mirrored(
+            tuple(slice(s[0] - m, s[-1] - m + p) for s, m, p in reach)
+        )
+        if self.skip_empty:
+            places = [place for place in places if block[window(place, self.patch)].any()]
+
+        with timing("waiting"):
+            self.turn.acquire()
+        try:
+            self.views[:] = [block[window(place, self.patch)] for place in places]
+            outputs = (self._outputs(batch["patches"]) for batch in self.batches)
+            for place, output in zip(places, itertools.chain.from_iterable(outputs), strict=True):
+                self._add(total, box, place, output)
+        finally:
+            self.views.clear()
+            self.turn.release()
+        if self.mask:
+            total *= self.mask.read(box)
+        return total
+
+    def _outputs(self, batch: tf.Tensor) -> np.ndarray:
+        with timing("network"):
+            # `numpy()` would copy.
+            outputs = np.asarray(self.network.call(batch._numpy()), np.float32)
+        return outputs[(slice(None), *(slice(c, -c or None) for c in self.crop))]
+
+    def _add(self, total: np.ndarray, box: Box, place: Triple, output: np.ndarray) -> None:
+        source, target, weights = [], [], []
+        for axis, number, part in zip(self.grid, place, box, strict=True):
+            start = int(axis.starts[number])
+            low, high = max(start, part.start), min(start + axis.kept, part.stop)
+            source.append(slice(low - start, high - start))
+            target.append(slice(low - part.start, high - part.start))
+            weights.append(axis.weights[number, source[-1]])
+        across = np.outer(weights[1], weights[2].repeat(self.channels)).reshape(
+            *sides(tuple(source[1:])), -1
+        )
+        scratch = np.empty_like(across)
+        # A plane at a time, so that the temporaries stay in the processor's cache.
+        for plane, into, weight in zip(
+            output[tuple(source)], total[tuple(target)], weights[0], strict=True
+        ):
+            np.multiply(plane, across, out=scratch)
+            if weight != 1:
+                scratch *= weight
+            into += scratch
+
+
+def _converted(total: np.ndarray, output: str, dtype: np.dtype, box: Box) -> np.ndarray:
+    low, high = total.min(), total.max()
+    if not np.isfinite([low, high]).all():
+        raise DataError(f"The model's output isn't finite in {describe(box)}. Check its input.")
+    if output == "argmax":
+        return total.argmax(axis=3, keepdims=True).astype(dtype)
+    least, most = {"uint8": (-0.002, 1.002), "float16": (-65504, 65504)}.get(output, (low, high))
+    if low < least or high > most:
+        raise DataError(
+            f"The model gives {low:.4g} to {high:.4g} in {describe(box)}, but the output "
+            f"{output} holds {round(least)} to {most:.0f}. Use float32."
+        )
+    if output == "uint8":
+        np.rint(np.multiply(total.clip(0, 1, out=total), 255, out=total), out=total)
+    return total.astype(dtype, copy=False)

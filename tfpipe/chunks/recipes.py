@@ -1,0 +1,84 @@
+"""The command line's steps as JSON, from which any worker builds the same volume."""
+
+import importlib
+import os
+import runpy
+from collections.abc import Callable
+from typing import Any
+
+from tfpipe.chunks import steps, stores
+from tfpipe.chunks.inference import infer
+from tfpipe.chunks.reading import open_volume
+from tfpipe.chunks.volume import Volume
+from tfpipe.errors import UsageError
+
+
+def write(
+    source: str, voxel_size: Any, chain: list[list[Any]], options: dict[str, Any]
+) -> dict[str, Any]:
+    """Paths become absolute, since workers start elsewhere."""
+    if any(name == "model" for name, _ in chain) != ("patch" in options) or (
+        options and "patch" not in options
+    ):
+        raise UsageError("--model needs --patch, and the options for patches need --model.")
+
+    def placed(name: str, value: Any) -> Any:
+        if name == "apply" and value[0].rpartition(":")[0].endswith(".py"):
+            return [os.path.abspath(value[0]), *value[1:]]
+        return stores.location(value) if name in ("model", "mask") else value
+
+    return {
+        "input": stores.location(source),
+        "voxel_size": voxel_size,
+        "steps": [[name, placed(name, value)] for name, value in chain],
+        "infer": {name: placed(name, value) for name, value in options.items()},
+    }
+
+
+def runs_code(recipe: dict[str, Any]) -> list[str]:
+    return [value[0] for name, value in recipe["steps"] if name == "apply"]
+
+
+def build(recipe: dict[str, Any]) -> Volume:
+    known: dict[str, Callable[[Volume, Any], Volume]] = {
+        "box": lambda volume, text: steps.cutout(volume, _box(text)),
+        "normalize": _normalize,
+        "mask": steps.mask,
+        "model": lambda volume, path: infer(volume, path, **recipe["infer"]),
+        "crop": steps.crop,
+        "threshold": steps.threshold,
+        "downsample": steps.downsample,
+        "apply": _apply,
+    }
+    volume = open_volume(recipe["input"], voxel_size=recipe["voxel_size"])
+    for name, value in recipe["steps"]:
+        volume = known[name](volume, value)
+    return volume
+
+
+def _box(text: str) -> list[slice]:
+    try:
+        ends = [part.split(":") for part in text.split(",")]
+        return [slice(int(a) if a else None, int(b) if b else None) for a, b in ends]
+    except ValueError:
+        raise UsageError(f"--box is Z0:Z1,Y0:Y1,X0:X1, not {text!r}.") from None
+
+
+def _normalize(volume: Volume, bounds: list[float]) -> Volume:
+    if len(bounds) not in (0, 2):
+        raise UsageError("--normalize takes no number, or LOW and HIGH.")
+    return steps.normalize(volume, *bounds)
+
+
+def _apply(volume: Volume, words: list[str]) -> Volume:
+    home, _, name = words[0].rpartition(":")
+    try:
+        names = (
+            runpy.run_path(home) if home.endswith(".py") else vars(importlib.import_module(home))
+        )
+        function, halo = names[name], list(map(int, words[1:])) or 0
+    except (ImportError, KeyError, ValueError) as error:
+        raise UsageError(
+            f"--apply takes FILE.py:FUNCTION or MODULE:FUNCTION, and a halo ({error!r})."
+        ) from error
+    return steps.apply(volume, function, halo)

@@ -1,0 +1,83 @@
+"""How far a job is, from its output alone."""
+
+import math
+import os
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from tfpipe import plots
+from tfpipe.cache import PathLike
+from tfpipe.chunks import jobs, stores
+from tfpipe.chunks.volume import sides
+
+_RECENT = 40  # chunks that the speed is taken from
+
+
+def status(out: PathLike, png: PathLike | None = None) -> dict[str, Any]:
+    """Chunks done and set aside, speed, time left and time per step. `png` gets an overview."""
+    book = jobs.ledger(os.fspath(out))
+    chunks, ends = book.chunks(), {}
+    for key in book.keys("done/"):
+        number, when = map(int, key.split("/")[1].split("-"))
+        ends[number] = when / 1e9, key
+    recent = sorted(ends, key=ends.__getitem__)[-_RECENT:]
+    notes = [book.get(ends[number][1]) for number in recent]
+    seconds: Counter[str] = Counter()
+    busy = reached = 0.0  # the time in which any worker ran, without pauses between runs
+    for started, ended in sorted(
+        (note["started"], ends[n][0]) for n, note in zip(recent, notes, strict=True)
+    ):
+        busy, reached = busy + max(0, ended - max(started, reached)), max(reached, ended)
+    for note in notes:
+        seconds.update({step: time / len(notes) for step, time in note["seconds"].items()})
+    speed = sum(math.prod(sides(chunks[n])) for n in recent) / busy if busy else None
+    left = math.prod(chunks.shape) - sum(math.prod(sides(chunks[n])) for n in ends)
+    if png:
+        _overview(book, list(ends), png)
+    return {
+        "version": 1,
+        "chunks": len(chunks),
+        "done": len(ends),
+        "failed": book.failures(),
+        "voxels_per_second": speed,
+        "seconds_left": speed and left / speed,
+        "seconds_per_chunk": dict(seconds),
+        "repeated_patches": book.about()["repeated"],
+    }
+
+
+def describe(report: dict[str, Any]) -> str:
+    lines = [
+        f"{report['done']:,} of {report['chunks']:,} chunks done, {len(report['failed'])} "
+        f"set aside; {report['repeated_patches']:.1%} of the patches are repeats."
+    ]
+    if report["voxels_per_second"]:
+        steps = ", ".join(f"{step} {s:.2f}" for step, s in report["seconds_per_chunk"].items())
+        lines.append(
+            f"{report['voxels_per_second']:,.0f} voxels/s, {report['seconds_left']:,.0f} s left."
+        )
+        lines.append(f"Seconds per chunk: {steps}.")
+    return "\n".join(lines + report["failed"])
+
+
+def _overview(book: jobs.Ledger, done: list[int], png: PathLike) -> None:
+    chunks = book.chunks()
+    finished = np.isin(np.arange(len(chunks)), done).reshape(chunks.counts)
+    layer = int(finished.sum(axis=(1, 2)).argmax())
+    z = (layer * chunks.chunk[0] + min((layer + 1) * chunks.chunk[0], chunks.shape[0])) // 2
+    array = stores.coarsest(stores.folder(book.name))
+    step = max(1, max(array.shape[1:3]) // 1024)
+    with plots.figure(png, 11, 5) as figure:
+        left, right = figure.subplots(1, 2)
+        extent = (0, chunks.shape[2], chunks.shape[1], 0)
+        left.imshow(
+            array[z, ::step, ::step, array.shape[3] - 1].read().result().astype(np.float32),
+            "gray",
+            extent=extent,
+        )
+        left.set_title(f"Last channel, at z = {z}")
+        shown = right.imshow(finished.mean(axis=0), "Greens", vmin=0, vmax=1)
+        right.set_title(f"{len(done):,} of {len(chunks):,} chunks, seen along z")
+        figure.colorbar(shown, label="Share done")

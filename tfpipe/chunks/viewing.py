@@ -1,0 +1,59 @@
+"""Volumes in Neuroglancer, served to this machine alone."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfpipe.chunks.volume import Volume
+from tfpipe.errors import import_extra
+
+
+class _Voxels:
+    """What Neuroglancer takes for an array. It has no float16 or float64."""
+
+    def __init__(self, volume: Volume) -> None:
+        self.volume, self.shape = volume, volume.shape
+        kind = "u" if volume.labels or volume.dtype.kind == "b" else volume.dtype.kind
+        self.dtype = np.dtype(
+            "f4" if volume.dtype.kind == "f" else f"{kind}{volume.dtype.itemsize}"
+        )
+
+    def __getitem__(self, parts: tuple[slice, ...]) -> np.ndarray:
+        return self.volume.read(parts[:3])[..., parts[3]].astype(self.dtype, copy=False)
+
+
+def view(volumes: Sequence[tuple[str, Volume]], port: int = 0) -> Any:
+    """Returns the viewer, whose text is its address."""
+    neuroglancer = import_extra("neuroglancer", "view")
+    neuroglancer.set_server_bind_address("127.0.0.1", port)
+    viewer = neuroglancer.Viewer()
+    with viewer.txn() as state:
+        for number, (name, volume) in enumerate(volumes):
+            space = neuroglancer.CoordinateSpace(
+                names=["z", "y", "x", "c'"], units=["nm"] * 3 + [""], scales=[*volume.voxel_size, 1]
+            )
+            if number == 0:
+                state.dimensions = neuroglancer.CoordinateSpace(
+                    names=["x", "y", "z"], units="nm", scales=volume.voxel_size[::-1]
+                )
+            kind = "segmentation" if volume.labels and volume.dtype.kind != "f" else "image"
+            offset = [*volume.offset, 0]
+            source = neuroglancer.LocalVolume(
+                _Voxels(volume), space, volume_type=kind, voxel_offset=offset
+            )
+            layer = (
+                neuroglancer.SegmentationLayer
+                if kind == "segmentation"
+                else neuroglancer.ImageLayer
+            )
+            title = f"{number + 1} {os.path.basename(name.rstrip('/'))}"
+            state.layers[title] = layer(source=source)
+            if number and kind == "image":  # drawn over the first
+                state.layers[
+                    title
+                ].shader = (
+                    "void main() { emitRGBA(vec4(1, 0.3, 0, toNormalized(getDataValue()))); }"
+                )
+    return viewer

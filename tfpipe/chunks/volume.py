@@ -1,0 +1,112 @@
+"""A volume whose voxels are read or computed on demand, and the boxes that it is cut into."""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tfpipe.errors import UsageError, check_int
+
+Box = tuple[slice, ...]
+Triple = tuple[int, ...]
+
+_clock = threading.local()
+
+
+@dataclass(frozen=True)
+class Volume:
+    """`(Z, Y, X, channels)`. `voxel_size` is in nanometres and `offset` in voxels, both z first."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fetch: Callable[[Box], np.ndarray] = field(repr=False)
+    history: tuple[dict[str, Any], ...]  # the source and each step, by which a job is recognised
+    voxel_size: tuple[float, ...] = (1.0, 1.0, 1.0)
+    offset: Triple = (0, 0, 0)
+    labels: bool | None = None  # whether values are classes, which can't be averaged
+    affine: np.ndarray | None = field(default=None, repr=False)  # of a NIfTI source
+    within: tuple[Triple, Triple] | None = None  # a cut-out's corner, and its source's shape
+    grid: Any = field(default=None, repr=False)  # the patches behind the voxels
+
+    def read(self, box: Box | None = None) -> np.ndarray:
+        """The voxels of three slices, or of all. The result may be the source's own memory."""
+        bounds = zip(box or (slice(None),) * 3, self.shape[:3], strict=True)
+        with timing(self.history[-1]["step"]):
+            return self.fetch(tuple(slice(*part.indices(size)[:2]) for part, size in bounds))
+
+    def then(
+        self, step: dict[str, Any], fetch: Callable[[Box], np.ndarray], **changes: Any
+    ) -> "Volume":
+        return replace(self, fetch=fetch, history=(*self.history, step), **changes)
+
+    def read_mirrored(self, box: Box) -> np.ndarray:
+        """Like `read`, for a box that may reach past the faces."""
+        places = [
+            np.arange(part.start, part.stop) % (2 * n)
+            for part, n in zip(box, self.shape, strict=False)
+        ]
+        places = [np.minimum(p, 2 * n - 1 - p) for p, n in zip(places, self.shape, strict=False)]
+        block = self.read(tuple(slice(p.min(), p.max() + 1) for p in places))
+        for axis, part in enumerate(box):
+            if part.start < 0 or part.stop > self.shape[axis]:
+                block = block.take(places[axis] - places[axis].min(), axis)
+        return block
+
+
+def triple(name: str, value: int | Sequence[int], minimum: int = 1) -> Triple:
+    values = list(np.ravel(value).tolist())
+    if len(values) not in (1, 3):
+        raise UsageError(f"{name} is one number, or three for z, y and x; not {value!r}.")
+    for number in values:
+        check_int(name, number, minimum)
+    return tuple(values * (3 // len(values)))
+
+
+def sides(box: Box) -> Triple:
+    return tuple(part.stop - part.start for part in box)
+
+
+@dataclass(frozen=True)
+class Chunks(Sequence[Box]):
+    shape: Triple
+    chunk: Triple
+
+    @property
+    def counts(self) -> Triple:
+        return tuple(-(-size // side) for size, side in zip(self.shape, self.chunk, strict=True))
+
+    def __len__(self) -> int:
+        return math.prod(self.counts)
+
+    def __getitem__(self, number: Any) -> Any:
+        if not 0 <= number < len(self):
+            raise IndexError(number)
+        places = zip(
+            map(int, np.unravel_index(number, self.counts)), self.chunk, self.shape, strict=True
+        )
+        return tuple(slice(at * side, min((at + 1) * side, size)) for at, side, size in places)
+
+
+def describe(box: Box) -> str:
+    return ",".join(f"{part.start}:{part.stop}" for part in box)
+
+
+@contextmanager
+def timing(step: str) -> Iterator[None]:
+    """Books this thread's time to `step`, without that of the steps inside it."""
+    spent = vars(_clock).setdefault("spent", defaultdict(float))
+    start, inner = time.perf_counter(), sum(spent.values())
+    try:
+        yield
+    finally:
+        spent[step] += time.perf_counter() - start - (sum(spent.values()) - inner)
+
+
+def take_timings() -> dict[str, float]:
+    return dict(vars(_clock).pop("spent", {}))

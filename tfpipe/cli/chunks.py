@@ -1,0 +1,187 @@
+"""infer and view."""
+
+import argparse
+import json as jsonlib
+import re
+import signal
+from typing import Any
+
+from tfpipe.cli.common import command
+from tfpipe.console import import_tensorflow, say, table
+from tfpipe.errors import UsageError
+from tfpipe.world import World, current_world
+
+ACTIONS = ("run", "submit", "work", "status", "evaluate")
+_FOR_PATCHES = ("patch", "overlap", "batch_size", "skip_empty", "output", "channels_first")
+
+
+class _Step(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        vars(namespace).setdefault("chain", []).append([self.dest, values])
+
+
+def add_commands(commands: Any) -> None:
+    about = "run a 3D network over a volume too large for memory"
+    actions = commands.add_parser("infer", help=about).add_subparsers(
+        title="actions, of which run is the default", metavar="ACTION", required=True
+    )
+    parser = command(actions, "run", run)
+    _add_job(parser)
+    parser.add_argument("--share", metavar="I/N", help="do share I, from 0, of N: for job arrays")
+    parser.add_argument("--attempts", type=int, metavar="N", help="for each chunk (default: 3)")
+
+    parser = command(actions, "submit", submit)
+    _add_job(parser)
+    parser.add_argument("--queue", help="sqs://NAME, its URL, or a folder (default: inside OUT)")
+
+    add = command(actions, "work", work).add_argument
+    add("--out", required=True, help="as it was submitted")
+    add("--lease", type=int, metavar="SECONDS", help="until a dead worker's chunk returns (120)")
+    add("--attempts", type=int, metavar="N", help="for each chunk, deaths included (default: 5)")
+    add("--allow-code", action="store_true", help="run the job's --apply functions")
+
+    add = command(actions, "status", status).add_argument
+    add("--out", required=True)
+    add("--png", metavar="FILE", help="draw an overview")
+    add("--json", action="store_true", help="print the report as JSON")
+
+    add = command(actions, "evaluate", evaluate).add_argument
+    add("--out", required=True, help="the result")
+    add("--labels", required=True, metavar="VOLUME")
+    add("--threshold", type=float, help="for probabilities (default: a half)")
+    add("--channel", type=int, metavar="N", help="(default: the arg max)")
+    add("--json", action="store_true", help="print the scores as JSON")
+
+    add = command(commands, "view", view).add_argument
+    add("volumes", nargs="+", metavar="VOLUME", help="an output brings its input along")
+    add("--port", type=int, help="on 127.0.0.1 (default: any that is free)")
+
+
+def _add_job(parser: argparse.ArgumentParser) -> None:
+    size: dict[str, Any] = {"type": int, "nargs": "+", "metavar": "N"}
+    add = parser.add_argument
+    add("--input", required=True, help="NIfTI, .npy, TIFF, a folder of sections, Zarr, precomputed")
+    add("--out", required=True, help="NAME.zarr, precomputed://PATH or NAME.nii[.gz]")
+    add("--format", choices=("zarr", "precomputed"), help="where the name doesn't tell")
+    add("--chunk", **size, help="z y x of a task (default: the one that repeats least)")
+    add("--voxel-size", type=float, nargs=3, metavar=("Z", "Y", "X"), help="in nanometres")
+
+    add = parser.add_argument_group("steps, which run in the order given").add_argument
+    add("--box", action=_Step, metavar="Z0:Z1,Y0:Y1,X0:X1", help="cut this out")
+    add("--normalize", action=_Step, type=float, nargs="*", metavar="LOW HIGH", help="to 0 to 1")
+    add("--mask", action=_Step, metavar="VOLUME", help="set all outside it to 0")
+    add("--model", action=_Step, metavar="FILE", help=".keras, a SavedModel, .pt2 or .onnx")
+    add("--crop", action=_Step, **size, help="take a margin off each face")
+    add("--threshold", action=_Step, type=float, metavar="LEVEL")
+    add("--downsample", action=_Step, **size)
+    add("--apply", action=_Step, nargs="+", metavar=("FILE.py:FUNCTION", "HALO"))
+
+    add = parser.add_argument_group("patches, for --model; sizes are z y x").add_argument
+    add("--patch", **size)
+    add("--overlap", **size, help="(default: a quarter)")
+    add("--patch-crop", **size, help="discard this margin of each patch's output")
+    add("--batch-size", type=int, metavar="N", help="(default: 1)")
+    add("--only-in", metavar="MASK", help="skip patches outside it; it may be coarser")
+    add("--skip-empty", action="store_true", help="skip patches that are all 0")
+    add("--output", choices=("float32", "float16", "uint8", "argmax"), help="(default: float32)")
+    add("--channels-first", action=argparse.BooleanOptionalAction, help="(default: .pt2, .onnx)")
+
+
+def _recipe(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes its part out of `options`."""
+    from tfpipe.chunks import recipes
+
+    names = {name: name for name in _FOR_PATCHES} | {"patch_crop": "crop", "only_in": "mask"}
+    infer = {ours: options.pop(name) for name, ours in names.items() if name in options}
+    return recipes.write(
+        options.pop("input"), options.pop("voxel_size", None), options.pop("chain", []), infer
+    )
+
+
+def _prepare() -> None:
+    import_tensorflow()
+    from tfpipe.training import devices
+
+    devices.claim(current_world())
+
+
+def run(share: str | None = None, **options: Any) -> None:
+    """Compute the output here, or shared among the ranks of mpirun or srun."""
+    world = current_world()
+    if share:
+        if not (numbers := re.fullmatch(r"(\d+)/(\d+)", share)):
+            raise UsageError(f"--share is I/N, such as 0/8, not {share!r}.")
+        world = World(int(numbers[1]) * world.size + world.rank, int(numbers[2]) * world.size)
+    _prepare()
+    from tfpipe.chunks import recipes, save
+
+    recipe = _recipe(options)
+    save(recipes.build(recipe), world=world, recipe=recipe, **options)
+
+
+def submit(
+    out: str, chunk: Any = None, format: Any = None, queue: Any = None, **options: Any
+) -> None:
+    """Put the chunks that aren't done into a queue, for workers."""
+    if out.lower().endswith((".nii", ".nii.gz")):
+        raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
+    _prepare()
+    from tfpipe.chunks import fleet, jobs, recipes, saving
+
+    recipe = _recipe(options)
+    job = jobs.start(recipes.build(recipe), out, chunk, format, recipe)
+    saving.announce(job)
+    say(f"Queued {fleet.submit(job, queue):,}. Start workers with `tfpipe infer work --out`.")
+
+
+def work(out: str, allow_code: bool = False, **options: Any) -> None:
+    """Take chunks from a job's queue until all are done. Any worker may be killed."""
+    _prepare()
+    from tfpipe.chunks import fleet, jobs, recipes
+
+    recipe = jobs.ledger(out).about()["recipe"]
+    if recipe is None:
+        raise UsageError(f"The job in {out} was made in Python, and not by `tfpipe infer submit`.")
+    if (functions := recipes.runs_code(recipe)) and not allow_code:
+        raise UsageError(f"This job runs {', '.join(functions)}. To allow that, add --allow-code.")
+    done = fleet.work(jobs.start(recipes.build(recipe), out, None, None), **options)
+    print(f"The job is finished. This worker did {done:,} chunks.")
+
+
+def status(json: bool = False, **options: Any) -> None:
+    """Show how far a job is, and how fast it runs."""
+    import_tensorflow()
+    from tfpipe.chunks.status import describe, status
+
+    report = status(**options)
+    print(jsonlib.dumps(report) if json else describe(report))
+
+
+def evaluate(out: str, json: bool = False, **options: Any) -> None:
+    """Score a result against a label volume."""
+    import_tensorflow()
+    from tfpipe import chunks
+
+    scores = chunks.evaluate(out, **options)
+    rows = [[k, *("-" if x is None else f"{x:.4f}" for x in v.values())] for k, v in scores.items()]
+    print(jsonlib.dumps(scores) if json else table(["class", "Dice", "precision", "recall"], rows))
+
+
+def view(volumes: list[str], port: int = 0) -> None:
+    """Open volumes in Neuroglancer, for a browser on this machine."""
+    import_tensorflow()
+    from tfpipe.chunks import jobs, open_volume, viewing
+
+    opened = [(name, open_volume(name)) for name in volumes]
+    is_store = (
+        "://" in opened[0][1].history[0]["source"] or opened[0][1].history[0]["source"][0] == "/"
+    )
+    about = jobs.ledger(volumes[0]).get("job.json") if len(volumes) == 1 and is_store else None
+    if recipe := about and about["recipe"]:
+        opened.insert(
+            0, (recipe["input"], open_volume(recipe["input"], voxel_size=recipe["voxel_size"]))
+        )
+    viewer = viewing.view(opened, port)
+    print(f"Open {viewer}\nCtrl-C ends this.", flush=True)
+    while True:
+        signal.pause()
