@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 import uuid
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import filelock
 import platformdirs
@@ -120,6 +121,21 @@ def opened(
     except ValueError:
         path.unlink(missing_ok=True)
         return read(cached(kind, key, make, cache_dir))
+
+
+def read_npz(file: IO[bytes]) -> dict[str, Any]:
+    """All its arrays. Damage of any kind is a ValueError."""
+    import numpy as np
+
+    try:
+        # NumPy alone would act on a damaged header before the checksum is reached.
+        if bad := zipfile.ZipFile(file).testzip():
+            raise ValueError(f"the checksum of {bad} is wrong")
+        file.seek(0)
+        with np.load(file) as stored:
+            return dict(stored)
+    except Exception as error:  # zipfile has some ten types for it
+        raise ValueError(str(error)) from error
 
 
 def write_json(path: PathLike, value: object) -> None:

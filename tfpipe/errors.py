@@ -41,9 +41,20 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UsageError(
-            f"{error.name} is not installed; it comes with tfpipe's '{extra}' extra. "
-            f"In a checkout, run: pip install '.[{extra}]'"
+            f"{error.name} is not installed. Run: pip install 'tfpipe[{extra}]'"
         ) from error
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Makes a `DataError` of a library's failure. Each has its own types for a bad file."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        reason = " ".join(str(getattr(error, "strerror", None) or error).split())
+        raise DataError(f"{what} can't be read: {reason[:400].rstrip('.')}.") from error
 
 
 # TensorFlow keeps only the text of an exception that is raised inside a dataset.

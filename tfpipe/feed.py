@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from tfpipe.errors import DataError, for_graph
 
@@ -25,7 +26,7 @@ _open: dict[int, tuple[Generator[Arrays, None, None], threading.Lock]] = {}
 _exiting = threading.Event()
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An array that TensorFlow takes over without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
@@ -118,6 +119,13 @@ def feed_lists(
 
     blocks = feed(pack, packed)
     return (blocks.prefetch(1) if prefetch else blocks).flat_map(plain(unpack))
+
+
+def untuned() -> tf.data.Options:
+    """Closing an iterator waits for the autotuner's sleep, which grows with the iterator's age."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return options
 
 
 def plain(function: Callable[..., B]) -> Callable[..., B]:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.errors import UsageError, check_int
-from tfpipe.feed import FOREVER, feed, feed_lists, plain
+from tfpipe.feed import FOREVER, feed, feed_lists, plain, untuned
 from tfpipe.plan import Plan, Rows, parts, rank_rows, seed_pairs
 from tfpipe.world import World, allowed_cores
 
@@ -168,7 +168,7 @@ class Pipeline:
         ahead = not self.reader.lockstep
         batches = self.reader.finish(self._feed(blocks))
         if self.maps:
-            calls = tf.data.AUTOTUNE if ahead else None
+            calls = _threads() if ahead else None
             batches = batches.map(lambda batch: _apply(self.maps, batch), num_parallel_calls=calls)
         if self.targets:
             batches = batches.map(plain(self._for_keras))
@@ -215,17 +215,19 @@ class Pipeline:
         return x, y, tf.nest.map_structure(lambda target: _weight_for(target, weight), y)
 
     def _options(self) -> tf.data.Options:
-        options = tf.data.Options()
+        options = untuned()
         options.dataset_name = f"{_NAME}/{self.world.size}"
         options.deterministic = True
         if self.reader.lockstep:
-            options.autotune.enabled = False
             options.experimental_optimization.apply_default_optimizations = False
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         # A read that waits for the disk must not hold one of the model's threads.
-        threads = tf.config.threading.get_intra_op_parallelism_threads() or len(allowed_cores())
-        options.threading.private_threadpool_size = threads + 1
+        options.threading.private_threadpool_size = _threads() + 1
         return options
+
+
+def _threads() -> int:
+    return tf.config.threading.get_intra_op_parallelism_threads() or len(allowed_cores())
 
 
 def _weight_for(target: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:

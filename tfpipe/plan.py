@@ -33,6 +33,11 @@ def random_bits(items: np.ndarray, *key: int) -> np.ndarray:
     return _splitmix(state, items.astype(np.uint64))
 
 
+def uniform(items: np.ndarray, *key: int) -> np.ndarray:
+    """Like `random_bits`, as floats from 0 up to 1."""
+    return (random_bits(items, *key) >> np.uint64(11)) / 2.0**53
+
+
 def permutation(count: int, *key: int) -> np.ndarray:
     return np.argsort(random_bits(np.arange(count), *key))
 

@@ -92,6 +92,7 @@ def test_files_as_people_save_them(read, change):
 def test_the_classes_of_flag_columns(read):
     assert read(FLAGS).classes == ("B", "A")
     assert read(FLAGS.replace(",0", ",0.0").replace(",1\n", ",TRUE\n")) == read(FLAGS)
+    assert read(FLAGS.replace(",0", ",0.00e+00").replace(",1\n", ",1E+00\n")) == read(FLAGS)
     mixed = read(",image,hernia,Old,No Finding,MASS,note\n0,a.png,1,0,0,0,x\n1,b.png,0,1,1,0,y\n")
     assert mixed.classes == ("Mass", "Old", "Hernia")
     assert mixed.examples[0].label == (0, 0, 1)

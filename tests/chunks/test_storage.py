@@ -128,6 +128,8 @@ def test_a_rerun_does_what_is_missing_and_another_job_is_refused(tmp_path):
     report = chunks.status(tmp_path, tmp_path / "o.png")
     assert (report["done"], report["chunks"]) == (3, 5) and report["seconds_left"] > 0
     assert {"read", "network", "write"} <= report["seconds_per_chunk"].keys()
+    with pytest.raises(DataError, match="still lacks 2 chunks"):
+        chunks.evaluate(tmp_path, VOXELS)
     assert save() > 0 and save() == 0
     np.testing.assert_allclose(stored(tmp_path)[..., 0], VOXELS, atol=1e-3)
     for change, named in (({"gain": 2}, "other values"), ({"patch": 10}, "patch: was")):

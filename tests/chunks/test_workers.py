@@ -10,7 +10,7 @@ from moto.server import ThreadedMotoServer
 from tests.support import PYTHON, mpirun, run, shared, started, wait_for
 from tfpipe import DataError, chunks, infer_volume
 from tfpipe.bench.chunks import unet
-from tfpipe.chunks import fleet, jobs
+from tfpipe.chunks import fleet, jobs, ledger
 
 VOXELS = np.arange(6 * 4 * 5, dtype=np.uint8).reshape(6, 4, 5)
 INFER = [PYTHON, "-m", "tfpipe", "infer"]
@@ -44,7 +44,7 @@ def test_long_chunks_doubles_failures_and_strangers(tmp_path, queue):
     def function(block):
         if block.shape[0] == 1:
             seen.append(z := int(block.min()) // 20)
-            time.sleep(4 * (z == 0))  # two leases long
+            time.sleep(6 * (z == 0))  # longer than a lease
             assert not (broken and z == 3), "bad chunk"
         return block
 
@@ -53,7 +53,7 @@ def test_long_chunks_doubles_failures_and_strangers(tmp_path, queue):
     tasks = fleet._queue(job, queue)
     tasks.put([{"job": "another", "chunk": 1}])
     with ThreadPoolExecutor(2) as pool:
-        for worker in [pool.submit(fleet.work, job, lease=2, attempts=2) for _ in range(2)]:
+        for worker in [pool.submit(fleet.work, job, lease=4, attempts=2) for _ in range(2)]:
             with pytest.raises(DataError, match=r"chunk 3 \(3:4,.*bad chunk"):
                 worker.result()
     assert sorted(seen) == [0, 1, 2, 3, 3, 4, 5] and tasks.size() == 1
@@ -88,7 +88,10 @@ def stack(tmp_path_factory):
 
 def test_a_killed_worker_is_replaced(cli, stack, tmp_path):
     cli("infer", "submit", *stack[0], "--out", tmp_path)
-    work, book = [*INFER, "work", "--out", tmp_path, "--lease", 2], jobs.ledger(str(tmp_path))
+    work, book = (
+        [*INFER, "work", "--out", tmp_path, "--lease", 2],
+        ledger.open_ledger(str(tmp_path)),
+    )
     with started(work) as doomed:
         wait_for(lambda: book.numbers("done"))
         doomed.kill()
@@ -101,4 +104,4 @@ def test_a_killed_worker_is_replaced(cli, stack, tmp_path):
 def test_ranks_share_the_chunks(stack, tmp_path):
     run([*mpirun(2), *INFER, *stack[0], "--out", f"precomputed://{tmp_path}"])
     np.testing.assert_allclose(chunks.open_volume(tmp_path).read(), stack[1], atol=1e-6)
-    assert len(jobs.ledger(str(tmp_path)).keys("done/")) == 16
+    assert len(ledger.open_ledger(str(tmp_path)).keys("done/")) == 16

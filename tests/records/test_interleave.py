@@ -43,6 +43,12 @@ def test_each_pass_has_a_new_reproducible_order(tmp_path):
     assert twice == numbers(pattern, epochs=2) != numbers(pattern, epochs=2, seed=1)
 
 
+def test_a_rank_without_records_says_so(tmp_path):
+    write_records(tmp_path / "s-1", [])
+    with pytest.raises(tf.errors.OpError, match="Rank 1 has no records"):
+        numbers(write(tmp_path, 1), epochs=None, world=tfpipe.World(1, 2))
+
+
 def test_a_path_that_only_tensorflow_reads():
     pattern = write("ram://shards", 1)
     assert numbers(pattern, shuffle=False) == list(range(60))

@@ -89,6 +89,8 @@ def test_numbers_as_labels(tmp_path):
         ("t.csv", "text;label\nx;0,5\n", "decimals take a point"),
         ("t.csv", "text,label\nx,a\nx, y,a\nx,a\n", "line 3 has 3 cells"),
         ("t.csv", "text,label\n", "no texts"),
+        ("t.csv", "label\na\n", "which column"),
+        ("t.csv", "text,label\nx,good\ny,Good\n", "line 3: the label is 'Good', and an earlier"),
         ("t.jsonl", '{"text": "a"}\n{"text": null}\n', "line 2 must be"),
         ("t.jsonl", '{"text": "a"}\n{"txt": "b"}\n', "line 2 has no 'text'"),
     ],

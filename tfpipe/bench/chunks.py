@@ -62,7 +62,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     theirs, blended = rates.values()
 
     alone, inside = _with_network(
-        volume[:44, : 416 // scale, : 416 // scale], (16, 128 // scale, 128 // scale), rounds
+        volume[:64, : 512 // scale, : 512 // scale], (16, 128 // scale, 128 // scale), rounds
     )
     report.add({"A U-Net alone": alone, "The U-Net in `infer_volume`": inside}, "patches/s")
     peaks = [

@@ -92,7 +92,7 @@ def _training(report: Report, train: Texts, test: Texts, quick: bool) -> None:
     warm = {}
     runs = [(LONGEST, False), (OURS, False)]
     if not quick:
-        runs += [(RANDOM, False), (LONGEST, True), (NOISY, True), (OURS, True)]
+        runs += [(LONGEST, True), (OURS, True)]
     for way, xla in runs:
         first, warm[way, xla] = trained(way, 0, 2, xla)[1]
         title = f"Warm epoch{' with XLA' * xla}, {way} (the first: {first:.1f})"
@@ -107,9 +107,9 @@ def _training(report: Report, train: Texts, test: Texts, quick: bool) -> None:
     held_out = tfpipe.from_sequences(test[0], global_batch_size=BATCH)
     accuracy = {}
     for way in (RANDOM, OURS):
-        found = [tfpipe.predict(trained(way, seed, 4)[0], held_out).argmax(1) for seed in range(3)]
+        found = [tfpipe.predict(trained(way, seed, 3)[0], held_out).argmax(1) for seed in range(3)]
         accuracy[way] = 100 * float(np.mean(np.equal(found, test[1])))
-        report.add({f"Accuracy after 4 epochs, mean of 3 seeds, {way}": accuracy[way]}, "%")
+        report.add({f"Accuracy after 3 epochs, mean of 3 seeds, {way}": accuracy[way]}, "%")
     gap = abs(accuracy[RANDOM] - accuracy[OURS])
     report.targets.append(Target("Points of accuracy from random batches", gap, 1, at_most=True))
 

@@ -172,7 +172,11 @@ def _class_columns(table: Table, rows: list[Row], taken: set[int | None]) -> dic
 
 @functools.lru_cache(64)
 def _as_flag(cell: str) -> int | None:
-    return int(cell[0]) if re.fullmatch(r"[01]([.,]0*)?", cell) else _WORDS.get(cell.casefold())
+    return (
+        int(cell[0])
+        if re.fullmatch(r"[01]([.,]0*)?([eE][-+]?0+)?", cell)
+        else _WORDS.get(cell.casefold())
+    )
 
 
 def _flag(cell: str, name: str) -> int:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from tfpipe import cache
-from tfpipe.chunks import jobs, stores
+from tfpipe.chunks import jobs, ledger, stores
 from tfpipe.chunks.queues import MAX_LEASE, Queue, open_queue
 from tfpipe.chunks.saving import AT_ONCE
 from tfpipe.chunks.volume import describe
@@ -72,7 +72,7 @@ def work(job: jobs.Job, lease: int = 120, attempts: int = 5) -> int:
 
 
 def _queue(job: jobs.Job, name: str | None) -> Queue:
-    return open_queue(name or f"{stores.location(job.ledger.name)}/{jobs.FOLDER}/queue")
+    return open_queue(name or f"{stores.location(job.ledger.name)}/{ledger.FOLDER}/queue")
 
 
 def _name(job: jobs.Job) -> str:

@@ -14,7 +14,7 @@ from tfpipe.chunks.reading import open_volume
 from tfpipe.chunks.saving import to_array
 from tfpipe.chunks.volume import Box, Triple, Volume, describe, sides, timing, triple
 from tfpipe.errors import DataError, UsageError, check_choice, check_int
-from tfpipe.feed import Arrays, aligned_empty, feed
+from tfpipe.feed import Arrays, aligned_empty, feed, untuned
 
 OUTPUTS = ("float32", "float16", "uint8", "argmax")
 Size = int | Sequence[int]
@@ -140,7 +140,8 @@ class _Runner:
                 batch = aligned_empty((len(some), *shape), np.float32)
                 yield {"patches": np.stack(some, out=batch, casting="unsafe")}
 
-        self.batches = feed(batches, {"patches": tf.TensorSpec((None, *shape))}).prefetch(1)
+        spec = {"patches": tf.TensorSpec((None, *shape))}
+        self.batches = feed(batches, spec).prefetch(1).with_options(untuned())
 
     def blend(self, box: Box) -> np.ndarray:
         total = np.zeros((*sides(box), self.channels), np.float32)
@@ -214,7 +215,8 @@ class _Runner:
 
 
 def _converted(total: np.ndarray, output: str, dtype: np.dtype, box: Box) -> np.ndarray:
-    low, high = total.min(), total.max()
+    ranges = np.array([(plane.min(), plane.max()) for plane in total])  # each plane is read once
+    low, high = ranges.min(), ranges.max()
     if not np.isfinite([low, high]).all():
         raise DataError(f"The model's output isn't finite in {describe(box)}. Check its input.")
     if output == "argmax":

@@ -1,4 +1,4 @@
-"""An output store, and the record beside it of which chunks are done. Workers share only this."""
+"""A volume, cut into chunks that are safe for many workers to write into one store."""
 
 import json
 import math
@@ -8,64 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import cache
 from tfpipe.chunks import stores
 from tfpipe.chunks.grid import default_chunk, repeated_share
+from tfpipe.chunks.ledger import VERSION, Ledger, open_ledger
 from tfpipe.chunks.steps import shrink
-from tfpipe.chunks.volume import Chunks, Triple, Volume, describe, take_timings, timing, triple
-from tfpipe.errors import DataError, UsageError, listing
+from tfpipe.chunks.volume import Chunks, Triple, Volume, take_timings, timing, triple
+from tfpipe.errors import UsageError, listing
 
-VERSION = 1
-FOLDER = ".tfpipe"
 _UNIT = (32, 128, 128)
 _LEVELS = 3
-
-
-@dataclass(frozen=True)
-class Ledger:
-    """Small JSON files: `job.json`, `done/N-TIME`, `tries/N` and `failed/N`."""
-
-    name: str
-    files: Any
-
-    def get(self, key: str) -> Any:
-        return json.loads(self.files.read(key).result().value or "null")
-
-    def put(self, key: str, value: Any) -> None:
-        self.files.write(key, None if value is None else json.dumps(value)).result()
-
-    def keys(self, prefix: str) -> list[str]:
-        found = self.files.list(self.files.KeyRange(prefix, prefix + "~")).result()
-        return [key.decode() for key in found if not key.endswith(b"__lock")]
-
-    def numbers(self, kind: str) -> set[int]:
-        return {int(key.split("/")[1].split("-")[0]) for key in self.keys(f"{kind}/")}
-
-    def about(self) -> dict[str, Any]:
-        about = self.get("job.json")
-        if about is None:
-            raise UsageError(f"{self.name} holds no job. Start one with `tfpipe infer`.")
-        cache.check_version(self.name, about["version"], VERSION)
-        return about
-
-    def chunks(self) -> Chunks:
-        about = self.about()
-        return Chunks(tuple(about["shape"][:3]), tuple(about["chunk"]))
-
-    def failures(self) -> list[str]:
-        chunks, numbers = self.chunks(), sorted(self.numbers("failed") - self.numbers("done"))
-        return [f"chunk {n} ({describe(chunks[n])}): {self.get(f'failed/{n}')}" for n in numbers]
-
-    def check_failures(self) -> None:
-        if failures := self.failures():
-            raise DataError(
-                f"{len(failures)} chunk(s) of {self.name} kept failing, and were set aside. "
-                f"Mend the cause, and start or submit the job again.{listing(failures)}"
-            )
-
-
-def ledger(name: str) -> Ledger:
-    return Ledger(name, stores.folder(name) / f"{FOLDER}/")
 
 
 @dataclass(frozen=True)
@@ -76,7 +27,7 @@ class Job:
     levels: list[stores.Store]  # the output, and its pyramid
 
     def missing(self) -> list[int]:
-        return sorted(set(range(len(self.chunks))) - self.ledger.numbers("done"))
+        return self.ledger.missing()
 
     def compute(self, number: int) -> None:
         """Doing a chunk twice writes the same values twice."""
@@ -96,77 +47,66 @@ class Job:
 
 def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any = None) -> Job:
     """Makes the job in `out`, or opens it if it is the same. A refusal comes before any write."""
-    files, book = stores.folder(out), ledger(out)
-    # In this order, since another worker may be making them in the opposite one.
-    occupied = (
-        bool(files.list(files.KeyRange("", "")).result()) if book.get("job.json") is None else False
-    )
+    files, book = stores.folder(out), open_ledger(out)
     store = stores.find(files)
-    stored = book.get("job.json") and book.about()
-    if store and (tuple(store.array.shape), store.array.dtype.numpy_dtype) != (
-        volume.shape,
-        volume.dtype,
-    ):
-        raise UsageError(
-            f"{out} is {store.array.dtype.name} {store.array.shape}, and the result is "
-            f"{volume.dtype} {volume.shape}. Use another output."
-        )
-    if (
-        occupied
-        and not stored
-        and not (store and _is_empty(store))
-        and book.get("job.json") is None
-    ):
-        raise UsageError(f"{out} already holds other data. Use another output.")
-
-    unit = store.unit if store else tuple(map(min, _UNIT, volume.shape))
-    if chunk is None:
-        chunk = stored["chunk"] if stored else default_chunk(volume.shape, volume.grid, unit)
-    chunk = tuple(map(min, triple("chunk", chunk), volume.shape))
-    if not store:
-        unit = tuple(
-            u if c == n else _divisor(c, u)
-            for c, u, n in zip(chunk, unit, volume.shape, strict=False)
-        )
-    elif any(c % u and c < n for c, u, n in zip(chunk, unit, volume.shape, strict=False)):
-        raise UsageError(
-            f"{out} is written in blocks of {unit}, so with chunks of {chunk} two workers would "
-            "write one block. Use a multiple, or leave the chunk out."
-        )
-    precomputed = format == "precomputed" or (
-        not format and "precomputed" in (out.split(":")[0], out.rstrip("/").split(".")[-1])
-    )
+    _check_output(out, volume, store, book)
+    earlier = book.get("job.json") and book.about()
+    chunk, unit = _cut(out, volume, store, earlier["chunk"] if earlier and chunk is None else chunk)
     about = {
         "version": VERSION,
         "shape": volume.shape,
         "chunk": chunk,
         "steps": volume.history,
-        "driver": store.driver if store else stores.PRECOMPUTED if precomputed else "zarr3",
+        "driver": store.driver if store else stores.driver_for(out, format, volume.dtype),
+        # A precomputed volume of the user's own has its own scales.
+        "pyramid": not (store and store.driver == stores.PRECOMPUTED),
         "repeated": repeated_share(volume.grid, chunk),
         "recipe": recipe,
     }
-    if about["driver"] == stores.PRECOMPUTED and volume.dtype.name in (
-        "float16",
-        "float64",
-        "int64",
-        "bool",
-    ):
-        raise UsageError(f"The precomputed format has no {volume.dtype}. Use Zarr.")
     if book.get("job.json") is None:
         book.put("job.json", about)
     stored = book.about()
     _check_same(out, stored, json.loads(json.dumps(about)))
     store = store or stores.create(files, stored["driver"], volume, unit)
-    return Job(
-        volume,
-        book,
-        Chunks(volume.shape[:3], chunk),
-        [store, *_pyramid(files, store, volume, chunk)],
-    )
+    levels = _pyramid(files, store, volume, chunk) if stored["pyramid"] else []
+    return Job(volume, book, Chunks(volume.shape[:3], chunk), [store, *levels])
 
 
-def _is_empty(store: stores.Store) -> bool:
-    return bool(store.array.storage_statistics(query_not_stored=True).result().not_stored)
+def _check_output(out: str, volume: Volume, store: stores.Store | None, book: Ledger) -> None:
+    if store:
+        held = store.array.dtype.numpy_dtype, tuple(store.array.shape)
+        if held != (volume.dtype, volume.shape):
+            raise UsageError(
+                f"{out} is {held[0]} {held[1]}, and the result is {volume.dtype} {volume.shape}. "
+                "Use another output."
+            )
+    if book.get("job.json"):
+        return
+    if store:
+        empty = store.array.storage_statistics(query_not_stored=True).result().not_stored
+    else:
+        empty = all(key.startswith(b".tfpipe/") for key in stores.folder(out).list().result())
+    if not empty and not book.get("job.json"):  # another rank may have begun meanwhile
+        raise UsageError(f"{out} already holds other data. Use another output.")
+
+
+def _cut(out: str, volume: Volume, store: stores.Store | None, chunk: Any) -> tuple[Triple, Triple]:
+    """A worker's chunk, and the store's block, of which it is a multiple."""
+    shape = volume.shape[:3]
+    unit = store.unit if store else tuple(map(min, _UNIT, shape))
+    chunk = default_chunk(volume.shape, volume.grid, unit) if chunk is None else chunk
+    chunk = tuple(map(min, triple("chunk", chunk), shape))
+    axes = list(zip(chunk, unit, shape, strict=True))
+    if not store:
+        return chunk, tuple(
+            block if side == n else _divisor(side, block) for side, block, n in axes
+        )
+    if any(side % block and side < n for side, block, n in axes):
+        raise UsageError(
+            f"{out} is written in blocks of {unit}, so with chunks of {chunk} two workers would "
+            "write one block. Use a multiple, or leave the chunk out."
+        )
+    return chunk, unit
 
 
 def _divisor(side: int, near: int) -> int:

@@ -49,7 +49,7 @@ class _Folder:
 
 
 class _Sqs:
-    """On boto3, since task-queue's renewals raise once a lease has run out or reached 12 hours."""
+    """On boto3: task-queue doesn't allow for SQS's refusal to renew a lease that has run out."""
 
     def __init__(self, name: str) -> None:
         self.name, self.errors = name, import_extra("botocore.exceptions", "queue")

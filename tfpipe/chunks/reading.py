@@ -1,6 +1,7 @@
 """Opening arrays, NIfTI files, image stacks and chunked stores as `Volume`s."""
 
 import functools
+import math
 import os
 import re
 import zlib
@@ -10,27 +11,32 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 
 from tfpipe import cache
 from tfpipe.chunks import stores
+from tfpipe.chunks.ledger import open_ledger
 from tfpipe.chunks.volume import Box, Volume, describe
-from tfpipe.errors import DataError, Error, UsageError, import_extra
+from tfpipe.errors import DataError, UsageError, import_extra, reading
 
+MAX_HELD = 2**31  # values in what can only be decoded whole
 _PLANE_BYTES = 2**28  # of decoded sections that are kept for the next chunk
 _IMAGES = (".png", ".tif", ".tiff")
 
 
-def open_volume(source: Any, *, voxel_size: Sequence[float] | None = None) -> Volume:
+def open_volume(
+    source: Any, *, voxel_size: Sequence[float] | None = None, unfinished: bool = False
+) -> Volume:
     """An array, `.npy`, NIfTI, a TIFF, a folder of PNG or TIFF sections, Zarr or precomputed.
 
     Args:
         voxel_size: Nanometres along z, y and x, in place of the source's own.
+        unfinished: Accept the output of a job that isn't done, whose missing chunks read as 0.
     """
     if isinstance(source, Volume):
         volume = source
     elif isinstance(source, str | os.PathLike):
-        volume = _guarded(os.fspath(source))
+        volume = _guarded(os.fspath(source), unfinished)
     else:
         volume = _array(source if hasattr(source, "shape") else np.asarray(source), "The array")
     if min(volume.shape) < 1 or volume.dtype.kind not in "biuf":
@@ -42,22 +48,18 @@ def open_volume(source: Any, *, voxel_size: Sequence[float] | None = None) -> Vo
     return replace(volume, voxel_size=tuple(map(float, voxel_size)), affine=None)
 
 
-def _guarded(name: str) -> Volume:
-    def naming(what: str, function: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return function(*args)
-        except Error:
-            raise
-        except Exception as error:  # each library has its own types for a bad file
-            raise DataError(f"{what} can't be read: {str(error).split(' [')[0][:300]}") from error
+def _guarded(name: str, unfinished: bool) -> Volume:
+    with reading(name):
+        volume = _open(name, unfinished)
 
-    volume = naming(name, _open, name)
-    return replace(
-        volume, fetch=lambda box: naming(f"{name} at {describe(box)}", volume.fetch, box)
-    )
+    def fetch(box: Box) -> np.ndarray:
+        with reading(f"{name} at {describe(box)}"):
+            return volume.fetch(box)
+
+    return replace(volume, fetch=fetch)
 
 
-def _open(name: str) -> Volume:
+def _open(name: str, unfinished: bool) -> Volume:
     path = Path(name)
     if "://" not in name:
         if not path.exists():
@@ -71,6 +73,9 @@ def _open(name: str) -> Volume:
         sections = [p for p in path.glob("[!.]*") if p.suffix.lower() in _IMAGES]
         if sections and not any((path / key).exists() for key in stores.DRIVERS):
             return _stack(path, sections)
+    book = open_ledger(name)
+    if not unfinished and book.get("job.json") and (missing := book.missing()):
+        raise DataError(f"{name} still lacks {len(missing):,} chunks. Finish its job first.")
     return stores.read(name)
 
 
@@ -99,7 +104,8 @@ def _nifti(path: Path) -> Volume:
     image = import_extra("nibabel", "chunks").load(path)
     if not 3 <= image.ndim <= 4:
         raise DataError(f"{path} has the shape {image.shape}, and a volume has 3 or 4 axes.")
-    # There is no seeking in gzip, so such a file is held in memory.
+    if path.suffix.lower() == ".gz":  # there is no seeking in gzip, so it is held in memory
+        _check_held(path, image.shape)
     voxels = np.asanyarray(image.dataobj) if path.suffix.lower() == ".gz" else image.dataobj
     shape, dtype = (
         (*image.shape[2::-1], *image.shape[3:], 1)[:4],
@@ -125,7 +131,21 @@ def _tiff(path: Path) -> Volume:
             return _array(tifffile.memmap(path, mode="r"), str(path), _mark([path]))
         if len(series.axes.rstrip("S")) > 3:
             raise DataError(f"{path} has the axes {series.axes}. Save one channel and time point.")
-    return _planes(str(path), pages, lambda z: tifffile.imread(path, key=z), _mark([path]))
+    return _planes(str(path), pages, lambda z: _tiff_page(path, z), _mark([path]))
+
+
+def _tiff_page(path: Path, number: int | None) -> np.ndarray:
+    with import_extra("tifffile", "chunks").TiffFile(path) as file:
+        if number is None and len(file.pages) > 1:
+            raise DataError(f"{path} has several pages, but a section has one.")
+        page = file.pages[number or 0]
+        _check_held(path, page.shape)
+        return page.asarray()
+
+
+def _check_held(path: Path, shape: Sequence[int]) -> None:
+    if math.prod(shape) > MAX_HELD:
+        raise DataError(f"{path} is {shape}, above the limit of {MAX_HELD:,} values. Use Zarr.")
 
 
 def _stack(folder: Path, sections: list[Path]) -> Volume:
@@ -145,8 +165,10 @@ def _stack(folder: Path, sections: list[Path]) -> Volume:
 
     def plane(z: int) -> np.ndarray:
         if sections[z].suffix.lower() != ".png":
-            return import_extra("tifffile", "chunks").imread(sections[z])
-        with Image.open(sections[z]) as image:
+            return _tiff_page(sections[z], None)
+        # Not `Image.open`, whose limit on pixels is below the size of many sections.
+        with PngImageFile(sections[z]) as image:
+            _check_held(sections[z], image.size)
             return np.asarray(image)
 
     return _planes(str(folder), len(sections), plane, _mark(sections))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfpipe import plots
 from tfpipe.cache import PathLike
-from tfpipe.chunks import jobs, stores
+from tfpipe.chunks import ledger, stores
 from tfpipe.chunks.volume import sides
 
 _RECENT = 40  # chunks that the speed is taken from
@@ -17,7 +17,7 @@ _RECENT = 40  # chunks that the speed is taken from
 
 def status(out: PathLike, png: PathLike | None = None) -> dict[str, Any]:
     """Chunks done and set aside, speed, time left and time per step. `png` gets an overview."""
-    book = jobs.ledger(os.fspath(out))
+    book = ledger.open_ledger(os.fspath(out))
     chunks, ends = book.chunks(), {}
     for key in book.keys("done/"):
         number, when = map(int, key.split("/")[1].split("-"))
@@ -62,7 +62,7 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(lines + report["failed"])
 
 
-def _overview(book: jobs.Ledger, done: list[int], png: PathLike) -> None:
+def _overview(book: ledger.Ledger, done: list[int], png: PathLike) -> None:
     chunks = book.chunks()
     finished = np.isin(np.arange(len(chunks)), done).reshape(chunks.counts)
     layer = int(finished.sum(axis=(1, 2)).argmax())
@@ -80,4 +80,5 @@ def _overview(book: jobs.Ledger, done: list[int], png: PathLike) -> None:
         left.set_title(f"Last channel, at z = {z}")
         shown = right.imshow(finished.mean(axis=0), "Greens", vmin=0, vmax=1)
         right.set_title(f"{len(done):,} of {len(chunks):,} chunks, seen along z")
+        right.set_axis_off()
         figure.colorbar(shown, label="Share done")

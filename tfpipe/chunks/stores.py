@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.chunks.volume import Triple, Volume
-from tfpipe.errors import DataError, import_extra
+from tfpipe.errors import DataError, UsageError, import_extra, reading
 
 PRECOMPUTED = "neuroglancer_precomputed"
 DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "info": PRECOMPUTED}
@@ -40,11 +40,9 @@ def location(name: str) -> str:
 
 def folder(name: str) -> Any:
     where = location(name) + "/"
-    return (
-        library()
-        .KvStore.open(where if "://" in where else {"driver": "file", "path": where})
-        .result()
-    )
+    with reading(name):
+        spec = where if "://" in where else {"driver": "file", "path": where}
+        return library().KvStore.open(spec).result()
 
 
 def find(files: Any) -> Store | None:
@@ -114,6 +112,15 @@ def read(name: str) -> Volume:
         store.offset,
         store.labels,
     )
+
+
+def driver_for(name: str, format: str | None, dtype: np.dtype) -> str:
+    named = name.startswith("precomputed://") or name.rstrip("/").endswith(".precomputed")
+    if format == "zarr" or not (format or named):
+        return "zarr3"
+    if dtype.name in ("float16", "float64", "int64", "bool"):
+        raise UsageError(f"The precomputed format has no {dtype}. Use Zarr.")
+    return PRECOMPUTED
 
 
 def create(files: Any, driver: str, like: Volume, unit: Triple, level: int = 0) -> Store:

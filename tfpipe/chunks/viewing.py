@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.chunks.ledger import open_ledger
+from tfpipe.chunks.reading import open_volume
 from tfpipe.chunks.volume import Volume
 from tfpipe.errors import import_extra
 
@@ -22,6 +24,18 @@ class _Voxels:
 
     def __getitem__(self, parts: tuple[slice, ...]) -> np.ndarray:
         return self.volume.read(parts[:3])[..., parts[3]].astype(self.dtype, copy=False)
+
+
+def with_input(names: Sequence[str]) -> list[tuple[str, Volume]]:
+    """The volumes. A job's output alone comes after its input."""
+    opened = [(name, open_volume(name, unfinished=True)) for name in names]
+    about: Any = (
+        len(names) == 1 and not os.path.isfile(names[0]) and open_ledger(names[0]).get("job.json")
+    )
+    if recipe := about and about["recipe"]:
+        source = open_volume(recipe["input"], voxel_size=recipe["voxel_size"])
+        opened.insert(0, (recipe["input"], source))
+    return opened
 
 
 def view(volumes: Sequence[tuple[str, Volume]], port: int = 0) -> Any:
@@ -48,7 +62,8 @@ def view(volumes: Sequence[tuple[str, Volume]], port: int = 0) -> Any:
                 if kind == "segmentation"
                 else neuroglancer.ImageLayer
             )
-            title = f"{number + 1} {os.path.basename(name.rstrip('/'))}"
+            title = os.path.basename(name.rstrip("/"))
+            title += f" ({number + 1})" * (title in state.layers)
             state.layers[title] = layer(source=source)
             if number and kind == "image":  # drawn over the first
                 state.layers[

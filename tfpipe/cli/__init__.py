@@ -1,6 +1,7 @@
 """The `tfpipe` command. TensorFlow is imported only once a command runs."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ def _parse(words: list[str]) -> dict[str, Any]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 1 for bad data or a fault, 2 for wrong usage."""
     options = _parse(list(sys.argv[1:] if argv is None else argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often have an ASCII locale
     try:
         with data_errors():
             return options.pop("command")(**options) or 0

@@ -137,9 +137,9 @@ def submit(
 def work(out: str, allow_code: bool = False, **options: Any) -> None:
     """Take chunks from a job's queue until all are done. Any worker may be killed."""
     _prepare()
-    from tfpipe.chunks import fleet, jobs, recipes
+    from tfpipe.chunks import fleet, jobs, ledger, recipes
 
-    recipe = jobs.ledger(out).about()["recipe"]
+    recipe = ledger.open_ledger(out).about()["recipe"]
     if recipe is None:
         raise UsageError(f"The job in {out} was made in Python, and not by `tfpipe infer submit`.")
     if (functions := recipes.runs_code(recipe)) and not allow_code:
@@ -170,18 +170,9 @@ def evaluate(out: str, json: bool = False, **options: Any) -> None:
 def view(volumes: list[str], port: int = 0) -> None:
     """Open volumes in Neuroglancer, for a browser on this machine."""
     import_tensorflow()
-    from tfpipe.chunks import jobs, open_volume, viewing
+    from tfpipe.chunks import viewing
 
-    opened = [(name, open_volume(name)) for name in volumes]
-    is_store = (
-        "://" in opened[0][1].history[0]["source"] or opened[0][1].history[0]["source"][0] == "/"
-    )
-    about = jobs.ledger(volumes[0]).get("job.json") if len(volumes) == 1 and is_store else None
-    if recipe := about and about["recipe"]:
-        opened.insert(
-            0, (recipe["input"], open_volume(recipe["input"], voxel_size=recipe["voxel_size"]))
-        )
-    viewer = viewing.view(opened, port)
+    viewer = viewing.view(viewing.with_input(volumes), port)
     print(f"Open {viewer}\nCtrl-C ends this.", flush=True)
     while True:
         signal.pause()

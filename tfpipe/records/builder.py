@@ -10,7 +10,7 @@ from tfpipe import cache
 from tfpipe.cache import PathLike
 from tfpipe.errors import DataError, UsageError, check_int
 from tfpipe.feed import Arrays
-from tfpipe.parallel import ahead
+from tfpipe.parallel import ahead, staggered
 from tfpipe.pipeline import Pipeline, Reader
 from tfpipe.plan import Rows, RunPlan
 from tfpipe.records.files import Files, is_remote, list_shards
@@ -91,10 +91,7 @@ def open_store(files: Files, world: World, cache_dir: PathLike | None = None) ->
             f"from_records seeks in local files, and {name} is remote. "
             "Copy the shards here, or use interleave_records."
         )
-    # Each rank starts elsewhere, so that ranks share the indexing and don't queue for one lock.
-    first = len(names) * world.rank // world.size
-    shards = {name: open_shard(name, cache_dir) for name in names[first:] + names[:first]}
-    store = Store([shards[name] for name in names])
+    store = Store(staggered(lambda some: [open_shard(n, cache_dir) for n in some], names, world))
     if not len(store):
         raise DataError(f"There are no records in {', '.join(names[:5])}. Write the files again.")
     return store

@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-import zipfile
 from array import array
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,16 +41,16 @@ def open_shard(name: str, cache_dir: PathLike | None = None) -> Shard:
         path = str(cache.cached("inflated-v1", key, lambda to: _inflate(name, to), cache_dir))
     stamp = cache.stamp(path)
 
-    def cached_index() -> Path:
-        kind = f"record-index-v{VERSION}"
-        return cache.cached(kind, key, lambda to: _save(to, *_scan(path, name)), cache_dir)
-
-    index = _load_beside(Path(path)) or _load(cached_index(), stamp[0])
-    if index is None:
-        cached_index().unlink(missing_ok=True)
-        index = _load(cached_index(), stamp[0])
-    if index is None:
-        raise DataError(f"{name} changed while it was being indexed. Wait until it is written.")
+    try:
+        index = _load_beside(Path(path)) or cache.opened(
+            f"record-index-v{VERSION}",
+            key,
+            lambda to: _save(to, *_scan(path, name)),
+            lambda stored: _load(stored, stamp[0]),
+            cache_dir,
+        )
+    except ValueError:
+        raise DataError(f"{name} changed while it was indexed. Wait until it is written.") from None
     return Shard(name, path, stamp, compression, *index)
 
 
@@ -66,9 +66,10 @@ def index_path(shard: Path) -> Path:
 
 def _load_beside(shard: Path) -> tuple[np.ndarray, str] | None:
     path, status = index_path(shard), shard.stat()
-    if not os.access(path, os.R_OK) or path.stat().st_mtime_ns < status.st_mtime_ns:
-        return None
-    return _load(path, status.st_size)
+    with suppress(OSError, ValueError):  # the cache can stand in for it
+        if path.stat().st_mtime_ns >= status.st_mtime_ns:
+            return _load(path, status.st_size)
+    return None
 
 
 def _inflate(name: str, to: Path) -> None:
@@ -111,12 +112,13 @@ def _save(path: Path, offsets: np.ndarray, digest: str) -> None:
         np.savez(file, version=VERSION, offsets=offsets, digest=digest)
 
 
-def _load(path: Path, size: int) -> tuple[np.ndarray, str] | None:
-    """None for an index that is damaged or doesn't tile the file: it can always be made again."""
-    try:
-        with open(path, "rb") as file, np.load(file) as stored:
-            version, offsets, digest = stored["version"], stored["offsets"], stored["digest"]
-        tiles = offsets[0] == 0 and offsets[-1] == size and (np.diff(offsets) >= OVERHEAD).all()
-    except (zipfile.BadZipFile, OSError, ValueError, LookupError, EOFError, RuntimeError):
-        return None
-    return (offsets, str(digest)) if version == VERSION and tiles else None
+def _load(path: Path, size: int) -> tuple[np.ndarray, str]:
+    """Raises ValueError for an index that is damaged, or doesn't tile the file."""
+    with open(path, "rb") as file:
+        stored = cache.read_npz(file)
+    if stored.keys() != {"version", "offsets", "digest"} or stored["version"] != VERSION:
+        raise ValueError(f"{path} is another kind of file")
+    offsets = stored["offsets"]
+    if offsets[0] != 0 or offsets[-1] != size or (np.diff(offsets) < OVERHEAD).any():
+        raise ValueError(f"{path} is another file's index")
+    return offsets, str(stored["digest"])

@@ -72,6 +72,8 @@ def interleave_records(
         # Before repeat, so that one pass ends before the next begins.
         data = data.shuffle(shuffle_buffer, seed=seed * world.size + world.rank)
     data = data.repeat(epochs)
+    if epochs is None:  # only an empty share ever ends, and the other ranks would wait for it
+        data = data.concatenate(_failure(f"Rank {world.rank} has no records in {names[:5]}."))
     if callable(parse):
         data = data.map(parse, num_parallel_calls=tf.data.AUTOTUNE)  # tf.data fuses it with batch
     data = data.batch(batch_size, drop_remainder=epochs is None)
@@ -80,6 +82,14 @@ def interleave_records(
     elif parse is None:
         data = data.map(plain(lambda records: {"record": records}))
     return data.prefetch(tf.data.AUTOTUNE)
+
+
+def _failure(message: str) -> tf.data.Dataset:
+    def fail(text: tf.Tensor) -> tf.Tensor:
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=text == "", data=[text])]):
+            return tf.identity(text)
+
+    return tf.data.Dataset.from_tensors(f"{message} Leave out empty files.").map(plain(fail))
 
 
 def _compression(name: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
+from numpy.typing import DTypeLike
 
 from tfpipe.errors import DataError
 from tfpipe.feed import Arrays
@@ -24,7 +25,7 @@ class RawFeature:
     """
 
     shape: tuple[int, ...]
-    dtype: np.typing.DTypeLike | tf.DType = "uint8"
+    dtype: DTypeLike | tf.DType = "uint8"
     field: str | None = None
 
     @property

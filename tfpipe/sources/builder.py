@@ -107,14 +107,11 @@ def _arrays(source: Any) -> dict[str, Any] | None:
     def is_array(value: Any) -> bool:
         return hasattr(value, "dtype") and len(getattr(value, "shape", ())) > 0
 
-    if (
-        (isinstance(source, Mapping) and all(isinstance(name, str) for name in source))
-        or is_array(source)
-        or (isinstance(source, tuple) and len(source) < 4 and any(map(is_array, source)))
-    ):
-        columns = dict(items.leaves(source))
-    else:
+    by_name = isinstance(source, Mapping) and all(isinstance(name, str) for name in source)
+    by_place = isinstance(source, tuple) and any(map(is_array, source))
+    if not (by_name or by_place or is_array(source)):
         return None
+    columns = dict(items.leaves(source))
     for name, column in columns.items():
         if not hasattr(column, "__len__") or isinstance(column, str):
             raise UsageError(f"{name!r} must be an array or a list, with a value for each item.")

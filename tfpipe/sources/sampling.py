@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import DataError, UsageError, check_int
-from tfpipe.plan import AUGMENT, ORDER, Plan, Rows, random_bits
+from tfpipe.plan import AUGMENT, ORDER, Plan, Rows, random_bits, uniform
 from tfpipe.sources import seeding
 
 
@@ -18,8 +18,7 @@ class Weighted:
     count: int
 
     def draw(self, bits: int) -> np.ndarray:
-        uniform = (random_bits(np.arange(self.count), bits) >> np.uint64(11)) / 2.0**53
-        return np.searchsorted(self.shares, uniform, "right")
+        return np.searchsorted(self.shares, uniform(np.arange(self.count), bits), "right")
 
 
 def weighted(weights: Sequence[float] | np.ndarray, count: int | None = None) -> Weighted:

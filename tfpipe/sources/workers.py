@@ -37,7 +37,7 @@ def fetch(fetcher: Fetcher, tasks: Iterable[Any], workers: int) -> Generator[Any
         env=_ONE_THREAD | {"CUDA_VISIBLE_DEVICES": ""},
     )
     try:
-        yield from ahead(pool, _work, tasks, 2 * workers, cancel=False)
+        yield from ahead(pool, _work, tasks, 3 * workers, cancel=False)
     except BrokenExecutor as error:
         raise DataError(
             f"A worker process died ({' '.join(str(error).split())}). If memory ran out, use fewer "

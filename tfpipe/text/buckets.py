@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tfpipe.errors import UsageError, check_int
-from tfpipe.plan import BATCHES, ORDER, RUNS, Layout, Plan, permutation, random_bits, spans
+from tfpipe.plan import BATCHES, ORDER, RUNS, Layout, Plan, permutation, spans, uniform
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,8 @@ class BucketPlan(Plan):
         return order[mixed[np.argsort(-np.repeat(widths, rows)[mixed], kind="stable")]]
 
     def _noisy(self, order: np.ndarray, epoch: int) -> np.ndarray:
-        uniform = (random_bits(order, RUNS, self.seed, epoch) >> np.uint64(11)) / 2.0**52 - 1
-        return order[np.argsort(-self.lengths[order] * (1 + self.noise * uniform), kind="stable")]
+        shift = 2 * uniform(order, RUNS, self.seed, epoch) - 1
+        return order[np.argsort(-self.lengths[order] * (1 + self.noise * shift), kind="stable")]
 
     def _widths(self, longest: np.ndarray) -> np.ndarray:
         """A width for each batch, given the length of its longest example."""

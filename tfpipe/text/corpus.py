@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import tempfile
-import zipfile
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from tfpipe import cache
 from tfpipe.errors import DataError
 
 MAX_TOKENS = 2**24  # in one sequence
@@ -72,10 +72,9 @@ def read(file: IO[bytes]) -> Corpus:
         end = file.seek(-8, os.SEEK_END)
         size = int.from_bytes(file.read(8), "little")
         file.seek(end - size)
-        with np.load(io.BytesIO(file.read(size))) as stored:
-            columns = dict(stored)
+        columns = cache.read_npz(io.BytesIO(file.read(size)))
         lengths, notes = columns.pop("lengths"), json.loads(columns.pop("notes").tobytes())
-    except (OSError, OverflowError, zipfile.BadZipFile, LookupError, EOFError) as error:
+    except (OSError, OverflowError, KeyError) as error:
         raise ValueError(error) from error
     if end - size != 4 * (lengths.sum() + 1):
         raise ValueError("its size is wrong")

@@ -69,7 +69,8 @@ def _columns(
             raise DataError(f"{path} has both {choices}. Choose with {option}=.")
         return found[:1]
 
-    chosen = list(map(find, texts)) or usual(_TEXT, "text") or ([0] if len(names) == 1 else [])
+    only_text = len(names) == 1 and key(names[0]) not in _LABEL
+    chosen = list(map(find, texts)) or usual(_TEXT, "text") or ([0] if only_text else [])
     if not chosen:
         raise DataError(f"Say with text= which column of {path} is the text: {', '.join(names)}.")
     if label is False:

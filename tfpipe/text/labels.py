@@ -1,6 +1,7 @@
 """Labels as arrays: a class or number for each example, a vector, or one for each token."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,6 +65,14 @@ def from_names(
                 f"{where(odd)} is {names[odd]!r}, among numbers. Correct it (decimals take a "
                 "point), or list all names in classes=."
             )
+        spellings: dict[str, str] = {}
+        for at, name in enumerate(names):
+            plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+            if (first := spellings.setdefault(plain, name)) != name:
+                raise DataError(
+                    f"{where(at)} is {name!r}, and an earlier one {first!r}. Spell them alike, "
+                    "or list both in classes=."
+                )
     distinct = _encode(values, classes, where)
     return Labels(distinct.values[codes], distinct.classes)
 

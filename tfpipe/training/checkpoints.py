@@ -1,7 +1,6 @@
 """Checkpoint files: `step-N.npz`, holding a JSON header and named lists of arrays."""
 
 import json
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,9 +56,9 @@ def newest(folder: Path) -> Checkpoint | None:
     for path in _paths(folder):
         try:
             return _load(path)
-        except (UsageError, PermissionError):
+        except UsageError:
             raise
-        except (zipfile.BadZipFile, OSError, ValueError, LookupError, EOFError, RuntimeError) as e:
+        except (ValueError, KeyError) as e:
             problems.append(f"{path} is damaged ({e})")
             warn(f"{problems[-1]}; trying the one before.")
     if problems:
@@ -71,13 +70,12 @@ def newest(folder: Path) -> Checkpoint | None:
 
 
 def _load(path: Path) -> Checkpoint:
-    with open(path, "rb") as file, np.load(file) as stored:
-        header = json.loads(stored["header"].tobytes())
-        cache.check_version(path, header["version"], VERSION)
-        arrays = {
-            name: [stored[f"{name}/{number}"] for number in range(count)]
-            for name, count in header["counts"].items()
-        }
+    with open(path, "rb") as file:
+        stored = cache.read_npz(file)
+    header = json.loads(stored["header"].tobytes())
+    cache.check_version(path, header["version"], VERSION)
+    counts = header["counts"].items()
+    arrays = {name: [stored[f"{name}/{i}"] for i in range(count)] for name, count in counts}
     return Checkpoint(header["step"], header["identity"], header["state"], arrays)
 
 

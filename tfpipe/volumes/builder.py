@@ -15,6 +15,7 @@ from tfpipe import cache
 from tfpipe.cache import PathLike
 from tfpipe.errors import DataError, UsageError, check_choice, check_int, listing
 from tfpipe.feed import Arrays
+from tfpipe.parallel import staggered
 from tfpipe.pipeline import Pipeline, Reader, check_fields
 from tfpipe.plan import Plan
 from tfpipe.volumes import selection, stored, values
@@ -91,11 +92,8 @@ def from_volumes(
         patient = survey(name, files[name], how, resample)
         return patient, choose(patient)
 
-    # Each rank starts elsewhere, so that ranks share the work and don't queue for one lock.
     def spread(title: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        first = len(items) * world.rank // world.size
-        results = for_all(title, function, [*items[first:], *items[:first]], workers)
-        return results[len(items) - first :] + results[: len(items) - first]
+        return staggered(lambda some: for_all(title, function, some, workers), items, world)
 
     chosen = [pair for pair in spread("Checking", examine, list(files)) if len(pair[1])]
     if not chosen:

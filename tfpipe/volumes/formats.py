@@ -4,13 +4,11 @@ import gzip
 import io
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from tfpipe.errors import DataError, Error, import_extra
+from tfpipe.errors import import_extra, reading
 from tfpipe.volumes import itk
 from tfpipe.volumes.header import Header, checked, four_axes
 
@@ -18,19 +16,8 @@ _MOST_COMPRESSION = 1032  # deflate can do no better
 _MOST_TRAILING = 2**24  # bytes after the voxels, such as the footer of an .mgz
 
 
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:  # each library has its own types for a bad file
-        reason = " ".join(str(getattr(error, "strerror", None) or error).split())[-300:]
-        raise DataError(f"{path} can't be read: {reason.rstrip('.')}.") from error
-
-
 def read_header(path: Path) -> Header:
-    with _naming(path):
+    with reading(path):
         path.stat()
         if itk.reads(path):
             return checked(itk.read_header(path))
@@ -62,7 +49,7 @@ def _zipped(header: Header) -> bool:
 
 def read_voxels(header: Header, planes: np.ndarray | None = None) -> np.ndarray:
     """The scaled values, `(x, y, z, channels)`; only those `planes` of z, if they are given."""
-    with _naming(header.path):
+    with reading(header.path):
         if header.proxy is not None:
             return _stored(header, planes)
         voxels = np.load(header.path) if header.affine is None else itk.read_voxels(header)

@@ -1,0 +1,91 @@
+import ast
+import json
+import re
+import shutil
+import sys
+
+import nibabel
+import numpy as np
+import pytest
+
+import tfpipe
+from tests import interface
+from tests.support import PYTHON, ROOT, run
+
+LAYERS = [
+    {"ground"},
+    {"training"},
+    {"records", "volumes", "text", "sources", "chunks"},
+    {"chexnet"},
+    {"bench"},
+    {"cluster"},
+    {"cli"},
+]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_imports_point_down():
+    level = {name: number for number, names in enumerate(LAYERS) for name in names}
+    for path in (ROOT / "tfpipe").rglob("*.py"):
+        home = path.parent.name if path.parent != ROOT / "tfpipe" else "ground"
+        if home == "ground" and path.name.startswith("__"):
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    parts = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                    used = parts[1] if parts[0] == "tfpipe" and parts[1:] else None
+                    assert used not in level or used == home or level[used] < level[home], path
+
+
+def test_public_names_signatures_and_flags_stay():
+    now, pinned = interface.current(), json.loads(interface.PINNED.read_text())
+    assert now.keys() == pinned.keys()
+    for name, parts in pinned.items():
+        assert set(parts) <= set(now[name]), name
+        assert all("=" in added for added in set(now[name]) - set(parts)), f"{name} needs more"
+
+
+def test_help_and_workers_import_nothing_heavy():
+    code = (
+        "import sys, tfpipe.cli; tfpipe.cli.parser(); print('numpy' in sys.modules)\n"
+        "import tfpipe.sources.workers; print({'tensorflow', 'torch'} & set(sys.modules))"
+    )
+    assert run([PYTHON, "-c", code]) == "False\nset()\n"
+
+
+def test_a_missing_extra_names_its_install_line(cli, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "tensorstore", None)
+    assert "pip install 'tfpipe[chunks]'" in cli("infer", "status", "--out", tmp_path, status=2)
+    extras = set(re.findall(r"^(\w+) =$", (ROOT / "setup.cfg").read_text(), re.MULTILINE))
+    for path in (ROOT / "tfpipe").rglob("*.py"):
+        assert set(re.findall(r'import_extra\("[\w.]+", "(\w+)"', path.read_text())) <= extras
+
+
+def test_a_mistake_is_one_line(tmp_path):
+    command = [PYTHON, "-m", "tfpipe", "train", "--data", tmp_path, "--out", tmp_path]
+    printed = run(command, 1, env={"TF_CPP_MIN_LOG_LEVEL": "3"})
+    assert printed.startswith("tfpipe: error:") and printed.count("\n") == 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_links_and_examples(page, converted, tmp_path, monkeypatch):
+    text = page.read_text()
+    for target in re.findall(r"\]\(([\w./]+\.md)", text):
+        assert (page.parent / target).exists()
+
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(converted, "data")
+    for name in ("train.csv", "test.csv"):
+        (tmp_path / name).write_text("text,label\n" + "hello,a\ngood bye,b\n" * 8)
+    (tmp_path / "scans").mkdir()
+    for number in range(5):
+        nibabel.save(
+            nibabel.Nifti1Image(np.ones((9, 9, 4), "u1"), np.eye(4)), f"scans/{number}.nii"
+        )
+    rows = [f"P{number},{number}.nii,{number}.nii\n" for number in range(5)]
+    (tmp_path / "scans/manifest.csv").write_text("patient,image,mask\n" + "".join(rows))
+    names = {"__name__": "example", "tfpipe": tfpipe}
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
+        (path := tmp_path / f"example_{number}.py").write_text(code)  # AutoGraph reads the source
+        exec(compile(code, path, "exec"), names)
