@@ -33,6 +33,8 @@ def load_model(run: PathLike) -> keras.Model:
         )
     try:
         return keras.saving.load_model(path, compile=False)
+    except TypeError as error:
+        raise DataError(f"{path} was saved by a newer Keras than this one. Upgrade it.") from error
     except (OSError, ValueError, KeyError) as error:
         raise DataError(f"{path} is damaged ({error}). Copy it again.") from error
 
