@@ -73,6 +73,16 @@ def test_the_doctor_catches_plain_mpirun(converted):
     assert report["speed"]["input"] > 0 < report["speed"]["model"]
 
 
+def test_the_doctor_alone_notices_another_mpi():
+    require_ranks("horovod")
+    code = (
+        "import sys, tfpipe.cli, tfpipe.training.horovod_build as build\n"
+        "build.built_for = lambda: 'MPICH 4'; sys.exit(tfpipe.cli.main(['doctor']))"
+    )
+    printed = run([PYTHON, "-c", code], 1)
+    assert printed.count(": works") == 2 and "built for MPICH 4" in printed
+
+
 def test_findings_about_places():
     def codes(*ranks):
         return [finding.code for finding in about_places(ranks)]

@@ -180,7 +180,8 @@ def test_leaving_a_loop_ends_the_workers():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_program(number):
     code = (
-        "import time, tfpipe\n"
+        "import signal, time, tfpipe\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it\n"
         "for _ in tfpipe.from_source([1], 2, global_batch_size=2).dataset():\n"
         "    print('running', flush=True); time.sleep(0.1)"
     )

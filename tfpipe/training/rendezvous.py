@@ -61,7 +61,7 @@ def _host(
 ) -> tuple[list[str], dict[int, socket.socket]]:
     addresses, token = _addresses(world), secrets.token_hex(16)
     lines: dict[int, socket.socket] = {}
-    peers = [""] * world.size
+    peers = [f"{addresses[0]}:{port}"] * world.size
     with socket.create_server((addresses[0] if len(addresses) == 1 else "", 0), backlog=1024) as at:
         cache.write_json(note, {"hosts": addresses, "port": at.getsockname()[1], "token": token})
         at.settimeout(1.0)
