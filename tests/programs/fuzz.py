@@ -18,7 +18,7 @@ import psutil
 
 from tfpipe import DataError, read_idx, tables
 from tfpipe.records import framing, index
-from tfpipe.records.store import Session, Store
+from tfpipe.records.store import OpenStore, Store
 from tfpipe.volumes import formats
 
 folder, rounds, dice = Path(sys.argv[1]), int(sys.argv[2]), random.Random(0)
@@ -44,7 +44,7 @@ def written(name, data):
 
 def records(path):
     store = Store([index.open_shard(str(path), folder / "cache")])
-    return Session(store).read(np.arange(len(store)))[0] if len(store) else []
+    return OpenStore(store).read(np.arange(len(store)))[0] if len(store) else []
 
 
 intact = written("intact", SHARD)

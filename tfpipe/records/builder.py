@@ -17,7 +17,7 @@ from tfpipe.records.files import Files, is_remote, list_shards
 from tfpipe.records.index import open_shard
 from tfpipe.records.parse import Parse, check_parse, parse_batches
 from tfpipe.records.raw import largest_raw, read_raw
-from tfpipe.records.store import Session, Store
+from tfpipe.records.store import OpenStore, Store
 from tfpipe.world import World, current_world
 
 _BLOCK_BYTES = 2**22
@@ -62,12 +62,12 @@ def from_records(
         parse = {name: feature for name, feature in parse.items() if name != direct[0]}
 
     def read(planned: Iterator[Rows]) -> Generator[Arrays, None, None]:
-        session = Session(store)
+        opened = OpenStore(store)
 
         def block(rows: Rows) -> Arrays:
             if direct:
-                return read_raw(session, rows.index, *direct)
-            return {"record": np.array(session.read(rows.index)[0], object)}
+                return read_raw(opened, rows.index, *direct)
+            return {"record": np.array(opened.read(rows.index)[0], object)}
 
         with ThreadPoolExecutor(parallel_reads, "tfpipe-records") as pool:
             yield from ahead(pool, block, planned, parallel_reads + 1)

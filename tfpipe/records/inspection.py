@@ -16,7 +16,7 @@ from tfpipe.errors import DataError
 from tfpipe.plots import Findings
 from tfpipe.records.files import Files, list_shards
 from tfpipe.records.index import open_shard
-from tfpipe.records.store import Session, Store
+from tfpipe.records.store import OpenStore, Store
 
 _SAMPLE, _SHOWN = 64, 16
 _READ_BYTES = 2**24
@@ -45,7 +45,7 @@ def inspect(files: Files) -> Findings:
     sizes = store.sizes - 16
     text += f"\n\n{len(store):,} records of {sizes.min():,} to {sizes.max():,} bytes.\n\n"
     sample = plan.permutation(len(store), 0)[: max(1, min(_SAMPLE, 2**28 // store.sizes.max()))]
-    examples = list(map(_features, Session(store).read(sample)[0]))
+    examples = list(map(_features, OpenStore(store).read(sample)[0]))
     images = {}
     for index, features in zip(sample[:_SHOWN], examples, strict=False):
         if (image := _image(features)) is not None:
@@ -54,10 +54,10 @@ def inspect(files: Files) -> Findings:
 
 
 def _read_all(store: Store) -> None:
-    session = Session(store)
+    opened = OpenStore(store)
     step = max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
     for start in range(0, len(store), step):
-        session.read(np.arange(start, min(start + step, len(store))))
+        opened.read(np.arange(start, min(start + step, len(store))))
 
 
 def _features(record: bytes) -> dict[str, tuple[str, list]]:

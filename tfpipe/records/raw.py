@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from tfpipe.errors import DataError
 from tfpipe.feed import Arrays
 from tfpipe.records.framing import OVERHEAD
-from tfpipe.records.store import Session
+from tfpipe.records.store import OpenStore
 
 
 @dataclass(frozen=True)
@@ -71,21 +71,21 @@ def largest_raw(spec: Mapping[str, object]) -> tuple[str, RawFeature] | None:
     return max(raw, key=lambda item: item[1].nbytes, default=None)
 
 
-def read_raw(session: Session, index: np.ndarray, name: str, feature: RawFeature) -> Arrays:
+def read_raw(opened: OpenStore, index: np.ndarray, name: str, feature: RawFeature) -> Arrays:
     """The feature `name` as an array, and as `record` the examples without it."""
     size = feature.nbytes
 
     def fault(number: int) -> DataError:
         return DataError(
-            f"{session.store.locate(number)} has no feature {name!r} of {size:,} bytes "
+            f"{opened.store.locate(number)} has no feature {name!r} of {size:,} bytes "
             f"({feature.numpy_dtype}, shape {feature.shape}). Compare the spec with the features "
             "that `tfpipe inspect` shows for this file."
         )
 
-    too_short = index[session.store.sizes[index] < size + OVERHEAD]
+    too_short = index[opened.store.sizes[index] < size + OVERHEAD]
     if len(too_short):
         raise fault(too_short[0])
-    heads, values = session.read(index, tail=size)
+    heads, values = opened.read(index, tail=size)
     mark = entry_opening(name, size)
     for row, head in enumerate(heads):
         whole, smaller = _example_openings(len(head) + size, len(mark) + size)

@@ -54,7 +54,7 @@ class Store:
         return f"{shard.name}, record {index - self.ends[file] + len(shard)}"
 
 
-class Session:
+class OpenStore:
     """Open files on a `Store`. Threads may share it."""
 
     def __init__(self, store: Store) -> None:
