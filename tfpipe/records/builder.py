@@ -20,7 +20,7 @@ from tfpipe.records.raw import largest_raw, read_raw
 from tfpipe.records.store import OpenStore, Store
 from tfpipe.world import World, current_world
 
-_BLOCK_BYTES = 2**22
+_BLOCK_BYTES = 2**25  # per read: fewer hand-overs between threads
 _MAX_BLOCK = 16
 
 
