@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from tfpipe.text.sequences import from_sequences
     from tfpipe.training.job import init
     from tfpipe.training.loop import fit
-    from tfpipe.training.optimizer import distribute
     from tfpipe.training.prediction import predict
     from tfpipe.training.replicas import broadcast
+    from tfpipe.training.stock_fit import distribute
     from tfpipe.volumes.builder import from_volumes
     from tfpipe.volumes.folds import split_patients
 
@@ -33,7 +33,7 @@ _HOMES = {
     "Pipeline": "pipeline",
     "RawFeature": "records.raw",
     "broadcast": "training.replicas",
-    "distribute": "training.optimizer",
+    "distribute": "training.stock_fit",
     "fit": "training.loop",
     "from_records": "records.builder",
     "from_sequences": "text.sequences",

@@ -1,22 +1,27 @@
 """Atomic writes, and the cache of files derived from users' data."""
 
+import fcntl
 import hashlib
 import json
 import os
-import uuid
+import shutil
+import struct
+import time
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import filelock
 import platformdirs
 
+from tfpipe import ownership
 from tfpipe.errors import DataError, Error, UsageError
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+
+_ABANDONED = 7 * 24 * 3600  # seconds without a write, for another machine's temporary file
 
 
 def cache_root(cache_dir: PathLike | None = None) -> Path:
@@ -40,18 +45,29 @@ def source_key(path: PathLike) -> list[object]:
 
 
 @contextmanager
-def atomic(path: PathLike) -> Iterator[Path]:
-    """Yields a temporary path, which replaces `path` once the block has ended without an error."""
+def atomic(path: PathLike, replace: bool = True) -> Iterator[Path]:
+    """Yields a temporary path, which becomes `path` once the block has ended without an error.
+
+    Args:
+        replace: If false, a file that another process made meanwhile stays. Replacing it would
+            break that process's open handles on NFS.
+    """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Hidden from globs, and with the same suffix, by which libraries choose a format.
-    temporary = path.with_name(f".tmp-{uuid.uuid4().hex[:8]}-{path.name}")
+    name = f".tmp-{ownership.process_name()}-{path.name}"
+    temporary = ownership.temporary_folder(path.parent) / name
     try:
         yield temporary
         with open(temporary, "rb") as file:
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        ownership.check_still_owned(path.parent)
+        if replace:
+            os.replace(temporary, path)
+        else:
+            _keep_first(temporary, path)
     except OSError as error:
+        ownership.check_still_owned(path.parent)
         if error.errno and error.filename in (None, str(temporary)):
             raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
         raise
@@ -59,43 +75,68 @@ def atomic(path: PathLike) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def _keep_first(temporary: Path, path: Path) -> None:
+    try:
+        os.link(temporary, path)
+    except OSError:
+        if not path.exists():  # a file system without hard links
+            os.replace(temporary, path)
+
+
 def remove_leftovers(folder: Path, name: str = "*") -> None:
-    """Deletes what killed writers left. Call it only with the lock that writers there hold."""
-    for path in folder.glob(f".tmp-????????-{name}"):
-        path.unlink(missing_ok=True)
+    """Deletes what killed writers left, and nothing that a writer may still be using."""
+    for path in folder.glob(f".tmp-*-{name}"):
+        running = ownership.is_running(path.name.split("-")[1])
+        with suppress(OSError):
+            old = time.time() - path.stat().st_mtime > _ABANDONED
+            if running is False or (running is None and old):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Holds `folder` for this process. The kernel frees the lock however the process ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise UsageError(
-            f"Another job is writing to {folder}. Wait for it, end it, or use another folder."
-        ) from None
-    with held:
+    """Holds `folder` for this process. If another job takes it over, `atomic` writes fail."""
+    with ownership.claimed(folder):
         remove_leftovers(folder)
         yield
 
 
+@contextmanager
+def taking_turns(lock: Path) -> Iterator[None]:
+    """Saves work where locks work. Elsewhere all enter at once, so no result may depend on it."""
+    # Unlike `flock`, this kind spans nodes on GPFS; unlike `lockf`, it also excludes threads.
+    whole_file = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+    with open(lock, "ab") as file:
+        with suppress(OSError):
+            fcntl.fcntl(file, fcntl.F_OFD_SETLKW, whole_file)
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # closing isn't enough if a child was forked meanwhile
+                unlock = struct.pack("hhqqi", fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
+                fcntl.fcntl(file, fcntl.F_OFD_SETLK, unlock)
+
+
 def cached(
-    kind: str, key: object, make: Callable[[Path], object], cache_dir: PathLike | None = None
+    kind: str,
+    key: object,
+    make: Callable[[Path], object],
+    cache_dir: PathLike | None = None,
+    again: bool = False,
 ) -> Path:
-    """The cache's file for `key`, written by `make(path)` in one process while the others wait.
+    """The cache's file for `key`, which `make(path)` writes if it is missing, or `again`.
 
     `kind` names the format and its version. `key` holds the source and every setting.
     """
     path = cache_root(cache_dir) / kind / digest(key)
-    if path.exists():
+    if path.exists() and not again:
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(".lock")):
-            if not path.exists():
+        with taking_turns(path.with_suffix(".lock")):
+            if again or not path.exists():
                 remove_leftovers(path.parent, path.name)
-                with atomic(path) as temporary:
+                with atomic(path, replace=again) as temporary:
                     make(temporary)
     except OSError as error:
         if not str(error.filename).startswith(str(path.parents[1])) and path.parent.is_dir():
@@ -119,8 +160,7 @@ def opened(
     try:
         return read(path)
     except ValueError:
-        path.unlink(missing_ok=True)
-        return read(cached(kind, key, make, cache_dir))
+        return read(cached(kind, key, make, cache_dir, again=True))
 
 
 def read_npz(file: IO[bytes]) -> dict[str, Any]:

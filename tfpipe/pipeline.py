@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpipe import filler, keras_patches
 from tfpipe.errors import UsageError, check_int
 from tfpipe.feed import FOREVER, feed, feed_lists, plain, untuned
+from tfpipe.origin import Origin
 from tfpipe.plan import Plan, Rows, parts, rank_rows, seed_pairs
 from tfpipe.world import World, allowed_cores
 
@@ -19,7 +21,6 @@ Fields = str | tuple[str, ...] | list[str]
 
 _SEEDS = "_seeds"
 _OWN = ("index", "valid", _SEEDS)
-_NAME = "tfpipe"
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,9 @@ class Pipeline:
         """Yields Keras's `(x, y, weight)`, with weight 0 on filler rows.
 
         A list of names gives a dict of those fields. A batch's own `sample_weight` field is
-        multiplied in.
+        multiplied in. Keras's `fit` and `evaluate` then leave the filler rows out.
         """
+        keras_patches.install()
         return replace(self, targets=(x, y))
 
     def epoch(self, epoch: int = 0) -> tf.data.Dataset:
@@ -131,7 +133,7 @@ class Pipeline:
             stop = epochs * self.steps_per_epoch
             length = max(stop - start_step, 0)
 
-        return self._dataset(lambda: self._blocks(start_step, stop), length)
+        return self._dataset(lambda: self._blocks(start_step, stop), length, start_step)
 
     def examples_in(self, epoch: int, steps: range) -> int:
         """How many real rows all ranks have in those steps of an epoch."""
@@ -163,18 +165,22 @@ class Pipeline:
         return any(random for _, random in self.maps)
 
     def _dataset(
-        self, blocks: Callable[[], Iterator[Block]], length: int | None
+        self, blocks: Callable[[], Iterator[Block]], length: int | None, start: object
     ) -> tf.data.Dataset:
         ahead = not self.reader.lockstep
         batches = self.reader.finish(self._feed(blocks))
         if self.maps:
             calls = _threads() if ahead else None
             batches = batches.map(lambda batch: _apply(self.maps, batch), num_parallel_calls=calls)
+        weighted = "sample_weight" in batches.element_spec
         if self.targets:
             batches = batches.map(plain(self._for_keras))
         if length is not None:
             batches = batches.apply(tf.data.experimental.assert_cardinality(length))
-        return (batches.prefetch(2) if ahead else batches).with_options(self._options())
+        batches = (batches.prefetch(2) if ahead else batches).with_options(self._options(start))
+        # Not an option, which would outlive a user's `map` that changes the weights.
+        batches.unit_weights = bool(self.targets) and not weighted
+        return batches
 
     def _feed(self, blocks: Callable[[], Iterator[Block]]) -> tf.data.Dataset:
         reader, size = self.reader, self.batch_size
@@ -208,15 +214,26 @@ class Pipeline:
     def _for_keras(self, batch: Batch) -> tuple[Any, Any, Any]:
         assert self.targets
         x, y = (select(batch, fields) for fields in self.targets)
-        weight = tf.cast(batch["valid"], tf.float32)
-        if "sample_weight" in batch:
-            given = tf.cast(batch["sample_weight"], tf.float32)
-            weight = given * _widened(weight, given.shape.rank)
+        weight = tf.cast(batch.get("sample_weight", batch["valid"]), tf.float32)
+        weight = filler.mark(weight, _widened(batch["valid"], weight.shape.rank))
         return x, y, tf.nest.map_structure(lambda target: _weight_for(target, weight), y)
 
-    def _options(self) -> tf.data.Options:
+    def _origin(self, start: object) -> Origin:
+        count = self.plan.num_examples
+        facts = {
+            "examples": "a stream" if count == FOREVER else count,
+            "files or source": self.reader.source[:12],
+            **self.plan.settings(),
+            "start": start,
+            "maps": len(self.maps),
+            "targets": self.targets,
+        }
+        world, lockstep = self.world, self.reader.lockstep
+        return Origin(world.rank, world.size, bool(self.targets), lockstep, facts)
+
+    def _options(self, start: object) -> tf.data.Options:
         options = untuned()
-        options.dataset_name = f"{_NAME}/{self.world.size}"
+        options.dataset_name = self._origin(start).as_name()
         options.deterministic = True
         if self.reader.lockstep:
             options.experimental_optimization.apply_default_optimizations = False
@@ -259,13 +276,6 @@ def as_fields(result: object) -> Batch:
             "To give Keras its tuple, use supervised(x, y)."
         )
     return dict(result)
-
-
-def ranks_sharing(data: object) -> int:
-    """Among how many ranks `data` is divided, if it was derived from a pipeline; else 0."""
-    name = data.options().dataset_name if isinstance(data, tf.data.Dataset) else None
-    prefix, _, size = (name or "").partition("/")
-    return int(size) if prefix == _NAME else 0
 
 
 def select(batch: Batch, fields: Fields) -> Any:

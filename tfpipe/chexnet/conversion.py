@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpipe import cache, plan
+from tfpipe import cache, ownership, plan
 from tfpipe.cache import PathLike
 from tfpipe.chexnet import dataset, splits
 from tfpipe.chexnet.images import locate, read_grey
@@ -218,6 +218,7 @@ def _summary(name: str, shards: list[_Shard], skipped: set[str]) -> dict[str, An
 
 def _publish(out: Path, shards: list[_Shard], manifest: dict[str, Any]) -> None:
     """The manifest goes first and comes last, so no reader sees a mixture."""
+    ownership.check_still_owned(out)
     (out / dataset.MANIFEST).unlink(missing_ok=True)
     for old in _shards_in(out):
         old.unlink()

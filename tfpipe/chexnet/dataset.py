@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 import tensorflow as tf
 
 from tfpipe import cache
@@ -64,11 +63,11 @@ def stage(data: PathLike, local: PathLike) -> Path:
     about = manifest(data)
     copy = Path(local, f"tfpipe-{cache.digest(about)}")
     copy.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(copy / ".lock"):
+    with cache.taking_turns(copy / ".lock"):
         cache.remove_leftovers(copy)
         for name in (name for part in about["splits"].values() for name in part["shards"]):
             if not (copy / name).exists():
-                with cache.atomic(copy / name) as temporary:
+                with cache.atomic(copy / name, replace=False) as temporary:
                     shutil.copyfile(Path(data, name), temporary)
                 index.write_index(copy / name)
         if not (copy / MANIFEST).exists():

@@ -42,11 +42,20 @@ def build_model(
 
 def _small(grey: Any, size: int) -> Any:
     """No BatchNorm and no dropout, so any number of ranks gives the same weights."""
-    x = layers.Resizing(64, 64, antialias=True)(grey) if size != 64 else grey
+    x = _resized(grey, size, 64) if size != 64 else grey
     x = layers.Rescaling(4.0, -2.0)(x)
     for filters in (16, 32, 32):
         x = layers.Conv2D(filters, 3, strides=2, padding="same", activation="relu")(x)
     return x
+
+
+def _resized(image: Any, size: int, to: int) -> Any:
+    """An antialiased resize as two matrix products, since XLA has no kernel for TensorFlow's."""
+    unit = np.eye(size, dtype=np.float32)[..., None]
+    matrix = np.asarray(keras.ops.image.resize(unit, (to, size), antialias=True))[..., 0]
+    rows = keras.ops.einsum("bhwc,yh->bywc", image, matrix)
+    # The layer changes nothing, but checkpoints know their model by its layers.
+    return layers.Resizing(to, to)(keras.ops.einsum("bywc,xw->byxc", rows, matrix))
 
 
 def _densenet(grey: Any, pretrained: bool) -> Any:

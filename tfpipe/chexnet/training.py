@@ -16,10 +16,10 @@ from tfpipe.chexnet.model import balanced_loss, build_model
 from tfpipe.console import say
 from tfpipe.errors import Error, UsageError, check_int
 from tfpipe.pipeline import Batch
-from tfpipe.training import checkpoints, job
+from tfpipe.training import checkpoints, devices, job
 from tfpipe.training.callbacks import Profile, WarmUp
 from tfpipe.training.loop import fit
-from tfpipe.training.optimizer import distribute
+from tfpipe.training.stock_fit import distribute
 from tfpipe.world import World
 
 _RANK_BATCH = 16
@@ -44,6 +44,8 @@ def train(
     run_length: int = 1,
     stage: PathLike | None = None,
     profile: bool = False,
+    accumulate: int = 1,
+    xla: bool | None = None,
 ) -> dict[str, Any]:
     """Trains or resumes the run in `out`, and returns the best model's figures on the test set.
 
@@ -53,9 +55,12 @@ def train(
         learning_rate: For a global batch of 32; it grows with the batch's square root. The
             default is 1e-4 from given weights, and 1e-3 from random ones.
         stage: A node-local folder to copy the shards to.
+        accumulate: This many batches make one update, which is that of a batch as many times
+            larger. The run's global batch is that larger one.
+        xla: Whether XLA compiles the step. The default is Keras's: on a GPU, and not on a CPU.
     """
     world = job.init(backend)
-    out, about = Path(out), dataset.manifest(data)
+    out, data, about = Path(out).absolute(), Path(data).absolute(), dataset.manifest(data)
     weights = weights or ("none" if model == "small" else "imagenet")
     if learning_rate is None:
         learning_rate = 1e-3 if weights == "none" else 1e-4
@@ -63,17 +68,24 @@ def train(
         raise UsageError(f"The learning rate must be above 0, not {learning_rate}.")
     check_int("epochs", epochs)
     check_int("seed", seed, 0)
+    check_int("accumulate", accumulate)
+    settings = {
+        "learning_rate": learning_rate,
+        "class_weights": class_weights,
+        "mixed_precision": mixed_precision,
+    }
+    sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size}
+    job.check_same(sizes | {"accumulate": accumulate, "model": model, "weights": weights})
 
     with ExitStack() as stack:
         job.from_first(lambda: stack.enter_context(cache.sole_writer(out)))
         earlier = job.from_first(lambda: _earlier_run(out))
-        batch = _global_batch(batch_size, global_batch_size, earlier, world)
+        batch = _global_batch(batch_size, global_batch_size, accumulate, earlier, world)
+        at_once = -(-batch // world.size // accumulate)  # rows on a rank
         data = dataset.stage(data, stage) if stage else data
         images = dataset.load(data, global_batch_size=batch, seed=seed, run_length=run_length)
-        validation = dataset.load(data, "val", global_batch_size=batch, shuffle=False)
-        say(
-            f"Training {model} on {images.num_examples:,} images: {world.size} rank(s), "
-            f"back end {job.backend_name()}, global batch {batch}."
+        validation = dataset.load(
+            data, "val", global_batch_size=at_once * world.size, shuffle=False
         )
 
         keras.utils.set_random_seed(seed % 2**32)
@@ -87,7 +99,12 @@ def train(
         network.compile(
             distribute(keras.optimizers.Adam(rate)),
             loss or "binary_crossentropy",
-            jit_compile="auto" if world.size == 1 else False,
+            jit_compile="auto" if xla is None else xla,
+        )
+        say(
+            f"Training {model} on {images.num_examples:,} images: {world.size} rank(s), "
+            f"back end {job.backend_name()}, global batch {batch}, "
+            f"on the {devices.current()[1:4]}, XLA {'on' if network.jit_compile else 'off'}."
         )
         facts = {"classes": about["classes"], "size": about["size"], "global_batch_size": batch}
         callbacks = [
@@ -104,14 +121,11 @@ def train(
             run_dir=out,
             callbacks=callbacks,
             checkpoint_every=checkpoint_every,
-            settings={
-                "learning_rate": learning_rate,
-                "class_weights": class_weights,
-                "mixed_precision": mixed_precision,
-            },
+            settings=settings,
+            micro_batches=accumulate,
         )
         job.from_first(lambda: run_folder.record_history(out, history.history))
-        return evaluate(out, data, batch_size=batch // world.size)
+        return evaluate(out, data, batch_size=at_once)
 
 
 def _earlier_run(out: Path) -> dict[str, Any] | None:
@@ -125,14 +139,20 @@ def _earlier_run(out: Path) -> dict[str, Any] | None:
 
 
 def _global_batch(
-    per_rank: int | None, whole: int | None, earlier: dict[str, Any] | None, world: World
+    per_rank: int | None,
+    whole: int | None,
+    accumulate: int,
+    earlier: dict[str, Any] | None,
+    world: World,
 ) -> int:
     if whole is not None:
         if per_rank is not None:
             raise UsageError("Give --batch-size or --global-batch-size, not both.")
-        return whole
+        check_int("global_batch_size", whole)
+        return whole * accumulate
     per_rank = _RANK_BATCH if per_rank is None else per_rank
     check_int("batch_size", per_rank)
+    per_rank *= accumulate
     if earlier is None:
         return per_rank * world.size
     kept = int(earlier["global_batch_size"])

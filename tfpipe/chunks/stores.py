@@ -41,7 +41,11 @@ def location(name: str) -> str:
 def folder(name: str) -> Any:
     where = location(name) + "/"
     with reading(name):
-        spec = where if "://" in where else {"driver": "file", "path": where}
+        # By default TensorStore writes through one lock file for each key, so two workers would
+        # mix their bytes where locks don't span nodes. Without locks, each renames a file of its
+        # own into place. That is enough, since a worker writes whole blocks only.
+        local = {"driver": "file", "path": where, "file_io_locking": {"mode": "none"}}
+        spec = where if "://" in where else local
         return library().KvStore.open(spec).result()
 
 

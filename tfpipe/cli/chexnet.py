@@ -1,5 +1,6 @@
 """convert, train, evaluate and predict."""
 
+import argparse
 from typing import Any
 
 import tfpipe
@@ -31,6 +32,7 @@ def add_commands(commands: Any) -> None:
     batch = parser.add_mutually_exclusive_group().add_argument
     batch("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
     batch("--global-batch-size", type=int, metavar="N", help="over all ranks")
+    add("--accumulate", type=int, metavar="N", help="batches that make one update (default: 1)")
     add("--model", choices=("densenet121", "small"), help="(default: densenet121)")
     add("--weights", metavar="imagenet|none|FILE", help="(default: imagenet, for DenseNet)")
     add("--seed", type=int, metavar="N", help="(default: 0)")
@@ -42,6 +44,7 @@ def add_commands(commands: Any) -> None:
     )
     add("--class-weights", action="store_true", help="weigh positives as much as negatives")
     add("--mixed-precision", action="store_true", help="compute in float16")
+    add("--xla", action=argparse.BooleanOptionalAction, help="(default: on a GPU)")
     add("--checkpoint-every", type=int, metavar="STEPS", help="beside one after each epoch")
     add("--run-length", type=int, metavar="N", help="read N neighbouring records at once")
     add("--stage", metavar="DIR", help="copy the shards to this node-local folder first")

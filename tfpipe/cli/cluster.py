@@ -1,5 +1,6 @@
 """launch, doctor, scaling and install-horovod."""
 
+import argparse
 import json as jsonlib
 import os
 import shlex
@@ -34,7 +35,11 @@ def add_commands(commands: Any) -> None:
     add("runs", nargs="+", metavar="RUN", help="folders that train wrote")
     add("--out", metavar="PNG", help="for the plot (default: scaling.png)")
 
-    command(commands, "install-horovod", install_horovod)
+    command(commands, "install-horovod", install_horovod).add_argument(
+        "--gpu",
+        action=argparse.BooleanOptionalAction,
+        help="build with NCCL (default: on a host with a GPU, or if the installed build has it)",
+    )
 
 
 def launch(arguments: list[str], dry_run: bool = False, **options: Any) -> None:
@@ -73,8 +78,8 @@ def scaling(runs: list[str], out: str = "scaling.png") -> None:
     print(compare(runs, out))
 
 
-def install_horovod() -> None:
+def install_horovod(gpu: bool | None = None) -> None:
     """Build Horovod for this environment's TensorFlow and MPI, and install it."""
     from tfpipe.training import horovod_build
 
-    horovod_build.install()
+    horovod_build.install(gpu)

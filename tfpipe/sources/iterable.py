@@ -107,7 +107,9 @@ class StreamPipeline(Pipeline):
 
     def epoch(self, epoch: int = 0) -> tf.data.Dataset:
         check_int("epoch", epoch, 0)
-        return self._dataset(lambda: self._stream(range(epoch, epoch + 1), 0), None)
+        return self._dataset(
+            lambda: self._stream(range(epoch, epoch + 1), 0), None, f"epoch {epoch}"
+        )
 
     def dataset(self, epochs: int | None = None, start_step: int = 0) -> tf.data.Dataset:
         check_int("start_step", start_step, 0)
@@ -116,7 +118,7 @@ class StreamPipeline(Pipeline):
         first, skip = divmod(start_step, known[0]) if known else (0, start_step)
         wanted = range(first, FOREVER if epochs is None else epochs)
         length = tf.data.INFINITE_CARDINALITY if epochs is None else None
-        return self._dataset(lambda: self._stream(wanted, skip), length)
+        return self._dataset(lambda: self._stream(wanted, skip), length, start_step)
 
     def _count(self) -> tuple[int, int]:
         counted = self.reader.about.counted

@@ -1,10 +1,45 @@
-"""Keras callbacks that count steps from the run's start, so that they survive a resume."""
+"""Keras callbacks on many ranks, and our own, which survive a resume."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+from tfpipe.errors import UsageError
+from tfpipe.training import job
+
+_WRITERS = (
+    keras.callbacks.CSVLogger,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.TensorBoard,
+)
+
+
+def for_this_rank(callbacks: Iterable[Any] | None) -> list[Any]:
+    """Only rank 0 keeps the callbacks that write, and lets the others print."""
+    world = job.init()
+    callbacks = tf.nest.flatten(getattr(callbacks, "callbacks", callbacks) or [])
+    for callback in callbacks:
+        if world.size > 1 and isinstance(callback, keras.callbacks.BackupAndRestore):
+            raise UsageError("BackupAndRestore knows one rank only. Use tfpipe.fit(run_dir=...).")
+        if world.rank and getattr(callback, "verbose", 0):
+            callback.verbose = 0
+    return [c for c in callbacks if world.rank == 0 or not isinstance(c, _WRITERS)]
+
+
+def listens(callbacks: keras.callbacks.CallbackList, hook: str) -> bool:
+    """Whether any of them defines that hook. Keras reads a step's logs even if none does."""
+    names = {hook, hook.replace("_train", "")}  # `on_batch_end` is `on_train_batch_end` too
+    return any(
+        getattr(getattr(callback, name), "__func__", None)
+        is not getattr(keras.callbacks.Callback, name)
+        for callback in callbacks.callbacks
+        for name in names
+    )
 
 
 class WarmUp(keras.callbacks.Callback):

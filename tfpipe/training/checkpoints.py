@@ -11,7 +11,7 @@ from tfpipe import cache
 from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, listing
 
-VERSION = 1
+VERSION = 2  # adds the arrays `ranks`, and the state `unvalidated`; both are optional
 FOLDER = "checkpoints"
 
 

@@ -1,50 +1,155 @@
-"""Gives a rank its GPU and its share of the cores."""
+"""Gives a rank its GPU and its share of the cores, and notices GPUs that go unused."""
+
+import os
+import socket
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfpipe.console import warn
 from tfpipe.errors import UsageError
-from tfpipe.training import hardware
-from tfpipe.world import World, own_cores
+from tfpipe.training import hardware, rendezvous
+from tfpipe.world import World, allowed_cores, own_cores
+
+USE_CPU = "To run on the CPU, set CUDA_VISIBLE_DEVICES to an empty value."
+_NONE = ("", "-1", "NoDevFiles")  # the last is Slurm's, in a job without GPUs
 
 
-def choose_gpu(world: World, visible: int) -> int | None:
-    """Which of the `visible` GPUs this rank takes."""
-    if visible <= 1:  # the launcher may have given each rank its own; `check_gpus` will tell
-        return 0 if visible else None
-    if world.local_size > visible:
+class Place(NamedTuple):
+    host: str
+    gpu: str | None
+    problem: str | None = None
+
+
+def current() -> str:
+    """Where this rank's model is."""
+    return "/GPU:0" if tf.config.get_visible_devices("GPU") else "/CPU:0"
+
+
+def assign_gpus(choices: Sequence[dict[str, bool]]) -> list[str | None]:
+    """A GPU for each of a host's ranks, or None where none is left.
+
+    Args:
+        choices: For each rank, the GPUs that it sees, and whether each is on its socket.
+    """
+    owners: dict[str, int] = {}
+
+    def place(rank: int, near_only: bool, tried: set[str]) -> bool:
+        gpus = [gpu for gpu, near in choices[rank].items() if near or not near_only]
+        for gpu in sorted(gpus, key=lambda gpu: gpu in owners):
+            if gpu not in tried:
+                tried.add(gpu)
+                if gpu not in owners or place(owners[gpu], near_only, tried):  # move its owner
+                    owners[gpu] = rank
+                    return True
+        return False
+
+    for near_only in (True, False):
+        for rank in range(len(choices)):
+            if rank not in owners.values():
+                place(rank, near_only, set())
+    taken = {rank: gpu for gpu, rank in owners.items()}
+    return [taken.get(rank) for rank in range(len(choices))]
+
+
+def choose_gpu(world: World, visible: Sequence[str]) -> str | None:
+    """Which of the `visible` GPUs this rank takes. The host's other ranks must call it too."""
+    cores = allowed_cores()
+    own = {gpu: bool(cores.intersection(hardware.near(gpu)[1])) for gpu in visible}
+    if world.local_size == 1:
+        return assign_gpus([own])[0]
+    # Launchers deal ranks to sockets in different orders, so a rank can't work this out alone.
+    choices = rendezvous.gather_on_host(world, own)
+    chosen = assign_gpus(choices)
+    if any(len(gpus) > 1 and gpu is None for gpus, gpu in zip(choices, chosen, strict=True)):
+        count = len(set().union(*choices))
         raise UsageError(
-            f"There are {world.local_size} ranks on a host with {visible} GPUs. Start one rank "
-            f"per GPU: --map-by ppr:{visible}:node, or --ntasks-per-node={visible}."
+            f"There are {world.local_size} ranks on {socket.gethostname()}, which see {count} "
+            f"GPU(s). Start one rank per GPU: --map-by ppr:{count}:node, or "
+            f"--ntasks-per-node={count}. Check CUDA_VISIBLE_DEVICES too."
         )
-    return world.local_rank
-
-
-def check_gpus(places: list[tuple[str, str | None]]) -> None:
-    """Refuses a job in which two ranks name the same (host, GPU)."""
-    for rank, (host, gpu) in enumerate(places):
-        if gpu and (first := places.index((host, gpu))) != rank:
-            raise UsageError(
-                f"Ranks {first} and {rank} are both on GPU {gpu} of {host}. Start no more ranks "
-                "on a host than it has GPUs, and check CUDA_VISIBLE_DEVICES."
-            )
+    # Workers of `infer` may share a single GPU. For training, `check_places` refuses that.
+    return chosen[world.local_rank] or next(iter(visible), None)
 
 
 def claim(world: World) -> str | None:
     """Configures TensorFlow for this rank, and returns its GPU's PCI address."""
     gpus = tf.config.list_physical_devices("GPU")
-    chosen = choose_gpu(world, len(gpus))
+    addresses = hardware.gpus() if gpus else []
+    if len(addresses) != len(gpus):  # not NVIDIA's, or TensorFlow has left some out
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+        addresses = [f"{number} of {hidden or 'all'}" for number in range(len(gpus))]
+    chosen = choose_gpu(world, addresses) if gpus or hardware.has_gpus() else None
+    threads = tf.config.threading
     try:
-        if chosen is not None:
-            tf.config.set_visible_devices(gpus[chosen], "GPU")
-            tf.config.experimental.set_memory_growth(gpus[chosen], True)
-        if not tf.config.threading.get_intra_op_parallelism_threads():
-            cores = own_cores(world)
-            tf.config.threading.set_intra_op_parallelism_threads(cores)
-            tf.config.threading.set_inter_op_parallelism_threads(2)
+        if chosen:
+            gpu = gpus[addresses.index(chosen)]
+            tf.config.set_visible_devices(gpu, "GPU")
+            tf.config.experimental.set_memory_growth(gpu, True)
+        if not threads.get_intra_op_parallelism_threads():
+            threads.set_intra_op_parallelism_threads(_threads("INTRAOP", own_cores(world)))
+            if not threads.get_inter_op_parallelism_threads():
+                threads.set_inter_op_parallelism_threads(_threads("INTEROP", 2))
     except RuntimeError as error:
         if world.size > 1 and gpus:  # elsewhere TensorFlow's own choices are merely slower
             raise UsageError(
                 "Call tfpipe.init() first, before any other use of TensorFlow."
             ) from error
-    addresses = hardware.gpus() if gpus else []
-    return addresses[chosen] if chosen is not None and len(addresses) == len(gpus) else None
+    return chosen
+
+
+def _threads(kind: str, default: int) -> int:
+    given = os.environ.get(f"TF_NUM_{kind}_THREADS", "").strip()
+    return int(given) if given.isdecimal() else default
+
+
+def given_gpus() -> str | None:
+    """The variable which shows that the user or the scheduler gave this job GPUs."""
+    names = ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE")
+    for name in names:
+        value = os.environ.get(name, "")
+        if value not in _NONE and (name, value) != ("SLURM_GPUS_ON_NODE", "0"):
+            return f"{name}={value}"
+    return None
+
+
+def gpu_problem() -> str | None:
+    """Why TensorFlow has no GPU where it should have one, and the remedy."""
+    asked_for_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") in _NONE
+    if asked_for_cpu or tf.config.list_physical_devices("GPU"):
+        return None
+    if not (given_gpus() or hardware.has_gpus()):
+        return None
+    start = f"TensorFlow can use no GPU on {socket.gethostname()}:"
+    install = "pip install 'tensorflow[and-cuda]'"
+    if not hardware.gpus():
+        return (
+            f"{start} NVIDIA's driver (libcuda.so.1) is missing or shows this process no device. "
+            "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES there. A container needs --nv or --gpus."
+        )
+    if not tf.test.is_built_with_cuda():
+        return f"{start} this build is for the CPU alone. Uninstall it, and run: {install}."
+    return (
+        f"{start} its CUDA libraries are missing or don't suit the driver. Run `scripts/setup "
+        f"--gpu`, or: {install}. TF_CPP_VMODULE=dso_loader=1 with TF_CPP_MIN_LOG_LEVEL=0 says more."
+    )
+
+
+def check_places(places: Sequence[Place]) -> None:
+    """Refuses a job in which only some ranks have a GPU, or two have the same."""
+    without = [rank for rank, place in enumerate(places) if not place.gpu]
+    if 0 < len(without) < len(places):
+        host, _, problem = places[without[0]]
+        raise UsageError(
+            f"Only some ranks have a GPU: rank {without[0]} on {host} has none, and all would run "
+            f"at its pace. {problem or 'Check the hosts, and CUDA_VISIBLE_DEVICES.'}"
+        )
+    for rank, place in enumerate(places):
+        if place.gpu and (first := places.index(place)) != rank:
+            raise UsageError(
+                f"Ranks {first} and {rank} are both on GPU {place.gpu} of {place.host}. Start no "
+                "more ranks on a host than it has GPUs, and check CUDA_VISIBLE_DEVICES."
+            )
+    if problem := next((place.problem for place in places if place.problem), None):
+        warn(f"This job runs on the CPU. {problem} {USE_CPU}")

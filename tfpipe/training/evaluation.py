@@ -2,63 +2,59 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfpipe.errors import data_errors
-from tfpipe.training import replicas
+from tfpipe.training import replicas, tracing, transfers
+from tfpipe.training.callbacks import listens
 
-_steps: "weakref.WeakKeyDictionary[keras.Model, tuple[object, Callable[..., Any]]]"
+_steps: "weakref.WeakKeyDictionary[keras.Model, tuple[object, object, Callable[..., Any]]]"
 _steps = weakref.WeakKeyDictionary()
 
 
 def evaluate(
-    model: keras.Model, data: tf.data.Dataset, callbacks: keras.callbacks.CallbackList
-) -> dict[str, Any]:
-    """Like `model.evaluate`. Rows that weigh nothing are cut out, since Keras would count them
-    in the loss's denominator and in every unweighted metric."""
-    replicas.average_statistics(model)
-    step = _test_step(model)
+    model: keras.Model,
+    data: tf.data.Dataset,
+    callbacks: keras.callbacks.CallbackList,
+    steps: int | None = None,
+    interrupted: Callable[[], bool] = lambda: False,
+) -> dict[str, Any] | None:
+    """Like `model.evaluate`. It gives None if `interrupted()`, which is asked before each step."""
+    replicas.average(model)
+    step = _test_step(model, transfers.spec_for(model, data))
+    report = listens(callbacks, "on_test_batch_end")
     model.reset_metrics()
     callbacks.on_test_begin()
-    with data_errors():
-        for number, batch in enumerate(data):
+    batches = transfers.real_batches(model, iter(data.take(steps) if steps else data), data)
+    with data_errors(), closing(batches):
+        for number, (batch, real) in enumerate(batches):
+            if interrupted():
+                callbacks.on_test_end({})
+                return None
             callbacks.on_test_batch_begin(number)
-            real = _real_rows(batch)
-            logs = step(real) if real is not None else {}
-            if real is None and number == 0:  # all ranks need the metrics' variables
+            logs = step(batch) if real else {}
+            if not real and number == 0:  # all ranks need the metrics' variables
                 step(batch)
                 model.reset_metrics()
-            callbacks.on_test_batch_end(number, logs)
+            if report:
+                callbacks.on_test_batch_end(number, logs)
     replicas.pool_metrics(model)
     results = replicas.numbers(model.get_metrics_result())
     callbacks.on_test_end(results)
     return results
 
 
-def _real_rows(batch: Any) -> Any:
-    _, _, weights = keras.utils.unpack_x_y_sample_weight(batch)
-    if weights is None:
-        return batch
-    keep = np.hstack([np.reshape(w, (len(w), -1)) for w in tf.nest.flatten(weights)]).any(axis=1)
-    if keep.all():
-        return batch
-    rows = np.flatnonzero(keep)
-    return tf.nest.map_structure(lambda t: tf.gather(t, rows), batch) if len(rows) else None
-
-
-def _test_step(model: keras.Model) -> Callable[..., Any]:
+def _test_step(model: keras.Model, spec: Any) -> Callable[..., Any]:
     """Traced once for each `compile`, not for each epoch."""
-    compiled = model._compile_config
-    if model not in _steps or _steps[model][0] is not compiled:
+    config, known = model._compile_config, _steps.get(model)
+    if known is None or known[0] is not config or known[1] != spec:
         proxy = weakref.proxy(model)
-
-        def step(batch: Any) -> Any:
-            return proxy.test_step(batch)
-
-        traced = tf.function(step, reduce_retracing=True, jit_compile=model.jit_compile)
-        _steps[model] = compiled, step if model.run_eagerly else traced
-    return _steps[model][1]
+        step = tracing.function(
+            model, lambda b: tracing.test_step(proxy, b), spec, model.jit_compile
+        )
+        known = _steps[model] = config, spec, step
+    return known[2]

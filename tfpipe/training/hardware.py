@@ -3,8 +3,11 @@
 import ctypes
 import os
 import re
+import subprocess
 from contextlib import suppress
 from pathlib import Path
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def places() -> dict[int, tuple[int, int]]:
@@ -34,10 +37,19 @@ def gpus() -> list[str]:
     return found
 
 
+def has_gpus() -> bool:
+    """Also where CUDA can't start, or CUDA_VISIBLE_DEVICES hides them."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=60, check=False)
+        if listed.stdout.startswith(b"GPU "):
+            return True
+    return bool(gpus())
+
+
 def near(gpu: str) -> tuple[int | None, list[int]]:
     """A GPU's NUMA node and that node's CPUs, where the kernel knows them."""
     with suppress(OSError):
-        folder = Path("/sys/bus/pci/devices", gpu)
+        folder = PCI_DEVICES / gpu
         if (node := int((folder / "numa_node").read_text())) >= 0:
             spans = re.findall(r"(\d+)(?:-(\d+))?", (folder / "local_cpulist").read_text())
             return node, [cpu for a, b in spans for cpu in range(int(a), int(b or a) + 1)]

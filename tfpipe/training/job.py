@@ -3,18 +3,21 @@
 import pickle
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.errors import UsageError, check_choice
-from tfpipe.training import backends, devices
+from tfpipe import keras_patches
+from tfpipe.console import say, warn
+from tfpipe.errors import Error, UsageError, check_choice, listing
+from tfpipe.training import backends, devices, rendezvous, watchdog
 from tfpipe.world import World, current_world, end_job
 
 T = TypeVar("T")
 CPU = "/CPU:0"
+_PIECE = 2**28  # bytes in one collective, well below the 2 GiB that MPI and gRPC can count
 
 _joined: tuple[World, backends.Backend] | None = None
 
@@ -23,30 +26,54 @@ def init(backend: str = "auto") -> World:
     """Joins the job that started this process: alone, under `mpirun` or under `srun`.
 
     Call it before any other use of TensorFlow. It gives this rank one GPU and threads for its
-    own cores, and makes an uncaught exception here end every rank.
+    own cores, and makes an uncaught exception or a stall on one rank end them all.
 
     Args:
-        backend: "horovod", "tensorflow", or "auto" for Horovod wherever it can start.
+        backend: "horovod", "tensorflow", or "auto" for Horovod wherever it can start. On GPUs,
+            "auto" takes Horovod only if it was built with NCCL.
     """
+    if _joined and backend == "auto":
+        return _joined[0]
     check_choice("backend", backend, backends.NAMES)
     if _joined:
         world, running = _joined
-        if world.size > 1 and backend not in ("auto", running.name):
+        if world.size > 1 and backend != running.name:
             raise UsageError(f"This job already runs on {running.name}, not on {backend}.")
         return world
     world = current_world()
     if world.size > 1:
         show = sys.excepthook
         sys.excepthook = lambda *fault: end_job(lambda: show(*fault))
-    gpu = devices.claim(world)
-    join(world, backends.start(backend, world))
-    devices.check_gpus(gather((socket.gethostname(), gpu)))
+    watchdog.timeout()  # a wrong value is refused before anything waits
+    gpu, problem = devices.claim(world), devices.gpu_problem()
+    if problem and (given := devices.given_gpus()):
+        raise UsageError(f"This job was given GPUs ({given}), but {problem} {devices.USE_CPU}")
+    keras_patches.refuse_horovods_optimizer()
+    join(world, backends.start(backends.choose(backend, world, bool(gpu or problem)), world))
+    devices.check_places(gather(devices.Place(socket.gethostname(), gpu, problem)))
+    if gpu and world.size > 1:
+        _report_backend()
     return world
 
 
 def join(world: World, backend: backends.Backend) -> None:
     global _joined
     _joined = world, backend
+    if world.size > 1 and not watchdog.is_running():
+        try:
+            watchdog.start(world, rendezvous.meet(world, lambda note: from_first(lambda: note))[1])
+        except Error as error:  # MPI may work where plain TCP doesn't
+            warn(f"A rank that stalls will go unnoticed. {error}")
+
+
+def _report_backend() -> None:
+    if _backend().nccl:
+        say(f"The GPUs all-reduce through NCCL, on the back end {backend_name()}.")
+    else:
+        warn(
+            "This Horovod has no NCCL, so gradients travel through host memory. "
+            "Run `tfpipe install-horovod --gpu`, or use --backend tensorflow."
+        )
 
 
 def backend_name() -> str:
@@ -61,27 +88,62 @@ def _backend() -> backends.Backend:
 
 def total(tensor: Any, name: str, device: str = CPU) -> tf.Tensor:
     """The sum over all ranks."""
-    return _backend().sum(tf.convert_to_tensor(tensor), name, device)
+    with watchdog.waiting(f"the all-reduce of {name}", tf.executing_eagerly()):
+        return _backend().sum(tf.convert_to_tensor(tensor), name, device)
 
 
-def gather(value: T) -> list[T]:
+def stacked(tensor: Any, name: str, device: str = CPU) -> tf.Tensor:
+    """All ranks' tensors, which have one shape, along a new first axis."""
+    with watchdog.waiting(f"the gather of {name}", tf.executing_eagerly()):
+        return _backend().gather(tf.convert_to_tensor(tensor)[None], name, device)
+
+
+def gather(value: T, name: str = "results") -> list[T]:
     """Every rank's value, in rank order, on every rank."""
     world = init()
     if world.size == 1:
         return [value]
     data = pickle.dumps(value, protocol=5)
-    sizes = np.zeros(world.size, np.int64)
-    sizes[world.rank] = len(data)
-    edges = np.concatenate([[0], np.cumsum(total(sizes, "sizes"))])
-    # Each rank fills its own stretch, and integers add up exactly.
-    buffer = np.zeros(-(-edges[-1] // 4096) * 4096, np.uint8)
-    buffer[edges[world.rank] : edges[world.rank + 1]] = np.frombuffer(data, np.uint8)
-    pieces = np.split(buffer.view(np.int32), range(2**26, len(buffer) // 4, 2**26))
-    buffer = np.concatenate([total(piece, "gather") for piece in pieces]).view(np.uint8)
-    return [pickle.loads(buffer[edges[r] : edges[r + 1]].data) for r in range(world.size)]
+    sizes = stacked(np.int64(len(data)), name).numpy()
+    pieces = _pieces(data, sizes.max(), _PIECE // world.size)
+    rows = np.hstack([stacked(piece, f"{name}_data") for piece in pieces])
+    return [pickle.loads(row.data) for row in rows]  # pickle ignores the padding
 
 
 def from_first(function: Callable[[], T]) -> T:
     """Calls `function` on rank 0 alone. All ranks wait for its result."""
-    results: list[Any] = gather(function() if init().rank == 0 else None)
-    return results[0]
+    world = init()
+    if world.size == 1:
+        return function()
+    data = pickle.dumps(function(), protocol=5) if world.rank == 0 else b""
+
+    def share(array: np.ndarray, name: str) -> np.ndarray:
+        return _backend().broadcast(tf.constant(array), name, CPU).numpy()
+
+    with watchdog.waiting("a broadcast from rank 0"):
+        (size,) = share(np.array([len(data)], np.int64), "broadcast")
+        pieces = [share(piece, "broadcast_data") for piece in _pieces(data, size, _PIECE)]
+    return pickle.loads(np.hstack(pieces).data)
+
+
+def _pieces(data: bytes, size: int, most: int) -> list[np.ndarray]:
+    """`data` as int32, which every collective takes, padded to few distinct lengths."""
+    padded = np.zeros(-(-size // 4096) * 1024, np.int32)
+    padded.view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
+    return np.split(padded, range(most // 4, len(padded), most // 4))
+
+
+def check_same(facts: Mapping[str, object]) -> None:
+    """Raises `UsageError` on all ranks unless each has rank 0's values. `...` matches any."""
+    first, *others = gather(dict(facts), "settings")
+    differences = {}
+    for rank, theirs in reversed(list(enumerate(others, 1))):  # so the lowest rank is named
+        for name in first | theirs:
+            ours, value = first.get(name, "none"), theirs.get(name, "none")
+            if ours != value and ours is not ... and value is not ...:
+                differences[name] = f"{name}: rank 0 has {ours}, and rank {rank} has {value}"
+    if differences:
+        raise UsageError(
+            "The ranks differ, so they would lose or repeat examples, or wait for each other. "
+            "Give every rank the same files, seed and options." + listing([*differences.values()])
+        )

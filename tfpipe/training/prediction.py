@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfpipe.console import progress
 from tfpipe.errors import UsageError, data_errors
 from tfpipe.pipeline import Fields, Pipeline, select
-from tfpipe.training import job
+from tfpipe.training import agreement, job
 
 
 def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = None) -> Any:
@@ -27,6 +27,8 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = Non
     x = x or (data.targets[0] if data.targets else None)
     data = replace(data, targets=None, plan=data.plan.once())
     batches = data.epoch(0)
+    if data.world.size > 1:
+        job.check_same(agreement.about_data(batches))
     fields = x or _inputs(model, batches.element_spec)
     call = tf.function(lambda inputs: model(inputs), reduce_retracing=True)
 
@@ -42,7 +44,7 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = Non
             parts.append((batch["index"].numpy()[valid], rows))
             advance(1)
     if data.world.size > 1:
-        parts = [part for theirs in job.gather(parts) for part in theirs]
+        parts = [part for theirs in job.gather(parts, "predictions") for part in theirs]
     columns = zip(*(rows for _, rows in parts), strict=True)
     index = [index for index, _ in parts]
     return tf.nest.pack_sequence_as(outputs, [_in_order(index, column) for column in columns])

@@ -1,20 +1,13 @@
-"""How ranks find one another without MPI, and notice that one has died.
+"""How ranks find one another without MPI. All that they send is a line of JSON."""
 
-Rank 0 listens, and leaves its addresses in the cache, which the hosts must share. The others
-call it. The connections stay open for the whole job: one that breaks ends every rank.
-"""
-
-import atexit
 import json
 import os
 import secrets
-import selectors
 import socket
-import sys
-import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -23,92 +16,158 @@ from tfpipe import cache
 from tfpipe.errors import Error, UsageError
 from tfpipe.world import World
 
+Lines = dict[int, socket.socket]  # connections, by the rank at the other end
+
 _PATIENCE = 300.0  # seconds; importing TensorFlow from a busy file system is slow
-_GOODBYE = b"."
+_PATIENCE_AFTER_MPI = 30.0  # all ranks are known to be up by then
+_NETWORK = "All hosts must share a network: set TFPIPE_INTERFACE, for example to ib0."
 
 
-def meet(world: World) -> list[str]:
-    """A free `host:port` for each rank, in rank order."""
-    note = cache.cache_root() / "rendezvous-v1" / cache.digest([world.launcher, world.job])
+def meet(world: World, share: Callable[[Any], Any] | None = None) -> tuple[list[str], Lines]:
+    """Connects every rank to rank 0.
+
+    Args:
+        share: Gives all ranks rank 0's value. Without it, rank 0 leaves its addresses in the
+            cache, which the hosts must then share.
+
+    Returns:
+        A free `host:port` for each rank, on the fastest network of rank 0's that all can reach
+        (none if there is no such network), and this rank's connections.
+    """
+    path = cache.cache_root() / "rendezvous-v1" / cache.digest([world.launcher, world.job])
+    patience = _PATIENCE_AFTER_MPI if share else _PATIENCE
+    lost = f" in {patience:.0f} s. {_NETWORK}"
+    if not share:
+        lost += f" They must share {path.parents[1]} too: set TFPIPE_CACHE."
+
+    def read() -> Any:
+        with suppress(FileNotFoundError):
+            os.listdir(path.parent)  # makes NFS forget that the file was missing
+            return json.loads(path.read_bytes())
+        return {"hosts": []}
+
     with socket.socket() as reserved:
         reserved.bind(("", 0))
-        join = _host if world.rank == 0 else _call
-        peers, lines = join(world, note, reserved.getsockname()[1], time.monotonic() + _PATIENCE)
-    for line in lines.values():
-        line.settimeout(None)
-    threading.Thread(target=_watch, args=(lines,), daemon=True, name="tfpipe-peers").start()
-    atexit.register(_leave, list(lines.values()))
-    return peers
+        port = reserved.getsockname()[1]
+        if world.rank:
+            note = share(None) if share else None
+            return _call(world, lambda: note or read(), port, patience, lost)
+        try:
+            publish = share or (lambda note: cache.write_json(path, note))
+            return _host(world, publish, port, patience, lost)
+        finally:
+            if not share:
+                path.unlink(missing_ok=True)
 
 
 def _addresses(world: World) -> list[str]:
+    """The fastest first."""
     if world.local_size == world.size:
         return ["127.0.0.1"]
-    wanted = os.environ.get("TFPIPE_INTERFACE")
-    found = [
-        address.address
+    wanted, stats = os.environ.get("TFPIPE_INTERFACE"), psutil.net_if_stats()
+    found = {
+        address.address: stats[name].speed if name in stats else 0
         for name, addresses in psutil.net_if_addrs().items()
         for address in addresses
         if address.family == socket.AF_INET and (name == wanted if wanted else name != "lo")
-    ]
+    }
     if not found:
         raise UsageError(f"This host has no IPv4 address on {wanted or 'any interface'}.")
-    return found
+    return sorted(found, key=lambda address: -found[address])
 
 
 def _host(
-    world: World, note: Path, port: int, deadline: float
-) -> tuple[list[str], dict[int, socket.socket]]:
+    world: World, publish: Callable[[Any], object], port: int, patience: float, lost: str
+) -> tuple[list[str], Lines]:
     addresses, token = _addresses(world), secrets.token_hex(16)
-    lines: dict[int, socket.socket] = {}
-    peers = [f"{addresses[0]}:{port}"] * world.size
-    with socket.create_server((addresses[0] if len(addresses) == 1 else "", 0), backlog=1024) as at:
-        cache.write_json(note, {"hosts": addresses, "port": at.getsockname()[1], "token": token})
+    lines: Lines = {}
+    places = {0: {address: f"{address}:{port}" for address in addresses}}
+    with socket.create_server((addresses[0] if len(addresses) == 1 else "", 0), backlog=4096) as at:
+        publish({"hosts": addresses, "port": at.getsockname()[1], "token": token})
         at.settimeout(1.0)
+        deadline = time.monotonic() + patience
         while len(lines) < world.size - 1 and time.monotonic() < deadline:
             with suppress(OSError, ValueError, LookupError, TypeError):  # strangers are ignored
-                line, (host, _) = at.accept()
+                line, _ = at.accept()
                 line.settimeout(5.0)
                 hello = _receive(line)
                 if hello["token"] == token:
-                    peers[0] = f"{line.getsockname()[0]}:{port}"
-                    peers[hello["rank"]] = f"{host}:{hello['port']}"
                     _send(line, token)
-                    lines[hello["rank"]] = line
-    note.unlink(missing_ok=True)
-    if len(lines) < world.size - 1:
-        raise _lost(f"Ranks {sorted(set(range(1, world.size)) - set(lines))} never called", note)
+                    if "rank" in hello:  # else it only tries this address
+                        places[hello["rank"]], lines[hello["rank"]] = hello["places"], line
+    if missing := sorted(set(range(1, world.size)) - set(lines)):
+        for line in lines.values():
+            line.close()
+        raise Error(f"Ranks {missing} never called{lost}")
+    # A container bridge, say, is reached from rank 0's own host alone.
+    common = [address for address in addresses if all(address in p for p in places.values())]
+    peers = [places[rank][common[0]] for rank in range(world.size)] if common else []
     for line in lines.values():
         _send(line, peers)
     return peers, lines
 
 
 def _call(
-    world: World, note: Path, port: int, deadline: float
-) -> tuple[list[str], dict[int, socket.socket]]:
+    world: World, read_note: Callable[[], Any], port: int, patience: float, lost: str
+) -> tuple[list[str], Lines]:
+    def greet(host: str, **hello: Any) -> socket.socket | None:
+        with suppress(OSError, ValueError):  # a killed job's note, or another network
+            line = socket.create_connection((host, note["port"]), timeout=3.0)
+            line.settimeout(30.0)
+            _send(line, {"token": note["token"], **hello})
+            if _receive(line) == note["token"]:
+                return line
+        return None
+
+    def own_place(host: str) -> str | None:
+        if (line := greet(host)) is None:
+            return None
+        with line:
+            return f"{line.getsockname()[0]}:{port}"
+
+    deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
-        try:
-            os.listdir(note.parent)  # makes NFS forget that the file was missing
-            left = json.loads(note.read_bytes())
-        except FileNotFoundError:
-            left = {"hosts": []}
-        for host in left["hosts"]:
-            with suppress(OSError, ValueError):  # a killed job's note, or another network
-                line = socket.create_connection((host, left["port"]), timeout=3.0)
-                line.settimeout(30.0)
-                _send(line, {"token": left["token"], "rank": world.rank, "port": port})
-                if _receive(line) == left["token"]:
-                    line.settimeout(_PATIENCE)
-                    return _receive(line), {0: line}
+        note = read_note()
+        with ThreadPoolExecutor(16) as pool:
+            tried = zip(note["hosts"], pool.map(own_place, note["hosts"]), strict=True)
+            places = {host: place for host, place in tried if place}
+        if places and (line := greet(next(iter(places)), rank=world.rank, places=places)):
+            with suppress(OSError, ValueError):
+                line.settimeout(_PATIENCE)
+                return _receive(line), {0: line}
         time.sleep(0.1)
-    raise _lost("Rank 0 can't be reached", note)
+    raise Error(f"Rank 0 could not be reached{lost}")
 
 
-def _lost(what: str, note: Path) -> Error:
-    return Error(
-        f"{what} in {_PATIENCE:.0f} s. All hosts must share {note.parents[1]} (set TFPIPE_CACHE) "
-        "and a network (set TFPIPE_INTERFACE, for example to ib0)."
-    )
+def gather_on_host(world: World, value: Any) -> list[Any]:
+    """The JSON values of this host's ranks, by local rank. It needs no back end and no files."""
+    name = "\0tfpipe-" + cache.digest([world.launcher, world.job, os.getuid()])
+    deadline = time.monotonic() + _PATIENCE
+    try:
+        with socket.socket(socket.AF_UNIX) as own:
+            if world.local_rank:
+                while own.connect_ex(name):
+                    if time.monotonic() > deadline:
+                        raise TimeoutError("local rank 0 is missing")
+                    time.sleep(0.05)
+                own.settimeout(_PATIENCE)
+                _send(own, [world.local_rank, value])
+                return _receive(own)
+            own.bind(name)
+            own.listen(world.local_size)
+            own.settimeout(_PATIENCE)
+            lines = [own.accept()[0] for _ in range(world.local_size - 1)]
+        values = dict([(0, value), *map(_receive, lines)])
+        result = [values[rank] for rank in range(world.local_size)]
+        for line in lines:
+            with line:
+                _send(line, result)
+        return result
+    except (OSError, ValueError) as error:
+        raise Error(
+            f"The {world.local_size} ranks on {socket.gethostname()} could not agree on their GPUs "
+            f"({error}). All must call tfpipe.init(), in one network namespace."
+        ) from error
 
 
 def _send(line: socket.socket, value: object) -> None:
@@ -118,23 +177,3 @@ def _send(line: socket.socket, value: object) -> None:
 def _receive(line: socket.socket) -> Any:
     with line.makefile("rb", buffering=0) as file:
         return json.loads(file.readline(2**20))
-
-
-def _watch(lines: dict[int, socket.socket]) -> None:
-    with selectors.DefaultSelector() as selector:
-        for rank, line in lines.items():
-            selector.register(line, selectors.EVENT_READ, rank)
-        while selector.get_map():
-            for key, _ in selector.select():
-                selector.unregister(key.fileobj)
-                with suppress(OSError):
-                    if lines[key.data].recv(1) == _GOODBYE:
-                        continue
-                print(f"tfpipe: rank {key.data} died, so this one ends too.", file=sys.stderr)
-                os._exit(1)
-
-
-def _leave(lines: list[socket.socket]) -> None:
-    for line in lines:
-        with suppress(OSError):
-            line.sendall(_GOODBYE)

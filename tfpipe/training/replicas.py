@@ -30,10 +30,23 @@ def broadcast(model: keras.Model) -> None:
     variables = model.variables + (optimizer.variables if optimizer is not None else [])
     assign(variables, job.from_first(lambda: values(variables)))
     # Dropout must not drop the same units on every rank.
+    for state in random_states(model):
+        state.assign(state.numpy() + np.array([world.rank, 0], state.dtype))
+
+
+def random_states(model: keras.Model) -> list[keras.Variable]:
     weights = set(map(id, model.weights))
-    for state in model.variables:
-        if id(state) not in weights:
-            state.assign(state.numpy() + np.array([world.rank, 0], state.dtype))
+    return [variable for variable in model.variables if id(variable) not in weights]
+
+
+def statistics(model: keras.Model) -> list[keras.Variable]:
+    """BatchNorm's moving statistics, which follow each rank's own batches."""
+    return [v for v in model.non_trainable_weights if v.name.startswith("moving_")]
+
+
+def accumulators(optimizer: keras.Optimizer | None) -> list[keras.Variable]:
+    """Between updates, each rank accumulates its own gradients. Their mean is the job's."""
+    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_accumulated_gradients", [])
 
 
 def sums(arrays: Sequence[np.ndarray], name: str) -> list[np.ndarray]:
@@ -45,12 +58,17 @@ def sums(arrays: Sequence[np.ndarray], name: str) -> list[np.ndarray]:
     return [part.reshape(a.shape) for part, a in zip(parts, arrays, strict=True)]
 
 
-def average_statistics(model: keras.Model) -> None:
-    """BatchNorm's moving statistics follow each rank's own batches."""
-    size = job.init().size
-    moving = [v for v in model.non_trainable_weights if v.name.startswith("moving_")]
-    if size > 1:
-        assign(moving, [total / size for total in sums(values(moving), "statistics")])
+def means(variables: Sequence[keras.Variable], name: str) -> list[np.ndarray]:
+    arrays = values(variables)
+    totals = zip(sums(arrays, name), arrays, strict=True)
+    return [(total / job.init().size).astype(array.dtype) for total, array in totals]
+
+
+def average(model: keras.Model) -> None:
+    """Makes the ranks alike again in what each has gathered from its own batches."""
+    if job.init().size > 1:
+        variables = statistics(model) + accumulators(getattr(model, "optimizer", None))
+        assign(variables, means(variables, "statistics"))
 
 
 def pool_metrics(model: keras.Model) -> None:

@@ -12,20 +12,30 @@ from tfpipe.training import job, replicas
 from tfpipe.training.checkpoints import Checkpoint
 
 # What Keras's callbacks remember from one epoch to the next.
-_COUNTERS = ("best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch")
+_COUNTERS = (
+    "best",
+    "best_epoch",
+    "wait",
+    "cooldown_counter",
+    "stopped_epoch",
+    "_ema_weights_in_model",
+)
 
 
 def identity(model: keras.Model, train: Pipeline, validation: Pipeline | None) -> dict[str, Any]:
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    shapes = [(list(v.shape), v.trainable) for v in model.variables]
-    kind = cache.digest([shapes, list(_layers(model))])[:8]
     return {
         "data": _describe(train),
         "validation data": _describe(validation) if validation else "none",
         **train.plan.settings(),
-        "model": f"{model.count_params():,} parameters ({kind})",
+        "model": describe_model(model),
         "optimizer": f"{type(optimizer).__name__}, {len(model.optimizer.variables)} variables",
     }
+
+
+def describe_model(model: keras.Model) -> str:
+    shapes = [(list(v.shape), v.trainable) for v in model.variables]
+    return f"{model.count_params():,} parameters ({cache.digest([shapes, [*_layers(model)]])[:8]})"
 
 
 def _describe(data: Pipeline) -> str:
@@ -49,16 +59,24 @@ def _named(callbacks: Sequence[Any]) -> dict[str, Any]:
 def capture(
     model: keras.Model, callbacks: Sequence[Any]
 ) -> tuple[dict[str, Any], dict[str, list[np.ndarray]]]:
-    """The callbacks' counters, and all arrays. Every rank must call it."""
-    replicas.average_statistics(model)
+    """The callbacks' counters, and all arrays. Every rank must call it. It changes nothing."""
     arrays = {"metrics": replicas.sums(replicas.values(model.metrics_variables), "metrics")}
+    differing = replicas.statistics(model) + replicas.accumulators(model.optimizer)
+    means = dict(zip(map(id, differing), replicas.means(differing, "statistics"), strict=True))
+    own = job.gather(replicas.values(_own_variables(model)), "state")
     counters = {}
     if job.init().rank == 0:
-        arrays["model"] = replicas.values(model.variables)
-        arrays["optimizer"] = replicas.values(model.optimizer.variables)
+        for name, variables in (
+            ("model", model.variables),
+            ("optimizer", model.optimizer.variables),
+        ):
+            held = zip(variables, replicas.values(variables), strict=True)
+            arrays[name] = [means.get(id(variable), value) for variable, value in held]
+        if len(own) > 1:
+            arrays["ranks"] = [np.stack(column) for column in zip(*own, strict=True)]
         for name, callback in _named(callbacks).items():
-            held = {key: getattr(callback, key) for key in _COUNTERS if hasattr(callback, key)}
-            counters[name] = {key: np.asarray(value).tolist() for key, value in held.items()}
+            kept = {key: getattr(callback, key) for key in _COUNTERS if hasattr(callback, key)}
+            counters[name] = {key: np.asarray(value).tolist() for key, value in kept.items()}
             if getattr(callback, "best_weights", None) is not None:
                 arrays[name] = callback.best_weights
     return counters, arrays
@@ -67,6 +85,17 @@ def capture(
 def restore_model(model: keras.Model, checkpoint: Checkpoint) -> None:
     replicas.assign(model.variables, checkpoint.arrays["model"])
     replicas.assign(model.optimizer.variables, checkpoint.arrays["optimizer"])
+
+
+def _own_variables(model: keras.Model) -> list[keras.Variable]:
+    return replicas.statistics(model) + replicas.random_states(model)
+
+
+def restore_rank(model: keras.Model, checkpoint: Checkpoint) -> None:
+    """On the same number of ranks, each goes on from its own statistics and random state."""
+    world, stored = job.init(), checkpoint.arrays.get("ranks")
+    if stored and len(stored[0]) == world.size:
+        replicas.assign(_own_variables(model), [array[world.rank] for array in stored])
 
 
 def restore_metrics(model: keras.Model, checkpoint: Checkpoint) -> None:

@@ -1,54 +1,58 @@
-"""Makes Keras's own `fit` and `evaluate` right on many ranks.
+"""`distribute`, which makes Keras's own `fit`, `evaluate` and `train_on_batch` right on many ranks.
 
-Keras tells an optimizer nothing about its model, so these methods are wrapped on `keras.Model`
-itself. For a model without a distributed optimizer, the wrappers only pass the call on.
+`keras_patches` calls the methods here for models with a distributed optimizer.
 """
 
-import functools
-import inspect
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfpipe.console import say
-from tfpipe.errors import UsageError, data_errors
-from tfpipe.pipeline import ranks_sharing
-from tfpipe.training import evaluation, job, replicas
+from tfpipe import keras_patches
+from tfpipe.errors import UsageError
+from tfpipe.origin import origin_of
+from tfpipe.training import agreement, evaluation, gradients, job, optimizer, replicas, transfers
+from tfpipe.training.callbacks import for_this_rank
+from tfpipe.training.step import Step
 
-_WRITERS = (
-    keras.callbacks.CSVLogger,
-    keras.callbacks.ModelCheckpoint,
-    keras.callbacks.ProgbarLogger,
-    keras.callbacks.RemoteMonitor,
-    keras.callbacks.TensorBoard,
-)
-_fitting: set[int] = set()  # ids of the models that are inside `fit`
+_optimizer_methods = {"apply": optimizer.apply, "scale_loss": optimizer.scale_loss}
+_fitting: dict[int, Any] = {}  # the training data of the models that are inside `fit`, by their id
 
 
-def is_distributed(optimizer: object) -> bool:
-    return "apply" in getattr(optimizer, "__dict__", ())
+def distribute(optimizer: keras.Optimizer | str) -> keras.Optimizer:
+    """Makes `optimizer` step by the gradient of the global batch, and returns it.
+
+    With it, Keras's own `fit` starts from rank 0's weights, reports figures over all ranks,
+    averages BatchNorm's statistics after each epoch, and prints and writes on rank 0 alone.
+    It is saved as the plain optimizer, so call `distribute` again on a model that you load.
+    """
+    check_keras_backend()
+    optimizer = keras.optimizers.get(optimizer)
+    job.init()
+    keras_patches.check_not_horovods(optimizer)
+    methods: dict[str, Callable[..., Any]] = {
+        "fit": _fit,
+        "evaluate": _evaluate,
+        "make_train_function": _make_train_function,
+        "_get_metrics_result_or_logs": _results,
+    }
+    keras_patches.distribute(optimizer, _optimizer_methods | methods)
+    return optimizer
 
 
-def for_this_rank(callbacks: Iterable[Any] | None) -> list[Any]:
-    """Only rank 0 keeps the callbacks that write, and lets the others print."""
-    world = job.init()
-    callbacks = tf.nest.flatten(getattr(callbacks, "callbacks", callbacks) or [])
-    for callback in callbacks:
-        if world.size > 1 and isinstance(callback, keras.callbacks.BackupAndRestore):
-            raise UsageError("BackupAndRestore knows one rank only. Use tfpipe.fit(run_dir=...).")
-        if world.rank and getattr(callback, "verbose", 0):
-            callback.verbose = 0
-    return [c for c in callbacks if world.rank == 0 or not isinstance(c, _WRITERS)]
+def check_keras_backend() -> None:
+    if (name := keras.config.backend()) != "tensorflow":
+        raise UsageError(
+            f"tfpipe trains on Keras's TensorFlow back end, and this Keras runs on {name}. "
+            "Set KERAS_BACKEND=tensorflow before Keras is imported."
+        )
 
 
-def prepare(model: keras.Model, data: Any) -> None:
-    """Builds the model, which must exist before it can be broadcast."""
-    if model.jit_compile and job.init().size > 1:
-        say("XLA is turned off for this model: the all-reduce has no XLA kernel.")
-        model.jit_compile = False
-        model.train_function = None
+def build(model: keras.Model, data: Any) -> None:
+    """The model must exist before it can be compared and broadcast."""
     if model.built and all(layer.built for layer in model.layers):
         return
     if isinstance(data, tf.data.Dataset):
@@ -59,64 +63,145 @@ def prepare(model: keras.Model, data: Any) -> None:
         raise UsageError("Build the model before fit, with keras.Input or by calling it once.")
 
 
-@functools.cache
-def adapt_keras() -> None:
-    _wrap("fit", _fit)
-    _wrap("evaluate", _evaluate)
-    _wrap("_get_metrics_result_or_logs", _results)
-
-
-def _wrap(name: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(keras.Model, name)
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def method(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        if not is_distributed(getattr(self, "optimizer", None)):
-            return original(self, *args, **kwargs)
-        given = dict(signature.bind(self, *args, **kwargs).arguments)
-        given |= given.pop("kwargs", {})
-        with data_errors():
-            return replacement(original, given.pop("self"), given)
-
-    setattr(keras.Model, name, method)
-
-
 def _fit(original: Callable[..., Any], model: keras.Model, given: dict[str, Any]) -> Any:
-    check_shared(given.get("x"))
-    prepare(model, given.get("x"))
+    data, world = given.get("x"), job.init()
+    if (origin := origin_of(data)) and origin.ranks != world.size:
+        raise UsageError(
+            f"The training data is divided among {origin.ranks} rank(s), but this job has "
+            f"{world.size}. Build the pipeline without world=."
+        )
+    build(model, data)
+    if world.size > 1:
+        job.check_same(_facts(model, given))
     replicas.broadcast(model)
     given["callbacks"] = for_this_rank(given.get("callbacks"))
-    if job.init().rank:
+    if world.rank:
         given["verbose"] = 0
-    if ranks_sharing(given.get("x")):
-        given["shuffle"] = False  # the plan has shuffled, and Keras would warn that it can't
-    _fitting.add(id(model))
+    _fitting[id(model)] = data
     try:
         return original(model, **given)
     finally:
-        _fitting.discard(id(model))
+        del _fitting[id(model)]
+        if isinstance(model.train_function, _TrainFunction):
+            model.train_function.close()
 
 
-def check_shared(data: object) -> None:
-    sharing, size = ranks_sharing(data), job.init().size
-    if sharing not in (0, size):
-        raise UsageError(
-            f"The training data is divided among {sharing} rank(s), but this job has {size}. "
-            "Build the pipeline without world=."
-        )
+@dataclass(frozen=True)
+class _Length:
+    """Ranks may hold different numbers of examples, as long as they take the same steps."""
+
+    steps: int | None
+    examples: int | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        steps = "an unknown number of steps" if self.steps is None else f"{self.steps:,} steps"
+        return steps if self.examples is None else f"{self.examples:,} examples in {steps}"
+
+
+def _length(given: dict[str, Any]) -> _Length:
+    data: Any = given.get("x")
+    if given.get("steps_per_epoch"):
+        return _Length(given["steps_per_epoch"])
+    if isinstance(data, tf.data.Dataset):
+        return _Length(int(data.cardinality()) if data.cardinality() >= 0 else None)
+    if shape := getattr(tf.nest.flatten(data)[0], "shape", None):
+        held_out = 0 if given.get("validation_data") else given.get("validation_split", 0)
+        examples = int(shape[0] * (1.0 - held_out))
+        return _Length(-(-examples // (given.get("batch_size") or 32)), examples)
+    return _Length(getattr(data, "num_batches", None))
+
+
+def _facts(model: keras.Model, given: dict[str, Any]) -> dict[str, Any]:
+    validation = given.get("validation_data")
+    return {
+        "an epoch": _length(given),
+        **agreement.about_data(given.get("x")),
+        **agreement.about_data(validation, "validation "),
+        **agreement.about_model(model),
+        "epochs": given.get("epochs", 1),
+        "initial_epoch": given.get("initial_epoch", 0),
+        "validation": validation is not None or bool(given.get("validation_split")),
+        "validation_freq": given.get("validation_freq", 1),
+        "steps_per_execution": model.steps_per_execution,
+    }
+
+
+class _TrainFunction:
+    """What Keras calls for each step, with an iterator of batches."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.step: Step | None = None
+        self.iterator: object = None
+        self.batches: transfers.Batches | None = None
+        self.checked = job.init().size == 1
+
+    def __call__(self, iterator: Iterator[Any]) -> dict[str, Any]:
+        if iterator is not self.iterator:
+            self._open(iterator)
+        assert self.step and self.batches
+        logs = None
+        for batch, real in itertools.islice(self.batches, self.model.steps_per_execution):
+            logs, _ = self.step(batch, real)
+        if logs is None:
+            raise StopIteration
+        return logs
+
+    def _open(self, iterator: Iterator[Any]) -> None:
+        self.close()
+        model, in_fit = self.model, isinstance(iterator, tf.data.Iterator)
+        data: Any = _fitting.get(id(model)) if in_fit else None
+        spec = getattr(iterator, "element_spec", None)
+        self.iterator = iterator
+        if isinstance(data, tf.data.Dataset) and origin_of(data):
+            spec = transfers.spec_for(model, data)
+        elif spec and any(isinstance(part, tf.OptionalSpec) for part in tf.nest.flatten(spec)):
+            iterator = map(_without_optionals, iterator)
+        if not in_fit:
+            batch = next(iterator)
+            build(model, batch[0])
+            self._check_alike()
+            iterator = iter([batch])
+        if self.step is None or self.step.spec != spec:
+            self.step = Step(model, spec)
+        self.batches = transfers.real_batches(model, iterator, data)
+
+    def _check_alike(self) -> None:
+        """`train_on_batch` has no beginning at which to broadcast."""
+        if not self.checked:
+            sample = gradients.weight_sample(self.model.trainable_variables)
+            gradients.assert_alike(sample, job.total(sample, "weights"))
+            self.checked = True
+
+    def close(self) -> None:
+        if self.batches:
+            self.batches.close()
+        self.iterator = self.batches = None
+
+
+def _without_optionals(batch: Any) -> Any:
+    """Keras sends a None through tf.data as an empty Optional."""
+    optional = tf.experimental.Optional
+    return tf.nest.map_structure(lambda v: None if isinstance(v, optional) else v, batch)
+
+
+def _make_train_function(_: object, model: keras.Model, given: dict[str, Any]) -> Any:
+    if given.get("force") or not isinstance(model.train_function, _TrainFunction):
+        model.train_function = _TrainFunction(model)
+    return model.train_function
 
 
 def _evaluate(original: Callable[..., Any], model: keras.Model, given: dict[str, Any]) -> Any:
     data: Any = given.get("x")
-    if job.init().rank:
+    origin, world = origin_of(data), job.init()
+    if world.rank:
         given["verbose"] = 0
-    if ranks_sharing(data) != job.init().size:
-        return original(model, **given)
-    if given.get("steps"):
-        data = data.take(given["steps"])
-    elif data.cardinality() == tf.data.INFINITE_CARDINALITY:
+    if origin is None or origin.ranks != world.size:
+        return original(model, **keras_patches.without_filler(model, given, "evaluate"))
+    steps = given.get("steps")
+    if not steps and data.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise UsageError("This dataset has no end. Evaluate on pipeline.epoch(0).")
+    job.check_same(agreement.about_data(data) | {"steps": steps})
     callbacks = given.get("callbacks")
     if not isinstance(callbacks, keras.callbacks.CallbackList):
         callbacks = keras.callbacks.CallbackList(
@@ -125,15 +210,15 @@ def _evaluate(original: Callable[..., Any], model: keras.Model, given: dict[str,
             model=model,
             verbose=given.get("verbose", "auto"),
             epochs=1,
-            steps=int(data.cardinality()) if data.cardinality() > 0 else None,
+            steps=steps or (int(data.cardinality()) if data.cardinality() > 0 else None),
         )
-    results = evaluation.evaluate(model, data, callbacks)
+    results = evaluation.evaluate(model, data, callbacks, steps)
     return results if given.get("return_dict") else model._flatten_metrics_in_order(results)
 
 
 def _results(original: Callable[..., Any], model: keras.Model, given: dict[str, Any]) -> Any:
     """Keras calls this once after each pass, before any callback sees the figures."""
     if id(model) in _fitting:
-        replicas.average_statistics(model)
+        replicas.average(model)
         replicas.pool_metrics(model)
     return original(model, **given)

@@ -1,0 +1,90 @@
+"""Marks the filler rows of `(x, y, weight)` batches, and cuts them out before Keras sees them.
+
+A weight of 0 is not enough: Keras would still count the row in the loss's denominator, in
+BatchNorm and in unweighted metrics. Real rows may weigh 0 too, and those must count. So filler
+weighs -0.0, which is 0 to any other reader.
+"""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.feed import plain
+from tfpipe.origin import origin_of
+
+_MINUS_ZERO = np.float32(-0.0).view(np.int32)
+_GIVEN_WEIGHTS = ("train_step", "test_step", "compute_loss", "compute_metrics")
+
+
+def mark(weight: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+    return tf.where(valid, tf.where(tf.equal(weight, 0), 0.0, weight), -0.0)
+
+
+def _weights(batch: Any) -> list[Any]:
+    weights = batch[2] if isinstance(batch, tuple | list) and len(batch) == 3 else None
+    return [w for w in tf.nest.flatten(weights) if w is not None]
+
+
+def _real_rows(batch: Any, marked: bool) -> tf.Tensor:
+    """A bool for each row. Without marks, the rows that weigh nothing are taken for filler."""
+    columns = []
+    for weight in _weights(batch):
+        weight = tf.reshape(tf.cast(weight, tf.float32), [tf.shape(weight)[0], -1])
+        bits = tf.bitcast(weight, tf.int32)
+        columns.append(tf.not_equal(bits, _MINUS_ZERO) if marked else tf.not_equal(weight, 0))
+    return tf.reduce_any(tf.concat(columns, 1), 1)
+
+
+def _take(batch: Any, keep: tf.Tensor) -> Any:
+    rows = tf.where(keep)[:, 0]
+
+    def take(field: Any) -> Any:
+        if isinstance(field, tf.SparseTensor):
+            return tf.sparse.from_dense(tf.gather(tf.sparse.to_dense(field), rows))
+        return None if field is None else tf.gather(field, rows)
+
+    return tf.nest.map_structure(take, batch)
+
+
+def has_fixed_batch(model: keras.Model) -> bool:
+    """A stateful RNN keeps a state for each row, so it can't take a shorter batch."""
+    return any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
+
+
+def can_drop_weights(model: keras.Model, data: object) -> bool:
+    """Whether the weights only mark filler, and no method of the user's own expects them.
+
+    To Keras, weights of 1 differ from none under some reductions.
+    """
+    own = (getattr(type(model), m).__module__.split(".")[0] != "keras" for m in _GIVEN_WEIGHTS)
+    return getattr(data, "unit_weights", False) and not any(own) and not has_fixed_batch(model)
+
+
+def cut(batch: Any, marked: bool) -> tuple[Any, bool]:
+    """The real rows, and whether there are any. A batch of filler alone is returned whole."""
+    if all(np.asarray(weight).all() for weight in _weights(batch)):
+        return batch, True
+    keep = _real_rows(batch, marked)
+    count = np.count_nonzero(keep)
+    return (_take(batch, keep) if 0 < count < len(keep) else batch), count > 0
+
+
+def cut_dataset(data: Any, model: keras.Model, training: bool) -> Any:
+    """`cut` in the graph, for Keras's own loops. Data that isn't a pipeline's passes through."""
+    origin = origin_of(data)
+    if not (origin and origin.supervised and _weights(data.element_spec)) or has_fixed_batch(model):
+        return data
+    # Only with several ranks can a batch be all filler. Training counts on its step, so it stays.
+    drop = can_drop_weights(model, data) and not (training and origin.ranks > 1)
+    if origin.ranks > 1 and not training:
+        data = data.filter(plain(lambda *batch: tf.reduce_any(_real_rows(batch, True))))
+
+    def real(*batch: Any) -> Any:
+        keep = _real_rows(batch, True)
+        whole = tf.reduce_all(keep) | ~tf.reduce_any(keep)
+        batch = batch[:2] if drop else batch
+        return tf.cond(whole, lambda: batch, lambda: _take(batch, keep))
+
+    return data.map(plain(real))

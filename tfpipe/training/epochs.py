@@ -1,0 +1,220 @@
+"""The epochs of `fit`: steps, validation, checkpoints, and when to stop."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfpipe.console import progress, say
+from tfpipe.errors import Error
+from tfpipe.pipeline import Pipeline
+from tfpipe.training import checkpoints, evaluation, job, replicas, signals, state, transfers
+from tfpipe.training.callbacks import listens
+from tfpipe.training.step import BAD_LOSS, SIGNALLED, STOPPING, Step
+
+LAG = 2  # steps between a header's all-reduce and its reading, so that a GPU never runs dry
+_SKIPS = 5  # steps in a row whose loss overflows, after which a loss scaler can't be the cure
+
+
+@dataclass(frozen=True)
+class Saving:
+    folder: Path
+    identity: dict[str, Any]
+    every: int | None
+    keep: int
+
+
+@dataclass
+class _Headers:
+    """The steps' headers are equal on all ranks, and all read them at the same step."""
+
+    allowed: int  # bad losses in a row
+    unread: deque[tuple[int, Callable[[], np.ndarray]]] = field(default_factory=deque)
+    signalled: bool = False
+    stopping: bool = False
+    bad: int = 0
+
+    def read(self, but: int = 0) -> None:
+        while len(self.unread) > but:
+            step, value = self.unread.popleft()
+            header = value().tolist()
+            self.signalled |= header[SIGNALLED] > 0
+            self.stopping |= header[STOPPING] > 0
+            self.bad = self.bad + 1 if header[BAD_LOSS] else 0
+            if self.bad > self.allowed:
+                raise _not_finite(f"The loss is NaN or infinite at step {step - self.allowed:,}.")
+
+
+def _not_finite(what: str) -> Error:
+    return Error(
+        f"{what} No checkpoint was written or deleted since. Check the data for NaN, or start "
+        "again with a lower learning rate."
+    )
+
+
+@dataclass
+class Run:
+    model: keras.Model
+    train: Pipeline
+    validation: Pipeline | None
+    epochs: int
+    hooks: keras.callbacks.CallbackList
+    train_step: Step
+    verbose: bool
+    saving: Saving | None
+    step: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    unvalidated: dict[str, Any] | None = None  # the logs of an epoch whose steps are all done
+
+    def all_epochs(self, stored: checkpoints.Checkpoint | None) -> None:
+        model = self.model
+        model.stop_training = False
+        model.reset_metrics()
+        self.hooks.on_train_begin()
+        if stored:
+            self.resume(stored)
+        scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+        headers, data = _Headers(scaled * (_SKIPS - 1)), self.train.dataset(self.epochs, self.step)
+        with closing(transfers.real_batches(model, iter(data), data)) as batches:
+            while len(self.history) < self.epochs and (self.unvalidated or not model.stop_training):
+                self.one_epoch(batches, headers)
+        model.optimizer.finalize_variable_values(model.trainable_weights)
+        self.hooks.on_train_end(self.history[-1] if self.history else {})
+
+    def resume(self, stored: checkpoints.Checkpoint) -> None:
+        model = self.model
+        self.step, self.history = stored.step, stored.state["history"]
+        self.unvalidated = stored.state.get("unvalidated")
+        state.restore_callbacks(self.hooks.callbacks, stored)
+        state.restore_metrics(model, stored)
+        state.restore_rank(model, stored)
+        for epoch, logs in enumerate(self.history):
+            model.history.on_epoch_end(epoch, logs)
+        model.stop_training = stored.state["stopped"] and self.epochs <= stored.state["epochs"]
+        if len(self.history) >= self.epochs or (model.stop_training and not self.unvalidated):
+            say(f"This run is finished, after {len(self.history)} epochs. More would continue it.")
+        else:
+            say(f"Resuming at step {self.step:,}, in epoch {len(self.history) + 1}.")
+
+    def one_epoch(self, batches: transfers.Batches, headers: _Headers) -> None:
+        model, epoch = self.model, len(self.history)
+        self.begin_epoch(epoch)
+        if self.unvalidated is None:
+            speed = self.steps(batches, headers, epoch)
+            replicas.average(model)
+            self.check_weights()
+            replicas.pool_metrics(model)
+            self.unvalidated = {"figures": replicas.numbers(model.get_metrics_result()), **speed}
+            self.step = (epoch + 1) * self.train.steps_per_epoch
+        speed = dict(self.unvalidated)
+        logs = speed.pop("figures") | self.validate()
+        self.hooks.on_epoch_end(epoch, logs | speed)
+        self.history.append(replicas.numbers({k: v[-1] for k, v in model.history.history.items()}))
+        self.unvalidated = None
+        if self.verbose:
+            figures = ", ".join(f"{k} {v:.4f}" for k, v in logs.items() if isinstance(v, float))
+            say(
+                f"Epoch {epoch + 1}/{self.epochs}: {figures}; "
+                f"{speed['examples_per_second']:,.1f} {self.train.reader.unit}/s, "
+                f"{speed['input_wait']:.0%} of the time waiting for input"
+            )
+        model.reset_metrics()
+        asked = job.total([int(signals.requested.is_set()), int(model.stop_training)], "flags")
+        model.stop_training = bool(asked[1])
+        last = model.stop_training or epoch + 1 == self.epochs
+        self.save(and_exit=bool(asked[0]) and not last)
+
+    def begin_epoch(self, epoch: int) -> None:
+        """An epoch that is resumed has had its rate set, and a schedule must not act twice."""
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        begun = self.step > epoch * self.train.steps_per_epoch
+        rates = [v for v in optimizer.variables if v.name == "learning_rate" and begun]
+        before = replicas.values(rates)
+        self.hooks.on_epoch_begin(epoch)
+        replicas.assign(rates, before)
+
+    def steps(self, batches: transfers.Batches, headers: _Headers, epoch: int) -> dict[str, float]:
+        """The rest of the epoch. Returns its speed, and the longest wait of any rank."""
+        model, hooks, alone = self.model, self.hooks, job.init().size == 1
+        per_epoch, every = self.train.steps_per_epoch, self.saving and self.saving.every
+        first = self.step - epoch * per_epoch
+        begins, ends = (listens(hooks, f"on_train_batch_{when}") for when in ("begin", "end"))
+        started, waited = time.perf_counter(), 0.0
+        with progress(f"Epoch {epoch + 1}", per_epoch, "steps", first, self.verbose) as advance:
+            for number in range(first, per_epoch):
+                before = time.perf_counter()
+                batch, real = next(batches)
+                waited += time.perf_counter() - before
+                if begins:
+                    hooks.on_train_batch_begin(number)
+                signalled = self.saving is not None and signals.requested.is_set()
+                logs, header = self.train_step(batch, real, signalled, bool(model.stop_training))
+                self.step += 1
+                headers.unread.append((self.step, transfers.later(header)))
+                if ends:
+                    hooks.on_train_batch_end(number, logs)
+                advance(1)
+                due = bool(every and self.step % every == 0)
+                headers.read(but=0 if due else LAG)
+                if headers.stopping or (alone and model.stop_training) or number + 1 == per_epoch:
+                    break
+                if headers.signalled or due:
+                    headers.read()
+                    self.save(and_exit=headers.signalled)
+        headers.read()
+        seconds = time.perf_counter() - started
+        examples = self.train.examples_in(epoch, range(first, number + 1))
+        times = job.gather((seconds, waited / seconds), "times")
+        return {
+            "examples_per_second": examples / times[0][0],
+            "input_wait": max(share for _, share in times),
+            "ranks": len(times),
+        }
+
+    def validate(self) -> dict[str, Any]:
+        def signalled() -> bool:
+            return bool(self.saving and job.total(int(signals.requested.is_set()), "signals"))
+
+        if self.validation is None:
+            return {}
+        data = self.validation.epoch(0)
+        results = evaluation.evaluate(self.model, data, self.hooks, interrupted=signalled)
+        if results is None:
+            self.model.reset_metrics()
+            self.save(and_exit=True)
+        return {f"val_{name}": value for name, value in (results or {}).items()}
+
+    def check_weights(self) -> None:
+        """A gradient can overflow while its loss is finite."""
+        variables = self.model.trainable_weights + replicas.statistics(self.model)
+        bad = not all(np.isfinite(array).all() for array in replicas.values(variables))
+        if job.total(int(bad), "faults"):
+            raise _not_finite(f"The weights are NaN or infinite after step {self.step:,}.")
+
+    def save(self, and_exit: bool) -> None:
+        saving = self.saving
+        if saving is None:
+            return
+        self.check_weights()
+        counters, arrays = state.capture(self.model, self.hooks.callbacks)
+        held = {
+            "callbacks": counters,
+            "history": self.history,
+            "unvalidated": self.unvalidated,
+            "epochs": self.epochs,
+            "stopped": bool(
+                self.model.stop_training and self.step % self.train.steps_per_epoch == 0
+            ),
+        }
+        checkpoint = checkpoints.Checkpoint(self.step, saving.identity, held, arrays)
+        job.from_first(lambda: checkpoints.save(saving.folder, checkpoint, saving.keep))
+        if and_exit:
+            say(f"Asked to stop: saved step {self.step:,}. The same command resumes from there.")
+            signals.requested.clear()
+            raise SystemExit(signals.STOPPED)

@@ -1,0 +1,164 @@
+"""One training step on any number of ranks, with one collective in it.
+
+The all-reduce has no XLA kernel. So under XLA the step is split in three: the model's own
+`train_step` with the optimizer held back, the all-reduce, and the optimizer's update.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.console import warn
+from tfpipe.errors import UsageError
+from tfpipe.training import devices, gradients, job, losses, replicas, tracing, watchdog
+from tfpipe.training.optimizer import Listener, apply_as_given, listening
+
+# The entries of a step's header. Each is summed over the ranks.
+SHARE, SIGNALLED, STOPPING, BAD_LOSS = range(4)
+
+Result = tuple[dict[str, Any], tf.Tensor]  # Keras's logs, and the header
+
+
+class Step:
+    """Trains `model`, whose optimizer is distributed, on this rank's rows of a batch.
+
+    Args:
+        spec: Of the batches, where it is known.
+        micro_batches: Into how many pieces the rows are cut, to save memory.
+    """
+
+    def __init__(self, model: keras.Model, spec: Any = None, micro_batches: int = 1) -> None:
+        self.model, self.spec, self.micro_batches = model, spec, micro_batches
+        self.divided = job.init().size > 1 or micro_batches > 1
+        self.summed = losses.is_summed(model)
+        self.run: Any = None
+        self.layout: gradients.Layout
+
+    def trace(self) -> None:
+        """Creates the variables that a step needs, and changes none."""
+        self._build(self.spec)
+        if self.model.run_eagerly:
+            return
+        if self.micro_batches == 1:
+            self.run.get_concrete_function(self.spec, _flags(True, False, False))
+        else:
+            piece = tf.nest.map_structure(self._piece_spec, self.spec)
+            self.gradients.get_concrete_function(piece, _flags(True, False, False))
+
+    def _piece_spec(self, field: tf.TensorSpec) -> tf.TensorSpec:
+        rows, *rest = field.shape
+        return tf.TensorSpec([rows and -(-rows // self.micro_batches), *rest], field.dtype)
+
+    def __call__(
+        self, batch: Any, real: bool = True, signalled: bool = False, stopping: bool = False
+    ) -> Result:
+        """It doesn't wait for a GPU to compute the result.
+
+        Args:
+            real: False if the batch is all filler. This rank then adds nothing to the update.
+        """
+        if self.run is None:
+            self._build(batch)
+        flags, model = _flags(real, signalled, stopping), self.model
+        if real:
+            return self._run_pieces(batch, flags)
+        statistics = replicas.statistics(model)
+        kept = {id(v): np.array(v.numpy()) for v in statistics + model.metrics_variables}
+        logs, header = self._run_pieces(batch, flags)
+        for variable in statistics + model.metrics_variables:  # a first step creates the metrics
+            variable.assign(kept.get(id(variable), np.zeros(variable.shape)))
+        results = model.get_metrics_result()
+        return {name: results.get(name, value) for name, value in logs.items()}, header
+
+    def _run_pieces(self, batch: Any, flags: tf.Tensor) -> Result:
+        with watchdog.waiting("the all-reduce of a training step"):
+            if self.micro_batches == 1:
+                return self.run(batch, flags)
+            rows = tf.nest.flatten(batch)[0].shape[0]
+            full = tf.nest.flatten(self.spec)[0].shape[0] or rows
+            size, sent = -(-full // self.micro_batches), 0.0
+            for at in range(0, rows, size):
+                piece = tf.nest.map_structure(lambda field, at=at: field[at : at + size], batch)
+                logs, part = self.gradients(piece, flags)
+                sent += part
+            return logs, self.finish(sent)
+
+    def _build(self, batch: Any) -> None:
+        model, xla = self.model, bool(self.model.jit_compile)
+        if self.divided:
+            losses.warn_if_indivisible(model)
+        split = self.micro_batches > 1 or (xla and self.divided)
+        if split and not tracing.applies_last(model, batch):
+            why = "train_step must apply the model's optimizer once, and not use its weights after"
+            if self.micro_batches > 1:
+                raise UsageError(f"This model can't train on micro-batches: {why}.")
+            warn(f"XLA is off for this model. For XLA on several ranks, {why}.")
+            split = xla = False
+
+        def traced(function: Callable[..., Any], xla: bool) -> Any:
+            return tracing.function(model, function, self.spec, xla)
+
+        self.gradients, self.update = traced(self._gradients, xla), traced(self._update, xla)
+        self.finish = traced(self._finish, xla=False)
+        self.run = traced(self._split, xla=False) if split else traced(self._whole, xla)
+
+    def _whole(self, batch: Any, flags: tf.Tensor) -> Result:
+        """The all-reduce happens wherever `train_step` applies a distributed optimizer."""
+        headers, graph = [], tf.compat.v1.get_default_graph()
+
+        def apply(optimizer: keras.Optimizer, grads: Sequence[Any], variables: Any) -> Any:
+            header = self._header(batch, flags, listener.loss, grads)
+            if self.divided:
+                layout = gradients.layout_of(optimizer, grads, variables)
+                sent = gradients.weighted(layout.pack(grads), header)
+                flat, header = gradients.all_reduce(optimizer, layout, sent, self.summed)
+                grads = layout.unpack(flat)
+            if tf.compat.v1.get_default_graph() is graph:  # else it can't leave its `tf.cond`
+                headers.append(header)
+            return apply_as_given(optimizer, grads, variables)
+
+        with listening(Listener(apply)) as listener:
+            logs = tracing.train_step(self.model, batch)
+        if headers:
+            return logs, headers[-1]
+        return logs, job.total(self._header(batch, flags, None, []), "header", devices.current())
+
+    def _split(self, batch: Any, flags: tf.Tensor) -> Result:
+        logs, sent = self.gradients(batch, flags)
+        return logs, self._finish(sent)
+
+    def _gradients(self, batch: Any, flags: tf.Tensor) -> Result:
+        calls: list[Any] = []
+        with listening(Listener(lambda *call: calls.append(call))) as listener:
+            logs = tracing.train_step(self.model, batch)
+        ((optimizer, grads, variables),) = calls
+        self.layout = gradients.layout_of(optimizer, grads, variables)
+        header = self._header(batch, flags, listener.loss, grads)
+        return logs, gradients.weighted(self.layout.pack(grads), header)
+
+    def _finish(self, sent: tf.Tensor) -> tf.Tensor:
+        flat, header = gradients.all_reduce(self.model.optimizer, self.layout, sent, self.summed)
+        self.update(flat)
+        return header
+
+    def _update(self, flat: tf.Tensor) -> None:
+        apply_as_given(self.model.optimizer, self.layout.unpack(flat), self.layout.variables)
+
+    def _header(self, batch: Any, flags: tf.Tensor, loss: Any, grads: Sequence[Any]) -> tf.Tensor:
+        """Where `train_step` doesn't call `scale_loss`, the gradients stand in for the loss."""
+        probes = [grad for grad in grads if grad is not None] if loss is None else [loss]
+        sums = [tf.reduce_sum(tf.cast(getattr(p, "values", p), tf.float32)) for p in probes]
+        bad = tf.where(tf.math.is_finite(tf.add_n(sums or [0.0])), 0.0, 1.0)
+        share = losses.share(self.model, batch) if self.divided else 1.0
+        return tf.stack([share, 1.0, 1.0, bad]) * flags
+
+
+@functools.cache
+def _flags(real: bool, signalled: bool, stopping: bool) -> tf.Tensor:
+    """The factors of the header's entries. Nothing that filler computes counts."""
+    with tf.device(devices.current()):
+        return tf.identity(np.array([real, signalled, stopping, real], np.float32))

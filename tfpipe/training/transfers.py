@@ -1,0 +1,72 @@
+"""Batches on their way to the device, and small results on their way back.
+
+On a GPU, a thread makes each copy, so that the loop never waits for one.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfpipe import filler
+from tfpipe.origin import origin_of
+from tfpipe.parallel import ahead
+from tfpipe.training import devices, job
+
+Batches = Generator[tuple[Any, bool], None, None]  # each with whether it has any real row
+
+_AHEAD = 2  # batches
+
+
+def spec_for(model: keras.Model, data: tf.data.Dataset) -> Any:
+    """The `element_spec` of what `real_batches` yields."""
+    return data.element_spec[:2] if filler.can_drop_weights(model, data) else data.element_spec
+
+
+def real_batches(model: keras.Model, batches: Iterator[Any], data: object = None) -> Batches:
+    """The batches without their filler, on the model's device.
+
+    Args:
+        data: The dataset that they come from. Without one, nothing is read ahead.
+    """
+    origin = origin_of(data)
+    marked = origin is None or origin.supervised
+    whole, unweighted = filler.has_fixed_batch(model), filler.can_drop_weights(model, data)
+    device = devices.current()
+
+    def prepare(batch: Any) -> tuple[Any, bool]:
+        batch, real = (batch, True) if whole else filler.cut(batch, marked)
+        return batch[:2] if unweighted else batch, real
+
+    def fetch(_: object) -> tuple[Any, bool] | None:
+        for batch, real in map(prepare, batches):
+            with tf.device(device):
+                return tf.nest.map_structure(_copied, batch), real
+        return None
+
+    if device == job.CPU or not isinstance(data, tf.data.Dataset) or (origin and origin.lockstep):
+        yield from map(prepare, batches)
+        return
+    with ThreadPoolExecutor(1, "tfpipe-prefetch") as pool:
+        fetched: Any = ahead(pool, fetch, itertools.repeat(None), _AHEAD + 1)
+        yield from itertools.takewhile(bool, fetched)
+
+
+def _copied(field: Any) -> Any:
+    numeric = isinstance(field, tf.Tensor) and field.dtype not in (tf.string, tf.variant)
+    return tf.identity(field) if numeric else field
+
+
+def later(tensor: tf.Tensor) -> Callable[[], np.ndarray]:
+    """A function that gives the tensor's value, and waits only if the device isn't there yet."""
+    return tensor.numpy if devices.current() == job.CPU else _reader().submit(tensor.numpy).result
+
+
+@functools.cache
+def _reader() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "tfpipe-results")

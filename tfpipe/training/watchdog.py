@@ -1,0 +1,194 @@
+"""Notices a rank that has died, frozen or gone another way, and ends the job.
+
+Once a second, a thread on each rank tells rank 0 which collective that rank is in, and rank 0
+tells each about itself. So rank 0 watches all ranks, and all ranks watch rank 0.
+"""
+
+import atexit
+import json
+import math
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, NoReturn
+
+from tfpipe.errors import UsageError
+from tfpipe.world import World
+
+_TICK = 1.0  # seconds
+_FIRST_WARNING, _LATER_WARNINGS = 60.0, 300.0
+_CERTAIN = 5.0  # seconds after which a report can't still be on its way
+
+
+class State(NamedTuple):
+    """`entered` counts the collectives that a rank has begun. All ranks begin the same ones."""
+
+    host: str
+    entered: int = 0
+    waits_in: str | None = None
+    left: bool = False
+
+
+@dataclass
+class _Peer:
+    state: State
+    silent: float = 0.0  # seconds since its last report
+    waited: float = 0.0  # seconds in the same collective
+    unread: bytearray = field(default_factory=bytearray)
+
+
+_own = State(socket.gethostname())
+_watched_thread: int | None = None
+
+
+def timeout() -> float:
+    text = os.environ.get("TFPIPE_STALL_TIMEOUT") or "1800"
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) or math.inf
+    raise UsageError(f"TFPIPE_STALL_TIMEOUT must be seconds, or 0 for never, not {text!r}.")
+
+
+def is_running() -> bool:
+    return _watched_thread is not None
+
+
+@contextmanager
+def waiting(what: str, now: bool = True) -> Iterator[None]:
+    """Surrounds a collective, unless it is only being traced. Other threads' have no one order."""
+    global _own
+    if not now or threading.get_ident() != _watched_thread or _own.waits_in:
+        yield
+        return
+    _own = State(_own.host, _own.entered + 1, what)
+    try:
+        yield
+    finally:
+        _own = State(_own.host, _own.entered)
+
+
+def start(world: World, lines: dict[int, socket.socket]) -> None:
+    global _watched_thread
+    _watched_thread = threading.get_ident()
+    for line in lines.values():
+        line.setblocking(False)
+    _report(lines)
+    watch = threading.Thread(target=_watch, args=(world, lines), name="tfpipe-watchdog")
+    watch.daemon = True
+    watch.start()
+    atexit.register(_leave, lines)
+
+
+def _report(lines: dict[int, socket.socket]) -> None:
+    message = json.dumps(_own).encode() + b"\n"
+    for line in list(lines.values()):
+        with suppress(OSError):  # the reading side tells whether it is dead or frozen
+            line.send(message)
+
+
+def _leave(lines: dict[int, socket.socket]) -> None:
+    global _own
+    _own = _own._replace(left=True)
+    _report(lines)
+
+
+def _watch(world: World, lines: dict[int, socket.socket]) -> None:
+    peers = {rank: _Peer(State("an unknown host")) for rank in lines} | {world.rank: _Peer(_own)}
+    limit, warned = timeout(), 0.0
+    while lines:
+        # Ticks, and not the clock, so that a job that is suspended as a whole goes on afterwards.
+        time.sleep(_TICK)
+        _report(lines)
+        for rank, peer in peers.items():
+            before = peer.state
+            if rank == world.rank:
+                peer.state = _own
+            elif rank in lines and not _read(lines[rank], peer):
+                del lines[rank]
+                if not (peer.state.left or _own.left):
+                    time.sleep(_TICK)  # so that the launcher reports that rank's own status
+                    _end(f"{_named({rank: peer})} died, so rank {world.rank} ends too.")
+            peer.waited = peer.waited + _TICK if peer.state == before and before.waits_in else 0.0
+        if fault := _deadlock(peers):
+            _end(fault)
+        seconds, stall = _stall(peers, world.rank == 0)
+        if seconds >= limit:
+            _end(f"{stall} The job ends after {limit:,.0f} s of that (TFPIPE_STALL_TIMEOUT).")
+        if seconds < warned:
+            warned = 0.0
+        if seconds >= (warned + _LATER_WARNINGS if warned else min(_FIRST_WARNING, limit / 2)):
+            warned = seconds
+            if world.rank == 1 or world.local_rank == 0:  # rank 0's whole host may be frozen
+                print(f"Warning: {stall}", file=sys.stderr, flush=True)
+
+
+def _read(line: socket.socket, peer: _Peer) -> bool:
+    """Takes in what has arrived. False once the other end has closed."""
+    peer.silent += _TICK
+    try:
+        while data := line.recv(2**16):
+            *reports, peer.unread = (peer.unread + data).split(b"\n")
+            for report in reports:
+                with suppress(ValueError):  # cut short by a full buffer
+                    peer.state, peer.silent = State(*json.loads(report)), 0.0
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def _deadlock(peers: dict[int, _Peer]) -> str | None:
+    """Waits that can never end: for a rank that has left, or that is in another collective."""
+    stuck = {r: p for r, p in peers.items() if p.waited >= _CERTAIN and p.silent < _CERTAIN}
+    if not stuck:
+        return None
+    rank, first = min(stuck.items(), key=lambda item: (item[1].state.entered, item[0]))
+    waits = f"{_named({rank: first})} waits in {first.state.waits_in}"
+    remedy = "Every rank must take the same steps, and make the same calls to tfpipe."
+    for other, peer in peers.items():
+        state = peer.state
+        if state.left and state.entered < first.state.entered:
+            return f"{waits}, but {_named({other: peer})} has ended. {remedy}"
+        if other in stuck and state.entered == first.state.entered:  # noqa: SIM102
+            if state.waits_in != first.state.waits_in:
+                return f"{waits}, but {_named({other: peer})} in {state.waits_in}. {remedy}"
+    return None
+
+
+def _stall(peers: dict[int, _Peer], sees_all: bool) -> tuple[float, str]:
+    """For how long the job has been held up, and by whom."""
+    present = {rank: peer for rank, peer in peers.items() if not peer.state.left}
+    silent = {rank: peer for rank, peer in present.items() if peer.silent >= 2 * _TICK}
+    others = {rank: peer for rank, peer in present.items() if rank not in silent}
+    waits = sorted({peer.state.waits_in for peer in others.values() if peer.state.waits_in})
+    rest = f"The others wait in {' and '.join(waits)}." if waits else "The others need it."
+    if silent:
+        seconds = max(peer.silent for peer in silent.values())
+        return seconds, f"{_named(silent)} has not answered for {seconds:,.0f} s. {rest}"
+    seconds = max((peer.waited for peer in others.values()), default=0.0) * sees_all
+    front = max((peer.state.entered for peer in others.values()), default=0)
+    if behind := {rank: peer for rank, peer in others.items() if peer.state.entered < front}:
+        return seconds, f"{_named(behind)} has held the job up for {seconds:,.0f} s. {rest}"
+    return seconds, (
+        f"all ranks have been in {' and '.join(waits)} for {seconds:,.0f} s. "
+        "One may be compiling, or the network may be down."
+    )
+
+
+def _named(peers: dict[int, _Peer]) -> str:
+    names = [f"rank {rank} on {peer.state.host}" for rank, peer in sorted(peers.items())]
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def _end(message: str) -> NoReturn:
+    # Not an exception: the main thread is blocked in a collective.
+    with suppress(OSError, ValueError):
+        print(f"tfpipe: error: {message}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+    os._exit(1)
