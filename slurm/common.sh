@@ -6,15 +6,36 @@ export PATH="$PWD/.venv/bin:$PATH"
 # Slurm 22.05's srun doesn't inherit --cpus-per-task, and would give each rank one core.
 cpus="${SLURM_CPUS_PER_TASK:-1}"
 
+# The job's tasks. Slurm 23.02.0 to .4 can leave SLURM_NTASKS unset, so add up the like of 4(x3),2.
+count_tasks() {
+    local sum="${SLURM_TASKS_PER_NODE//,/+}"
+    if [ -n "${SLURM_NTASKS_PER_NODE:-}" ]; then sum="$SLURM_NTASKS_PER_NODE*$SLURM_JOB_NUM_NODES"; fi
+    sum="${sum//(x/*(}"
+    echo "${SLURM_NTASKS:-$((sum))}"
+}
+
+# The best way for srun to start MPI that this site has. With none, TensorFlow's back end runs.
+pmi_plugin() {
+    local plugins name
+    plugins="$(srun --mpi=list 2>&1 || true)"
+    for name in pmix 'pmix_v[0-9]+' pmi2; do
+        if name="$(grep -Eow "$name" <<<"$plugins")"; then
+            sort <<<"$name" | tail -n 1
+            return
+        fi
+    done
+    echo none
+}
+
 # Sets `launcher` to a command that starts $1 ranks, with LAUNCHER or else $2: srun or mpirun.
 # shellcheck disable=SC2034
 choose_launcher() {
     if [ "${LAUNCHER:-$2}" = mpirun ]; then
         launcher=(tfpipe launch -np "$1" --)
     else
-        local per_node=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
-        launcher=(srun --mpi=pmix --kill-on-bad-exit --cpus-per-task="$cpus" --ntasks="$1"
-            --nodes=$((($1 + per_node - 1) / per_node)))
+        local per_node=$((($(count_tasks) + SLURM_JOB_NUM_NODES - 1) / SLURM_JOB_NUM_NODES))
+        launcher=(srun --mpi="$(pmi_plugin)" --kill-on-bad-exit --cpus-per-task="$cpus"
+            --ntasks="$1" --nodes=$((($1 + per_node - 1) / per_node)))
     fi
 }
 

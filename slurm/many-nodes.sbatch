@@ -13,5 +13,5 @@
 #SBATCH --open-mode=append
 
 source slurm/common.sh || exit
-choose_launcher "$SLURM_NTASKS" srun
+choose_launcher "$(count_tasks)" srun
 run_and_requeue "${launcher[@]}" python scripts/train.py "$@"

@@ -16,7 +16,7 @@ out="${1:?Give the folder for the results first.}"
 shift
 
 runs=()
-for ((ranks = 1; ranks <= SLURM_NTASKS; ranks *= 2)); do
+for ((ranks = 1; ranks <= $(count_tasks); ranks *= 2)); do
     runs+=("$out/ranks-$ranks")
     [ -e "$out/ranks-$ranks/metrics.json" ] && continue  # done before a requeue
     choose_launcher "$ranks" srun

@@ -6,7 +6,7 @@ import os
 import shlex
 from typing import Any
 
-from tfpipe.cli.common import command
+from tfpipe.cli.common import add_backend, command
 from tfpipe.console import import_tensorflow, say
 from tfpipe.errors import UsageError
 from tfpipe.world import current_world
@@ -25,7 +25,9 @@ def add_commands(commands: Any) -> None:
     add("--oversubscribe", action="store_true", help="allow more ranks than cores")
     add("--dry-run", action="store_true", help="print the line, and start nothing")
 
-    add = command(commands, "doctor", doctor).add_argument
+    parser = command(commands, "doctor", doctor)
+    add_backend(parser)
+    add = parser.add_argument
     add("--data", help="a folder from convert: time the input against the model")
     add("--model", choices=("densenet121", "small"), help="(default: densenet121)")
     add("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
@@ -61,7 +63,10 @@ def launch(arguments: list[str], dry_run: bool = False, **options: Any) -> None:
 
 
 def doctor(json: bool = False, **options: Any) -> int:
-    """Check each rank's binding, GPU and back ends. The status is 1 if there are findings."""
+    """Check each rank's binding, GPU and back ends, and try a few training steps.
+
+    The status is 1 if there are findings.
+    """
     import_tensorflow()
     from tfpipe.cluster.doctor import describe, examine
 

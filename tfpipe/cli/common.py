@@ -23,5 +23,5 @@ def add_backend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend",
         choices=("auto", "horovod", "tensorflow"),
-        help="how ranks communicate (default: Horovod wherever it can start)",
+        help="how ranks communicate (default: Horovod wherever it can start, on GPUs with NCCL)",
     )

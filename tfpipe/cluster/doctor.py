@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 import platform
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,7 @@ import tfpipe
 from tfpipe import chexnet
 from tfpipe.bench.measure import rate
 from tfpipe.cache import PathLike
+from tfpipe.cluster import trial
 from tfpipe.cluster.findings import Finding, Rank, about_places
 from tfpipe.console import table
 from tfpipe.errors import Error, UsageError
@@ -22,7 +24,10 @@ from tfpipe.world import World, allowed_cores, current_world
 
 
 def examine(
-    data: PathLike | None = None, model: str = "densenet121", batch_size: int = 16
+    data: PathLike | None = None,
+    model: str = "densenet121",
+    batch_size: int = 16,
+    backend: str = "auto",
 ) -> dict[str, Any]:
     """Every rank must call it, before any other use of TensorFlow. All get the report."""
     world = current_world()
@@ -31,9 +36,16 @@ def examine(
     except UsageError:  # more ranks than GPUs, which the findings will say
         visible = hardware.gpus()
         gpu = visible[world.local_rank % len(visible)] if visible else None
-    working = _try_backends(world)
-    ranks = job.gather(_this_rank(world, gpu))
+    problem = devices.gpu_problem()
+    working = _try_backends(world, backend, bool(gpu or problem))
+    ranks = job.gather(_this_rank(world, gpu, problem))
     findings = list(about_places(ranks))
+    # NCCL would hang or fail on ranks that lack a GPU of their own.
+    fit = all(r.gpu for r in ranks) and "shared-gpu" not in {f.code for f in findings}
+    reduced = trained = None
+    if fit or not any(rank.gpu for rank in ranks):
+        reduced, trained = trial.all_reduce(), trial.training()
+        findings += _about_trial(reduced, trained, world)
 
     built, running = horovod_build.built_for(), horovod_build.mpi_version()
     if "another MPI" in working["horovod"] or (built and running and built != running):
@@ -59,30 +71,57 @@ def examine(
         "ranks": list(map(dataclasses.asdict, ranks)),
         "versions": _versions(running),
         "backends": working,
+        "all_reduce": reduced,
+        "training": trained,
         "speed": speed,
         "findings": list(map(dataclasses.asdict, findings)),
     }
 
 
-def _try_backends(world: World) -> dict[str, str]:
-    """Joins the job on a back end that works."""
-    results, usable = {}, None
-    for name, start in (("tensorflow", backends.tensorflow), ("horovod", backends.horovod)):
+def _try_backends(world: World, wanted: str, on_gpus: bool) -> dict[str, str]:
+    """Joins the job on the back end that training would take, or else on one that works."""
+    with suppress(UsageError):  # a Horovod that can't be loaded is reported below
+        wanted = backends.choose(wanted, world, on_gpus)
+    starts = {
+        "tensorflow": lambda: backends.tensorflow(world, 300 if wanted == "tensorflow" else 45),
+        "horovod": lambda: backends.horovod(world),
+    }
+    results, usable = {}, {}
+    for name, start in starts.items():
         try:
-            backend = start(world)
+            backend = start()
             total = int(backend.sum(tf.constant(world.rank + 1.0), "doctor", job.CPU))
             if total != world.size * (world.size + 1) // 2:
                 raise Error(f"Its all-reduce gave the wrong sum, {total}.")
-            results[name], usable = "works", backend
+            results[name], usable[name] = "works", backend
         except (Error, tf.errors.OpError) as error:
             results[name] = str(error)
-    if usable is None:
+    if not usable:
         raise Error(f"No back end works. {' '.join(results.values())}")
-    job.join(world, usable)
+    if wanted != "auto" and wanted not in usable and "another MPI" not in results[wanted]:
+        raise Error(f"Training would take the back end {wanted}, which fails: {results[wanted]}")
+    job.join(world, usable.get(wanted) or next(iter(usable.values())))
     return results
 
 
-def _this_rank(world: World, gpu: str | None) -> Rank:
+def _about_trial(
+    reduced: dict[str, Any], trained: dict[str, Any], world: World
+) -> Iterator[Finding]:
+    if reduced["device"] == "GPU" and not reduced["nccl"] and world.size > 1:
+        yield Finding(
+            "no-nccl",
+            "Gradients travel through host memory, since this Horovod has no NCCL.",
+            "tfpipe install-horovod --gpu, or --backend tensorflow",
+        )
+    if not (reduced["correct"] and trained["distance"] < trial.TOLERANCE):
+        yield Finding(
+            "wrong-result",
+            f"On the back end {reduced['backend']}, the ranks don't compute what one process does.",
+            "don't train on it: try the other --backend, and NCCL_DEBUG=INFO for the cause",
+        )
+
+
+def _this_rank(world: World, gpu: str | None, problem: str | None) -> Rank:
     cpus, places = sorted(allowed_cores()), hardware.places()
     cores = {places.get(cpu, (0, cpu)) for cpu in cpus}
     return Rank(
@@ -94,6 +133,7 @@ def _this_rank(world: World, gpu: str | None) -> Rank:
         tf.config.threading.get_intra_op_parallelism_threads() or len(cpus),
         gpu,
         *(hardware.near(gpu) if gpu else (None, [])),
+        problem,
     )
 
 
@@ -119,7 +159,7 @@ def _speed(data: PathLike, name: str, batch_size: int, world: World) -> dict[str
     reading = min(job.gather(rate(batches, images.global_batch_size, 2.0)))
 
     model = chexnet.build_model(len(about["classes"]), about["size"], name, "none")
-    model.compile("adam", "binary_crossentropy", jit_compile=False)
+    model.compile("adam", "binary_crossentropy")
     batch = next(iter(batches))
     steps = iter(lambda: model.train_on_batch(*batch), None)
     training = min(job.gather(rate(steps, images.global_batch_size, 2.0)))
@@ -139,6 +179,17 @@ def describe(report: dict[str, Any]) -> str:
     lines = [table([name.replace("_", " ") for name in fields], rows), ""]
     lines.append(", ".join(f"{name} {v or 'not found'}" for name, v in report["versions"].items()))
     lines += [f"Back end {name}: {result}" for name, result in report["backends"].items()]
+    if (reduced := report["all_reduce"]) and len(rows) > 1:
+        lines.append(
+            f"All-reduce of {reduced['megabytes']:.0f} MB on the {reduced['device']}, by "
+            f"{reduced['backend']}{' with NCCL' * reduced['nccl']}: "
+            f"{reduced['milliseconds']:,.1f} ms, {reduced['gigabytes_per_second']:.2f} GB/s."
+        )
+    if trained := report["training"]:
+        lines.append(
+            f"After {trained['steps']} training steps under XLA, the weights are within "
+            f"{trained['distance']:.1g} of one process's."
+        )
     if speed := report["speed"]:
         lines.append(
             f"Input alone: {speed['input']:,.1f} images/s. Model alone: {speed['model']:,.1f} "

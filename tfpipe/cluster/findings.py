@@ -16,6 +16,7 @@ class Rank:
     gpu: str | None = None
     gpu_numa_node: int | None = None
     gpu_cpus: list[int] = field(default_factory=list)
+    gpu_problem: str | None = None  # why TensorFlow has no GPU where it should
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def about_places(ranks: Sequence[Rank]) -> Iterator[Finding]:
         yield Finding(
             "one-core",
             f"{named(starved)}: bound to one core, which the model and tf.data must share.",
-            "mpirun --map-by socket (socket:PE=N for N cores each), or srun --cpus-per-task=N",
+            "mpirun --map-by socket, or tfpipe launch, or srun --cpus-per-task=N",
         )
     pairs = [(a, b) for a, b in itertools.combinations(ranks, 2) if a.host == b.host]
     if crowded := [rank for a, b in pairs if set(a.cpus) & set(b.cpus) for rank in (a, b)]:
@@ -44,13 +45,23 @@ def about_places(ranks: Sequence[Rank]) -> Iterator[Finding]:
         yield Finding(
             "overlap",
             f"{named(crowded)}: their bindings overlap, so their threads compete for cores.",
-            f"mpirun --map-by socket:PE={each}, or srun --cpus-per-task=N --cpu-bind=cores",
+            f"mpirun --map-by ppr:{sharing}:socket:PE={each}, or tfpipe launch, or "
+            "srun --cpus-per-task=N --cpu-bind=cores",
         )
     if far := [rank for rank in ranks if rank.gpu_cpus and not set(rank.gpu_cpus) & set(rank.cpus)]:
         yield Finding(
             "far-gpu",
             f"{named(far)}: the GPU is on another socket, so every batch crosses between sockets.",
-            "mpirun --map-by socket:PE=N --rank-by core, or srun --gpu-bind=closest",
+            "as many ranks on each socket as it has GPUs, or srun --gpu-bind=closest",
+        )
+    unused = [rank for rank in ranks if rank.gpu_problem]
+    if any(rank.gpu for rank in ranks):
+        unused = [rank for rank in ranks if not rank.gpu]
+    if unused:
+        yield Finding(
+            "no-gpu",
+            f"{named(unused)}: on the CPU, though this job has GPUs.",
+            unused[0].gpu_problem or "hosts that all have GPUs; check CUDA_VISIBLE_DEVICES",
         )
     if doubled := [rank for a, b in pairs if a.gpu and a.gpu == b.gpu for rank in (a, b)]:
         yield Finding(

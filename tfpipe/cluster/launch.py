@@ -57,7 +57,7 @@ def command_line(
     check_int("--cores", cores)
 
     line = ["mpirun", "-np", str(ranks)]
-    line += _binding(per_host, sockets, cores, count > 1, oversubscribe, version)
+    line += _binding(per_host, sockets, cores, count > 1, oversubscribe, ranks, version)
     if hostfile:
         line += ["--hostfile", hostfile]
     elif names:
@@ -70,8 +70,15 @@ def command_line(
 
 
 def _binding(
-    ranks: int, sockets: int, cores: int, many_hosts: bool, oversubscribe: bool, version: str
+    ranks: int,
+    sockets: int,
+    cores: int,
+    many_hosts: bool,
+    oversubscribe: bool,
+    total: int,
+    version: str,
 ) -> list[str]:
+    """For `ranks` on each host, and `total` in all."""
     sharing = -(-ranks // sockets)
     each = cores // sockets // sharing
     if not each:
@@ -87,15 +94,14 @@ def _binding(
             "--bind-to",
             "none",
         ]
-    # Left to itself, mpirun fills one host before it starts on the next.
-    where = f"ppr:{sharing}:socket" if many_hosts else "socket"
-    if many_hosts and ranks % sockets:
-        return ["--map-by", f"ppr:{ranks}:node:PE={cores // ranks}", "--bind-to", "core"]
-    if sharing == 1:
-        return ["--map-by", where, "--bind-to", "socket"]
-    # GPUs are numbered a socket at a time, so ranks must be too.
-    in_order = "core" if re.search(r"\) [1-4]\.", version) else "fill"
-    return ["--map-by", f"{where}:PE={each}", "--rank-by", in_order, "--bind-to", "core"]
+    if sharing == 1 and not many_hosts:
+        return ["--map-by", "socket", "--bind-to", "socket"]
+    # `ppr` fills a socket at a time, and keeps mpirun from filling one host before the next.
+    # Open MPI 5 fills the last socket too, even beyond -np.
+    whole_sockets = total % sharing == 0 or re.search(r"\) [1-4]\.", version)
+    by_socket = whole_sockets and (ranks == sharing * sockets or not many_hosts)
+    where = f"ppr:{sharing}:socket" if by_socket else f"ppr:{ranks}:node"
+    return ["--map-by", f"{where}:PE={each}", "--bind-to", "core"]
 
 
 def _program(arguments: Sequence[str]) -> list[str]:

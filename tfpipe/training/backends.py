@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from tfpipe.errors import Error, UsageError
-from tfpipe.training import rendezvous, watchdog
+from tfpipe.training import horovod_build, rendezvous, watchdog
 from tfpipe.world import World, can_start_mpi
 
 NAMES = ("auto", "horovod", "tensorflow")
@@ -44,6 +44,8 @@ def choose(name: str, world: World, on_gpus: bool) -> str:
         return name
     # Horovod's build links Open MPI, so under another launcher it would start jobs of one.
     usable = world.launcher != "hydra" and can_start_mpi(world)
+    if usable and world.launcher == "srun" and "PMIX_RANK" not in os.environ:
+        usable = horovod_build.mpi_speaks_pmi2()
     if not (usable and importlib.util.find_spec("horovod")):
         return "tensorflow"
     return "tensorflow" if on_gpus and not _import_horovod().nccl_built() else "horovod"
@@ -99,8 +101,8 @@ def horovod(world: World) -> Backend:
     )
 
 
-def tensorflow(world: World) -> Backend:
-    peers, lines = rendezvous.meet(world)
+def tensorflow(world: World, patience: float = rendezvous.PATIENCE) -> Backend:
+    peers, lines = rendezvous.meet(world, patience)
     watchdog.start(world, lines)
     if not peers:
         raise Error("No network joins all hosts. Name one in TFPIPE_INTERFACE, such as ib0.")

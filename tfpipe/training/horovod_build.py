@@ -55,6 +55,14 @@ def mpi_version() -> str | None:
     return " ".join(answer.stdout.split("\n\n")[0].split()[:12])
 
 
+def mpi_speaks_pmi2() -> bool:
+    """Open MPI 5 doesn't, nor do most builds of 4. Under `srun --mpi=pmi2` they abort."""
+    info = shutil.which("ompi_info", path=tool_path())
+    if info is None:
+        return True
+    return b"pmix: s2 " in subprocess.run([info], capture_output=True, check=False).stdout
+
+
 def install(gpu: bool | None = None) -> None:
     """Installs Horovod. The wheel is cached, so each combination of versions builds once.
 

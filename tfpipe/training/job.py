@@ -61,13 +61,15 @@ def join(world: World, backend: backends.Backend) -> None:
     _joined = world, backend
     if world.size > 1 and not watchdog.is_running():
         try:
-            watchdog.start(world, rendezvous.meet(world, lambda note: from_first(lambda: note))[1])
+            # All ranks are up by now, so a short wait is enough.
+            _, lines = rendezvous.meet(world, 30.0, lambda note: from_first(lambda: note))
+            watchdog.start(world, lines)
         except Error as error:  # MPI may work where plain TCP doesn't
             warn(f"A rank that stalls will go unnoticed. {error}")
 
 
 def _report_backend() -> None:
-    if _backend().nccl:
+    if has_nccl():
         say(f"The GPUs all-reduce through NCCL, on the back end {backend_name()}.")
     else:
         warn(
@@ -78,6 +80,10 @@ def _report_backend() -> None:
 
 def backend_name() -> str:
     return _backend().name
+
+
+def has_nccl() -> bool:
+    return _backend().nccl
 
 
 def _backend() -> backends.Backend:

@@ -18,12 +18,13 @@ from tfpipe.world import World
 
 Lines = dict[int, socket.socket]  # connections, by the rank at the other end
 
-_PATIENCE = 300.0  # seconds; importing TensorFlow from a busy file system is slow
-_PATIENCE_AFTER_MPI = 30.0  # all ranks are known to be up by then
+PATIENCE = 300.0  # seconds; importing TensorFlow from a busy file system is slow
 _NETWORK = "All hosts must share a network: set TFPIPE_INTERFACE, for example to ib0."
 
 
-def meet(world: World, share: Callable[[Any], Any] | None = None) -> tuple[list[str], Lines]:
+def meet(
+    world: World, patience: float = PATIENCE, share: Callable[[Any], Any] | None = None
+) -> tuple[list[str], Lines]:
     """Connects every rank to rank 0.
 
     Args:
@@ -35,7 +36,6 @@ def meet(world: World, share: Callable[[Any], Any] | None = None) -> tuple[list[
         (none if there is no such network), and this rank's connections.
     """
     path = cache.cache_root() / "rendezvous-v1" / cache.digest([world.launcher, world.job])
-    patience = _PATIENCE_AFTER_MPI if share else _PATIENCE
     lost = f" in {patience:.0f} s. {_NETWORK}"
     if not share:
         lost += f" They must share {path.parents[1]} too: set TFPIPE_CACHE."
@@ -133,7 +133,7 @@ def _call(
             places = {host: place for host, place in tried if place}
         if places and (line := greet(next(iter(places)), rank=world.rank, places=places)):
             with suppress(OSError, ValueError):
-                line.settimeout(_PATIENCE)
+                line.settimeout(PATIENCE)
                 return _receive(line), {0: line}
         time.sleep(0.1)
     raise Error(f"Rank 0 could not be reached{lost}")
@@ -142,7 +142,7 @@ def _call(
 def gather_on_host(world: World, value: Any) -> list[Any]:
     """The JSON values of this host's ranks, by local rank. It needs no back end and no files."""
     name = "\0tfpipe-" + cache.digest([world.launcher, world.job, os.getuid()])
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + PATIENCE
     try:
         with socket.socket(socket.AF_UNIX) as own:
             if world.local_rank:
@@ -150,12 +150,12 @@ def gather_on_host(world: World, value: Any) -> list[Any]:
                     if time.monotonic() > deadline:
                         raise TimeoutError("local rank 0 is missing")
                     time.sleep(0.05)
-                own.settimeout(_PATIENCE)
+                own.settimeout(PATIENCE)
                 _send(own, [world.local_rank, value])
                 return _receive(own)
             own.bind(name)
             own.listen(world.local_size)
-            own.settimeout(_PATIENCE)
+            own.settimeout(PATIENCE)
             lines = [own.accept()[0] for _ in range(world.local_size - 1)]
         values = dict([(0, value), *map(_receive, lines)])
         result = [values[rank] for rank in range(world.local_size)]

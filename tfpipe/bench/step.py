@@ -1,0 +1,120 @@
+"""What `tfpipe.fit` adds to a training step, with a model that costs next to nothing."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfpipe
+from tfpipe import cache
+from tfpipe.bench.measure import Report, Target, medians
+from tfpipe.errors import Error
+from tfpipe.training import job
+from tfpipe.training.horovod_build import mpi_version
+
+BATCH = 32  # on each rank
+_BARE, _FIT = "a bare `tf.function` loop", "`tfpipe.fit`"
+
+
+def run(work: Path, data: Path | None, quick: bool) -> Report:
+    steps, rounds = (5, 1) if quick else (2000, 7)
+    report = Report(
+        "step", f"two dense layers, Adam, {BATCH} rows a rank, {steps} steps, median of {rounds}"
+    )
+    jobs = {"One rank": (1, "auto")}
+    if "Open" in (mpi_version() or ""):
+        if importlib.util.find_spec("horovod"):
+            jobs["Two ranks, Horovod"] = 2, "horovod"
+        jobs["Two ranks, TensorFlow"] = 2, "tensorflow"
+    else:
+        report.setting += "; two ranks need Open MPI's mpirun"
+    for name, (ranks, backend) in jobs.items():
+        out = work / f"{backend}.json"
+        command = [sys.executable, "-m", __name__, backend, str(steps), str(rounds), str(out)]
+        if ranks > 1:
+            launch = ["launch", "-np", str(ranks), "--oversubscribe", "--"]
+            command = [sys.executable, "-m", "tfpipe", *launch, *command]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise Error(f"{name} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+        times = json.loads(out.read_bytes())
+        report.add({f"{name}: {way}": value for way, value in times.items()}, "ms a step")
+        ratio = times[_FIT] / times[_BARE]
+        report.targets.append(Target(f"{name}: `fit` ÷ the bare loop", ratio, 1.25, at_most=True))
+    return report
+
+
+def _model() -> keras.Model:
+    keras.utils.set_random_seed(0)
+    layers = [keras.Input((16,)), keras.layers.Dense(16, "relu"), keras.layers.Dense(1)]
+    model = keras.Sequential(layers)
+    model.compile(keras.optimizers.Adam(), "mse", jit_compile=False)
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def _bare_loop(data: tfpipe.Pipeline) -> Callable[[], float]:
+    """The least that trains: no metrics, flags or callbacks, and one flat all-reduce."""
+    model, ranks, loss = _model(), job.init().size, keras.losses.MeanSquaredError()
+    variables = model.trainable_variables
+
+    @tf.function
+    def step(x: tf.Tensor, y: tf.Tensor) -> None:
+        with tf.GradientTape() as tape:
+            value = loss(y, model(x, training=True))
+        grads = tape.gradient(value, variables)
+        if ranks > 1:
+            flat = job.total(tf.concat([tf.reshape(g, [-1]) for g in grads], 0), "bare") / ranks
+            parts = tf.split(flat, [g.shape.num_elements() for g in grads])
+            grads = [tf.reshape(part, g.shape) for part, g in zip(parts, grads, strict=True)]
+        model.optimizer.apply(grads, variables)
+
+    def epoch() -> float:
+        batches = iter(data.dataset(2))
+        for _ in range(2):  # as with `fit`, the first epoch warms up
+            started = time.perf_counter()
+            for _ in range(data.steps_per_epoch):
+                batch = next(batches)
+                step(batch["x"], batch["y"])
+        return 1e3 * (time.perf_counter() - started) / data.steps_per_epoch
+
+    return epoch
+
+
+class _Clock(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.started = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.seconds = time.perf_counter() - self.started
+
+
+def _fit(data: tfpipe.Pipeline) -> Callable[[], float]:
+    model, clock = _model(), _Clock()
+
+    def epoch() -> float:
+        tfpipe.fit(model, data.supervised("x", "y"), epochs=2, callbacks=[clock], verbose=False)
+        return 1e3 * clock.seconds / data.steps_per_epoch
+
+    return epoch
+
+
+def _rank(backend: str, steps: int, rounds: int, out: str) -> None:
+    world = tfpipe.init(backend)
+    batch = BATCH * world.size
+    x = np.random.default_rng(0).random((steps * batch, 16), np.float32)
+    data = tfpipe.from_source({"x": x, "y": x[:, :1].copy()}, global_batch_size=batch)
+    times = medians({_BARE: _bare_loop(data), _FIT: _fit(data)}, rounds)
+    job.from_first(lambda: cache.write_json(out, times))
+
+
+if __name__ == "__main__":
+    _rank(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
