@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 import tensorflow as tf
 from numpy.typing import DTypeLike
+from tensorflow.python.data.ops import map_op
 
 from tfpipe.errors import DataError, for_graph
 
@@ -119,6 +120,13 @@ def feed_lists(
 
     blocks = feed(pack, packed)
     return (blocks.prefetch(1) if prefetch else blocks).flat_map(plain(unpack))
+
+
+def map_inline(dataset: tf.data.Dataset, function: Callable[..., object]) -> tf.data.Dataset:
+    """`map` for a few cheap operations. Handing them to a thread pool would cost 60 µs more."""
+    return map_op._MapDataset(
+        dataset, plain(function), use_inter_op_parallelism=False, preserve_cardinality=True
+    )
 
 
 def untuned() -> tf.data.Options:

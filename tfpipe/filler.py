@@ -24,6 +24,8 @@ def mark(weight: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
 
 def _weights(batch: Any) -> list[Any]:
     weights = batch[2] if isinstance(batch, tuple | list) and len(batch) == 3 else None
+    if isinstance(weights, tf.Tensor):
+        return [weights]
     return [w for w in tf.nest.flatten(weights) if w is not None]
 
 
@@ -64,7 +66,8 @@ def can_drop_weights(model: keras.Model, data: object) -> bool:
 
 def cut(batch: Any, marked: bool) -> tuple[Any, bool]:
     """The real rows, and whether there are any. A batch of filler alone is returned whole."""
-    if all(np.asarray(weight).all() for weight in _weights(batch)):
+    arrays = (w.numpy() if isinstance(w, tf.Tensor) else np.asarray(w) for w in _weights(batch))
+    if all(array.all() for array in arrays):
         return batch, True
     keep = _real_rows(batch, marked)
     count = np.count_nonzero(keep)

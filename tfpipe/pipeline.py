@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfpipe import filler, keras_patches
 from tfpipe.errors import UsageError, check_int
-from tfpipe.feed import FOREVER, feed, feed_lists, plain, untuned
+from tfpipe.feed import FOREVER, feed, feed_lists, map_inline, plain, untuned
 from tfpipe.origin import Origin
 from tfpipe.plan import Plan, Rows, parts, rank_rows, seed_pairs
 from tfpipe.world import World, allowed_cores
@@ -174,7 +174,7 @@ class Pipeline:
             batches = batches.map(lambda batch: _apply(self.maps, batch), num_parallel_calls=calls)
         weighted = "sample_weight" in batches.element_spec
         if self.targets:
-            batches = batches.map(plain(self._for_keras))
+            batches = map_inline(batches, self._for_keras)
         if length is not None:
             batches = batches.apply(tf.data.experimental.assert_cardinality(length))
         batches = (batches.prefetch(2) if ahead else batches).with_options(self._options(start))

@@ -3,8 +3,10 @@
 Usage: parity.py BACKEND FOLDER
 """
 
+import dataclasses
 import pickle
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import keras
@@ -12,67 +14,176 @@ import numpy as np
 import tensorflow as tf
 
 import tfpipe
+from tests.training.common import SPEC
+from tests.training.variants import VARIANTS, Probe, build
 from tfpipe.training import job
 
 world, folder = tfpipe.init(sys.argv[1]), Path(sys.argv[2])
-SPEC = {"x": tf.io.FixedLenFeature((4,), tf.float32), "y": tf.io.FixedLenFeature((1,), tf.float32)}
-train = tfpipe.from_records(folder / "train", SPEC, global_batch_size=8).supervised("x", "y")
-val = tfpipe.from_records(folder / "val", SPEC, global_batch_size=8).supervised("x", "y")
+
+
+def load(name="train", **options):
+    data = tfpipe.from_records(folder / name, SPEC, **{"global_batch_size": 8, **options})
+    return data.supervised("x", "y")
+
+
+train, val = load(), load("val")
 results = {"backend": job.backend_name()}
 
 
-def build(*middle, built=True, distributed=True):
-    keras.utils.set_random_seed(world.rank)  # only a broadcast makes the ranks alike
-    layers = [keras.layers.Dense(8, "tanh"), *middle, keras.layers.Dense(1, "sigmoid")]
-    model = keras.Sequential([keras.Input((4,))] * built + layers)
-    optimizer = keras.optimizers.Adam(0.02)
-    optimizer = tfpipe.distribute(optimizer) if distributed else optimizer
-    model.compile(
-        optimizer, "binary_crossentropy", weighted_metrics=[keras.metrics.AUC(name="auc")]
-    )
+def new(*middle, distributed=True, **options):
+    # Only a broadcast makes the ranks alike.
+    model = build(*middle, **{"seed": world.rank, **options})
+    if distributed:
+        tfpipe.distribute(model.optimizer)
     return model
+
+
+def keep(name, model):
+    history = model.history.history if hasattr(model, "history") else None
+    results[name] = {"weights": model.get_weights(), "history": history, "xla": set(Probe.in_xla)}
+    Probe.in_xla.clear()
 
 
 def stock(name, model, data=None, **options):
     options = {"validation_data": val.epoch(0), "verbose": 0, **options}
     data = train.dataset() if data is None else data
-    history = model.fit(data, steps_per_epoch=train.steps_per_epoch, epochs=3, **options).history
-    results[name] = {"weights": model.get_weights(), "history": history}
+    model.fit(data, steps_per_epoch=train.steps_per_epoch, epochs=3, **options)
+    keep(name, model)
 
 
-model = build(built=False)
-stock(
-    "stock", model, verbose=2, callbacks=[keras.callbacks.CSVLogger(folder / f"log-{world.rank}")]
-)
+def own(name, model, **options):
+    tfpipe.fit(model, train, validation=val, epochs=3, verbose=False, **options)
+    keep(name, model)
+
+
+@contextmanager
+def failing(name, kind=tfpipe.UsageError):
+    try:
+        yield
+    except kind as error:
+        results[name] = str(error)
+
+
+model = new(built=False)
+log = keras.callbacks.CSVLogger(folder / f"log-{world.rank}")
+stock("stock", model, verbose=2, callbacks=[log])
 results["evaluate"] = model.evaluate(val.epoch(0), verbose=0, return_dict=True)
 results["predict"] = tfpipe.predict(model, val)
+own("own", new())
 
-model = build()
-history = tfpipe.fit(model, train, validation=val, epochs=3, verbose=False).history
-results["own"] = {"weights": model.get_weights(), "history": history}
+stock("stock, XLA", new(jit_compile=True))
+own("own, XLA", new(jit_compile=True))
+own("micro-batches, XLA", new(jit_compile=True), micro_batches=3)
+model = new(jit_compile=True)
+tfpipe.broadcast(model)
+for batch in train.dataset(3):
+    model.train_on_batch(*batch)
+keep("train_on_batch, XLA", model)
+for name, options in VARIANTS.items():
+    own(name, new(**options))
 
-if world.size > 1:
-    model = build(distributed=False)
-    tfpipe.broadcast(model)
-    stock("no all-reduce", model, validation_data=None)
+model = new()
+tfpipe.broadcast(model)
 
-    model = build(keras.layers.BatchNormalization(), keras.layers.Dropout(0.5))
-    stock("batch norm", model)
-    results["dropout"] = np.array(model.layers[2](np.ones((1, 64)), training=True))
 
-    def overflow(step, batch):
+@tf.function
+def custom_step(x, y):
+    with tf.GradientTape() as tape:
+        loss = keras.losses.BinaryCrossentropy()(y, model(x))
+    model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+
+for x, y, _ in train.epoch(0).take(5):
+    custom_step(x, y)
+keep("custom loop", model)
+
+model = new(distributed=False)
+tfpipe.broadcast(model)
+stock("no all-reduce", model, validation_data=None)
+
+model = new(keras.layers.BatchNormalization(), keras.layers.Dropout(0.5))
+stock("batch norm", model)
+results["dropout"] = np.array(model.layers[2](np.ones((1, 64)), training=True))
+
+
+def spoiled(value):
+    def spoil(step, batch):
         x, y, weight = batch
-        return x * tf.where((step == 1) & (world.rank == 1), np.inf, 1.0), y, weight
+        return x * tf.where((step == 1) & (world.rank == 1), value, 1.0), y, weight
 
-    keras.config.set_dtype_policy("mixed_float16")
-    model = build()
-    stock("mixed", model, train.dataset().enumerate().map(overflow), validation_data=None)
-    results["mixed steps"] = int(model.optimizer.inner_optimizer.iterations.numpy())
-    keras.config.set_dtype_policy("float32")
+    return train.dataset().enumerate().map(spoil)
 
-    try:
-        build().train_on_batch(*next(iter(train.epoch(0))))
-    except tf.errors.OpError as error:
-        results["no broadcast"] = error.message
+
+keras.config.set_dtype_policy("mixed_float16")
+for name, steps in (("mixed", None), ("mixed, accumulated", 2)):
+    model = new(optimizer={"gradient_accumulation_steps": steps}, jit_compile=bool(steps))
+    stock(name, model, spoiled(np.inf), validation_data=None)
+    results[name]["steps"] = int(model.optimizer.inner_optimizer._iterations.numpy())
+keras.config.set_dtype_policy("float32")
+
+with failing("no broadcast", tf.errors.OpError):
+    new().train_on_batch(*next(iter(train.epoch(0))))
+
+x = np.zeros((16, 4), np.float32)
+x[13] = np.nan  # in rank 1's half of the second batch
+with failing("nan", tfpipe.Error):
+    data = tfpipe.from_source({"x": x, "y": x[:, :1] * 0}, global_batch_size=8, shuffle=False)
+    tfpipe.fit(new(jit_compile=True), data.supervised("x", "y"), epochs=5)
+
+with failing("seeds"):
+    tfpipe.fit(new(), load(seed=world.rank))
+with failing("files"):
+    new().fit(load(["train", "val"][world.rank]).epoch(0))
+with failing("epochs"):
+    tfpipe.fit(new(), train, epochs=1 + world.rank)
+with failing("rates"):
+    tfpipe.fit(new(optimizer={"learning_rate": 0.1 + world.rank}), train)
+with failing("start"):
+    new().fit(train.epoch(world.rank))
+with failing("validation"):
+    tfpipe.fit(new(), train, validation=load("val", shuffle=bool(world.rank)))
+with failing("prediction"):
+    tfpipe.predict(new(), load(["train", "val"][world.rank]))
+x = np.ones((64 + 32 * world.rank, 4), np.float32)
+with failing("arrays"):
+    new().fit(x, x[:, :1])
+with failing("sources"):
+    data = tfpipe.from_source({"x": x, "y": x[:, :1]}, global_batch_size=8).supervised("x", "y")
+    new().fit(data.epoch(0))
+x = np.random.default_rng(0).random((7, 4), np.float32)
+model = new()
+model.fit(x[world.rank :: 2], x[world.rank :: 2, :1], verbose=0)
+keep("uneven arrays", model)
+
+results["gathered"] = job.gather(b"x" * 5000 * world.rank)
+
+# Counts the collectives between the first step's beginning and the last one's end.
+backend, calls = job._backend(), tf.Variable([0, 0])
+
+
+def counted(collective, kind):
+    def call(*arguments):
+        with tf.control_dependencies([calls.assign_add(tf.one_hot(kind, 2, dtype=tf.int32))]):
+            return collective(*arguments)
+
+    return call
+
+
+class Count(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        calls.assign([0, 0])
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.sums_and_gathers = calls.numpy().tolist()
+
+
+job.join(
+    world,
+    dataclasses.replace(backend, sum=counted(backend.sum, 0), gather=counted(backend.gather, 1)),
+)
+for name, steps, pieces in (("plain", None, 1), ("pieces", None, 2), ("Keras's", 3, 1)):
+    model, count = new(optimizer={"gradient_accumulation_steps": steps}), Count()
+    tfpipe.fit(model, train, callbacks=[count], micro_batches=pieces, verbose=False)
+    results[f"collectives, {name}"] = count.sums_and_gathers
 
 (folder / f"{results['backend']}-{world.rank}.pickle").write_bytes(pickle.dumps(results))

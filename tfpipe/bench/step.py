@@ -25,7 +25,7 @@ _BARE, _FIT = "a bare `tf.function` loop", "`tfpipe.fit`"
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
-    steps, rounds = (5, 1) if quick else (2000, 7)
+    steps, rounds = (5, 1) if quick else (1000, 9)
     report = Report(
         "step", f"two dense layers, Adam, {BATCH} rows a rank, {steps} steps, median of {rounds}"
     )
@@ -66,7 +66,7 @@ def _bare_loop(data: tfpipe.Pipeline) -> Callable[[], float]:
     model, ranks, loss = _model(), job.init().size, keras.losses.MeanSquaredError()
     variables = model.trainable_variables
 
-    @tf.function
+    @tf.function(autograph=False)
     def step(x: tf.Tensor, y: tf.Tensor) -> None:
         with tf.GradientTape() as tape:
             value = loss(y, model(x, training=True))

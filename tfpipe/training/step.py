@@ -35,7 +35,9 @@ class Step:
         self.model, self.spec, self.micro_batches = model, spec, micro_batches
         self.divided = job.init().size > 1 or micro_batches > 1
         self.summed = losses.is_summed(model)
+        self.rows = None if spec is None else _rows(spec)
         self.run: Any = None
+        self.usual: Any = None  # the trace for `spec`; looking it up takes as long as a small step
         self.layout: gradients.Layout
 
     def trace(self) -> None:
@@ -44,7 +46,7 @@ class Step:
         if self.model.run_eagerly:
             return
         if self.micro_batches == 1:
-            self.run.get_concrete_function(self.spec, _flags(True, False, False))
+            self.usual = self.run.get_concrete_function(self.spec, _flags(True, False, False))
         else:
             piece = tf.nest.map_structure(self._piece_spec, self.spec)
             self.gradients.get_concrete_function(piece, _flags(True, False, False))
@@ -77,10 +79,10 @@ class Step:
     def _run_pieces(self, batch: Any, flags: tf.Tensor) -> Result:
         with watchdog.waiting("the all-reduce of a training step"):
             if self.micro_batches == 1:
-                return self.run(batch, flags)
-            rows = tf.nest.flatten(batch)[0].shape[0]
-            full = tf.nest.flatten(self.spec)[0].shape[0] or rows
-            size, sent = -(-full // self.micro_batches), 0.0
+                usual = self.usual is not None and self.rows in (None, _rows(batch))
+                return (self.usual if usual else self.run)(batch, flags)
+            rows = _rows(batch)
+            size, sent = -(-(self.rows or rows) // self.micro_batches), 0.0
             for at in range(0, rows, size):
                 piece = tf.nest.map_structure(lambda field, at=at: field[at : at + size], batch)
                 logs, part = self.gradients(piece, flags)
@@ -155,6 +157,12 @@ class Step:
         bad = tf.where(tf.math.is_finite(tf.add_n(sums or [0.0])), 0.0, 1.0)
         share = losses.share(self.model, batch) if self.divided else 1.0
         return tf.stack([share, 1.0, 1.0, bad]) * flags
+
+
+def _rows(batch: Any) -> Any:
+    first = batch[0] if isinstance(batch, tuple) else batch
+    first = first if isinstance(first, tf.Tensor) else tf.nest.flatten(first)[0]
+    return first.shape[0] if getattr(first, "shape", None) else None
 
 
 @functools.cache
