@@ -8,9 +8,9 @@ cpus="${SLURM_CPUS_PER_TASK:-1}"
 
 # The job's tasks. Slurm 23.02.0 to .4 can leave SLURM_NTASKS unset, so add up the like of 4(x3),2.
 count_tasks() {
-    local sum="${SLURM_TASKS_PER_NODE//,/+}"
+    local sum="${SLURM_TASKS_PER_NODE:-1}"
     if [ -n "${SLURM_NTASKS_PER_NODE:-}" ]; then sum="$SLURM_NTASKS_PER_NODE*$SLURM_JOB_NUM_NODES"; fi
-    sum="${sum//(x/*(}"
+    sum="${sum//,/+}" && sum="${sum//(x/*(}"
     echo "${SLURM_NTASKS:-$((sum))}"
 }
 

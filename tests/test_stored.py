@@ -3,14 +3,17 @@
 import json
 import shutil
 
+import keras
 import numpy as np
 import pytest
 
+import tfpipe
 from tests.support import ROOT, batches, column
-from tests.training.common import distance, train
+from tests.training.common import SPEC, distance, train
 from tfpipe import chexnet, chunks
 from tfpipe.chunks import fleet, jobs
 from tfpipe.records import index
+from tfpipe.training.state import describe_model
 
 VOXELS = np.arange(4 * 6 * 5, dtype=np.uint8).reshape(4, 6, 5)
 
@@ -39,10 +42,37 @@ def test_a_run(stored):
     assert chexnet.run_folder.history(stored / "run")[0]["ranks"] == 1
 
 
+def continued_by_keras(stored, with_filler):
+    """Plain Keras takes the second epoch from the stored checkpoint's arrays."""
+    layers = [keras.Input((4,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(1, "sigmoid")]
+    model = keras.Sequential(layers)
+    model.compile(keras.optimizers.Adam(), "binary_crossentropy")
+    model.optimizer.build(model.trainable_variables)
+    arrays = np.load(ROOT / "tests/stored/v1/fit/checkpoints/step-000000000006.npz")
+    for name, owner in (("model", model), ("optimizer", model.optimizer)):
+        for number, variable in enumerate(owner.variables):
+            variable.assign(arrays[f"{name}/{number}"])
+    data = tfpipe.from_records(stored / "points/train", SPEC, global_batch_size=8)
+    for batch in batches(data.epoch(1)):
+        rows = slice(None) if with_filler else batch["valid"]
+        model.train_on_batch(batch["x"][rows], batch["y"][rows], batch["valid"][rows] * 1.0)
+    return model.get_weights()
+
+
 def test_a_checkpoint(stored, capsys):
     resumed = train(stored / "points", stored / "fit", plain=True, epochs=2)
     assert "Resuming at step 6" in capsys.readouterr().out
-    assert distance(resumed.get_weights(), np.load(stored / "after-2-epochs.npz").values()) < 1e-5
+    assert distance(resumed.get_weights(), continued_by_keras(stored, False)) < 1e-5
+    # The release that stored it counted filler in the last batch's denominator.
+    then = np.load(stored / "after-2-epochs.npz").values()
+    assert distance(continued_by_keras(stored, True), then) < 1e-5
+
+
+def test_the_small_model_is_still_known_to_its_checkpoints():
+    assert (
+        describe_model(chexnet.build_model(3, 32, "small", "none"))
+        == "20,195 parameters (c1d968e4)"
+    )
 
 
 def test_an_inference_job_and_its_queue(stored):

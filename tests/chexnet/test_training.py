@@ -6,10 +6,13 @@ import socket
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
+import tfpipe
 from tests.support import PYTHON, ROOT, batches, column, mpirun, require_ranks, run, shared
+from tests.training.common import distance
 from tfpipe import UsageError, chexnet
 from tfpipe.chexnet.images import read_grey
 from tfpipe.chexnet.model import activation_maps, balanced_loss
@@ -30,7 +33,8 @@ def test_real_x_rays_on_two_ranks(tmp_path):
     chexnet.convert(images, labels, tmp_path / "data", size=64)
     command = [PYTHON, ROOT / "scripts/train.py", "--data", tmp_path / "data", "--out", tmp_path]
     command += ["--backend", "horovod", "--model", "small", "--weights", "none", "--epochs", "12"]
-    printed = run([*mpirun(2, "--map-by", "socket"), *command, "--global-batch-size", 32])
+    printed = run([*mpirun(2, "--map-by", "socket"), *command, "--global-batch-size", 32, "--xla"])
+    assert "XLA on" in printed and "XLA is off" not in printed
     assert printed.count("images/s") == printed.count("waiting for input") == 12
 
     test = batches(chexnet.load(tmp_path / "data", "test", global_batch_size=50).epoch(0))
@@ -39,6 +43,35 @@ def test_real_x_rays_on_two_ranks(tmp_path):
     metrics = json.loads((tmp_path / "metrics.json").read_text())["test"]
     assert metrics["count"] == len(scores) and metrics["auroc"]["AP"] >= 0.9
     np.testing.assert_allclose(list(metrics["auroc"].values()), expected, atol=1e-3)
+
+
+def test_densenet_takes_steps_under_xla():
+    model = chexnet.build_model(2, 40, "densenet121", "none")
+    model.compile(tfpipe.distribute("sgd"), "binary_crossentropy", jit_compile=True)
+    images, labels = np.arange(3200).reshape(2, 40, 40, 1).astype(np.uint8), np.eye(2)
+    losses = [model.train_on_batch(images, labels) for _ in range(2)]
+    assert model.jit_compile and losses[1] < losses[0]
+
+
+@pytest.mark.parametrize("size", [32, 150])
+def test_the_small_model_resizes_as_tensorflow_does_and_compiles(size):
+    images = np.random.default_rng(0).integers(256, size=(2, size, size, 1), dtype=np.uint8)
+    model, at_64 = (chexnet.build_model(3, side, "small", "none") for side in (size, 64))
+    at_64.set_weights(model.get_weights())
+    x = tf.image.resize(images, (64, 64), antialias=True)
+    for layer in at_64.layers[1:]:
+        x = layer(x)
+    np.testing.assert_allclose(tf.function(model, jit_compile=True)(images), x, atol=1e-5)
+
+
+def test_accumulating_equals_the_larger_batch(cli, converted, tmp_path):
+    common = ["train", "--data", converted, "--model", "small", "--epochs", 2, "--out"]
+    cli(*common, tmp_path / "whole", "--batch-size", 32)
+    assert "global batch 32" in cli(
+        *common, tmp_path / "a", "--batch-size", 8, "--accumulate", 4, "--xla"
+    )
+    whole, pieces = (keras.saving.load_model(tmp_path / n / "model.keras") for n in ("whole", "a"))
+    assert distance(whole.get_weights(), pieces.get_weights()) < 1e-5
 
 
 @pytest.mark.parametrize("levels", [2, 5, 10**6])

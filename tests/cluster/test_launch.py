@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 
@@ -20,23 +21,51 @@ def open_mpi():
 
 
 @pytest.mark.parametrize("topology", ["package:2 core:1 pu:1", "package:1 core:2 pu:1"])
-def test_each_rank_is_really_bound_to_its_own_cores(topology):
+def test_each_rank_is_really_bound_to_its_own_cores(topology, mpi_path):
     code = "import os, tfpipe.world as w\n"
     code += "os.write(1, b'%a' % [w.current_world().rank, os.sched_getaffinity(0)])"
-    env = TWO_SOCKETS | {"HWLOC_SYNTHETIC": topology}
+    env = TWO_SOCKETS | {"HWLOC_SYNTHETIC": topology, "PATH": mpi_path}
     printed = run([LAUNCH, "-np", 2, "--", PYTHON, "-c", code], env=env)
     assert "[0, {0}]" in printed and "[1, {1}]" in printed
 
 
-def test_ranks_that_share_a_socket_split_it_in_order():
-    line = shlex.split(run([LAUNCH, "-np", 4, "--dry-run", "true"], env=BIG))
-    assert "socket:PE=2" in line
-    require("core" in line[line.index("--rank-by") + 1], "Open MPI 4's --do-not-launch")
-    with_map = [line[0], "--display-map", "--do-not-launch", "--host", "localhost:8", *line[1:]]
-    printed = run(["sh", "-c", f"{shlex.join(with_map)}; true"], env=BIG)
-    places = dict(re.findall(r"Process rank: (\d).*:(\[[B./]+\]\[[B./]+\])", printed))
-    first, second, idle = "[B/B/./.]", "[././B/B]", "[./././.]"
-    assert [places[r] for r in "0123"] == [first + idle, second + idle, idle + first, idle + second]
+@pytest.fixture(scope="module", params=["on PATH", "Open MPI 5"])
+def mpi_path(request):
+    """PATH for the usual mpirun, or for the one that `.ci/run` installs beside it."""
+    if request.param == "on PATH":
+        return os.environ["PATH"]
+    folder = ROOT / ".venv/openmpi-5/bin"
+    require(folder.exists(), "Open MPI 5, which .ci/run installs")
+    return f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
+def bindings(line, env):
+    """The cores that the real mpirun would give each rank."""
+    five = "Open MPI) 5" in run(["mpirun", "--version"], env=env)
+    dry = ["--display", "map", "--runtime-options", "donotlaunch"]
+    dry = dry if five else ["--display-map", "--do-not-launch", "--host", "localhost:64"]
+    printed = run(["sh", "-c", f"{shlex.join([line[0], *dry, *line[1:]])}; true"], env=env)
+    if five:
+        spans = re.findall(r"Binding: package\[\d\]\[core:L?(\d+)-?(\d*)\]", printed)
+        return [list(range(int(a), int(b or a) + 1)) for a, b in spans]
+    maps = sorted(re.findall(r"Process rank: (\d).*:((?:\[[B./]+\])+)", printed))
+    return [[n for n, core in enumerate(re.findall("[B.]", m)) if core == "B"] for _, m in maps]
+
+
+@pytest.mark.parametrize(
+    ("cores", "ranks", "expected"),
+    [
+        (4, 2, [[0, 1, 2, 3], [4, 5, 6, 7]]),
+        (4, 4, [[0, 1], [2, 3], [4, 5], [6, 7]]),
+        (4, 3, [[0, 1], [2, 3], [4, 5]]),
+        (7, 3, [[0, 1, 2], [3, 4, 5], [7, 8, 9]]),
+        (3, 5, [[0], [1], [2], [3], [4]]),
+    ],
+)
+def test_ranks_get_cores_of_their_own_on_one_socket(mpi_path, cores, ranks, expected):
+    env = {"HWLOC_SYNTHETIC": f"package:2 core:{cores} pu:1", "PATH": mpi_path}
+    line = shlex.split(run([LAUNCH, "-np", ranks, "--dry-run", "true"], env=env))
+    assert bindings(line, env) == expected
 
 
 def test_hosts_environment_and_arguments(tmp_path):
@@ -55,6 +84,7 @@ def test_hosts_environment_and_arguments(tmp_path):
     assert "-np 8 --map-by ppr:2:socket:PE=2" in printed
     assert "-x NCCL_DEBUG" in printed and "-x MINE" in printed
     assert shlex.split(printed)[-3:] == ["train", "--data", "a b;$c"]
+    assert "ppr:3:node:PE=2" in run([*command, "-np", 6], env=BIG)
     assert "can't share 4 GPUs" in run([*command, "-np", 10], 2, env=BIG)
     assert "--oversubscribe" in run([LAUNCH, "-np", 9, "--dry-run"], 2, env=BIG)
 
@@ -68,9 +98,28 @@ def test_the_doctor_catches_plain_mpirun(converted):
     places = [(rank["sockets"], rank["cpus"], rank["threads"]) for rank in report["ranks"]]
     assert places == [([0], [0], 1), ([0], [1], 1)]
     assert report["backends"] == {"tensorflow": "works", "horovod": "works"}
-    assert report["findings"][0]["code"] == "one-core"
+    assert [finding["code"] for finding in report["findings"]] == ["one-core"]
+    assert report["all_reduce"]["backend"] == "horovod" and report["all_reduce"]["correct"]
+    assert report["all_reduce"]["gigabytes_per_second"] > 0
+    assert report["training"]["steps"] == 4 and report["training"]["distance"] < 1e-5
     assert "--map-by socket" in report["findings"][0]["cure"]
     assert report["speed"]["input"] > 0 < report["speed"]["model"]
+
+
+def test_the_doctor_notices_an_all_reduce_that_adds_nothing_on_the_device():
+    code = """
+import dataclasses, sys, tfpipe.cli
+from tfpipe.training import job
+join = job.join
+def spoiled(backend):
+    def total(tensor, name, device):
+        return tensor if name == "gradients" else backend.sum(tensor, name, device)
+    return dataclasses.replace(backend, sum=total)
+job.join = lambda world, backend: join(world, spoiled(backend))
+sys.exit(tfpipe.cli.main(["doctor", "--backend", "tensorflow"]))
+"""
+    printed = run([*mpirun(2), PYTHON, "-c", code], 1)
+    assert "On the back end tensorflow, the ranks don't compute what one process does" in printed
 
 
 def test_the_doctor_alone_notices_another_mpi():
@@ -93,3 +142,4 @@ def test_findings_about_places():
     assert codes(rank(0, [0, 1], "x"), rank(1, [2, 3], "y"), rank(2, [0, 1], "x", "b")) == []
     assert codes(rank(0, [0, 1], "x"), rank(1, [1, 2], "y")) == ["overlap"]
     assert codes(rank(0, [0, 1], "x"), rank(1, [4, 5], "x")) == ["far-gpu", "shared-gpu"]
+    assert codes(rank(0, [0, 1], "x"), rank(1, [2, 3], None)) == ["no-gpu"]

@@ -101,6 +101,51 @@ def test_plain_python_in_an_allocation_is_a_world_of_one(slurm, tmp_path):
     assert "rank=0, size=1" in finish(slurm, job, tmp_path / "log")
 
 
+def launcher(tmp_path, plugins, **variables):
+    """What the batch files would run, at a site whose srun lists those plugins."""
+    (tmp_path / "srun").write_text(f"#!/bin/sh\nprintf '{plugins}' >&2\n")
+    (tmp_path / "srun").chmod(0o755)
+    script = 'source slurm/common.sh; choose_launcher "$(count_tasks)" srun; echo "${launcher[*]}"'
+    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_NUM_NODES": "4", **variables}
+    return run(["bash", "-c", script], env=env, cwd=ROOT)
+
+
+@pytest.mark.parametrize(
+    ("plugins", "expected"),
+    [
+        (
+            r"MPI plugin types are...\n\tpmi2\n\tpmix\nspecific pmix plugin versions: pmix_v4",
+            "pmix",
+        ),
+        (r"srun: none\nsrun: pmi2\nsrun: pmix_v2\nsrun: pmix_v3\n", "pmix_v3"),
+        (r"\tnone\n\tcray_shasta\n\tpmi2\n", "pmi2"),
+        (r"\tnone\n", "none"),
+    ],
+)
+def test_the_pmi_plugin_is_the_sites(tmp_path, plugins, expected):
+    assert f"--mpi={expected} " in launcher(tmp_path, plugins, SLURM_NTASKS="16")
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"SLURM_TASKS_PER_NODE": "4(x4)", "SLURM_NTASKS_PER_NODE": "4"}, "--ntasks=16 --nodes=4"),
+        ({"SLURM_TASKS_PER_NODE": "4(x3),2"}, "--ntasks=14 --nodes=4"),
+    ],
+)
+def test_slurm_ntasks_may_be_unset(tmp_path, variables, expected):
+    assert expected in launcher(tmp_path, "pmix", **variables)
+
+
+@pytest.mark.parametrize("plugin", ["pmi2", "none"])
+def test_auto_starts_without_pmix(slurm, tmp_path, plugin):
+    code = "import tfpipe.training.job as j; print(j.gather(j.init().rank))"
+    job = submit(
+        slurm, tmp_path / "log", *SMALL, f"--wrap=srun --mpi={plugin} {PYTHON} -c '{code}'"
+    )
+    assert finish(slurm, job, tmp_path / "log").count("[0, 1]") == 2
+
+
 @pytest.mark.parametrize("name", ["one-node", "many-nodes"])
 def test_a_warned_job_saves_and_is_requeued(slurm, converted, tmp_path, name):
     """The first gets the time limit's own warning, through mpirun; the second uses srun."""

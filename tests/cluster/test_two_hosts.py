@@ -13,6 +13,10 @@ ADDRESSES = {"one": "10.213.0.1", "two": "10.213.0.2"}
 def enter(namespace, tmp_path_factory):
     """A stand-in for ssh: `enter ADDRESS COMMAND`."""
     with namespace("one") as one, namespace("two") as two:
+        for name in (one, two):  # the first interface leads nowhere, as Docker's does
+            run(["ip", "-n", name, "link", "add", "docker0", "type", "veth", "peer", "nowhere"])
+            run(["ip", "-n", name, "address", "add", "172.17.0.1/16", "dev", "docker0"])
+            run(["ip", "-n", name, "link", "set", "docker0", "up"])
         run(
             ["ip", "-n", one, "link", "add", "cable", "type", "veth", "peer", "cable", "netns", two]
         )
@@ -33,10 +37,11 @@ def test_training_across_two_hosts(enter, points, tmp_path, backend):
     require_ranks(backend)
     env = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "cable"}
     env |= {"OMPI_MCA_oob_tcp_if_include": "cable", "OMPI_MCA_plm_rsh_agent": str(enter)}
-    launch = ["tfpipe", "launch", "-np", 2, "--hosts", ",".join(ADDRESSES.values()), "--"]
+    launch = ["tfpipe", "launch", "-np", 4, "--hosts", ",".join(ADDRESSES.values())]
+    launch += ["--oversubscribe", "--cores", 1, "--"]
     command = [*program("resumable"), backend, points, tmp_path, "none", "plain"]
     printed = run([enter, ADDRESSES["one"], *launch, *command], env=env)
-    assert printed.count("local_size=1") == 2
+    assert printed.count("local_size=2") == 4 and "unnoticed" not in printed
     alone = train(points, tmp_path / "alone", plain=True).get_weights()
-    for rank in range(2):
+    for rank in range(4):
         assert distance(np.load(tmp_path / f"end-{rank}.npz").values(), alone) < 1e-5

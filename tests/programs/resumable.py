@@ -1,6 +1,6 @@
 """A run that logs the examples it trains on, and meets a fault where the test says.
 
-Usage: resumable.py BACKEND DATA RUN [FAULT=STEP] [plain]
+Usage: resumable.py BACKEND DATA RUN [FAULT=STEP] [plain] [xla]
 """
 
 import os
@@ -34,11 +34,18 @@ class Fault(keras.callbacks.Callback):
             "kill": signal.SIGKILL,
             "term": signal.SIGTERM,
             "usr1": signal.SIGUSR1,
+            "stop": signal.SIGSTOP,
             "bug": None,
         }
-        due = fault in kinds and int(self.model.optimizer.iterations.numpy()) == int(at)
+        due = fault in kinds and int(self.model.optimizer._iterations.numpy()) == int(at)
         if due and world.rank == world.size - 1:
             strike(kinds[fault])
+
+    def on_test_batch_begin(self, batch, logs=None):
+        if fault == "validating" and len(self.model.history.epoch) == int(at):
+            if batch == 0 and world.rank == world.size - 1:
+                strike(signal.SIGUSR1)
+            assert batch == 0, "validation went on"
 
 
 def die_while_saving(path, **arrays):
@@ -50,5 +57,5 @@ def die_while_saving(path, **arrays):
 
 if fault == "kill-saving":
     save, np.savez = np.savez, die_while_saving
-model = train(Path(data), Path(run), [Fault()], plain="plain" in more)
+model = train(Path(data), Path(run), [Fault()], plain="plain" in more, xla="xla" in more)
 np.savez(Path(run, f"end-{world.rank}"), *model.get_weights())

@@ -45,6 +45,8 @@ def build(loss="mse", optimizer="sgd", middle=(), **options):
 
 
 def plain(model, target="dense", weights=None, **options):
+    # Built inside Keras's own trace, ScheduleFreeAdamW loses its starting point.
+    model.optimizer.build(model.trainable_variables)
     data = X, TARGETS[target], weights
     options = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0, **options}
     model.fit(*data[:2], sample_weight=weights, validation_data=data, **options)

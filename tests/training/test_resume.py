@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import pytest
 
+import tfpipe
 from tests.support import BACKENDS, PYTHON, flip_byte, mpirun, program, require_ranks, run, started
-from tests.training.common import distance, train
-from tfpipe import DataError, UsageError
+from tests.training.common import distance, saved_steps, train
+from tfpipe import DataError, Error, UsageError
 
 
 @pytest.fixture(scope="module")
@@ -29,10 +30,6 @@ def unbroken_plain(points, tmp_path_factory):
 @pytest.fixture
 def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken[1], tmp_path / "run")
-
-
-def saved_steps(folder):
-    return sorted(int(path.stem[5:]) for path in folder.glob("checkpoints/step-*"))
 
 
 def seen(folder):
@@ -57,7 +54,8 @@ def test_two_ranks_stop_together_and_resume_on_others(
 ):
     require_ranks(backend)
     command = [*program("resumable"), backend, points, tmp_path]
-    assert "saved step 9" in run([*mpirun(2), *command, fault, "plain"], 75)
+    # The flag travels with step 9, and is read two steps later.
+    assert "saved step 11" in run([*mpirun(2), *command, fault, "plain"], 75)
     if backend == "horovod":
         run([*mpirun(4), *command, "", "plain"])
         weights = np.load(tmp_path / "end-3.npz").values()
@@ -67,6 +65,82 @@ def test_two_ranks_stop_together_and_resume_on_others(
     assert seen(tmp_path) == seen(unbroken_plain[1])
     second_epoch = [line.split()[1] for line in seen(tmp_path) if 6 <= int(line.split()[0]) < 12]
     assert len(second_epoch) == len(set(second_epoch)) == 43
+
+
+@pytest.mark.parametrize(("backend", "fault"), [("horovod", "kill=17"), ("tensorflow", "usr1=7")])
+def test_two_ranks_under_xla_resume_to_the_unbroken_weights(points, tmp_path, backend, fault):
+    """With BatchNorm, dropout, gradients that are half accumulated, and a rank of filler."""
+    require_ranks(backend)
+    command = [*mpirun(2), *program("resumable"), backend, points]
+    run([*command, tmp_path / "unbroken", "", "xla"])
+    assert "XLA is off" not in run([*command, tmp_path / "broken", fault, "xla"], None)
+    assert "Resuming at step" in run([*command, tmp_path / "broken", "", "xla"])
+    ends = (np.load(tmp_path / run / "end-1.npz").values() for run in ("unbroken", "broken"))
+    assert distance(*ends) < 1e-5
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_interrupts_validation(points, unbroken_plain, tmp_path, ranks):
+    command = [*program("resumable"), "auto", points, tmp_path, "validating=1", "plain"]
+    assert "saved step 12" in run([*(mpirun(2) if ranks == 2 else []), *command], 75)
+    model, expected = train(points, tmp_path, plain=True), unbroken_plain[0]
+    assert distance(model.get_weights(), expected.get_weights()) < 1e-5
+    for name in ("loss", "val_loss", "learning_rate"):
+        np.testing.assert_allclose(
+            model.history.history[name], expected.history.history[name], 1e-5
+        )
+    assert seen(tmp_path) == seen(unbroken_plain[1])
+
+
+def test_a_schedule_does_not_act_twice_in_a_resumed_epoch(points, tmp_path):
+    def halving():
+        return [keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)]
+
+    expected = train(points, tmp_path, halving(), epochs=2).get_weights()
+    (tmp_path / "checkpoints/step-000000000012.npz").unlink()
+    assert distance(train(points, tmp_path, halving(), epochs=2).get_weights(), expected) < 1e-5
+
+
+class Spoil(keras.callbacks.Callback):
+    """Makes the last bias NaN, before or after step `at`."""
+
+    def __init__(self, at, hook):
+        super().__init__()
+        self.at = at
+        setattr(self, hook, self.spoil)
+
+    def spoil(self, batch, logs=None):
+        if self.model.optimizer.iterations.numpy() == self.at:
+            self.model.layers[-1].bias.assign([np.nan])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (Spoil(30, "on_train_batch_begin"), "loss is NaN or infinite at step 31"),
+        (Spoil(32, "on_train_batch_end"), "weights are NaN or infinite after step 32"),
+    ],
+)
+def test_nan_is_an_error_and_costs_no_checkpoint(points, copy, spoil, message):
+    before = {path: path.read_bytes() for path in copy.glob("checkpoints/*")}
+    with pytest.raises(Error, match=message):
+        train(points, copy, [spoil], epochs=8, keep_checkpoints=1)
+    assert {path: path.read_bytes() for path in copy.glob("checkpoints/*")} == before
+
+
+def test_skipped_steps_are_no_error_until_the_loss_stays_nan():
+    def fit(bad_rows):
+        x = np.ones((20, 1), np.float32)
+        x[bad_rows] = np.inf
+        data = tfpipe.from_source({"x": x, "y": x * 0}, global_batch_size=1, shuffle=False)
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, dtype="mixed_float16")])
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**22), "mse")
+        tfpipe.fit(model, data.supervised("x", "y"))
+        return int(model.optimizer.iterations.numpy())
+
+    assert 0 < fit([12, 13]) < 18  # the first steps overflow too, at that scale
+    with pytest.raises(Error, match="at step 11"):
+        fit(slice(10, None))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

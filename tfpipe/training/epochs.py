@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfpipe.console import progress, say
 from tfpipe.errors import Error
@@ -62,7 +63,7 @@ def _not_finite(what: str) -> Error:
 class Run:
     model: keras.Model
     train: Pipeline
-    validation: Pipeline | None
+    validation: tf.data.Dataset | None
     epochs: int
     hooks: keras.callbacks.CallbackList
     train_step: Step
@@ -183,8 +184,9 @@ class Run:
 
         if self.validation is None:
             return {}
-        data = self.validation.epoch(0)
-        results = evaluation.evaluate(self.model, data, self.hooks, interrupted=signalled)
+        results = evaluation.evaluate(
+            self.model, self.validation, self.hooks, interrupted=signalled
+        )
         if results is None:
             self.model.reset_metrics()
             self.save(and_exit=True)

@@ -69,12 +69,12 @@ def fit(
         if folder:
             stack.enter_context(signals.catching())
         stock_fit.distribute(model.optimizer)
-        data = train.dataset()
+        data, held_out = train.dataset(), validation.epoch(0) if validation else None
         stock_fit.build(model, data)
         if job.init().size > 1:
             job.check_same(
                 agreement.about_data(data)
-                | agreement.about_data(validation and validation.epoch(0), "validation ")
+                | agreement.about_data(held_out, "validation ")
                 | agreement.about_model(model)
                 | {"epochs": epochs, "checkpoint_every": checkpoint_every, "run_dir": bool(folder)}
                 | dict(settings or {})
@@ -104,7 +104,7 @@ def fit(
             steps=train.steps_per_epoch,
         )
         saving = Saving(folder, identity, checkpoint_every, keep_checkpoints) if folder else None
-        Run(model, train, validation, epochs, hooks, step, verbose, saving).all_epochs(stored)
+        Run(model, train, held_out, epochs, hooks, step, verbose, saving).all_epochs(stored)
     return model.history
 
 

@@ -100,7 +100,7 @@ def _leave(lines: dict[int, socket.socket]) -> None:
 def _watch(world: World, lines: dict[int, socket.socket]) -> None:
     peers = {rank: _Peer(State("an unknown host")) for rank in lines} | {world.rank: _Peer(_own)}
     limit, warned = timeout(), 0.0
-    while lines:
+    while lines or not _own.left:
         # Ticks, and not the clock, so that a job that is suspended as a whole goes on afterwards.
         time.sleep(_TICK)
         _report(lines)

@@ -1,0 +1,177 @@
+"""The code for GPUs, as far as it goes without one. GPUs and their driver are stand-ins here."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import PYTHON, mpirun, require, require_ranks, run
+from tfpipe import UsageError, World
+from tfpipe.training import backends, cuda_toolkit, devices, hardware, horovod_build
+from tfpipe.training.devices import Place, assign_gpus
+from tfpipe.world import allowed_cores
+
+SOCKETS = {"a": 0, "b": 0, "c": 1, "d": 1}
+
+
+def seen(socket, gpus="abcd"):
+    return {gpu: socket in (SOCKETS[gpu], None) for gpu in gpus}
+
+
+@pytest.mark.parametrize(
+    ("choices", "expected"),
+    [
+        ([seen(0), seen(1), seen(0), seen(1)], "acbd"),  # --map-by socket
+        ([seen(0), seen(0), seen(1), seen(1)], "abcd"),  # --map-by ppr:2:socket
+        ([seen(None)] * 4, "abcd"),  # unbound
+        ([seen(0), seen(1)], "ac"),
+        ([seen(1)], "c"),
+        ([seen(0), seen(0), seen(0), seen(1)], "abdc"),  # one must be far
+        (
+            [seen(0, "ab"), seen(1, "cd"), seen(0, "ab"), seen(1, "cd")],
+            "acbd",
+        ),  # --gpu-bind=closest
+        ([seen(0, "b"), seen(0, "a")], "ba"),  # --gpus-per-task=1
+        ([seen(0, "ab"), seen(0, "a")], "ba"),
+        ([seen(0, "ab")] * 3, ["a", "b", None]),
+    ],
+)
+def test_each_rank_gets_a_gpu_on_its_socket(choices, expected):
+    assert assign_gpus(choices) == list(expected)
+
+
+def test_real_ranks_under_map_by_socket_take_their_own_sockets_gpus(tmp_path):
+    require({0, 1} <= allowed_cores(), "CPUs 0 and 1")
+    for gpu, socket in SOCKETS.items():
+        (tmp_path / gpu).mkdir()
+        (tmp_path / gpu / "numa_node").write_text(f"{socket}\n")
+        (tmp_path / gpu / "local_cpulist").write_text(f"{socket}\n")
+    code = f"""
+import os, pathlib, pytest, tfpipe
+from tfpipe.training import devices, hardware
+hardware.PCI_DEVICES, world = pathlib.Path({str(tmp_path)!r}), tfpipe.world.current_world()
+os.write(1, f"[{{world.rank}} {{devices.choose_gpu(world, 'abcd')}}]".encode())
+with pytest.raises(tfpipe.UsageError, match="4 ranks on .*, which see 2 GPU"):
+    devices.choose_gpu(world, "ab")
+"""
+    env = {"HWLOC_THISSYSTEM": "1", "HWLOC_SYNTHETIC": "package:2 core:1 pu:1"}
+    binding = ["--map-by", "socket", "--bind-to", "socket:overload-allowed"]
+    printed = run([*mpirun(4, *binding), PYTHON, "-c", code], env=env)
+    assert all(f"[{rank} {gpu}]" in printed for rank, gpu in enumerate("acbd"))
+
+
+def test_shared_and_missing_gpus_are_refused():
+    devices.check_places([Place("a", "gpu0"), Place("b", "gpu0")])
+    with pytest.raises(UsageError, match="Ranks 0 and 2"):
+        devices.check_places([Place("a", "gpu0"), Place("a", "gpu1"), Place("a", "gpu0")])
+    with pytest.raises(UsageError, match=r"rank 1 on b has none.* No driver\."):
+        devices.check_places([Place("a", "gpu0"), Place("b", None, "No driver.")])
+
+
+def program(folder, name, output):
+    (folder / "bin").mkdir(exist_ok=True)
+    (folder / "bin" / name).write_text(f"#!/bin/sh\necho '{output}'\n")
+    (folder / "bin" / name).chmod(0o755)
+    return f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture
+def unusable_gpu(tmp_path, monkeypatch):
+    if hardware.gpus():
+        pytest.skip("this host has a real GPU")
+    for name in ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", program(tmp_path, "nvidia-smi", "GPU 0: NVIDIA A100 (UUID: GPU-1)"))
+
+
+@pytest.mark.parametrize(
+    ("env", "status", "message"),
+    [
+        ({}, 0, "Warning: This job runs on the CPU. TensorFlow can use no GPU"),
+        ({"SLURM_JOB_GPUS": "0"}, 1, "This job was given GPUs (SLURM_JOB_GPUS=0), but TensorFlow"),
+    ],
+)
+def test_no_silent_cpu(unusable_gpu, env, status, message):
+    assert message in run([PYTHON, "-c", "import tfpipe; tfpipe.init()"], status, env=env)
+
+
+def test_the_reason_and_the_remedy(unusable_gpu, monkeypatch):
+    assert "driver (libcuda.so.1)" in devices.gpu_problem() and not devices.given_gpus()
+    monkeypatch.setattr(hardware, "gpus", lambda: ["0000:3b:00.0"])
+    assert "pip install 'tensorflow[and-cuda]'" in devices.gpu_problem()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    assert devices.given_gpus() == "CUDA_VISIBLE_DEVICES=0,1"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("SLURM_JOB_GPUS", "0,1")
+    assert devices.gpu_problem() is None
+
+
+@pytest.mark.parametrize(
+    ("nccl", "on_gpus", "expected"),
+    [(0, False, "horovod"), (0, True, "tensorflow"), (23207, True, "horovod")],
+)
+def test_auto_prefers_nccl_on_gpus(monkeypatch, nccl, on_gpus, expected):
+    require_ranks("horovod")
+    monkeypatch.setattr(
+        backends, "_import_horovod", lambda: SimpleNamespace(nccl_built=lambda: nccl)
+    )
+    assert backends.choose("auto", World(0, 2, launcher="openmpi"), on_gpus) == expected
+
+
+def test_the_nccl_build_loads_and_all_reduces():
+    require_ranks("horovod")
+    require(horovod_build._note().get("nccl"), "tfpipe install-horovod --gpu")
+    code = """
+import tfpipe, horovod.tensorflow as hvd
+from tensorflow.python.framework import kernels
+from tfpipe.training import job
+world = tfpipe.init("horovod")
+kinds = {k.device_type for k in kernels.get_registered_kernels_for_op("HorovodAllreduce").kernel}
+assert job.has_nccl() and "GPU" in kinds and job.total(world.rank + 1.0, "sum") == 3
+print("reduced")
+"""
+    assert run([*mpirun(2), PYTHON, "-c", code]).count("reduced") == 2
+
+
+def test_the_sites_cuda_is_used_if_it_suits_tensorflow(tmp_path, monkeypatch, capsys):
+    program(tmp_path, "nvcc", "Cuda compilation tools, release 9.4, V9.4.131")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert cuda_toolkit.at_site(9) == tmp_path
+    assert cuda_toolkit.at_site(8) is None
+    assert f"{tmp_path} is CUDA 9, and TensorFlow needs 8" in capsys.readouterr().out
+
+
+def test_batches_reach_another_device_ahead_of_their_step():
+    code = """
+import threading, keras, numpy as np, tensorflow as tf, tfpipe
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+from tests.support import wait_for
+from tfpipe.training import devices, transfers
+devices.current = lambda: "/CPU:1"
+x = np.random.default_rng(0).random((21, 2), np.float32)
+data = tfpipe.from_source({"x": x, "y": x}, global_batch_size=4, shuffle=False).supervised("x", "y")
+
+def model():
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    model.compile("sgd", "mse")
+    return model
+
+taken, epoch = [], data.epoch(0)
+batches = transfers.real_batches(model(), (taken.append(1) or b for b in epoch), epoch)
+(first, _), real = next(batches)
+assert first.device.endswith("CPU:1") and real
+wait_for(lambda: len(taken) == 3)
+assert [len(x) for (x, _), _ in batches] == [4, 4, 4, 4, 1]
+
+own, stock, plain = model(), model(), model()
+tfpipe.fit(own, data, validation=data, epochs=2)
+tfpipe.distribute(stock.optimizer)
+stock.fit(data.dataset(), steps_per_epoch=6, epochs=2, validation_data=data.epoch(0))
+plain.fit(x, x, batch_size=4, epochs=2, shuffle=False)
+for ours in (own, stock):
+    np.testing.assert_allclose(ours.get_weights()[0], plain.get_weights()[0], 1e-5)
+print("left:", [t.name for t in threading.enumerate() if "prefetch" in t.name])
+"""
+    assert "left: []" in run([PYTHON, "-c", code])
