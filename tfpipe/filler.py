@@ -70,7 +70,7 @@ def cut(batch: Any, marked: bool) -> tuple[Any, bool]:
     if all(array.all() for array in arrays):
         return batch, True
     keep = _real_rows(batch, marked)
-    count = np.count_nonzero(keep)
+    count = int(np.count_nonzero(keep))
     return (_take(batch, keep) if 0 < count < len(keep) else batch), count > 0
 
 

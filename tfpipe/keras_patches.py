@@ -78,6 +78,8 @@ def _model_method(name: str, original: Method, /, *args: Any, **kwargs: Any) -> 
 
 def without_filler(model: keras.Model, given: dict[str, Any], method: str) -> dict[str, Any]:
     """The arguments of `fit` or `evaluate`, for Keras's own loop."""
+    if given.get("_use_cached_eval_dataset"):  # `fit` validates on what it was given at its start
+        return given
     return given | {
         key: filler.cut_dataset(given[key], model, training=(method, key) == ("fit", "x"))
         for key in given.keys() & {"x", "validation_data"}

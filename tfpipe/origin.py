@@ -18,6 +18,7 @@ class Origin:
         supervised: Batches are `(x, y, weight)`, with filler marked as `filler.py` describes.
         lockstep: Reading talks to the other ranks, so nothing may read ahead.
         facts: What decides the batches, and so must be equal on all ranks.
+        planned: It is a `Pipeline`'s, so all ranks take the same steps.
     """
 
     rank: int
@@ -25,13 +26,16 @@ class Origin:
     supervised: bool
     lockstep: bool
     facts: dict[str, Any]
+    planned: bool = True
 
     def as_name(self) -> str:
         return _PREFIX + json.dumps(asdict(self), default=int)
 
 
-def origin_of(data: object) -> Origin | None:
+def origin_of(data: object, planned: bool = True) -> Origin | None:
+    """None for a user's own data, and for data without a plan unless `planned` is false."""
     name = data.options().dataset_name if isinstance(data, tf.data.Dataset) else None
     if not name or not name.startswith(_PREFIX):
         return None
-    return Origin(**json.loads(name.removeprefix(_PREFIX)))
+    origin = Origin(**json.loads(name.removeprefix(_PREFIX)))
+    return origin if origin.planned or not planned else None

@@ -70,6 +70,7 @@ stock("stock", model, verbose=2, callbacks=[log])
 results["evaluate"] = model.evaluate(val.epoch(0), verbose=0, return_dict=True)
 results["predict"] = tfpipe.predict(model, val)
 own("own", new())
+stock("whole validation", new(), validation_data=load("val", world=tfpipe.World()).epoch(0))
 
 stock("stock, XLA", new(jit_compile=True))
 own("own, XLA", new(jit_compile=True))
@@ -134,6 +135,10 @@ with failing("seeds"):
     tfpipe.fit(new(), load(seed=world.rank))
 with failing("files"):
     new().fit(load(["train", "val"][world.rank]).epoch(0))
+with failing("interleaved"):
+    files = [folder / "train", folder / "val"][: 1 + world.rank]
+    records = tfpipe.interleave_records(files, SPEC, global_batch_size=8)
+    new().fit(records.map(lambda batch: (batch["x"], batch["y"])), steps_per_epoch=2)
 with failing("epochs"):
     tfpipe.fit(new(), train, epochs=1 + world.rank)
 with failing("rates"):

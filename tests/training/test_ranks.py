@@ -81,6 +81,7 @@ def test_six_steps_make_six_collectives_and_one_all_reduce_for_each_update(ranks
     [
         ("seeds", "seed: rank 0 has 0, and rank 1 has 1"),
         ("files", "examples: rank 0 has 43, and rank 1 has 19"),
+        ("interleaved", "files: rank 0 has 1 ("),
         ("epochs", "epochs: rank 0 has 1, and rank 1 has 2"),
         ("rates", "learning_rate: rank 0 has 0.1, and rank 1 has 1.1"),
         ("start", "start: rank 0 has 0, and rank 1 has 6"),
@@ -111,6 +112,7 @@ def test_validation_is_global_and_has_no_filler(ranks, alone, points):
     for rank in ranks:
         assert rank["stock"]["history"]["val_loss"][-1] == expected
         assert rank["own"]["history"]["val_loss"][-1] == expected
+        assert rank["whole validation"]["history"]["val_loss"][-1] == expected
         assert rank["evaluate"]["loss"] == expected
         np.testing.assert_allclose(rank["predict"], scores, atol=1e-5)
     assert ranks[0]["stock"]["history"] == ranks[1]["stock"]["history"]

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 
-class Probe(keras.layers.Identity):
+class Probe(keras.layers.Layer):
     """Notes whether its training steps are traced for XLA."""
 
     in_xla: ClassVar[list[bool]] = []

@@ -27,8 +27,8 @@ def all_reduce() -> dict[str, Any]:
             total = job.total(tensor, "trial", device)
             right.append(bool(tf.reduce_all(tf.equal(total, expected))))
 
-    seconds = statistics.median([timed(once) for _ in range(6)][1:])
-    seconds, correct = zip(*job.gather((seconds, all(right))), strict=True)
+    median = statistics.median([timed(once) for _ in range(6)][1:])
+    seconds, correct = zip(*job.gather((median, all(right))), strict=True)
     return {
         "backend": job.backend_name(),
         "device": device[1:4],

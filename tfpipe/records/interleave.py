@@ -1,12 +1,15 @@
 """The classic tf.data recipe for TFRecords: no index, and so no exact epochs."""
 
+import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
+from tfpipe import cache
 from tfpipe.errors import DataError, check_int
 from tfpipe.feed import plain
+from tfpipe.origin import Origin
 from tfpipe.pipeline import check_divides
 from tfpipe.records import framing
 from tfpipe.records.files import Files, list_shards
@@ -49,6 +52,12 @@ def interleave_records(
     batch_size = global_batch_size // world.size
 
     names = list_shards(files)
+    facts = {"files": f"{len(names)} ({cache.digest([*map(os.path.basename, names)])[:12]})"}
+    options = tf.data.Options()
+    if world.size > 1:
+        options.dataset_name = Origin(
+            world.rank, world.size, supervised=False, lockstep=False, facts=facts, planned=False
+        ).as_name()
     shard_files = len(names) >= world.size
     if shard_files:
         names = names[world.rank :: world.size]
@@ -81,7 +90,7 @@ def interleave_records(
         data = data.map(plain(lambda r: parse_spec(r, parse)), num_parallel_calls=tf.data.AUTOTUNE)
     elif parse is None:
         data = data.map(plain(lambda records: {"record": records}))
-    return data.prefetch(tf.data.AUTOTUNE)
+    return data.prefetch(tf.data.AUTOTUNE).with_options(options)
 
 
 def _failure(message: str) -> tf.data.Dataset:

@@ -1,5 +1,6 @@
 """What must be equal on all ranks, in a form for `job.check_same`."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -11,11 +12,15 @@ from tfpipe.training import job, state
 
 
 def about_data(data: object, prefix: str = "") -> dict[str, Any]:
-    """Nothing for data that isn't a pipeline's, since its ranks may hold anything."""
-    origin, world = origin_of(data), job.init()
+    """Nothing for data that tfpipe didn't divide, since its ranks may hold anything."""
+    origin, world = origin_of(data, planned=False), job.init()
     if origin is None:
         return {}
-    if origin.ranks > 1 and (origin.rank, origin.ranks) != (world.rank, world.size):
+    if (
+        origin.planned
+        and origin.ranks > 1
+        and (origin.rank, origin.ranks) != (world.rank, world.size)
+    ):
         raise UsageError(
             f"This data is the share of rank {origin.rank} of {origin.ranks}, but this is rank "
             f"{world.rank} of {world.size}. Build the pipeline without world=."
@@ -27,7 +32,7 @@ def about_data(data: object, prefix: str = "") -> dict[str, Any]:
 def about_model(model: keras.Model) -> dict[str, Any]:
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     config = optimizer.get_config()
-    facts = {k: v for k, v in config.items() if isinstance(v, int | float | None)}
+    facts: dict[str, Any] = {k: v for k, v in config.items() if isinstance(v, int | float | None)}
     if optimizer.iterations.numpy():  # loaded on rank 0 alone, perhaps; a broadcast follows
         facts["learning_rate"] = ...
     elif "learning_rate" in facts:
@@ -41,4 +46,45 @@ def about_model(model: keras.Model) -> dict[str, Any]:
             for loss in losses
         ),
         "precision": model.dtype_policy.name,
+    }
+
+
+@dataclass(frozen=True)
+class _Length:
+    """Ranks may hold different numbers of examples, as long as they take the same steps."""
+
+    steps: int | None
+    examples: int | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        steps = "an unknown number of steps" if self.steps is None else f"{self.steps:,} steps"
+        return steps if self.examples is None else f"{self.examples:,} examples in {steps}"
+
+
+def _length(given: dict[str, Any]) -> _Length:
+    data: Any = given.get("x")
+    if given.get("steps_per_epoch"):
+        return _Length(given["steps_per_epoch"])
+    if isinstance(data, tf.data.Dataset):
+        return _Length(int(data.cardinality()) if data.cardinality() >= 0 else None)
+    if shape := getattr(tf.nest.flatten(data)[0], "shape", None):
+        held_out = 0 if given.get("validation_data") else given.get("validation_split", 0)
+        examples = int(shape[0] * (1.0 - held_out))
+        return _Length(-(-examples // (given.get("batch_size") or 32)), examples)
+    return _Length(getattr(data, "num_batches", None))
+
+
+def about_fit(model: keras.Model, given: dict[str, Any]) -> dict[str, Any]:
+    """For the arguments of Keras's own `fit`."""
+    validation = given.get("validation_data")
+    return {
+        "an epoch": _length(given),
+        **about_data(given.get("x")),
+        **about_data(validation, "validation "),
+        **about_model(model),
+        "epochs": given.get("epochs", 1),
+        "initial_epoch": given.get("initial_epoch", 0),
+        "validation": validation is not None or bool(given.get("validation_split")),
+        "validation_freq": given.get("validation_freq", 1),
+        "steps_per_execution": model.steps_per_execution,
     }

@@ -111,10 +111,10 @@ class Run:
             replicas.average(model)
             self.check_weights()
             replicas.pool_metrics(model)
-            self.unvalidated = {"figures": replicas.numbers(model.get_metrics_result()), **speed}
+            figures = replicas.numbers(model.get_metrics_result())
+            self.unvalidated = {"figures": figures, "speed": speed}
             self.step = (epoch + 1) * self.train.steps_per_epoch
-        speed = dict(self.unvalidated)
-        logs = speed.pop("figures") | self.validate()
+        logs, speed = self.unvalidated["figures"] | self.validate(), self.unvalidated["speed"]
         self.hooks.on_epoch_end(epoch, logs | speed)
         self.history.append(replicas.numbers({k: v[-1] for k, v in model.history.history.items()}))
         self.unvalidated = None

@@ -8,7 +8,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -137,8 +136,7 @@ def _build(folder: Path, settings: dict[str, str], nccl: bool) -> None:
 
         pip("download", "--no-binary", "horovod", "--dest", work, RELEASE)
         (archive,) = work.glob("horovod-*.tar.gz")
-        with tarfile.open(archive) as packed:
-            packed.extractall(work / "source", filter="data")
+        shutil.unpack_archive(archive, work / "source")
         (source,) = (work / "source").iterdir()
         # Its XLA kernels no longer compile, and the split step doesn't need them.
         (source / "horovod/tensorflow/xla_mpi_ops.cc").write_text("")

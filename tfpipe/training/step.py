@@ -110,7 +110,8 @@ class Step:
 
     def _whole(self, batch: Any, flags: tf.Tensor) -> Result:
         """The all-reduce happens wherever `train_step` applies a distributed optimizer."""
-        headers, graph = [], tf.compat.v1.get_default_graph()
+        headers: list[tf.Tensor] = []
+        graph = tf.compat.v1.get_default_graph()
 
         def apply(optimizer: keras.Optimizer, grads: Sequence[Any], variables: Any) -> Any:
             header = self._header(batch, flags, listener.loss, grads)

@@ -5,20 +5,19 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfpipe import keras_patches
+from tfpipe import filler, keras_patches
 from tfpipe.errors import UsageError
 from tfpipe.origin import origin_of
-from tfpipe.training import agreement, evaluation, gradients, job, optimizer, replicas, transfers
+from tfpipe.training import agreement, evaluation, gradients, job, replicas, transfers
 from tfpipe.training.callbacks import for_this_rank
+from tfpipe.training.optimizer import apply, scale_loss
 from tfpipe.training.step import Step
 
-_optimizer_methods = {"apply": optimizer.apply, "scale_loss": optimizer.scale_loss}
 _fitting: dict[int, Any] = {}  # the training data of the models that are inside `fit`, by their id
 
 
@@ -34,12 +33,14 @@ def distribute(optimizer: keras.Optimizer | str) -> keras.Optimizer:
     job.init()
     keras_patches.check_not_horovods(optimizer)
     methods: dict[str, Callable[..., Any]] = {
+        "apply": apply,
+        "scale_loss": scale_loss,
         "fit": _fit,
         "evaluate": _evaluate,
         "make_train_function": _make_train_function,
         "_get_metrics_result_or_logs": _results,
     }
-    keras_patches.distribute(optimizer, _optimizer_methods | methods)
+    keras_patches.distribute(optimizer, methods)
     return optimizer
 
 
@@ -72,9 +73,11 @@ def _fit(original: Callable[..., Any], model: keras.Model, given: dict[str, Any]
         )
     build(model, data)
     if world.size > 1:
-        job.check_same(_facts(model, given))
+        job.check_same(agreement.about_fit(model, given))
     replicas.broadcast(model)
     given["callbacks"] = for_this_rank(given.get("callbacks"))
+    if (held_out := origin_of(given.get("validation_data"))) and held_out.ranks != world.size:
+        given["validation_data"] = filler.cut_dataset(given["validation_data"], model, False)
     if world.rank:
         given["verbose"] = 0
     _fitting[id(model)] = data
@@ -84,46 +87,6 @@ def _fit(original: Callable[..., Any], model: keras.Model, given: dict[str, Any]
         del _fitting[id(model)]
         if isinstance(model.train_function, _TrainFunction):
             model.train_function.close()
-
-
-@dataclass(frozen=True)
-class _Length:
-    """Ranks may hold different numbers of examples, as long as they take the same steps."""
-
-    steps: int | None
-    examples: int | None = field(default=None, compare=False)
-
-    def __str__(self) -> str:
-        steps = "an unknown number of steps" if self.steps is None else f"{self.steps:,} steps"
-        return steps if self.examples is None else f"{self.examples:,} examples in {steps}"
-
-
-def _length(given: dict[str, Any]) -> _Length:
-    data: Any = given.get("x")
-    if given.get("steps_per_epoch"):
-        return _Length(given["steps_per_epoch"])
-    if isinstance(data, tf.data.Dataset):
-        return _Length(int(data.cardinality()) if data.cardinality() >= 0 else None)
-    if shape := getattr(tf.nest.flatten(data)[0], "shape", None):
-        held_out = 0 if given.get("validation_data") else given.get("validation_split", 0)
-        examples = int(shape[0] * (1.0 - held_out))
-        return _Length(-(-examples // (given.get("batch_size") or 32)), examples)
-    return _Length(getattr(data, "num_batches", None))
-
-
-def _facts(model: keras.Model, given: dict[str, Any]) -> dict[str, Any]:
-    validation = given.get("validation_data")
-    return {
-        "an epoch": _length(given),
-        **agreement.about_data(given.get("x")),
-        **agreement.about_data(validation, "validation "),
-        **agreement.about_model(model),
-        "epochs": given.get("epochs", 1),
-        "initial_epoch": given.get("initial_epoch", 0),
-        "validation": validation is not None or bool(given.get("validation_split")),
-        "validation_freq": given.get("validation_freq", 1),
-        "steps_per_execution": model.steps_per_execution,
-    }
 
 
 class _TrainFunction:
@@ -158,17 +121,14 @@ class _TrainFunction:
         elif spec and any(isinstance(part, tf.OptionalSpec) for part in tf.nest.flatten(spec)):
             iterator = map(_without_optionals, iterator)
         if not in_fit:
-            batch = next(iterator)
-            build(model, batch[0])
             self._check_alike()
-            iterator = iter([batch])
         if self.step is None or self.step.spec != spec:
             self.step = Step(model, spec)
         self.batches = transfers.real_batches(model, iterator, data)
 
     def _check_alike(self) -> None:
         """`train_on_batch` has no beginning at which to broadcast."""
-        if not self.checked:
+        if not self.checked and self.model.trainable_variables:
             sample = gradients.weight_sample(self.model.trainable_variables)
             gradients.assert_alike(sample, job.total(sample, "weights"))
             self.checked = True

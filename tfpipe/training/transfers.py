@@ -32,7 +32,7 @@ def real_batches(model: keras.Model, batches: Iterator[Any], data: object = None
     """The batches without their filler, on the model's device.
 
     Args:
-        data: The dataset that they come from. Without one, nothing is read ahead.
+        data: What they come from. Without that, nothing is read ahead.
     """
     origin = origin_of(data)
     marked = origin is None or origin.supervised
@@ -49,7 +49,7 @@ def real_batches(model: keras.Model, batches: Iterator[Any], data: object = None
                 return tf.nest.map_structure(_copied, batch), real
         return None
 
-    if device == job.CPU or not isinstance(data, tf.data.Dataset) or (origin and origin.lockstep):
+    if device == job.CPU or data is None or (origin and origin.lockstep):
         yield from map(prepare, batches)
         return
     with ThreadPoolExecutor(1, "tfpipe-prefetch") as pool:
