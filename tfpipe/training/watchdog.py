@@ -116,12 +116,12 @@ def _watch(world: World, lines: dict[int, socket.socket]) -> None:
             peer.waited = peer.waited + _TICK if peer.state == before and before.waits_in else 0.0
         if fault := _deadlock(peers):
             _end(fault)
-        seconds, stall = _stall(peers, world.rank == 0)
+        seconds, stall, first = _stall(peers, world.rank == 0)
         if seconds >= limit:
             _end(f"{stall} The job ends after {limit:,.0f} s of that (TFPIPE_STALL_TIMEOUT).")
         if seconds < warned:
             warned = 0.0
-        if seconds >= (warned + _LATER_WARNINGS if warned else min(_FIRST_WARNING, limit / 2)):
+        if seconds >= (warned + _LATER_WARNINGS if warned else min(first, limit / 2)):
             warned = seconds
             if world.rank == 1 or world.local_rank == 0:  # rank 0's whole host may be frozen
                 print(f"Warning: {stall}", file=sys.stderr, flush=True)
@@ -161,8 +161,8 @@ def _deadlock(peers: dict[int, _Peer]) -> str | None:
     return None
 
 
-def _stall(peers: dict[int, _Peer], sees_all: bool) -> tuple[float, str]:
-    """For how long the job has been held up, and by whom."""
+def _stall(peers: dict[int, _Peer], sees_all: bool) -> tuple[float, str, float]:
+    """For how long the job has been held up, by whom, and after how long that needs a warning."""
     present = {rank: peer for rank, peer in peers.items() if not peer.state.left}
     silent = {rank: peer for rank, peer in present.items() if peer.silent >= 2 * _TICK}
     others = {rank: peer for rank, peer in present.items() if rank not in silent}
@@ -170,15 +170,16 @@ def _stall(peers: dict[int, _Peer], sees_all: bool) -> tuple[float, str]:
     rest = f"The others wait in {' and '.join(waits)}." if waits else "The others need it."
     if silent:
         seconds = max(peer.silent for peer in silent.values())
-        return seconds, f"{_named(silent)} has not answered for {seconds:,.0f} s. {rest}"
+        text = f"{_named(silent)} has not answered for {seconds:,.0f} s. {rest}"
+        return seconds, text, _FIRST_WARNING
     seconds = max((peer.waited for peer in others.values()), default=0.0) * sees_all
     front = max((peer.state.entered for peer in others.values()), default=0)
     if behind := {rank: peer for rank, peer in others.items() if peer.state.entered < front}:
-        return seconds, f"{_named(behind)} has held the job up for {seconds:,.0f} s. {rest}"
-    return seconds, (
-        f"all ranks have been in {' and '.join(waits)} for {seconds:,.0f} s. "
-        "One may be compiling, or the network may be down."
-    )
+        text = f"{_named(behind)} has held the job up for {seconds:,.0f} s. {rest}"
+        return seconds, text, _FIRST_WARNING
+    text = f"all ranks have been in {' and '.join(waits)} for {seconds:,.0f} s."
+    # A first step often compiles for a minute or two.
+    return seconds, f"{text} One may be compiling, or the network may be down.", _LATER_WARNINGS
 
 
 def _named(peers: dict[int, _Peer]) -> str:
