@@ -37,7 +37,7 @@ class Step:
         self.summed = losses.is_summed(model)
         self.rows = None if spec is None else _rows(spec)
         self.run: Any = None
-        self.usual: Any = None  # the trace for `spec`; looking it up takes as long as a small step
+        self.usual: Any = None  # `run` for batches that fit `spec`
         self.layout: gradients.Layout
 
     def trace(self) -> None:
@@ -46,7 +46,7 @@ class Step:
         if self.model.run_eagerly:
             return
         if self.micro_batches == 1:
-            self.usual = self.run.get_concrete_function(self.spec, _flags(True, False, False))
+            self.usual = tracing.direct(self.run, self.spec, _flags(True, False, False))
         else:
             piece = tf.nest.map_structure(self._piece_spec, self.spec)
             self.gradients.get_concrete_function(piece, _flags(True, False, False))

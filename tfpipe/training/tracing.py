@@ -19,6 +19,15 @@ def function(model: keras.Model, body: Callable[..., Any], spec: Any, xla: bool)
     return tf.function(body, autograph=False, reduce_retracing=not static, jit_compile=xla)
 
 
+def direct(traced: Any, *specs: Any) -> Callable[..., Any]:
+    """One trace, called without matching its arguments, which takes as long as a small step."""
+    concrete = traced.get_concrete_function(*specs)
+    captured = concrete.captured_inputs
+    return lambda *arguments: concrete._call_flat(
+        tf.nest.flatten(arguments, expand_composites=True), captured
+    )
+
+
 def _call(method: Callable[[Any], Any], batch: Any) -> Any:
     return method(batch)
 
