@@ -118,6 +118,47 @@ def test_auto_prefers_nccl_on_gpus(monkeypatch, nccl, on_gpus, expected):
     assert backends.choose("auto", World(0, 2, launcher="openmpi"), on_gpus) == expected
 
 
+def test_init_gives_each_rank_one_gpu_and_names_the_back_end():
+    code = """
+import os, tensorflow as tf, tfpipe
+from tfpipe.training import hardware
+hardware.gpus = lambda: ["0000:3b:00.0", "0000:af:00.0"]
+tf.config.list_physical_devices = lambda kind=None: ["first", "second"]
+tf.config.set_visible_devices = lambda gpu, kind: os.write(1, f"[{rank} {gpu}]".encode())
+tf.config.experimental.set_memory_growth = lambda gpu, on: None
+rank = tfpipe.world.current_world().rank
+tfpipe.init()
+"""
+    printed = run([*mpirun(2), PYTHON, "-c", code])
+    assert "[0 first]" in printed and "[1 second]" in printed
+    assert printed.count("The GPUs all-reduce through NCCL, on the back end") == 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "has_gpu", "installed", "nccl"),
+    [
+        (None, False, False, False),
+        (None, True, False, True),
+        (True, False, False, True),
+        (None, False, True, True),
+        (False, True, True, False),
+    ],
+)
+def test_when_horovod_is_built_with_nccl(monkeypatch, flag, has_gpu, installed, nccl):
+    def build(folder, settings, nccl):
+        raise InterruptedError(nccl, settings.get("HOROVOD_GPU_OPERATIONS"))
+
+    require_ranks("any")
+    monkeypatch.delenv("HOROVOD_GPU_OPERATIONS", raising=False)
+    monkeypatch.setattr(hardware, "has_gpus", lambda: has_gpu)
+    monkeypatch.setattr(horovod_build, "_note", lambda: {"nccl": installed})
+    monkeypatch.setattr(horovod_build, "_pip", lambda *_: None)
+    monkeypatch.setattr(horovod_build, "_build", build)
+    with pytest.raises(InterruptedError) as stopped:
+        horovod_build.install(flag)
+    assert stopped.value.args == (nccl, "NCCL" if nccl else None)
+
+
 def test_the_nccl_build_loads_and_all_reduces():
     require_ranks("horovod")
     require(horovod_build._note().get("nccl"), "tfpipe install-horovod --gpu")
