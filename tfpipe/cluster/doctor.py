@@ -19,7 +19,7 @@ from tfpipe.cluster import trial
 from tfpipe.cluster.findings import Finding, Rank, about_places
 from tfpipe.console import table
 from tfpipe.errors import Error, UsageError
-from tfpipe.training import backends, devices, hardware, horovod_build, job
+from tfpipe.training import backends, devices, hardware, horovod_build, job, rendezvous
 from tfpipe.world import World, allowed_cores, current_world
 
 
@@ -82,8 +82,9 @@ def _try_backends(world: World, wanted: str, on_gpus: bool) -> dict[str, str]:
     """Joins the job on the back end that training would take, or else on one that works."""
     with suppress(UsageError):  # a Horovod that can't be loaded is reported below
         wanted = backends.choose(wanted, world, on_gpus)
+    patience = rendezvous.PATIENCE if wanted == "tensorflow" else 45.0
     starts = {
-        "tensorflow": lambda: backends.tensorflow(world, 300 if wanted == "tensorflow" else 45),
+        "tensorflow": lambda: backends.tensorflow(world, patience),
         "horovod": lambda: backends.horovod(world),
     }
     results, usable = {}, {}

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfpipe.errors import UsageError
 from tfpipe.origin import origin_of
-from tfpipe.training import job, state
+from tfpipe.training import job, losses, replicas, state
 
 
 def about_data(data: object, prefix: str = "") -> dict[str, Any]:
@@ -30,21 +30,18 @@ def about_data(data: object, prefix: str = "") -> dict[str, Any]:
 
 
 def about_model(model: keras.Model) -> dict[str, Any]:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    optimizer = replicas.inner(model.optimizer)
     config = optimizer.get_config()
     facts: dict[str, Any] = {k: v for k, v in config.items() if isinstance(v, int | float | None)}
     if optimizer.iterations.numpy():  # loaded on rank 0 alone, perhaps; a broadcast follows
         facts["learning_rate"] = ...
     elif "learning_rate" in facts:
         facts["learning_rate"] = f"{facts['learning_rate']:.6g}"
-    losses = tf.nest.flatten(getattr(model, "loss", None))
+    given = tf.nest.flatten(getattr(model, "loss", None))
     return facts | {
         "model": state.describe_model(model),
         "optimizer": type(optimizer).__name__,
-        "loss": ", ".join(
-            loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-            for loss in losses
-        ),
+        "loss": ", ".join(map(losses.name_of, given)),
         "precision": model.dtype_policy.name,
     }
 

@@ -133,7 +133,7 @@ class Run:
 
     def begin_epoch(self, epoch: int) -> None:
         """An epoch that is resumed has had its rate set, and a schedule must not act twice."""
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        optimizer = replicas.inner(self.model.optimizer)
         begun = self.step > epoch * self.train.steps_per_epoch
         rates = [v for v in optimizer.variables if v.name == "learning_rate" and begun]
         before = replicas.values(rates)

@@ -80,7 +80,7 @@ def _accumulate(
 
     Only headers cross at every step, since Keras weighs each step by the whole batch's rows.
     """
-    inner, ranks = getattr(optimizer, "inner_optimizer", optimizer), job.init().size
+    inner, ranks = replicas.inner(optimizer), job.init().size
     overflow = tf.cast(~tf.reduce_all(tf.math.is_finite(flat)), flat.dtype)
     headers = job.stacked(tf.concat([header, [overflow]], 0), "headers", devices.current())
     header, overflows = tf.split(tf.reduce_sum(headers, 0), [header.shape[0], 1])

@@ -35,7 +35,7 @@ def share(model: keras.Model, batch: Any) -> tf.Tensor:
 
 
 def warn_if_indivisible(model: keras.Model) -> None:
-    reasons = [f"{_name(loss)} mixes a batch's rows" for loss in _losses(model) if _mixes(loss)]
+    reasons = [f"{name_of(loss)} mixes a batch's rows" for loss in _losses(model) if _mixes(loss)]
     if len(_reductions(model)) > 1:
         reasons.append("the losses have different reductions")
     if is_summed(model) and model.losses:
@@ -47,8 +47,8 @@ def warn_if_indivisible(model: keras.Model) -> None:
         )
 
 
-def _name(loss: Any) -> str:
-    return getattr(loss, "__name__", type(loss).__name__)
+def name_of(loss: Any) -> str:
+    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
 
 
 def _mixes(loss: Any) -> bool:

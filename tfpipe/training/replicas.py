@@ -44,9 +44,14 @@ def statistics(model: keras.Model) -> list[keras.Variable]:
     return [v for v in model.non_trainable_weights if v.name.startswith("moving_")]
 
 
+def inner(optimizer: Any) -> Any:
+    """The optimizer inside a loss scaler, or else `optimizer` itself."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def accumulators(optimizer: keras.Optimizer | None) -> list[keras.Variable]:
     """Between updates, each rank accumulates its own gradients. Their mean is the job's."""
-    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_accumulated_gradients", [])
+    return getattr(inner(optimizer), "_accumulated_gradients", [])
 
 
 def sums(arrays: Sequence[np.ndarray], name: str) -> list[np.ndarray]:

@@ -23,7 +23,7 @@ _COUNTERS = (
 
 
 def identity(model: keras.Model, train: Pipeline, validation: Pipeline | None) -> dict[str, Any]:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    optimizer = replicas.inner(model.optimizer)
     return {
         "data": _describe(train),
         "validation data": _describe(validation) if validation else "none",
