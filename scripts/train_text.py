@@ -9,10 +9,10 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import transformer
 
 import tfpipe
 from tfpipe import tables
-from tfpipe.text import transformer
 
 
 def main() -> None:

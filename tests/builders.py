@@ -1,5 +1,6 @@
 """Each builder, over data in which every example can be recognised, for `test_contract`."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -110,6 +111,46 @@ def source(folder, count, **fixed):
     return Case(build, lambda batch: np.asarray(batch["n"])[:, 0], damage)
 
 
+def arrays(folder, count):
+    table = {"n": np.arange(count)[:, None] * np.ones(512, int), "name": ["a"] * count}
+
+    def damage():
+        table["name"][7] = None
+        return "Item 7, field 'name'"
+
+    return Case(partial(tfpipe.from_source, table), lambda b: np.asarray(b["n"])[:, 0], damage)
+
+
+class Rows(tfpipe.Source):
+    """A format of a user's own."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __len__(self):
+        return self.path.stat().st_size // 4096
+
+    def read(self, requests):
+        with open(self.path, "rb") as file:
+            for rows in requests:
+                read = [os.pread(file.fileno(), 4096, 4096 * n) for n in rows.index]
+                values = np.frombuffer(b"".join(read), np.int64).reshape(-1, 512)
+                if (values < 0).any():
+                    raise ValueError("a negative value")
+                yield {"n": values}
+
+
+def custom(folder, count):
+    np.repeat(np.arange(count), 512).tofile(folder / "rows")
+
+    def damage():
+        flip_byte(folder / "rows", 7 * 4096 + 7)
+        return r"(?s)Rows.read failed on the examples .*\b7\b.*a negative value"
+
+    build = partial(tfpipe.from_source, Rows(folder / "rows"))
+    return Case(build, lambda batch: np.asarray(batch["n"])[:, 0], damage)
+
+
 def iterable(folder, count):
     case = source(folder, count)
     numbers = case.build.args[0]
@@ -121,6 +162,8 @@ def iterable(folder, count):
 
 BUILDERS = {
     "source": source,
+    "arrays in memory": arrays,
+    "custom source": custom,
     "iterable": iterable,
     "sequences": partial(sequences, buckets=3),
     "noisy sequences": partial(sequences, buckets=None),
@@ -129,4 +172,32 @@ BUILDERS = {
     "cached volumes": partial(volumes, cached=True),
     "records": records,
     "records in runs": partial(records, run_length=3),
+}
+
+
+def most(data):
+    """Leaves out some examples, but none that a `damage` spoils."""
+    return data.select(data.index % 6 != 5)
+
+
+def fold(data):
+    pairs = data.split(3, by=data.index // 2, stratify=data.index % 2)
+    return next(rest for rest, _ in pairs if {7, 10} <= set(rest.index))
+
+
+def mixture(data):
+    return tfpipe.mix([data, data.select(range(1, 17))], [2, 1])
+
+
+# Each takes a builder's pipeline. Joins take it twice, so that both parts can be identified.
+OPERATIONS = {
+    "alone": lambda data: data,
+    "select": most,
+    "split": fold,
+    "sample": lambda data: data.sample(
+        tfpipe.sources.weighted(np.where(data.index < 12, 30, data.index % 2), len(data.index))
+    ),
+    "concat": lambda data: tfpipe.concat([most(data), data]),
+    "mix": mixture,
+    "fold of a selection of a mixture": lambda data: fold(most(mixture(data))),
 }

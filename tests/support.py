@@ -41,8 +41,7 @@ def require_ranks(backend="horovod"):
 
 
 def shared(path):
-    if not (SHARED / path).exists():
-        pytest.skip(f"the real data {path} is not in ../shared/data")
+    require((SHARED / path).exists(), f"the real data {path} in ../shared/data")
     return SHARED / path
 
 

@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tfpipe import Error, UsageError, cache
+from tfpipe import Error, UsageError
+from tfpipe.storage import cache
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

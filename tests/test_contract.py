@@ -1,132 +1,152 @@
-"""The seven promises, for every builder."""
+"""The seven promises, for every builder, alone and under every operation."""
 
 import hashlib
 import json
-import tracemalloc
+from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tfpipe
-from tests.builders import BUILDERS
+from tests.builders import BUILDERS, OPERATIONS, Case
 from tests.support import ROOT, batches, column
 from tfpipe import World
 
 COUNT, BATCH = 53, 12
+PAIRS = [(b, o) for b in BUILDERS for o in OPERATIONS if b != "iterable" or o == "alone"]
+# Stored runs depend on these orders. A new case adds a line, and no line ever changes.
+GOLDEN = {
+    name: order
+    for file in ("golden_orders.json", "golden_operations.json")
+    for name, order in json.loads((ROOT / "tests" / file).read_text()).items()
+}
 
 
-@pytest.fixture(scope="module", params=BUILDERS)
-def name(request):
-    return request.param
+@dataclass
+class Subject:
+    builder: str
+    operation: str
+    case: Case
+
+    def build(self, **options):
+        data = self.case.build(**{"global_batch_size": BATCH, **options})
+        return OPERATIONS[self.operation](data)
+
+    def noisy(self, **options):
+        return self.build(**options).random_map(lambda batch, seeds: {**batch, "noise": seeds})
+
+    def assert_identified(self, batch):
+        found = self.case.identify(batch) + COUNT * batch.get("source", 0)
+        np.testing.assert_array_equal(found, batch["index"])
+
+    @property
+    def draws(self):
+        return self.operation == "sample" or "mix" in self.operation
+
+
+@pytest.fixture(scope="module", params=PAIRS, ids=", ".join)
+def subject(request, tmp_path_factory):
+    builder, operation = request.param
+    return Subject(builder, operation, BUILDERS[builder](tmp_path_factory.mktemp("data"), COUNT))
 
 
 @pytest.fixture(scope="module")
-def case(name, tmp_path_factory):
-    return BUILDERS[name](tmp_path_factory.mktemp("contract"), COUNT)
-
-
-def noisy(case, **options):
-    def add_noise(batch, seeds):
-        draw = tf.map_fn(
-            lambda s: tf.random.stateless_uniform((), s), seeds, fn_output_signature=tf.float32
-        )
-        return {**batch, "noise": draw}
-
-    return case.build(**{"global_batch_size": BATCH, **options}).random_map(add_noise)
-
-
-@pytest.fixture(scope="module")
-def whole(case):
+def whole(subject):
     """Two epochs, as one process gets them."""
-    data = noisy(case)
+    data = subject.noisy()
     steps = batches(data.dataset(epochs=2))
-    assert (data.num_examples, len(steps)) == (COUNT, 2 * data.steps_per_epoch)
+    assert len(steps) == 2 * data.steps_per_epoch
     return steps[: data.steps_per_epoch], steps[data.steps_per_epoch :]
 
 
-def assert_same(steps, expected):
+def assert_same(steps, expected, without=None):
+    steps = list(steps)
     assert len(steps) == len(expected)
     for batch, wanted in zip(steps, expected, strict=True):
-        np.testing.assert_equal(batch, wanted)
+        np.testing.assert_equal(batch, {k: v for k, v in wanted.items() if k != without})
 
 
-def test_once(case, whole):
+def test_once(subject, whole):
+    data = subject.build()
+    everything = range(COUNT) if subject.operation == "alone" else data.index
     for steps in whole:
-        assert sorted(column(steps, "index")) == list(range(COUNT))
+        seen = Counter(column(steps, "index").tolist())
+        assert seen.total() == data.num_examples
+        if subject.operation == "sample":
+            assert all(number < 12 or number % 2 for number in seen)
+            assert sum(seen[number] for number in range(12)) > 0.7 * COUNT
+        else:
+            assert sorted(seen) == sorted(everything)
+            small = [seen[number] for number in everything if number >= COUNT and subject.draws]
+            assert {seen[n] for n in everything if n < COUNT or not subject.draws} == {1}
+            assert not small or max(small) - min(small) <= 1 < max(small)
         for batch in steps:
-            np.testing.assert_array_equal(case.identify(batch), batch["index"])
+            subject.assert_identified(batch)
+            assert "mix" not in subject.operation or batch["source"].sum() == BATCH // 3
 
 
-def test_in_step(name, case, whole):
-    assert all(len(batch["valid"]) % BATCH == 0 for batch in whole[0])
-    assert [batch["valid"].all() for batch in whole[0]] == [True] * (len(whole[0]) - 1) + [False]
-    dropped = case.build(global_batch_size=BATCH, remainder="drop")
-    steps = batches(dropped.epoch(0))
-    assert len(steps) == dropped.steps_per_epoch
-    assert name == "iterable" or len(dropped.epoch(0)) == len(steps)
+def test_in_step(subject, whole):
+    data, dropped = subject.build(), subject.build(remainder="drop")
+    valid = column(whole[0], "valid", valid_only=False)
+    assert {len(batch["valid"]) for batch in whole[0]} == {BATCH}
+    np.testing.assert_array_equal(valid, np.arange(len(valid)) < data.num_examples)
+    assert len(valid) - data.num_examples < BATCH
+    assert data.examples_in(0, range(1, len(whole[0]))) == data.num_examples - BATCH
+    steps = list(dropped.batches())
+    assert len(steps) == dropped.steps_per_epoch == data.num_examples // BATCH
+    assert subject.builder == "iterable" or len(dropped.epoch(0)) == len(steps)
     assert column(steps, "valid", valid_only=False).all()
-    assert len(set(column(steps, "index"))) == COUNT // BATCH * BATCH
+    assert subject.draws or len(set(column(steps, "index"))) == len(steps) * BATCH
 
 
-def test_more_rows_than_examples(case):
-    (batch,) = batches(case.build(global_batch_size=128, world=World(1, 2)).epoch(0))
-    assert len(batch["valid"]) == 64 and not batch["valid"].any()
-    np.testing.assert_array_equal(case.identify(batch), batch["index"])
+def test_more_rows_than_examples(subject):
+    (batch,) = subject.build(global_batch_size=240, world=World(1, 2)).batches()
+    assert len(batch["valid"]) == 120 and not batch["valid"].any()
+    subject.assert_identified(batch)
 
 
-def test_any_rank_count(case, whole):
-    ranks = [batches(noisy(case, world=World(rank, 3)).epoch(1)) for rank in range(3)]
+def test_any_rank_count(subject, whole):
+    ranks = [subject.noisy(world=World(rank, 3)) for rank in range(3)]
     joined = [
         {field: np.concatenate([part[field] for part in parts]) for field in parts[0]}
-        for parts in zip(*ranks, strict=True)
+        for parts in zip(*(batches(data.epoch(1)) for data in ranks), strict=True)
     ]
     assert_same(joined, whole[1])
+    assert ranks[2].fingerprint == json.loads(json.dumps(subject.noisy().fingerprint))
     with pytest.raises(tfpipe.UsageError, match="multiple of 5"):
-        case.build(global_batch_size=BATCH, world=World(0, 5))
+        subject.build(world=World(0, 5))
 
 
-def test_resume(case, whole):
-    data, steps = noisy(case), whole[0] + whole[1]
-    for start in range(1, len(whole[0]) + 2):
-        assert_same(batches(data.dataset(epochs=2, start_step=start)), steps[start:])
-    assert_same(batches(data.dataset(epochs=2, start_step=len(steps))), [])
+def test_resume(subject, whole):
+    data, steps = subject.build(), whole[0] + whole[1]
+    for start in (*range(len(whole[0]) + 2), len(steps)):
+        assert_same(data.batches(epochs=2, start_step=start), steps[start:], without="noise")
+    assert_same(batches(subject.noisy().dataset(epochs=2, start_step=2)), steps[2:])
 
 
-def test_reproducible(name, case, whole):
+def test_reproducible(subject, whole):
     first, second = (column(steps, "index") for steps in whole)
     assert not np.array_equal(first, second)
-    noise = [column(steps, "noise")[np.argsort(column(steps, "index"))] for steps in whole]
-    assert len(set(np.concatenate(noise))) == 2 * COUNT
-    other = column(batches(case.build(global_batch_size=BATCH, seed=1).epoch(0)), "index")
-    assert not np.array_equal(first, other)
-    # Stored runs depend on this order. A new builder adds a line, and no line ever changes.
-    golden = json.loads((ROOT / "tests" / "golden_orders.json").read_text())
+    noise = np.concatenate([column(steps, "noise") for steps in whole])
+    assert len(np.unique(noise, axis=0)) == 2 * len(first)
+    assert not np.array_equal(first, column(list(subject.build(seed=1).batches()), "index"))
+    name = subject.builder + f", {subject.operation}" * (subject.operation != "alone")
     order = json.dumps([column(steps, "index", valid_only=False).tolist() for steps in whole])
-    assert hashlib.sha256(order.encode()).hexdigest()[:16] == golden.get(name)
+    assert (name, hashlib.sha256(order.encode()).hexdigest()[:16]) == (name, GOLDEN.get(name))
 
 
-def test_bounded(name, tmp_path):
-    """Examples have 4 kB, and each further one must cost less than 600 bytes."""
-    peaks = []
-    for count in (1500, 5500):
-        (tmp_path / str(count)).mkdir()
-        case = BUILDERS[name](tmp_path / str(count), count)
-        tracemalloc.start()
-        data = case.build(global_batch_size=4).epoch(0)
-        assert data.reduce(0, lambda steps, _: steps + 1) > 0
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 4000 * 600
-
-
-def test_loud(name, tmp_path):
-    case = BUILDERS[name](tmp_path, COUNT)
-    culprit = case.damage()
+def test_loud(subject, tmp_path):
+    damaged = Subject(
+        subject.builder, subject.operation, BUILDERS[subject.builder](tmp_path, COUNT)
+    )
+    culprit = damaged.case.damage()
     with pytest.raises(tfpipe.DataError, match=culprit), tfpipe.data_errors():
-        batches(case.build(global_batch_size=BATCH).epoch(0))
+        batches(damaged.build().dataset(epochs=2))
 
 
-def test_predictions_come_in_source_order(case):
-    data = case.build(global_batch_size=BATCH, remainder="drop")
-    np.testing.assert_array_equal(tfpipe.predict(tf.identity, data, x="index"), range(COUNT))
+def test_predictions_come_in_source_order(subject):
+    data = subject.build(remainder="drop")
+    expected = range(COUNT) if subject.operation == "alone" else data.index
+    np.testing.assert_array_equal(tfpipe.predict(tf.identity, data, x="index"), expected)

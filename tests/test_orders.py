@@ -1,4 +1,4 @@
-"""Stored runs depend on these orders and seeds. A new case adds a line, and no line ever changes."""
+"""Stored runs depend on these orders and seeds. A new case adds a line, and none ever changes."""
 
 import json
 

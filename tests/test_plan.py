@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tfpipe import UsageError, World
-from tfpipe.plan import Plan, RunPlan, _splitmix, rank_rows, seed_pairs
+from tfpipe.plan import Plan, RunPlan
+from tfpipe.plan.randomness import _splitmix, seed_pairs
 
 
 def test_the_generator_is_splitmix64():
@@ -14,7 +15,7 @@ def test_the_generator_is_splitmix64():
 def test_order_and_seeds_never_change():
     plan = Plan(10, 4, seed=7)
     assert plan.layout(3).index.tolist() == [0, 4, 2, 6, 9, 8, 1, 5, 3, 7, 0, 4]
-    assert seed_pairs(plan.bits(next(rank_rows(plan, World(), 0, 1))))[0].tolist() == [
+    assert seed_pairs(next(plan.rows(World(), range(1), 0, 1)).bits)[0].tolist() == [
         1481532498,
         3197960334,
     ]
@@ -29,7 +30,7 @@ def test_any_plan_on_any_ranks(seed):
     start = int(random.integers(2 * steps))
 
     def read(world, start):
-        blocks = list(rank_rows(plan, world, start, 2 * steps, block))
+        blocks = list(plan.rows(world, range(2), start, block))
         index = np.concatenate([np.where(b.valid, b.index, -1 - b.index) for b in blocks])
         return index.reshape(2 * steps - start, -1)
 

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from tests.support import PYTHON, ROOT, run, started, wait_for
-from tfpipe import UsageError, cache, chunks, ownership
+from tfpipe import UsageError, chunks
+from tfpipe.storage import cache, ownership
 
 START = """
 import pathlib, socket, sys, time
-from tfpipe import cache
+from tfpipe.storage import cache
 folder, host = pathlib.Path(sys.argv[1]), sys.argv[2]
 socket.gethostname = lambda: host
 """

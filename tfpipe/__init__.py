@@ -1,18 +1,20 @@
 """tf.data input pipelines that see every example exactly once, on any number of ranks."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from tfpipe import lazy
 from tfpipe.errors import DataError, Error, UsageError, data_errors
 from tfpipe.world import World
 
 if TYPE_CHECKING:
     from tfpipe import chexnet, chunks, sources, volumes
     from tfpipe.chunks.inference import infer_volume
+    from tfpipe.joining import concat, mix
     from tfpipe.pipeline import Pipeline
     from tfpipe.records.builder import from_records
     from tfpipe.records.interleave import interleave_records
     from tfpipe.records.raw import RawFeature
+    from tfpipe.source import Field, Source
     from tfpipe.sources.builder import from_source
     from tfpipe.sources.idx import read_idx
     from tfpipe.sources.iterable import from_iterable
@@ -28,8 +30,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# Imported on first use, because TensorFlow takes seconds to load.
 _HOMES = {
+    **{package: package for package in ("chexnet", "chunks", "sources", "volumes")},
+    "Field": "source",
+    "Source": "source",
+    "concat": "joining",
+    "mix": "joining",
     "Pipeline": "pipeline",
     "RawFeature": "records.raw",
     "broadcast": "training.replicas",
@@ -52,13 +58,16 @@ _HOMES = {
 __all__ = [
     "DataError",
     "Error",
+    "Field",
     "Pipeline",
     "RawFeature",
+    "Source",
     "UsageError",
     "World",
     "broadcast",
     "chexnet",
     "chunks",
+    "concat",
     "data_errors",
     "distribute",
     "fit",
@@ -71,6 +80,7 @@ __all__ = [
     "infer_volume",
     "init",
     "interleave_records",
+    "mix",
     "predict",
     "read_idx",
     "sources",
@@ -78,13 +88,7 @@ __all__ = [
     "volumes",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name in ("chexnet", "chunks", "sources", "volumes"):
-        return importlib.import_module(f"tfpipe.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tfpipe' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tfpipe.{_HOMES[name]}"), name)
+__getattr__ = lazy.exports(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

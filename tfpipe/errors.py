@@ -1,6 +1,7 @@
 """The errors that tfpipe raises, and how they cross TensorFlow's graph."""
 
 import importlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,14 @@ def check_int(name: str, value: object, minimum: int = 1) -> None:
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_not_a_path(builder: str, given: object) -> None:
+    if isinstance(given, str | bytes | os.PathLike):
+        raise UsageError(
+            f"{builder} takes examples, not the path or text {given!r:.100}. For files, use "
+            "from_records, from_volumes or from_text, or a dataset that reads them."
+        )
 
 
 def listing(problems: Sequence[str], most: int = 50) -> str:

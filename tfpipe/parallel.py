@@ -1,14 +1,34 @@
-"""Working ahead of a consumer, within bounds."""
+"""The one way to work ahead of a consumer on threads, within bounds."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from tfpipe.world import World
 
 A = TypeVar("A")
 B = TypeVar("B")
+
+
+def threads(count: int, name: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, f"tfpipe-{name}")
+
+
+def threaded(
+    function: Callable[[A], B],
+    items: Iterable[A],
+    workers: int,
+    *,
+    name: str,
+    depth: int | None = None,
+) -> Generator[B, None, None]:
+    """`map(function, items)` in order, on threads that end when the generator does.
+
+    `items` is read on the caller's thread, at most `depth` ahead: by default twice the workers.
+    """
+    with threads(workers, name) as pool:
+        yield from ahead(pool, function, items, depth or 2 * workers)
 
 
 def ahead(

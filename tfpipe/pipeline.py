@@ -1,86 +1,66 @@
-"""A plan paired with a way to read."""
+"""A source, a plan and a world: one rank's batches."""
 
+import hashlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
-import tensorflow as tf
 
-from tfpipe import filler, keras_patches
+from tfpipe import subsets
 from tfpipe.errors import UsageError, check_int
-from tfpipe.feed import FOREVER, feed, feed_lists, map_inline, plain, untuned
-from tfpipe.origin import Origin
-from tfpipe.plan import Plan, Rows, parts, rank_rows, seed_pairs
-from tfpipe.world import World, allowed_cores
+from tfpipe.plan import FOREVER, Plan, Rows, sampling
+from tfpipe.reader import Reader
+from tfpipe.source import NESTING, Block, Source, nested
+from tfpipe.tables.columns import Columns
+from tfpipe.world import World
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 Batch = dict[str, Any]
 Fields = str | tuple[str, ...] | list[str]
-
-_SEEDS = "_seeds"
-_OWN = ("index", "valid", _SEEDS)
-
-
-@dataclass(frozen=True)
-class Reader:
-    """How a builder turns planned rows into batches.
-
-    Attributes:
-        read: Yields one dict of arrays for each `Rows`, with a row per index. Streams have none.
-        spec: One row of each of those arrays.
-        source: Identifies the data, wherever it is stored, so that a resume can refuse other data.
-        block: Steps per `Rows`. More of them spread the cost of a call into Python.
-        finish: The builder's work in the graph, on a dataset of batches.
-        lists: `read` yields a list of such dicts, one for each step, since their shapes differ.
-        lockstep: Reading talks to the other ranks, so nothing may run ahead of the consumer.
-        unit: What reports call the examples.
-        about: What the builder's own helpers need to know of them.
-    """
-
-    read: Callable[[Iterator[Rows]], Generator[Any, None, None]] | None
-    spec: dict[str, tf.TensorSpec]
-    source: str
-    block: int = 1
-    finish: Callable[[tf.data.Dataset], tf.data.Dataset] = lambda batches: batches
-    lists: bool = False
-    lockstep: bool = False
-    unit: str = "examples"
-    about: Any = None
+Maps = tuple[tuple[Callable[..., Batch], bool], ...]  # each with whether it takes seeds
+P = TypeVar("P", bound="Pipeline")
 
 
-@dataclass(frozen=True)
-class Block:
-    """The rows of some steps, end to end, and what was read for them."""
+class Parser(Protocol):
+    """A builder's own work in the graph, which comes before the user's maps."""
 
-    index: np.ndarray
-    valid: np.ndarray
-    bits: np.ndarray | None
-    sizes: np.ndarray
-    data: Any
+    def __call__(self, batches: "tf.data.Dataset", source: Source) -> "tf.data.Dataset": ...
+
+    def describe(self) -> object:
+        """A JSON value for the fingerprint."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pipeline:
     """One rank's share of a data set. It is immutable: its methods return something new.
 
-    A batch is a dict of tensors. It always has `index`, each example's number in the source,
-    and `valid`, which is false on the repeats that fill an epoch's last batch.
+    A batch is a dict. It always has `index`, each example's number in the source, and `valid`,
+    which is false on the repeats that fill an epoch's last batch.
     """
 
     plan: Plan
     world: World
-    reader: Reader = field(repr=False)
-    maps: tuple[tuple[Callable[..., Batch], bool], ...] = field(default=(), repr=False)
+    source: Source = field(repr=False)
+    maps: Maps = field(default=(), repr=False)
     targets: tuple[Fields, Fields] | None = None
+    parser: Parser | None = field(default=None, repr=False)
+    selection: np.ndarray | None = field(default=None, repr=False)  # numbers in the source
 
     def __post_init__(self) -> None:
         check_divides(self.global_batch_size, self.world)
+        if isinstance(self.source, Reader):
+            object.__setattr__(self, "source", self.source.as_source(self.plan, self.batch_size))
 
     @property
     def num_examples(self) -> int:
-        return self.plan.num_examples
+        """In an epoch. After `sample` or `mix`, an example counts each time that it is drawn."""
+        return self.plan.examples_per_epoch
 
     @property
     def steps_per_epoch(self) -> int:
@@ -95,192 +75,193 @@ class Pipeline:
         """This rank's rows in each step."""
         return self.global_batch_size // self.world.size
 
-    def map(self, fn: Callable[[Batch], Batch]) -> "Pipeline":
+    def examples_in(self, epoch: int, steps: range) -> int:
+        """How many real rows all ranks have in those steps of an epoch."""
+        return self.plan.examples_in(epoch, steps)
+
+    @property
+    def index(self) -> np.ndarray:
+        """Each example's `index`, in the order of `columns` and of `predict`'s rows."""
+        return np.arange(self.plan.size) if self.selection is None else self.selection.copy()
+
+    @property
+    def columns(self) -> Mapping[str, np.ndarray]:
+        """`{name: array}`, with an entry for each example. The arrays are read-only."""
+        return Columns(self._columns)
+
+    @cached_property
+    def _columns(self) -> dict[str, np.ndarray]:
+        rows = slice(self.plan.size) if self.selection is None else self.selection
+        columns = {name: values[rows] for name, values in self.source.columns.items()}
+        for values in columns.values():
+            values.flags.writeable = False
+        return columns
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        """All that decides the global batches, as JSON values. It is equal on all ranks."""
+        return self._facts() | self.source.facts()
+
+    def _facts(self) -> dict[str, Any]:
+        """The part of the fingerprint that needs no reading."""
+        count, fields = self.plan.num_examples, self.source.fields.items()
+        facts = {
+            "examples": "a stream" if count == FOREVER else int(count),
+            "files or source": self.source.identity[:12],
+            "fields": {name.replace(NESTING, "."): str(kind) for name, kind in fields},
+            **self.plan.settings(),
+            "maps": ["random_map" if random else "map" for _, random in self.maps],
+            "targets": self.targets and [t if isinstance(t, str) else [*t] for t in self.targets],
+        }
+        if self.parser:
+            facts["parse"] = self.parser.describe()
+        if self.selection is not None:
+            facts["selection"] = hashlib.sha256(self.selection.data).hexdigest()[:12]
+        return facts
+
+    def select(self: P, which: Any) -> P:
+        """A pipeline of some examples, whose `index` stays the same.
+
+        Args:
+            which: A bool for each example, or their places in `columns`, in the order wanted.
+        """
+        positions = subsets.positions(which, self.plan.size)
+        numbers = positions if self.selection is None else self.selection[positions]
+        return replace(self, plan=self.plan.select(positions), selection=numbers)
+
+    def split(
+        self: P,
+        folds: int | None = None,
+        *,
+        shares: Sequence[float] | None = None,
+        by: Any = None,
+        stratify: Any = None,
+        seed: int = 0,
+    ) -> list[Any]:
+        """A `(rest, fold)` pair for each of `folds`, 5 by default; or a pipeline for each share.
+
+        Args:
+            by: A column's name, or a value for each example. Equal values stay together.
+            stratify: Likewise, for classes, measurements or rows of 0/1 flags to spread evenly.
+            seed: Decides the split. The pipeline's own seed plays no part.
+        """
+        size = self.plan.size
+        groups = subsets.column("by", by, size, lambda: self.columns)
+        labels = subsets.column("stratify", stratify, size, lambda: self.columns)
+        part = subsets.parts(size, folds, shares, seed, groups, labels)
+        numbers = range(part.max() + 1)
+        if shares is not None:
+            return [self.select(part == number) for number in numbers]
+        return [(self.select(part != number), self.select(part == number)) for number in numbers]
+
+    def sample(self: P, sampler: Any) -> P:
+        """A pipeline whose epochs `sampler` draws. It replaces an earlier sampler or mix weights.
+
+        Args:
+            sampler: `sources.weighted`, `sources.balanced`, a PyTorch sampler, a list or a
+                function of the epoch. Its numbers are places in `columns`.
+        """
+        return replace(self, plan=sampling.sampled(self.plan.base, sampler, self.plan.remainder))
+
+    def map(self: P, fn: Callable[[Batch], Batch]) -> P:
         """Applies `fn` to whole batches. `index` and `valid` are kept whatever it returns."""
         return self._then(fn, random=False)
 
-    def random_map(self, fn: Callable[[Batch, tf.Tensor], Batch]) -> "Pipeline":
+    def random_map(self: P, fn: Callable[[Batch, "tf.Tensor"], Batch]) -> P:
         """Like `map`, for `fn(batch, seeds)`; `seeds[row]` suits `tf.random.stateless_*`.
 
         A row's seed depends on the pipeline's seed, the epoch and the example, never on the rank.
         """
         return self._then(fn, random=True)
 
-    def supervised(self, x: Fields, y: Fields) -> "Pipeline":
+    def _then(self: P, fn: Callable[..., Batch], random: bool) -> P:
+        if self.targets:
+            raise UsageError("supervised() comes last: call map() and random_map() before it.")
+        return replace(self, maps=(*self.maps, (fn, random)))
+
+    def supervised(self: P, x: Fields, y: Fields) -> P:
         """Yields Keras's `(x, y, weight)`, with weight 0 on filler rows.
 
         A list of names gives a dict of those fields. A batch's own `sample_weight` field is
         multiplied in. Keras's `fit` and `evaluate` then leave the filler rows out.
         """
+        from tfpipe.feed import keras_patches
+
         keras_patches.install()
         return replace(self, targets=(x, y))
 
-    def epoch(self, epoch: int = 0) -> tf.data.Dataset:
+    def epoch(self, epoch: int = 0) -> "tf.data.Dataset":
         """One epoch, as a dataset of known length."""
         check_int("epoch", epoch, 0)
-        return self.dataset(epochs=epoch + 1, start_step=epoch * self.steps_per_epoch)
+        return self._dataset(range(epoch, epoch + 1), 0)
 
-    def dataset(self, epochs: int | None = None, start_step: int = 0) -> tf.data.Dataset:
+    def dataset(self, epochs: int | None = None, start_step: int = 0) -> "tf.data.Dataset":
         """Steps from `start_step` to the end of `epochs` epochs, both counted from the run's start.
 
         It has no end if `epochs` is None. Nothing before `start_step` is read.
         """
-        check_int("start_step", start_step, 0)
-        if epochs is None:
-            stop, length = FOREVER, tf.data.INFINITE_CARDINALITY
-        else:
-            check_int("epochs", epochs, 0)
-            stop = epochs * self.steps_per_epoch
-            length = max(stop - start_step, 0)
+        return self._dataset(*_span(epochs, start_step))
 
-        return self._dataset(lambda: self._blocks(start_step, stop), length, start_step)
+    def batches(self, epochs: int | None = 1, start_step: int = 0) -> Iterator[Any]:
+        """What `dataset` gives, as NumPy arrays. Text is bytes.
 
-    def examples_in(self, epoch: int, steps: range) -> int:
-        """How many real rows all ranks have in those steps of an epoch."""
-        layout = self.plan.layout(epoch)
-        return int(layout.valid[layout.bounds[steps.start] : layout.bounds[steps.stop]].sum())
+        TensorFlow is imported only for work in its graph: a map, `supervised` or a feature spec.
+        """
+        span = _span(epochs, start_step)
+        if self.parser or self.maps or self.targets:
+            from tfpipe.feed import datasets
 
-    def _then(self, fn: Callable[..., Batch], random: bool) -> "Pipeline":
-        if self.targets:
-            raise UsageError("supervised() comes last: call map() and random_map() before it.")
-        return replace(self, maps=(*self.maps, (fn, random)))
+            return datasets.as_numpy(self._dataset(*span))
+        return self._steps(*span)
 
-    def _blocks(self, start: int, stop: int) -> Generator[Block, None, None]:
-        asked: deque[Rows] = deque()  # the reader may run ahead of its results
+    def _steps(self, epochs: range, skip: int) -> Generator[Batch, None, None]:
+        flat = not any(NESTING in name for name in self.source.fields)
+        with closing(self._blocks(epochs, skip)) as blocks:
+            for rows, block in blocks:
+                block = {**block, "index": rows.index, "valid": rows.valid}
+                for values in zip(*map(rows.by_step, block.values()), strict=True):
+                    batch = dict(zip(block, values, strict=True))
+                    yield batch if flat else nested(batch)
 
-        def planned() -> Iterator[Rows]:
-            for rows in rank_rows(self.plan, self.world, start, stop, self.reader.block):
-                asked.append(rows)
-                yield rows
+    def _dataset(self, epochs: range, skip: int) -> "tf.data.Dataset":
+        from tfpipe.feed import datasets
 
-        assert self.reader.read
-        with closing(self.reader.read(planned())) as results:
-            for data in results:
-                rows = asked.popleft()
-                bits = self.plan.bits(rows) if self._seeded else None
-                yield Block(rows.index, rows.valid, bits, rows.sizes, data)
+        return datasets.build(self, epochs, skip)
 
     @property
-    def _seeded(self) -> bool:
-        return any(random for _, random in self.maps)
+    def _steps_per_read(self) -> int:
+        return max(1, self.source.rows_per_read // self.batch_size)
 
-    def _dataset(
-        self, blocks: Callable[[], Iterator[Block]], length: int | None, start: object
-    ) -> tf.data.Dataset:
-        ahead = not self.reader.lockstep
-        batches = self.reader.finish(self._feed(blocks))
-        if self.maps:
-            calls = _threads() if ahead else None
-            batches = batches.map(lambda batch: _apply(self.maps, batch), num_parallel_calls=calls)
-        weighted = "sample_weight" in batches.element_spec
-        if self.targets:
-            batches = map_inline(batches, self._for_keras)
-        if length is not None:
-            batches = batches.apply(tf.data.experimental.assert_cardinality(length))
-        batches = (batches.prefetch(2) if ahead else batches).with_options(self._options(start))
-        # Not an option, which would outlive a user's `map` that changes the weights.
-        batches.unit_weights = bool(self.targets) and not weighted
-        return batches
-
-    def _feed(self, blocks: Callable[[], Iterator[Block]]) -> tf.data.Dataset:
-        reader, size = self.reader, self.batch_size
-        spec = {"index": tf.TensorSpec((), tf.int64), "valid": tf.TensorSpec((), tf.bool)}
-        if self._seeded:
-            spec[_SEEDS] = tf.TensorSpec((2,), tf.int64)
-        spec |= reader.spec
-
-        def elements() -> Generator[Any, None, None]:
-            for block in blocks():
-                own = {"index": block.index, "valid": block.valid}
-                if block.bits is not None:
-                    own[_SEEDS] = seed_pairs(block.bits)
-                if reader.lists:
-                    steps = zip(parts(block.sizes), block.data, strict=True)
-                    yield [step | {k: a[part] for k, a in own.items()} for part, step in steps]
-                else:
-                    lead = (len(block.sizes), size) if reader.block > 1 else (size,)
-                    yield {k: a.reshape(lead + a.shape[1:]) for k, a in (block.data | own).items()}
-
-        def with_axes(*lead: int | None) -> dict[str, tf.TensorSpec]:
-            return {k: tf.TensorSpec([*lead, *s.shape], s.dtype) for k, s in spec.items()}
-
-        if reader.lists:
-            rows = None if self.plan.rows_vary else size
-            return feed_lists(elements, with_axes(rows), prefetch=not reader.lockstep)
-        if reader.block > 1:
-            return feed(elements, with_axes(None, size)).prefetch(1).unbatch()
-        return feed(elements, with_axes(size))
-
-    def _for_keras(self, batch: Batch) -> tuple[Any, Any, Any]:
-        assert self.targets
-        x, y = (select(batch, fields) for fields in self.targets)
-        weight = tf.cast(batch.get("sample_weight", batch["valid"]), tf.float32)
-        weight = filler.mark(weight, _widened(batch["valid"], weight.shape.rank))
-        return x, y, tf.nest.map_structure(lambda target: _weight_for(target, weight), y)
-
-    def _origin(self, start: object) -> Origin:
-        count = self.plan.num_examples
-        facts = {
-            "examples": "a stream" if count == FOREVER else count,
-            "files or source": self.reader.source[:12],
-            **self.plan.settings(),
-            "start": start,
-            "maps": len(self.maps),
-            "targets": self.targets,
-        }
-        world, lockstep = self.world, self.reader.lockstep
-        return Origin(world.rank, world.size, bool(self.targets), lockstep, facts)
-
-    def _options(self, start: object) -> tf.data.Options:
-        options = untuned()
-        options.dataset_name = self._origin(start).as_name()
-        options.deterministic = True
-        if self.reader.lockstep:
-            options.experimental_optimization.apply_default_optimizations = False
-        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-        # A read that waits for the disk must not hold one of the model's threads.
-        options.threading.private_threadpool_size = _threads() + 1
-        return options
+    def _blocks(self, epochs: range, skip: int) -> Generator[tuple[Rows, Block], None, None]:
+        planned = self.plan.rows(self.world, epochs, skip, self._steps_per_read, self.selection)
+        with closing(planned):
+            yield from answered(self.source, planned)
 
 
-def _threads() -> int:
-    return tf.config.threading.get_intra_op_parallelism_threads() or len(allowed_cores())
+def answered(source: Source, requests: Iterator[Rows]) -> Generator[tuple[Rows, Block], None, None]:
+    """Each request with what the source read for it. The source may take requests early."""
+    waiting: deque[Rows] = deque()
+
+    def noted() -> Iterator[Rows]:
+        for rows in requests:
+            waiting.append(rows)
+            yield rows
+
+    with closing(source.read(noted())) as blocks:
+        for block in blocks:
+            yield waiting.popleft(), block
 
 
-def _weight_for(target: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-    """Keras would spread a weight per row along the last axis of a loss per pixel or token."""
-    rank = target.shape.rank or 1
-    per_row = rank == 2 and (target.dtype.is_floating or target.shape[1] == 1)
-    return weight if per_row else _widened(weight, rank)
+def _span(epochs: int | None, start_step: int) -> tuple[range, int]:
+    check_int("start_step", start_step, 0)
+    if epochs is not None:
+        check_int("epochs", epochs, 0)
+    return range(FOREVER if epochs is None else epochs), int(start_step)
 
 
-def _widened(tensor: tf.Tensor, rank: int) -> tf.Tensor:
-    return tensor[(..., *[None] * (rank - tensor.shape.rank))]
-
-
-def _apply(maps: tuple[tuple[Callable[..., Batch], bool], ...], batch: Batch) -> Batch:
-    seeds = batch.pop(_SEEDS, None)
-    own = {"index": batch["index"], "valid": batch["valid"]}
-    for fn, random in maps:
-        batch = {**as_fields(fn(batch, seeds) if random else fn(batch)), **own}
-        if random:  # each random_map gets seeds of its own
-            seeds = (seeds + tf.constant([0x9E3779B9, 0x7F4A7C15], tf.int64)) % 2**32
-    return batch
-
-
-@plain
-def as_fields(result: object) -> Batch:
-    if not isinstance(result, Mapping):
-        raise UsageError(
-            f"The function must return a dict of tensors, not a {type(result).__name__}. "
-            "To give Keras its tuple, use supervised(x, y)."
-        )
-    return dict(result)
-
-
-def select(batch: Batch, fields: Fields) -> Any:
+def pick(batch: Batch, fields: Fields) -> Any:
     if not isinstance(fields, str):
-        return {name: select(batch, name) for name in fields}
+        return {name: pick(batch, name) for name in fields}
     if fields not in batch:
         raise UsageError(f"Batches have no field {fields!r}; they have {', '.join(sorted(batch))}.")
     return batch[fields]
@@ -293,10 +274,3 @@ def check_divides(global_batch_size: int, world: World) -> None:
             f"A global batch of {global_batch_size} can't be divided among {world.size} ranks. "
             f"Use a multiple of {world.size}, such as {above}, or another number of ranks."
         )
-
-
-def check_fields(names: Mapping[str, object], origin: str, also: tuple[str, ...] = ()) -> None:
-    """Refuses users' fields that a batch's own would silently replace."""
-    for name in _OWN + also:
-        if name in names:
-            raise UsageError(f"Every batch has its own {name!r}. Rename that field in {origin}.")

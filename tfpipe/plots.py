@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 
 
 @dataclass(frozen=True)

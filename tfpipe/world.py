@@ -6,12 +6,15 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tfpipe.errors import UsageError, check_int
 
 # Slurm numbers its batch, extern and interactive steps from here; none of them is a parallel job.
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
+
+AllReduce = Callable[[Any], Any]
+_all_reduce: AllReduce | None = None
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,31 @@ def current_world(env: Mapping[str, str] = os.environ) -> World:
     """The running job, as its launcher describes it.
 
     The MPI launchers come first: inside an allocation they start their own daemons with `srun`,
-    so their ranks inherit Slurm's variables too.
+    so their ranks inherit Slurm's variables too. `torchrun` is itself started by either, so it
+    comes before both. `RANK` and `WORLD_SIZE` alone come last, since job scripts often export them.
     """
+    if "TORCHELASTIC_RUN_ID" in env and "RANK" in env:
+        return _from_rank_variables(env)
+    world = _from_cluster(env)
+    if world.size == 1 and "RANK" in env and env.get("WORLD_SIZE", "1") != "1":
+        return _from_rank_variables(env)
+    return world
+
+
+def _from_rank_variables(env: Mapping[str, str]) -> World:
+    """PyTorch's names, which other launchers set too."""
+    try:
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        local_rank = int(env.get("LOCAL_RANK", 0))
+        local_size = int(env.get("LOCAL_WORLD_SIZE", 1))
+    except (KeyError, ValueError) as error:
+        raise UsageError(f"RANK and WORLD_SIZE must be set to whole numbers ({error}).") from error
+    names = "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"
+    job = " ".join(env.get(name, "") for name in names)
+    return World(rank, size, local_rank, local_size, "torchrun", job)
+
+
+def _from_cluster(env: Mapping[str, str]) -> World:
     if "OMPI_COMM_WORLD_SIZE" in env:
         keys = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
         rank, size, local_rank, local_size = (int(env[f"OMPI_COMM_WORLD_{k}"]) for k in keys)
@@ -59,6 +85,16 @@ def current_world(env: Mapping[str, str] = os.environ) -> World:
             f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}",
         )
     return World()
+
+
+def set_all_reduce(function: AllReduce) -> None:
+    global _all_reduce
+    _all_reduce = function
+
+
+def all_reduce() -> AllReduce | None:
+    """The sum of an array over the job's ranks, once `tfpipe.init` has connected them."""
+    return _all_reduce
 
 
 def can_start_mpi(world: World, env: Mapping[str, str] = os.environ) -> bool:

@@ -201,8 +201,8 @@ def test_another_run_is_refused(points, copy, change, named):
 
 def test_a_second_live_job_is_refused(points, copy):
     hold = (
-        "import sys, pathlib, tfpipe.cache\n"
-        "with tfpipe.cache.sole_writer(pathlib.Path(sys.argv[1])): print(flush=True); input()"
+        "import sys, pathlib; from tfpipe.storage import cache\n"
+        "with cache.sole_writer(pathlib.Path(sys.argv[1])): print(flush=True); input()"
     )
     with started([PYTHON, "-c", hold, copy / "checkpoints"], stdin=-1) as first:
         first.stdout.readline()

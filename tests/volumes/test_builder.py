@@ -50,11 +50,11 @@ def test_lanes_bound_the_reads_and_the_memory(seed):
     counts = random.integers(1, 30, size=random.integers(1, 40)).tolist()
     rows, lanes = random.integers(1, [20, 12]).tolist()
     remainder = "drop" if seed % 3 == 0 and sum(counts) >= rows else "pad"
-    plan = LanePlan(sum(counts), rows, seed, True, remainder, lanes, counts)
+    owner = np.repeat(np.arange(len(counts)), counts)
+    plan = LanePlan(sum(counts), rows, seed, True, remainder, lanes, owner)
     layout = plan.layout(0)
     real = layout.index[layout.valid]
     assert len(set(real)) == len(real) == min(sum(counts), plan.steps_per_epoch * rows)
-    owner = np.repeat(np.arange(len(counts)), counts)
     found = visits(np.split(layout.index, layout.bounds[1:-1]), owner, plan.turns)
     assert len(found) <= len(counts) + lanes - 1
     for step in range(plan.steps_per_epoch):  # only those that span steps stay in memory

@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 import tfpipe
-from tfpipe import cache
 from tfpipe.bench.measure import Report, Target, medians
 from tfpipe.errors import Error
+from tfpipe.storage import cache
 from tfpipe.training import job
 from tfpipe.training.horovod_build import mpi_version
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tfpipe import cache, plots
+from tfpipe import plots
 from tfpipe.bench.measure import Report
+from tfpipe.storage import cache
 from tfpipe.world import allowed_cores
 
 

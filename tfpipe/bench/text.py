@@ -11,7 +11,6 @@ import tensorflow as tf
 import tfpipe
 from tfpipe.bench import measure
 from tfpipe.bench.measure import Report, Target
-from tfpipe.text import transformer
 from tfpipe.text.sequences import TextPipeline
 
 BATCH = 32
@@ -79,11 +78,13 @@ def _input(report: Report, train: Texts, quick: bool) -> None:
 
 
 def _training(report: Report, train: Texts, test: Texts, quick: bool) -> None:
-    pieces = np.unique(np.concatenate(train[0]))
+    # Only the pieces that occur get an embedding: updating one for each id would be most of a step.
+    pieces = {piece: n for n, piece in enumerate(np.unique(np.concatenate(train[0])).tolist(), 1)}
+    train, test = (([[pieces.get(p, 0) for p in row] for row in x], y) for x, y in (train, test))
 
     def trained(way: str, seed: int, epochs: int, xla: bool = False) -> tuple[Any, list[float]]:
         keras.utils.set_random_seed(seed)
-        model = transformer.build(pieces, max(train[1]) + 1, depth=1 if quick else 2)
+        model = _encoder(len(pieces) + 1, max(train[1]) + 1, depth=1 if quick else 2)
         model.compile("adam", "sparse_categorical_crossentropy", jit_compile=xla)
         fit = partial(model.fit, verbose=0, shuffle=False)
         data = (_ways(train, 100 * seed + epoch)[way] for epoch in range(epochs))
@@ -114,9 +115,23 @@ def _training(report: Report, train: Texts, test: Texts, quick: bool) -> None:
     report.targets.append(Target("Points of accuracy from random batches", gap, 1, at_most=True))
 
 
+def _encoder(pieces: int, classes: int, depth: int, width: int = 64) -> keras.Model:
+    layers, ops = keras.layers, keras.ops
+    ids, mask = keras.Input((None,), dtype="int32"), keras.Input((None,), dtype="bool")
+    place = ops.cumsum(ops.cast(mask, "int32"), axis=1)
+    x = layers.Embedding(pieces, width)(ids) + layers.Embedding(512, width)(place)
+    for _ in range(depth):
+        y = layers.LayerNormalization()(x)
+        x += layers.MultiHeadAttention(4, width // 4)(y, y, attention_mask=ops.expand_dims(mask, 1))
+        x += layers.Dense(width)(layers.Dense(4 * width, "relu")(layers.LayerNormalization()(x)))
+    x = layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x), mask=mask)
+    scores = layers.Dense(classes, "softmax")(layers.Dropout(0.2)(x))
+    return keras.Model({"token_ids": ids, "padding_mask": mask}, scores)
+
+
 def _ours(texts: Texts, seed: int, buckets: Any = 16) -> tfpipe.Pipeline:
     data = tfpipe.from_sequences(*texts, buckets, global_batch_size=BATCH, seed=seed)
-    return data.supervised(transformer.INPUTS, "label")
+    return data.supervised(["token_ids", "padding_mask"], "label")
 
 
 def _ways(texts: Texts, seed: int) -> dict[str, tf.data.Dataset]:

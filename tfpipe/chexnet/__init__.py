@@ -1,12 +1,17 @@
 """CheXNet: from chest X-rays and a label table to a model and its AUROCs."""
 
-from tfpipe.chexnet.conversion import convert
-from tfpipe.chexnet.dataset import load, manifest
-from tfpipe.chexnet.evaluation import auroc, evaluate
-from tfpipe.chexnet.labels import FINDINGS, read_labels
-from tfpipe.chexnet.model import build_model
-from tfpipe.chexnet.prediction import predict
-from tfpipe.chexnet.training import train
+from typing import TYPE_CHECKING
+
+from tfpipe import lazy
+
+if TYPE_CHECKING:
+    from tfpipe.chexnet.conversion import convert
+    from tfpipe.chexnet.dataset import load, manifest
+    from tfpipe.chexnet.evaluation import auroc, evaluate
+    from tfpipe.chexnet.labels import FINDINGS, read_labels
+    from tfpipe.chexnet.model import build_model
+    from tfpipe.chexnet.prediction import predict
+    from tfpipe.chexnet.training import train
 
 __all__ = [
     "FINDINGS",
@@ -20,3 +25,17 @@ __all__ = [
     "read_labels",
     "train",
 ]
+
+_HOMES = {
+    "FINDINGS": "labels",
+    "auroc": "evaluation",
+    "build_model": "model",
+    "convert": "conversion",
+    "evaluate": "evaluation",
+    "load": "dataset",
+    "manifest": "dataset",
+    "predict": "prediction",
+    "read_labels": "labels",
+    "train": "training",
+}
+__getattr__ = lazy.exports(__name__, _HOMES)

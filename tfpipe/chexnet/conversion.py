@@ -5,23 +5,22 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tfpipe import cache, ownership, plan
-from tfpipe.cache import PathLike
+from tfpipe import plan
 from tfpipe.chexnet import dataset, splits
 from tfpipe.chexnet.images import locate, read_grey
 from tfpipe.chexnet.labels import Example, read_labels
 from tfpipe.console import progress, say, warn
 from tfpipe.errors import DataError, UsageError, check_int, listing
-from tfpipe.parallel import ahead
+from tfpipe.parallel import threaded
 from tfpipe.records import framing, index, raw
+from tfpipe.storage import cache, ownership
+from tfpipe.storage.cache import PathLike
 from tfpipe.world import allowed_cores, current_world
 
 MAX_SIZE = 4096
@@ -72,7 +71,7 @@ def convert(
     table = read_labels(labels)
     paths, problems = locate((example.image for example in table.examples), images)
 
-    with ThreadPoolExecutor(workers) as pool, cache.sole_writer(out):
+    with cache.sole_writer(out):
 
         def pixels(example: Example) -> np.ndarray | DataError:
             try:
@@ -81,7 +80,7 @@ def convert(
                 return error
 
         def decoded(examples: Sequence[Example]) -> Any:
-            return ahead(pool, pixels, examples, 4 * workers)
+            return threaded(pixels, examples, workers, depth=4 * workers, name="convert")
 
         present = [example for example in table.examples if example.image in paths]
         if problems and not (skip_bad and present):
@@ -191,15 +190,12 @@ def _write(
 
 
 def _record(example: Example, pixels: np.ndarray) -> bytes:
-    def text(value: str) -> tf.train.Feature:
-        return tf.train.Feature(bytes_list={"value": [value.encode()]})
-
     features = {
-        "image/filename": text(example.image),
-        "image/height": tf.train.Feature(int64_list={"value": [pixels.shape[0]]}),
-        "image/width": tf.train.Feature(int64_list={"value": [pixels.shape[1]]}),
-        "patient": text(example.patient),
-        dataset.LABEL: tf.train.Feature(float_list={"value": example.label}),
+        "image/filename": {"bytes_list": {"value": [example.image.encode()]}},
+        "image/height": {"int64_list": {"value": [pixels.shape[0]]}},
+        "image/width": {"int64_list": {"value": [pixels.shape[1]]}},
+        "patient": {"bytes_list": {"value": [example.patient.encode()]}},
+        dataset.LABEL: {"float_list": {"value": example.label}},
     }
     return raw.serialize(features, dataset.PIXELS, pixels.tobytes())
 

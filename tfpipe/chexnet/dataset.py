@@ -1,19 +1,16 @@
 """Converted X-rays as a `Pipeline`."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError, check_choice
 from tfpipe.pipeline import Pipeline
 from tfpipe.records import index
 from tfpipe.records.builder import from_records
-from tfpipe.records.raw import RawFeature
+from tfpipe.records.raw import FloatFeature, RawFeature
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -32,6 +29,8 @@ def load(
 ) -> Pipeline:
     """Batches of `image`, uint8 `(rows, size, size, 1)`, and `label`, float32 `(rows, classes)`.
 
+    Its `columns` are `patient`, `label` and `image/filename`.
+
     Args:
         data: The folder that `convert` wrote.
         options: Those of `from_records`.
@@ -45,17 +44,19 @@ def load(
             raise DataError(f"{file} is missing. Copy it again, or run `tfpipe convert` again.")
     spec = {
         PIXELS: RawFeature((size, size, 1), field="image"),
-        LABEL: tf.io.FixedLenFeature((len(about["classes"]),), tf.float32),
+        LABEL: FloatFeature(len(about["classes"])),
     }
+    options.setdefault("columns", ("patient", LABEL, "image/filename"))
     pipeline = from_records(files, spec, global_batch_size=global_batch_size, **options)
-    if pipeline.reader.source != part["digest"]:
+    if pipeline.source.identity != part["digest"]:
         raise DataError(
             f"The shards {Path(data, split)}-* aren't those of {MANIFEST}: they hold "
             f"{pipeline.num_examples:,} records, and it lists {part['count']:,}"
             f"{' others' if pipeline.num_examples == part['count'] else ''}. "
             "Copy them again, or run `tfpipe convert --overwrite`."
         )
-    return replace(pipeline, reader=replace(pipeline.reader, unit="images"))
+    pipeline.source.unit, pipeline.source.classes = "images", tuple(about["classes"])
+    return pipeline
 
 
 def stage(data: PathLike, local: PathLike) -> Path:

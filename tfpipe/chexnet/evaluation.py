@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from tfpipe import plots
-from tfpipe.cache import PathLike
 from tfpipe.chexnet import dataset, run_folder
 from tfpipe.console import say, table, warn
 from tfpipe.errors import DataError, UsageError, check_int
+from tfpipe.storage.cache import PathLike
 from tfpipe.training import job
 from tfpipe.training.prediction import predict
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError
+from tfpipe.storage.cache import PathLike
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
 

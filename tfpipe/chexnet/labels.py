@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tfpipe import tables
-from tfpipe.cache import PathLike
 from tfpipe.chexnet.images import is_image
 from tfpipe.console import warn
 from tfpipe.errors import DataError, listing
+from tfpipe.storage.cache import PathLike
 from tfpipe.tables import Row, Table, key
 
 FINDINGS = (

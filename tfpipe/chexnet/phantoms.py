@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from tfpipe import tables
-from tfpipe.cache import PathLike
+from tfpipe.storage.cache import PathLike
 
 CLASSES = ("Cardiomegaly", "Effusion", "Mass")
 

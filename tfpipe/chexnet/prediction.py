@@ -2,26 +2,24 @@
 
 import os
 import re
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib
 import numpy as np
-import tensorflow as tf
 from PIL import Image
 
-from tfpipe import cache, tables
-from tfpipe.cache import PathLike
+from tfpipe import tables
 from tfpipe.chexnet import run_folder
 from tfpipe.chexnet.images import list_images, read_grey
 from tfpipe.chexnet.model import activation_maps
 from tfpipe.errors import DataError, UsageError, check_int, listing
-from tfpipe.feed import Arrays
-from tfpipe.pipeline import Pipeline, Reader
-from tfpipe.plan import Plan, Rows
+from tfpipe.sources.builder import from_source
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 from tfpipe.training import job, prediction
-from tfpipe.world import World, own_cores
+from tfpipe.world import own_cores
 
 _MAP_SIZE = 512
 
@@ -52,7 +50,8 @@ def predict(
         if chosen is None or cam is None:
             raise UsageError(f"--cam-class goes with --cam, and is one of {', '.join(classes)}.")
 
-    data = _pipeline(paths, about["size"], batch_size, world)
+    pictures, rows_in_all = _Pictures(paths, about["size"]), batch_size * world.size
+    data = from_source(pictures, own_cores(world), threads=True, global_batch_size=rows_in_all)
     if cam is None:
         scores = prediction.predict(model, data)
     else:
@@ -77,15 +76,16 @@ def _expand(given: Sequence[PathLike]) -> list[Path]:
     return paths
 
 
-def _pipeline(paths: list[Path], size: int, batch_size: int, world: World) -> Pipeline:
-    def read(planned: Iterator[Rows]) -> Generator[Arrays, None, None]:
-        with ThreadPoolExecutor(own_cores(world)) as pool:
-            for rows in planned:
-                pixels = pool.map(lambda i: read_grey(paths[i], size), rows.index)
-                yield {"image": np.stack(list(pixels))[..., None]}
+@dataclass
+class _Pictures:
+    paths: list[Path]
+    size: int
 
-    reader = Reader(read, {"image": tf.TensorSpec((size, size, 1), tf.uint8)}, source="")
-    return Pipeline(Plan(len(paths), batch_size * world.size), world, reader)
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, number: int) -> dict[str, np.ndarray]:
+        return {"image": read_grey(self.paths[number], self.size)[..., None]}
 
 
 def _draw(path: Path, image: Path, activation: np.ndarray) -> None:

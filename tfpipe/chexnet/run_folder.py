@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 from tfpipe.training.replicas import numbers
 
 VERSION = 1

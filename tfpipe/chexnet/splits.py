@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
 from tfpipe import plan, tables
-from tfpipe.cache import PathLike
 from tfpipe.chexnet.images import is_image
 from tfpipe.chexnet.labels import Example
 from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, listing
+from tfpipe.storage.cache import PathLike
 
 SPLITS = ("train", "val", "test")
 

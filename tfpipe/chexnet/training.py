@@ -8,14 +8,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.chexnet import dataset, run_folder
 from tfpipe.chexnet.evaluation import evaluate
 from tfpipe.chexnet.model import balanced_loss, build_model
 from tfpipe.console import say
 from tfpipe.errors import Error, UsageError, check_int
 from tfpipe.pipeline import Batch
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 from tfpipe.training import checkpoints, devices, job
 from tfpipe.training.callbacks import Profile, WarmUp
 from tfpipe.training.loop import fit

@@ -3,15 +3,15 @@
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from tfpipe import cache
 from tfpipe.chunks import jobs, ledger, stores
 from tfpipe.chunks.queues import MAX_LEASE, Queue, open_queue
 from tfpipe.chunks.saving import AT_ONCE
 from tfpipe.chunks.volume import describe
 from tfpipe.errors import Error, UsageError, check_int
+from tfpipe.parallel import threads
+from tfpipe.storage import cache
 
 _PATIENCE = 90.0  # seconds for which an empty queue is doubted: SQS's counts lag by up to a minute
 
@@ -62,7 +62,7 @@ def work(job: jobs.Job, lease: int = 120, attempts: int = 5) -> int:
             ending.wait(1)
         return done
 
-    with ThreadPoolExecutor(AT_ONCE) as pool:
+    with threads(AT_ONCE, "chunks") as pool:
         try:
             done = sum(future.result() for future in [pool.submit(loop) for _ in range(AT_ONCE)])
         finally:

@@ -14,7 +14,8 @@ from tfpipe.chunks.reading import open_volume
 from tfpipe.chunks.saving import to_array
 from tfpipe.chunks.volume import Box, Triple, Volume, describe, sides, timing, triple
 from tfpipe.errors import DataError, UsageError, check_choice, check_int
-from tfpipe.feed import Arrays, aligned_empty, feed, untuned
+from tfpipe.feed.bridge import feed, untuned
+from tfpipe.source import Arrays, aligned_empty
 
 OUTPUTS = ("float32", "float16", "uint8", "argmax")
 Size = int | Sequence[int]

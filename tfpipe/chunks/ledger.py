@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tfpipe import cache
 from tfpipe.chunks import stores
 from tfpipe.chunks.volume import Chunks, describe
 from tfpipe.errors import DataError, Error, UsageError, listing, reading
+from tfpipe.storage import cache
 
 VERSION = 1
 FOLDER = ".tfpipe"

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from PIL.PngImagePlugin import PngImageFile
 
-from tfpipe import cache
 from tfpipe.chunks import stores
 from tfpipe.chunks.ledger import open_ledger
 from tfpipe.chunks.volume import Box, Volume, describe
 from tfpipe.errors import DataError, UsageError, import_extra, reading
+from tfpipe.storage import cache
 
 MAX_HELD = 2**31  # values in what can only be decoded whole
 _PLANE_BYTES = 2**28  # of decoded sections that are kept for the next chunk

@@ -6,21 +6,20 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.chunks import jobs
 from tfpipe.chunks.grid import default_chunk, repeated_share
 from tfpipe.chunks.reading import open_volume
 from tfpipe.chunks.volume import Chunks, Volume, triple
 from tfpipe.console import progress, say
 from tfpipe.errors import UsageError, check_choice, check_int, import_extra
-from tfpipe.parallel import ahead
+from tfpipe.parallel import threaded
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 from tfpipe.world import World, current_world
 
 AT_ONCE = 2  # chunks: one has the network while the other is written and its successor read
@@ -84,11 +83,8 @@ def announce(job: jobs.Job) -> None:
 
 def _each(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     results = []
-    with (
-        ThreadPoolExecutor(AT_ONCE) as pool,
-        progress("Computing", len(items), "chunks") as advance,
-    ):
-        for result in ahead(pool, work, items, 2 * AT_ONCE):
+    with progress("Computing", len(items), "chunks") as advance:
+        for result in threaded(work, items, AT_ONCE, name="chunks"):
             results.append(result)
             advance(1)
     return results

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tfpipe import plots
-from tfpipe.cache import PathLike
 from tfpipe.chunks import ledger, stores
 from tfpipe.chunks.volume import sides
+from tfpipe.storage.cache import PathLike
 
 _RECENT = 40  # chunks that the speed is taken from
 

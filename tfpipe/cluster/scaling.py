@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tfpipe import plots
-from tfpipe.cache import PathLike
 from tfpipe.chexnet import run_folder
 from tfpipe.console import table
+from tfpipe.storage.cache import PathLike
 
 
 def compare(runs: Sequence[PathLike], plot: PathLike) -> str:

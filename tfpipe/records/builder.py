@@ -1,23 +1,21 @@
 """`from_records`: TFRecord files in any order, each record once."""
 
-from collections.abc import Generator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-import tensorflow as tf
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError, UsageError, check_int
-from tfpipe.feed import Arrays
-from tfpipe.parallel import ahead, staggered
-from tfpipe.pipeline import Pipeline, Reader
-from tfpipe.plan import Rows, RunPlan
+from tfpipe.parallel import staggered
+from tfpipe.pipeline import Parser, Pipeline
+from tfpipe.plan import RunPlan
+from tfpipe.records import columns as record_columns
 from tfpipe.records.files import Files, is_remote, list_shards
 from tfpipe.records.index import open_shard
-from tfpipe.records.parse import Parse, check_parse, parse_batches
-from tfpipe.records.raw import largest_raw, read_raw
-from tfpipe.records.store import OpenStore, Store
+from tfpipe.records.raw import Parse
+from tfpipe.records.source import RecordSource
+from tfpipe.records.store import Store
+from tfpipe.source import Arrays, check_fields
+from tfpipe.storage.cache import PathLike
 from tfpipe.world import World, current_world
 
 _BLOCK_BYTES = 2**25  # per read: fewer hand-overs between threads
@@ -36,6 +34,7 @@ def from_records(
     run_length: int = 1,
     parallel_reads: int = 2,
     cache_dir: PathLike | None = None,
+    columns: Sequence[str] = (),
 ) -> Pipeline:
     """A pipeline over TFRecord files from any writer: plain, gzip or zlib.
 
@@ -47,41 +46,35 @@ def from_records(
             means fewer seeks and a coarser shuffle, and keeps that many batches per read.
         parallel_reads: Reads under way at once. Raise it where the storage is slow to answer.
         cache_dir: Where indexes and inflated copies go, in place of the user's cache.
+        columns: Small features for `Pipeline.columns`, which reads them when it is first used.
     """
-    check_parse(parse)
+    if isinstance(parse, Mapping) and parse:
+        renamed = {getattr(feature, "field", None) or name: 0 for name, feature in parse.items()}
+        check_fields(renamed, "a parse function, in place of the feature spec")
+    elif parse is not None and not callable(parse):
+        raise UsageError(f"parse must be a feature spec, a function or None, not {parse!r}.")
+    names = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"columns takes the names of features, not {columns!r}.")
     check_int("run_length", run_length)
     check_int("parallel_reads", parallel_reads)
-    world = world or current_world()
-    store = open_store(files, world, cache_dir)
+    own_world = world or current_world()
+    store = open_store(files, own_world, cache_dir)
     plan = RunPlan(len(store), global_batch_size, seed, shuffle, remainder, run_length)
 
-    spec = {"record": tf.TensorSpec((), tf.string)}
-    direct = largest_raw(parse) if isinstance(parse, Mapping) else None
-    if direct and isinstance(parse, Mapping):
-        spec[direct[1].field or direct[0]] = tf.TensorSpec(direct[1].shape, direct[1].dtype)
-        parse = {name: feature for name, feature in parse.items() if name != direct[0]}
+    def read_columns() -> Arrays:
+        return record_columns.read(store, names, own_world, cache_dir) if names else {}
 
-    def read(planned: Iterator[Rows]) -> Generator[Arrays, None, None]:
-        opened = OpenStore(store)
+    source = RecordSource(store, parse, parallel_reads, read_columns)
+    rows = max(1, global_batch_size // own_world.size)
+    runs = int(np.clip(_BLOCK_BYTES / (store.sizes.mean() * rows), 1, _MAX_BLOCK)) // run_length
+    source.rows_per_read = max(runs, 1) * run_length * rows
+    parser: Parser | None = None
+    if callable(parse) or source.rest:
+        from tfpipe.records.parse import GraphParser
 
-        def block(rows: Rows) -> Arrays:
-            if direct:
-                return read_raw(opened, rows.index, *direct)
-            return {"record": np.array(opened.read(rows.index)[0], object)}
-
-        with ThreadPoolExecutor(parallel_reads, "tfpipe-records") as pool:
-            yield from ahead(pool, block, planned, parallel_reads + 1)
-
-    batch_bytes = store.sizes.mean() * global_batch_size / world.size
-    runs = int(np.clip(_BLOCK_BYTES / batch_bytes, 1, _MAX_BLOCK)) // run_length
-    reader = Reader(
-        read,
-        spec,
-        source=cache.digest([shard.digest for shard in store.shards]),
-        block=max(runs, 1) * run_length,
-        finish=lambda batches: parse_batches(batches, parse, store.locate),
-    )
-    return Pipeline(plan, world, reader)
+        parser = GraphParser(parse if callable(parse) else source.rest)
+    return Pipeline(plan, own_world, source, parser=parser)
 
 
 def open_store(files: Files, world: World, cache_dir: PathLike | None = None) -> Store:

@@ -5,10 +5,8 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 
-import tensorflow as tf
-
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError
+from tfpipe.storage.cache import PathLike
 
 Files = PathLike | Iterable[PathLike]
 
@@ -34,6 +32,8 @@ def list_shards(files: Files) -> list[str]:
 
 def _matches(pattern: str) -> list[str]:
     if is_remote(pattern):
+        import tensorflow as tf
+
         try:
             found = tf.io.gfile.glob(pattern)
         except tf.errors.OpError as error:

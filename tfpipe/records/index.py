@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError
 from tfpipe.records import framing
 from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD, REMEDY
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 
 VERSION = 1
 FOLDER = ".index"  # beside shards that we wrote; hidden, so that no pattern for shards matches it

@@ -2,24 +2,22 @@
 
 import io
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import suppress
 
 import numpy as np
-import tensorflow as tf
-from google.protobuf.message import DecodeError
 from PIL import Image
 
 from tfpipe import plan
 from tfpipe.console import progress, table
 from tfpipe.errors import DataError
 from tfpipe.plots import Findings
+from tfpipe.records.examples import features as features_of
 from tfpipe.records.files import Files, list_shards
 from tfpipe.records.index import open_shard
-from tfpipe.records.store import OpenStore, Store
+from tfpipe.records.store import OpenStore, Store, all_records
 
 _SAMPLE, _SHOWN = 64, 16
-_READ_BYTES = 2**24
 
 
 def inspect(files: Files) -> Findings:
@@ -29,7 +27,7 @@ def inspect(files: Files) -> Findings:
         for name in names:
             try:
                 shard = open_shard(name)
-                _read_all(Store([shard]))
+                deque(all_records(Store([shard])), 0)
                 intact.append(shard)
                 size = f"{shard.offsets[-1]:,}"
                 rows.append([name, shard.compression.lower() or "plain", f"{len(shard):,}", size])
@@ -53,24 +51,8 @@ def inspect(files: Files) -> Findings:
     return Findings(text + _describe(examples), problems, images)
 
 
-def _read_all(store: Store) -> None:
-    opened = OpenStore(store)
-    step = max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
-    for start in range(0, len(store), step):
-        opened.read(np.arange(start, min(start + step, len(store))))
-
-
 def _features(record: bytes) -> dict[str, tuple[str, list]]:
-    try:
-        features = tf.train.Example.FromString(record).features.feature
-    except DecodeError:
-        return {}
-    kinds = {name: feature.WhichOneof("kind") for name, feature in features.items()}
-    return {
-        name: (kind.removesuffix("_list"), list(getattr(features[name], kind).value))
-        for name, kind in kinds.items()
-        if kind
-    }
+    return {name: (kind, list(values)) for name, (kind, values) in features_of(record).items()}
 
 
 def _describe(examples: list[dict[str, tuple[str, list]]]) -> str:

@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
-from tfpipe import cache
 from tfpipe.errors import DataError, check_int
-from tfpipe.feed import plain
-from tfpipe.origin import Origin
+from tfpipe.feed.bridge import plain
+from tfpipe.feed.origin import Origin
+from tfpipe.parallel import threaded
 from tfpipe.pipeline import check_divides
 from tfpipe.records import framing
 from tfpipe.records.files import Files, list_shards
-from tfpipe.records.parse import Parse, parse_spec
+from tfpipe.records.parse import parse_spec
+from tfpipe.records.raw import Parse
+from tfpipe.storage import cache
 from tfpipe.world import World, current_world
 
 _END = bytes.fromhex("8e1f0c6b52d94a77b3a05de1c49f2768")  # stands for no record of a user's
@@ -53,16 +54,10 @@ def interleave_records(
 
     names = list_shards(files)
     facts = {"files": f"{len(names)} ({cache.digest([*map(os.path.basename, names)])[:12]})"}
-    options = tf.data.Options()
-    if world.size > 1:
-        options.dataset_name = Origin(
-            world.rank, world.size, supervised=False, lockstep=False, facts=facts, planned=False
-        ).as_name()
     shard_files = len(names) >= world.size
     if shard_files:
         names = names[world.rank :: world.size]
-    with ThreadPoolExecutor(parallel_reads) as pool:
-        compressions = list(pool.map(_compression, names))
+    compressions = list(threaded(_compression, names, parallel_reads, name="records"))
 
     def read(number: tf.Tensor, name: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
         records = _named_records(name, compression)
@@ -90,7 +85,9 @@ def interleave_records(
         data = data.map(plain(lambda r: parse_spec(r, parse)), num_parallel_calls=tf.data.AUTOTUNE)
     elif parse is None:
         data = data.map(plain(lambda records: {"record": records}))
-    return data.prefetch(tf.data.AUTOTUNE).with_options(options)
+    data = data.prefetch(tf.data.AUTOTUNE)
+    origin = Origin(world.rank, world.size, facts, planned=False)
+    return origin.attach(data) if world.size > 1 else data
 
 
 def _failure(message: str) -> tf.data.Dataset:

@@ -1,24 +1,37 @@
 """Parsing in the graph, with faults traced back to their record."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.errors import DataError, UsageError, for_graph
-from tfpipe.feed import plain
-from tfpipe.pipeline import Batch, as_fields, check_fields
+from tfpipe.errors import DataError, for_graph
+from tfpipe.feed.bridge import plain
+from tfpipe.feed.datasets import as_fields
+from tfpipe.pipeline import Batch
 from tfpipe.records.raw import RawFeature
+from tfpipe.source import Source, check_fields
 
-Parse = Mapping[str, Any] | Callable[[tf.Tensor], Mapping[str, Any]] | None
 
+@dataclass(frozen=True, eq=False)
+class GraphParser:
+    parse: Any  # a feature spec or a function
 
-def check_parse(parse: Parse) -> None:
-    if isinstance(parse, Mapping) and parse:
-        check_fields(parse, "a parse function, in place of the feature spec")
-    elif parse is not None and not callable(parse):
-        raise UsageError(f"parse must be a feature spec, a function or None, not {parse!r}.")
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, GraphParser):
+            return False
+        # By their text, since `==` fails on features whose defaults are arrays.
+        return self.parse is other.parse or (
+            isinstance(self.parse, Mapping) and repr(self.parse) == repr(other.parse)
+        )
+
+    def describe(self) -> object:
+        return sorted(self.parse) if isinstance(self.parse, Mapping) else "a function"
+
+    def __call__(self, batches: tf.data.Dataset, source: Source) -> tf.data.Dataset:
+        return _parse_batches(batches, self.parse, source.locate)
 
 
 def parse_spec(records: tf.Tensor, spec: Mapping[str, Any]) -> Batch:
@@ -32,14 +45,10 @@ def parse_spec(records: tf.Tensor, spec: Mapping[str, Any]) -> Batch:
     return fields
 
 
-def parse_batches(
-    batches: tf.data.Dataset, parse: Parse, locate: Callable[[int], str]
+def _parse_batches(
+    batches: tf.data.Dataset, parse: Any, locate: Callable[[int], str]
 ) -> tf.data.Dataset:
     """Replaces each batch's `record` by its parsed fields."""
-    if parse is None:
-        return batches
-    if isinstance(parse, Mapping) and not parse:  # its one feature was read directly
-        return batches.map(plain(lambda batch: {k: v for k, v in batch.items() if k != "record"}))
     size = batches.element_spec["record"].shape[0]
 
     def one(record: tf.Tensor) -> Batch:
@@ -52,9 +61,9 @@ def parse_batches(
             return tf.data.Dataset.from_tensors(records).map(plain(lambda r: parse_spec(r, parse)))
         rows = tf.data.Dataset.from_tensor_slices(records)
         # tf.function turns AutoGraph on again: a user's function may branch on tensors.
-        rows = rows.map(tf.function(one), num_parallel_calls=size)
+        rows = rows.map(tf.function(one), num_parallel_calls=size or 2)
         check_fields(rows.element_spec, "the parse function")
-        return rows.batch(size, drop_remainder=True).take(1)
+        return rows.batch(size or tf.size(records, tf.int64), drop_remainder=True).take(1)
 
     def explain(records: np.ndarray, index: np.ndarray) -> None:
         raise for_graph(_culprit(one, records, [locate(i) for i in index]))

@@ -2,18 +2,27 @@
 
 import functools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from google.protobuf.message import DecodeError
-from numpy.typing import DTypeLike
 
 from tfpipe.errors import DataError
-from tfpipe.feed import Arrays
+from tfpipe.records.examples import Example
 from tfpipe.records.framing import OVERHEAD
 from tfpipe.records.store import OpenStore
+
+Parse = Mapping[str, Any] | Callable[[Any], Mapping[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class FloatFeature:
+    """In a feature spec: a few floats, which are parsed without TensorFlow."""
+
+    count: int
 
 
 @dataclass(frozen=True)
@@ -25,11 +34,16 @@ class RawFeature:
     """
 
     shape: tuple[int, ...]
-    dtype: DTypeLike | tf.DType = "uint8"
+    dtype: Any = "uint8"  # NumPy's or TensorFlow's
     field: str | None = None
 
     @property
     def numpy_dtype(self) -> np.dtype:
+        name = getattr(self.dtype, "__name__", str(self.dtype))
+        if re.fullmatch(r"(u?int|float)[0-9]+", name):
+            return np.dtype(name)
+        import tensorflow as tf  # to which "float", for one, means float32
+
         return np.dtype(tf.as_dtype(self.dtype).as_numpy_dtype)
 
     @property
@@ -59,9 +73,13 @@ def entry_opening(name: str, size: int) -> bytes:
     return opening(1, len(value) + size) + value
 
 
-def serialize(features: Mapping[str, tf.train.Feature], name: str, value: bytes) -> bytes:
-    """An ordinary `tf.train.Example` whose last feature is `value`."""
-    others = tf.train.Features(feature=features).SerializeToString(deterministic=True)
+def serialize(features: Mapping[str, Any], name: str, value: bytes) -> bytes:
+    """An ordinary `tf.train.Example` whose last feature is `value`.
+
+    Args:
+        features: The others, each as in `{"float_list": {"value": [0.5]}}`.
+    """
+    others = Example(features={"feature": features}).features.SerializeToString(deterministic=True)
     body = others + entry_opening(name, len(value)) + value
     return opening(1, len(body)) + body
 
@@ -71,8 +89,10 @@ def largest_raw(spec: Mapping[str, object]) -> tuple[str, RawFeature] | None:
     return max(raw, key=lambda item: item[1].nbytes, default=None)
 
 
-def read_raw(opened: OpenStore, index: np.ndarray, name: str, feature: RawFeature) -> Arrays:
-    """The feature `name` as an array, and as `record` the examples without it."""
+def read_raw(
+    opened: OpenStore, index: np.ndarray, name: str, feature: RawFeature
+) -> tuple[list[bytes], np.ndarray]:
+    """The records without the feature `name`, and that feature as an array."""
     size = feature.nbytes
 
     def fault(number: int) -> DataError:
@@ -93,15 +113,14 @@ def read_raw(opened: OpenStore, index: np.ndarray, name: str, feature: RawFeatur
             heads[row] = smaller + head[len(whole) : -len(mark)]
             continue
         try:  # another writer's order of features
-            example = tf.train.Example.FromString(head + values[row].tobytes())
+            example = Example.FromString(head + values[row].tobytes())
             (value,) = example.features.feature[name].bytes_list.value
             values[row] = np.frombuffer(value, np.uint8).reshape(size)
         except (DecodeError, ValueError):
             raise fault(index[row]) from None
         del example.features.feature[name]
         heads[row] = example.SerializeToString()
-    array = values.view(feature.numpy_dtype).reshape(len(index), *feature.shape)
-    return {"record": np.array(heads, object), feature.field or name: array}
+    return heads, values.view(feature.numpy_dtype).reshape(len(index), *feature.shape)
 
 
 @functools.lru_cache(4096)

@@ -6,20 +6,21 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tfpipe import cache
 from tfpipe.errors import DataError
-from tfpipe.feed import aligned_empty
 from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD, REMEDY, crc32c, header_for, masked
 from tfpipe.records.index import Shard
+from tfpipe.source import aligned_empty
+from tfpipe.storage import cache
 
 MAX_OPEN_FILES = 96
 _MAX_RUN = 256  # records in one system call, which takes at most 1,024 buffers
+_READ_BYTES = 2**24
 
 _header_for = functools.lru_cache(4096)(header_for)
 
 
 class _Handle:
-    """Closes when the last thread lets go of it, so evicting one that is in use is safe."""
+    """Closes when its last reference goes, so evicting one that a thread is using is safe."""
 
     fd = -1
 
@@ -119,3 +120,9 @@ class OpenStore:
 
     def _fault(self, index: int, what: str) -> DataError:
         return DataError(f"{self.store.locate(index)} {what}. {REMEDY}")
+
+
+def all_records(store: Store) -> Iterator[bytes]:
+    opened, step = OpenStore(store), max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
+    for start in range(0, len(store), step):
+        yield from opened.read(np.arange(start, min(start + step, len(store))))[0]

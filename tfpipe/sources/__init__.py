@@ -1,6 +1,6 @@
-"""Python datasets and streams. Workers import this package, so it must not import TensorFlow."""
+"""Python datasets and streams."""
 
+from tfpipe.plan.sampling import balanced, weighted
 from tfpipe.sources.items import pad
-from tfpipe.sources.sampling import balanced, weighted
 
 __all__ = ["balanced", "pad", "weighted"]

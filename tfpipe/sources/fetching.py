@@ -1,14 +1,16 @@
 """Getting items from a map-style source. This runs in the workers."""
 
+import itertools
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
+from tfpipe import seeding
 from tfpipe.errors import DataError
-from tfpipe.sources import items, seeding
+from tfpipe.source import Arrays, Block
+from tfpipe.sources import items
 from tfpipe.sources.items import Kind
 
 Collate = Callable[[list[Any]], Any]
@@ -16,12 +18,19 @@ Collate = Callable[[list[Any]], Any]
 
 def failure(what: str) -> DataError:
     """For an `except` block. Only text gets through a process's pipe and TensorFlow's graph."""
+    if isinstance(error := sys.exc_info()[1], DataError):  # it explains itself
+        return DataError(f"{what}: {error}")
     return DataError(f"{what}:\n{traceback.format_exc().rstrip()}")
+
+
+def _slices(sizes: list[int]) -> list[slice]:
+    ends = list(itertools.accumulate(sizes))
+    return list(map(slice, [0, *ends], ends))
 
 
 @dataclass
 class Batcher:
-    """Turns items into a block's arrays or, with `collate`, into a list of them for each step."""
+    """Turns items into a block. With `collate`, each field is a list with an array per step."""
 
     collate: Collate | None
     kinds: dict[str, Kind] = field(default_factory=dict)
@@ -34,17 +43,17 @@ class Batcher:
         else:
             self.kinds = items.kinds_of(item, "Item 0")
 
-    def __call__(self, some: list[Any], index: list[int], rows: int) -> Any:
+    def __call__(self, some: list[Any], index: list[int], sizes: list[int]) -> Block:
         if not self.collate:
             return items.stack(some, self.kinds, index)
-        parts = [slice(start, start + rows) for start in range(0, len(some), rows)]
-        return [self._step(some[part], index[part]) for part in parts]
+        return self.block([self.step(some[part], index[part]) for part in _slices(sizes)])
 
-    def _step(self, some: list[Any], index: list[int]) -> dict[str, np.ndarray]:
-        fields, title = (
-            dict(items.leaves(self._collated(some, index))),
-            f"The batch of items {index}",
-        )
+    def block(self, steps: list[Arrays]) -> Block:
+        return {name: [step[name] for step in steps] for name in self.kinds}
+
+    def step(self, some: list[Any], index: list[int]) -> Arrays:
+        fields = dict(items.leaves(self._collated(some, index)))
+        title = f"The batch of items {index}"
         if fields.keys() != self.kinds.keys():
             raise DataError(f"{title} has the fields {list(fields)}, not {list(self.kinds)}.")
         kinds = {k: Kind((len(some), *v.shape), v.dtype, v.given) for k, v in self.kinds.items()}
@@ -63,23 +72,21 @@ class Batcher:
 class Fetcher:
     source: Any
     batcher: Batcher
-    rows: int  # in a step
     seeded: bool
     draws: bool = False  # whether `__getitems__` was seen to use the global generators
 
-    def __call__(self, index: Sequence[int], seeds: Sequence[int]) -> Any:
+    def __call__(self, index: list[int], seeds: list[int], sizes: list[int]) -> Block:
         if not self.seeded:
-            return self.batcher(self.items(index, seeds), list(index), self.rows)
+            return self.batcher(self.items(index, seeds), index, sizes)
         with seeding.borrowed(seeds[0]):
             if not self.batcher.collate:
-                return self.batcher(self.items(index, seeds), list(index), self.rows)
+                return self.batcher(self.items(index, seeds), index, sizes)
             steps = []
-            for start in range(0, len(index), self.rows):
-                part = slice(start, start + self.rows)
+            for part in _slices(sizes):
                 some = self.items(index[part], seeds[part])
-                seeding.seed(seeds[start] ^ 1)  # `collate` may draw too
-                steps += self.batcher(some, list(index[part]), self.rows)
-            return steps
+                seeding.seed(seeds[part.start] ^ 1)  # `collate` may draw too
+                steps.append(self.batcher.step(some, index[part]))
+            return self.batcher.block(steps)
 
     def items(self, index: Sequence[int], seeds: Sequence[int]) -> list[Any]:
         many = getattr(self.source, "__getitems__", None)

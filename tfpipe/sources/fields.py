@@ -1,60 +1,78 @@
-"""What items' fields become in TensorFlow."""
+"""What the first item tells about all: their fields, and how a resume recognises them."""
 
-import math
-from collections.abc import Mapping
+import functools
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tfpipe.errors import UsageError
-from tfpipe.feed import plain
-from tfpipe.pipeline import Batch, check_fields
+from tfpipe.source import NESTING, Block, Field, check_fields
 from tfpipe.sources.fetching import Batcher, Collate
-from tfpipe.sources.items import NESTING, Kind
+from tfpipe.sources.items import Kind, pad
+from tfpipe.storage import cache
 
-Spec = Mapping[str, tf.TensorSpec] | None
+Spec = Mapping[str, Any] | None  # of `Field`s or `tf.TensorSpec`s
+
+_SAMPLED, _READINGS = 5, 3
 
 
 def learn(item: Any, collate: Collate | None, spec: Spec) -> Batcher:
     batcher = Batcher(collate)
     batcher.learn(item)
     for name, given in (spec or {}).items():
-        if name not in batcher.kinds or not isinstance(given, tf.TensorSpec):
-            raise UsageError(f"spec takes a tf.TensorSpec for any of {list(batcher.kinds)}.")
-        if not (collate or given.shape.is_fully_defined()):
+        if type(given).__name__ == "TensorSpec" and given.shape.rank is not None:
+            given = Field(given.shape, given.dtype.as_numpy_dtype)
+        if name not in batcher.kinds or not isinstance(given, Field):
+            raise UsageError(
+                f"spec takes a tfpipe.Field or a tf.TensorSpec for any of {list(batcher.kinds)}."
+            )
+        if None in given.shape and not collate:
             raise UsageError(
                 f"{name!r} has an axis of unknown size: add collate=tfpipe.sources.pad."
             )
-        dtype = np.dtype(given.dtype.as_numpy_dtype)
-        batcher.kinds[name] = Kind(tuple(given.shape), dtype, given=True)
+        batcher.kinds[name] = Kind(given.shape, given.dtype, given=True)
     check_fields(batcher.kinds, "the source")
+    if collate is pad or (isinstance(collate, functools.partial) and collate.func is pad):
+        value = getattr(collate, "keywords", {}).get("value", 0)
+        for name, kind in batcher.kinds.items():
+            is_mask = name.endswith("_mask") and name[:-5] in batcher.kinds
+            fill = b"" if kind.dtype == object else False if is_mask else value
+            batcher.kinds[name] = replace(kind, fill=fill)
     return batcher
 
 
-def tensor_specs(kinds: dict[str, Kind]) -> dict[str, tf.TensorSpec]:
-    return {
-        name: tf.TensorSpec(kind.shape, tf.as_dtype(kind.dtype)) for name, kind in kinds.items()
-    }
+def identity(dataset: Any, fields: Mapping[str, Field]) -> list[object]:
+    return [len(dataset), type(dataset).__name__, {k: str(field) for k, field in fields.items()}]
 
 
-def steps_per_call(kinds: dict[str, Kind], rows: int, most_items: int) -> int:
-    """Small batches cross from Python into the graph many at a time."""
-    size = sum(math.prod(n or 256 for n in k.shape) * k.dtype.itemsize for k in kinds.values())
-    return max(1, min(2**20 // max(size, 1), most_items) // rows)
+def sample_title(name: str) -> str:
+    return f"a sample of {name.replace(NESTING, '.')!r}"
 
 
-def nested(batches: tf.data.Dataset) -> tf.data.Dataset:
-    """Gives nested fields their dicts back."""
+def samples(read: Callable[[int], Block], size: int) -> dict[str, object]:
+    """A digest of each field's values in a few examples.
 
-    def nest(flat: Batch) -> Batch:
-        batch: Batch = {}
-        for name, value in flat.items():
-            *parents, last = name.split(NESTING)
-            place = batch
-            for parent in parents:
-                place = place.setdefault(parent, {})
-            place[last] = value
-        return batch
+    A field that changes from one reading to the next is left out: it is augmented by a generator
+    that isn't seeded, and comparing it would refuse a good resume.
+    """
+    numbers = np.unique(np.linspace(0, size - 1, _SAMPLED).astype(int)).tolist()
+    stable: dict[str, object] = {}
+    for reading in range(_READINGS):
+        blocks = list(map(read, numbers))
+        found = {name: cache.digest([summary(b[name]) for b in blocks])[:8] for name in blocks[0]}
+        stable = {k: v for k, v in found.items() if not reading or stable.get(k) == v}
+        if not stable:
+            break
+    return {sample_title(name): value for name, value in stable.items()}
 
-    return batches.map(plain(nest)) if any(NESTING in n for n in batches.element_spec) else batches
+
+def summary(values: Any) -> object:
+    """Of many numbers only a rounded mean, since decoders and processors differ in last digits."""
+    array = np.asarray(values).ravel()
+    if array.dtype.kind not in "biuf" or (array.dtype.kind != "f" and array.size < 256):
+        return zlib.crc32(repr(array.tolist()).encode())
+    with np.errstate(all="ignore"):
+        return f"{np.abs(array, dtype=float) @ np.linspace(1, 2, array.size):.4g}"

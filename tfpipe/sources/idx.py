@@ -9,8 +9,8 @@ from typing import IO
 
 import numpy as np
 
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError
+from tfpipe.storage.cache import PathLike
 
 MAX_INFLATED_BYTES = 2**33
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -7,20 +7,15 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import DataError
+from tfpipe.source import NESTING, Field
 
 Path = tuple[str, ...]
-NESTING = "\x1f"  # joins the names of nested fields; users' own names may hold slashes and dots
 _SCALARS = (int, float, bool)
 
 
 @dataclass(frozen=True)
-class Kind:
-    shape: tuple[int | None, ...]
-    dtype: np.dtype
+class Kind(Field):
     given: bool = False  # by the user, who thereby allows casts that lose nothing
-
-    def __str__(self) -> str:
-        return f"{'text' if self.dtype == object else self.dtype} {self.shape}"
 
 
 def children(value: Any, top: bool) -> Mapping[str, Any] | None:

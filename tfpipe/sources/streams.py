@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe import seeding
 from tfpipe.errors import UsageError
 from tfpipe.plan import ORDER, RUNS, Plan, random_bits
-from tfpipe.sources import seeding
 from tfpipe.sources.fetching import failure
 from tfpipe.world import World
 
@@ -19,7 +19,7 @@ SPENT = (
     "The factory must start the stream anew, with the same items, each time that it is called: "
     "open files inside it, and draw random numbers from the global generators."
 )
-_TURN = 256  # items that are read while the global generators are ours
+_TURN = 256  # items that are read each time that the global generators are borrowed
 
 
 @dataclass(frozen=True)

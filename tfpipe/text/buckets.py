@@ -1,18 +1,25 @@
 """The plan for sequences: which widths there are, and which examples share a batch."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from tfpipe.errors import UsageError, check_int
-from tfpipe.plan import BATCHES, ORDER, RUNS, Layout, Plan, permutation, spans, uniform
-
-
-@dataclass(frozen=True)
-class Batches(Layout):
-    widths: np.ndarray  # of each step
+from tfpipe.plan import (
+    BATCHES,
+    ORDER,
+    RUNS,
+    Cells,
+    Layout,
+    Plan,
+    permutation,
+    random_bits,
+    spans,
+    uniform,
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class BucketPlan(Plan):
     pad_to_multiple_of: int = 1
     max_tokens: int | None = None
     lengths: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
+    truncated: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,31 +64,79 @@ class BucketPlan(Plan):
     def rows_vary(self) -> bool:
         return self.max_tokens is not None
 
+    @property
+    def windowed(self) -> bool:
+        return False
+
+    def examples_in(self, epoch: int, steps: range) -> int:
+        if not self._bucketed:
+            return super().examples_in(epoch, steps)
+        layout = self.layout(epoch)
+        return int(layout.valid[layout.bounds[steps.start] : layout.bounds[steps.stop]].sum())
+
     def once(self) -> Plan:
         return replace(self, shuffle=True, remainder="pad")
 
-    def layout(self, epoch: int) -> Batches:
+    def select(self, positions: np.ndarray) -> Plan:
+        return self._over(self.lengths[positions], self.truncated[positions])
+
+    def join(self, plans: Sequence[Plan]) -> Plan:
+        texts = [plan for plan in plans if isinstance(plan, BucketPlan)]
+        if len(texts) < len(plans):
+            raise UsageError(
+                "Texts from from_text or from_sequences can only be joined with texts."
+            )
+        lengths = np.concatenate([plan.lengths for plan in texts])
+        return self._over(lengths, np.concatenate([plan.truncated for plan in texts]))
+
+    def _over(self, lengths: np.ndarray, truncated: np.ndarray) -> Plan:
+        return replace(self, num_examples=len(lengths), lengths=lengths, truncated=truncated)
+
+    def deal(self, examples: np.ndarray, cells: Cells, *key: int) -> np.ndarray:
+        """The steps are ranked at random, and the longest examples go to the first. The parts of
+        a mixture rank them alike, so that their long examples meet."""
         if not self.shuffle:
-            plain = super().layout(epoch)
+            return examples
+        dealt = np.empty_like(examples)
+        dealt[np.argsort(random_bits(cells.step, *key), kind="stable")] = self._noisy(
+            examples, *key
+        )
+        return dealt
+
+    def widths(self, index: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        """For batches that were drawn. They keep to the widths of this plan's own epochs."""
+        longest = np.maximum.reduceat(self.lengths[index], bounds[:-1])
+        if self.buckets is None:
+            return self._widths(longest)
+        allowed = np.unique(self._steps[1])
+        return allowed[np.searchsorted(allowed, longest)]
+
+    def layout(self, epoch: int, steps: range | None = None) -> Layout:
+        if not self.shuffle:
+            plain = Plan(self.size, self.global_batch_size, 0, False, self.remainder).layout(epoch)
             longest = np.maximum.reduceat(self.lengths[plain.index], plain.bounds[:-1])
-            return Batches(plain.index, plain.valid, plain.bounds, self._widths(longest))
+            return replace(plain, widths=self._widths(longest))
         if self._bucketed:
             rows, widths = self._steps
         else:
             rows = np.full(self.steps_per_epoch, self.global_batch_size)
         starts = np.cumsum(rows) - rows
         order = permutation(self.num_examples, ORDER, self.seed, epoch)[: rows.sum()]
-        order = self._in_buckets(order, epoch) if self._bucketed else self._noisy(order, epoch)
+        order = (
+            self._in_buckets(order, epoch)
+            if self._bucketed
+            else self._noisy(order, RUNS, self.seed, epoch)
+        )
         filler = np.resize(order[starts[-1] :], rows.sum() - len(order))
         index = np.concatenate([order, filler])
         if not self._bucketed:
             widths = self._widths(np.maximum.reduceat(self.lengths[index], starts))
 
         full = len(rows) - bool(len(filler))
-        steps = np.append(permutation(full, BATCHES, self.seed, epoch), np.arange(full, len(rows)))
-        cells = spans(starts[steps], rows[steps])
-        bounds = np.concatenate([[0], np.cumsum(rows[steps])])
-        return Batches(index[cells], cells < len(order), bounds, widths[steps])
+        turn = np.append(permutation(full, BATCHES, self.seed, epoch), np.arange(full, len(rows)))
+        cells = spans(starts[turn], rows[turn])
+        bounds = np.concatenate([[0], np.cumsum(rows[turn])])
+        return Layout(index[cells], cells < len(order), bounds, widths[turn])
 
     @property
     def _bucketed(self) -> bool:
@@ -111,8 +167,9 @@ class BucketPlan(Plan):
         mixed = permutation(len(order), RUNS, self.seed, epoch)  # for new batch mates
         return order[mixed[np.argsort(-np.repeat(widths, rows)[mixed], kind="stable")]]
 
-    def _noisy(self, order: np.ndarray, epoch: int) -> np.ndarray:
-        shift = 2 * uniform(order, RUNS, self.seed, epoch) - 1
+    def _noisy(self, order: np.ndarray, *key: int) -> np.ndarray:
+        """Longest first, by lengths that `noise` varies."""
+        shift = 2 * uniform(order, *key) - 1
         return order[np.argsort(-self.lengths[order] * (1 + self.noise * shift), kind="stable")]
 
     def _widths(self, longest: np.ndarray) -> np.ndarray:

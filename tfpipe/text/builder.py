@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError, check_int
+from tfpipe.source import Arrays
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 from tfpipe.text import corpus, files, labels, sequences
 from tfpipe.text.files import Column, Item
 from tfpipe.text.tokenizer import Encoded, Tokenizer, resolve
@@ -57,6 +58,7 @@ def from_text(
     if not os.path.isfile(path):
         raise DataError(f"{path} is not a file. Check the path.")
     columns = text, label, header, separator, format
+    whole_path, stamp = os.path.abspath(path), cache.stamp(path)[:2]
     items, ours = files.read(path, *columns), resolve(tokenizer, max_length, tokenizer_key)
     write = partial(_tokenize, path, items, ours)
 
@@ -68,7 +70,12 @@ def from_text(
         tokens = corpus.temporary(write)
     else:
         key = [cache.source_key(path), columns, ours.key]
-        tokens = cache.opened("tokens-v1", key, make, _open, cache_dir)
+        tokens = cache.opened("tokens-v2", key, make, _open, cache_dir)
+
+    def other_columns() -> Arrays:
+        if cache.stamp(whole_path)[:2] != stamp:
+            raise DataError(f"{path} changed after it was tokenized. Build the pipeline again.")
+        return files.other_columns(files.read(whole_path, *columns))
 
     found = None
     if names := tokens.notes["labels"]:
@@ -85,6 +92,7 @@ def from_text(
         max_length,
         ours.pad_id if pad_id is None else pad_id,
         padding_side,
+        other_columns,
     )
 
 
@@ -97,15 +105,15 @@ def _tokenize(
     path: PathLike, items: Iterable[Item], tokenizer: Tokenizer, to: corpus.Writer
 ) -> None:
     names: dict[str, int] = {}
-    columns, truncated = {name: array("q") for name in ("label", "label_lines", "second")}, 0
+    columns = {name: array("q") for name in ("label", "label_lines", "second", "truncated")}
     for chunk in corpus.chunks(items):
         encoded = _encode(path, chunk, tokenizer)
+        columns["truncated"].extend(len(to.lengths) + place for place in encoded.truncated)
         to.add(
             encoded.ids, f"The tokenizer's result for {path}, line", [item.line for item in chunk]
         )
-        truncated += encoded.truncated
         columns["second"].extend(encoded.second or ())
-        for line, _, label in chunk:
+        for line, _, label, _ in chunk:
             if label is not None:
                 if label not in names:
                     columns["label_lines"].append(line)
@@ -113,7 +121,7 @@ def _tokenize(
     if not to.lengths:
         raise DataError(f"{path} has no texts. Check that it is the right file.")
     used = {name: values for name, values in columns.items() if values}
-    to.finish(used, {"labels": list(names), "truncated": truncated})
+    to.finish(used, {"labels": list(names), "tokenizer": tokenizer.vocabulary})
 
 
 def _encode(path: PathLike, chunk: list[Item], tokenizer: Tokenizer) -> Encoded:

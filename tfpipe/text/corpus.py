@@ -13,8 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfpipe import cache
 from tfpipe.errors import DataError
+from tfpipe.storage import cache
 
 MAX_TOKENS = 2**24  # in one sequence
 

@@ -2,13 +2,14 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tfpipe import tables
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError, UsageError, check_choice
-from tfpipe.tables import Row, key
+from tfpipe.source import Arrays
+from tfpipe.storage.cache import PathLike
+from tfpipe.tables import Row, columns, key
 from tfpipe.text.tokenizer import Text
 
 Column = str | int
@@ -21,6 +22,7 @@ class Item(NamedTuple):
     line: int
     text: Text
     label: str | None
+    others: Sequence[tuple[str, str]] = ()  # the other columns' names and cells
 
 
 def read(
@@ -46,6 +48,16 @@ def read(
     return (Item(number, line.rstrip("\r\n"), None) for number, line in lines)
 
 
+def other_columns(items: Iterable[Item]) -> Arrays:
+    found: dict[str, list[str]] = {}
+    count = 0
+    for count, item in enumerate(items, 1):
+        for name, cell in item.others:
+            cells = found.setdefault(name, [])
+            cells += [""] * (count - 1 - len(cells)) + [cell]  # JSON objects may lack it
+    return {name: columns.from_cells(c + [""] * (count - len(c))) for name, c in found.items()}
+
+
 def _columns(
     path: PathLike, names: Sequence[str], texts: list[Column], label: Column | bool | None
 ) -> tuple[list[int], int | None]:
@@ -62,7 +74,7 @@ def _columns(
         return found
 
     def usual(candidates: Sequence[str], option: str) -> list[int]:
-        # The first name is taken for granted, and two of the others are a doubt.
+        # The first name is taken for granted, and two of the others are ambiguous.
         found = [c for name in candidates if (c := table.find(name)) is not None]
         if len(found) > 1 and table.find(candidates[0]) is None:
             choices = " and ".join(names[column] for column in found)
@@ -107,10 +119,13 @@ def _table(
 
     table = tables.read(path, find_header, separator)
     chosen, labelled = _columns(path, table.header, texts, label)
+    names = [title.lower() if any(table.header) else str(c) for c, title in enumerate(table.header)]
+    rest = [c for c, name in enumerate(names) if name and c not in (*chosen, labelled)]
+    titles = columns.distinct(names[c] for c in rest)
     for line, cells in table.rows:
-        yield _item(
-            path, line, [cells[c] for c in chosen], None if labelled is None else cells[labelled]
-        )
+        name = None if labelled is None else cells[labelled]
+        others = [(title, cells[c]) for title, c in zip(titles, rest, strict=True)]
+        yield _item(path, line, [cells[c] for c in chosen], name, others)
 
 
 def _json_lines(
@@ -141,12 +156,24 @@ def _json_lines(
         if labelled is not None and not isinstance(value, str | int | float):
             raise DataError(f"{path}, line {number}: the label {value!r} is no name or number.")
         name = None if labelled is None else str(int(value) if isinstance(value, bool) else value)
-        yield _item(path, number, values[: len(chosen)], name)
+        others = [(k, _cell(v)) for k, v in record.items() if k not in names]
+        yield _item(path, number, values[: len(chosen)], name, others)
 
 
-def _item(path: PathLike, line: int, texts: list[str], label: str | None) -> Item:
+def _cell(value: Any) -> str:
+    """A JSON value as a table would hold it."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(int(value) if isinstance(value, bool) else value, ensure_ascii=False)
+
+
+def _item(
+    path: PathLike, line: int, texts: list[str], label: str | None, others: list[tuple[str, str]]
+) -> Item:
     if label is not None and not label.strip():
         raise DataError(f"{path}, line {line} has no label. Give it one, or pass label=False.")
     # A line break inside a cell is the same text however the file was saved.
     texts = [text.replace("\r\n", "\n") for text in texts]
-    return Item(line, texts[0] if len(texts) == 1 else tuple(texts), label and label.strip())
+    return Item(
+        line, texts[0] if len(texts) == 1 else tuple(texts), label and label.strip(), others
+    )

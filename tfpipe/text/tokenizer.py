@@ -1,14 +1,15 @@
-"""One face for Hugging Face's tokenizers, before and after their 1.0, and for plain functions."""
+"""One interface for Hugging Face's tokenizers, before and after their 1.0, and for functions."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tfpipe.errors import UsageError, import_extra
+from tfpipe.storage import cache
 
 Text = str | tuple[str, ...]
 _PADS = ("[PAD]", "<pad>", "<|pad|>", "<PAD>", "<|padding|>")
@@ -18,7 +19,7 @@ _PADS = ("[PAD]", "<pad>", "<|pad|>", "<PAD>", "<|padding|>")
 class Encoded:
     ids: list[Any]
     second: list[int] | None = None  # how many tokens belong to each pair's first text
-    truncated: int = 0
+    truncated: Sequence[int] = ()  # the places of the texts that were cut
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Tokenizer:
     encode: Callable[[list[Text]], Encoded]
     key: object  # None if nothing tells when its results change
     pad_id: int = 0
+    vocabulary: str | None = None  # a digest, where it is known
 
 
 def resolve(given: Any, max_length: int | None, key: str | None) -> Tokenizer:
@@ -82,9 +84,10 @@ def _hugging_face(saved: str, max_length: int | None, pad_id: int | None) -> Tok
             results[i] = short.encode_batch([texts[i]])[0]  # type: ignore[union-attr]
             ids[i] = results[i].ids
         second = None if isinstance(texts[0], str) else [r.type_ids.count(0) for r in results]
-        return Encoded(ids, second, sum(len(ids[i]) <= (max_length or 0) for i in long))
+        return Encoded(ids, second, [i for i in long if len(ids[i]) <= (max_length or 0)])
 
     known = [pad_id, (settings.get("padding") or {}).get("pad_id"), *map(whole.token_to_id, _PADS)]
     canonical = json.dumps(settings, sort_keys=True).encode()
     key = [hashlib.sha256(canonical).hexdigest(), library.__version__, max_length]
-    return Tokenizer(encode, key, next((number for number in known if number is not None), 0))
+    pad_id = next((number for number in known if number is not None), 0)
+    return Tokenizer(encode, key, pad_id, cache.digest(settings["model"].get("vocab"))[:8])

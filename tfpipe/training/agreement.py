@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfpipe.errors import UsageError
-from tfpipe.origin import origin_of
+from tfpipe.feed.origin import origin_of
 from tfpipe.training import job, losses, replicas, state
 
 

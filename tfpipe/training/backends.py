@@ -43,7 +43,7 @@ def choose(name: str, world: World, on_gpus: bool) -> str:
     if name != "auto" or world.size == 1:
         return name
     # Horovod's build links Open MPI, so under another launcher it would start jobs of one.
-    usable = world.launcher != "hydra" and can_start_mpi(world)
+    usable = world.launcher not in ("hydra", "torchrun") and can_start_mpi(world)
     if usable and world.launcher == "srun" and "PMIX_RANK" not in os.environ:
         usable = horovod_build.mpi_speaks_pmi2()
     if not (usable and importlib.util.find_spec("horovod")):

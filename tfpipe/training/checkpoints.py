@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import cache
 from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, listing
+from tfpipe.storage import cache
 
 VERSION = 2  # adds the arrays `ranks`, and the state `unvalidated`; both are optional
 FOLDER = "checkpoints"
+# Each comes with one kind of order, so a run that lacks it has another.
+_ORDERS = ("patients_in_memory", "sampler's first draws", "parts")
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,9 @@ def _load(path: Path) -> Checkpoint:
 
 
 def check_same_run(folder: Path, stored: dict[str, Any], identity: dict[str, Any]) -> None:
-    now = json.loads(json.dumps(identity))
-    # A setting that one side lacks was added by a later release, and is no difference.
+    absent = dict.fromkeys(_ORDERS, "none")
+    stored, now = absent | stored, absent | json.loads(json.dumps(identity))
+    # Any other setting that one side lacks was added by a later release, or couldn't be sampled.
     changes = [
         f"{name}: was {stored[name]}, is now {value}"
         for name, value in now.items()

@@ -122,7 +122,7 @@ class Run:
             figures = ", ".join(f"{k} {v:.4f}" for k, v in logs.items() if isinstance(v, float))
             say(
                 f"Epoch {epoch + 1}/{self.epochs}: {figures}; "
-                f"{speed['examples_per_second']:,.1f} {self.train.reader.unit}/s, "
+                f"{speed['examples_per_second']:,.1f} {self.train.source.unit}/s, "
                 f"{speed['input_wait']:.0%} of the time waiting for input"
             )
         model.reset_metrics()
@@ -146,7 +146,7 @@ class Run:
         per_epoch, every = self.train.steps_per_epoch, self.saving and self.saving.every
         first = self.step - epoch * per_epoch
         begins, ends = (listens(hooks, f"on_train_batch_{when}") for when in ("begin", "end"))
-        started, waited = time.perf_counter(), 0.0
+        started, waited, examples = time.perf_counter(), 0.0, 0
         with progress(f"Epoch {epoch + 1}", per_epoch, "steps", first, self.verbose) as advance:
             for number in range(first, per_epoch):
                 before = time.perf_counter()
@@ -155,8 +155,10 @@ class Run:
                 if begins:
                     hooks.on_train_batch_begin(number)
                 signalled = self.saving is not None and signals.requested.is_set()
-                logs, header = self.train_step(batch, real, signalled, bool(model.stop_training))
-                self.step += 1
+                logs, header = self.train_step(
+                    batch, real > 0, signalled, bool(model.stop_training)
+                )
+                self.step, examples = self.step + 1, examples + real
                 headers.unread.append((self.step, transfers.later(header)))
                 if ends:
                     hooks.on_train_batch_end(number, logs)
@@ -170,11 +172,12 @@ class Run:
                     self.save(and_exit=headers.signalled)
         headers.read()
         seconds = time.perf_counter() - started
-        examples = self.train.examples_in(epoch, range(first, number + 1))
-        times = job.gather((seconds, waited / seconds), "times")
+        times, waits, counts = zip(
+            *job.gather((seconds, waited / seconds, examples), "times"), strict=True
+        )
         return {
-            "examples_per_second": examples / times[0][0],
-            "input_wait": max(share for _, share in times),
+            "examples_per_second": sum(counts) / times[0],
+            "input_wait": max(waits),
             "ranks": len(times),
         }
 

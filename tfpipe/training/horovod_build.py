@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tfpipe import cache
 from tfpipe.errors import Error, UsageError
+from tfpipe.storage import cache
 from tfpipe.training import cuda_toolkit, hardware
 from tfpipe.world import allowed_cores
 

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfpipe import keras_patches
 from tfpipe.console import say, warn
 from tfpipe.errors import Error, UsageError, check_choice, listing
+from tfpipe.feed import keras_patches
 from tfpipe.training import backends, devices, rendezvous, watchdog
-from tfpipe.world import World, current_world, end_job
+from tfpipe.world import World, current_world, end_job, set_all_reduce
 
 T = TypeVar("T")
 CPU = "/CPU:0"
@@ -59,6 +59,7 @@ def init(backend: str = "auto") -> World:
 def join(world: World, backend: backends.Backend) -> None:
     global _joined
     _joined = world, backend
+    set_all_reduce(lambda array: total(array, "input").numpy())
     if world.size > 1 and not watchdog.is_running():
         try:
             # All ranks are up by now, so a short wait is enough.

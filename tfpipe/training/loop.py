@@ -6,10 +6,10 @@ from pathlib import Path
 
 import keras
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.errors import UsageError, check_int, data_errors
 from tfpipe.pipeline import Pipeline
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 from tfpipe.training import (
     agreement,
     checkpoints,
@@ -62,7 +62,10 @@ def fit(
         check_int("checkpoint_every", checkpoint_every)
         if run_dir is None:
             raise UsageError("checkpoint_every needs a run_dir to write to.")
-    _check_inputs(model, [train] if validation is None else [train, validation])
+    pipelines = [train] if validation is None else [train, validation]
+    _check_inputs(model, pipelines)
+    for pipeline in pipelines:
+        pipeline.plan.count_together()
     folder = None if run_dir is None else Path(run_dir).absolute() / checkpoints.FOLDER
 
     with ExitStack() as stack, data_errors():
@@ -85,7 +88,7 @@ def fit(
             model.optimizer.build(model.trainable_variables)
         step = Step(model, transfers.spec_for(model, data), micro_batches)
         step.trace()  # which creates the variables that a checkpoint fills
-        identity = state.identity(model, train, validation) | dict(settings or {})
+        identity = state.identity(model, train, validation) | dict(settings or {}) if folder else {}
         stored = job.from_first(lambda: checkpoints.newest(folder)) if folder else None
         if folder and stored:
             checkpoints.check_same_run(folder, stored.identity, identity)

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpipe.feed import plain
+from tfpipe.feed.bridge import plain
 from tfpipe.training import gradients, job
 
 Apply = Callable[[keras.Optimizer, Sequence[Any], Any], Any]

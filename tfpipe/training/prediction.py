@@ -9,12 +9,14 @@ import tensorflow as tf
 
 from tfpipe.console import progress
 from tfpipe.errors import UsageError, data_errors
-from tfpipe.pipeline import Fields, Pipeline, select
+from tfpipe.pipeline import Fields, Pipeline, pick
 from tfpipe.training import agreement, job
 
 
 def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = None) -> Any:
     """One row for each example, in source order, without filler. Every rank gets all of it.
+
+    A selection's rows are in the order of its `index` and `columns`.
 
     Args:
         model: A Keras model, or any function of a batch's inputs.
@@ -29,7 +31,7 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = Non
     batches = data.epoch(0)
     if data.world.size > 1:
         job.check_same(agreement.about_data(batches))
-    fields = x or _inputs(model, batches.element_spec)
+    fields = x or _inputs(model, batches.element_spec, data.source.added)
     call = tf.function(lambda inputs: model(inputs), reduce_retracing=True)
 
     parts = []
@@ -39,33 +41,39 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = Non
     ):
         for batch in batches:
             valid = batch["valid"].numpy()
-            outputs = call(select(batch, fields))
+            outputs = call(pick(batch, fields))
             rows = [np.asarray(output)[valid] for output in tf.nest.flatten(outputs)]
             parts.append((batch["index"].numpy()[valid], rows))
             advance(1)
     if data.world.size > 1:
         parts = [part for theirs in job.gather(parts, "predictions") for part in theirs]
     columns = zip(*(rows for _, rows in parts), strict=True)
-    index = [index for index, _ in parts]
-    return tf.nest.pack_sequence_as(outputs, [_in_order(index, column) for column in columns])
+    places = _places([index for index, _ in parts], data.selection)
+    return tf.nest.pack_sequence_as(outputs, [_in_order(places, column) for column in columns])
 
 
-def _inputs(model: object, spec: dict[str, Any]) -> Fields:
+def _inputs(model: object, spec: dict[str, Any], added: tuple[str, ...]) -> Fields:
     named = getattr(model, "input", None)
     if isinstance(named, dict):
         return list(named)
-    others = [name for name in spec if name not in ("index", "valid")]
+    others = [name for name in spec if name not in ("index", "valid", *added)]
     usual = [name for name in ("image", "token_ids", "x") if name in others]
     if len(usual or others) == 1:
         return (usual or others)[0]
     raise UsageError(f"Say which field the model takes, with x=. Batches have {', '.join(others)}.")
 
 
-def _in_order(index: list[np.ndarray], blocks: tuple[np.ndarray, ...]) -> np.ndarray:
+def _places(index: list[np.ndarray], selection: np.ndarray | None) -> list[np.ndarray]:
+    """Each row's place in the result. The numbers of a selection or a stream have gaps."""
+    numbers = np.sort(np.concatenate(index))
+    place = np.arange(len(numbers)) if selection is None else np.argsort(selection)
+    return [place[numbers.searchsorted(some)] for some in index]
+
+
+def _in_order(places: list[np.ndarray], blocks: tuple[np.ndarray, ...]) -> np.ndarray:
     """Outputs whose width differs between batches are padded with zeros to the widest."""
     shape = np.max([block.shape for block in blocks], axis=0)[1:]
-    result = np.zeros((sum(map(len, index)), *shape), blocks[0].dtype)
-    numbers = np.sort(np.concatenate(index))  # a stream's may have gaps
-    for rows, block in zip(map(numbers.searchsorted, index), blocks, strict=True):
+    result = np.zeros((sum(map(len, places)), *shape), blocks[0].dtype)
+    for rows, block in zip(places, blocks, strict=True):
         result[tuple(map(slice, (None, *block.shape[1:])))][rows] = block
     return result

@@ -6,14 +6,14 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 import psutil
 
-from tfpipe import cache
 from tfpipe.errors import Error, UsageError
+from tfpipe.parallel import threaded
+from tfpipe.storage import cache
 from tfpipe.world import World
 
 Lines = dict[int, socket.socket]  # connections, by the rank at the other end
@@ -128,9 +128,8 @@ def _call(
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         note = read_note()
-        with ThreadPoolExecutor(16) as pool:
-            tried = zip(note["hosts"], pool.map(own_place, note["hosts"]), strict=True)
-            places = {host: place for host, place in tried if place}
+        tried = zip(note["hosts"], threaded(own_place, note["hosts"], 16, name="meet"), strict=True)
+        places = {host: place for host, place in tried if place}
         if places and (line := greet(next(iter(places)), rank=world.rank, places=places)):
             with suppress(OSError, ValueError):
                 line.settimeout(PATIENCE)

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfpipe import cache
 from tfpipe.pipeline import Pipeline
+from tfpipe.storage import cache
 from tfpipe.training import job, replicas
 from tfpipe.training.checkpoints import Checkpoint
 
@@ -23,11 +23,13 @@ _COUNTERS = (
 
 
 def identity(model: keras.Model, train: Pipeline, validation: Pipeline | None) -> dict[str, Any]:
+    """What a resume must not change. Maps and targets may: no example is lost or repeated."""
     optimizer = replicas.inner(model.optimizer)
+    apart = "maps", "targets", "examples", "files or source", "selection"  # "data" has the last 3
     return {
         "data": _describe(train),
         "validation data": _describe(validation) if validation else "none",
-        **train.plan.settings(),
+        **{name: value for name, value in train.fingerprint.items() if name not in apart},
         "model": describe_model(model),
         "optimizer": f"{type(optimizer).__name__}, {len(model.optimizer.variables)} variables",
     }
@@ -39,7 +41,9 @@ def describe_model(model: keras.Model) -> str:
 
 
 def _describe(data: Pipeline) -> str:
-    return f"{data.num_examples:,} examples ({data.reader.source[:12]})"
+    count = getattr(data.plan, "examples_in_whole_batches", data.num_examples)
+    chosen = "" if data.selection is None else f", selection {data._facts()['selection']}"
+    return f"{count:,} examples ({data.source.identity[:12]}{chosen})"
 
 
 def _layers(layer: keras.Layer) -> Iterator[object]:

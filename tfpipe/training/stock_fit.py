@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfpipe import filler, keras_patches
 from tfpipe.errors import UsageError
-from tfpipe.origin import origin_of
+from tfpipe.feed import filler, keras_patches
+from tfpipe.feed.origin import origin_of
 from tfpipe.training import agreement, evaluation, gradients, job, replicas, transfers
 from tfpipe.training.callbacks import for_this_rank
 from tfpipe.training.optimizer import apply, scale_loss
@@ -105,7 +105,7 @@ class _TrainFunction:
         assert self.step and self.batches
         logs = None
         for batch, real in itertools.islice(self.batches, self.model.steps_per_execution):
-            logs, _ = self.step(batch, real)
+            logs, _ = self.step(batch, real > 0)
         if logs is None:
             raise StopIteration
         return logs

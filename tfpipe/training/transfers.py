@@ -6,19 +6,20 @@ On a GPU, a thread makes each copy, so that the loop never waits for one.
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
+from contextlib import closing
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpipe import filler
-from tfpipe.origin import origin_of
-from tfpipe.parallel import ahead
+from tfpipe.feed import filler
+from tfpipe.feed.origin import origin_of
+from tfpipe.parallel import threaded, threads
 from tfpipe.training import devices, job
 
-Batches = Generator[tuple[Any, bool], None, None]  # each with whether it has any real row
+Batches = Generator[tuple[Any, int], None, None]  # each with its number of real rows
 
 _AHEAD = 2  # batches
 
@@ -39,21 +40,22 @@ def real_batches(model: keras.Model, batches: Iterator[Any], data: object = None
     whole, unweighted = filler.has_fixed_batch(model), filler.can_drop_weights(model, data)
     device = devices.current()
 
-    def prepare(batch: Any) -> tuple[Any, bool]:
-        batch, real = (batch, True) if whole else filler.cut(batch, marked)
+    def prepare(batch: Any) -> tuple[Any, int]:
+        cut, real = filler.cut(batch, marked)
+        batch = batch if whole else cut
         return batch[:2] if unweighted else batch, real
 
-    def fetch(_: object) -> tuple[Any, bool] | None:
+    def fetch(_: object) -> tuple[Any, int] | None:
         for batch, real in map(prepare, batches):
             with tf.device(device):
                 return tf.nest.map_structure(_copied, batch), real
         return None
 
-    if device == job.CPU or data is None or (origin and origin.lockstep):
+    if device == job.CPU or data is None or (origin and not origin.background):
         yield from map(prepare, batches)
         return
-    with ThreadPoolExecutor(1, "tfpipe-prefetch") as pool:
-        fetched: Any = ahead(pool, fetch, itertools.repeat(None), _AHEAD + 1)
+    fetched: Any = threaded(fetch, itertools.repeat(None), 1, depth=_AHEAD + 1, name="prefetch")
+    with closing(fetched):
         yield from itertools.takewhile(bool, fetched)
 
 
@@ -68,5 +70,5 @@ def later(tensor: tf.Tensor) -> Callable[[], np.ndarray]:
 
 
 @functools.cache
-def _reader() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "tfpipe-results")
+def _reader() -> Executor:
+    return threads(1, "results")

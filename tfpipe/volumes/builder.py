@@ -9,21 +9,20 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError, UsageError, check_choice, check_int, listing
-from tfpipe.feed import Arrays
 from tfpipe.parallel import staggered
-from tfpipe.pipeline import Pipeline, Reader, check_fields
+from tfpipe.pipeline import Pipeline
 from tfpipe.plan import Plan
+from tfpipe.source import Arrays, check_fields
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 from tfpipe.volumes import selection, stored, values
 from tfpipe.volumes.geometry import AXES
 from tfpipe.volumes.lanes import LanePlan
-from tfpipe.volumes.manifest import Patients, read_patients
+from tfpipe.volumes.manifest import Patients, read_manifest
 from tfpipe.volumes.patients import Patient, for_all, load, survey
-from tfpipe.volumes.slices import Examples, Field, Stacks, at_random, by_visits
+from tfpipe.volumes.slices import CachedSlices, LoadedSlices, Plane, SliceSource, Stacks
 from tfpipe.world import World, current_world, own_cores
 
 Hook = Callable[[Arrays], Mapping[str, np.ndarray]]
@@ -83,7 +82,7 @@ def from_volumes(
     check_int("workers", workers)
     lanes = max(8, global_batch_size // 8) if patients_in_memory is None else patients_in_memory
     check_int("patients_in_memory", lanes)
-    files, along = read_patients(patients), AXES[axis]
+    (files, table), along = read_manifest(patients), AXES[axis]
     keys = list(next(iter(files.values())))
     how = values.treatments(keys, masks, soft_masks, window, normalize, nan)
     choose = selection.chooser(slices, how, along, cache_dir)
@@ -120,36 +119,37 @@ def from_volumes(
         sample = _hooked(hook, people[0], whole(0), along, None)
         kinds = {key: (stack.shape[3], stack.dtype) for key, stack in sample.items()}
     check_fields(kinds, "`patients`", also=("patient", "slice"))
-    fields = {}
+    planes = {}
     for key, (channels, dtype) in kinds.items():
         is_image = how[key].kind == "image" if key in how else dtype.kind == "f"
-        fields[key] = Field(channels, dtype, neighbours * is_image, pad_value * is_image)
+        planes[key] = Plane(channels, dtype, neighbours * is_image, pad_value * is_image)
     owner = np.repeat(np.arange(len(people)), counts)
-    examples = Examples(people, owner, np.concatenate(numbers), along, shape, fields)
+    row = {name: number for number, name in enumerate(files)}
+    table = {name: column[[row[p.name] for p in people]] for name, column in table.items()}
+    examples = people, owner, np.concatenate(numbers), along, shape, planes, table, workers
 
     def visit(number: int, wanted: Arrays) -> Stacks:
         patient = people[number]
         if hook:
-            stacks = _hooked(hook, patient, whole(number), along, fields)
+            stacks = _hooked(hook, patient, whole(number), along, planes)
             some = {key: stacks[key][slices] for key, slices in wanted.items()}
         else:
             some = {k: load(patient, k, how[k], along, slices) for k, slices in wanted.items()}
         return {key: dict(zip(wanted[key].tolist(), some[key], strict=True)) for key in wanted}
 
     common = len(owner), global_batch_size, seed, shuffle, remainder
-    plan: Plan = (in_lanes := LanePlan(*common, lanes, counts))
+    plan: Plan = (in_lanes := LanePlan(*common, lanes, owner))
+    source: SliceSource
     if cached and not hook:
-        read = partial(at_random, examples, cached, min(workers, 4))
+        source = CachedSlices(*examples, cached)
         plan = Plan(*common) if patients_in_memory is None else in_lanes
     else:
         depth = max(workers, -(-lanes // world.size))
-        read = partial(by_visits, examples, visit, in_lanes.turns, workers, depth)
+        source = LoadedSlices(*examples, visit, in_lanes.turns, depth)
 
-    spec = {key: tf.TensorSpec(examples.shape(key), field.dtype) for key, field in fields.items()}
-    spec |= {"patient": tf.TensorSpec((), tf.string), "slice": tf.TensorSpec((), tf.int64)}
     settings = [axis, shape, pad_value, neighbours, [dataclasses.asdict(h) for h in how.values()]]
-    source = cache.digest([settings, [[p.name, n.tolist(), _ends(p)] for p, n in chosen]])
-    return Pipeline(plan, world, Reader(read, spec, source, unit="slices", about=examples))
+    source.identity = cache.digest([settings, [[p.name, n.tolist(), _ends(p)] for p, n in chosen]])
+    return Pipeline(plan, world, source)
 
 
 def _common_size(people: list[Patient], axis: int, size: Any, keys: list[str]) -> tuple[int, ...]:
@@ -177,7 +177,7 @@ def _common_size(people: list[Patient], axis: int, size: Any, keys: list[str]) -
 
 
 def _hooked(
-    hook: Hook, patient: Patient, stacks: Arrays, axis: int, fields: dict[str, Field] | None
+    hook: Hook, patient: Patient, stacks: Arrays, axis: int, planes: dict[str, Plane] | None
 ) -> Arrays:
     volumes = {key: np.moveaxis(stack, 0, axis) for key, stack in stacks.items()}
     volumes = {k: v if v.dtype.kind == "f" else v.astype(np.int32) for k, v in volumes.items()}
@@ -185,7 +185,7 @@ def _hooked(
         result = hook(volumes)
     except Exception as error:
         raise DataError(f"The hook failed on patient {patient.name}: {error!r}") from error
-    if not isinstance(result, Mapping) or (fields and result.keys() != fields.keys()):
+    if not isinstance(result, Mapping) or (planes and result.keys() != planes.keys()):
         raise DataError(
             f"The hook must return a dict with the same keys for patient {patient.name}."
         )
@@ -194,7 +194,7 @@ def _hooked(
         volume = np.asarray(volume)
         volume = volume.astype(np.float32 if volume.dtype.kind == "f" else np.int32, copy=False)
         volume = volume[..., None] if volume.ndim == 3 else volume
-        like = fields[key] if fields else Field(volume.shape[-1], volume.dtype, 0, 0)
+        like = planes[key] if planes else Plane(volume.shape[-1], volume.dtype, 0, 0)
         if (volume.shape, volume.dtype) != ((*patient.grid.shape, like.channels), like.dtype):
             raise DataError(
                 f"The hook gave patient {patient.name} a {key!r} of {volume.dtype} {volume.shape}. "
@@ -205,7 +205,7 @@ def _hooked(
 
 
 def _ends(patient: Patient) -> list[object]:
-    """Stands for the files' contents wherever they are stored. gzip's checksum is at the end."""
+    """A sample of the files' contents, wherever they are stored. gzip's checksum is at the end."""
     marks: list[object] = []
     for scan in (scan for scans in patient.scans.values() for scan in scans):
         with open(scan.header.parts[0], "rb") as file:

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Hashable
 
-from tfpipe import plan
 from tfpipe.errors import UsageError, check_int
+from tfpipe.plan import splitting
 from tfpipe.volumes.manifest import Files, Patients, read_patients
 
 
@@ -44,8 +44,7 @@ def split_patients(
         raise UsageError(
             f"{folds} folds need as many unrelated patients, and there are {len(people)}."
         )
-    order = plan.permutation(len(people), plan.SPLIT, seed)
-    fold = {people[person]: place % folds for place, person in enumerate(order)}
+    fold = dict(zip(people, splitting.assign(len(people), [1] * folds, seed), strict=True))
     return [
         (
             {name: files[name] for name in files if fold[find(name)] != number},

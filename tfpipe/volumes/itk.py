@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import cache
 from tfpipe.errors import import_extra
+from tfpipe.storage import cache
 from tfpipe.volumes.header import Header, four_axes
 
 _TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # ITK's and DICOM's axes are LPS

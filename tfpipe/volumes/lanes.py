@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tfpipe.plan import ORDER, RUNS, Layout, Plan, permutation, random_bits
+from tfpipe.plan import ORDER, RUNS, Cells, Plan, random_bits
 
 
 @dataclass(frozen=True)
@@ -17,35 +17,59 @@ class LanePlan(Plan):
     """
 
     patients_in_memory: int = 8
-    counts: Sequence[int] = field(default=(), repr=False)
+    owner: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
 
     @property
     def turns(self) -> int:
         """The most steps between two uses of a lane."""
         return max(1, self.patients_in_memory // self.global_batch_size)
 
+    @property
+    def windowed(self) -> bool:
+        return False
+
     def once(self) -> Plan:
         return replace(self, shuffle=True, remainder="pad")  # in source order, ranks share scans
 
-    def layout(self, epoch: int) -> Layout:
-        layout = super().layout(epoch)
-        rows, count = self.global_batch_size, self.num_examples
-        if count > rows:  # filler repeats the step before, whose scans are still in memory
-            layout.index[count:] = layout.index[count - rows : -rows]
-        return layout
+    def select(self, positions: np.ndarray) -> Plan:
+        return replace(self, num_examples=len(positions), owner=self.owner[positions])
 
-    def order(self, epoch: int) -> np.ndarray:
+    def join(self, plans: Sequence[Plan]) -> Plan:
+        # In a part without lanes, any example is as cheap as another: each is its own patient.
+        owners = [p.owner if isinstance(p, LanePlan) else np.arange(p.num_examples) for p in plans]
+        firsts = np.cumsum([0, *(owner.max() + 1 for owner in owners)])
+        owner = np.concatenate([own + first for own, first in zip(owners, firsts, strict=False)])
+        lanes = min(p.patients_in_memory for p in plans if isinstance(p, LanePlan))
+        return replace(self, num_examples=len(owner), owner=owner, patients_in_memory=lanes)
+
+    def filler(self, order: np.ndarray, count: int) -> np.ndarray:
+        """The same rows of the step before, whose scans are still in memory."""
+        rows = self.global_batch_size
+        return order[-rows:][:count] if len(order) > rows else super().filler(order, count)
+
+    def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         if not self.shuffle:
-            return super().order(epoch)
+            return super().order(epoch, start, stop)
         count, rows = self.num_examples, self.global_batch_size
-        place = np.argsort(permutation(len(self.counts), ORDER, self.seed, epoch))
         within = random_bits(np.arange(count), RUNS, self.seed, epoch)
-        sequence = np.lexsort((within, np.repeat(place, self.counts)))
-        step, row = np.divmod(np.arange(min(count, self.steps_per_epoch * rows)), rows)
-        lane = row * min(self.patients_in_memory, rows) // rows * self.turns + step % self.turns
-        order = sequence.copy()
-        order[np.argsort(lane, kind="stable")] = sequence[: len(lane)]
-        return order
+        order = np.lexsort((within, random_bits(self.owner, ORDER, self.seed, epoch)))
+        kept = min(count, self.steps_per_epoch * rows)
+        order[:kept] = self._in_lanes(order[:kept], Cells.of_batches(kept, rows))
+        return order[start:stop]
+
+    def deal(self, examples: np.ndarray, cells: Cells, *key: int) -> np.ndarray:
+        if not self.shuffle:
+            return examples
+        # Not by `key` alone: an epoch of a mixture may deal the same patients several times.
+        patients = random_bits(self.owner[examples], *key, cells.step[0])
+        return self._in_lanes(examples[np.argsort(patients, kind="stable")], cells)
+
+    def _in_lanes(self, sequence: np.ndarray, cells: Cells) -> np.ndarray:
+        side_by_side = min(self.patients_in_memory, cells.rows.min())
+        lane = cells.row * side_by_side // cells.rows * self.turns + cells.step % self.turns
+        dealt = np.empty_like(sequence)
+        dealt[np.argsort(lane, kind="stable")] = sequence
+        return dealt
 
 
 @dataclass(frozen=True)
@@ -59,7 +83,7 @@ class Visit:
 def visits(steps: Sequence[np.ndarray], owner: np.ndarray, gap: int) -> list[Visit]:
     """The stretches of `steps` for which a patient must be in memory, in the order they begin.
 
-    `owner` gives each example's patient. One who is unused for over `gap` steps is let go.
+    `owner` gives each example's patient. A patient unused for over `gap` steps is dropped.
     """
     index = np.concatenate(steps)
     step = np.repeat(np.arange(len(steps)), list(map(len, steps)))

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfpipe import tables
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError, UsageError, listing
-from tfpipe.tables import Row, key
+from tfpipe.storage.cache import PathLike
+from tfpipe.tables import Row, columns, key
 
 Files = dict[str, tuple[Path, ...]]
 Patients = PathLike | Mapping[Any, Mapping[str, Any]]
@@ -21,6 +23,12 @@ _IDS = ("patient", "patient id", "id", "subject", "subject id", "case", "case id
 
 def read_patients(patients: Patients) -> dict[str, Files]:
     """`{patient: {key: (path, ...)}}`. A file's relative paths start from its own folder."""
+    return read_manifest(patients)[0]
+
+
+def read_manifest(patients: Patients) -> tuple[dict[str, Files], dict[str, np.ndarray]]:
+    """`read_patients`, and a table's other columns, with an entry for each patient."""
+    others: list[tuple[str, list[str]]] = []
     if isinstance(patients, Mapping):
         entries: Iterable[tuple[str, Any, str]] = [(str(k), v, "") for k, v in patients.items()]
         base, origin = Path(), "The dict of patients"
@@ -29,19 +37,23 @@ def read_patients(patients: Patients) -> dict[str, Files]:
     elif os.path.isdir(patients):
         entries, base, origin = _folder(Path(patients)), Path(), str(patients)
     else:
-        read = _decathlon if str(patients).lower().endswith(".json") else _table
-        entries, base, origin = read(Path(patients)), Path(patients).parent, str(patients)
+        path, base, origin = Path(patients), Path(patients).parent, str(patients)
+        entries, others = (
+            (_decathlon(path), []) if origin.lower().endswith(".json") else _table(path)
+        )
 
     found: dict[str, Files] = {}
     spelled: dict[str, str] = {}
+    rows: dict[str, int] = {}
     problems = []
-    for name, given, where in entries:
+    for row, (name, given, where) in enumerate(entries):
         if not isinstance(given, Mapping) or not given:
             raise UsageError(
                 f"Patient {name} needs a dict such as {{'image': path}}, not {given!r}."
             )
         files = {field: _paths(value, base) for field, value in given.items()}
         first = spelled.setdefault(tables.identifier(name), name)
+        rows.setdefault(first, row)
         if not name:
             problems.append(f"{where}the patient's id is empty")
         elif found.setdefault(first, files) != files:
@@ -54,7 +66,8 @@ def read_patients(patients: Patients) -> dict[str, Files]:
         raise DataError(f"{origin} can't be used. Correct it.{listing(problems)}")
     if not found:
         raise DataError(f"{origin} names no patient.")
-    return found
+    kept = ((title, [cells[rows[name]] for name in found]) for title, cells in others)
+    return found, columns.named((title, columns.from_cells(cells)) for title, cells in kept)
 
 
 def _paths(value: Any, base: Path) -> tuple[Path, ...]:
@@ -89,7 +102,9 @@ def _decathlon(path: Path) -> list[tuple[str, Any, str]]:
         ) from error
 
 
-def _table(path: Path) -> list[tuple[str, Any, str]]:
+def _table(path: Path) -> tuple[list[tuple[str, Any, str]], list[tuple[str, list[str]]]]:
+    """An entry for each row, and the cells of each column that holds neither ids nor paths."""
+
     def split(cell: str) -> list[str]:
         return [part.strip().replace("\\", "/") for part in cell.split("|")]
 
@@ -111,18 +126,23 @@ def _table(path: Path) -> list[tuple[str, Any, str]]:
 
     table = tables.read(path, header)
     rows, ids = list(table.rows), table.find(*_IDS)
-    columns = {}
+    scans, others = {}, []
     for column, title in enumerate(table.header):
-        if column != ids and title and any(is_scan(row.cells[column]) for row in rows):
-            columns[title.lower()] = table.find(title) or 0
-    if not columns:
+        if column == ids or not title:
+            continue
+        cells = [row.cells[column] for row in rows]
+        if any(map(is_scan, cells)):
+            scans[title.lower()] = table.find(title) or 0
+        else:
+            others.append((title.lower(), cells))
+    if not scans:
         raise DataError(
             f"No column of {path} holds the paths of scans. Check them, from {path.parent}. "
             "For a table of texts, give a tokenizer."
         )
     entries = []
     for line, cells in rows:
-        files = {name: split(cells[column]) for name, column in columns.items()}
+        files = {name: split(cells[column]) for name, column in scans.items()}
         name = stem(next(iter(files.values()))[0]) if ids is None else cells[ids].strip()
         entries.append((name, files, f"line {line}: "))
-    return entries
+    return entries, others

@@ -1,7 +1,6 @@
 """A patient's scans, checked against one another and loaded onto one grid."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from tfpipe.console import progress
 from tfpipe.errors import DataError, listing
-from tfpipe.parallel import ahead
+from tfpipe.parallel import threaded
 from tfpipe.volumes import formats, geometry
 from tfpipe.volumes.geometry import Grid, Turn
 from tfpipe.volumes.header import Header
@@ -52,8 +51,8 @@ def for_all(title: str, function: Callable[[A], B], items: Sequence[A], workers:
             return error
 
     results, problems = [], []
-    with ThreadPoolExecutor(workers) as pool, progress(title, len(items), "patients") as advance:
-        for result in ahead(pool, attempt, items, 4 * workers):
+    with progress(title, len(items), "patients") as advance:
+        for result in threaded(attempt, items, workers, depth=4 * workers, name="volumes"):
             if isinstance(result, DataError):
                 problems.append(str(result))
             else:

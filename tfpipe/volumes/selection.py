@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import cache, plan, tables
-from tfpipe.cache import PathLike
+from tfpipe import plan, tables
 from tfpipe.errors import DataError, UsageError
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 from tfpipe.volumes import stored
 from tfpipe.volumes.patients import Patient, load
 from tfpipe.volumes.values import Treatment, named

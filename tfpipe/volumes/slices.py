@@ -1,16 +1,18 @@
-"""The examples of a volume pipeline, and the two ways to read them into batches."""
+"""Slices of scans as a source: read from the cache, or from patients that are held in memory."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tfpipe.feed import Arrays, aligned_empty
-from tfpipe.parallel import ahead
+from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
+from tfpipe.source import Arrays, Block, Field, Source, aligned_empty
+from tfpipe.tables import columns
 from tfpipe.volumes import geometry, lanes
 from tfpipe.volumes.patients import Patient
 from tfpipe.volumes.stored import Stored
@@ -19,46 +21,69 @@ Stacks = Mapping[str, Any]  # for each key, something that gives a slice for its
 
 
 @dataclass(frozen=True)
-class Field:
-    channels: int  # of one slice
+class Plane:
+    """One key's slices."""
+
+    channels: int
     dtype: np.dtype
     neighbours: int
     fill: float
 
 
-@dataclass(frozen=True)
-class Examples:
+@dataclass
+class SliceSource(Source):
+    """Subclasses add `read`.
+
+    Attributes:
+        owner, number: Each example's patient and slice.
+        table: The manifest's other columns, with an entry for each patient.
+    """
+
     patients: Sequence[Patient]
-    owner: np.ndarray  # each example's patient
-    number: np.ndarray  # and its slice
+    owner: np.ndarray
+    number: np.ndarray
     axis: int
     size: tuple[int, ...]
-    fields: dict[str, Field]
+    planes: dict[str, Plane]
+    table: Mapping[str, np.ndarray]
+    workers: int
 
-    def shape(self, key: str) -> tuple[int, ...]:
-        return (*self.size, self.fields[key].channels * (2 * self.fields[key].neighbours + 1))
+    def __post_init__(self) -> None:
+        self.unit, self.rows_per_read = "slices", 1
+        self.shapes = {
+            key: (*self.size, plane.channels * (2 * plane.neighbours + 1))
+            for key, plane in self.planes.items()
+        }
+        fields = {key: Field(self.shapes[key], plane.dtype) for key, plane in self.planes.items()}
+        self.fields = fields | {"patient": Field((), object), "slice": Field((), np.int64)}
+
+    def __len__(self) -> int:
+        return len(self.owner)
+
+    @cached_property
+    def columns(self) -> Mapping[str, Any]:
+        names = columns.from_texts([patient.name for patient in self.patients])
+        others = [(name, values[self.owner]) for name, values in self.table.items()]
+        return columns.named([("patient", names[self.owner]), ("slice", self.number), *others])
 
     def around(self, patient: int, numbers: np.ndarray, key: str) -> np.ndarray:
-        """Each slice and its neighbours. At a scan's end, the last slice stands in for them."""
-        reach, count = self.fields[key].neighbours, self.patients[patient].grid.shape[self.axis]
+        """Each slice and its neighbours. At a scan's end, the last slice is repeated."""
+        reach, count = self.planes[key].neighbours, self.patients[patient].grid.shape[self.axis]
         return np.clip(numbers[:, None] + np.arange(-reach, reach + 1), 0, count - 1)
 
     def batch(self, index: np.ndarray, stacks: Mapping[int, Stacks] | Sequence[Stacks]) -> Arrays:
         owners, numbers = self.owner[index].tolist(), self.number[index]
         arrays = {
-            key: aligned_empty((len(index), *self.shape(key)), f.dtype)
-            for key, f in self.fields.items()
+            key: aligned_empty((len(index), *self.shapes[key]), plane.dtype)
+            for key, plane in self.planes.items()
         }
         for row, (owner, number) in enumerate(zip(owners, numbers.tolist(), strict=True)):
-            patient = self.patients[owner]
-            last = patient.grid.shape[self.axis] - 1
-            for key, field in self.fields.items():
-                target, width = arrays[key][row], field.channels
-                for at, near in enumerate(
-                    range(number - field.neighbours, number + field.neighbours + 1)
-                ):
+            last = self.patients[owner].grid.shape[self.axis] - 1
+            for key, plane in self.planes.items():
+                target, width, reach = arrays[key][row], plane.channels, plane.neighbours
+                for at, near in enumerate(range(number - reach, number + reach + 1)):
                     part = target[..., at * width : (at + 1) * width]
-                    _place(stacks[owner][key], min(max(near, 0), last), part, field.fill)
+                    _place(stacks[owner][key], min(max(near, 0), last), part, plane.fill)
         names = np.array([self.patients[owner].name.encode() for owner in owners], object)
         return {**arrays, "patient": names, "slice": numbers}
 
@@ -74,52 +99,56 @@ def _place(stack: Any, number: int, target: np.ndarray, fill: float) -> None:
         target[where] = plane[source]
 
 
-def at_random(
-    examples: Examples, stacks: Sequence[Stacks], workers: int, planned: Iterator[Rows]
-) -> Generator[Arrays, None, None]:
-    """For cached scans, of which any slice is as cheap as another."""
-    with ThreadPoolExecutor(workers, "tfpipe-volumes") as pool:
-        yield from ahead(
-            pool, lambda rows: examples.batch(rows.index, stacks), planned, workers + 1
-        )
+@dataclass
+class CachedSlices(SliceSource):
+    """Any slice is as cheap to read as another."""
+
+    stacks: Sequence[Stacks] = field(repr=False)
+
+    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
+        def block(rows: Rows) -> Block:
+            return self.batch(rows.index, self.stacks)
+
+        workers = min(self.workers, 4)
+        return threaded(block, requests, workers, depth=workers + 1, name="volumes")
 
 
-def by_visits(
-    examples: Examples,
-    load: Callable[[int, dict[str, np.ndarray]], Stacks],
-    gap: int,
-    workers: int,
-    depth: int,
-    planned: Iterator[Rows],
-) -> Generator[Arrays, None, None]:
-    """Holds each patient from its first step to its last, while the next `depth` are loaded."""
+@dataclass
+class LoadedSlices(SliceSource):
+    """Holds each patient from its first step to its last, while the next `depth` are loaded.
 
-    def epochs() -> Iterator[tuple[list[np.ndarray], list[lanes.Visit]]]:
-        for _, group in itertools.groupby(planned, lambda rows: rows.epoch):
-            steps = [rows.index for rows in group]
-            yield steps, lanes.visits(steps, examples.owner, gap)
+    Attributes:
+        load: Gives a patient's wanted slices, by key.
+        gap: The steps for which an unused patient is kept.
+    """
 
-    def fetch(visit: lanes.Visit) -> Stacks:
-        numbers = examples.number[visit.examples]
-        wanted = {k: np.unique(examples.around(visit.patient, numbers, k)) for k in examples.fields}
-        return load(visit.patient, wanted)
+    load: Callable[[int, Arrays], Stacks]
+    gap: int
+    depth: int
 
-    now, later = itertools.tee(epochs())
-    pool = ThreadPoolExecutor(workers, "tfpipe-volumes")
-    loaded = ahead(pool, fetch, (visit for _, visits in later for visit in visits), depth)
-    try:
-        for steps, visits in now:
-            waiting = visits[::-1]
-            held: dict[int, Stacks] = {}
-            until: dict[int, int] = {}
-            for step, index in enumerate(steps):
-                while waiting and waiting[-1].first == step:
-                    visit = waiting.pop()
-                    held[visit.patient], until[visit.patient] = next(loaded), visit.last
-                batch = examples.batch(index, held)
-                held = {
-                    patient: stacks for patient, stacks in held.items() if until[patient] > step
-                }
-                yield batch
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
+        def epochs() -> Iterator[tuple[list[np.ndarray], list[lanes.Visit]]]:
+            for _, group in itertools.groupby(requests, lambda rows: rows.epoch):
+                steps = [rows.index for rows in group]
+                yield steps, lanes.visits(steps, self.owner, self.gap)
+
+        now, later = itertools.tee(epochs())
+        coming = (visit for _, visits in later for visit in visits)
+        loading = threaded(self._fetch, coming, self.workers, depth=self.depth, name="volumes")
+        with closing(loading) as loaded:
+            for steps, visits in now:
+                waiting = visits[::-1]
+                held: dict[int, Stacks] = {}
+                until: dict[int, int] = {}
+                for step, index in enumerate(steps):
+                    while waiting and waiting[-1].first == step:
+                        visit = waiting.pop()
+                        held[visit.patient], until[visit.patient] = next(loaded), visit.last
+                    batch = self.batch(index, held)
+                    held = {patient: held[patient] for patient in held if until[patient] > step}
+                    yield batch
+
+    def _fetch(self, visit: lanes.Visit) -> Stacks:
+        numbers = self.number[visit.examples]
+        wanted = {key: np.unique(self.around(visit.patient, numbers, key)) for key in self.planes}
+        return self.load(visit.patient, wanted)

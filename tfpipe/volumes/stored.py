@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 from tfpipe.volumes.patients import Patient, load
 from tfpipe.volumes.values import Treatment
 

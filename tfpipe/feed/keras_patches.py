@@ -12,9 +12,9 @@ from typing import Any
 import keras
 from keras.src.losses import loss as keras_loss
 
-from tfpipe import filler
 from tfpipe.errors import UsageError, data_errors
-from tfpipe.origin import origin_of
+from tfpipe.feed import filler
+from tfpipe.feed.origin import origin_of
 
 Method = Callable[..., Any]
 

@@ -15,8 +15,8 @@ from typing import IO, Any, TypeVar
 
 import platformdirs
 
-from tfpipe import ownership
 from tfpipe.errors import DataError, Error, UsageError
+from tfpipe.storage import ownership
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]

@@ -2,37 +2,26 @@
 
 import atexit
 import itertools
-import math
 import threading
 import time
 import weakref
 from collections.abc import Callable, Generator
+from contextlib import closing
 from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import DTypeLike
 from tensorflow.python.data.ops import map_op
 
 from tfpipe.errors import DataError, for_graph
+from tfpipe.plan import Rows
+from tfpipe.source import Arrays, Block, aligned_empty
 
 B = TypeVar("B")
-Arrays = dict[str, np.ndarray]
-
-FOREVER = 2**62
-_ALIGNMENT = 64
 
 _tokens = itertools.count()
 _open: dict[int, tuple[Generator[Arrays, None, None], threading.Lock]] = {}
 _exiting = threading.Event()
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """An array that TensorFlow takes over without a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def feed(
@@ -82,29 +71,32 @@ def feed(
     return tokens.flat_map(plain(elements))
 
 
-def feed_lists(
-    start: Callable[[], Generator[list[Arrays], None, None]],
+def feed_steps(
+    start: Callable[[], Generator[tuple[Rows, Block], None, None]],
     spec: dict[str, tf.TensorSpec],
     prefetch: bool,
 ) -> tf.data.Dataset:
-    """Like `feed`, for lists of elements whose shapes differ. A list crosses over in one call."""
+    """Like `feed`, for blocks of steps whose shapes differ. A block crosses over in one call."""
     packed = {}
     for name, wanted in spec.items():
         packed[f"values {name}"] = tf.TensorSpec([None], wanted.dtype)
         for part, width in (("start", 1), ("size", 1), ("shape", wanted.shape.rank)):
             packed[f"{part} {name}"] = tf.TensorSpec([None, width], tf.int64)
 
-    def pack() -> Generator[Arrays, None, None]:
-        for elements in start():
-            arrays = {}
-            for name in spec:
-                parts = [element[name] for element in elements]
-                shapes = np.array([part.shape for part in parts], np.int64)
-                sizes = shapes.prod(axis=1, keepdims=True)
-                arrays[f"values {name}"] = np.concatenate(parts, axis=None)
-                arrays[f"start {name}"] = np.cumsum(sizes, axis=0) - sizes
-                arrays[f"size {name}"], arrays[f"shape {name}"] = sizes, shapes
-            yield arrays
+    def pack(rows: Rows, block: Block) -> Arrays:
+        arrays = {}
+        for name in spec:
+            steps = rows.by_step(block[name])
+            shapes = np.array([step.shape for step in steps], np.int64)
+            sizes = shapes.prod(axis=1, keepdims=True)
+            arrays[f"values {name}"] = np.concatenate(steps, axis=None)
+            arrays[f"start {name}"] = np.cumsum(sizes, axis=0) - sizes
+            arrays[f"size {name}"], arrays[f"shape {name}"] = sizes, shapes
+        return arrays
+
+    def packs() -> Generator[Arrays, None, None]:
+        with closing(start()) as blocks:
+            yield from itertools.starmap(pack, blocks)
 
     def unpack(block: dict[str, tf.Tensor]) -> tf.data.Dataset:
         values = {name: block.pop(f"values {name}") for name in spec}
@@ -118,7 +110,7 @@ def feed_lists(
 
         return tf.data.Dataset.from_tensor_slices(block).map(plain(element))
 
-    blocks = feed(pack, packed)
+    blocks = feed(packs, packed)
     return (blocks.prefetch(1) if prefetch else blocks).flat_map(plain(unpack))
 
 

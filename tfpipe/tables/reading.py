@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tfpipe import cache
-from tfpipe.cache import PathLike
 from tfpipe.errors import DataError
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
 
 MAX_LINE = 2**24  # characters, in a line or a cell
 _SAMPLE = 200  # rows that decide the separator, and in which the header must lie

@@ -11,8 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.feed import plain
-from tfpipe.origin import origin_of
+from tfpipe.feed.bridge import plain
+from tfpipe.feed.origin import origin_of
 
 _MINUS_ZERO = np.float32(-0.0).view(np.int32)
 _GIVEN_WEIGHTS = ("train_step", "test_step", "compute_loss", "compute_metrics")
@@ -61,17 +61,21 @@ def can_drop_weights(model: keras.Model, data: object) -> bool:
     To Keras, weights of 1 differ from none under some reductions.
     """
     own = (getattr(type(model), m).__module__.split(".")[0] != "keras" for m in _GIVEN_WEIGHTS)
-    return getattr(data, "unit_weights", False) and not any(own) and not has_fixed_batch(model)
+    origin = origin_of(data)
+    return bool(origin and origin.unit_weights) and not any(own) and not has_fixed_batch(model)
 
 
-def cut(batch: Any, marked: bool) -> tuple[Any, bool]:
-    """The real rows, and whether there are any. A batch of filler alone is returned whole."""
-    arrays = (w.numpy() if isinstance(w, tf.Tensor) else np.asarray(w) for w in _weights(batch))
+def cut(batch: Any, marked: bool) -> tuple[Any, int]:
+    """The real rows, and their number. A batch of filler alone is returned whole.
+
+    Without weights there is no filler, and the number is given as 1.
+    """
+    arrays = [w.numpy() if isinstance(w, tf.Tensor) else np.asarray(w) for w in _weights(batch)]
     if all(array.all() for array in arrays):
-        return batch, True
+        return batch, len(arrays[0]) if arrays and arrays[0].ndim else 1
     keep = _real_rows(batch, marked)
     count = int(np.count_nonzero(keep))
-    return (_take(batch, keep) if 0 < count < len(keep) else batch), count > 0
+    return (_take(batch, keep) if 0 < count < len(keep) else batch), count
 
 
 def cut_dataset(data: Any, model: keras.Model, training: bool) -> Any:

@@ -1,18 +1,17 @@
-"""A small Transformer of stock Keras layers, for the example script and the benchmark."""
+"""A small Transformer of stock Keras layers, for train_text.py."""
 
 import keras
 import numpy as np
 from keras import layers, ops
 
-from tfpipe.pipeline import Pipeline
+from tfpipe import Pipeline
 
 INPUTS = ["token_ids", "padding_mask"]
 _POSITIONS = 512
 
 
 def pieces_in(data: Pipeline) -> np.ndarray:
-    batches = data.epoch(0).as_numpy_iterator()
-    return np.unique(np.concatenate([np.unique(batch["token_ids"]) for batch in batches]))
+    return np.unique(np.concatenate([np.unique(batch["token_ids"]) for batch in data.batches()]))
 
 
 def build(pieces: np.ndarray, classes: int, width: int = 64, depth: int = 2) -> keras.Model:

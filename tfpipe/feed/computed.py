@@ -1,0 +1,72 @@
+"""A pipeline's work in the graph as a source, for joining pipelines whose work differs."""
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+
+from tfpipe.errors import UsageError, data_errors
+from tfpipe.feed import datasets
+from tfpipe.feed.bridge import untuned
+from tfpipe.pipeline import Batch, Pipeline, answered
+from tfpipe.plan import Rows
+from tfpipe.source import NESTING, Block, Field, Source
+
+
+class Computed(Source):
+    """It runs the work on each step's rows of this part, so their number varies."""
+
+    def __init__(self, data: Pipeline) -> None:
+        def work(batch: Batch) -> Batch:
+            one = datasets.with_work(data, tf.data.Dataset.from_tensors(batch), None)
+            result = _flat(one.with_options(untuned()).get_single_element())
+            return {name: value for name, value in result.items() if name not in ("index", "valid")}
+
+        with tf.device("/CPU:0"):
+            traced = tf.function(work, autograph=False)
+            self.work = traced.get_concrete_function(datasets.spec_of(data, None))
+        self.data, self.inner = data, data.source
+        self.fields = {name: _field(name, t) for name, t in self.work.structured_outputs.items()}
+        for name in ("identity", "unit", "background", "added", "rows_per_read"):
+            setattr(self, name, getattr(self.inner, name))
+        if not data.maps:  # a map may be there to make the parts' labels or ids agree
+            self.classes, self.conventions = self.inner.classes, self.inner.conventions
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    @cached_property
+    def columns(self) -> Mapping[str, Any]:
+        return self.inner.columns
+
+    def facts(self) -> dict[str, object]:
+        parser = self.data.parser
+        return self.inner.facts() | ({"parse": parser.describe()} if parser else {})
+
+    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
+        with closing(answered(self.inner, requests)) as blocks:
+            for rows, block in blocks:
+                block = datasets.with_own_fields(self.data, rows, block)
+                steps = zip(*map(rows.by_step, block.values()), strict=True)
+                with tf.device("/CPU:0"), data_errors():
+                    done = [self.work(dict(zip(block, step, strict=True))) for step in steps]
+                yield {name: [batch[name].numpy() for batch in done] for name in self.fields}
+
+
+def _flat(batch: Mapping[str, Any], prefix: str = "") -> Batch:
+    flat: Batch = {}
+    for name, value in batch.items():
+        inner = isinstance(value, Mapping)
+        flat |= _flat(value, prefix + name + NESTING) if inner else {prefix + name: value}
+    return flat
+
+
+def _field(name: str, tensor: Any) -> Field:
+    if not (isinstance(tensor, tf.Tensor) and tensor.shape.rank):
+        raise UsageError(
+            f"To be joined with other pipelines, the field {name!r} must be a dense tensor of "
+            "known rank, with an entry for each row. Or map after joining."
+        )
+    return Field(tensor.shape[1:], tensor.dtype.as_numpy_dtype)

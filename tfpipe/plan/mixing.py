@@ -1,0 +1,240 @@
+"""Plans over the examples of several others: all of them together, or mixed by weight."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tfpipe.errors import UsageError
+from tfpipe.plan.base import Cells, Layout, Plan
+from tfpipe.plan.randomness import ORDER, PARTS, RUNS, permutation, random_bits
+from tfpipe.plan.sampling import DrawnPlan, drawn_from
+
+_LONGEST_CYCLE = 2**14  # steps after which the parts' numbers of rows repeat
+
+
+def concatenated(plans: Sequence[Plan]) -> Plan:
+    base, remainder = _common_base(plans), plans[0].remainder
+    if all(plan is plan.base for plan in plans):
+        return replace(base, remainder=remainder)
+    return _chain(base, remainder, _parts(plans))
+
+
+def mixed(plans: Sequence[Plan], weights: Any) -> Plan:
+    weights = [1] * len(plans) if weights is None else weights
+    if np.shape(weights) != (len(plans),):
+        raise UsageError(f"weights needs a number for each of {len(plans)} parts, not {weights!r}.")
+    for weight in weights:
+        if not isinstance(weight, Real) or not 0 < float(weight) < math.inf:
+            raise UsageError(
+                f"Each weight must be a number above 0, not {weight!r}. Leave unwanted parts out."
+            )
+    largest = float(max(weights))
+    # As fractions, so that 0.7 to 0.3 is exactly 7 to 3.
+    ratios = [Fraction(float(weight) / largest).limit_denominator(10**6) for weight in weights]
+    return _mix(_common_base(plans), plans[0].remainder, _parts(plans), ratios)
+
+
+def _common_base(plans: Sequence[Plan]) -> Plan:
+    bases = [plan.base for plan in plans]
+    leader = next((base for base in bases if not base.windowed), bases[0])
+    shuffle = any(base.shuffle for base in bases)
+    return replace(leader.join(bases), seed=bases[0].seed, shuffle=shuffle)
+
+
+@dataclass(frozen=True)
+class Part:
+    plan: Plan
+    positions: range | np.ndarray  # of its examples, among those of all parts
+
+    def outer(self, own: np.ndarray) -> np.ndarray:
+        held = self.positions
+        return own + held.start if isinstance(held, range) else held[own]
+
+    def select(self, position: np.ndarray) -> "Part | None":
+        """`position` is each example's in the selection, or -1."""
+        new = position[self.outer(np.arange(self.plan.size))]
+        own = np.flatnonzero(new >= 0)
+        own = own[np.argsort(new[own])]
+        return Part(self.plan.select(own), new[own]) if len(own) else None
+
+
+def _parts(plans: Sequence[Plan]) -> list[Part]:
+    parts, first = [], 0
+    for number, plan in enumerate(plans):
+        # A seed of its own, or parts of one size would be shuffled alike.
+        seed = int(random_bits(np.array([number]), PARTS, plan.seed)[0])
+        plan = replace(plan, seed=seed, remainder="pad")
+        parts.append(Part(plan, range(first, first := first + plan.size)))
+    return parts
+
+
+@dataclass(frozen=True, kw_only=True)
+class _JoinedPlan(DrawnPlan):
+    parts: Sequence[Part] = field(repr=False, compare=False)
+
+    @property
+    def background(self) -> bool:
+        return all(part.plan.background for part in self.parts)
+
+    def settings(self) -> dict[str, object]:
+        parts = [{"examples": p.plan.num_examples, **p.plan.settings()} for p in self.parts]
+        return super().settings() | {"parts": parts}
+
+    def _selected(self, positions: np.ndarray) -> dict[int, Part]:
+        """By their numbers, the parts that keep any example."""
+        position = np.full(self.size, -1)
+        position[positions] = np.arange(len(positions))
+        parts = enumerate(part.select(position) for part in self.parts)
+        return {number: part for number, part in parts if part}
+
+
+def _chain(base: Plan, remainder: str, parts: Sequence[Part]) -> Plan:
+    count = sum(part.plan.num_examples for part in parts)
+    return ChainPlan(count, **drawn_from(base, remainder), parts=parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainPlan(_JoinedPlan):
+    """An epoch of each part, shuffled together. It is needed only where a part draws."""
+
+    @property
+    def windowed(self) -> bool:
+        return False
+
+    def select(self, positions: np.ndarray) -> Plan:
+        return _chain(self._over(positions), self.remainder, [*self._selected(positions).values()])
+
+    def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        draws = np.concatenate([part.outer(part.plan.order(epoch)) for part in self.parts])
+        if self.shuffle:
+            draws = self._dealt(draws[permutation(len(draws), ORDER, self.seed, epoch)], epoch)
+        return draws[start:stop]
+
+
+class Schedule:
+    """Which part each row belongs to. A part's rows are spread evenly over a batch, so that each
+    rank gets about the same shares too."""
+
+    def __init__(self, weights: Sequence[Fraction], rows: int) -> None:
+        counts = _cycle([rows * weight / sum(weights) for weight in weights], rows)
+        if not counts.any(axis=0).all():
+            raise UsageError(f"A weight is too small to get a row in {len(counts):,} batches.")
+        self.before = np.vstack([np.zeros_like(counts[0]), np.cumsum(counts, axis=0)])
+        distinct, kind = np.unique(counts, axis=0, return_inverse=True)
+        self.kind, self.patterns = kind.ravel(), np.array(list(map(_spread, distinct)))
+
+    def owners(self, steps: range) -> np.ndarray:
+        """The part of each row, as `(steps, rows)`."""
+        return self.patterns[self.kind[np.arange(steps.start, steps.stop) % len(self.kind)]]
+
+    def drawn(self, step: int) -> np.ndarray:
+        """How many rows each part has before that step."""
+        cycles, rest = divmod(step, len(self.kind))
+        return cycles * self.before[-1] + self.before[rest]
+
+    def place(self, part: int, draw: int) -> int:
+        """Where in the epoch a part's row of that number lies."""
+        cycles, rest = divmod(draw, int(self.before[-1, part]))
+        step = int(np.searchsorted(self.before[:, part], rest, "right")) - 1
+        pattern = self.patterns[self.kind[step]]
+        row = np.flatnonzero(pattern == part)[rest - self.before[step, part]]
+        return (cycles * len(self.kind) + step) * len(pattern) + int(row)
+
+
+def _cycle(shares: list[Fraction], rows: int) -> np.ndarray:
+    """Each step's rows for each part. Spare rows go to the parts that are owed the most."""
+    unit = math.lcm(*(share.denominator for share in shares))
+    counts = np.tile([int(share) for share in shares], (min(unit, _LONGEST_CYCLE), 1))
+    earns = {part: int(share % 1 * unit) for part, share in enumerate(shares) if share % 1}
+    owed, spare = dict.fromkeys(earns, 0), rows - int(counts[0].sum())
+    for step in range(len(counts)):
+        owed = {part: owed[part] + earns[part] for part in earns}
+        for part in sorted(owed, key=owed.__getitem__, reverse=True)[:spare]:
+            owed[part] -= unit
+            counts[step, part] += 1
+    return counts
+
+
+def _spread(counts: np.ndarray) -> np.ndarray:
+    places = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+    parts = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return parts[np.argsort(places, kind="stable")]
+
+
+def _mix(base: Plan, remainder: str, parts: Sequence[Part], weights: Sequence[Fraction]) -> Plan:
+    schedule = Schedule(weights, base.global_batch_size)
+    count = 1 + max(schedule.place(k, part.plan.num_examples - 1) for k, part in enumerate(parts))
+    return MixPlan(
+        count, **drawn_from(base, remainder), parts=parts, weights=weights, schedule=schedule
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixPlan(_JoinedPlan):
+    """Each part goes through its own epochs, until the last has finished its first."""
+
+    weights: Sequence[Fraction] = field(repr=False)
+    schedule: Schedule = field(repr=False, compare=False)
+
+    @property
+    def windowed(self) -> bool:
+        return all(part.plan.windowed for part in self.parts)
+
+    def settings(self) -> dict[str, object]:
+        shares = [str(weight / sum(self.weights)) for weight in self.weights]
+        return super().settings() | {"shares": shares}
+
+    def select(self, positions: np.ndarray) -> Plan:
+        kept = self._selected(positions)
+        return _mix(
+            self._over(positions), self.remainder, [*kept.values()], [self.weights[k] for k in kept]
+        )
+
+    def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        stop, size = self.num_examples if stop is None else stop, self.global_batch_size
+        low, high = (start, stop) if self.windowed else (0, self.num_examples)
+        index = self.layout(epoch, range(low // size, -(-high // size))).index
+        return index[start - low // size * size :][: stop - start]
+
+    def layout(self, epoch: int, steps: range | None = None) -> Layout:
+        steps, size = steps or range(self.steps_per_epoch), self.global_batch_size
+        owners = self.schedule.owners(steps)
+        index: np.ndarray = np.empty(owners.shape, np.int64)
+        for number, part in enumerate(self.parts):
+            own = owners == number
+            index[own] = part.outer(self._draws(number, epoch, steps.start, own.sum(axis=1)))
+        bounds, index = np.arange(len(steps) + 1) * size, index.ravel()
+        valid = np.arange(len(index)) < self.num_examples - steps.start * size
+        return Layout(index, valid, bounds, self.over.widths(index, bounds))
+
+    def _draws(self, number: int, epoch: int, step: int, rows: np.ndarray) -> np.ndarray:
+        """A part's examples for some steps from `step` on, in each of which it has `rows`."""
+        plan, schedule = self.parts[number].plan, self.schedule
+        last, end = divmod(self.num_examples, self.global_batch_size)
+        in_last = schedule.owners(range(last, last + 1))[0] == number
+        total = int(schedule.drawn(last)[number] + in_last[:end].sum())
+        wanted = np.arange(rows.sum()) + schedule.drawn(step)[number]
+        # Filler repeats the step before, whose examples are still in memory.
+        wanted[wanted >= total] = np.maximum(wanted[wanted >= total] - in_last.sum(), 0)
+        if not len(wanted):
+            return wanted
+
+        low, high, count = int(wanted.min()), int(wanted.max()) + 1, plan.num_examples
+        if not self.windowed:
+            row = np.arange(rows.sum()) - np.repeat(np.cumsum(rows) - rows, rows)
+            cells = np.repeat(np.arange(len(rows)), rows), row, np.repeat(rows, rows)
+        passes = []
+        for first in range(low - low % count, high, count):
+            start, stop = max(low, first), min(high, first + count)
+            own_epoch = epoch * -(-total // count) + first // count
+            order = plan.order(own_epoch, start - first, stop - first)
+            if not plan.base.windowed:
+                own = Cells(*(array[start:stop] for array in cells))
+                order = plan.base.deal(order, own, RUNS, self.seed, epoch)
+            passes.append(order)
+        return np.concatenate(passes)[wanted - low]

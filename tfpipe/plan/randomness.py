@@ -1,0 +1,70 @@
+"""SplitMix64, written out because stored runs depend on it and NumPy's streams may change."""
+
+import math
+
+import numpy as np
+
+# Independent random streams. Stored runs depend on these numbers.
+ORDER, AUGMENT, RUNS, SPLIT, BATCHES, PARTS = range(6)
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_BLOCK = 2**16  # hashes at a time, which fit the processor's cache
+
+
+def _splitmix(state: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    x = draws + np.uint64(1)
+    x *= _GOLDEN
+    x += state
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def _state(key: tuple[int, ...]) -> np.ndarray:
+    state = np.zeros(1, np.uint64)
+    for part in key:
+        state = _splitmix(state, np.array([int(part) % 2**64], np.uint64))
+    return state
+
+
+def random_bits(items: np.ndarray, *key: int) -> np.ndarray:
+    """A uint64 per item that depends on the item and `key` alone. Distinct items never tie."""
+    return _splitmix(_state(key), items.astype(np.uint64))
+
+
+def uniform(items: np.ndarray, *key: int) -> np.ndarray:
+    """Like `random_bits`, as floats from 0 up to 1."""
+    return (random_bits(items, *key) >> np.uint64(11)) / 2.0**53
+
+
+def permutation(count: int, *key: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+    """The numbers below `count`, sorted by their hashes, from place `start` to `stop`.
+
+    Hashes are uniform, so those places hold the numbers whose hash lies in a known range. One pass
+    counts the hashes below that range and keeps those inside it, and needs no memory for the rest.
+    """
+    stop = count if stop is None else min(stop, count)
+    if 2 * (stop - start) >= count or count <= _BLOCK:
+        return np.argsort(random_bits(np.arange(count), *key))[start:stop]
+    state, margin = _state(key), 2 * math.isqrt(count)  # at least four standard deviations
+    while True:
+        low = np.uint64(max(start - margin, 0) * 2**64 // count)
+        high = np.uint64(min((stop + margin) * 2**64 // count, 2**64 - 1))
+        below, kept = 0, []
+        for first in range(0, count, _BLOCK):
+            numbers = np.arange(first, min(first + _BLOCK, count), dtype=np.uint64)
+            bits = _splitmix(state, numbers)
+            below += int(np.count_nonzero(early := bits < low))
+            kept.append(numbers[(bits <= high) ^ early].view(np.int64))
+        inside = np.concatenate(kept)
+        if below <= start and stop <= below + len(inside):
+            return inside[np.argsort(random_bits(inside, *key))[start - below : stop - below]]
+        margin *= 2
+
+
+def seed_pairs(bits: np.ndarray) -> np.ndarray:
+    """Two 32-bit seeds for each row, as int64."""
+    return bits.astype("<u8").view("<u4").reshape(-1, 2).astype(np.int64)

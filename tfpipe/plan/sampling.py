@@ -1,0 +1,204 @@
+"""Plans that draw examples, so that an epoch may repeat some and leave out others."""
+
+import copy
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tfpipe import seeding
+from tfpipe.errors import DataError, UsageError, check_int
+from tfpipe.plan.base import Cells, Plan
+from tfpipe.plan.randomness import AUGMENT, ORDER, RUNS, random_bits, uniform
+
+
+@dataclass(frozen=True)
+class Weighted:
+    shares: np.ndarray  # cumulative, ending in 1
+    count: int
+
+
+def weighted(weights: Sequence[float] | np.ndarray, count: int | None = None) -> Weighted:
+    """A sampler that draws `count` items an epoch, with replacement, each by its weight."""
+    values = np.asarray(weights, float)
+    if values.ndim != 1 or not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
+        raise UsageError("weights must be a finite number for each item: none below 0, not all 0.")
+    check_int("count", count := len(values) if count is None else count)
+    totals = np.cumsum(values)
+    return Weighted(totals / totals[-1], count)
+
+
+def balanced(labels: Sequence[Any], count: int | None = None) -> Weighted:
+    """A sampler that draws every class equally often.
+
+    With a row of 0/1 flags for each item, a draw picks a class, and then an item that has it.
+    Having no flag counts as a class.
+    """
+    values = np.asarray(labels)
+    if values.ndim == 2:
+        flags = np.column_stack([values > 0, ~(values > 0).any(axis=1)])
+        return weighted((flags / np.maximum(flags.sum(axis=0), 1)).sum(axis=1), count)
+    _, kind, sizes = np.unique(values, return_inverse=True, return_counts=True)
+    return weighted(1 / sizes[kind], count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawnPlan(Plan):
+    """`num_examples` counts an epoch's draws from the examples of `over`, a builder's plan."""
+
+    over: Plan = field(repr=False)
+
+    @property
+    def base(self) -> Plan:
+        return self.over
+
+    def settings(self) -> dict[str, object]:
+        return self.over.settings() | {"seed": int(self.seed), "remainder": self.remainder}
+
+    def once(self) -> Plan:
+        return self.over.once()
+
+    def bits(self, epoch: int, index: np.ndarray, places: np.ndarray) -> np.ndarray:
+        # By place, so that an example that is drawn twice is augmented in two ways.
+        return random_bits(places, AUGMENT, self.seed, epoch)
+
+    def _over(self, positions: np.ndarray) -> Plan:
+        return replace(self.over, seed=self.seed).select(positions)
+
+    def _dealt(self, draws: np.ndarray, epoch: int) -> np.ndarray:
+        """A whole epoch's draws, in the order that is cheapest to read."""
+        size = self.global_batch_size
+        kept = min(len(draws), self.steps_per_epoch * size)  # so that "drop" spares no example
+        dealt = self.over.deal(draws[:kept], Cells.of_batches(kept, size), RUNS, self.seed, epoch)
+        return np.concatenate([dealt, draws[kept:]])
+
+
+def drawn_from(base: Plan, remainder: str) -> dict[str, Any]:
+    """A `DrawnPlan`'s arguments. Its base drops nothing, and so may have less than a batch."""
+    common = {name: getattr(base, name) for name in ("global_batch_size", "seed", "shuffle")}
+    return {"over": replace(base, remainder="pad"), "remainder": remainder, **common}
+
+
+def sampled(base: Plan, sampler: Any, remainder: str) -> Plan:
+    if isinstance(sampler, Weighted):
+        if len(sampler.shares) != base.size:
+            raise UsageError(f"There are {len(sampler.shares):,} weights for {base.size:,} items.")
+        return WeightedPlan(sampler.count, **drawn_from(base, remainder), shares=sampler.shares)
+    if isinstance(sampler, Iterator):
+        raise UsageError("A sampler must give an order for each epoch, and an iterator gives one.")
+    if isinstance(sampler, str) or not (callable(sampler) or isinstance(sampler, Iterable)):
+        raise UsageError(
+            "A sampler is sources.weighted(...), sources.balanced(...), a PyTorch sampler, a list "
+            f"or a function of the epoch, not {sampler!r}."
+        )
+    if getattr(sampler, "num_replicas", 1) > 1:
+        raise UsageError("tfpipe divides the order among the ranks. Drop the DistributedSampler.")
+    ask = partial(_ask, sampler, base)
+    first = ask(0)
+    return SamplerPlan(len(first), **drawn_from(base, remainder), ask=ask, first=first)
+
+
+def _bits(seed: int, epoch: int) -> int:
+    return int(random_bits(np.zeros(1), ORDER, seed, epoch)[0])
+
+
+def _settings(size: int, first: np.ndarray, whole: np.ndarray) -> dict[str, object]:
+    return {
+        "size": size,
+        "sampler's first draws": first.tolist(),
+        "sampler": zlib.crc32(whole.data),
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightedPlan(DrawnPlan):
+    shares: np.ndarray = field(repr=False, compare=False)
+
+    @property
+    def windowed(self) -> bool:
+        return self.over.windowed
+
+    def settings(self) -> dict[str, object]:
+        # In single precision, which weights that were computed on another machine still match.
+        first, shares = self._draws(0, 0, min(8, self.num_examples)), self.shares.astype("f4")
+        return super().settings() | _settings(self.size, first, shares)
+
+    def select(self, positions: np.ndarray) -> Plan:
+        weights = np.diff(self.shares, prepend=0)[positions]
+        count = max(1, round(self.num_examples * len(positions) / self.size))
+        return sampled(self._over(positions), weighted(weights, count), self.remainder)
+
+    def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        if self.windowed:
+            return self._draws(epoch, start, self.num_examples if stop is None else stop)
+        return self._dealt(self._draws(epoch, 0, self.num_examples), epoch)[start:stop]
+
+    def _draws(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        chances = uniform(np.arange(start, stop), _bits(self.seed, epoch))
+        return np.searchsorted(self.shares, chances, "right")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerPlan(DrawnPlan):
+    """An order of the user's own, which is kept as it is."""
+
+    ask: Callable[[int], np.ndarray] = field(repr=False)
+    first: np.ndarray = field(repr=False, compare=False)  # the order of epoch 0
+
+    @property
+    def windowed(self) -> bool:
+        return False
+
+    @property
+    def background(self) -> bool:
+        return False  # the sampler is the user's code, and may draw from the global generators
+
+    def settings(self) -> dict[str, object]:
+        return super().settings() | _settings(self.size, self.first[:8], self.first)
+
+    def select(self, positions: np.ndarray) -> Plan:
+        position = np.full(self.size, -1)
+        position[positions] = np.arange(len(positions))
+
+        def ask(epoch: int) -> np.ndarray:
+            order = position[self.ask(epoch)]
+            return order[order >= 0]
+
+        first, *later = map(ask, range(4))
+        if not len(first) or any(len(order) != len(first) for order in later):
+            raise UsageError(
+                "The sampler must draw from the selection equally often in every epoch. "
+                "Call select() or split() first, and then sample()."
+            )
+        base = drawn_from(self._over(positions), self.remainder)
+        return SamplerPlan(len(first), **base, ask=ask, first=first)
+
+    def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        order = self.ask(epoch)
+        if len(order) != self.num_examples:
+            raise DataError(
+                f"The sampler gave {len(order):,} items in epoch {epoch}, but "
+                f"{self.num_examples:,} in the first. It must give as many in each."
+            )
+        return order[start:stop]
+
+
+def _ask(sampler: Any, base: Plan, epoch: int) -> np.ndarray:
+    """An epoch's order. It is the same on all ranks, since the global generators are seeded."""
+    with seeding.borrowed(_bits(base.seed, epoch)):
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        if getattr(sampler, "generator", None) is not None:  # its state would depend on the past
+            sampler = copy.copy(sampler)
+            sampler.generator = None
+        order = np.array(list(sampler(epoch) if callable(sampler) else sampler))
+    whole = order.ndim == 1 and order.dtype.kind in "iu"
+    if not (whole and 0 <= order.min() <= order.max() < base.size):
+        raise DataError(
+            f"In epoch {epoch}, the sampler must give item numbers from 0 to {base.size - 1}. "
+            "It can't be a batch sampler, or an iterator that is used up."
+        )
+    return order.astype(np.int64)

@@ -1,0 +1,100 @@
+"""Divides examples into parts of given shares, keeping groups whole and classes balanced."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfpipe.errors import UsageError
+from tfpipe.plan.randomness import SPLIT, random_bits
+
+_QUANTILES = 10  # classes for a column of measurements
+_MOST_CLASSES = 4096
+
+
+def assign(
+    count: int,
+    shares: Sequence[float],
+    seed: int,
+    groups: np.ndarray | None = None,
+    labels: np.ndarray | None = None,
+) -> np.ndarray:
+    """Each example's part. No part is empty.
+
+    Args:
+        groups: Examples with the same value stay together.
+        labels: A class, a measurement or a row of flags for each example, to be spread evenly.
+    """
+    group = np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
+    if (total := int(group.max()) + 1) < len(shares):
+        noun = "examples" if groups is None else "groups"
+        raise UsageError(f"{len(shares)} parts need as many {noun}, and there are {total}.")
+    kinds, kind = _kinds(group, total, labels)
+    sizes = np.bincount(kind)
+    quotas = _quotas(kinds, sizes, np.asarray(shares, float) / np.sum(shares), seed)
+
+    # Groups of one kind are interchangeable. They are shuffled, and dealt to the parts in turn.
+    flat = quotas.ravel()
+    own_kind, part = np.divmod(np.repeat(np.arange(len(flat)), flat), len(shares))
+    turn = np.arange(total) - np.repeat(np.cumsum(flat) - flat, flat)
+    found = np.empty(total, np.int64)
+    shuffled = np.lexsort((random_bits(np.arange(total), SPLIT, seed), kind))
+    found[shuffled] = part[np.lexsort((turn, own_kind))]
+    return found[group]
+
+
+def _kinds(
+    group: np.ndarray, total: int, labels: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows (size, count of each class) that groups have, and each group's row."""
+    sizes = np.bincount(group)
+    if labels is None:
+        distinct, kind = np.unique(sizes, return_inverse=True)
+        return distinct[:, None], kind
+    if labels.ndim == 2:
+        counts = np.column_stack([np.bincount(group, has > 0).astype(int) for has in labels.T])
+    else:
+        classes = classes_of(labels)
+        width = int(classes.max()) + 1
+        if total == len(group):  # spares a table of examples by classes
+            kinds = np.column_stack([np.ones(width, int), np.eye(width, dtype=int)])
+            return kinds, classes[np.argsort(group)]
+        counts = np.bincount(group * width + classes, minlength=total * width).reshape(total, width)
+    kinds, kind = np.unique(np.column_stack([sizes, counts]), axis=0, return_inverse=True)
+    return kinds, kind.ravel()
+
+
+def classes_of(labels: np.ndarray) -> np.ndarray:
+    distinct, classes = np.unique(labels, return_inverse=True)
+    measured = labels.dtype.kind == "f" and (np.nan_to_num(distinct) % 1).any()
+    if len(distinct) > _MOST_CLASSES and labels.dtype.kind not in "iuf":
+        raise UsageError(
+            f"stratify has {len(distinct):,} classes, above the limit of {_MOST_CLASSES:,}."
+        )
+    if len(distinct) > (_QUANTILES if measured else _MOST_CLASSES):
+        cuts = np.nanquantile(labels, np.arange(_QUANTILES + 1) / _QUANTILES)[1:]
+        return np.unique(np.searchsorted(cuts, labels), return_inverse=True)[1]  # NaN comes last
+    return classes
+
+
+def _quotas(kinds: np.ndarray, sizes: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
+    """How many groups of each kind each part gets.
+
+    A part first gets its whole share of each kind. Then the groups that are left go, one by one,
+    where they add least to the chi-square distance from the ideal counts.
+    """
+    quotas = np.floor(sizes[:, None] * shares + 1e-9).astype(np.int64)
+    held, totals = quotas.T @ kinds, np.maximum(sizes @ kinds, 1)
+    # Large groups and those of rare classes go first, roughly, so that the seed still matters.
+    weight = np.floor(np.log2((kinds / totals).max(axis=1)))
+    chance = random_bits(np.arange(len(kinds)), SPLIT, seed, 1)
+    for kind in np.lexsort((chance, -weight)).tolist():
+        row = kinds[kind]
+        for _ in range(sizes[kind] - quotas[kind].sum()):
+            part = np.argmin((2 * held + row) @ (row / totals) / shares)
+            quotas[kind, part] += 1
+            held[part] += row
+    for empty in np.flatnonzero(quotas.sum(axis=0) == 0):
+        giver = quotas.sum(axis=0).argmax()
+        smallest = min(np.flatnonzero(quotas[:, giver]), key=lambda kind: kinds[kind, 0])
+        quotas[smallest, [giver, empty]] += (-1, 1)
+    return quotas

@@ -1,0 +1,129 @@
+"""The source: how many examples there are, what they hold, and how to read them."""
+
+import functools
+import math
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tfpipe.errors import UsageError
+from tfpipe.plan import Rows
+
+Arrays = dict[str, np.ndarray]
+# For each field an array with an entry for each row or, if shapes vary, a list with one per step.
+Block = dict[str, Any]
+
+NESTING = "\x1f"  # joins the names of nested fields; users' own names may hold slashes and dots
+SEEDS = "_seeds"
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Field:
+    """One example's value of a field. Text has the dtype `object`, and is held as bytes.
+
+    Attributes:
+        shape: None stands for a size that differs from step to step.
+        fill: What such an axis may be padded with, where `concat` or `mix` needs it.
+    """
+
+    shape: tuple[int | None, ...]
+    dtype: Any
+    fill: object = field(default=None, compare=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        dtype = np.dtype(self.dtype)
+        object.__setattr__(self, "dtype", np.dtype(object) if dtype.kind in "SU" else dtype)
+        object.__setattr__(self, "shape", tuple(self.shape))
+
+    def __str__(self) -> str:
+        return f"{'text' if self.dtype == object else self.dtype} {self.shape}"
+
+
+class Source:
+    """Examples that can be read by their numbers. Pass a subclass's instance to `from_source`.
+
+    A subclass defines `__len__` and `read`, and may set the attributes.
+
+    Attributes:
+        fields: Each field's shape and type. The default is those of example 0.
+        columns: An array of facts for each name, with an entry for each example.
+        identity: Text that changes when the data does, but not when it is moved. A resume
+            compares it. Without one, it compares a few examples.
+        classes: What the labels' numbers stand for.
+        conventions: Settings that must be equal in pipelines that are joined.
+        unit: What reports call the examples.
+        background: False if `read` must not run on another thread while the user's loop does.
+    """
+
+    fields: Mapping[str, Field] = {}
+    identity: str = ""
+    classes: tuple[Any, ...] | None = None
+    conventions: Mapping[str, object] = {}
+    unit: str = "examples"
+    background: bool = True
+    added: tuple[str, ...] = ()  # fields that tfpipe adds, and keeps through a map
+
+    def __len__(self) -> int:
+        raise UsageError(f"{type(self).__name__} must define __len__.")
+
+    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
+        """Yields a dict of arrays for each request, with an entry for each of its `index`.
+
+        It may take requests before it has answered the earlier ones, to read ahead.
+        """
+        raise UsageError(f"{type(self).__name__} must define read(requests).")
+
+    @functools.cached_property
+    def columns(self) -> Mapping[str, Any]:
+        return {}
+
+    @functools.cached_property
+    def rows_per_read(self) -> int:
+        """Small batches are asked for many at a time, which spreads the cost of a request."""
+        return rows_in_a_mebibyte(self.fields, 4096)
+
+    def facts(self) -> dict[str, object]:
+        """What the fingerprint holds beside `identity`. This may read a few examples."""
+        return {}
+
+    def locate(self, number: int) -> str:
+        """Where an example is stored, for error messages."""
+        return f"Example {number}"
+
+
+def rows_in_a_mebibyte(fields: Mapping[str, Field], most: int) -> int:
+    size = sum(math.prod(n or 256 for n in f.shape) * f.dtype.itemsize for f in fields.values())
+    return min(2**20 // max(size, 1), most)
+
+
+def check_fields(names: Mapping[str, object], origin: str, also: tuple[str, ...] = ()) -> None:
+    """Raises `UsageError` for users' fields that a batch's own would replace."""
+    for name in ("index", "valid", SEEDS, *also):
+        if name in names:
+            raise UsageError(f"Every batch has its own {name!r}. Rename that field in {origin}.")
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives nested fields their dicts back."""
+    batch: dict[str, Any] = {}
+    for name, value in flat.items():
+        *parents, last = name.split(NESTING)
+        place = batch
+        for parent in parents:
+            place = place.setdefault(parent, {})
+        place[last] = value
+    return batch
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An array that TensorFlow takes over without a copy."""
+    if np.dtype(dtype) == object:
+        return np.empty(shape, object)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,115 @@
+"""Arrays with an entry for each example, in memory or on disk, gathered a block at a time."""
+
+import zlib
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tfpipe.errors import DataError, UsageError
+from tfpipe.plan import Rows
+from tfpipe.source import NESTING, Arrays, Block, Source, rows_in_a_mebibyte
+from tfpipe.sources import fields, items
+from tfpipe.sources.fetching import failure
+from tfpipe.sources.items import Kind
+from tfpipe.storage import cache
+
+_FEW = 256  # values for each example, in an array that counts as a column
+_COMPARED_BYTES = 2**24  # of each array in memory, by a resume
+_COMPARED_ROWS = 64  # of any other
+
+
+class _Rows:
+    """The arrays as a dataset of dicts. Stored runs know this class by its name."""
+
+    def __init__(self, arrays: dict[str, Any]) -> None:
+        self.arrays = arrays
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        return {name: array[number] for name, array in self.arrays.items()}
+
+    def small_columns(self) -> Arrays:
+        """The arrays in memory that hold a few values for each example."""
+        columns = {}
+        for name, array in self.arrays.items():
+            if isinstance(array, list | tuple) and np.isscalar(array[0]):
+                with suppress(ValueError):  # reading names the item that differs
+                    array = np.array(array, object if isinstance(array[0], str | bytes) else None)
+            if isinstance(array, np.ndarray) and array.ndim < 3 and np.size(array[0]) <= _FEW:
+                columns[name.replace(NESTING, ".")] = array
+        return columns
+
+
+def as_table(source: Any) -> _Rows | None:
+    """None unless the source is an array, or a dict or tuple of them."""
+    if type(source).__name__ == "TensorDataset":
+        source = tuple(source.tensors)
+
+    def is_array(value: Any) -> bool:
+        return hasattr(value, "dtype") and len(getattr(value, "shape", ())) > 0
+
+    by_name = isinstance(source, Mapping) and all(isinstance(name, str) for name in source)
+    by_place = isinstance(source, tuple) and any(map(is_array, source))
+    if not (by_name or by_place or is_array(source)) or not (arrays := dict(items.leaves(source))):
+        return None
+    for name, array in arrays.items():
+        if not hasattr(array, "__len__") or isinstance(array, str | bytes):
+            raise UsageError(f"{name!r} must be an array or a list, with a value for each item.")
+    lengths = {name: len(array) for name, array in arrays.items()}
+    if len(set(lengths.values())) > 1:
+        raise DataError(f"The arrays must be equally long, and their lengths are {lengths}.")
+    # Tensors and pandas columns become NumPy's. HDF5 and the like stay on disk.
+    foreign = [name for name, a in arrays.items() if hasattr(a, "detach") or hasattr(a, "iloc")]
+    return _Rows(arrays | {name: np.asarray(arrays[name]) for name in foreign})
+
+
+class ArraySource(Source):
+    def __init__(self, table: _Rows, spec: fields.Spec) -> None:
+        self.table = table
+        self.fields = self.kinds = fields.learn(table[0], None, spec).kinds
+        self.rows_per_read = rows_in_a_mebibyte(self.fields, 4096)
+        sample = [_checksum(self._gather(name, self._spread(4))) for name in table.arrays]
+        self.identity = cache.digest(fields.identity(table, self.kinds) + sample)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def facts(self) -> dict[str, object]:
+        facts = {}
+        for name, array in self.table.arrays.items():
+            loaded = type(array) is np.ndarray and array.dtype.kind in "biuf"
+            count = _COMPARED_BYTES // max(array[:1].nbytes, 1) if loaded else _COMPARED_ROWS
+            sample = self._gather(name, self._spread(min(max(count, 2), len(self))))
+            facts[fields.sample_title(name)] = _checksum(sample)
+        return dict(facts)
+
+    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
+        for rows in requests:
+            yield {name: self._gather(name, rows.index) for name in self.table.arrays}
+
+    def _spread(self, count: int) -> np.ndarray:
+        return np.linspace(0, len(self) - 1, count).astype(int)
+
+    def _gather(self, name: str, index: np.ndarray) -> np.ndarray:
+        array, kind = self.table.arrays[name], self.kinds[name]
+        if not hasattr(array, "dtype") or array.dtype == object:
+            some = [{name: array[number]} for number in index.tolist()]
+            return items.stack(some, {name: kind}, index.tolist())[name]
+        if isinstance(array, np.ndarray):
+            values = array[index]
+        else:  # HDF5 takes only rising numbers
+            distinct, back = np.unique(index, return_inverse=True)
+            try:
+                values = np.asarray(array[distinct])[back]
+            except Exception:
+                raise failure(f"Reading {name!r} failed at the items {distinct}") from None
+        whole = Kind((len(index), *kind.shape), kind.dtype, kind.given)
+        return items.fitted(values, whole, name, "A block of items")
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())

@@ -1,0 +1,91 @@
+"""A user's own `Source`, with everything that it gives checked."""
+
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tfpipe.errors import DataError, Error, UsageError
+from tfpipe.plan import Rows
+from tfpipe.source import Block, Field, Source, check_fields
+from tfpipe.sources import fields, items
+from tfpipe.sources.fetching import failure
+from tfpipe.sources.items import Kind
+from tfpipe.storage import cache
+
+
+class CustomSource(Source):
+    def __init__(self, inner: Source) -> None:
+        self.inner, self.name = inner, type(inner).__name__
+        for name, given in inner.fields.items():
+            if not isinstance(given, Field) or None in given.shape:
+                raise UsageError(f"fields[{name!r}] must be a tfpipe.Field of a fixed shape.")
+        self.kinds = {k: Kind(f.shape, f.dtype, given=True) for k, f in inner.fields.items()}
+        self._one(0)  # which learns the fields, unless they are given
+        check_fields(self.kinds, self.name)
+        self.fields, self.columns = self.kinds, inner.columns
+        self.identity = cache.digest([str(inner.identity) or self.name, len(inner)])
+        for name in ("classes", "conventions", "unit", "background"):
+            setattr(self, name, getattr(inner, name))
+        if "rows_per_read" in {*vars(inner), *vars(type(inner))}:
+            self.rows_per_read = inner.rows_per_read
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def locate(self, number: int) -> str:
+        return self.inner.locate(number)
+
+    def facts(self) -> dict[str, object]:
+        return {} if self.inner.identity else self._samples
+
+    @cached_property
+    def _samples(self) -> dict[str, object]:
+        return fields.samples(self._one, len(self))
+
+    def _one(self, number: int) -> Block:
+        rows = Rows(
+            np.array([number]), np.ones(1, bool), np.zeros(1, np.uint64), 0, np.ones(1, int)
+        )
+        (block,) = self.read(iter([rows]))
+        return block
+
+    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
+        waiting: deque[np.ndarray] = deque()
+
+        def noted() -> Iterator[Rows]:
+            for rows in requests:
+                waiting.append(rows.index)
+                index = rows.index.copy()
+                index.flags.writeable = False  # sorting it would pair rows with other examples
+                yield replace(rows, index=index)
+
+        rule = f"{self.name}.read must yield one dict for each request."
+        try:
+            for block in self.inner.read(pending := noted()):
+                if not (waiting and isinstance(block, Mapping)):
+                    raise UsageError(rule)
+                yield self._checked(block, waiting[0])
+                waiting.popleft()
+        except Error:
+            raise
+        except Exception:
+            which = f" on the examples {waiting[0]}" if waiting else ""
+            raise failure(f"{self.name}.read failed{which}") from None
+        if waiting or next(pending, None) is not None:
+            raise UsageError(rule)
+
+    def _checked(self, block: Mapping[str, Any], index: np.ndarray) -> Block:
+        title = f"What {self.name} read for the examples {index}"
+        if not self.kinds:
+            first = items.kinds_of(block, title)
+            self.kinds = {name: Kind(k.shape[1:], k.dtype) for name, k in first.items()}
+        values = dict(items.leaves(block))
+        if values.keys() != self.kinds.keys():
+            raise DataError(f"{title} has the fields {list(values)}, not {list(self.kinds)}.")
+        kinds = {n: Kind((len(index), *k.shape), k.dtype, k.given) for n, k in self.kinds.items()}
+        # Copied, in case the source fills the same arrays again.
+        return {n: items.fitted(values[n], kind, n, title).copy() for n, kind in kinds.items()}

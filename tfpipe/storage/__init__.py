@@ -1,0 +1,1 @@
+"""Atomic writes, the cache, and which job owns a folder."""

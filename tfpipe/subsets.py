@@ -1,0 +1,116 @@
+"""Checks the arguments of `select` and `split`, and turns them into places among the examples."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tfpipe.errors import DataError, UsageError, check_int
+from tfpipe.plan import splitting
+
+
+def positions(which: Any, size: int) -> np.ndarray:
+    """Distinct places below `size`, from a mask or from numbers."""
+    if isinstance(which, set | frozenset):
+        which = sorted(which)
+    listed = isinstance(which, Iterable) and not hasattr(which, "shape")
+    chosen = _array("select", list(which) if listed else which)
+    if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "biu"):
+        raise UsageError(
+            "select takes a list of whole numbers, or a bool for each example, not "
+            f"{chosen.dtype} values of the shape {chosen.shape}."
+        )
+    if chosen.dtype == bool:
+        if len(chosen) != size:
+            raise UsageError(f"The mask has {len(chosen):,} values, for {size:,} examples.")
+        chosen = np.flatnonzero(chosen)
+    if not len(chosen):
+        raise UsageError("The selection is empty. Compare its condition with the `columns`.")
+    for wrong in chosen[(chosen < 0) | (chosen >= size)][:1]:
+        raise UsageError(f"select takes numbers from 0 to {size - 1}, not {wrong}.")
+    ordered = np.sort(chosen)
+    for twice in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
+        raise UsageError(
+            f"select got the number {twice} twice. For a mask of 0 and 1, pass bools. To repeat "
+            "examples, use sample()."
+        )
+    return chosen.astype(np.int64)
+
+
+def column(
+    option: str, given: Any, size: int, columns: Callable[[], Mapping[str, np.ndarray]]
+) -> np.ndarray | None:
+    """What `by` or `stratify` means: a name, several names side by side, or the values."""
+    if given is None:
+        return None
+    names = [given] if isinstance(given, str) else given
+    few = isinstance(names, list | tuple) and 0 < len(names) != size
+    if isinstance(given, str) or (few and all(isinstance(name, str) for name in names)):
+        try:
+            found = [columns()[name] for name in names]
+        except KeyError as error:
+            raise UsageError(f"{option}: {error.args[0]}") from None
+        values = found[0] if len(found) == 1 else _side_by_side(option, found)
+    else:
+        values = _array(option, given)
+    values = values[:, 0] if values.shape[1:] == (1,) else values
+    if values.shape[:1] != (size,) or values.ndim > (1 if option == "by" else 2):
+        raise UsageError(
+            f"{option} needs a value for each of {size:,} examples, not the shape {values.shape}."
+        )
+    if values.dtype == object:  # texts, or values that NumPy can't sort, such as None
+        values = np.array(["" if v is None or v != v else str(v) for v in values.flat], object)
+    if option == "by" and values.dtype.kind in "fUSO":
+        empty = np.isnan(values) if values.dtype.kind == "f" else values == values.dtype.type("")
+        for place in np.flatnonzero(empty)[:1]:
+            raise DataError(
+                f"Example {place} has no value to split by, so its group is unknown. Fill it in, "
+                "or select the examples that have one."
+            )
+    return values
+
+
+def _side_by_side(option: str, found: list[np.ndarray]) -> np.ndarray:
+    """Flags for `stratify`, in which a column of classes has one for each class."""
+    if option == "by":
+        raise UsageError("by takes one column. Join the values yourself, and pass the array.")
+
+    def flags(values: np.ndarray) -> np.ndarray:
+        if values.ndim == 2:
+            return values > 0
+        classes = splitting.classes_of(values)
+        return classes[:, None] == np.arange(classes.max() + 1)
+
+    return np.hstack(list(map(flags, found)))
+
+
+def _array(option: str, values: Any) -> np.ndarray:
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise UsageError(f"{option} takes one flat list or array ({error}).") from error
+
+
+def parts(
+    size: int,
+    folds: int | None,
+    shares: Sequence[float] | None,
+    seed: int,
+    groups: np.ndarray | None,
+    labels: np.ndarray | None,
+) -> np.ndarray:
+    """Each example's fold or share."""
+    check_int("seed", seed, 0)
+    if shares is None:
+        check_int("folds", folds := 5 if folds is None else folds, 2)
+        return splitting.assign(size, [1] * min(folds, size + 1), seed, groups, labels)
+    if folds is not None:
+        raise UsageError("Give folds or shares, not both.")
+    numbers = np.ndim(shares) == 1 and all(isinstance(s, Real) and s > 0 for s in shares)
+    if not (numbers and len(shares) > 1 and math.isclose(sum(shares), 1, abs_tol=0.011)):
+        raise UsageError(
+            f"shares must be two or more numbers above 0 that add up to 1, not {shares!r}."
+        )
+    return splitting.assign(size, shares, seed, groups, labels)

@@ -1,0 +1,68 @@
+"""Facts about examples that are known without reading them: an array for each name."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tfpipe.tables.reading import key
+
+_WHOLE = re.compile(r"[-+]?[0-9]+")
+_DECIMAL = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
+_FIXED_WIDTH = 64  # NumPy gives every text the room of the longest
+
+
+class Columns(dict[str, np.ndarray]):
+    """A dict that also finds a name in another case or spacing."""
+
+    def __missing__(self, name: str) -> np.ndarray:
+        alike = [own for own in self if key(own) == key(str(name))]
+        if len(alike) != 1:
+            raise KeyError(f"There is no column {name!r}. Columns: {', '.join(self) or 'none'}.")
+        return self[alike[0]]
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """A name that is taken gets a number, as in `length_1`."""
+    found: dict[str, None] = {}
+    for name in names:
+        tries = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
+        found[next(free for free in tries if free not in found)] = None
+    return list(found)
+
+
+def named(columns: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    pairs = list(columns)
+    return dict(zip(distinct(name for name, _ in pairs), (a for _, a in pairs), strict=True))
+
+
+def from_texts(texts: Sequence[str]) -> np.ndarray:
+    return np.array(texts, str if max(map(len, texts), default=0) <= _FIXED_WIDTH else object)
+
+
+def from_cells(cells: Sequence[str]) -> np.ndarray:
+    """int64 or float64 if all cells are numbers, with NaN for missing ones. Else text."""
+    cells = [cell.strip() for cell in cells]
+    known = {cell for cell in set(cells) if cell.casefold() not in _MISSING}
+    if not known or not all(map(_DECIMAL.fullmatch, known)):
+        return from_texts(cells)
+    commas = [cell for cell in known if "," in cell]
+    # Only a cell such as 0,5 tells a decimal comma from a thousands separator.
+    if commas and (all(map(_THOUSANDS.fullmatch, commas)) or any("." in cell for cell in known)):
+        return from_texts(cells)
+    if any(len(cell) > 15 and _WHOLE.fullmatch(cell) for cell in known):
+        return from_texts(cells)  # an id, whose last digits a float would lose
+    value = {cell: float(cell.replace(",", ".")) for cell in known}
+    numbers = np.array([value.get(cell, np.nan) for cell in cells])
+    whole = all(map(_WHOLE.fullmatch, known)) and not np.isnan(numbers).any()
+    return numbers.astype(np.int64) if whole else numbers
+
+
+def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """End to end. Numbers become text if another part has text."""
+    if all(part.dtype.kind in "biuf" for part in parts):
+        return np.concatenate(parts)
+    return np.concatenate([p.astype(str) if p.dtype.kind in "biuf" else p for p in parts])
