@@ -14,8 +14,8 @@ from tests.support import PYTHON, ROOT, run
 
 LAYERS = [
     {"ground"},
-    {"training"},
-    {"records", "volumes", "text", "sources", "chunks"},
+    {"training", "records", "volumes", "text", "sources"},
+    {"chunks"},
     {"chexnet"},
     {"bench"},
     {"cluster"},
@@ -27,8 +27,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_imports_point_down():
     level = {name: number for number, names in enumerate(LAYERS) for name in names}
     for path in (ROOT / "tfpipe").rglob("*.py"):
-        home = path.parent.name if path.parent != ROOT / "tfpipe" else "ground"
-        if home == "ground" and path.name.startswith("__"):
+        home = path.parent.name if path.parent.name in level else "ground"
+        if path.parent == ROOT / "tfpipe" and path.name.startswith("__"):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):

@@ -52,7 +52,7 @@ def test_mistakes_are_explained(data):
 
 def test_an_abandoned_iterator_ends_its_threads(data):
     def readers():
-        return [t for t in threading.enumerate() if t.name.startswith("tfpipe-records")]
+        return [t for t in threading.enumerate() if t.name.startswith("tfpipe-read")]
 
     gc.collect()
     before = len(readers())

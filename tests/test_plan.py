@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from tests.support import PYTHON, run, wait_for
 from tfpipe import UsageError, World
-from tfpipe.plan import Plan, RunPlan
+from tfpipe.plan import ORDER, Plan, RunPlan, base, mixing, permutation, random_bits, sampling
 from tfpipe.plan.randomness import _splitmix, seed_pairs
 
 
@@ -61,3 +62,54 @@ def test_a_row_follows_a_run_of_neighbours():
 def test_wrong_options_are_named(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         Plan(3, 4, **options)
+
+
+@pytest.mark.parametrize(
+    ("start", "stop"), [(0, 1), (0, 9000), (123_456, 140_000), (299_990, None)]
+)
+def test_a_stretch_of_a_permutation_is_that_of_the_whole(start, stop):
+    for seed in range(5):
+        whole = np.argsort(random_bits(np.arange(300_000), seed))
+        np.testing.assert_array_equal(
+            permutation(300_000, seed, start=start, stop=stop), whole[start:stop]
+        )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_windows_change_nothing(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    count, other, rows, length, block = random.integers(1, [300, 90, 9, 5, 5]).tolist()
+    a, b = RunPlan(count, 2 * rows, seed, bool(seed % 7), "pad", length), Plan(other, 2 * rows)
+    drawn = sampling.sampled(a, sampling.weighted(random.random(count), other), "pad")
+    mixed = mixing.mixed([a, b, drawn], random.integers(1, 9, 3))
+    for plan in (a, drawn, mixed, mixing.mixed([mixed, b], [3, 1])):
+        start = int(random.integers(plan.steps_per_epoch))
+
+        def read(start, plan=plan):
+            found = list(plan.rows(World(1, 2), range(2), start, block))
+            return np.hstack([[r.index, r.valid, r.bits.view(np.int64)] for r in found])
+
+        whole = read(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(base, "_WINDOW", 1)
+            patch.setattr(base, "_MOST_WINDOWS", 7)
+            np.testing.assert_array_equal(read(start), whole[:, start * rows :])
+
+
+def test_the_next_epoch_is_laid_out_before_it_is_asked_for(monkeypatch):
+    epochs, layout = [], Plan.layout
+    monkeypatch.setattr(Plan, "layout", lambda p, e, s: epochs.append(e) or layout(p, e, s))
+    rows = Plan(100, 10).rows(World(), range(3, 9), 0, 1)
+    next(rows)
+    assert wait_for(lambda: len(epochs) == 2) and epochs == [3, 4]
+    rows.close()
+
+
+def test_a_huge_epoch_is_never_laid_out_whole():
+    code = (
+        "import tfpipe; from tfpipe.bench.measure import peak_memory\n"
+        "data = tfpipe.from_source(range(30_000_000), global_batch_size=4)\n"
+        "print(*next(data.batches(None, 11_000_000))['x'], peak_memory() < 400)"
+    )
+    order = np.argsort(random_bits(np.arange(30_000_000), ORDER, 0, 1))
+    assert run([PYTHON, "-c", code]).split() == [*map(str, order[14_000_000:][:4]), "True"]

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 import tfpipe
+from tests import orders
 from tests.support import ROOT, batches, column
 from tests.training.common import SPEC, distance, train
 from tfpipe import chexnet, chunks
 from tfpipe.chunks import fleet, jobs
 from tfpipe.records import index
+from tfpipe.training import checkpoints, state
 from tfpipe.training.state import describe_model
 
 VOXELS = np.arange(4 * 6 * 5, dtype=np.uint8).reshape(4, 6, 5)
@@ -81,3 +83,46 @@ def test_an_inference_job_and_its_queue(stored):
     np.testing.assert_allclose(
         chunks.open_volume(stored / "out.zarr").read()[..., 0], VOXELS / 64, 1e-5
     )
+
+
+IDENTITIES = json.loads((ROOT / "tests/stored/v1-identities.json").read_text())
+
+
+@pytest.mark.parametrize("name", IDENTITIES)
+def test_a_run_on_any_builder_is_still_known(name, tmp_path):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    data = orders.build(name, tmp_path)
+    now = state.identity(model, data, data)
+    assert now.keys() >= IDENTITIES[name].keys()
+    checkpoints.check_same_run(tmp_path, IDENTITIES[name], now)
+    if not name.startswith("stream"):
+        changed = data.select(range(1, len(data.index)))
+        with pytest.raises(tfpipe.UsageError, match="selection"):
+            checkpoints.check_same_run(
+                tmp_path, IDENTITIES[name], state.identity(model, changed, data)
+            )
+
+
+def test_the_first_releases_example_of_a_builder():
+    import tensorflow as tf
+
+    from tfpipe.pipeline import Pipeline, Reader
+    from tfpipe.plan import Plan
+    from tfpipe.world import current_world
+
+    def from_squares(
+        count, *, global_batch_size, seed=0, shuffle=True, remainder="pad", world=None
+    ):
+        def read(planned):
+            for rows in planned:
+                yield {"square": rows.index**2}
+
+        reader = Reader(read, {"square": tf.TensorSpec((), tf.int64)}, source=f"{count} squares")
+        plan = Plan(count, global_batch_size, seed, shuffle, remainder)
+        return Pipeline(plan, world or current_world(), reader)
+
+    data = from_squares(10, global_batch_size=4)
+    assert len(data.epoch(0)) == 3
+    assert sorted(column(batches(data.epoch(0)), "square")) == [n * n for n in range(10)]
+    assert sorted(column(list(tfpipe.concat([data.select([3])] * 2).batches()), "square")) == [9, 9]

@@ -13,6 +13,8 @@ SRUN = ALLOCATION | {
 }
 MPI = {"RANK": "3", "SIZE": "4", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}
 MPI = {f"OMPI_COMM_WORLD_{name}": value for name, value in MPI.items()}
+TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
+TORCHRUN["TORCHELASTIC_RUN_ID"] = "none"
 HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 
 
@@ -25,6 +27,11 @@ HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRA
         (SRUN, World(4, 5, 0, 1)),
         (SRUN | MPI, World(3, 4, 1, 2)),
         (HYDRA, World(1, 2, 1, 2)),
+        (TORCHRUN, World(5, 8, 1, 4)),
+        (SRUN | TORCHRUN, World(5, 8, 1, 4)),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, World(1, 2)),
+        ({"WORLD_SIZE": "2"}, World()),
+        (SRUN | {"RANK": "0", "WORLD_SIZE": "5"}, World(4, 5, 0, 1)),  # from the job's script
     ],
 )
 def test_launchers(env, world):

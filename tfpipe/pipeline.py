@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import numpy as np
 
 from tfpipe import subsets
+from tfpipe.blocks import Block, each_step
 from tfpipe.errors import UsageError, check_int
 from tfpipe.plan import FOREVER, Plan, Rows, sampling
 from tfpipe.reader import Reader
-from tfpipe.source import NESTING, Block, Source, nested
+from tfpipe.source import NESTING, Source, nested
 from tfpipe.tables.columns import Columns
 from tfpipe.world import World
 
@@ -218,10 +219,8 @@ class Pipeline:
         flat = not any(NESTING in name for name in self.source.fields)
         with closing(self._blocks(epochs, skip)) as blocks:
             for rows, block in blocks:
-                block = {**block, "index": rows.index, "valid": rows.valid}
-                for values in zip(*map(rows.by_step, block.values()), strict=True):
-                    batch = dict(zip(block, values, strict=True))
-                    yield batch if flat else nested(batch)
+                steps = each_step({**block, "index": rows.index, "valid": rows.valid}, rows.sizes)
+                yield from steps if flat else map(nested, steps)
 
     def _dataset(self, epochs: range, skip: int) -> "tf.data.Dataset":
         from tfpipe.feed import datasets

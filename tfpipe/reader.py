@@ -4,8 +4,9 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tfpipe.blocks import Block
 from tfpipe.plan import Plan, Rows
-from tfpipe.source import Block, Field, Source
+from tfpipe.source import Field, Source
 
 
 @dataclass(frozen=True)

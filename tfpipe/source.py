@@ -2,23 +2,19 @@
 
 import functools
 import math
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from tfpipe.blocks import Block
 from tfpipe.errors import UsageError
+from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
-
-Arrays = dict[str, np.ndarray]
-# For each field an array with an entry for each row or, if shapes vary, a list with one per step.
-Block = dict[str, Any]
 
 NESTING = "\x1f"  # joins the names of nested fields; users' own names may hold slashes and dots
 SEEDS = "_seeds"
-_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -95,6 +91,20 @@ class Source:
         return f"Example {number}"
 
 
+class ThreadedSource(Source):
+    """Answers each request by itself, on one of `workers` threads. A join shares those threads:
+    more of them would only take turns at the interpreter's lock."""
+
+    workers: int
+
+    def open(self) -> Callable[[Rows], Block]:
+        """A function that several threads may call at once."""
+        raise NotImplementedError
+
+    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
+        return threaded(self.open(), requests, self.workers, depth=self.workers + 1, name="read")
+
+
 def rows_in_a_mebibyte(fields: Mapping[str, Field], most: int) -> int:
     size = sum(math.prod(n or 256 for n in f.shape) * f.dtype.itemsize for f in fields.values())
     return min(2**20 // max(size, 1), most)
@@ -117,13 +127,3 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
             place = place.setdefault(parent, {})
         place[last] = value
     return batch
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """An array that TensorFlow takes over without a copy."""
-    if np.dtype(dtype) == object:
-        return np.empty(shape, object)
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)

@@ -108,7 +108,9 @@ def parts(
         return splitting.assign(size, [1] * min(folds, size + 1), seed, groups, labels)
     if folds is not None:
         raise UsageError("Give folds or shares, not both.")
-    numbers = np.ndim(shares) == 1 and all(isinstance(s, Real) and s > 0 for s in shares)
+    numbers = isinstance(shares, Sequence | np.ndarray) and all(
+        isinstance(s, Real) and s > 0 for s in shares
+    )
     if not (numbers and len(shares) > 1 and math.isclose(sum(shares), 1, abs_tol=0.011)):
         raise UsageError(
             f"shares must be two or more numbers above 0 that add up to 1, not {shares!r}."

@@ -1,4 +1,4 @@
-import time
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import boto3
@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from moto.server import ThreadedMotoServer
 
-from tests.support import PYTHON, mpirun, run, shared, started, wait_for
+from tests.support import PYTHON, mpirun, program, run, shared, wait_for
 from tfpipe import DataError, chunks, infer_volume
 from tfpipe.bench.chunks import unet
-from tfpipe.chunks import fleet, jobs, ledger
+from tfpipe.chunks import fleet, jobs, ledger, queues
 
 VOXELS = np.arange(6 * 4 * 5, dtype=np.uint8).reshape(6, 4, 5)
 INFER = [PYTHON, "-m", "tfpipe", "infer"]
@@ -38,13 +38,36 @@ def queue(request, monkeypatch):
     server.stop()
 
 
-def test_long_chunks_doubles_failures_and_strangers(tmp_path, queue):
+@pytest.fixture
+def renewals(monkeypatch):
+    """The seconds of each renewal of a lease, on a real queue."""
+    seconds = []
+    for kind in (queues._Folder, queues._Sqs):
+        monkeypatch.setattr(
+            kind, "renew", lambda q, h, s, renew=kind.renew: renew(q, h, s) or seconds.append(s)
+        )
+    return seconds
+
+
+def test_a_lease_is_renewed_while_its_chunk_is_computed(tmp_path, queue, renewals):
+    def function(block):
+        if block.shape == (*VOXELS.shape, 1):
+            before = renewals.count(3)
+            wait_for(lambda: renewals.count(3) >= before + 2)
+        return block
+
+    job = jobs.start(chunks.apply(VOXELS, function), str(tmp_path), VOXELS.shape, None)
+    fleet.submit(job, queue)
+    fleet.work(job, lease=3)
+    assert renewals.count(3) >= 2 and not job.missing()
+
+
+def test_doubles_failures_and_strangers(tmp_path, queue):
     seen, broken = [], [True]
 
     def function(block):
         if block.shape[0] == 1:
             seen.append(z := int(block.min()) // 20)
-            time.sleep(6 * (z == 0))  # longer than a lease
             assert not (broken and z == 3), "bad chunk"
         return block
 
@@ -53,7 +76,7 @@ def test_long_chunks_doubles_failures_and_strangers(tmp_path, queue):
     tasks = fleet._queue(job, queue)
     tasks.put([{"job": "another", "chunk": 1}])
     with ThreadPoolExecutor(2) as pool:
-        for worker in [pool.submit(fleet.work, job, lease=4, attempts=2) for _ in range(2)]:
+        for worker in [pool.submit(fleet.work, job, lease=600, attempts=2) for _ in range(2)]:
             with pytest.raises(DataError, match=r"chunk 3 \(3:4,.*bad chunk"):
                 worker.result()
     assert sorted(seen) == [0, 1, 2, 3, 3, 4, 5] and tasks.size() == 1
@@ -92,10 +115,8 @@ def test_a_killed_worker_is_replaced(cli, stack, tmp_path):
         [*INFER, "work", "--out", tmp_path, "--lease", 2],
         ledger.open_ledger(str(tmp_path)),
     )
-    with started(work) as doomed:
-        wait_for(lambda: book.numbers("done"))
-        doomed.kill()
-    assert book.numbers("tries") - book.numbers("done")
+    run([*program("dying_worker"), *work[3:]], -signal.SIGKILL)
+    assert book.numbers("done") and book.numbers("tries") - book.numbers("done")
     assert "finished" in cli(*work[3:])
     np.testing.assert_allclose(chunks.open_volume(tmp_path).read(), stack[1], atol=1e-6)
     assert "16 of 16 chunks done" in cli("infer", "status", "--out", tmp_path)

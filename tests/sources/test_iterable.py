@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import keras
 import pytest
 import tensorflow as tf
 import torch
@@ -8,6 +9,7 @@ import torch
 import tfpipe
 from tests.support import batches, column
 from tfpipe import DataError, UsageError, World
+from tfpipe.training import job
 
 
 def shares(world):
@@ -60,3 +62,40 @@ def test_a_length_that_changes_is_noticed_once_it_is_relied_on():
     assert len(batches(data.dataset(2))) == 6 and data.steps_per_epoch == 2
     with pytest.raises(tf.errors.OpError, match="Epoch 1 has 4 steps"):
         batches(data.dataset(2))
+
+
+@pytest.mark.parametrize(("remainder", "per_step"), [("pad", [4, 4, 4, 3, 2]), ("drop", [4, 4, 4])])
+def test_counts_are_exact(remainder, per_step):
+    def uneven(world):
+        return range((10, 7)[world.rank] if world.size > 1 else 17)
+
+    data = tfpipe.from_iterable(uneven, global_batch_size=4, remainder=remainder, world=World(1, 2))
+    steps = range(data.steps_per_epoch)
+    assert [data.examples_in(0, range(step, step + 1)) for step in steps] == per_step
+    assert data.num_examples == 17
+    growing = tfpipe.from_iterable(lambda epoch: range(9 + epoch), global_batch_size=4)
+    assert [growing.examples_in(epoch, range(1, 3)) for epoch in (0, 2)] == [5, 7]
+
+
+def test_the_history_counts_a_streams_real_rows(monkeypatch):
+    counts, gather = [], job.gather
+    monkeypatch.setattr(job, "gather", lambda v, name: counts.append(v) or gather(v, name))
+    data = tfpipe.from_iterable(lambda epoch: [([1.0], [1.0])] * (9 + epoch), global_batch_size=4)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    rates = tfpipe.fit(model, data.supervised("x", "y"), epochs=3).history["examples_per_second"]
+    assert [round(rate * c[0]) for rate, c in zip(rates, counts, strict=True)] == [9, 10, 11]
+
+
+def test_what_needs_a_length_is_refused():
+    data = tfpipe.from_iterable(lambda: range(9), global_batch_size=4)
+    for operation in (
+        lambda: data.columns,
+        lambda: data.select([0]),
+        lambda: data.split(),
+        lambda: data.sample([0]),
+        lambda: tfpipe.concat([data, data]),
+        lambda: tfpipe.mix([data, data]),
+    ):
+        with pytest.raises(UsageError, match="A stream has no length"):
+            operation()

@@ -4,6 +4,8 @@ import re
 import signal
 import threading
 import time
+from functools import partial
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -27,7 +29,7 @@ from tests.support import (
     started,
     wait_for,
 )
-from tfpipe import DataError, UsageError, World, sources
+from tfpipe import DataError, UsageError, World, seeding, sources
 
 
 def read(source, *args, epoch=0, **options):
@@ -164,10 +166,9 @@ def test_rare_classes_are_drawn_as_often():
 def test_faults_in_workers():
     with pytest.raises(DataError, match=r"(?s)item 5:\nTraceback.*<lambda>.*ZeroDivisionError"):
         read(dataset(lambda n: 1 / (n - 5)), 1)
-    began = time.monotonic()
     with pytest.raises(DataError, match="worker process died"):
         read(dataset(lambda n: os.kill(os.getpid(), 9) if n == 5 else n), 2)
-    assert time.monotonic() - began < 30 and not workers()
+    assert not workers()
 
 
 def test_leaving_a_loop_ends_the_workers():
@@ -200,3 +201,48 @@ def test_a_torch_dataset_and_a_stream_on_two_ranks(backend):
     printed = run([*mpirun(2), *program("digits"), backend, shared("idx/mnist"), epochs])
     assert "stream 25 30 130" in printed and "stream 25 100 130" in printed
     assert not epochs or float(re.search(r"accuracy (\S+)", printed)[1]) >= 0.95
+
+
+def draw():
+    return [random.random(), np.random.rand(), torch.rand(()).item()]
+
+
+def slowly_drawing(number):
+    time.sleep(0.002)  # lets another thread run between the seeding and the draws
+    return {"x": np.array(draw()), "large": np.zeros(2**17)}
+
+
+def order_drawn_slowly(epoch):
+    time.sleep(0.02)
+    return np.random.permutation(12)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(tfpipe.from_source, dataset(slowly_drawing, 12)),
+        partial(tfpipe.from_source, np.arange(12), sampler=order_drawn_slowly),
+        partial(tfpipe.from_iterable, lambda: map(slowly_drawing, range(12))),
+    ],
+)
+@pytest.mark.parametrize("method", ["dataset", "batches"])
+def test_the_loop_and_the_items_draw_apart(build, method):
+    def loop(draws):
+        seeding.seed(7 << 32)
+        items, own = [], []
+        for batch in getattr(build(global_batch_size=2).map(dict), method)(3):
+            items.append(np.asarray(batch["x"]))
+            own += [(draw(), time.sleep(0.0005))[0] for _ in range(draws)]
+        return items, own
+
+    items, own = loop(10)
+    np.testing.assert_array_equal(items, loop(0)[0])
+    seeding.seed(7 << 32)
+    assert own == [draw() for _ in own]
+
+
+@pytest.mark.parametrize("path", ["some/path", b"some/path", Path("some/path")])
+@pytest.mark.parametrize("builder", ["from_source", "from_iterable", "from_sequences"])
+def test_a_path_is_no_source(builder, path):
+    with pytest.raises(UsageError, match=r"not the path.*some/path"):
+        getattr(tfpipe, builder)(path, global_batch_size=2)

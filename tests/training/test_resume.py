@@ -3,7 +3,6 @@ import os
 import re
 import shutil
 import signal
-import time
 
 import keras
 import numpy as np
@@ -12,7 +11,8 @@ import pytest
 import tfpipe
 from tests.support import BACKENDS, PYTHON, flip_byte, mpirun, program, require_ranks, run, started
 from tests.training.common import distance, saved_steps, train
-from tfpipe import DataError, Error, UsageError
+from tfpipe import DataError, Error, UsageError, chexnet
+from tfpipe.chexnet import phantoms
 
 
 @pytest.fixture(scope="module")
@@ -67,13 +67,17 @@ def test_two_ranks_stop_together_and_resume_on_others(
     assert len(second_epoch) == len(set(second_epoch)) == 43
 
 
-@pytest.mark.parametrize(("backend", "fault"), [("horovod", "kill=17"), ("tensorflow", "usr1=7")])
-def test_two_ranks_under_xla_resume_to_the_unbroken_weights(points, tmp_path, backend, fault):
+@pytest.mark.parametrize(
+    ("backend", "fault", "status"), [("horovod", "kill=17", 137), ("tensorflow", "usr1=7", 75)]
+)
+def test_two_ranks_under_xla_resume_to_the_unbroken_weights(
+    points, tmp_path, backend, fault, status
+):
     """With BatchNorm, dropout, gradients that are half accumulated, and a rank of filler."""
     require_ranks(backend)
     command = [*mpirun(2), *program("resumable"), backend, points]
     run([*command, tmp_path / "unbroken", "", "xla"])
-    assert "XLA is off" not in run([*command, tmp_path / "broken", fault, "xla"], None)
+    assert "XLA is off" not in run([*command, tmp_path / "broken", fault, "xla"], status)
     assert "Resuming at step" in run([*command, tmp_path / "broken", "", "xla"])
     ends = (np.load(tmp_path / run / "end-1.npz").values() for run in ("unbroken", "broken"))
     assert distance(*ends) < 1e-5
@@ -151,11 +155,10 @@ def test_one_failing_rank_ends_the_job(points, tmp_path, backend, fault):
         shutil.copy(points / name, tmp_path)
     if fault == "shard":
         flip_byte(tmp_path / "train", -10)
-    with started([*mpirun(2), *program("resumable"), backend, tmp_path, tmp_path, fault]) as job:
-        assert any(re.search("fault at|DataError: .*train, record 42", line) for line in job.stdout)
-        noticed = time.monotonic()
-        job.communicate(timeout=30)
-    assert job.returncode and time.monotonic() - noticed < 30
+    command = [*mpirun(2), *program("resumable"), backend, tmp_path, tmp_path, fault]
+    printed = run(command, 1 if fault == "shard" else 128 + signal.SIGKILL)  # a hang times out
+    assert re.search("DataError: .*train, record 42" if fault == "shard" else "fault at", printed)
+    assert not list(tmp_path.glob("end-*")) and max(saved_steps(tmp_path), default=0) < 6
 
 
 def test_a_finished_run_says_so_and_more_epochs_continue_it(points, unbroken, copy, capsys):
@@ -220,3 +223,15 @@ def test_a_full_disk_loses_no_checkpoint(points, copy, monkeypatch):
     with pytest.raises(OSError, match=r"No space.*step-0*32"):
         train(points, copy, epochs=6, keep_checkpoints=1)
     assert {path: path.read_bytes() for path in copy.glob("checkpoints/*")} == before
+
+
+def test_a_mixture_is_killed_on_two_ranks_and_resumes_on_one(converted, tmp_path):
+    require_ranks()
+    other = tmp_path / "other"
+    chexnet.convert(*phantoms.draw(tmp_path / "drawn", 50, 40), other, size=32, seed=1)
+    command = [*program("mixture"), converted, other]
+    run([*mpirun(2), *command, tmp_path / "broken", 15], 128 + signal.SIGKILL)
+    assert "Resuming at step 14, in epoch 2" in run([*command, tmp_path / "broken"])
+    run([*command, tmp_path / "unbroken"])
+    ends = (np.load(tmp_path / name / "end.npz").values() for name in ("unbroken", "broken"))
+    assert distance(*ends) < 1e-5

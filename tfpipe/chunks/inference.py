@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpipe.blocks import Arrays, aligned_empty
 from tfpipe.chunks import models, steps
 from tfpipe.chunks.grid import Axis
 from tfpipe.chunks.reading import open_volume
@@ -15,7 +16,6 @@ from tfpipe.chunks.saving import to_array
 from tfpipe.chunks.volume import Box, Triple, Volume, describe, sides, timing, triple
 from tfpipe.errors import DataError, UsageError, check_choice, check_int
 from tfpipe.feed.bridge import feed, untuned
-from tfpipe.source import Arrays, aligned_empty
 
 OUTPUTS = ("float32", "float16", "uint8", "argmax")
 Size = int | Sequence[int]

@@ -9,7 +9,7 @@ from tfpipe.cli.common import command
 from tfpipe.console import import_tensorflow
 from tfpipe.errors import DataError, UsageError, listing
 
-_BENCHMARKS = ("records", "volumes", "text", "sources", "chunks", "step")
+_BENCHMARKS = ("records", "volumes", "text", "sources", "chunks", "step", "core")
 
 
 def add_commands(commands: Any) -> None:

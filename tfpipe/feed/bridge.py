@@ -13,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops import map_op
 
+from tfpipe.blocks import Arrays, Block, aligned_empty, as_ragged, as_rows
 from tfpipe.errors import DataError, for_graph
 from tfpipe.plan import Rows
-from tfpipe.source import Arrays, Block, aligned_empty
 
 B = TypeVar("B")
 
@@ -77,21 +77,25 @@ def feed_steps(
     prefetch: bool,
 ) -> tf.data.Dataset:
     """Like `feed`, for blocks of steps whose shapes differ. A block crosses over in one call."""
-    packed = {}
-    for name, wanted in spec.items():
-        packed[f"values {name}"] = tf.TensorSpec([None], wanted.dtype)
-        for part, width in (("start", 1), ("size", 1), ("shape", wanted.shape.rank)):
+    fixed = {name: s.shape.as_list() for name, s in spec.items() if s.shape.is_fully_defined()}
+    varying = [name for name in spec if name not in fixed]
+    packed = {
+        f"fixed {name}": tf.TensorSpec([None, *fixed[name]], spec[name].dtype) for name in fixed
+    }
+    for name in varying:
+        packed[f"values {name}"] = tf.TensorSpec([None], spec[name].dtype)
+        for part, width in (("start", 1), ("size", 1), ("shape", spec[name].shape.rank)):
             packed[f"{part} {name}"] = tf.TensorSpec([None, width], tf.int64)
 
     def pack(rows: Rows, block: Block) -> Arrays:
-        arrays = {}
-        for name in spec:
-            steps = rows.by_step(block[name])
-            shapes = np.array([step.shape for step in steps], np.int64)
-            sizes = shapes.prod(axis=1, keepdims=True)
-            arrays[f"values {name}"] = np.concatenate(steps, axis=None)
+        steps = len(rows.sizes)
+        arrays = {f"fixed {k}": as_rows(block[k]).reshape(steps, *s) for k, s in fixed.items()}
+        for name in varying:
+            field = as_ragged(block[name], rows.sizes)
+            sizes = field.shapes.prod(axis=1, keepdims=True)
+            arrays[f"values {name}"] = field.values
             arrays[f"start {name}"] = np.cumsum(sizes, axis=0) - sizes
-            arrays[f"size {name}"], arrays[f"shape {name}"] = sizes, shapes
+            arrays[f"size {name}"], arrays[f"shape {name}"] = sizes, field.shapes
         return arrays
 
     def packs() -> Generator[Arrays, None, None]:
@@ -99,16 +103,17 @@ def feed_steps(
             yield from itertools.starmap(pack, blocks)
 
     def unpack(block: dict[str, tf.Tensor]) -> tf.data.Dataset:
-        values = {name: block.pop(f"values {name}") for name in spec}
+        values = {name: block.pop(f"values {name}") for name in varying}
 
         def element(at: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-            fields = {}
-            for name, wanted in spec.items():
+            fields = {name: at[f"fixed {name}"] for name in fixed}
+            for name in varying:
                 flat = tf.slice(values[name], at[f"start {name}"], at[f"size {name}"])
-                fields[name] = tf.ensure_shape(tf.reshape(flat, at[f"shape {name}"]), wanted.shape)
+                shaped = tf.reshape(flat, at[f"shape {name}"])
+                fields[name] = tf.ensure_shape(shaped, spec[name].shape)
             return fields
 
-        return tf.data.Dataset.from_tensor_slices(block).map(plain(element))
+        return map_inline(tf.data.Dataset.from_tensor_slices(block), element)
 
     blocks = feed(packs, packed)
     return (blocks.prefetch(1) if prefetch else blocks).flat_map(plain(unpack))

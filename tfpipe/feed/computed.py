@@ -2,17 +2,19 @@
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
+from tfpipe.blocks import Block, Ragged, each_step
 from tfpipe.errors import UsageError, data_errors
 from tfpipe.feed import datasets
 from tfpipe.feed.bridge import untuned
 from tfpipe.pipeline import Batch, Pipeline, answered
 from tfpipe.plan import Rows
-from tfpipe.source import NESTING, Block, Field, Source
+from tfpipe.source import NESTING, Field, Source
 
 
 class Computed(Source):
@@ -46,13 +48,13 @@ class Computed(Source):
         return self.inner.facts() | ({"parse": parser.describe()} if parser else {})
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        with closing(answered(self.inner, requests)) as blocks:
+        own = (replace(rows, shared=None) for rows in requests)  # the work comes before the join
+        with closing(answered(self.inner, own)) as blocks:
             for rows, block in blocks:
                 block = datasets.with_own_fields(self.data, rows, block)
-                steps = zip(*map(rows.by_step, block.values()), strict=True)
                 with tf.device("/CPU:0"), data_errors():
-                    done = [self.work(dict(zip(block, step, strict=True))) for step in steps]
-                yield {name: [batch[name].numpy() for batch in done] for name in self.fields}
+                    done = list(map(self.work, each_step(block, rows.sizes)))
+                yield {name: Ragged.of([b[name].numpy() for b in done]) for name in self.fields}
 
 
 def _flat(batch: Mapping[str, Any], prefix: str = "") -> Batch:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpipe.blocks import Block, as_rows
 from tfpipe.errors import UsageError, data_errors
 from tfpipe.feed import filler
 from tfpipe.feed.bridge import feed, feed_steps, map_inline, plain, untuned
@@ -14,7 +15,7 @@ from tfpipe.feed.origin import Origin
 from tfpipe.pipeline import Batch, Fields, Maps, Pipeline, pick
 from tfpipe.plan import FOREVER, Rows
 from tfpipe.plan.randomness import seed_pairs
-from tfpipe.source import NESTING, SEEDS, Block, Field, nested
+from tfpipe.source import NESTING, SEEDS, Field, nested
 from tfpipe.world import allowed_cores
 
 
@@ -79,7 +80,7 @@ def _read(data: Pipeline, epochs: range, skip: int, background: bool) -> tf.data
         with closing(blocks()) as read:
             for rows, block in read:
                 lead = (len(rows.sizes), size) if many else (size,)
-                whole = {k: np.concatenate(v) if type(v) is list else v for k, v in block.items()}
+                whole = {name: as_rows(field) for name, field in block.items()}
                 yield {k: a.reshape(lead + a.shape[1:]) for k, a in whole.items()}
 
     if data.plan.rows_vary or any(None in f.shape for f in data.source.fields.values()):

@@ -134,6 +134,10 @@ class Plan:
             return np.arange(start, self.num_examples if stop is None else stop)
         return permutation(self.num_examples, ORDER, self.seed, epoch, start=start, stop=stop)
 
+    def draws(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        """Like `order`, for examples that will be dealt. A stretch of them is cheap to read."""
+        return self.order(epoch, start, stop)
+
     def deal(self, examples: np.ndarray, cells: Cells, *key: int) -> np.ndarray:
         """Rearranges examples, which were drawn in random order, for the cells that they fill."""
         return examples

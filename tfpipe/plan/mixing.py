@@ -26,7 +26,7 @@ def concatenated(plans: Sequence[Plan]) -> Plan:
 
 def mixed(plans: Sequence[Plan], weights: Any) -> Plan:
     weights = [1] * len(plans) if weights is None else weights
-    if np.shape(weights) != (len(plans),):
+    if not isinstance(weights, Sequence | np.ndarray) or len(weights) != len(plans):
         raise UsageError(f"weights needs a number for each of {len(plans)} parts, not {weights!r}.")
     for weight in weights:
         if not isinstance(weight, Real) or not 0 < float(weight) < math.inf:
@@ -232,7 +232,7 @@ class MixPlan(_JoinedPlan):
         for first in range(low - low % count, high, count):
             start, stop = max(low, first), min(high, first + count)
             own_epoch = epoch * -(-total // count) + first // count
-            order = plan.order(own_epoch, start - first, stop - first)
+            order = plan.draws(own_epoch, start - first, stop - first)
             if not plan.base.windowed:
                 own = Cells(*(array[start:stop] for array in cells))
                 order = plan.base.deal(order, own, RUNS, self.seed, epoch)

@@ -1,8 +1,12 @@
 """What a plan asks a source to read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+from tfpipe.blocks import SharedBlock, aligned_empty
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,15 @@ class Rows:
     epoch: int
     sizes: np.ndarray
     widths: np.ndarray | None = None
+    shared: tuple[SharedBlock, np.ndarray] | None = None  # and these rows' places in it
 
-    def by_step(self, values: np.ndarray | list[np.ndarray]) -> list[np.ndarray]:
-        """Cuts an array with an entry for each row into steps. A list is cut already."""
-        if isinstance(values, list):
-            return values
-        ends = np.cumsum(self.sizes).tolist()
-        return [values[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    def room(
+        self, name: str, shape: tuple[int, ...], dtype: DTypeLike
+    ) -> tuple[np.ndarray, Sequence[int]]:
+        """An array to read a large field into and to yield, and each row's place in it.
+
+        In a join, it is the joined batch itself, which saves a copy.
+        """
+        if self.shared is None:
+            return aligned_empty((len(self.index), *shape), dtype), range(len(self.index))
+        return self.shared[0].array(name, shape, dtype), self.shared[1].tolist()

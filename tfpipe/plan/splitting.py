@@ -79,20 +79,22 @@ def classes_of(labels: np.ndarray) -> np.ndarray:
 def _quotas(kinds: np.ndarray, sizes: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
     """How many groups of each kind each part gets.
 
-    A part first gets its whole share of each kind. Then the groups that are left go, one by one,
-    where they add least to the chi-square distance from the ideal counts.
+    Each group goes where it adds least to the chi-square distance from the ideal counts.
     """
-    quotas = np.floor(sizes[:, None] * shares + 1e-9).astype(np.int64)
+    quotas = np.zeros((len(kinds), len(shares)), np.int64)
     held, totals = quotas.T @ kinds, np.maximum(sizes @ kinds, 1)
     # Large groups and those of rare classes go first, roughly, so that the seed still matters.
-    weight = np.floor(np.log2((kinds / totals).max(axis=1)))
+    weight = np.frexp((kinds / totals).max(axis=1))[1]
     chance = random_bits(np.arange(len(kinds)), SPLIT, seed, 1)
     for kind in np.lexsort((chance, -weight)).tolist():
-        row = kinds[kind]
-        for _ in range(sizes[kind] - quotas[kind].sum()):
-            part = np.argmin((2 * held + row) @ (row / totals) / shares)
-            quotas[kind, part] += 1
-            held[part] += row
+        row, count = kinds[kind], sizes[kind]
+        relative = row / totals
+        # Not `@`, whose last digits depend on the processor: all ranks must break ties alike.
+        first, own = (2 * held * relative).sum(axis=1), (row * relative).sum()
+        added = first[:, None] + (2 * np.arange(count) + 1) * own  # by each part's next groups
+        cheapest = np.argsort((added / shares[:, None]).ravel(), kind="stable")[:count]
+        quotas[kind] = np.bincount(cheapest // count, minlength=len(shares))
+        held += quotas[kind, :, None] * row
     for empty in np.flatnonzero(quotas.sum(axis=0) == 0):
         giver = quotas.sum(axis=0).argmax()
         smallest = min(np.flatnonzero(quotas[:, giver]), key=lambda kind: kinds[kind, 0])

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, UsageError, check_int
 from tfpipe.parallel import staggered
 from tfpipe.pipeline import Parser, Pipeline
@@ -14,7 +15,7 @@ from tfpipe.records.index import open_shard
 from tfpipe.records.raw import Parse
 from tfpipe.records.source import RecordSource
 from tfpipe.records.store import Store
-from tfpipe.source import Arrays, check_fields
+from tfpipe.source import check_fields
 from tfpipe.storage.cache import PathLike
 from tfpipe.world import World, current_world
 

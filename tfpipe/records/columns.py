@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.blocks import Arrays
 from tfpipe.console import progress
 from tfpipe.errors import DataError
 from tfpipe.parallel import staggered
 from tfpipe.records import examples
 from tfpipe.records.index import Shard
 from tfpipe.records.store import Store, all_records
-from tfpipe.source import Arrays
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.world import World

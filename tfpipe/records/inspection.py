@@ -43,7 +43,7 @@ def inspect(files: Files) -> Findings:
     sizes = store.sizes - 16
     text += f"\n\n{len(store):,} records of {sizes.min():,} to {sizes.max():,} bytes.\n\n"
     sample = plan.permutation(len(store), 0)[: max(1, min(_SAMPLE, 2**28 // store.sizes.max()))]
-    examples = list(map(_features, OpenStore(store).read(sample)[0]))
+    examples = list(map(_features, OpenStore(store).read(sample)))
     images = {}
     for index, features in zip(sample[:_SHOWN], examples, strict=False):
         if (image := _image(features)) is not None:

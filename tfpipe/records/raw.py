@@ -11,6 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from tfpipe.errors import DataError
+from tfpipe.plan import Rows
 from tfpipe.records.examples import Example
 from tfpipe.records.framing import OVERHEAD
 from tfpipe.records.store import OpenStore
@@ -90,10 +91,10 @@ def largest_raw(spec: Mapping[str, object]) -> tuple[str, RawFeature] | None:
 
 
 def read_raw(
-    opened: OpenStore, index: np.ndarray, name: str, feature: RawFeature
+    opened: OpenStore, rows: Rows, name: str, feature: RawFeature
 ) -> tuple[list[bytes], np.ndarray]:
-    """The records without the feature `name`, and that feature as an array."""
-    size = feature.nbytes
+    """The records without the feature `name`, and the array that it was read into."""
+    index, size = rows.index, feature.nbytes
 
     def fault(number: int) -> DataError:
         return DataError(
@@ -105,7 +106,10 @@ def read_raw(
     too_short = index[opened.store.sizes[index] < size + OVERHEAD]
     if len(too_short):
         raise fault(too_short[0])
-    heads, values = opened.read(index, tail=size)
+    array, places = rows.room(feature.field or name, feature.shape, feature.numpy_dtype)
+    flat = array.reshape(-1).view(np.uint8).data
+    values = [flat[place * size : (place + 1) * size] for place in places]
+    heads = opened.read(index, values)
     mark = entry_opening(name, size)
     for row, head in enumerate(heads):
         whole, smaller = _example_openings(len(head) + size, len(mark) + size)
@@ -115,12 +119,12 @@ def read_raw(
         try:  # another writer's order of features
             example = Example.FromString(head + values[row].tobytes())
             (value,) = example.features.feature[name].bytes_list.value
-            values[row] = np.frombuffer(value, np.uint8).reshape(size)
+            values[row][:] = value
         except (DecodeError, ValueError):
             raise fault(index[row]) from None
         del example.features.feature[name]
         heads[row] = example.SerializeToString()
-    return heads, values.view(feature.numpy_dtype).reshape(len(index), *feature.shape)
+    return heads, array
 
 
 @functools.lru_cache(4096)

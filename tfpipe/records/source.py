@@ -1,24 +1,24 @@
 """Indexed shards as a source."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from tfpipe.blocks import Arrays, Block
 from tfpipe.errors import DataError
-from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
 from tfpipe.records import raw
 from tfpipe.records.examples import Example
 from tfpipe.records.raw import FloatFeature
 from tfpipe.records.store import OpenStore, Store
-from tfpipe.source import Arrays, Block, Field, Source
+from tfpipe.source import Field, ThreadedSource
 from tfpipe.storage import cache
 
 
-class RecordSource(Source):
+class RecordSource(ThreadedSource):
     """It reads the features that need no TensorFlow, and leaves the others as `record`.
 
     Attributes:
@@ -30,7 +30,7 @@ class RecordSource(Source):
     def __init__(
         self, store: Store, spec: Any, parallel_reads: int, columns: Callable[[], Arrays]
     ) -> None:
-        self.store, self.parallel_reads, self._columns = store, parallel_reads, columns
+        self.store, self.workers, self._columns = store, parallel_reads, columns
         self.identity = cache.digest([shard.digest for shard in store.shards])
         named = spec if isinstance(spec, Mapping) else {}
         self.direct = raw.largest_raw(named)
@@ -54,21 +54,21 @@ class RecordSource(Source):
     def locate(self, number: int) -> str:
         return self.store.locate(number)
 
-    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        opened, workers = OpenStore(self.store), self.parallel_reads
+    def open(self) -> Callable[[Rows], Block]:
+        opened = OpenStore(self.store)
 
         def block(rows: Rows) -> Block:
             if self.direct:
                 name, feature = self.direct
-                records, values = raw.read_raw(opened, rows.index, name, feature)
+                records, values = raw.read_raw(opened, rows, name, feature)
                 arrays = {feature.field or name: values}
             else:
-                records, arrays = opened.read(rows.index)[0], {}
+                records, arrays = opened.read(rows.index), {}
             for name, floats in self.floats.items():
                 arrays[name] = self._floats(records, rows.index, name, floats.count)
             return {"record": np.array(records, object), **arrays} if self._whole else arrays
 
-        return threaded(block, requests, workers, depth=workers + 1, name="records")
+        return block
 
     @property
     def _whole(self) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 from tfpipe.errors import DataError
 from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD, REMEDY, crc32c, header_for, masked
 from tfpipe.records.index import Shard
-from tfpipe.source import aligned_empty
 from tfpipe.storage import cache
 
 MAX_OPEN_FILES = 96
@@ -62,16 +61,15 @@ class OpenStore:
         self.store = store
         self._open = functools.lru_cache(MAX_OPEN_FILES)(lambda file: _Handle(store.shards[file]))
 
-    def read(self, index: np.ndarray, tail: int = 0) -> tuple[list[bytes], np.ndarray]:
-        """Each record without its last `tail` bytes, and those as the rows of one array."""
+    def read(self, index: np.ndarray, tails: Sequence[memoryview] | None = None) -> list[bytes]:
+        """The records. With `tails`, which are equally long, each one's end goes there instead."""
         sizes = self.store.sizes[index] - OVERHEAD
-        tails = aligned_empty((len(index), tail), np.uint8)
-        flat = tails.reshape(-1).data
+        bodies = tails or [memoryview(bytearray())] * len(index)
+        tail = len(bodies[0])
         # All else goes to one buffer: per record its header, its head and its footer.
         ends = np.cumsum(sizes + (OVERHEAD - tail)).tolist()
         starts = [0, *ends]
         rest = np.empty(ends[-1], np.uint8).data
-        bodies = [flat[row * tail : (row + 1) * tail] for row in range(len(index))]
 
         for file, offset, size, rows in self._runs(index):
             buffers: list[memoryview] = []
@@ -91,12 +89,11 @@ class OpenStore:
             first, cut = starts[row] + HEADER.size, ends[row] - FOOTER.size
             head = bytes(rest[first:cut])
             crc = crc32c(bodies[row], crc32c(head)) if tail else crc32c(head)
-            if masked(crc) != FOOTER.unpack_from(rest, cut)[0] or rest[
-                starts[row] : first
-            ] != _header_for(size):
+            framed = rest[starts[row] : first] == _header_for(size)
+            if not framed or masked(crc) != FOOTER.unpack_from(rest, cut)[0]:
                 raise self._fault(index[row], "is damaged: its checksum is wrong")
             heads.append(head)
-        return heads, tails
+        return heads
 
     def _runs(self, index: np.ndarray) -> Iterator[tuple[int, int, int, list[int]]]:
         """The file, offset, size and rows of each stretch of neighbouring records."""
@@ -125,4 +122,4 @@ class OpenStore:
 def all_records(store: Store) -> Iterator[bytes]:
     opened, step = OpenStore(store), max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
     for start in range(0, len(store), step):
-        yield from opened.read(np.arange(start, min(start + step, len(store))))[0]
+        yield from opened.read(np.arange(start, min(start + step, len(store))))

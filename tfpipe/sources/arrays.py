@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.blocks import Arrays, Block
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan import Rows
-from tfpipe.source import NESTING, Arrays, Block, Source, rows_in_a_mebibyte
+from tfpipe.source import NESTING, Source, rows_in_a_mebibyte
 from tfpipe.sources import fields, items
 from tfpipe.sources.fetching import failure
 from tfpipe.sources.items import Kind

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.blocks import Block
 from tfpipe.errors import DataError, Error, UsageError
 from tfpipe.plan import Rows
-from tfpipe.source import Block, Field, Source, check_fields
+from tfpipe.source import Field, Source, check_fields
 from tfpipe.sources import fields, items
 from tfpipe.sources.fetching import failure
 from tfpipe.sources.items import Kind
@@ -61,7 +62,7 @@ class CustomSource(Source):
                 waiting.append(rows.index)
                 index = rows.index.copy()
                 index.flags.writeable = False  # sorting it would pair rows with other examples
-                yield replace(rows, index=index)
+                yield replace(rows, index=index, shared=None)
 
         rule = f"{self.name}.read must yield one dict for each request."
         try:

@@ -5,9 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from tfpipe import seeding
+from tfpipe.blocks import Block
 from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
-from tfpipe.source import Block, Source, rows_in_a_mebibyte
+from tfpipe.source import Source, rows_in_a_mebibyte
 from tfpipe.sources import fields
 from tfpipe.sources import workers as processes
 from tfpipe.sources.fetching import Batcher, Collate, Fetcher

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfpipe import seeding
+from tfpipe.blocks import Arrays, Block, Ragged
 from tfpipe.errors import DataError
-from tfpipe.source import Arrays, Block
 from tfpipe.sources import items
 from tfpipe.sources.items import Kind
 
@@ -30,7 +30,7 @@ def _slices(sizes: list[int]) -> list[slice]:
 
 @dataclass
 class Batcher:
-    """Turns items into a block. With `collate`, each field is a list with an array per step."""
+    """Turns items into a block. With `collate`, each step may have shapes of its own."""
 
     collate: Collate | None
     kinds: dict[str, Kind] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Batcher:
         return self.block([self.step(some[part], index[part]) for part in _slices(sizes)])
 
     def block(self, steps: list[Arrays]) -> Block:
-        return {name: [step[name] for step in steps] for name in self.kinds}
+        return {name: Ragged.of([step[name] for step in steps]) for name in self.kinds}
 
     def step(self, some: list[Any], index: list[int]) -> Arrays:
         fields = dict(items.leaves(self._collated(some, index)))

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.blocks import Block, as_rows
 from tfpipe.errors import UsageError
-from tfpipe.source import NESTING, Block, Field, check_fields
+from tfpipe.source import NESTING, Field, check_fields
 from tfpipe.sources.fetching import Batcher, Collate
 from tfpipe.sources.items import Kind, pad
 from tfpipe.storage import cache
@@ -62,7 +63,10 @@ def samples(read: Callable[[int], Block], size: int) -> dict[str, object]:
     stable: dict[str, object] = {}
     for reading in range(_READINGS):
         blocks = list(map(read, numbers))
-        found = {name: cache.digest([summary(b[name]) for b in blocks])[:8] for name in blocks[0]}
+        found = {
+            name: cache.digest([summary(as_rows(b[name])) for b in blocks])[:8]
+            for name in blocks[0]
+        }
         stable = {k: v for k, v in found.items() if not reading or stable.get(k) == v}
         if not stable:
             break

@@ -6,10 +6,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from tfpipe.blocks import Block
 from tfpipe.errors import DataError, UsageError, check_int, check_not_a_path
 from tfpipe.pipeline import Pipeline
 from tfpipe.plan import FOREVER, Rows
-from tfpipe.source import Block, Source, rows_in_a_mebibyte
+from tfpipe.source import Source, rows_in_a_mebibyte
 from tfpipe.sources import fields, items, streams
 from tfpipe.sources.fetching import Batcher, Collate
 from tfpipe.sources.stream_plan import NO_LENGTH, ItemRows, StreamPlan

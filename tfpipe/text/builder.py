@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, check_int
-from tfpipe.source import Arrays
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.text import corpus, files, labels, sequences

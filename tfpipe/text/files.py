@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tfpipe import tables
+from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, UsageError, check_choice
-from tfpipe.source import Arrays
 from tfpipe.storage.cache import PathLike
 from tfpipe.tables import Row, columns, key
 from tfpipe.text.tokenizer import Text

@@ -5,9 +5,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, check_choice, check_int, check_not_a_path
 from tfpipe.pipeline import Pipeline
-from tfpipe.source import Arrays
 from tfpipe.text import corpus
 from tfpipe.text.buckets import BucketPlan
 from tfpipe.text.corpus import Corpus

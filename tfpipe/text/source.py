@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.plan import Rows
-from tfpipe.source import Arrays, Block, Field, Source
+from tfpipe.blocks import Arrays, Block, Ragged
+from tfpipe.plan import Rows, spans
+from tfpipe.source import Field, Source
 from tfpipe.storage import cache
 from tfpipe.tables import columns
 from tfpipe.text.corpus import Corpus
@@ -28,10 +29,12 @@ class TokenSource(Source):
     table: Callable[[], Arrays]
 
     def __post_init__(self) -> None:
-        narrow, wide = (self._batch(np.zeros(1, int), width) for width in (1, 2))
+        one = np.ones(1, np.int64)
         self.fields = {
-            name: Field(a.shape[1:] if a.shape == wide[name].shape else (None,), a.dtype)
-            for name, a in narrow.items()
+            name: Field((None,), a.values.dtype)
+            if isinstance(a, Ragged)
+            else Field(a.shape[1:], a.dtype)
+            for name, a in self._block(one - 1, one, one).items()
         }
         labels, padding = self.labels, [int(self.pad_id), self.padding_side]
         marks = [zlib.crc32(self.lengths.tobytes()), labels and zlib.crc32(labels.values.tobytes())]
@@ -54,26 +57,27 @@ class TokenSource(Source):
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         for rows in requests:
             assert rows.widths is not None
-            steps = list(map(self._batch, rows.by_step(rows.index), rows.widths))
-            yield {name: [step[name] for step in steps] for name in self.fields}
+            yield self._block(rows.index, rows.sizes, rows.widths)
 
-    def _batch(self, index: np.ndarray, width: int) -> Arrays:
-        tokens, labels, at_right = self.tokens, self.labels, self.padding_side == "right"
-        length, position = self.lengths[index, None], np.arange(width)
-        if not at_right:
-            position = position - (width - length)
-        mask = position < length if at_right else position >= 0
-        cells = tokens.starts[index, None] + position * mask
-        arrays = {"token_ids": np.where(mask, tokens.tokens[cells], np.int32(self.pad_id))}
-        arrays["padding_mask"] = mask
-        if (
-            second := tokens.columns.get("second")
-        ) is not None:  # where a pair's second text starts
-            arrays["segment_ids"] = (mask & (position >= second[index, None])).astype(np.int32)
+    def _block(self, index: np.ndarray, sizes: np.ndarray, widths: np.ndarray) -> Block:
+        """All steps at once, with an entry for each place in each row."""
+        tokens, labels, length = self.tokens, self.labels, self.lengths[index]
+        width = np.repeat(widths, sizes)
+        at_right = self.padding_side == "right"
+        position = spans(np.zeros_like(length) if at_right else length - width, width)
+        mask = position < np.repeat(length, width) if at_right else position >= 0
+        cells = np.repeat(tokens.starts[index], width) + position * mask
+        flat = {"token_ids": np.where(mask, tokens.tokens[cells], np.int32(self.pad_id))}
+        flat["padding_mask"] = mask
+        if "second" in tokens.columns:  # where a pair's second text starts
+            second = np.repeat(tokens.columns["second"][index], width)
+            flat["segment_ids"] = (mask & (position >= second)).astype(np.int32)
         if labels and labels.per_token:
             counts = mask & (labels.values[cells] != IGNORED)
-            arrays["label"] = labels.values[cells] * counts
-            arrays["sample_weight"] = counts.astype(np.float32)
-        elif labels:
-            arrays["label"] = labels.values[index]
-        return arrays
+            flat["label"] = labels.values[cells] * counts
+            flat["sample_weight"] = counts.astype(np.float32)
+        shapes = np.column_stack([sizes, widths]).astype(np.int64)
+        block: Block = {name: Ragged(values, shapes) for name, values in flat.items()}
+        if labels and not labels.per_token:
+            block["label"] = labels.values[index]
+        return block

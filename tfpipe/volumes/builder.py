@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, UsageError, check_choice, check_int, listing
 from tfpipe.parallel import staggered
 from tfpipe.pipeline import Pipeline
 from tfpipe.plan import Plan
-from tfpipe.source import Arrays, check_fields
+from tfpipe.source import check_fields
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.volumes import selection, stored, values

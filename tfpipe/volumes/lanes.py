@@ -51,11 +51,16 @@ class LanePlan(Plan):
         if not self.shuffle:
             return super().order(epoch, start, stop)
         count, rows = self.num_examples, self.global_batch_size
-        within = random_bits(np.arange(count), RUNS, self.seed, epoch)
-        order = np.lexsort((within, random_bits(self.owner, ORDER, self.seed, epoch)))
+        order = self.draws(epoch, 0, count)
         kept = min(count, self.steps_per_epoch * rows)
         order[:kept] = self._in_lanes(order[:kept], Cells.of_batches(kept, rows))
         return order[start:stop]
+
+    def draws(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        if not self.shuffle:
+            return np.arange(start, stop)
+        within = random_bits(np.arange(self.num_examples), RUNS, self.seed, epoch)
+        return np.lexsort((within, random_bits(self.owner, ORDER, self.seed, epoch)))[start:stop]
 
     def deal(self, examples: np.ndarray, cells: Cells, *key: int) -> np.ndarray:
         if not self.shuffle:

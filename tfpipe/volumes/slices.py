@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.blocks import Arrays, Block
 from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
-from tfpipe.source import Arrays, Block, Field, Source, aligned_empty
+from tfpipe.source import Field, Source, ThreadedSource
 from tfpipe.tables import columns
 from tfpipe.volumes import geometry, lanes
 from tfpipe.volumes.patients import Patient
@@ -71,13 +72,11 @@ class SliceSource(Source):
         reach, count = self.planes[key].neighbours, self.patients[patient].grid.shape[self.axis]
         return np.clip(numbers[:, None] + np.arange(-reach, reach + 1), 0, count - 1)
 
-    def batch(self, index: np.ndarray, stacks: Mapping[int, Stacks] | Sequence[Stacks]) -> Arrays:
-        owners, numbers = self.owner[index].tolist(), self.number[index]
-        arrays = {
-            key: aligned_empty((len(index), *self.shapes[key]), plane.dtype)
-            for key, plane in self.planes.items()
-        }
-        for row, (owner, number) in enumerate(zip(owners, numbers.tolist(), strict=True)):
+    def batch(self, rows: Rows, stacks: Mapping[int, Stacks] | Sequence[Stacks]) -> Arrays:
+        owners, numbers, arrays = self.owner[rows.index].tolist(), self.number[rows.index], {}
+        for key, plane in self.planes.items():
+            arrays[key], places = rows.room(key, self.shapes[key], plane.dtype)
+        for row, owner, number in zip(places, owners, numbers.tolist(), strict=True):
             last = self.patients[owner].grid.shape[self.axis] - 1
             for key, plane in self.planes.items():
                 target, width, reach = arrays[key][row], plane.channels, plane.neighbours
@@ -100,17 +99,17 @@ def _place(stack: Any, number: int, target: np.ndarray, fill: float) -> None:
 
 
 @dataclass
-class CachedSlices(SliceSource):
+class CachedSlices(SliceSource, ThreadedSource):
     """Any slice is as cheap to read as another."""
 
     stacks: Sequence[Stacks] = field(repr=False)
 
-    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        def block(rows: Rows) -> Block:
-            return self.batch(rows.index, self.stacks)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.workers = min(self.workers, 4)
 
-        workers = min(self.workers, 4)
-        return threaded(block, requests, workers, depth=workers + 1, name="volumes")
+    def open(self) -> Callable[[Rows], Block]:
+        return lambda rows: self.batch(rows, self.stacks)
 
 
 @dataclass
@@ -127,10 +126,10 @@ class LoadedSlices(SliceSource):
     depth: int
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        def epochs() -> Iterator[tuple[list[np.ndarray], list[lanes.Visit]]]:
+        def epochs() -> Iterator[tuple[list[Rows], list[lanes.Visit]]]:
             for _, group in itertools.groupby(requests, lambda rows: rows.epoch):
-                steps = [rows.index for rows in group]
-                yield steps, lanes.visits(steps, self.owner, self.gap)
+                steps = list(group)
+                yield steps, lanes.visits([rows.index for rows in steps], self.owner, self.gap)
 
         now, later = itertools.tee(epochs())
         coming = (visit for _, visits in later for visit in visits)
@@ -140,11 +139,11 @@ class LoadedSlices(SliceSource):
                 waiting = visits[::-1]
                 held: dict[int, Stacks] = {}
                 until: dict[int, int] = {}
-                for step, index in enumerate(steps):
+                for step, rows in enumerate(steps):
                     while waiting and waiting[-1].first == step:
                         visit = waiting.pop()
                         held[visit.patient], until[visit.patient] = next(loaded), visit.last
-                    batch = self.batch(index, held)
+                    batch = self.batch(rows, held)
                     held = {patient: held[patient] for patient in held if until[patient] > step}
                     yield batch
 

@@ -1,0 +1,82 @@
+"""The arrays that a source reads for several steps at once."""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+Arrays = dict[str, np.ndarray]
+Block = dict[str, Any]  # for each field, an array with an entry for each row, or a `Ragged`
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """A field whose shape differs between steps: their arrays, flat and end to end."""
+
+    values: np.ndarray
+    shapes: np.ndarray  # of each step's array
+
+    @classmethod
+    def of(cls, steps: Sequence[np.ndarray]) -> "Ragged":
+        shapes = np.array([step.shape for step in steps], np.int64)
+        return cls(np.concatenate(steps, axis=None), shapes)
+
+
+def as_ragged(field: np.ndarray | Ragged, sizes: np.ndarray) -> Ragged:
+    """`sizes` are the steps' numbers of rows."""
+    if isinstance(field, Ragged):
+        return field
+    shapes = np.empty((len(sizes), field.ndim), np.int64)
+    shapes[:, 0], shapes[:, 1:] = sizes, field.shape[1:]
+    return Ragged(field.ravel(), shapes)
+
+
+def as_rows(field: np.ndarray | Ragged) -> np.ndarray:
+    """For a field whose rows all have one shape."""
+    if isinstance(field, Ragged):
+        return field.values.reshape(field.shapes[:, 0].sum(), *field.shapes[0, 1:])
+    return field
+
+
+def steps_of(field: np.ndarray | Ragged, sizes: np.ndarray) -> list[np.ndarray]:
+    if isinstance(field, Ragged):
+        flat = steps_of(field.values, field.shapes.prod(axis=1))
+        return list(map(np.ndarray.reshape, flat, field.shapes.tolist()))
+    ends = np.cumsum(sizes).tolist()
+    return [field[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def each_step(block: Block, sizes: np.ndarray) -> Iterator[Arrays]:
+    steps = zip(*(steps_of(field, sizes) for field in block.values()), strict=True)
+    return (dict(zip(block, step, strict=True)) for step in steps)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An array that TensorFlow takes over without a copy."""
+    if np.dtype(dtype) == object:
+        return np.empty(shape, object)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+class SharedBlock:
+    """Arrays whose rows several sources fill, each on its own threads. They are made on first
+    use, since a request may be taken long before it is read."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows, self._lock = rows, threading.Lock()
+        self.arrays: Arrays = {}
+
+    def array(self, name: str, shape: tuple[Any, ...], dtype: DTypeLike) -> np.ndarray:
+        with self._lock:
+            if name not in self.arrays:
+                self.arrays[name] = aligned_empty((self.rows, *shape), dtype)
+            return self.arrays[name]
