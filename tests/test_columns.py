@@ -27,6 +27,9 @@ def listed(data):
         (["1.5", "2", "1e3"], np.array([1.5, 2, 1000])),
         (["1", "", "NA"], np.array([1, np.nan, np.nan])),
         (["1,5", "2,250", "3"], np.array([1.5, 2.25, 3])),
+        (["1,200.5", "\N{FULLWIDTH DIGIT THREE}", "-inf"], np.array([1200.5, 3, -np.inf])),
+        (["1.200,5", "2\N{NO-BREAK SPACE}000"], np.array([1200.5, 2000])),
+        (["1.234", "2"], np.array([1.234, 2])),
         (["1,500", "3"], np.array(["1,500", "3"])),
         (["1", "one"], np.array(["1", "one"])),
         (["1_0", "inf"], np.array(["1_0", "inf"])),
@@ -38,7 +41,15 @@ def listed(data):
     ],
 )
 def test_cells_become_numbers_only_where_that_is_certain(cells, expected):
-    np.testing.assert_array_equal(from_cells(cells), expected, strict=True)
+    np.testing.assert_array_equal(from_cells("a", cells), expected, strict=True)
+
+
+def test_a_column_that_is_nearly_numbers_says_why_it_is_text(capsys):
+    from_cells("age", ["61", "47", "about 50"])
+    from_cells("site", ["north", "south", "7"])
+    from_cells("dose", ["2", "1,500"])
+    first, second = capsys.readouterr().err.splitlines()
+    assert "'age' is text, since 'about 50'" in first and "comma in '1,500'" in second
 
 
 def test_a_manifests_other_columns(tmp_path):

@@ -12,7 +12,8 @@ from pathlib import Path
 from tests.builders import BUILDERS, OPERATIONS
 from tfpipe.bench.measure import memory
 
-FEW, MANY = 2000, 10_000
+FEW, MANY = 2000, 26_000
+MEASURED = ["alone", "sample", "fold of a selection of a mixture"]
 
 
 def growth(case, operation, then):
@@ -35,7 +36,7 @@ for name, builder in BUILDERS.items():
         (folder := Path(sys.argv[1], f"{name}-{count}")).mkdir()
         cases.append(builder(folder, count))
     growth(cases[0], OPERATIONS["alone"], lambda dataset: dataset)  # loads the libraries
-    for title in ["alone"] if name == "iterable" else OPERATIONS:
+    for title in MEASURED[: 1 if name == "iterable" else None]:
         found[f"{name}, {title}"] = per_example(cases, OPERATIONS[title])
 found["kept by TensorFlow"] = per_example(cases, OPERATIONS["alone"], lambda d: d.cache())
 print(json.dumps(found))

@@ -2,15 +2,15 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from tfpipe.console import warn
 from tfpipe.tables.reading import key
 
 _WHOLE = re.compile(r"[-+]?[0-9]+")
-_DECIMAL = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _FIXED_WIDTH = 64  # NumPy gives every text the room of the longest
 
@@ -43,22 +43,38 @@ def from_texts(texts: Sequence[str]) -> np.ndarray:
     return np.array(texts, str if max(map(len, texts), default=0) <= _FIXED_WIDTH else object)
 
 
-def from_cells(cells: Sequence[str]) -> np.ndarray:
+def from_cells(name: str, cells: Sequence[str]) -> np.ndarray:
     """int64 or float64 if all cells are numbers, with NaN for missing ones. Else text."""
     cells = [cell.strip() for cell in cells]
-    known = {cell for cell in set(cells) if cell.casefold() not in _MISSING}
-    if not known or not all(map(_DECIMAL.fullmatch, known)):
-        return from_texts(cells)
-    commas = [cell for cell in known if "," in cell]
-    # Only a cell such as 0,5 tells a decimal comma from a thousands separator.
-    if commas and (all(map(_THOUSANDS.fullmatch, commas)) or any("." in cell for cell in known)):
-        return from_texts(cells)
-    if any(len(cell) > 15 and _WHOLE.fullmatch(cell) for cell in known):
+    known = [cell for cell in dict.fromkeys(cells) if cell.casefold() not in _MISSING]
+    points, commas = ([_number(c, *marks) for c in known] for marks in ((".", ","), (",", ".")))
+    values = commas if None in points else points
+    if not known or any(len(cell) > 15 and _WHOLE.fullmatch(cell) for cell in known):
         return from_texts(cells)  # an id, whose last digits a float would lose
-    value = {cell: float(cell.replace(",", ".")) for cell in known}
+    if None in values:
+        values = min(points, commas, key=lambda found: found.count(None))
+        if 2 * values.count(None) < len(values):
+            warn(f"The column {name!r} is text, since {known[values.index(None)]!r} is no number.")
+        return from_texts(cells)
+    if None not in commas and values is points and (unclear := [c for c in known if "," in c]):
+        warn(
+            f"The column {name!r} is text, since the comma in {unclear[0]!r} may mark decimals or "
+            "thousands. Save the numbers with a decimal point, and without separators."
+        )
+        return from_texts(cells)
+    value = dict(zip(known, values, strict=True))
     numbers = np.array([value.get(cell, np.nan) for cell in cells])
     whole = all(map(_WHOLE.fullmatch, known)) and not np.isnan(numbers).any()
     return numbers.astype(np.int64) if whole else numbers
+
+
+def _number(cell: str, decimal: str, thousands: str) -> float | None:
+    text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").casefold()
+    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}([{thousands} '][0-9]{{3}})+"
+    digits = rf"({whole})([{decimal}][0-9]*)?|[{decimal}][0-9]+"
+    if not re.fullmatch(rf"[-+]?(({digits})(e[-+]?[0-9]+)?|inf|infinity)", text):
+        return None
+    return float(re.sub(f"[{thousands} ']", "", text).replace(decimal, "."))
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:

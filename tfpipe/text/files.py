@@ -55,7 +55,9 @@ def other_columns(items: Iterable[Item]) -> Arrays:
         for name, cell in item.others:
             cells = found.setdefault(name, [])
             cells += [""] * (count - 1 - len(cells)) + [cell]  # JSON objects may lack it
-    return {name: columns.from_cells(c + [""] * (count - len(c))) for name, c in found.items()}
+    return {
+        name: columns.from_cells(name, c + [""] * (count - len(c))) for name, c in found.items()
+    }
 
 
 def _columns(

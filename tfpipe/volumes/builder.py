@@ -126,7 +126,7 @@ def from_volumes(
         planes[key] = Plane(channels, dtype, neighbours * is_image, pad_value * is_image)
     owner = np.repeat(np.arange(len(people)), counts)
     row = {name: number for number, name in enumerate(files)}
-    table = {name: column[[row[p.name] for p in people]] for name, column in table.items()}
+    table = {name: [cells[row[p.name]] for p in people] for name, cells in table.items()}
     examples = people, owner, np.concatenate(numbers), along, shape, planes, table, workers
 
     def visit(number: int, wanted: Arrays) -> Stacks:

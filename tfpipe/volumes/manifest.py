@@ -7,8 +7,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tfpipe import tables
 from tfpipe.errors import DataError, UsageError, listing
 from tfpipe.storage.cache import PathLike
@@ -26,8 +24,8 @@ def read_patients(patients: Patients) -> dict[str, Files]:
     return read_manifest(patients)[0]
 
 
-def read_manifest(patients: Patients) -> tuple[dict[str, Files], dict[str, np.ndarray]]:
-    """`read_patients`, and a table's other columns, with an entry for each patient."""
+def read_manifest(patients: Patients) -> tuple[dict[str, Files], dict[str, list[str]]]:
+    """`read_patients`, and a table's other columns, with a cell for each patient."""
     others: list[tuple[str, list[str]]] = []
     if isinstance(patients, Mapping):
         entries: Iterable[tuple[str, Any, str]] = [(str(k), v, "") for k, v in patients.items()]
@@ -66,8 +64,8 @@ def read_manifest(patients: Patients) -> tuple[dict[str, Files], dict[str, np.nd
         raise DataError(f"{origin} can't be used. Correct it.{listing(problems)}")
     if not found:
         raise DataError(f"{origin} names no patient.")
-    kept = ((title, [cells[rows[name]] for name in found]) for title, cells in others)
-    return found, columns.named((title, columns.from_cells(cells)) for title, cells in kept)
+    kept = ([cells[rows[name]] for name in found] for _, cells in others)
+    return found, dict(zip(columns.distinct(title for title, _ in others), kept, strict=True))
 
 
 def _paths(value: Any, base: Path) -> tuple[Path, ...]:

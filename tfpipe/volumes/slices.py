@@ -37,7 +37,7 @@ class SliceSource(Source):
 
     Attributes:
         owner, number: Each example's patient and slice.
-        table: The manifest's other columns, with an entry for each patient.
+        table: The manifest's other columns, with a cell for each patient.
     """
 
     patients: Sequence[Patient]
@@ -46,7 +46,7 @@ class SliceSource(Source):
     axis: int
     size: tuple[int, ...]
     planes: dict[str, Plane]
-    table: Mapping[str, np.ndarray]
+    table: Mapping[str, list[str]]
     workers: int
 
     def __post_init__(self) -> None:
@@ -64,7 +64,7 @@ class SliceSource(Source):
     @cached_property
     def columns(self) -> Mapping[str, Any]:
         names = columns.from_texts([patient.name for patient in self.patients])
-        others = [(name, values[self.owner]) for name, values in self.table.items()]
+        others = [(k, columns.from_cells(k, cells)[self.owner]) for k, cells in self.table.items()]
         return columns.named([("patient", names[self.owner]), ("slice", self.number), *others])
 
     def around(self, patient: int, numbers: np.ndarray, key: str) -> np.ndarray:
