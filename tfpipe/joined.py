@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfpipe.blocks import Block, Ragged, SharedBlock, as_rows, steps_of
+from tfpipe.blocks import Block, Ragged, SharedBlock, as_ragged, as_rows, steps_of
 from tfpipe.errors import DataError, UsageError
 from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
@@ -174,7 +174,8 @@ class Joined(Source):
         if len(pieces) == 1:
             return next(iter(pieces.values()))
         if None in field.shape:
-            return self._ragged(name, request, pieces)
+            ragged = {n: as_ragged(piece, request.asked[n].sizes) for n, piece in pieces.items()}
+            return self._ragged(name, request, ragged)
         merged = request.shared.array(name, field.shape, field.dtype)
         for number, piece in pieces.items():
             if piece is not merged:

@@ -54,6 +54,7 @@ stream = tfpipe.from_iterable(share, global_batch_size=8).supervised("x", "y")
 if world.rank == 0:
     next(iter(stream.epoch(0)))
     assert (stream.num_examples, stream.steps_per_epoch) == (130, 25)  # without the other rank
+assert len(list(stream.dataset(2, start_step=30))) == 20
 weights = [weight.numpy().sum() for _, _, weight in stream.epoch(0)]
 model.fit(stream.epoch(1), verbose=0)
 tfpipe.fit(model, stream, validation=stream, epochs=2, verbose=False)

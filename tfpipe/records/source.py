@@ -49,7 +49,8 @@ class RecordSource(ThreadedSource):
 
     @cached_property
     def columns(self) -> Mapping[str, Any]:
-        return self._columns()
+        found = self._columns()  # floats have the batches' shape, even if there is only one
+        return found | {k: found[k].reshape(len(self), -1) for k in self.floats if k in found}
 
     def locate(self, number: int) -> str:
         return self.store.locate(number)

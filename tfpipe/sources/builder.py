@@ -50,7 +50,7 @@ def from_source(
     check_int("global_batch_size", global_batch_size)
     check_not_a_path("from_source", source)
     world = world or current_world()
-    table = arrays.as_table(source)
+    table = None if isinstance(source, Source) else arrays.as_table(source)
     size = _length(source if table is None else table)
     plan = Plan(size, global_batch_size, seed, shuffle, remainder if sampler is None else "pad")
 

@@ -37,11 +37,8 @@ class CustomSource(Source):
     def __len__(self) -> int:
         return len(self.inner)
 
-    def locate(self, number: int) -> str:
-        return self.inner.locate(number)
-
     def facts(self) -> dict[str, object]:
-        return {} if self.inner.identity else self._samples
+        return self.inner.facts() | ({} if self.inner.identity else self._samples)
 
     @cached_property
     def _samples(self) -> dict[str, object]:

@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from tfpipe.blocks import Block
+from tfpipe import seeding
+from tfpipe.blocks import Block, as_rows
 from tfpipe.errors import DataError, UsageError, check_int, check_not_a_path
 from tfpipe.pipeline import Pipeline
 from tfpipe.plan import FOREVER, Rows
@@ -74,8 +75,9 @@ class StreamSource(Source):
         raise UsageError(NO_LENGTH)
 
     def facts(self) -> dict[str, object]:
-        values = items.leaves(self.first)
-        return {fields.sample_title(name): fields.summary(value) for name, value in values}
+        with seeding.borrowed(0):
+            block = self.batcher([self.first], [0], [1])
+        return {fields.sample_title(k): fields.summary(as_rows(v)) for k, v in block.items()}
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         for rows in cast(Iterator[ItemRows], requests):

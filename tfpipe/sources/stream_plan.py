@@ -76,7 +76,7 @@ class StreamPlan(Plan):
     def rows(
         self, world: World, epochs: range, skip: int, block: int, numbers: np.ndarray | None = None
     ) -> Generator[Rows, None, None]:
-        if 0 in self.counted and self.steps_per_epoch:
+        if skip and self._all_have_counted() and self.steps_per_epoch:
             passed, skip = divmod(skip, self.steps_per_epoch)
             epochs = epochs[passed:]
         steps = itertools.chain.from_iterable(map(self._checked, epochs))
@@ -87,6 +87,12 @@ class StreamPlan(Plan):
                 valid, bits = np.concatenate([s[2] for s in some]), self.bits(epoch, index, index)
                 sizes = np.full(len(some), len(index) // len(some))
                 yield ItemRows(index, valid, bits, epoch, sizes, items=[i for _, i in numbered])
+
+    def _all_have_counted(self) -> bool:
+        """A rank that skipped epochs alone would miss the others' votes in them."""
+        if self.among_ranks and (total := all_reduce()):
+            return bool(total(np.array([0 in self.counted], np.int64))[0] == self.world.size)
+        return 0 in self.counted
 
     @property
     def _shares(self) -> list[World]:
