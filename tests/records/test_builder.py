@@ -11,6 +11,7 @@ import tfpipe
 from tests.support import batches, column, example, flip_byte, shared, write_records
 from tfpipe import DataError, World
 from tfpipe.records import index, raw
+from tfpipe.records.raw import FloatFeature, entry_opening
 
 N = {"n": tf.io.FixedLenFeature((), tf.int64)}
 
@@ -142,3 +143,14 @@ def test_open_files_are_bounded(tmp_path):
         assert sorted(read(tmp_path / "s-*", N, "n", shuffle=True)) == list(range(400))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_floats_without_tensorflow_are_not_confused_with_other_bytes(tmp_path):
+    decoy = entry_opening("y", 8, floats=True) + bytes(8)
+    rows = [example(y=[1.0, 2.5]), example(a=decoy, y=[3.0, 4.0], z=decoy), example(y=[1.0])]
+    write_records(tmp_path / "r", rows)
+    spec = {"y": FloatFeature(2)}
+    data = tfpipe.from_records(tmp_path / "r", spec, global_batch_size=2, shuffle=False)
+    assert next(data.select([0, 1]).batches())["y"].tolist() == [[1, 2.5], [3, 4]]
+    with pytest.raises(tfpipe.DataError, match="record 2 has no feature 'y' of 2 floats"):
+        list(data.batches())

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from tfpipe.errors import DataError
 from tfpipe.plan import Rows
 from tfpipe.records.examples import Example
+from tfpipe.records.examples import features as features_of
 from tfpipe.records.framing import OVERHEAD
 from tfpipe.records.store import OpenStore
 
@@ -65,11 +66,11 @@ def opening(number: int, size: int) -> bytes:
     return bytes([number << 3 | 2]) + varint(size)
 
 
-def entry_opening(name: str, size: int) -> bytes:
-    """What precedes the value in a `Features` entry of one bytes value."""
+def entry_opening(name: str, size: int, floats: bool = False) -> bytes:
+    """What precedes the value in a `Features` entry of one bytes value, or of packed floats."""
     key = name.encode()
-    value = opening(1, size)  # BytesList.value
-    value = opening(1, len(value) + size) + value  # Feature.bytes_list
+    value = opening(1, size)  # BytesList.value, or FloatList.value
+    value = opening(2 if floats else 1, len(value) + size) + value  # in a Feature
     value = opening(1, len(key)) + key + opening(2, len(value) + size) + value
     return opening(1, len(value) + size) + value
 
@@ -125,6 +126,18 @@ def read_raw(
         del example.features.feature[name]
         heads[row] = example.SerializeToString()
     return heads, array
+
+
+def read_floats(record: bytes, name: str, mark: bytes, size: int) -> bytes:
+    """The `size` bytes of a feature whose `entry_opening` is `mark`; else another number of bytes.
+
+    Searching for the mark is much faster than parsing the record.
+    """
+    _, found, rest = record.partition(mark)
+    if found and mark not in rest:
+        return rest[:size]
+    kind, values = features_of(record).get(name, ("", ()))
+    return np.array(values if kind == "float" else (), "<f4").tobytes()
 
 
 @functools.lru_cache(4096)

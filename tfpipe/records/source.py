@@ -5,13 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from tfpipe.blocks import Arrays, Block
 from tfpipe.errors import DataError
 from tfpipe.plan import Rows
 from tfpipe.records import raw
-from tfpipe.records.examples import Example
 from tfpipe.records.raw import FloatFeature
 from tfpipe.records.store import OpenStore, Store
 from tfpipe.source import Field, ThreadedSource
@@ -76,16 +74,12 @@ class RecordSource(ThreadedSource):
         return self.fields.get("record") == Field((), object)
 
     def _floats(self, records: list[bytes], index: np.ndarray, name: str, count: int) -> np.ndarray:
-        array = np.empty((len(records), count), np.float32)
-        for row, record in enumerate(records):
-            try:
-                values = Example.FromString(record).features.feature[name].float_list.value
-            except DecodeError:
-                values = []
-            if len(values) != count:
-                raise DataError(
-                    f"{self.locate(index[row])} has no feature {name!r} of {count} floats. "
-                    "Write that file again."
-                )
-            array[row] = values
-        return array
+        size = 4 * count
+        mark = raw.entry_opening(name, size, floats=True)
+        values = [raw.read_floats(record, name, mark, size) for record in records]
+        for row in (row for row, value in enumerate(values) if len(value) != size):
+            raise DataError(
+                f"{self.locate(index[row])} has no feature {name!r} of {count} floats. "
+                "Write that file again."
+            )
+        return np.frombuffer(bytearray().join(values), "<f4").reshape(-1, count)
