@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -53,3 +54,15 @@ def points(tmp_path_factory):
         x = random.normal(size=(count, 4))
         write_records(folder / name, [example(x=row, y=float(row.sum() > 0)) for row in x])
     return folder
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """How often each scan's file has been read."""
+    from tfpipe.volumes import formats
+
+    counted, original = Counter(), formats.read_voxels
+    monkeypatch.setattr(
+        formats, "read_voxels", lambda h, p: counted.update([h.path.name]) or original(h, p)
+    )
+    return counted

@@ -2,7 +2,6 @@
 
 import csv
 import json
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -75,15 +74,6 @@ def test_a_manifests_other_columns(tmp_path):
     )
     found = {name: formats.read_voxels(formats.read_header(path)) for name, path in written.items()}
     assert {name: v[0, 0, :, 0].tolist() for name, v in found.items()} == {"A": [0, 6], "C": [5]}
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    counted, original = Counter(), formats.read_voxels
-    monkeypatch.setattr(
-        formats, "read_voxels", lambda h, p: counted.update([h.path.name]) or original(h, p)
-    )
-    return counted
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,19 @@ def test_parts_that_differ(join, parts, message):
 
 
 @pytest.mark.parametrize(
-    "weights", [[1, 0], [1, -1], [1, np.nan], [1, np.inf], [1], 2, ["1", "2"], [1, [2]], [1, 1e-9]]
+    "weights",
+    [
+        [1, 0],
+        [1, -1],
+        [1, np.nan],
+        [1, np.inf],
+        [1],
+        2,
+        np.array(2),
+        ["1", "2"],
+        [1, [2]],
+        [1, 1e-9],
+    ],
 )
 def test_wrong_weights(weights):
     with pytest.raises(UsageError, match="weight"):

@@ -59,6 +59,7 @@ def test_a_wrong_selection(which, message):
         ({"folds": 2, "by": "age"}, DataError, "Example 1 has no value"),
         ({"folds": 2, "by": "site"}, DataError, "Example 5 has no value"),
         ({"folds": 2, "by": [1, 1, 2, None, 3, 3]}, DataError, "Example 3 has no value"),
+        ({"stratify": [["a", "b"]] * 6}, UsageError, "rows of 0/1 flags"),
         ({"shares": (0.8, 0.1)}, UsageError, "add up to 1"),
         ({"shares": (1, 0)}, UsageError, "above 0"),
         ({"shares": 0.2}, UsageError, "two or more"),
@@ -133,6 +134,12 @@ def test_a_class_for_each_fold_without_groups():
     pairs = table(kind=["rare"] * 5 + ["usual"] * 98).split(stratify="kind")
     assert [(fold.columns["kind"] == "rare").sum() for _, fold in pairs] == [1] * 5
     assert sorted(fold.num_examples for _, fold in pairs) == [20, 20, 21, 21, 21]
+
+
+def test_flags_as_objects_are_still_flags(cohort):
+    flags = cohort.columns["flags"]
+    plain, objects = (cohort.split(stratify=f)[0][1] for f in (flags, flags.astype(object)))
+    assert plain.index.tolist() == objects.index.tolist()
 
 
 def test_balanced_flags(cohort):

@@ -31,6 +31,7 @@ HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRA
         (SRUN | TORCHRUN, World(5, 8, 1, 4)),
         ({"RANK": "1", "WORLD_SIZE": "2"}, World(1, 2)),
         ({"WORLD_SIZE": "2"}, World()),
+        ({"RANK": "", "WORLD_SIZE": ""}, World()),
         (SRUN | {"RANK": "0", "WORLD_SIZE": "5"}, World(4, 5, 0, 1)),  # from the job's script
     ],
 )

@@ -31,6 +31,11 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def is_list(value: object) -> bool:
+    """Or a tuple, or an array with one axis."""
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", None) == 1
+
+
 def check_not_a_path(builder: str, given: object) -> None:
     if isinstance(given, str | bytes | os.PathLike):
         raise UsageError(

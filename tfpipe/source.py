@@ -1,5 +1,6 @@
 """The source: how many examples there are, what they hold, and how to read them."""
 
+import abc
 import functools
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -91,15 +92,15 @@ class Source:
         return f"Example {number}"
 
 
-class ThreadedSource(Source):
+class ThreadedSource(Source, abc.ABC):
     """Answers each request by itself, on one of `workers` threads. A join shares those threads:
     more of them would only take turns at the interpreter's lock."""
 
     workers: int
 
+    @abc.abstractmethod
     def open(self) -> Callable[[Rows], Block]:
         """A function that several threads may call at once."""
-        raise NotImplementedError
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         return threaded(self.open(), requests, self.workers, depth=self.workers + 1, name="read")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import DataError, UsageError, check_int
+from tfpipe.errors import DataError, UsageError, check_int, is_list
 from tfpipe.plan import splitting
 
 
@@ -60,6 +60,11 @@ def column(
         raise UsageError(
             f"{option} needs a value for each of {size:,} examples, not the shape {values.shape}."
         )
+    if values.ndim == 2:
+        try:
+            return values if values.dtype.kind in "biuf" else values.astype(float)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{option} takes rows of 0/1 flags only ({error}).") from error
     if values.dtype == object:  # texts, or values that NumPy can't sort, such as None
         values = np.array(["" if v is None or v != v else str(v) for v in values.flat], object)
     if option == "by" and values.dtype.kind in "fUSO":
@@ -108,9 +113,7 @@ def parts(
         return splitting.assign(size, [1] * min(folds, size + 1), seed, groups, labels)
     if folds is not None:
         raise UsageError("Give folds or shares, not both.")
-    numbers = isinstance(shares, Sequence | np.ndarray) and all(
-        isinstance(s, Real) and s > 0 for s in shares
-    )
+    numbers = is_list(shares) and all(isinstance(s, Real) and s > 0 for s in shares)
     if not (numbers and len(shares) > 1 and math.isclose(sum(shares), 1, abs_tol=0.011)):
         raise UsageError(
             f"shares must be two or more numbers above 0 that add up to 1, not {shares!r}."

@@ -45,7 +45,7 @@ def current_world(env: Mapping[str, str] = os.environ) -> World:
     if "TORCHELASTIC_RUN_ID" in env and "RANK" in env:
         return _from_rank_variables(env)
     world = _from_cluster(env)
-    if world.size == 1 and "RANK" in env and env.get("WORLD_SIZE", "1") != "1":
+    if world.size == 1 and env.get("RANK") and env.get("WORLD_SIZE", "") not in ("", "1"):
         return _from_rank_variables(env)
     return world
 

@@ -1,6 +1,5 @@
 import os
 import resource
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import nibabel
@@ -13,19 +12,9 @@ import tfpipe
 from tests.support import PYTHON, ROOT, batches, column, mpirun, require_ranks, run, shared
 from tests.volumes.common import pipeline, read, save
 from tfpipe import DataError, UsageError, World, volumes
-from tfpipe.volumes import formats
 from tfpipe.volumes.lanes import LanePlan, visits
 
 VOXELS = np.arange(4 * 5 * 6, dtype=np.float32).reshape(4, 5, 6)
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    counted, original = Counter(), formats.read_voxels
-    monkeypatch.setattr(
-        formats, "read_voxels", lambda h, p: counted.update([h.path.name]) or original(h, p)
-    )
-    return counted
 
 
 def cohort(folder, depths):

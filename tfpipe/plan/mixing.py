@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import UsageError
+from tfpipe.errors import UsageError, is_list
 from tfpipe.plan.base import Cells, Layout, Plan
 from tfpipe.plan.randomness import ORDER, PARTS, RUNS, permutation, random_bits
 from tfpipe.plan.sampling import DrawnPlan, drawn_from
@@ -26,7 +26,7 @@ def concatenated(plans: Sequence[Plan]) -> Plan:
 
 def mixed(plans: Sequence[Plan], weights: Any) -> Plan:
     weights = [1] * len(plans) if weights is None else weights
-    if not isinstance(weights, Sequence | np.ndarray) or len(weights) != len(plans):
+    if not is_list(weights) or len(weights) != len(plans):
         raise UsageError(f"weights needs a number for each of {len(plans)} parts, not {weights!r}.")
     for weight in weights:
         if not isinstance(weight, Real) or not 0 < float(weight) < math.inf:

@@ -1,5 +1,6 @@
 """SplitMix64, written out because stored runs depend on it and NumPy's streams may change."""
 
+import functools
 import math
 
 import numpy as np
@@ -23,11 +24,12 @@ def _splitmix(state: np.ndarray, draws: np.ndarray) -> np.ndarray:
     return x
 
 
+@functools.lru_cache(256)
 def _state(key: tuple[int, ...]) -> np.ndarray:
-    state = np.zeros(1, np.uint64)
-    for part in key:
-        state = _splitmix(state, np.array([int(part) % 2**64], np.uint64))
-    return state
+    """Keys that differ only in the epoch share the work on their other parts."""
+    if not key:
+        return np.zeros(1, np.uint64)
+    return _splitmix(_state(key[:-1]), np.array([int(key[-1]) % 2**64], np.uint64))
 
 
 def random_bits(items: np.ndarray, *key: int) -> np.ndarray:

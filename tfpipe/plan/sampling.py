@@ -23,7 +23,10 @@ class Weighted:
 
 def weighted(weights: Sequence[float] | np.ndarray, count: int | None = None) -> Weighted:
     """A sampler that draws `count` items an epoch, with replacement, each by its weight."""
-    values = np.asarray(weights, float)
+    try:
+        values = np.asarray(weights, float)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"weights must be a number for each item ({error}).") from error
     if values.ndim != 1 or not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
         raise UsageError("weights must be a finite number for each item: none below 0, not all 0.")
     check_int("count", count := len(values) if count is None else count)

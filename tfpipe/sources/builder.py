@@ -49,6 +49,8 @@ def from_source(
     check_int("workers", workers, 0)
     check_int("global_batch_size", global_batch_size)
     check_not_a_path("from_source", source)
+    if not isinstance(columns, Mapping | None):
+        raise UsageError(f"columns is a dict with a value for each item, not {columns!r:.100}.")
     world = world or current_world()
     table = None if isinstance(source, Source) else arrays.as_table(source)
     size = _length(source if table is None else table)
