@@ -44,7 +44,7 @@ def written(name, data):
 
 def records(path):
     store = Store([index.open_shard(str(path), folder / "cache")])
-    return OpenStore(store).read(np.arange(len(store)))[0] if len(store) else []
+    return OpenStore(store).read(np.arange(len(store))) if len(store) else []
 
 
 intact = written("intact", SHARD)

@@ -34,7 +34,7 @@ def build(data: Pipeline, epochs: range, skip: int) -> tf.data.Dataset:
     return Origin(
         data.world.rank,
         data.world.size,
-        data._facts() | {"start": f"epoch {epochs.start}, step {skip}"},
+        data._facts() | {"first epoch": epochs.start, "start": skip},
         supervised=bool(targets),
         unit_weights=bool(targets) and not weighted,
         background=background,
