@@ -31,10 +31,12 @@ def build(data: Pipeline, epochs: range, skip: int) -> tf.data.Dataset:
     if length is not None:
         batches = batches.apply(tf.data.experimental.assert_cardinality(length))
     batches = (batches.prefetch(2) if background else batches).with_options(_options(background))
+    before = data.plan.length(range(epochs.start), 0)
+    start = f"epoch {epochs.start}, step {skip}" if before is None else before + skip
     return Origin(
         data.world.rank,
         data.world.size,
-        data._facts() | {"first epoch": epochs.start, "start": skip},
+        data._facts() | {"start": start},
         supervised=bool(targets),
         unit_weights=bool(targets) and not weighted,
         background=background,
