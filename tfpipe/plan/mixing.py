@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import UsageError, is_list
-from tfpipe.plan.base import Cells, Layout, Plan
+from tfpipe.plan.base import Cells, Layout, Plan, spans
 from tfpipe.plan.randomness import ORDER, PARTS, RUNS, permutation, random_bits
 from tfpipe.plan.sampling import DrawnPlan, drawn_from
 
@@ -226,7 +226,7 @@ class MixPlan(_JoinedPlan):
 
         low, high, count = int(wanted.min()), int(wanted.max()) + 1, plan.num_examples
         if not self.windowed:
-            row = np.arange(rows.sum()) - np.repeat(np.cumsum(rows) - rows, rows)
+            row = spans(np.zeros_like(rows), rows)
             cells = np.repeat(np.arange(len(rows)), rows), row, np.repeat(rows, rows)
         passes = []
         for first in range(low - low % count, high, count):

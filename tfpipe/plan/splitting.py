@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfpipe.errors import UsageError
+from tfpipe.plan.base import spans
 from tfpipe.plan.randomness import SPLIT, random_bits
 
 _QUANTILES = 10  # classes for a column of measurements
@@ -35,7 +36,7 @@ def assign(
     # Groups of one kind are interchangeable. They are shuffled, and dealt to the parts in turn.
     flat = quotas.ravel()
     own_kind, part = np.divmod(np.repeat(np.arange(len(flat)), flat), len(shares))
-    turn = np.arange(total) - np.repeat(np.cumsum(flat) - flat, flat)
+    turn = spans(np.zeros_like(flat), flat)
     found = np.empty(total, np.int64)
     shuffled = np.lexsort((random_bits(np.arange(total), SPLIT, seed), kind))
     found[shuffled] = part[np.lexsort((turn, own_kind))]

@@ -21,7 +21,7 @@ class RecordSource(ThreadedSource):
 
     Attributes:
         direct: The name and spec of the raw feature that goes from the file into the batch.
-        floats: The features that protobuf's parser reads.
+        floats: The small features that are read here too.
         rest: What remains of the feature spec, for the graph.
     """
 

@@ -10,7 +10,7 @@ import numpy as np
 from tfpipe.blocks import Arrays, Block
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan import Rows
-from tfpipe.source import NESTING, Source, rows_in_a_mebibyte
+from tfpipe.source import NESTING, Source
 from tfpipe.sources import fields, items
 from tfpipe.sources.fetching import failure
 from tfpipe.sources.items import Kind
@@ -72,7 +72,6 @@ class ArraySource(Source):
     def __init__(self, table: _Rows, spec: fields.Spec) -> None:
         self.table = table
         self.fields = self.kinds = fields.learn(table[0], None, spec).kinds
-        self.rows_per_read = rows_in_a_mebibyte(self.fields, 4096)
         sample = [_checksum(self._gather(name, self._spread(4))) for name in table.arrays]
         self.identity = cache.digest(fields.identity(table, self.kinds) + sample)
 
@@ -80,13 +79,13 @@ class ArraySource(Source):
         return len(self.table)
 
     def facts(self) -> dict[str, object]:
-        facts = {}
+        facts: dict[str, object] = {}
         for name, array in self.table.arrays.items():
             loaded = type(array) is np.ndarray and array.dtype.kind in "biuf"
             count = _COMPARED_BYTES // max(array[:1].nbytes, 1) if loaded else _COMPARED_ROWS
             sample = self._gather(name, self._spread(min(max(count, 2), len(self))))
             facts[fields.sample_title(name)] = _checksum(sample)
-        return dict(facts)
+        return facts
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         for rows in requests:

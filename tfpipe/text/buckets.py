@@ -69,7 +69,7 @@ class BucketPlan(Plan):
         return False
 
     def examples_in(self, epoch: int, steps: range) -> int:
-        if not self._bucketed:
+        if not (self._bucketed and self.rows_vary):
             return super().examples_in(epoch, steps)
         layout = self.layout(epoch)
         return int(layout.valid[layout.bounds[steps.start] : layout.bounds[steps.stop]].sum())

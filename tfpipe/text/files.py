@@ -22,7 +22,7 @@ class Item(NamedTuple):
     line: int
     text: Text
     label: str | None
-    others: Sequence[tuple[str, str]] = ()  # the other columns' names and cells
+    others: Sequence[tuple[str, Any]] = ()  # the other columns' names, and cells or JSON values
 
 
 def read(
@@ -54,7 +54,7 @@ def other_columns(items: Iterable[Item]) -> Arrays:
     for count, item in enumerate(items, 1):
         for name, cell in item.others:
             cells = found.setdefault(name, [])
-            cells += [""] * (count - 1 - len(cells)) + [cell]  # JSON objects may lack it
+            cells += [""] * (count - 1 - len(cells)) + [_cell(cell)]  # JSON objects may lack it
     return {
         name: columns.from_cells(name, c + [""] * (count - len(c))) for name, c in found.items()
     }
@@ -158,7 +158,7 @@ def _json_lines(
         if labelled is not None and not isinstance(value, str | int | float):
             raise DataError(f"{path}, line {number}: the label {value!r} is no name or number.")
         name = None if labelled is None else str(int(value) if isinstance(value, bool) else value)
-        others = [(k, _cell(v)) for k, v in record.items() if k not in names]
+        others = [(k, v) for k, v in record.items() if k not in names]
         yield _item(path, number, values[: len(chosen)], name, others)
 
 
@@ -170,7 +170,7 @@ def _cell(value: Any) -> str:
 
 
 def _item(
-    path: PathLike, line: int, texts: list[str], label: str | None, others: list[tuple[str, str]]
+    path: PathLike, line: int, texts: list[str], label: str | None, others: list[tuple[str, Any]]
 ) -> Item:
     if label is not None and not label.strip():
         raise DataError(f"{path}, line {line} has no label. Give it one, or pass label=False.")
