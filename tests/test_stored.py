@@ -32,7 +32,7 @@ def doubled():
 def test_converted_records_and_their_index(stored, monkeypatch):
     for path in stored.glob("data/.index/*"):
         path.touch()  # git keeps no times
-    monkeypatch.delattr(index, "_scan")
+    monkeypatch.delattr(index, "scan")
     steps = batches(chexnet.load(stored / "data", global_batch_size=4).epoch(0))
     assert column(steps, "image").shape == (14, 8, 8, 1)
     assert column(steps, "image").sum() == 101965

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tfpipe.records.builder import from_records
     from tfpipe.records.interleave import interleave_records
     from tfpipe.records.raw import RawFeature
+    from tfpipe.records.writer import write_records
     from tfpipe.source import Field, Source
     from tfpipe.sources.builder import from_source
     from tfpipe.sources.idx import read_idx
@@ -53,6 +54,7 @@ _HOMES = {
     "init": "training.job",
     "interleave_records": "records.interleave",
     "predict": "training.prediction",
+    "write_records": "records.writer",
 }
 
 __all__ = [
@@ -86,6 +88,7 @@ __all__ = [
     "sources",
     "split_patients",
     "volumes",
+    "write_records",
 ]
 
 __getattr__ = lazy.exports(__name__, _HOMES)

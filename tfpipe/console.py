@@ -23,7 +23,7 @@ def warn(text: str) -> None:
 
 @contextmanager
 def progress(
-    title: str, total: int, unit: str, done: int = 0, show: bool = True
+    title: str, total: int | None, unit: str, done: int = 0, show: bool = True
 ) -> Iterator[Callable[[int], object]]:
     """Yields a function to call with each amount of work done."""
     from tqdm import tqdm
@@ -42,7 +42,8 @@ def progress(
         done += amount
         if time.monotonic() - last > _LOG_EVERY:
             last = time.monotonic()
-            print(f"{title}: {done:,} of {total:,} {unit}", file=sys.stderr, flush=True)
+            whole = "" if total is None else f" of {total:,}"
+            print(f"{title}: {done:,}{whole} {unit}", file=sys.stderr, flush=True)
 
     yield advance
 

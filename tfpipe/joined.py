@@ -10,9 +10,8 @@ import numpy as np
 
 from tfpipe.blocks import Block, Ragged, SharedBlock, as_ragged, as_rows, steps_of
 from tfpipe.errors import DataError, UsageError
-from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
-from tfpipe.source import NESTING, Field, Source, ThreadedSource, check_fields
+from tfpipe.source import NESTING, Field, Source, ThreadedSource, check_fields, paced
 from tfpipe.storage import cache
 from tfpipe.tables import columns
 
@@ -79,6 +78,7 @@ class Joined(Source):
         self.classes, self.unit = _common_classes(sources), sources[0].unit
         self.conventions = {k: v for source in sources for k, v in source.conventions.items()}
         self.background = all(source.background for source in sources)
+        self.paces = [pace for source in sources for pace in source.paces]
         self.rows_per_read = min(source.rows_per_read for source in sources)
 
     def __len__(self) -> int:
@@ -111,14 +111,16 @@ class Joined(Source):
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         pooled = [source for source in self.sources if isinstance(source, ThreadedSource)]
         if len(pooled) < len(self.sources):
-            return self._read_apart(requests)
-        readers, workers = [source.open() for source in pooled], max(s.workers for s in pooled)
+            yield from self._read_apart(requests)
+            return
 
         def block(rows: Rows) -> Block:
             request = self._divided(rows)
             return self._block(request, {n: readers[n](own) for n, own in request.asked.items()})
 
-        return threaded(block, requests, workers, depth=workers + 1, name="read")
+        with ExitStack() as stack:
+            readers = [stack.enter_context(source.open()) for source in pooled]
+            yield from paced(block, requests, max(s.workers for s in pooled), self.paces)
 
     def _read_apart(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         """Each part gets an iterator of its own rows, and reads ahead in its own way."""

@@ -9,6 +9,7 @@ from tfpipe.world import World
 
 A = TypeVar("A")
 B = TypeVar("B")
+Depth = int | Callable[[], int]  # a function is asked again for each item
 
 
 def threads(count: int, name: str) -> ThreadPoolExecutor:
@@ -21,7 +22,7 @@ def threaded(
     workers: int,
     *,
     name: str,
-    depth: int | None = None,
+    depth: Depth | None = None,
 ) -> Generator[B, None, None]:
     """`map(function, items)` in order, on threads that end when the generator does.
 
@@ -32,14 +33,18 @@ def threaded(
 
 
 def ahead(
-    pool: Executor, function: Callable[[A], B], items: Iterable[A], depth: int, cancel: bool = True
+    pool: Executor,
+    function: Callable[[A], B],
+    items: Iterable[A],
+    depth: Depth,
+    cancel: bool = True,
 ) -> Generator[B, None, None]:
     """`map(function, items)` in order, with at most `depth` calls under way."""
     pending: deque[Future[B]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) >= depth:
+            while len(pending) >= (depth() if callable(depth) else depth):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -3,7 +3,8 @@
 import abc
 import functools
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from tfpipe.blocks import Block
 from tfpipe.errors import UsageError
 from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
+from tfpipe.storage.pace import MOST_BLOCKS, Pace, blocks_ahead
 
 NESTING = "\x1f"  # joins the names of nested fields; users' own names may hold slashes and dots
 SEEDS = "_seeds"
@@ -63,6 +65,7 @@ class Source:
     unit: str = "examples"
     background: bool = True
     added: tuple[str, ...] = ()  # fields that tfpipe adds, and keeps through a map
+    paces: Sequence[Pace] = ()  # of the stored files that tfpipe reads for it
 
     def __len__(self) -> int:
         raise UsageError(f"{type(self).__name__} must define __len__.")
@@ -93,17 +96,29 @@ class Source:
 
 
 class ThreadedSource(Source, abc.ABC):
-    """Answers each request by itself, on one of `workers` threads. A join shares those threads:
-    more of them would only take turns at the interpreter's lock."""
+    """Answers each request by itself, on a thread. A join shares those threads: more of them
+    would only take turns at the interpreter's lock.
+
+    Attributes:
+        workers: Requests that are read ahead at the least. Slow storage gets more.
+    """
 
     workers: int
 
     @abc.abstractmethod
-    def open(self) -> Callable[[Rows], Block]:
+    def open(self) -> AbstractContextManager[Callable[[Rows], Block]]:
         """A function that several threads may call at once."""
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        return threaded(self.open(), requests, self.workers, depth=self.workers + 1, name="read")
+        with self.open() as block:
+            yield from paced(block, requests, self.workers, self.paces)
+
+
+def paced(
+    block: Callable[[Rows], Block], requests: Iterator[Rows], workers: int, paces: Sequence[Pace]
+) -> Generator[Block, None, None]:
+    depth = functools.partial(blocks_ahead, paces, workers + 1)
+    return threaded(block, requests, max(workers + 1, MOST_BLOCKS), depth=depth, name="read")
 
 
 def rows_in_a_mebibyte(fields: Mapping[str, Field], most: int) -> int:

@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.support import batches, column, write_records
 from tfpipe import DataError, UsageError, chexnet
-from tfpipe.chexnet import conversion, dataset
+from tfpipe.chexnet import conversion
 from tfpipe.chexnet.images import read_grey
 
 
@@ -111,8 +111,11 @@ def test_a_lost_or_foreign_shard_is_noticed(converted, tmp_path):
 
 
 def test_staging_copies_once(converted, tmp_path):
-    staged = dataset.stage(converted, tmp_path)
-    times = [path.stat().st_ctime_ns for path in staged.glob("*-of-*")]
-    assert dataset.stage(converted, tmp_path) == staged
-    assert times == [path.stat().st_ctime_ns for path in staged.glob("*-of-*")]
-    assert contents(staged) == contents(converted)
+    original = shutil.copytree(converted, tmp_path / "original")
+    expected = column(list(chexnet.load(original, global_batch_size=7).batches()), "image")
+    chexnet.load(original, global_batch_size=7, stage=tmp_path / "local")
+    times = {path: path.stat().st_ctime_ns for path in tmp_path.glob("local/*/*")}
+    data = chexnet.load(original, global_batch_size=7, stage=tmp_path / "local")
+    assert times == {path: path.stat().st_ctime_ns for path in tmp_path.glob("local/*/*")}
+    shutil.rmtree(original)
+    np.testing.assert_array_equal(column(list(data.batches()), "image"), expected)

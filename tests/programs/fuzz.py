@@ -13,12 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import nibabel
-import numpy as np
 import psutil
 
-from tfpipe import DataError, read_idx, tables
+from tfpipe import DataError, World, read_idx, tables
 from tfpipe.records import framing, index
-from tfpipe.records.store import OpenStore, Store
+from tfpipe.records.files import list_shards
+from tfpipe.records.indexing import open_shards
+from tfpipe.records.store import Store, all_records
 from tfpipe.volumes import formats
 
 folder, rounds, dice = Path(sys.argv[1]), int(sys.argv[2]), random.Random(0)
@@ -43,18 +44,19 @@ def written(name, data):
 
 
 def records(path):
-    store = Store([index.open_shard(str(path), folder / "cache")])
-    return OpenStore(store).read(np.arange(len(store))) if len(store) else []
+    return list(all_records(Store(open_shards(list_shards(path), World(), folder / "cache"))))
 
 
-intact = written("intact", SHARD)
-index.write_index(intact)
-good_index = index.index_path(intact).read_bytes()
+intact = written("intact-00000-of-00001", SHARD)
+(folder / ".index").mkdir()
+with open(folder / ".index/intact-of-00001.npz", "wb") as file:
+    index.save(file, {intact.name: open_shards(list_shards(intact), World())[0].index})
+good_index = Path(file.name).read_bytes()
 for number in range(rounds):
     pack = dice.choice([bytes, gzip.compress, zlib.compress])
     with suppress(DataError):  # a cut between records leaves a whole, shorter file
         assert set(records(written(f"s{number}", mutated(pack(SHARD))))) <= set(RECORDS)
-    index.index_path(intact).write_bytes(mutated(good_index))
+    Path(file.name).write_bytes(mutated(good_index))
     assert records(intact) == RECORDS
     with suppress(DataError):
         read_idx(written(f"i{number}", mutated(dice.choice([bytes, gzip.compress])(IDX)))).sum()

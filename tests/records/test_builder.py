@@ -10,8 +10,8 @@ import tensorflow as tf
 import tfpipe
 from tests.support import batches, column, example, flip_byte, shared, write_records
 from tfpipe import DataError, World
-from tfpipe.records import index, raw
-from tfpipe.records.raw import FloatFeature, entry_opening
+from tfpipe.records import features, index, raw
+from tfpipe.records.raw import entry_opening
 
 N = {"n": tf.io.FixedLenFeature((), tf.int64)}
 
@@ -111,8 +111,8 @@ def test_no_files_no_records_and_a_file_twice(tmp_path):
 
 
 def test_indexes_are_made_once_and_follow_the_file(tmp_path, monkeypatch):
-    scans, scan = [], index._scan
-    monkeypatch.setattr(index, "_scan", lambda *args: scans.append(1) or scan(*args))
+    scans, scan = [], index.scan
+    monkeypatch.setattr(index, "scan", lambda *args: scans.append(1) or scan(*args))
     path, cache = write_records(tmp_path / "f", [b"aa", b"bbbb"]), tmp_path / "cache"
     read(path, cache_dir=cache)
     read(path, cache_dir=cache)
@@ -129,9 +129,9 @@ def test_indexes_are_made_once_and_follow_the_file(tmp_path, monkeypatch):
 
 
 def test_index_files_are_no_shards(tmp_path):
-    index.write_index(numbered(tmp_path / "train-0", range(3)))
-    (tmp_path / "train-0.idx").write_text("0 30\n")
-    assert list(read(tmp_path / "train-*", N, "n")) == [0, 1, 2]
+    tfpipe.write_records({"n": [0, 1, 2]}, tmp_path / "train")
+    (tmp_path / "train-00000-of-00001.idx").write_text("0 30\n")
+    assert list(read(tmp_path / "*", N, "n")) == [0, 1, 2]
 
 
 def test_open_files_are_bounded(tmp_path):
@@ -149,7 +149,7 @@ def test_floats_without_tensorflow_are_not_confused_with_other_bytes(tmp_path):
     decoy = entry_opening("y", 8, floats=True) + bytes(8)
     rows = [example(y=[1.0, 2.5]), example(a=decoy, y=[3.0, 4.0], z=decoy), example(y=[1.0])]
     write_records(tmp_path / "r", rows)
-    spec = {"y": FloatFeature(2)}
+    spec = {"y": features.floats("y", 2)}
     data = tfpipe.from_records(tmp_path / "r", spec, global_batch_size=2, shuffle=False)
     assert next(data.select([0, 1]).batches())["y"].tolist() == [[1, 2.5], [3, 4]]
     with pytest.raises(tfpipe.DataError, match="record 2 has no feature 'y' of 2 floats"):

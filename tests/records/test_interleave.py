@@ -56,6 +56,11 @@ def test_a_path_that_only_tensorflow_reads():
         tfpipe.from_records(pattern, global_batch_size=1)
 
 
+def test_a_scheme_that_tensorflow_lacks():
+    with pytest.raises(tfpipe.DataError, match=r"Use from_records.*tfpipe\[buckets\]"):
+        numbers("nothing://bucket/s-*")
+
+
 @pytest.mark.parametrize("spoil", [lambda p: flip_byte(p, 75), lambda p: os.truncate(p, 75)])
 def test_a_bad_shard_is_named(tmp_path, spoil):
     pattern = write(tmp_path, 2)

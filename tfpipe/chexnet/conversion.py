@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +18,21 @@ from tfpipe.chexnet.labels import Example, read_labels
 from tfpipe.console import progress, say, warn
 from tfpipe.errors import DataError, UsageError, check_int, listing
 from tfpipe.parallel import threaded
-from tfpipe.records import framing, index, raw
-from tfpipe.storage import cache, ownership
+from tfpipe.records import shard_sets
+from tfpipe.records.encoding import Encoded, encode
+from tfpipe.records.files import shard_name
+from tfpipe.records.shard_sets import Draft, Planned
+from tfpipe.storage import cache, files, ownership
 from tfpipe.storage.cache import PathLike
-from tfpipe.world import allowed_cores, current_world
+from tfpipe.team import Team, assembled
+from tfpipe.world import current_world, own_cores
 
 MAX_SIZE = 4096
-_SHARD_BYTES = 2**27
-_STAGING = ".converting"
+_DRAFTS, _BAD = ".converting", "bad-images.txt"
 
+_DIFFERENT = "The ranks differ in their images, labels or options. Give all the same."
 
-@dataclass(frozen=True)
-class _Shard:
-    name: str
-    examples: Sequence[Example]
-    key: str  # of everything that decides its bytes
+_Records = Callable[[Sequence[Example]], Iterator[Encoded | str]]
 
 
 def convert(
@@ -53,6 +53,7 @@ def convert(
     """Writes `train-`, `val-` and `test-` shards to `out`, and returns their manifest.
 
     The same call again finishes an interrupted conversion. Nothing can be loaded before the end.
+    Under a launcher, every rank calls it, and they divide the shards.
 
     Args:
         train_list, val_list, test_list: Files of image names, in place of a random split.
@@ -65,176 +66,179 @@ def convert(
     check_int("seed", seed, 0)
     if size > MAX_SIZE:
         raise UsageError(f"size must be at most {MAX_SIZE}, not {size}.")
-    if current_world().size > 1:
-        raise UsageError("Convert in one process, without mpirun or srun. It uses all its cores.")
-    out, workers = Path(out), workers or len(allowed_cores())
+    world, out = current_world(), files.named(out)
+    threads, drafts = workers or own_cores(world), os.path.join(out, _DRAFTS)
     table = read_labels(labels)
     paths, problems = locate((example.image for example in table.examples), images)
+    present = [example for example in table.examples if example.image in paths]
 
-    with cache.sole_writer(out):
+    def records(examples: Sequence[Example]) -> Iterator[Encoded | str]:
+        one = partial(_record, paths=paths, size=size)
+        return threaded(one, examples, threads, depth=4 * threads, name="convert")
 
-        def pixels(example: Example) -> np.ndarray | DataError:
-            try:
-                return read_grey(paths[example.image], size)
-            except DataError as error:
-                return error
+    def refuse() -> None:
+        if len(problems) < len(present):  # else the folder is wrong, and that can't wait
+            with progress("Checking the other images", len(present), "images") as advance:
+                for record in records(present):
+                    problems.extend([record] if isinstance(record, str) else [])
+                    advance(1)
+        raise _bad_images(images, out, problems)
 
-        def decoded(examples: Sequence[Example]) -> Any:
-            return threaded(pixels, examples, workers, depth=4 * workers, name="convert")
-
-        present = [example for example in table.examples if example.image in paths]
+    with assembled(world, "convert") as team, shard_sets.held(out, team):
+        team.check_same([files.absolute(out), len(problems), skip_bad, overwrite], _DIFFERENT)
         if problems and not (skip_bad and present):
-            if len(problems) < len(present):  # else the folder is wrong, and that can't wait
-                with progress("Checking the other images", len(present), "images") as advance:
-                    for result in decoded(present):
-                        problems += [str(result)] if isinstance(result, DataError) else []
-                        advance(1)
-            raise _bad_images(images, out, problems)
+            team.first(refuse)
 
         lists = {"train": train_list, "val": val_list, "test": test_list}
-        parts = splits.split(present, seed, {name: path for name, path in lists.items() if path})
-        count = shards or -(-len(parts["train"]) * size**2 // _SHARD_BYTES)
-        planned = _plan_shards(parts, count, seed, size, paths)
-        key = cache.digest([table.classes, [s.key for part in planned.values() for s in part]])
-        if _is_converted(out, key, overwrite):
+        given = splits.split(present, seed, {name: path for name, path in lists.items() if path})
+        parts = given | {"train": _shuffled(given["train"], seed)}
+        count = shards or -(-len(parts["train"]) * size**2 // shard_sets.SHARD_BYTES)
+        team.check_same([size, count, [[e.image for e in p] for p in parts.values()]], _DIFFERENT)
+        planned = _plan_shards(out, parts, count, size, paths, records, team)
+        every = [shard for part in planned.values() for shard in part]
+        key = cache.digest([table.classes, [shard.key for shard in every]])
+        if not overwrite and (earlier := team.first(lambda: _earlier(out, key))):
             say(f"{out} already holds this conversion.")
-            return dataset.manifest(out)
+            return earlier
+        team.each(lambda: shard_sets.draft_share(drafts, every, world))
 
-        staging = out / _STAGING
-        staging.mkdir(exist_ok=True)
-        skipped: set[str] = set()
-        with progress("Converting", sum(map(len, parts.values())), "images") as advance:
-            for shard in (shard for part in planned.values() for shard in part):
-                bad = _write(staging, shard, decoded, advance)
-                skipped |= bad.keys()
-                problems += bad.values()
-        if skipped and not skip_bad:
-            raise _bad_images(images, out, problems)
-        if problems:
-            warn(f"{len(problems):,} images are left out.{listing(problems, 10)}")
+        def finish() -> dict[str, Any]:
+            done = {name: shard_sets.drafts(drafts, part) for name, part in planned.items()}
+            unreadable = [
+                why for part in done.values() for d in part for why in d.left_out.values()
+            ]
+            problems.extend(unreadable)
+            if unreadable and not skip_bad:
+                raise _bad_images(images, out, problems)
+            if problems:
+                warn(f"{len(problems):,} images are left out.{listing(problems, 10)}")
+            manifest = {
+                "version": dataset.VERSION,
+                "classes": list(table.classes),
+                "size": size,
+                "seed": seed,
+                "labels_sha256": hashlib.sha256(Path(labels).read_bytes()).hexdigest(),
+                "key": key,
+                "skipped": len(problems),
+                "splits": {k: _summary(k, parts[k], planned[k], done[k]) for k in parts},
+            }
+            _publish(out, planned, done, manifest)
+            return manifest
 
-        manifest: dict[str, Any] = {
-            "version": dataset.VERSION,
-            "classes": list(table.classes),
-            "size": size,
-            "seed": seed,
-            "labels_sha256": hashlib.sha256(Path(labels).read_bytes()).hexdigest(),
-            "key": key,
-            "skipped": len(problems),
-            "splits": {name: _summary(name, part, skipped) for name, part in planned.items()},
-        }
-        _publish(out, [shard for part in planned.values() for shard in part], manifest)
-    return manifest
+        return team.first(finish)
+
+
+def _shuffled(examples: list[Example], seed: int) -> list[Example]:
+    """For readers that shuffle through a buffer."""
+    examples = sorted(examples, key=lambda example: example.image)
+    return [examples[i] for i in plan.permutation(len(examples), plan.SPLIT, seed, 2)]
 
 
 def _plan_shards(
-    parts: dict[str, list[Example]], count: int, seed: int, size: int, paths: dict[str, Path]
-) -> dict[str, list[_Shard]]:
-    planned: dict[str, list[_Shard]] = {}
+    out: str,
+    parts: dict[str, list[Example]],
+    count: int,
+    size: int,
+    paths: dict[str, Path],
+    records: _Records,
+    team: Team,
+) -> dict[str, list[Planned]]:
+    """A shard's key holds all that decides its bytes. Each rank looks at its own images only."""
+    shards = []
     for name, examples in parts.items():
-        if name == "train":  # for readers that shuffle through a buffer
-            examples = sorted(examples, key=lambda example: example.image)
-            examples = [examples[i] for i in plan.permutation(len(examples), plan.SPLIT, seed, 2)]
         total = min(len(examples), -(-count * len(examples) // len(parts["train"])))
-        planned[name] = []
-        for number in range(total):
-            some = examples[len(examples) * number // total : len(examples) * (number + 1) // total]
-            sources = [(e.image, e.patient, e.label, cache.stamp(paths[e.image])[:2]) for e in some]
-            title = f"{name}-{number:05}-of-{total:05}"
-            planned[name].append(_Shard(title, some, cache.digest([title, size, sources])))
+        cuts = [len(examples) * number // total for number in range(total + 1)]
+        shards += [
+            (name, shard_name(name, n, total), range(*cuts[n : n + 2])) for n in range(total)
+        ]
+
+    def key(name: str, title: str, numbers: range) -> str:
+        some = (parts[name][number] for number in numbers)
+        sources = [(e.image, e.patient, e.label, cache.stamp(paths[e.image])[:2]) for e in some]
+        return cache.digest([title, size, sources])
+
+    def read(name: str, numbers: Sequence[int]) -> Iterator[Encoded | str]:
+        return records([parts[name][number] for number in numbers])
+
+    rank, ranks = team.world.rank, team.world.size
+    keys = team.each(lambda: [key(*shard) for shard in shards[rank::ranks]])
+    planned: dict[str, list[Planned]] = {name: [] for name in parts}
+    for at, (name, title, numbers) in enumerate(shards):
+        own = keys[at % ranks][at // ranks]
+        planned[name].append(Planned(os.path.join(out, title), own, numbers, partial(read, name)))
     return planned
 
 
-def _is_converted(out: Path, key: str, overwrite: bool) -> bool:
-    if overwrite:
-        return False
-    if (out / dataset.MANIFEST).exists():
+def _earlier(out: str, key: str) -> dict[str, Any] | None:
+    """The manifest, if `out` holds this conversion, whole."""
+    there = {path for name in splits.SPLITS for path in shard_sets.existing(f"{out}/{name}")}
+    if files.stat(os.path.join(out, dataset.MANIFEST)):
         manifest = dataset.manifest(out)
         if manifest["key"] == key:
-            names = [name for part in manifest["splits"].values() for name in part["shards"]]
-            return all((out / name).exists() for name in names)
-    elif (out / _STAGING).exists() or not _shards_in(out):
-        return False
+            names = {name for part in manifest["splits"].values() for name in part["shards"]}
+            return manifest if names <= set(map(os.path.basename, there)) else None
+    elif not there or files.inside(os.path.join(out, _DRAFTS)):
+        return None
     raise UsageError(
         f"{out} holds a conversion of other images, labels or settings. "
         "Use another folder, or --overwrite."
     )
 
 
-def _shards_in(folder: Path) -> list[Path]:
-    return [path for name in splits.SPLITS for path in folder.glob(f"{name}-?????-of-?????")]
-
-
-def _write(
-    staging: Path,
-    shard: _Shard,
-    decoded: Callable[[Sequence[Example]], Any],
-    advance: Callable[[int], object],
-) -> dict[str, str]:
-    """Stages a shard unless it is there. Returns why each unreadable image is left out."""
-    path, note = staging / shard.key, staging / f"{shard.key}.json"
-    if path.exists() and note.exists() and not json.loads(note.read_bytes()):
-        advance(len(shard.examples))
-        return {}
-    bad = {}
-    note.unlink(missing_ok=True)
-    with cache.atomic(path) as temporary, open(temporary, "wb") as file:
-        for example, pixels in zip(shard.examples, decoded(shard.examples), strict=True):
-            if isinstance(pixels, DataError):
-                bad[example.image] = str(pixels)
-            else:
-                file.write(framing.frame(_record(example, pixels)))
-            advance(1)
-    cache.write_json(note, bad)
-    return bad
-
-
-def _record(example: Example, pixels: np.ndarray) -> bytes:
-    features = {
-        "image/filename": {"bytes_list": {"value": [example.image.encode()]}},
-        "image/height": {"int64_list": {"value": [pixels.shape[0]]}},
-        "image/width": {"int64_list": {"value": [pixels.shape[1]]}},
-        "patient": {"bytes_list": {"value": [example.patient.encode()]}},
-        dataset.LABEL: {"float_list": {"value": example.label}},
+def _record(example: Example, paths: dict[str, Path], size: int) -> Encoded | str:
+    try:
+        pixels = read_grey(paths[example.image], size)
+    except DataError as error:
+        return str(error)
+    fields = {
+        "image/filename": example.image,
+        "image/height": size,
+        "image/width": size,
+        "patient": example.patient,
+        dataset.LABEL: np.array(example.label, np.float32),
+        dataset.PIXELS: pixels.reshape(size, size, 1),
     }
-    return raw.serialize(features, dataset.PIXELS, pixels.tobytes())
+    return encode(fields, example.image, last=dataset.PIXELS)
 
 
-def _summary(name: str, shards: list[_Shard], skipped: set[str]) -> dict[str, Any]:
-    kept = [e for shard in shards for e in shard.examples if e.image not in skipped]
+def _summary(
+    name: str, examples: list[Example], shards: list[Planned], done: list[Draft]
+) -> dict[str, Any]:
+    skipped = {number for draft in done for number in draft.left_out}
+    kept = [example for number, example in enumerate(examples) if number not in skipped]
     if not kept:
         raise DataError(f"No image of the {name} split is readable. Replace them.")
     return {
         "count": len(kept),
         "patients": len({example.patient for example in kept}),
         "positives": np.sum([example.label for example in kept], axis=0).tolist(),
-        "shards": [shard.name for shard in shards],
+        "shards": [os.path.basename(shard.path) for shard in shards],
+        "digest": cache.digest([draft.index.digest for draft in done]),
     }
 
 
-def _publish(out: Path, shards: list[_Shard], manifest: dict[str, Any]) -> None:
+def _publish(
+    out: str, planned: dict[str, list[Planned]], done: dict[str, list[Draft]], manifest: object
+) -> None:
     """The manifest goes first and comes last, so no reader sees a mixture."""
-    ownership.check_still_owned(out)
-    (out / dataset.MANIFEST).unlink(missing_ok=True)
-    for old in _shards_in(out):
-        old.unlink()
-        index.index_path(old).unlink(missing_ok=True)
-    for shard in shards:
-        os.replace(out / _STAGING / shard.key, out / shard.name)
-        index.write_index(out / shard.name)
-    for part in manifest["splits"].values():
-        digests = [index.open_shard(str(out / name)).digest for name in part["shards"]]
-        part["digest"] = cache.digest(digests)
-    cache.write_json(out / dataset.MANIFEST, manifest)
-    shutil.rmtree(out / _STAGING)
-    (out / "bad-images.txt").unlink(missing_ok=True)
+    drafts = os.path.join(out, _DRAFTS)
+    ownership.check_still_owned(Path(out))
+    files.remove(os.path.join(out, dataset.MANIFEST))
+    for name in splits.SPLITS:
+        shard_sets.remove(os.path.join(out, name))
+    for name in planned:
+        shard_sets.publish(drafts, planned[name], done[name])
+    with files.created(os.path.join(out, dataset.MANIFEST)) as file:
+        file.write(json.dumps(manifest, indent=2).encode() + b"\n")
+    files.empty_folder(drafts)
+    shutil.rmtree(drafts, ignore_errors=True)
+    files.remove(os.path.join(out, _BAD))
 
 
-def _bad_images(images: PathLike, out: Path, problems: list[str]) -> DataError:
-    with cache.atomic(out / "bad-images.txt") as temporary:
-        temporary.write_text("\n".join(problems) + "\n", "utf-8", "backslashreplace")
+def _bad_images(images: PathLike, out: str, problems: list[str]) -> DataError:
+    with files.created(path := os.path.join(out, _BAD)) as file:
+        file.write(("\n".join(problems) + "\n").encode(errors="backslashreplace"))
     return DataError(
         f"{len(problems):,} images of the label table can't be read from {images}. Supply them, "
-        f"or leave them out with --skip-bad. All are in {out / 'bad-images.txt'}."
-        + listing(problems)
+        f"or leave them out with --skip-bad. All are in {path}." + listing(problems)
     )

@@ -1,5 +1,6 @@
 """`train`: CheXNet's recipe, on any number of ranks."""
 
+import functools
 import math
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +15,7 @@ from tfpipe.chexnet.model import balanced_loss, build_model
 from tfpipe.console import say
 from tfpipe.errors import Error, UsageError, check_int
 from tfpipe.pipeline import Batch
-from tfpipe.storage import cache
+from tfpipe.storage import cache, files
 from tfpipe.storage.cache import PathLike
 from tfpipe.training import checkpoints, devices, job
 from tfpipe.training.callbacks import Profile, WarmUp
@@ -60,7 +61,7 @@ def train(
         xla: Whether XLA compiles the step. The default is Keras's: on a GPU, and not on a CPU.
     """
     world = job.init(backend)
-    out, data, about = Path(out).absolute(), Path(data).absolute(), dataset.manifest(data)
+    out, data, about = Path(out).absolute(), files.absolute(data), dataset.manifest(data)
     weights = weights or ("none" if model == "small" else "imagenet")
     if learning_rate is None:
         learning_rate = 1e-3 if weights == "none" else 1e-4
@@ -82,11 +83,9 @@ def train(
         earlier = job.from_first(lambda: _earlier_run(out))
         batch = _global_batch(batch_size, global_batch_size, accumulate, earlier, world)
         at_once = -(-batch // world.size // accumulate)  # rows on a rank
-        data = dataset.stage(data, stage) if stage else data
-        images = dataset.load(data, global_batch_size=batch, seed=seed, run_length=run_length)
-        validation = dataset.load(
-            data, "val", global_batch_size=at_once * world.size, shuffle=False
-        )
+        load = functools.partial(dataset.load, data, stage=stage)
+        images = load(global_batch_size=batch, seed=seed, run_length=run_length)
+        validation = load("val", global_batch_size=at_once * world.size, shuffle=False)
 
         keras.utils.set_random_seed(seed % 2**32)
         stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())

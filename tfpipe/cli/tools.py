@@ -1,7 +1,6 @@
 """inspect and bench."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from tfpipe.cli.common import command
 from tfpipe.console import import_tensorflow
 from tfpipe.errors import DataError, UsageError, listing
 
-_BENCHMARKS = ("records", "volumes", "text", "sources", "chunks", "step", "core")
+_BENCHMARKS = ("records", "storage", "volumes", "text", "sources", "chunks", "step", "core")
 
 
 def add_commands(commands: Any) -> None:
@@ -18,7 +17,7 @@ def add_commands(commands: Any) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="TFRecord files or their folder, a manifest of scans, or texts",
+        help="TFRecord files, their folder or their bucket, a manifest of scans, or texts",
     )
     add("--out", metavar="PNG", help="for the picture (default: inspect.png)")
     add("--tokenizer", metavar="NAME", help="for a text file: a Hugging Face name or folder")
@@ -65,20 +64,13 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
             raise UsageError("Inspect one manifest at a time.")
         report = volumes.inspect(first)
     else:
-        report = records.inspect([file for path in paths for file in _shards(path)])
+        report = records.inspect(paths)
     print(report.text)
     if report.images:
         plots.contact_sheet(out, report)
         print(f"\nDrew {len(report.images)} of them in {out}.")
     if report.problems:
         raise DataError(f"{len(report.problems)} problem(s).{listing(report.problems)}")
-
-
-def _shards(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
-    files = sorted(file for file in Path(path).iterdir() if file.is_file())
-    return [str(f) for f in files if f.name[0] != "." and f.suffix not in (".json", ".txt", ".md")]
 
 
 def bench(

@@ -12,14 +12,14 @@ import keras
 import tensorflow as tf
 
 import tfpipe
-from tfpipe import chexnet
+from tfpipe import chexnet, rendezvous
 from tfpipe.bench.measure import rate
 from tfpipe.cluster import trial
 from tfpipe.cluster.findings import Finding, Rank, about_places
 from tfpipe.console import table
 from tfpipe.errors import Error, UsageError
 from tfpipe.storage.cache import PathLike
-from tfpipe.training import backends, devices, hardware, horovod_build, job, rendezvous
+from tfpipe.training import backends, devices, hardware, horovod_build, job
 from tfpipe.world import World, allowed_cores, current_world
 
 

@@ -1,31 +1,33 @@
 """`from_records`: TFRecord files in any order, each record once."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, UsageError, check_int
-from tfpipe.parallel import staggered
 from tfpipe.pipeline import Parser, Pipeline
 from tfpipe.plan import RunPlan
 from tfpipe.records import columns as record_columns
-from tfpipe.records.files import Files, is_remote, list_shards
-from tfpipe.records.index import open_shard
+from tfpipe.records import schema
+from tfpipe.records.files import Files, list_shards
+from tfpipe.records.indexing import open_shards
 from tfpipe.records.raw import Parse
 from tfpipe.records.source import RecordSource
+from tfpipe.records.staging import staged
 from tfpipe.records.store import Store
 from tfpipe.source import check_fields
 from tfpipe.storage.cache import PathLike
 from tfpipe.world import World, current_world
 
-_BLOCK_BYTES = 2**25  # per read: fewer hand-overs between threads
-_MAX_BLOCK = 16
+_BLOCK_BYTES = 2**23  # per request: fewer hand-overs between threads
+_MAX_BLOCK = 16  # steps
 
 
 def from_records(
     files: Files,
-    parse: Parse = None,
+    parse: Parse | Literal["auto"] = None,
     *,
     global_batch_size: int,
     seed: int = 0,
@@ -36,37 +38,48 @@ def from_records(
     parallel_reads: int = 2,
     cache_dir: PathLike | None = None,
     columns: Sequence[str] = (),
+    stage: PathLike | None = None,
 ) -> Pipeline:
     """A pipeline over TFRecord files from any writer: plain, gzip or zlib.
 
     Args:
-        files: A pattern, or a list of files and patterns.
-        parse: A feature spec, which is parsed a batch at a time; or a function from one record
-            to a dict of tensors. With None, batches hold the bytes as `record`.
+        files: A pattern, or a list of files and patterns: paths, or `s3://`, `gs://` or `az://`.
+        parse: A feature spec, which is parsed a batch at a time; a function from one record to a
+            dict of tensors; or "auto", for the fields as they were written. With None, batches
+            hold the bytes as `record`.
         run_length: Read this many neighbouring records at once. 1 is a full permutation; more
             means fewer seeks and a coarser shuffle, and keeps that many batches per read.
-        parallel_reads: Reads under way at once. Raise it where the storage is slow to answer.
+        parallel_reads: The least number of reads under way at once. Slow storage gets more.
         cache_dir: Where indexes and inflated copies go, in place of the user's cache.
         columns: Small features for `Pipeline.columns`, which reads them when it is first used.
+        stage: A folder on the node's own disk. The shards are copied there once, and read there.
     """
+    auto = isinstance(parse, str) and parse == "auto"
     if isinstance(parse, Mapping) and parse:
-        renamed = {getattr(feature, "field", None) or name: 0 for name, feature in parse.items()}
-        check_fields(renamed, "a parse function, in place of the feature spec")
-    elif parse is not None and not callable(parse):
-        raise UsageError(f"parse must be a feature spec, a function or None, not {parse!r}.")
+        _check_spec(parse)
+    elif not (auto or parse is None or callable(parse)):
+        raise UsageError(
+            f"parse must be a feature spec, a function, 'auto' or None, not {parse!r}."
+        )
     names = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f"columns takes the names of features, not {columns!r}.")
     check_int("run_length", run_length)
     check_int("parallel_reads", parallel_reads)
     own_world = world or current_world()
-    store = open_store(files, own_world, cache_dir)
+    found = list_shards(files)
+    shards = open_shards(found, own_world, cache_dir)
+    if not any(map(len, shards)):
+        first = ", ".join(file.name for file in found[:5])
+        raise DataError(f"There are no records in {first}. Write the files again.")
+    store = Store(staged(shards, stage, own_world) if stage else shards)
     plan = RunPlan(len(store), global_batch_size, seed, shuffle, remainder, run_length)
+    spec = _check_spec(schema.of_shards(found, store)) if auto else parse
 
     def read_columns() -> Arrays:
         return record_columns.read(store, names, own_world, cache_dir) if names else {}
 
-    source = RecordSource(store, parse, parallel_reads, read_columns)
+    source = RecordSource(store, spec, auto, parallel_reads, read_columns)
     rows = max(1, global_batch_size // own_world.size)
     runs = int(np.clip(_BLOCK_BYTES / (store.sizes.mean() * rows), 1, _MAX_BLOCK)) // run_length
     source.rows_per_read = max(runs, 1) * run_length * rows
@@ -78,14 +91,7 @@ def from_records(
     return Pipeline(plan, own_world, source, parser=parser)
 
 
-def open_store(files: Files, world: World, cache_dir: PathLike | None = None) -> Store:
-    names = list_shards(files)
-    for name in filter(is_remote, names):
-        raise UsageError(
-            f"from_records seeks in local files, and {name} is remote. "
-            "Copy the shards here, or use interleave_records."
-        )
-    store = Store(staggered(lambda some: [open_shard(n, cache_dir) for n in some], names, world))
-    if not len(store):
-        raise DataError(f"There are no records in {', '.join(names[:5])}. Write the files again.")
-    return store
+def _check_spec(spec: Mapping[str, Any]) -> Mapping[str, Any]:
+    renamed = {getattr(feature, "field", None) or name: 0 for name, feature in spec.items()}
+    check_fields(renamed, "a parse function, in place of the feature spec")
+    return spec

@@ -11,7 +11,7 @@ from tfpipe.console import progress
 from tfpipe.errors import DataError
 from tfpipe.parallel import staggered
 from tfpipe.records import examples
-from tfpipe.records.index import Shard
+from tfpipe.records.indexing import Shard
 from tfpipe.records.store import Store, all_records
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
@@ -30,7 +30,8 @@ def read(store: Store, names: Sequence[str], world: World, cache_dir: PathLike |
             with open(path, "wb") as file:
                 np.savez(file, *arrays)
 
-        arrays = cache.opened("record-columns-v1", [shard.digest, names], make, _load, cache_dir)
+        key = [shard.index.digest, names]
+        arrays = cache.opened("record-columns-v1", key, make, _load, cache_dir)
         advance(1)
         return arrays
 

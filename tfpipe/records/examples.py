@@ -5,43 +5,82 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
+_KIND = descriptor_pb2.FieldDescriptorProto
 
-def _example_class() -> Any:
-    kind = descriptor_pb2.FieldDescriptorProto
+
+def _classes(*names: str) -> list[Any]:
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    nested = {"type": kind.TYPE_MESSAGE, "label": kind.LABEL_OPTIONAL}
-    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
-    for number, name in enumerate(("bytes", "float", "int64"), 1):
-        values = {"type": getattr(kind, f"TYPE_{name.upper()}"), "label": kind.LABEL_REPEATED}
-        file.message_type.add(name=f"{name}s").field.add(name="value", number=1, **values)
-        feature.field.add(
-            name=f"{name}_list", number=number, type_name=f".{name}s", oneof_index=0, **nested
+
+    def add(message: Any, name: str, kind: str, many: bool = False, **more: Any) -> None:
+        more |= {"type_name": kind} if kind[0] == "." else {}
+        message.field.add(
+            name=name,
+            number=len(message.field) + 1,
+            type=getattr(_KIND, "TYPE_MESSAGE" if kind[0] == "." else f"TYPE_{kind.upper()}"),
+            label=_KIND.LABEL_REPEATED if many else _KIND.LABEL_OPTIONAL,
+            **more,
         )
-    features = file.message_type.add(name="Features")
-    entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
-    entry.field.add(name="key", number=1, type=kind.TYPE_STRING, label=kind.LABEL_OPTIONAL)
-    entry.field.add(name="value", number=2, type_name=".Feature", **nested)
-    many = nested | {"label": kind.LABEL_REPEATED}
-    features.field.add(name="feature", number=1, type_name=".Features.FeatureEntry", **many)
-    example = file.message_type.add(name="Example")
-    example.field.add(name="features", number=1, type_name=".Features", **nested)
+
+    def add_map(name: str, kind: str) -> None:
+        message = file.message_type.add(name=name)
+        entry = message.nested_type.add(name="FeatureEntry", options={"map_entry": True})
+        add(entry, "key", "string")
+        add(entry, "value", kind)
+        add(message, "feature", f".{name}.FeatureEntry", many=True)
+
+    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
+    for name in ("bytes", "float", "int64"):
+        add(file.message_type.add(name=f"{name}s"), "value", name, many=True)
+        add(feature, f"{name}_list", f".{name}s", oneof_index=0)
+    add_map("Features", ".Feature")
+    add(file.message_type.add(name="Example"), "features", ".Features")
+
+    add(file.message_type.add(name="FeatureList"), "steps", ".Feature", many=True)
+    add_map("FeatureLists", ".FeatureList")
+    sequence = file.message_type.add(name="SequenceExample")
+    add(sequence, "context", ".Features")
+    add(sequence, "lists", ".FeatureLists")
+
+    # Examples end to end, read as one: protobuf joins the lists of a field that comes again.
+    joined = file.message_type.add(name="Joined")
+    add(joined, "keys", "bytes", many=True)
+    add(joined, "values", "bytes", many=True)
+    add(file.message_type.add(name="JoinedFeatures"), "entries", ".Joined")
+    add(file.message_type.add(name="Entries"), "features", ".JoinedFeatures")
+
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
 
 
-Example = _example_class()
+Example, Feature, Entries, _Sequence = _classes("Example", "Feature", "Entries", "SequenceExample")
 
 
 def features(record: bytes) -> dict[str, tuple[str, Any]]:
     """Each feature's type ("bytes", "float" or "int64") and values. Another message has none."""
+    return {name: values for name, own in _features(record).items() if (values := _values(own))}
+
+
+def serialized_features(record: bytes) -> dict[str, bytes]:
+    return {name: feature.SerializeToString() for name, feature in _features(record).items()}
+
+
+def feature_lists(record: bytes) -> dict[str, list[tuple[str, Any]]]:
+    """Of a `SequenceExample`: the type and values of each list's steps."""
     try:
-        found = Example.FromString(record).features.feature
+        found = _Sequence.FromString(record).lists.feature
     except DecodeError:
         return {}
-    kinds = {name: feature.WhichOneof("kind") for name, feature in found.items()}
-    return {
-        name: (kind.removesuffix("_list"), getattr(found[name], kind).value)
-        for name, kind in kinds.items()
-        if kind
-    }
+    return {name: [_values(step) or ("", ()) for step in own.steps] for name, own in found.items()}
+
+
+def _features(record: bytes) -> Any:
+    try:
+        return Example.FromString(record).features.feature
+    except DecodeError:
+        return {}
+
+
+def _values(feature: Any) -> tuple[str, Any] | None:
+    kind = feature.WhichOneof("kind")
+    return (kind.removesuffix("_list"), getattr(feature, kind).value) if kind else None

@@ -2,8 +2,8 @@
 
 import struct
 import zlib
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from fastcrc import crc32
 
@@ -19,7 +19,8 @@ REMEDY = "Copy or write that file again, or leave it out."
 crc32c = crc32.iscsi
 
 
-def masked(crc: int) -> int:
+def masked(crc: Any) -> Any:
+    """Of a number, or of an array of uint32."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -56,12 +57,13 @@ def not_records(name: str) -> DataError:
     )
 
 
-def inflate(file: BinaryIO, name: str) -> Iterator[bytes]:
+def inflate(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
     """A gzip or zlib file's contents in bounded pieces. Gzip members may follow one another."""
     inflater, total = None, 0
     data = b""
+    small = (big[at : at + 2**16] for big in compressed for at in range(0, len(big), 2**16))
     try:
-        while data or (data := file.read(2**16)):
+        while data or (data := bytes(next(small, b""))):
             if inflater is None or inflater.eof:
                 inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
             piece = inflater.decompress(data)  # at most about 1,000 times its input

@@ -1,98 +1,95 @@
-"""Where each record of a shard starts. Made once, and again when the shard changes."""
+"""The size and checksum of each record of a shard: how they are found, and how they are stored."""
 
 import hashlib
+import io
+import json
 import os
+import time
 from array import array
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
 from tfpipe.errors import DataError
 from tfpipe.records import framing
+from tfpipe.records.files import NUMBERED
 from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD, REMEDY
 from tfpipe.storage import cache
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage.handles import Handle
 
-VERSION = 1
+VERSION = 2
 FOLDER = ".index"  # beside shards that we wrote; hidden, so that no pattern for shards matches it
+
+_CHUNK = 2**21
+_SMALL = 2**14  # records below this size are always read through
+_BYTES_PER_SECOND = 5e8
 
 
 @dataclass(frozen=True)
-class Shard:
-    name: str  # as the user knows it
-    path: str  # the plain file to read: the shard itself, or its inflated copy
-    stamp: tuple[int, int, int]
-    compression: str
-    offsets: np.ndarray  # of each record, and of the file's end
-    digest: str  # of every record's length and CRC
+class Index:
+    """
+    Attributes:
+        sizes: Of each record with its frame, as uint32.
+        checksums: Each record's footer, as uint32.
+        digest: Of all headers and footers.
+        compression: If there is one, the rest describes the inflated file.
+        seen: In the cache, the state of the shard's file that this describes.
+    """
 
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
+    sizes: np.ndarray
+    checksums: np.ndarray
+    digest: str
+    compression: str = ""
+    seen: str = ""
 
+    @classmethod
+    def of(cls, sizes: Any, checksums: Any) -> "Index":
+        sizes, checksums = np.asarray(sizes, np.uint32), np.asarray(checksums, np.uint32)
+        lengths, which = np.unique(sizes - OVERHEAD, return_inverse=True)
+        headers = b"".join(framing.header_for(n) + bytes(FOOTER.size) for n in lengths.tolist())
+        frames = np.frombuffer(headers, "<u4").reshape(-1, 4)[which]
+        frames[:, 3] = checksums
+        return cls(sizes, checksums, hashlib.sha256(frames.tobytes()).hexdigest())
 
-def open_shard(name: str, cache_dir: PathLike | None = None) -> Shard:
-    path = os.path.abspath(name)
-    with open(path, "rb") as file:
-        compression = framing.compression_of(file.read(HEADER.size), name)
-    key = cache.source_key(path)
-    if compression:
-        path = str(cache.cached("inflated-v1", key, lambda to: _inflate(name, to), cache_dir))
-    stamp = cache.stamp(path)
-
-    try:
-        index = _load_beside(Path(path)) or cache.opened(
-            f"record-index-v{VERSION}",
-            key,
-            lambda to: _save(to, *_scan(path, name)),
-            lambda stored: _load(stored, stamp[0]),
-            cache_dir,
-        )
-    except ValueError:
-        raise DataError(f"{name} changed while it was indexed. Wait until it is written.") from None
-    return Shard(name, path, stamp, compression, *index)
+    @property
+    def size(self) -> int:
+        return int(self.sizes.sum(dtype=np.int64))
 
 
-def write_index(shard: Path) -> None:
-    """Stores the index beside the shard, so that it travels with the data."""
-    with cache.atomic(index_path(shard)) as temporary:
-        _save(temporary, *_scan(str(shard), str(shard)))
+def beside(shard: str, suffix: str) -> str | None:
+    """Where a file that describes the shard's whole set is kept: `.index/train-of-00008SUFFIX`."""
+    folder, name = os.path.split(shard)
+    found = NUMBERED.fullmatch(name)
+    return found and os.path.join(folder, FOLDER, f"{found[1]}of-{found[4]}{suffix}")
 
 
-def index_path(shard: Path) -> Path:
-    return shard.parent / FOLDER / f"{shard.name}.npz"
+def scan(handle: Handle, at_once: int = 1) -> Index:
+    """Walks the headers. The data's own CRCs are checked when it is read.
 
-
-def _load_beside(shard: Path) -> tuple[np.ndarray, str] | None:
-    path, status = index_path(shard), shard.stat()
-    with suppress(OSError, ValueError):  # the cache can stand in for it
-        if path.stat().st_mtime_ns >= status.st_mtime_ns:
-            return _load(path, status.st_size)
-    return None
-
-
-def _inflate(name: str, to: Path) -> None:
-    with open(name, "rb") as file, open(to, "wb") as out:
-        out.writelines(framing.inflate(file, name))
-
-
-def _scan(path: str, name: str) -> tuple[np.ndarray, str]:
-    """Walks the headers. The data's own CRCs are checked when it is read."""
-    offsets, contents = array("q", [0]), hashlib.sha256()
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        header = file.read(HEADER.size)
-        while (at := offsets[-1]) < size:
-            length = framing.record_length(header)
-            if length is None or length > framing.MAX_RECORD_BYTES or at + length + OVERHEAD > size:
-                raise _bad_frame(name, len(offsets) - 1, at, header)
-            file.seek(length, os.SEEK_CUR)
-            seam = file.read(OVERHEAD)
-            contents.update(header + seam[: FOOTER.size])
-            header = seam[FOOTER.size :]
-            offsets.append(at + length + OVERHEAD)
-    return np.array(offsets, np.int64), contents.hexdigest()
+    Args:
+        at_once: How many files share the bandwidth meanwhile.
+    """
+    file, sizes, footers, at = handle.file, array("I"), bytearray(), 0
+    began = time.perf_counter()
+    chunk, start = handle.read(0, HEADER.size), 0
+    wait = time.perf_counter() - began
+    while at < file.size:
+        header = bytes(chunk[at - start : at - start + HEADER.size])
+        length = framing.record_length(header)
+        if length is None or length > min(framing.MAX_RECORD_BYTES, file.size - at - OVERHEAD):
+            raise _bad_frame(file.name, len(sizes), at, header)
+        at += length + OVERHEAD
+        if min(at + HEADER.size, file.size) > start + len(chunk):
+            # Reading through small records is faster than waiting for a seek past each.
+            through = length < max(_SMALL, min(wait * _BYTES_PER_SECOND / at_once, _CHUNK / 4))
+            began, start = time.perf_counter(), at - FOOTER.size
+            chunk = handle.read(start, _CHUNK if through else OVERHEAD)
+            wait = min(wait, time.perf_counter() - began)
+        sizes.append(length + OVERHEAD)
+        footers += chunk[at - start - FOOTER.size : at - start]
+    return Index.of(sizes, np.frombuffer(footers, "<u4"))
 
 
 def _bad_frame(name: str, number: int, at: int, header: bytes) -> DataError:
@@ -107,18 +104,41 @@ def _bad_frame(name: str, number: int, at: int, header: bytes) -> DataError:
     return DataError(f"{name} is truncated inside record {number} (byte {at}). {REMEDY}")
 
 
-def _save(path: Path, offsets: np.ndarray, digest: str) -> None:
-    with open(path, "wb") as file:
-        np.savez(file, version=VERSION, offsets=offsets, digest=digest)
+def save(file: IO[bytes], indexes: Mapping[str, Index]) -> None:
+    """One file for many shards, which it knows by name."""
+    shards = [[name, len(i.sizes), i.digest, i.compression, i.seen] for name, i in indexes.items()]
+    np.savez(
+        file,
+        version=VERSION,
+        shards=np.frombuffer(json.dumps(shards).encode(), np.uint8),
+        sizes=np.concatenate([index.sizes for index in indexes.values()]),
+        checksums=np.concatenate([index.checksums for index in indexes.values()]),
+    )
 
 
-def _load(path: Path, size: int) -> tuple[np.ndarray, str]:
-    """Raises ValueError for an index that is damaged, or doesn't tile the file."""
-    with open(path, "rb") as file:
-        stored = cache.read_npz(file)
-    if stored.keys() != {"version", "offsets", "digest"} or stored["version"] != VERSION:
-        raise ValueError(f"{path} is another kind of file")
+def load(data: bytes) -> dict[str, Index]:
+    """What `save` wrote. Anything else raises ValueError."""
+    stored = _arrays(data, VERSION, {"shards", "sizes", "checksums"})
+    if stored["sizes"].min(initial=OVERHEAD) < OVERHEAD:
+        raise ValueError("a record is smaller than its frame")
+    indexes, at = {}, 0
+    for name, count, *rest in json.loads(stored["shards"].tobytes()):
+        own = slice(at, at := at + count)
+        indexes[name] = Index(stored["sizes"][own], stored["checksums"][own], *rest)
+    return indexes
+
+
+def load_first_version(data: bytes, size: int) -> tuple[np.ndarray, str]:
+    """The offsets and digest of one shard of `size` bytes. Anything else raises ValueError."""
+    stored = _arrays(data, 1, {"offsets", "digest"})
     offsets = stored["offsets"]
     if offsets[0] != 0 or offsets[-1] != size or (np.diff(offsets) < OVERHEAD).any():
-        raise ValueError(f"{path} is another file's index")
+        raise ValueError("it is another file's index")
     return offsets, str(stored["digest"])
+
+
+def _arrays(data: bytes, version: int, names: set[str]) -> dict[str, np.ndarray]:
+    stored = cache.read_npz(io.BytesIO(data))
+    if stored.keys() != {"version", *names} or stored["version"] != version:
+        raise ValueError("it is another kind of file")
+    return stored

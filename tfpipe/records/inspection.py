@@ -1,9 +1,13 @@
 """What a set of TFRecord files holds, and what is wrong with it."""
 
+import glob
 import io
 import math
+import os
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,66 +16,110 @@ from tfpipe import plan
 from tfpipe.console import progress, table
 from tfpipe.errors import DataError
 from tfpipe.plots import Findings
-from tfpipe.records.examples import features as features_of
-from tfpipe.records.files import Files, list_shards
-from tfpipe.records.index import open_shard
-from tfpipe.records.store import OpenStore, Store, all_records
+from tfpipe.records import examples
+from tfpipe.records.files import gaps, survey
+from tfpipe.records.framing import OVERHEAD
+from tfpipe.records.indexing import Shard, open_shards
+from tfpipe.records.store import Store, all_records, some_records
+from tfpipe.storage import files as storage
+from tfpipe.world import World
 
 _SAMPLE, _SHOWN = 64, 16
+_NO_EXAMPLES = "The records are not tf.train.Example messages."
 
 
-def inspect(files: Files) -> Findings:
+def inspect(paths: Sequence[str]) -> Findings:
     """Reads every record, to check its CRC. Features and images come from a random sample."""
-    names, intact, rows, problems = list_shards(files), [], [], []
-    with progress("Checking", len(names), "files") as advance:
-        for name in names:
+    listed = [_shards_at(path) for path in paths]
+    found, problems = survey([name for names in listed for name in names])
+    for names in (names for path, names in zip(paths, listed, strict=True) if names != [path]):
+        problems += gaps(names, "*")
+    intact, rows = [], []
+    with progress("Checking", len(found), "files") as advance:
+        for file, shard in zip(found, _indexed(found), strict=True):
             try:
-                shard = open_shard(name)
+                if isinstance(shard, DataError):
+                    raise shard
                 deque(all_records(Store([shard])), 0)
                 intact.append(shard)
-                size = f"{shard.offsets[-1]:,}"
-                rows.append([name, shard.compression.lower() or "plain", f"{len(shard):,}", size])
+                kind = shard.index.compression.lower() or "plain"
+                rows.append([file.name, kind, f"{len(shard):,}", f"{shard.index.size:,}"])
             except DataError as error:
                 problems.append(str(error))
-                rows.append([name, "damaged", "", ""])
+                rows.append([file.name, "damaged", "", ""])
             advance(1)
     text = table(["file", "kind", "records", "bytes, uncompressed"], rows)
     if not sum(map(len, intact)):
         return Findings(f"{text}\n\n0 records.", problems, {})
 
     store = Store(intact)
-    sizes = store.sizes - 16
+    sizes = store.sizes - OVERHEAD
     text += f"\n\n{len(store):,} records of {sizes.min():,} to {sizes.max():,} bytes.\n\n"
     sample = plan.permutation(len(store), 0)[: max(1, min(_SAMPLE, 2**28 // store.sizes.max()))]
-    examples = list(map(_features, OpenStore(store).read(sample)))
+    records = some_records(store, sample)
+    features = list(map(_features, records))
     images = {}
-    for index, features in zip(sample[:_SHOWN], examples, strict=False):
-        if (image := _image(features)) is not None:
+    for index, own in zip(sample[:_SHOWN], features, strict=False):
+        if (image := _image(own)) is not None:
             images[store.locate(index).rpartition("/")[2]] = image
-    return Findings(text + _describe(examples), problems, images)
+    tables = [_describe(features), _describe_lists(list(map(examples.feature_lists, records)))]
+    described = "\n\n".join(filter(None, tables))
+    return Findings(text + (described or _NO_EXAMPLES), problems, images)
+
+
+def _shards_at(path: str) -> list[str]:
+    """A folder's files but for notes, where `path` is a folder. Else `path` itself."""
+    is_folder = path.endswith("/") or os.path.isdir(path)
+    if not is_folder and storage.is_remote(path) and not glob.has_magic(path):
+        is_folder = path.count("/") == 2 or not storage.stat(path)
+    names = storage.inside(path) if is_folder else []
+    names = [n for n in names if n[0] != "." and not n.endswith((".json", ".txt", ".md"))]
+    return [os.path.join(path, name) for name in names] or [path]
+
+
+def _indexed(found: Sequence[storage.File]) -> list[Shard | DataError]:
+    """Halves the set until each fault is down to one file."""
+    try:
+        return [*open_shards(found, World())]
+    except DataError as error:
+        half = len(found) // 2
+        return _indexed(found[:half]) + _indexed(found[half:]) if half else [error]
 
 
 def _features(record: bytes) -> dict[str, tuple[str, list]]:
-    return {name: (kind, list(values)) for name, (kind, values) in features_of(record).items()}
+    found = examples.features(record)
+    return {name: (kind, list(values)) for name, (kind, values) in found.items()}
 
 
-def _describe(examples: list[dict[str, tuple[str, list]]]) -> str:
+def _describe(sample: list[dict[str, tuple[str, list]]]) -> str:
     seen = defaultdict(list)
-    for features in examples:
+    for features in sample:
         for name, (kind, values) in features.items():
             seen[name, kind].append(values)
-    if not seen:
-        return "The records are not tf.train.Example messages."
+    rows = [[*key, *_sizes(key[1], lists), len(lists)] for key, lists in sorted(seen.items())]
+    header = ["feature", "type", "values", "each", f"in how many of {len(sample)}"]
+    return table(header, rows) if rows else ""
 
-    def span(numbers: list[int]) -> str:
-        return " to ".join(f"{n:,}" for n in sorted({min(numbers), max(numbers)}))
 
+def _describe_lists(sample: list[dict[str, list[tuple[str, Any]]]]) -> str:
     rows = []
-    for (name, kind), lists in sorted(seen.items()):
-        lengths = [len(value) for values in lists for value in values if kind == "bytes"]
-        about = f"{span(lengths)} bytes" if lengths else ""
-        rows.append([name, kind, span(list(map(len, lists))), about, len(lists)])
-    return table(["feature", "type", "values", "each", f"in how many of {len(examples)}"], rows)
+    for name in sorted({name for lists in sample for name in lists}):
+        having = [lists[name] for lists in sample if name in lists]
+        kinds = sorted({kind for steps in having for kind, _ in steps if kind})
+        each = [values for steps in having for _, values in steps]
+        sizes = _sizes("/".join(kinds), each or [()])
+        rows.append([name, "/".join(kinds), _span(list(map(len, having))), *sizes, len(having)])
+    header = ["feature list", "type", "steps", "values", "each", f"in how many of {len(sample)}"]
+    return table(header, rows) if rows else ""
+
+
+def _sizes(kind: str, lists: Sequence[Any]) -> tuple[str, str]:
+    lengths = [len(value) for values in lists for value in values] if kind == "bytes" else []
+    return _span(list(map(len, lists))), f"{_span(lengths)} bytes" if lengths else ""
+
+
+def _span(numbers: list[int]) -> str:
+    return " to ".join(f"{n:,}" for n in sorted({min(numbers), max(numbers)}))
 
 
 def _image(features: dict[str, tuple[str, list]]) -> np.ndarray | None:

@@ -11,10 +11,11 @@ from tfpipe.feed.origin import Origin
 from tfpipe.parallel import threaded
 from tfpipe.pipeline import check_divides
 from tfpipe.records import framing
-from tfpipe.records.files import Files, list_shards
+from tfpipe.records.files import Files, gaps, list_shards, listed_twice, patterns_of
 from tfpipe.records.parse import parse_spec
 from tfpipe.records.raw import Parse
 from tfpipe.storage import cache
+from tfpipe.storage.files import is_remote
 from tfpipe.world import World, current_world
 
 _END = bytes.fromhex("8e1f0c6b52d94a77b3a05de1c49f2768")  # stands for no record of a user's
@@ -35,7 +36,7 @@ def interleave_records(
     """This rank's batches from local files, or from any remote path that TensorFlow reads.
 
     Ranks get different files, so unequal files give them unequal work, and nothing can resume.
-    Prefer `from_records` wherever the files are local.
+    Prefer `from_records` wherever it reads the files.
 
     Args:
         files, parse: As in `from_records`.
@@ -52,7 +53,7 @@ def interleave_records(
     check_divides(global_batch_size, world)
     batch_size = global_batch_size // world.size
 
-    names = list_shards(files)
+    names = _listed(files)
     facts = {"files": f"{len(names)} ({cache.digest([*map(os.path.basename, names)])[:12]})"}
     shard_files = len(names) >= world.size
     if shard_files:
@@ -88,6 +89,31 @@ def interleave_records(
     data = data.prefetch(tf.data.AUTOTUNE)
     origin = Origin(world.rank, world.size, facts, planned=False)
     return origin.attach(data) if world.size > 1 else data
+
+
+def _listed(files: Files) -> list[str]:
+    patterns = patterns_of(files)
+    if not any(map(is_remote, patterns)):
+        return [file.name for file in list_shards(patterns)]
+    names = [name for p in patterns for name in (_remote(p) if is_remote(p) else _listed(p))]
+    for problem in listed_twice(names):
+        raise DataError(problem)
+    return [name for name in names if not (name.endswith(".idx") and name[:-4] in names)]
+
+
+def _remote(pattern: str) -> list[str]:
+    try:
+        found = sorted(tf.io.gfile.glob(pattern))
+    except tf.errors.UnimplementedError:
+        raise DataError(
+            f"This TensorFlow can't read {pattern}. Use from_records, which reads s3://, gs:// "
+            "and az:// after pip install 'tfpipe[buckets]', or copy the shards here."
+        ) from None
+    except tf.errors.OpError as error:
+        raise DataError(f"TensorFlow can't list {pattern}: {error.message}") from error
+    for problem in gaps(found, pattern) if found else [f"No file matches {pattern}. Check it."]:
+        raise DataError(problem)
+    return found
 
 
 def _failure(message: str) -> tf.data.Dataset:

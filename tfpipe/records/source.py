@@ -1,16 +1,17 @@
 """Indexed shards as a source."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tfpipe.blocks import Arrays, Block
-from tfpipe.errors import DataError
 from tfpipe.plan import Rows
-from tfpipe.records import raw
-from tfpipe.records.raw import FloatFeature
+from tfpipe.records import features
+from tfpipe.records.features import Feature
+from tfpipe.records.raw import RawFeature
 from tfpipe.records.store import OpenStore, Store
 from tfpipe.source import Field, ThreadedSource
 from tfpipe.storage import cache
@@ -20,66 +21,65 @@ class RecordSource(ThreadedSource):
     """It reads the features that need no TensorFlow, and leaves the others as `record`.
 
     Attributes:
-        direct: The name and spec of the raw feature that goes from the file into the batch.
-        floats: The small features that are read here too.
+        own: The features that are read here.
+        direct: The one of them that goes from the file into the batch.
         rest: What remains of the feature spec, for the graph.
+        complete: Whether the spec claims to name all the records' features.
     """
 
     def __init__(
-        self, store: Store, spec: Any, parallel_reads: int, columns: Callable[[], Arrays]
+        self, store: Store, spec: Any, complete: bool, workers: int, columns: Callable[[], Arrays]
     ) -> None:
-        self.store, self.workers, self._columns = store, parallel_reads, columns
-        self.identity = cache.digest([shard.digest for shard in store.shards])
+        self.store, self.complete, self.workers, self._columns = store, complete, workers, columns
+        self.identity = cache.digest([shard.index.digest for shard in store.shards])
+        self.paces = [store.pace]
         named = spec if isinstance(spec, Mapping) else {}
-        self.direct = raw.largest_raw(named)
-        self.floats = {name: f for name, f in named.items() if isinstance(f, FloatFeature)}
-        fields = {name: Field((f.count,), np.float32) for name, f in self.floats.items()}
-        done = set(fields)
-        if self.direct:
-            name, feature = self.direct
-            fields[feature.field or name] = Field(feature.shape, feature.numpy_dtype)
-            done.add(name)
-        self.rest = {name: feature for name, feature in named.items() if name not in done}
-        self.fields = fields if named and not self.rest else fields | {"record": Field((), object)}
+        self.own = {name: f for name, f in named.items() if isinstance(f, Feature)}
+        raw = {name: f for name, f in named.items() if isinstance(f, RawFeature)}
+        self.direct = max(raw, key=lambda name: raw[name].nbytes, default=None)
+        if (name := self.direct) is not None:
+            given = raw[name]
+            self.own[name] = Feature(given.field or name, "raw", (*given.shape,), given.numpy_dtype)
+        elif (name := features.largest(self.own)) is not None:
+            last = self.own[name]
+            self.direct = None if last.varies or last.dtype != last.stored_dtype else name
+        self.rest = {name: feature for name, feature in named.items() if name not in self.own}
+        self._whole = bool(self.rest or not named)
+        self.fields = features.fields_of(self.own)
+        self.fields |= {"record": Field((), object)} if self._whole else {}
 
     def __len__(self) -> int:
         return len(self.store)
 
     @cached_property
     def columns(self) -> Mapping[str, Any]:
-        found = self._columns()  # floats have the batches' shape, even if there is only one
-        return found | {k: found[k].reshape(len(self), -1) for k in self.floats if k in found}
+        found = self._columns()
+        listed = {k: f for k, f in self.own.items() if k in found and f.encoding != "raw"}
+        # They have the batches' shape, even with one value.
+        return found | {k: found[k].reshape(len(self), *f.shape) for k, f in listed.items()}
 
     def locate(self, number: int) -> str:
         return self.store.locate(number)
 
-    def open(self) -> Callable[[Rows], Block]:
-        opened = OpenStore(self.store)
+    @contextmanager
+    def open(self) -> Iterator[Callable[[Rows], Block]]:
+        small = {name: feature for name, feature in self.own.items() if name != self.direct}
 
         def block(rows: Rows) -> Block:
-            if self.direct:
-                name, feature = self.direct
-                records, values = raw.read_raw(opened, rows, name, feature)
-                arrays = {feature.field or name: values}
+            arrays: Arrays = {}
+            if self.direct is None:
+                records = opened.read(rows.index, rows.epoch)
             else:
-                records, arrays = opened.read(rows.index), {}
-            for name, floats in self.floats.items():
-                arrays[name] = self._floats(records, rows.index, name, floats.count)
+                last = self.own[self.direct]
+                records, arrays[last.field] = features.read_last(opened, rows, self.direct, last)
+            if small or self.complete:
+                arrays = (
+                    features.parse(
+                        records, small, lambda n: self.locate(rows.index[n]), self.complete
+                    )
+                    | arrays
+                )
             return {"record": np.array(records, object), **arrays} if self._whole else arrays
 
-        return block
-
-    @property
-    def _whole(self) -> bool:
-        return self.fields.get("record") == Field((), object)
-
-    def _floats(self, records: list[bytes], index: np.ndarray, name: str, count: int) -> np.ndarray:
-        size = 4 * count
-        mark = raw.entry_opening(name, size, floats=True)
-        values = [raw.read_floats(record, name, mark, size) for record in records]
-        for row in (row for row, value in enumerate(values) if len(value) != size):
-            raise DataError(
-                f"{self.locate(index[row])} has no feature {name!r} of {count} floats. "
-                "Write that file again."
-            )
-        return np.frombuffer(bytearray().join(values), "<f4").reshape(-1, count)
+        with closing(OpenStore(self.store)) as opened:
+            yield block

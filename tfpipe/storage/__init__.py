@@ -1,1 +1,1 @@
-"""Atomic writes, the cache, and which job owns a folder."""
+"""Files in folders and buckets, byte ranges of them, atomic writes and the cache."""

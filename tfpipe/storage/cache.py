@@ -1,6 +1,7 @@
 """Atomic writes, and the cache of files derived from users' data."""
 
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -22,6 +23,18 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 _ABANDONED = 7 * 24 * 3600  # seconds without a write, for another machine's temporary file
+
+
+class Unwritable(Error):
+    def __init__(self, folder: Path, reason: str | None) -> None:
+        super().__init__(folder, reason)
+        self.folder, self.reason = folder, reason
+
+    def __str__(self) -> str:
+        return (
+            f"Can't write to the cache {self.folder}: {self.reason}. "
+            "Set TFPIPE_CACHE or cache_dir to a writable folder with room."
+        )
 
 
 def cache_root(cache_dir: PathLike | None = None) -> Path:
@@ -83,14 +96,17 @@ def _keep_first(temporary: Path, path: Path) -> None:
             os.replace(temporary, path)
 
 
-def remove_leftovers(folder: Path, name: str = "*") -> None:
+def remove_leftovers(folder: Path) -> None:
     """Deletes what killed writers left, and nothing that a writer may still be using."""
-    for path in folder.glob(f".tmp-*-{name}"):
+    for path in folder.glob(".tmp-*-*"):
         running = ownership.is_running(path.name.split("-")[1])
         with suppress(OSError):
             old = time.time() - path.stat().st_mtime > _ABANDONED
             if running is False or (running is None and old):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+_tidy = functools.cache(remove_leftovers)  # listing the cache for each new file is quadratic
 
 
 @contextmanager
@@ -135,16 +151,13 @@ def cached(
         path.parent.mkdir(parents=True, exist_ok=True)
         with taking_turns(path.with_suffix(".lock")):
             if again or not path.exists():
-                remove_leftovers(path.parent, path.name)
+                _tidy(path.parent)
                 with atomic(path, replace=again) as temporary:
                     make(temporary)
     except OSError as error:
         if not str(error.filename).startswith(str(path.parents[1])) and path.parent.is_dir():
             raise
-        raise Error(
-            f"Can't write to the cache {path.parents[1]}: {error.strerror}. "
-            "Set TFPIPE_CACHE or cache_dir to a writable folder with room."
-        ) from error
+        raise Unwritable(path.parents[1], error.strerror) from error
     return path
 
 
@@ -185,8 +198,12 @@ def write_json(path: PathLike, value: object) -> None:
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
     """One of our versioned JSON files."""
+    return parse_json(path.read_bytes(), path, newest)
+
+
+def parse_json(data: bytes, path: PathLike, newest: int) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(data)
         version = int(value["version"])
     except (ValueError, KeyError, TypeError) as error:
         raise DataError(f"{path} is damaged, or was not written by tfpipe ({error!r}).") from error

@@ -10,8 +10,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from tfpipe import rendezvous
 from tfpipe.errors import Error, UsageError
-from tfpipe.training import horovod_build, rendezvous, watchdog
+from tfpipe.training import horovod_build, watchdog
 from tfpipe.world import World, can_start_mpi
 
 NAMES = ("auto", "horovod", "tensorflow")

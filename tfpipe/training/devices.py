@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfpipe import rendezvous
 from tfpipe.console import warn
 from tfpipe.errors import UsageError
-from tfpipe.training import hardware, rendezvous
+from tfpipe.training import hardware
 from tfpipe.world import World, allowed_cores, own_cores
 
 USE_CPU = "To run on the CPU, set CUDA_VISIBLE_DEVICES to an empty value."

@@ -1,5 +1,6 @@
 """The epochs of `fit`: steps, validation, checkpoints, and when to stop."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,9 +16,19 @@ import tensorflow as tf
 from tfpipe.console import progress, say
 from tfpipe.errors import Error
 from tfpipe.pipeline import Pipeline
-from tfpipe.training import checkpoints, evaluation, job, replicas, signals, state, transfers
+from tfpipe.training import (
+    bottleneck,
+    checkpoints,
+    evaluation,
+    job,
+    replicas,
+    signals,
+    state,
+    transfers,
+)
 from tfpipe.training.callbacks import listens
 from tfpipe.training.step import BAD_LOSS, SIGNALLED, STOPPING, Step
+from tfpipe.world import own_cores
 
 LAG = 2  # steps between a header's all-reduce and its reading, so that a GPU never runs dry
 _SKIPS = 5  # steps in a row whose loss overflows, after which a loss scaler can't be the cure
@@ -72,6 +83,7 @@ class Run:
     step: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
     unvalidated: dict[str, Any] | None = None  # the logs of an epoch whose steps are all done
+    advice: str = ""  # on the last epoch's wait for input
 
     def all_epochs(self, stored: checkpoints.Checkpoint | None) -> None:
         model = self.model
@@ -123,7 +135,7 @@ class Run:
             say(
                 f"Epoch {epoch + 1}/{self.epochs}: {figures}; "
                 f"{speed['examples_per_second']:,.1f} {self.train.source.unit}/s, "
-                f"{speed['input_wait']:.0%} of the time waiting for input"
+                f"{speed['input_wait']:.0%} of the time waiting for input{self.advice}"
             )
         model.reset_metrics()
         asked = job.total([int(signals.requested.is_set()), int(model.stop_training)], "flags")
@@ -146,7 +158,8 @@ class Run:
         per_epoch, every = self.train.steps_per_epoch, self.saving and self.saving.every
         first = self.step - epoch * per_epoch
         begins, ends = (listens(hooks, f"on_train_batch_{when}") for when in ("begin", "end"))
-        started, waited, examples = time.perf_counter(), 0.0, 0
+        paces = self.train.source.paces
+        started, waited, examples, earlier = time.perf_counter(), 0.0, 0, bottleneck.totals(paces)
         with progress(f"Epoch {epoch + 1}", per_epoch, "steps", first, self.verbose) as advance:
             for number in range(first, per_epoch):
                 before = time.perf_counter()
@@ -172,9 +185,17 @@ class Run:
                     self.save(and_exit=headers.signalled)
         headers.read()
         seconds = time.perf_counter() - started
-        times, waits, counts = zip(
-            *job.gather((seconds, waited / seconds, examples), "times"), strict=True
+        cause = ""
+        if waited >= max(bottleneck.SECONDS, bottleneck.SHARE * seconds):
+            used, cores = bottleneck.totals(paces) - earlier, own_cores(job.init())
+            shortest = max((p.shortest for p in paces if p.shortest < math.inf), default=0)
+            cause = bottleneck.explain(used, shortest, seconds, cores)
+        times, waits, counts, causes = zip(
+            *job.gather((seconds, waited / seconds, examples, cause), "times"), strict=True
         )
+        worst = waits.index(max(waits))
+        where = f" of rank {worst}" * (not alone)
+        self.advice = causes[worst] and f"\n  The input{where} is limited by {causes[worst]}"
         return {
             "examples_per_second": sum(counts) / times[0],
             "input_wait": max(waits),

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tfpipe import rendezvous
 from tfpipe.console import say, warn
 from tfpipe.errors import Error, UsageError, check_choice, listing
 from tfpipe.feed import keras_patches
-from tfpipe.training import backends, devices, rendezvous, watchdog
+from tfpipe.training import backends, devices, watchdog
 from tfpipe.world import World, current_world, end_job, set_all_reduce
 
 T = TypeVar("T")

@@ -110,7 +110,7 @@ def from_volumes(
 
     def whole(number: int) -> Arrays:
         if cached:
-            return {key: np.load(stack.path) for key, stack in cached[number].items()}
+            return {key: stack.whole() for key, stack in cached[number].items()}
         return {key: load(people[number], key, how[key], along) for key in keys}
 
     kinds = {

@@ -78,7 +78,7 @@ def _occupied(
 
     def make(path: Path) -> None:
         stack = (
-            stored.store(patient, key, how, axis, cache_dir)
+            stored.store(patient, key, how, axis, cache_dir).whole()
             if cache_dir
             else load(patient, key, how, axis)
         )

@@ -1,11 +1,12 @@
 """Slices of scans as a source: read from the cache, or from patients that are held in memory."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from tfpipe.blocks import Arrays, Block
 from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
 from tfpipe.source import Field, Source, ThreadedSource
+from tfpipe.storage.pace import Pace
+from tfpipe.storage.ranges import OpenFiles, Part
 from tfpipe.tables import columns
 from tfpipe.volumes import geometry, lanes
 from tfpipe.volumes.patients import Patient
@@ -29,6 +32,16 @@ class Plane:
     dtype: np.dtype
     neighbours: int
     fill: float
+
+
+class Wanted(NamedTuple):
+    """One key's part of a batch: each row's patient, slices, and place in `array`."""
+
+    key: str
+    owners: np.ndarray
+    numbers: np.ndarray
+    array: np.ndarray
+    places: Sequence[int]
 
 
 @dataclass
@@ -56,6 +69,8 @@ class SliceSource(Source):
             for key, plane in self.planes.items()
         }
         fields = {key: Field(self.shapes[key], plane.dtype) for key, plane in self.planes.items()}
+        self._last = np.array([patient.grid.shape[self.axis] - 1 for patient in self.patients])
+        self._names = np.array([patient.name.encode() for patient in self.patients], object)
         self.fields = fields | {"patient": Field((), object), "slice": Field((), np.int64)}
 
     def __len__(self) -> int:
@@ -67,35 +82,34 @@ class SliceSource(Source):
         others = [(k, columns.from_cells(k, cells)[self.owner]) for k, cells in self.table.items()]
         return columns.named([("patient", names[self.owner]), ("slice", self.number), *others])
 
-    def around(self, patient: int, numbers: np.ndarray, key: str) -> np.ndarray:
+    def around(self, patients: Any, numbers: np.ndarray, key: str) -> np.ndarray:
         """Each slice and its neighbours. At a scan's end, the last slice is repeated."""
-        reach, count = self.planes[key].neighbours, self.patients[patient].grid.shape[self.axis]
-        return np.clip(numbers[:, None] + np.arange(-reach, reach + 1), 0, count - 1)
+        reach, last = self.planes[key].neighbours, self._last[patients, None]
+        near = numbers[:, None] + np.arange(-reach, reach + 1)
+        return np.minimum(np.maximum(near, 0), last) if reach else near
 
-    def batch(self, rows: Rows, stacks: Mapping[int, Stacks] | Sequence[Stacks]) -> Arrays:
-        owners, numbers, arrays = self.owner[rows.index].tolist(), self.number[rows.index], {}
+    def batch(self, rows: Rows, fill: Callable[[Wanted], None]) -> Arrays:
+        owners, numbers, arrays = self.owner[rows.index], self.number[rows.index], {}
         for key, plane in self.planes.items():
             arrays[key], places = rows.room(key, self.shapes[key], plane.dtype)
-        for row, owner, number in zip(places, owners, numbers.tolist(), strict=True):
-            last = self.patients[owner].grid.shape[self.axis] - 1
-            for key, plane in self.planes.items():
-                target, width, reach = arrays[key][row], plane.channels, plane.neighbours
-                for at, near in enumerate(range(number - reach, number + reach + 1)):
-                    part = target[..., at * width : (at + 1) * width]
-                    _place(stacks[owner][key], min(max(near, 0), last), part, plane.fill)
-        names = np.array([self.patients[owner].name.encode() for owner in owners], object)
-        return {**arrays, "patient": names, "slice": numbers}
+            fill(Wanted(key, owners, self.around(owners, numbers, key), arrays[key], places))
+        return {**arrays, "patient": self._names[owners], "slice": numbers}
 
-
-def _place(stack: Any, number: int, target: np.ndarray, fill: float) -> None:
-    if isinstance(stack, Stored) and stack.fits(target):
-        stack.read(number, target)
-    elif (plane := stack[number]).shape == target.shape:
-        target[...] = plane
-    else:
-        source, where = geometry.centred(plane.shape[:2], target.shape[:2])
-        target[...] = fill
-        target[where] = plane[source]
+    def place(self, wanted: Wanted, slices: Iterable[np.ndarray]) -> None:
+        """Pads or crops `slices`, which has each row's neighbours in turn, into the batch."""
+        plane = self.planes[wanted.key]
+        starts = range(0, wanted.array.shape[-1], plane.channels)
+        targets = (
+            wanted.array[row, ..., at : at + plane.channels]
+            for row, at in itertools.product(wanted.places, starts)
+        )
+        for target, values in zip(targets, slices, strict=True):
+            if values.shape == target.shape:
+                target[...] = values
+            else:
+                source, where = geometry.centred(values.shape[:2], target.shape[:2])
+                target[...] = plane.fill
+                target[where] = values[source]
 
 
 @dataclass
@@ -106,10 +120,40 @@ class CachedSlices(SliceSource, ThreadedSource):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.workers = min(self.workers, 4)
+        self.workers, self.paces = min(self.workers, 4), [Pace() for _ in self.planes]
 
-    def open(self) -> Callable[[Rows], Block]:
-        return lambda rows: self.batch(rows, self.stacks)
+    @contextmanager
+    def open(self) -> Iterator[Callable[[Rows], Block]]:
+        with ExitStack() as stack:
+            readers = {
+                key: stack.enter_context(self._reader(key, pace))
+                for key, pace in zip(self.planes, self.paces, strict=True)
+            }
+            yield lambda rows: self.batch(rows, lambda wanted: readers[wanted.key](wanted))
+
+    @contextmanager
+    def _reader(self, key: str, pace: Pace) -> Iterator[Callable[[Wanted], None]]:
+        stored: list[Stored] = [stacks[key] for stacks in self.stacks]
+        offsets = np.array([own.offset for own in stored])
+        sizes = np.array([math.prod(own.shape[1:]) * own.dtype.itemsize for own in stored])
+        target = self.shapes[key], self.planes[key].dtype
+        fits = np.array([(own.shape[1:], own.dtype) == target for own in stored])
+
+        def fill(wanted: Wanted) -> None:
+            file = wanted.owners.repeat(wanted.numbers.shape[1])
+            size = sizes[file]
+            offset = offsets[file] + size * wanted.numbers.ravel()
+            if fits[file].all():
+                flat = wanted.array.reshape(-1).view(np.uint8)
+                opened.read(file, offset, [Part(flat, size * wanted.places, size)])
+                return
+            flat, starts = np.empty(size.sum(), np.uint8), size.cumsum() - size
+            opened.read(file, offset, [Part(flat, starts, size)])
+            pairs = zip(map(stored.__getitem__, file.tolist()), starts.tolist(), strict=True)
+            self.place(wanted, (np.ndarray(s.shape[1:], s.dtype, flat, at) for s, at in pairs))
+
+        with closing(OpenFiles([own.file for own in stored], pace)) as opened:
+            yield fill
 
 
 @dataclass
@@ -143,9 +187,13 @@ class LoadedSlices(SliceSource):
                     while waiting and waiting[-1].first == step:
                         visit = waiting.pop()
                         held[visit.patient], until[visit.patient] = next(loaded), visit.last
-                    batch = self.batch(rows, held)
+                    batch = self.batch(rows, partial(self._copy, held))
                     held = {patient: held[patient] for patient in held if until[patient] > step}
                     yield batch
+
+    def _copy(self, held: Mapping[int, Stacks], wanted: Wanted) -> None:
+        rows = zip(wanted.owners.tolist(), wanted.numbers.tolist(), strict=True)
+        self.place(wanted, (held[owner][wanted.key][n] for owner, near in rows for n in near))
 
     def _fetch(self, visit: lanes.Visit) -> Stacks:
         numbers = self.number[visit.examples]

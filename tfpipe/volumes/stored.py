@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tfpipe.errors import DataError
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
+from tfpipe.storage.files import File
 from tfpipe.volumes.patients import Patient, load
 from tfpipe.volumes.values import Treatment
 
@@ -19,36 +19,13 @@ from tfpipe.volumes.values import Treatment
 class Stored:
     """Read, not mapped: a map holds a file descriptor, and its pages count as our memory."""
 
-    path: Path
+    file: File
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    def __getitem__(self, number: int) -> np.ndarray:
-        return self.read(number, np.empty(self.shape[1:], self.dtype))
-
-    def fits(self, target: np.ndarray) -> bool:
-        return (target.shape, target.dtype) == (
-            self.shape[1:],
-            self.dtype,
-        ) and target.flags.c_contiguous
-
-    def read(self, number: int, plane: np.ndarray) -> np.ndarray:
-        try:
-            file = os.open(self.path, os.O_RDONLY)
-            try:
-                if (
-                    os.preadv(file, [plane.data], self.offset + number * plane.nbytes)
-                    < plane.nbytes
-                ):
-                    raise OSError("it is truncated")
-            finally:
-                os.close(file)
-        except OSError as error:
-            raise DataError(
-                f"The cache's {self.path} can't be read ({error}). Run again."
-            ) from error
-        return plane
+    def whole(self) -> np.ndarray:
+        return np.load(self.file.path)
 
 
 def identity(patient: Patient, key: str, how: Treatment, axis: int) -> list[object]:
@@ -70,6 +47,7 @@ def _open(path: Path) -> Stored:
     with open(path, "rb") as file:
         np.lib.format.read_magic(file)
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-        if file.tell() + math.prod(shape) * dtype.itemsize != path.stat().st_size:
+        size = file.tell() + math.prod(shape) * dtype.itemsize
+        if size != os.fstat(file.fileno()).st_size:
             raise ValueError(f"{path} has the wrong size")
-        return Stored(path, file.tell(), shape, dtype)
+        return Stored(File(f"The cache's {path}", str(path), size), file.tell(), shape, dtype)

@@ -90,9 +90,9 @@ def _host(
             with suppress(OSError, ValueError, LookupError, TypeError):  # strangers are ignored
                 line, _ = at.accept()
                 line.settimeout(5.0)
-                hello = _receive(line)
+                hello = receive(line)
                 if hello["token"] == token:
-                    _send(line, token)
+                    send(line, token)
                     if "rank" in hello:  # else it only tries this address
                         places[hello["rank"]], lines[hello["rank"]] = hello["places"], line
     if missing := sorted(set(range(1, world.size)) - set(lines)):
@@ -103,7 +103,7 @@ def _host(
     common = [address for address in addresses if all(address in p for p in places.values())]
     peers = [places[rank][common[0]] for rank in range(world.size)] if common else []
     for line in lines.values():
-        _send(line, peers)
+        send(line, peers)
     return peers, lines
 
 
@@ -114,8 +114,8 @@ def _call(
         with suppress(OSError, ValueError):  # a killed job's note, or another network
             line = socket.create_connection((host, note["port"]), timeout=3.0)
             line.settimeout(30.0)
-            _send(line, {"token": note["token"], **hello})
-            if _receive(line) == note["token"]:
+            send(line, {"token": note["token"], **hello})
+            if receive(line) == note["token"]:
                 return line
         return None
 
@@ -133,7 +133,7 @@ def _call(
         if places and (line := greet(next(iter(places)), rank=world.rank, places=places)):
             with suppress(OSError, ValueError):
                 line.settimeout(PATIENCE)
-                return _receive(line), {0: line}
+                return receive(line), {0: line}
         time.sleep(0.1)
     raise Error(f"Rank 0 could not be reached{lost}")
 
@@ -150,17 +150,17 @@ def gather_on_host(world: World, value: Any) -> list[Any]:
                         raise TimeoutError("local rank 0 is missing")
                     time.sleep(0.05)
                 own.settimeout(PATIENCE)
-                _send(own, [world.local_rank, value])
-                return _receive(own)
+                send(own, [world.local_rank, value])
+                return receive(own)
             own.bind(name)
             own.listen(world.local_size)
             own.settimeout(PATIENCE)
             lines = [own.accept()[0] for _ in range(world.local_size - 1)]
-        values = dict([(0, value), *map(_receive, lines)])
+        values = dict([(0, value), *map(receive, lines)])
         result = [values[rank] for rank in range(world.local_size)]
         for line in lines:
             with line:
-                _send(line, result)
+                send(line, result)
         return result
     except (OSError, ValueError) as error:
         raise Error(
@@ -169,10 +169,10 @@ def gather_on_host(world: World, value: Any) -> list[Any]:
         ) from error
 
 
-def _send(line: socket.socket, value: object) -> None:
+def send(line: socket.socket, value: object) -> None:
     line.sendall(json.dumps(value).encode() + b"\n")
 
 
-def _receive(line: socket.socket) -> Any:
+def receive(line: socket.socket, most: int = 2**20) -> Any:
     with line.makefile("rb", buffering=0) as file:
-        return json.loads(file.readline(2**20))
+        return json.loads(file.readline(most))

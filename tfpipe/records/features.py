@@ -1,0 +1,218 @@
+"""Features of a known type and shape, read without TensorFlow and a block of records at a time."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from tfpipe.blocks import Arrays
+from tfpipe.errors import DataError
+from tfpipe.plan import Rows
+from tfpipe.records import examples, raw
+from tfpipe.records.framing import OVERHEAD
+from tfpipe.records.store import OpenStore
+from tfpipe.source import Field
+from tfpipe.storage.ranges import Part
+
+_ADVICE = "Compare the spec with the features that `tfpipe inspect` shows for this file."
+
+
+@dataclass(frozen=True)
+class Feature:
+    """How one of the batch's fields is stored.
+
+    Attributes:
+        encoding: The list that holds the values: "int64", "float" or "bytes". Or "raw", for one
+            bytes value that holds them all, little-endian.
+        dtype: In the batch; `object` for text.
+        varies: Whether the first axis may be shorter than `shape` says. Batches are padded with
+            zeros, and get the lengths as `FIELD_length`.
+    """
+
+    field: str
+    encoding: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    varies: bool = False
+
+    @functools.cached_property
+    def stored_dtype(self) -> np.dtype:
+        return np.dtype({"int64": "<i8", "float": "<f4"}.get(self.encoding, self.dtype))
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """Of the values, if they are stored as an array's bytes; else 0."""
+        packed = self.encoding in ("raw", "float")
+        return packed * math.prod(self.shape) * self.stored_dtype.itemsize
+
+    def __str__(self) -> str:
+        shape = f"shape {'up to ' * self.varies}{self.shape}"
+        if self.encoding == "raw":
+            return f"{self.nbytes:,} bytes ({self.dtype}, {shape})"
+        kind = {"int64": "integers", "float": "floats", "bytes": "texts"}[self.encoding]
+        return f"{math.prod(self.shape):,} {kind} ({shape})"
+
+
+Features = Mapping[str, Feature]  # by their names in the record
+
+
+def floats(name: str, count: int) -> Feature:
+    return Feature(name, "float", (count,), np.dtype(np.float32))
+
+
+def fields_of(features: Features) -> dict[str, Field]:
+    fields = {f.field: Field(f.shape, f.dtype) for f in features.values()}
+    return {
+        f"{f.field}_length": Field((), np.int64) for f in features.values() if f.varies
+    } | fields
+
+
+def largest(features: Features) -> str | None:
+    """The feature that is written last, so that it can be read straight into the batch."""
+    name = max(sorted(features), key=lambda name: features[name].nbytes, default=None)
+    return name if name is not None and features[name].nbytes else None
+
+
+def read_last(
+    opened: OpenStore, rows: Rows, name: str, feature: Feature
+) -> tuple[list[bytes], np.ndarray]:
+    """The records without the feature `name`, and the array that it was read into."""
+    index, size, locate = rows.index, feature.nbytes, opened.store.locate
+    for short in index[opened.store.sizes[index] < size + OVERHEAD][:1]:
+        raise _fault(locate(short), name, feature)
+    array, places = rows.room(feature.field, feature.shape, feature.dtype)
+    flat = array.reshape(-1).view(np.uint8)
+    starts = np.multiply(places, size)
+    heads = opened.read(index, rows.epoch, Part(flat, starts, size))
+    mark = raw.entry_opening(name, size, floats=feature.encoding == "float")
+    rest = [_without(head, mark, size) for head in heads]
+    try:  # it fails if `mark` stood inside another feature's value
+        examples.Entries.FromString(b"".join(filter(None, rest)))
+    except DecodeError:
+        rest = [b""] * len(rest)
+    for row in () if all(rest) else (row for row, own in enumerate(rest) if not own):
+        try:  # another writer's order of features
+            record = heads[row] + flat[starts[row] :][:size].tobytes()
+            example = examples.Example.FromString(record)
+            array[places[row]] = _values(example.features.feature[name], feature)
+        except (DecodeError, ValueError):
+            raise _fault(locate(index[row]), name, feature) from None
+        del example.features.feature[name]
+        rest[row] = example.SerializeToString()
+    return rest, array
+
+
+def _without(head: bytes, mark: bytes, size: int) -> bytes:
+    """An example without its last feature, which is `mark` and `size` bytes. Else nothing."""
+    whole, smaller = raw.example_openings(len(head) + size, len(mark) + size)
+    fits = head.endswith(mark) and head.startswith(whole) and len(head) >= len(whole) + len(mark)
+    return smaller + head[len(whole) : -len(mark)] if fits else b""
+
+
+def parse(
+    records: Sequence[bytes], features: Features, locate: Callable[[int], str], only: bool
+) -> Arrays:
+    """
+    Args:
+        locate: Names a record by its place in `records`.
+        only: Whether another feature in a record is an error.
+    """
+    columns = _columns(records, features, only)
+    if columns is None:
+        columns = {name: [] for name in features}
+        for row, record in enumerate(records):
+            own = examples.serialized_features(record)
+            for name in sorted(own.keys() - features.keys()) if only else ():
+                raise DataError(
+                    f"{locate(row)} has the feature {name!r}, which the records that 'auto' "
+                    "sampled lack. Pass a feature spec."
+                )
+            for name, feature in features.items():
+                if name not in own:
+                    raise _fault(locate(row), name, feature)
+                columns[name].append(own[name])
+
+    arrays: Arrays = {}
+    for name, feature in features.items():
+        array = None if feature.varies else _together(columns[name], feature)
+        if array is None:
+            shape = (len(records), *feature.shape)
+            array = np.full(shape, b"" if feature.dtype == object else 0, feature.dtype)
+            lengths = np.zeros(len(records), np.int64)
+            for row, value in enumerate(columns[name]):
+                try:
+                    values = _values(examples.Feature.FromString(value), feature)
+                    if feature.varies:
+                        array[row, : len(values)], lengths[row] = values, len(values)
+                    else:
+                        array[row, ...] = values
+                except (DecodeError, ValueError):
+                    raise _fault(locate(row), name, feature) from None
+            if feature.varies:
+                arrays.setdefault(f"{feature.field}_length", lengths)
+        arrays[feature.field] = array
+    return arrays
+
+
+def _columns(
+    records: Sequence[bytes], features: Features, only: bool
+) -> dict[str, list[bytes]] | None:
+    """Each feature's serialized values from one parse, if all records have the same features."""
+    try:
+        entries = examples.Entries.FromString(b"".join(records)).features.entries
+    except DecodeError:
+        return None
+    keys, values, count = entries.keys[:], entries.values, len(records)
+    first = keys[: len(keys) // count]
+    same = keys == first * count and len(keys) == len(values) and len(set(first)) == len(first)
+    names = [name.encode() for name in features]
+    if not same or not set(names) <= set(first) or (only and len(first) > len(names)):
+        return None
+    if keys and min(map(len, records)) <= 2:  # one is empty, and another has its features twice
+        return None
+    return {name.decode(): values[first.index(name) :: len(first)] for name in names}
+
+
+def _together(values: Sequence[bytes], feature: Feature) -> np.ndarray | None:
+    """All rows at once, where their form shows that each has the right number of values."""
+    count, joined = len(values), b"".join(values)
+    if feature.nbytes:
+        opening = raw.value_opening(feature.nbytes, floats=feature.encoding == "float")
+        if set(map(len, values)) == {len(opening) + feature.nbytes}:
+            rows = np.frombuffer(joined, np.uint8).reshape(count, -1)
+            if rows[:, : len(opening)].tobytes() == opening * count:
+                array = rows[:, len(opening) :].copy().view(feature.stored_dtype)
+                return array.reshape(count, *feature.shape).astype(feature.dtype, copy=False)
+    elif not feature.shape and min(map(len, values)) > 2:  # none is empty
+        try:  # parsing messages end to end joins their lists
+            merged = getattr(examples.Feature.FromString(joined), f"{feature.encoding}_list").value
+        except DecodeError:
+            return None
+        if len(merged) == count:
+            return np.array(merged[:], feature.stored_dtype).astype(feature.dtype, copy=False)
+    return None
+
+
+def _values(stored: Any, feature: Feature) -> np.ndarray:
+    """One record's array. Another type or size raises ValueError."""
+    kind = "bytes_list" if feature.encoding == "raw" else f"{feature.encoding}_list"
+    if stored.WhichOneof("kind") not in (kind, None):
+        raise ValueError("another type")
+    values = getattr(stored, kind).value[:]
+    if feature.encoding == "raw":
+        (data,) = values or [b""]
+        array = np.frombuffer(data, feature.dtype)
+    else:
+        array = np.array(values, feature.stored_dtype)
+    if not feature.varies:
+        return array.reshape(feature.shape)
+    rest = feature.shape[1:]
+    return array.reshape(array.size // max(math.prod(rest), 1), *rest)
+
+
+def _fault(where: str, name: str, feature: Feature) -> DataError:
+    return DataError(f"{where} has no feature {name!r} of {feature}. {_ADVICE}")

@@ -1,0 +1,131 @@
+"""Which features a set of shards has: as its writer recorded them, or as a sample shows them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tfpipe.errors import DataError, listing
+from tfpipe.records import examples, index
+from tfpipe.records.features import Feature, Features
+from tfpipe.records.store import Store, some_records
+from tfpipe.source import NESTING
+from tfpipe.storage import cache, files, handles
+from tfpipe.storage.files import File
+
+VERSION = 1
+SUFFIX = ".schema.json"
+UNKNOWN = ""  # the encoding of an empty Python list, which fits any type
+_SAMPLE, _SAMPLE_BYTES = 256, 2**26
+
+
+def as_json(features: Features) -> dict[str, Any]:
+    return {
+        name: {
+            "field": f.field.split(NESTING),
+            "encoding": f.encoding,
+            "shape": list(f.shape),
+            "dtype": "text" if f.dtype == object else f.dtype.name,
+            "varies": f.varies,
+        }
+        for name, f in features.items()
+    }
+
+
+def from_json(stored: Mapping[str, Any]) -> dict[str, Feature]:
+    return {
+        name: Feature(
+            NESTING.join(f["field"]),
+            f["encoding"],
+            tuple(f["shape"]),
+            np.dtype(object if f["dtype"] == "text" else f["dtype"]),
+            f["varies"],
+        )
+        for name, f in stored.items()
+    }
+
+
+def save(shard: str, features: Features) -> None:
+    """Beside `shard`, for its whole set."""
+    typed = {name: replace(f, encoding=f.encoding or "float") for name, f in features.items()}
+    with files.created(str(index.beside(shard, SUFFIX))) as file:
+        file.write(json.dumps({"version": VERSION, "features": as_json(typed)}, indent=2).encode())
+
+
+def merged(known: Features, new: Features, where: str) -> Features:
+    """Features that fit both. Only the first axis may differ.
+
+    Args:
+        where: The place of `new`, for the error.
+    """
+    if not known or not new or known == new:
+        return known or new
+    for name in sorted(known.keys() ^ new.keys()):
+        fault = "has a field {!r} that earlier ones lack" if name in new else "lacks the field {!r}"
+        raise DataError(f"{where} {fault.format(name)}. Give all examples the same fields.")
+    return {name: _fitting_both(known[name], new[name], name, where) for name in known}
+
+
+def _fitting_both(old: Feature, new: Feature, name: str, where: str) -> Feature:
+    if old == new:
+        return old
+    if UNKNOWN in (old.encoding, new.encoding) and old.shape and new.shape:
+        return replace(old if old.encoding else new, varies=True)
+    if old.shape and new.shape:
+        longest = max(old.shape[0], new.shape[0])
+        both = {replace(f, shape=(longest, *f.shape[1:]), varies=True) for f in (old, new)}
+        if len(both) == 1:
+            return both.pop()
+    was, now = (f"{'text' if f.dtype == object else f.dtype} {f.shape}" for f in (old, new))
+    raise DataError(
+        f"{where} has {now} in the field {name!r}, and earlier ones have {was}. Give a field one "
+        "type. Its shape may differ only on the first axis."
+    )
+
+
+def of_shards(found: list[File], store: Store) -> Features:
+    names = sorted(set(filter(None, (index.beside(file.path, SUFFIX) for file in found))))
+    features: Features = {}
+    for file in filter(None, files.stat_all(names)):
+        stored = cache.parse_json(handles.contents(file), file.name, VERSION)
+        try:
+            features = merged(features, from_json(stored["features"]), file.name)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise DataError(f"{file.name} is damaged ({error!r}). Copy it again.") from error
+    return features or _inferred(store)
+
+
+def _inferred(store: Store) -> Features:
+    count = max(2, min(_SAMPLE, _SAMPLE_BYTES // int(store.sizes.max())))
+    numbers = np.unique(np.linspace(0, len(store) - 1, count).astype(np.int64))
+    records = some_records(store, numbers)
+    found = list(map(examples.features, records))
+    lists = sorted({name for record in records for name in examples.feature_lists(record)})
+    problems = [f"{name!r} is a feature list of a SequenceExample" for name in lists]
+    features = {}
+    for name in sorted(
+        {name for record in records for name in examples.serialized_features(record)}
+    ):
+        forms: dict[str, int] = {}  # each with a record that has it
+        for number, own in zip(numbers.tolist(), found, strict=True):
+            kind, values = own.get(name, ("", ()))
+            forms.setdefault(f"has {len(values)} of {kind}" if kind else "has no value", number)
+        if len(forms) > 1 or not kind:
+            seen = [f"{form} in {store.locate(number)}" for form, number in forms.items()]
+            problems.append(f"{name!r} {', and '.join(seen[:2])}")
+            continue
+        dtype = np.dtype({"bytes": object, "float": np.float32, "int64": np.int64}[kind])
+        features[name] = Feature(name, kind, () if len(values) == 1 else (len(values),), dtype)
+    if problems:
+        raise DataError(
+            "'auto' needs features of one type and length. Pass a feature spec or a function."
+            + listing(problems)
+        )
+    if not features:
+        raise DataError(
+            f"{store.locate(0)} is no tf.train.Example, so 'auto' finds no features. Pass a "
+            "function, or None for the bytes."
+        )
+    return features

@@ -1,0 +1,193 @@
+"""Writing a set of shards: each rank drafts its share, and rank 0 then gives them their names."""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tfpipe.console import progress
+from tfpipe.errors import DataError, Error
+from tfpipe.parallel import threaded
+from tfpipe.records import framing, index, schema
+from tfpipe.records.encoding import Encoded
+from tfpipe.records.features import Features
+from tfpipe.records.files import NUMBERED
+from tfpipe.records.index import Index
+from tfpipe.storage import buckets, cache, files, handles
+from tfpipe.team import Team
+from tfpipe.world import World
+
+SHARD_BYTES = 2**27  # by default
+_AT_ONCE = 16  # small requests to the storage
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A shard to write.
+
+    Attributes:
+        path: Its final name.
+        key: Names its draft. It holds what is known beforehand of its contents.
+        numbers: Its examples.
+        read: Gives some of those. A text in place of one says why it is left out.
+        checked: Places in `numbers` that are compared before an earlier draft is kept.
+    """
+
+    path: str
+    key: str
+    numbers: range
+    read: Callable[[Sequence[int]], Iterable[Encoded | str]]
+    checked: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Draft:
+    index: Index
+    features: Features
+    left_out: dict[int, str]  # by example
+
+
+class _Stopped(Exception):
+    """Another shard has failed."""
+
+
+@contextmanager
+def held(folder: str, team: Team) -> Iterator[None]:
+    """A second job that writes to `folder` is refused. A bucket has no such guard."""
+    with ExitStack() as stack:
+        if not files.is_remote(folder):
+            team.first(lambda: stack.enter_context(cache.sole_writer(Path(folder))))
+        yield
+
+
+def draft_share(folder: str, planned: Sequence[Planned], world: World, workers: int = 1) -> None:
+    """Writes this rank's shards into `folder`, unless an earlier try has. Progress is rank 0's."""
+    mine, stopped = planned[world.rank :: world.size], threading.Event()
+
+    def one(shard: Planned) -> None:
+        try:
+            earlier = _load_draft(folder, shard)
+            if earlier and not earlier.left_out and holds(earlier.index, shard, shard.checked):
+                advance(len(shard.numbers))
+            else:
+                _write(folder, shard, advance, stopped)
+        except _Stopped:
+            pass
+        except BaseException:
+            stopped.set()
+            raise
+
+    title = "Writing" + f" rank 0's share of {world.size}" * (world.size > 1)
+    with progress(title, sum(len(shard.numbers) for shard in mine), "examples") as advance:
+        if workers == 1:  # on the caller's thread, which a user's dataset may need
+            for shard in mine:
+                one(shard)
+            return
+        with closing(threaded(one, mine, workers, name="write")) as results:
+            try:
+                list(results)
+            finally:
+                stopped.set()
+
+
+def holds(stored: Index, shard: Planned, places: Sequence[int]) -> bool:
+    """Whether the shard's examples at `places` are the records that were written there."""
+    if len(stored.sizes) != len(shard.numbers):
+        return False
+    found = shard.read([shard.numbers[place] for place in places]) if len(places) else ()
+    return all(
+        isinstance(example, Encoded)
+        and len(example.record) + framing.OVERHEAD == stored.sizes[place]
+        and framing.masked(framing.crc32c(example.record)) == stored.checksums[place]
+        for place, example in zip(places, found, strict=True)
+    )
+
+
+def _write(
+    folder: str, shard: Planned, advance: Callable[[int], object], stopped: threading.Event
+) -> None:
+    path = os.path.join(folder, shard.key)
+    sizes, checksums, left_out = [], [], {}
+    features: Features = {}
+    files.remove(f"{path}.json")
+    with files.created(path) as file:
+        for number, example in zip(shard.numbers, shard.read(shard.numbers), strict=True):
+            if stopped.is_set():
+                raise _Stopped
+            advance(1)
+            if isinstance(example, str):
+                left_out[number] = example
+                continue
+            features = schema.merged(features, example.features, f"Example {number}")
+            file.write(framed := framing.frame(example.record))
+            sizes.append(len(framed))
+            checksums.append(int.from_bytes(framed[-framing.FOOTER.size :], "little"))
+            if files.is_remote(path) and file.tell() > buckets.MAX_MOVED_BYTES:
+                raise DataError(
+                    f"{shard.path} is above the limit of {buckets.MAX_MOVED_BYTES >> 30} GiB for "
+                    "a shard in a bucket. Use more shards."
+                )
+    note = {"sizes": sizes, "checksums": checksums, "features": schema.as_json(features)}
+    with files.created(f"{path}.json") as file:
+        file.write(json.dumps(note | {"left_out": left_out}).encode())
+
+
+def _load_draft(folder: str, shard: Planned) -> Draft | None:
+    path = os.path.join(folder, shard.key)
+    if not (data := files.stat(path)) or not (stored := files.stat(f"{path}.json")):
+        return None
+    try:
+        note = json.loads(handles.contents(stored))
+        left_out = {int(number): why for number, why in note["left_out"].items()}
+        own = Index.of(note["sizes"], note["checksums"])
+        draft = Draft(own, schema.from_json(note["features"]), left_out)
+    except (ValueError, KeyError, TypeError):
+        return None
+    return draft if own.size == data.size else None
+
+
+def drafts(folder: str, planned: Sequence[Planned]) -> list[Draft]:
+    """Those of all ranks, with the features that fit them all."""
+    found = []
+    features: Features = {}
+    loaded = threaded(lambda shard: _load_draft(folder, shard), planned, _AT_ONCE, name="write")
+    for shard, draft in zip(planned, list(loaded), strict=True):
+        if draft is None:
+            raise Error(f"Rank 0 can't see {shard.path} in {folder}. All ranks must share it.")
+        features = schema.merged(features, draft.features, f"Example {shard.numbers[0]}")
+        found.append(draft)
+    return [replace(draft, features=features) for draft in found]
+
+
+def existing(prefix: str) -> list[str]:
+    """The shards that were written with `prefix`, of any number."""
+    folder, start = os.path.split(prefix)
+    found = filter(None, map(NUMBERED.fullmatch, files.inside(folder)))
+    return [os.path.join(folder, f[0]) for f in found if f[1] == f"{start}-" and not f[5]]
+
+
+def remove(prefix: str) -> None:
+    """The set at `prefix`, with its index of either version and its schema."""
+    old = existing(prefix)
+    described = {index.beside(name, suffix) for name in old for suffix in (".npz", schema.SUFFIX)}
+    place = os.path.join(os.path.dirname(prefix), index.FOLDER)
+    described |= {os.path.join(place, f"{os.path.basename(name)}.npz") for name in old}
+    for names in (old, filter(None, described)):
+        list(threaded(files.remove, names, _AT_ONCE, name="write"))
+
+
+def publish(folder: str, planned: Sequence[Planned], done: Sequence[Draft]) -> None:
+    """Gives the drafts their names. Until the last has its own, readers report it as missing."""
+
+    def rename(shard: Planned) -> None:
+        files.move(os.path.join(folder, shard.key), shard.path)
+
+    schema.save(planned[0].path, done[0].features)
+    list(threaded(rename, planned, _AT_ONCE, name="write"))
+    names = [os.path.basename(shard.path) for shard in planned]
+    # Last, since an index that is older than its shards has to be checked against them.
+    with files.created(str(index.beside(planned[0].path, ".npz"))) as file:
+        index.save(file, {name: draft.index for name, draft in zip(names, done, strict=True)})

@@ -1,0 +1,61 @@
+"""How long the storage takes to answer, and so how many reads to keep in flight."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+MEMORY = 2**28  # bytes of the blocks that an iterator reads ahead
+MOST_IN_FLIGHT = 512
+MOST_BLOCKS = 64
+_THREADS_PER_BLOCK = 8  # more would spend their time on hand-overs
+_READS_PER_SECOND, _BYTES_PER_SECOND = 50_000, 3e9  # the rates to keep enough in flight for
+
+
+@dataclass(eq=False)
+class Pace:
+    """What one source's reads have shown. Its threads update it without a lock: it is a guide.
+
+    Attributes:
+        most: Reads in flight.
+        wait: Seconds that a read waits, over the last few blocks. None before the first read.
+        shortest: The least such wait, which had the fewest other reads in its way.
+        reads, size: The last block's reads and bytes.
+        totals: Of `reads`, `bytes`, `waited` seconds and `reopened` files.
+    """
+
+    most: int = MOST_IN_FLIGHT
+    wait: float | None = None
+    shortest: float = math.inf
+    reads: int = 1
+    size: int = 1
+    totals: Counter[str] = field(default_factory=Counter)
+    _blocks: int = 1
+    _sources: int = 1
+
+    def note_wait(self, wait: float) -> None:
+        self.wait = wait if self.wait is None else 0.75 * self.wait + 0.25 * wait
+        if wait:
+            self.shortest = min(self.shortest, wait)
+
+    @property
+    def in_flight(self) -> int:
+        """By Little's law: the rate that is wanted, times the wait."""
+        rate = min(_READS_PER_SECOND, _BYTES_PER_SECOND * self.reads / max(self.size, 1))
+        return min(math.ceil(rate * (self.wait or 0)), self.most)
+
+    @property
+    def threads(self) -> int:
+        """Among how many to divide a block's reads. A block's sources are read in turn."""
+        wanted = min(self.in_flight * self._sources, MOST_IN_FLIGHT)
+        return max(1, min(math.ceil(wanted / self._blocks), self.reads))
+
+
+def blocks_ahead(paces: Sequence[Pace], least: int) -> int:
+    """How many blocks to read at once, each of which has a part from each of `paces`."""
+    wanted = sum(pace.in_flight // min(pace.reads, _THREADS_PER_BLOCK) for pace in paces)
+    room = MEMORY // max(1, sum(pace.size for pace in paces))
+    count = max(least, min(wanted, room, MOST_BLOCKS))
+    for pace in paces:
+        pace._blocks, pace._sources = count, len(paces)
+    return count

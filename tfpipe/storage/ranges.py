@@ -1,0 +1,198 @@
+"""Reads many byte ranges of many files into their places, as many at once as the storage needs."""
+
+import itertools
+import resource
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent import futures
+from contextlib import closing, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from fastcrc import crc32
+
+from tfpipe.parallel import threads
+from tfpipe.storage.files import File
+from tfpipe.storage.handles import Handle
+from tfpipe.storage.pace import MOST_IN_FLIGHT, Pace
+
+try:
+    from tfpipe.storage._native import read_runs
+except ImportError:  # installed without a compiler, or not on x86-64
+    read_runs = None
+
+_GAP = 8192  # bytes between two ranges that are cheaper to read than to skip
+_MOST_RANGES = 200  # in one system call, which takes at most 1,024 buffers
+_MOST_BYTES = 2**26  # in one read, about, so that a repeated request loses little
+_UNNOTICED = 2e-4  # seconds; from Python, a shorter wait can't be told from the read's own work
+
+
+class Part(NamedTuple):
+    """A stretch of every range: `size` bytes, which go to `buffer[start:]`.
+
+    `buffer` is a flat array of uint8. `start` and `size` are one number, or one for each range.
+    """
+
+    buffer: np.ndarray
+    start: Any
+    size: Any
+
+
+class _Request(NamedTuple):
+    table: np.ndarray  # for each range: its file, its offset, and each part's address and size
+    edges: np.ndarray  # the first range of each run, which is one read, and the end
+    sums: np.ndarray
+    buffers: list[tuple[memoryview, int]]  # with their addresses
+    summed: range
+    addresses: tuple[int, ...]  # for `read_runs`
+
+
+class OpenFiles:
+    """Opens each file when it is first read, and keeps it. Threads may share it."""
+
+    def __init__(self, files: Sequence[File], pace: Pace | None = None) -> None:
+        self.files, self.pace, self._epoch = files, pace or Pace(), -1
+        self._handles: dict[int, Handle] = {}
+        self._locks: dict[int, threading.Lock] = {}
+        self._checked: set[int] = set()  # in this epoch
+        self._fds = np.full(len(files), -1, np.int32)  # of those
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        # A new descriptor has the lowest free number, so this counts the whole process's.
+        self._last_kept = limit * 5 // 8
+        self._passing = threading.Semaphore(max(1, limit // 8))  # other descriptors, and sockets
+        self._pool = threads(MOST_IN_FLIGHT, "ranges")
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        self._fds[:] = -1
+        while self._handles:
+            self._handles.popitem()[1].close()
+
+    def read(
+        self,
+        file: np.ndarray,
+        offset: np.ndarray,
+        parts: Sequence[Part],
+        summed: range = range(0),
+        epoch: int = 0,
+    ) -> np.ndarray:
+        """Reads the ranges that begin at `offset` in the files numbered `file`.
+
+        Args:
+            parts: At most four, in the file's order.
+            summed: The parts over which each range's CRC-32C is returned.
+            epoch: In each new one, the files are checked again for a change.
+        """
+        if epoch > self._epoch:
+            self._epoch, self._checked, self._fds[:] = epoch, set(), -1
+        order = np.lexsort((offset, file))
+        request, pace = self._request(file, offset, parts, order, summed), self.pace
+        count, first = len(request.edges) - 1, 0
+        pace.reads, pace.size = count, int(request.table[:, 3::2].sum())
+        if pace.wait is None:  # one read tells how to do the others
+            pace.note_wait(self._read_runs(request, 0, first := 1))
+        shares = min(pace.threads, count - first)
+        if shares > 1:
+            cuts = [first + (count - first) * share // shares for share in range(shares + 1)]
+            started = [
+                self._pool.submit(self._read_runs, request, *pair)
+                for pair in itertools.pairwise(cuts[1:])
+            ]
+            try:
+                waited = self._read_runs(request, cuts[0], cuts[1])
+            finally:
+                futures.wait(started)
+            waited += sum(future.result() for future in started)
+        else:
+            waited = self._read_runs(request, first, count)
+        if shares:
+            pace.note_wait(waited / (count - first))
+        pace.totals.update(reads=count, bytes=pace.size, waited=waited)  # type: ignore[call-overload]
+        sums = np.empty_like(request.sums)
+        sums[order] = request.sums
+        return sums
+
+    def _request(
+        self,
+        file: np.ndarray,
+        offset: np.ndarray,
+        parts: Sequence[Part],
+        order: np.ndarray,
+        summed: range,
+    ) -> _Request:
+        table = np.empty((len(file), 2 + 2 * len(parts)), np.int64)
+        table[:, 0], table[:, 1] = file, offset
+        for number, part in enumerate(parts, 1):
+            table[:, 2 * number], table[:, 2 * number + 1] = part.start, part.size
+        table = table[order]
+        starts, sizes = table[:, 2::2], table[:, 3::2]
+        # The C code trusts these numbers.
+        room = [len(part.buffer) for part in parts]
+        if table.min() < 0 or table[-1, 0] >= len(self.files) or (starts + sizes > room).any():
+            raise IndexError("A range lies outside its buffer.")
+        buffers = [(part.buffer.data, part.buffer.ctypes.data) for part in parts]
+        starts += [address for _, address in buffers]
+
+        lengths = sizes.sum(axis=1)
+        gaps = table[1:, 1] - table[:-1, 1] - lengths[:-1]
+        first = np.ones(len(table) + 1, bool)
+        first[1:-1] = (gaps < 0) | (gaps > _GAP) | (table[1:, 0] != table[:-1, 0])
+        first[::_MOST_RANGES] = True
+        if (ends := lengths.cumsum())[-1] > _MOST_BYTES:
+            first[1:-1] |= np.diff(ends // _MOST_BYTES) != 0
+        edges, sums = first.nonzero()[0], np.zeros(len(table), np.uint32)
+        addresses = [array.ctypes.data for array in (self._fds, table, edges, sums)]
+        native = *addresses, len(parts), summed.start, summed.stop
+        return _Request(table, edges, sums, buffers, summed, native)
+
+    def _read_runs(self, request: _Request, run: int, stop: int) -> float:
+        """Returns the seconds spent waiting for the storage."""
+        waited = 0.0
+        while run < stop:
+            if read_runs:
+                run, seconds = read_runs(*request.addresses, run, stop)
+                waited += seconds
+            if run < stop:
+                waited += self._read_run(request, *request.edges[run : run + 2].tolist())
+                run += 1
+        return waited
+
+    def _read_run(self, request: _Request, first: int, stop: int) -> float:
+        rows = request.table[first:stop].tolist()
+        (number, start), places, views = rows[0][:2], [], []
+        end = start
+        for row in rows:
+            if row[1] > end:
+                views.append(memoryview(bytearray(row[1] - end)))
+            pairs = zip(request.buffers, row[2::2], row[3::2], strict=True)
+            places.append([view[at - base : at - base + size] for (view, base), at, size in pairs])
+            views += places[-1]
+            end = row[1] + sum(row[3::2])
+        kept = self._handles.get(number) if number in self._checked else None
+        with nullcontext(kept) if kept and kept.fd >= 0 else self._opened(number) as handle:
+            began = time.perf_counter()
+            handle.read_into(start, views)
+            waited = time.perf_counter() - began
+        for row, own in enumerate(places, first):
+            total = 0
+            for part in request.summed:
+                total = crc32.iscsi(own[part], total)
+            request.sums[row] = total
+        return waited if waited > _UNNOTICED + (end - start) / 1e9 else 0.0
+
+    @contextmanager
+    def _opened(self, number: int) -> Iterator[Handle]:
+        with self._passing:
+            with self._locks.setdefault(number, threading.Lock()):
+                handle = self._handles.get(number)
+                if handle and number not in self._checked:
+                    handle.check()
+                handle = handle or Handle(self.files[number])
+                if keep := handle.fd <= self._last_kept:
+                    self._handles[number], self._fds[number] = handle, handle.fd
+                    self._checked.add(number)
+            if not keep:
+                self.pace.totals["reopened"] += 1
+            with nullcontext(handle) if keep else closing(handle):
+                yield handle
