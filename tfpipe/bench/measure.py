@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
@@ -117,7 +117,7 @@ def peak_memory() -> float:
 
 
 @contextmanager
-def apart(with_tensorflow: bool = False) -> Iterator[Callable[..., float]]:
+def apart(with_tensorflow: bool = False) -> Iterator[Callable[..., Any]]:
     """Yields `call(function, *args)` for a fresh process. Peers need one, since they fork."""
     start = import_tensorflow if with_tensorflow else None
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start) as process:

@@ -64,3 +64,39 @@ def grain_records(records: str, size: int, batch: int, seconds: float) -> float:
 
     batches = data.map(parse).batch(batch).to_iter_dataset(grain.ReadOptions(2, 4))
     return rate(batches, batch, seconds)
+
+
+def dali_records(
+    shards: list[str],
+    indexes: list[str],
+    size: int,
+    batch: int,
+    seconds: float,
+    threads: int,
+    depth: int,
+    mapped: bool,
+) -> float:
+    """NVIDIA DALI on the CPU, to its own tensors. It shuffles in a buffer, and checks no CRC."""
+    from nvidia.dali import fn, pipeline_def, tfrecord, types
+
+    def graph() -> tuple[Any, Any]:
+        features = {
+            "image/encoded": tfrecord.FixedLenFeature((), tfrecord.string, ""),
+            "label": tfrecord.FixedLenFeature([14], tfrecord.float32, 0.0),
+        }
+        fields = fn.readers.tfrecord(
+            path=shards,
+            index_path=indexes,
+            features=features,
+            random_shuffle=True,
+            initial_fill=1024,
+            dont_use_mmap=not mapped,
+            prefetch_queue_depth=depth // 2,
+        )
+        return fn.reinterpret(
+            fields["image/encoded"], shape=[size, size, 1], dtype=types.UINT8
+        ), fields["label"]
+
+    options = {"num_threads": threads, "device_id": None, "prefetch_queue_depth": depth}
+    pipeline = pipeline_def(graph, batch_size=batch, **options)()
+    return rate((pipeline.run() for _ in iter(int, 1)), batch, seconds, 8)

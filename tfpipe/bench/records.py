@@ -2,7 +2,7 @@
 
 import importlib.util
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +14,16 @@ from tfpipe.bench import measure, peers
 from tfpipe.bench.measure import Report, Target
 from tfpipe.chexnet import phantoms
 from tfpipe.chexnet.images import list_images
+from tfpipe.records.files import list_shards
 from tfpipe.records.framing import frame
+from tfpipe.records.indexing import open_shards
 
 BATCH, SIZE, SHARDS = 64, 256, 8
 AUTO = tf.data.AUTOTUNE
 LABEL = tf.io.FixedLenFeature((14,), tf.float32)
 SPEC = {"image/encoded": tf.io.FixedLenFeature((), tf.string), "label": LABEL}
+_NUMPY, _DALI = "Converted shards: `chexnet.load`, `batches()`", "Converted shards: NVIDIA DALI"
+_DALI_SETTINGS = list(itertools.product((1, 2), (2, 4), (True, False)))
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
@@ -45,6 +49,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         size = BATCH * world.size
         return tfpipe.interleave_records(png, _decode, global_batch_size=size, world=world)
 
+    tuned_way, settings = hand_tuned(raw, seconds / 3, (SHARDS,) if quick else (2, SHARDS))
     in_runs = chexnet.load(converted, global_batch_size=BATCH, run_length=16)
     ways: dict[str, Callable[[], tf.data.Dataset]] = {
         "PNG records: decode, then shard (one rank of 4)": lambda: _decode_then_shard(png),
@@ -52,17 +57,22 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
             tfpipe.World(0, 4)
         ),
         "PNG records: classic interleave (one process)": lambda: interleaved(tfpipe.World()),
-        "Converted shards: hand-tuned tf.data": lambda: _hand_tuned(raw),
+        f"Converted shards: hand-tuned tf.data ({settings})": tuned_way,
         "Converted shards: `chexnet.load`": ours.dataset,
         "Converted shards: `chexnet.load`, `run_length=16`": in_runs.dataset,
     }
     timings = {name: partial(_rate, way, seconds) for name, way in ways.items()}
+    timings[_NUMPY] = lambda: measure.rate(ours.batches(None), BATCH, seconds)
     with measure.apart() as call:
         if importlib.util.find_spec("grain"):
             grain = partial(
                 call, peers.grain_records, _array_record(ours, work), SIZE, BATCH, seconds
             )
             timings["The same pixels in ArrayRecord: Grain"] = grain
+        if importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"):
+            dali = partial(call, peers.dali_records, raw, _dali_indexes(raw, work), SIZE, BATCH)
+            best = max(_DALI_SETTINGS, key=lambda options: dali(seconds / 3, *options))
+            timings[_DALI] = partial(dali, seconds, *best)
         rates = measure.medians(timings, rounds)
     naive, quarter, classic, tuned, full, *_ = rates.values()
     report.add(rates | {"Conversion, once": count / converting}, "images/s")
@@ -70,7 +80,12 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     report.targets = [
         Target("`interleave_records` ÷ decode, then shard", quarter / naive, 3.5),
         Target("`chexnet.load` ÷ classic interleave over PNG", full / classic, 100),
-        Target("`chexnet.load` ÷ hand-tuned", full / tuned, 1.25),
+        Target("`chexnet.load` ÷ hand-tuned", full / tuned, 2),
+        *(
+            Target(f"{name} ÷ DALI", rate / rates[_DALI], 1)
+            for name, rate in (("`chexnet.load`", full), ("`batches()`", rates[_NUMPY]))
+            if _DALI in rates
+        ),
         Target("Seconds to the first batch, 1.1 million records", start, 2, at_most=True),
         Target("The same, resuming in epoch 50", resume, 2, at_most=True),
         Target("Memory in epoch 5 ÷ epoch 1", fifth / first, 1.05, at_most=True),
@@ -118,6 +133,16 @@ def _array_record(data: tfpipe.Pipeline, work: Path) -> str:
     return path
 
 
+def _dali_indexes(shards: list[str], work: Path) -> list[str]:
+    """DALI's own format: each record's offset and size, on a line."""
+    paths = [work / f"dali-{number}" for number in range(len(shards))]
+    for path, shard in zip(paths, open_shards(list_shards(shards), tfpipe.World()), strict=True):
+        sizes = shard.index.sizes.tolist()
+        starts = itertools.accumulate(sizes, initial=0)
+        path.write_text("".join(f"{at} {n}\n" for at, n in zip(starts, sizes, strict=False)))
+    return list(map(str, paths))
+
+
 def _decode(record: tf.Tensor) -> dict[str, tf.Tensor]:
     fields = tf.io.parse_single_example(record, SPEC)
     image = tf.image.resize(tf.io.decode_png(fields["image/encoded"], channels=1), (SIZE, SIZE))
@@ -130,15 +155,34 @@ def _decode_then_shard(files: list[str]) -> tf.data.Dataset:
     return data.batch(BATCH).prefetch(AUTO)
 
 
-def _hand_tuned(files: list[str]) -> tf.data.Dataset:
+def hand_tuned(
+    files: list[str], seconds: float, cycles: Sequence[int]
+) -> tuple[Callable[[], tf.data.Dataset], str]:
+    """The fastest of several settings, each tried for `seconds`, and its description."""
+    ways = {
+        f"{cycle} files, {'AUTOTUNE' if calls == AUTO else calls} calls, {buffer} KiB": partial(
+            _interleaved, files, cycle, calls, buffer
+        )
+        for cycle in cycles
+        for calls in (AUTO, cycle)
+        for buffer in (0, 256, 1024)
+    }
+    best = max(ways, key=lambda name: _rate(ways[name], seconds))
+    return ways[best], best
+
+
+def _interleaved(files: list[str], cycle: int, calls: int, buffer: int) -> tf.data.Dataset:
     def parse(records: tf.Tensor) -> dict[str, tf.Tensor]:
         fields = tf.io.parse_example(records, SPEC)
         pixels = tf.io.decode_raw(fields["image/encoded"], tf.uint8)
         return {"image": tf.reshape(pixels, (BATCH, SIZE, SIZE, 1)), "label": fields["label"]}
 
-    data = tf.data.Dataset.from_tensor_slices(files).shuffle(len(files))
-    data = data.interleave(tf.data.TFRecordDataset, len(files), num_parallel_calls=AUTO)
-    data = data.shuffle(1024).repeat().batch(BATCH, drop_remainder=True)
+    def read(name: tf.Tensor) -> tf.data.Dataset:
+        return tf.data.TFRecordDataset(name, buffer_size=buffer * 1024)
+
+    data = tf.data.Dataset.from_tensor_slices(files).shuffle(len(files)).repeat()
+    data = data.interleave(read, cycle, num_parallel_calls=calls, deterministic=False)
+    data = data.shuffle(1024).batch(BATCH, drop_remainder=True)
     return data.map(parse, num_parallel_calls=AUTO).prefetch(AUTO)
 
 

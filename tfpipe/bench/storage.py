@@ -1,0 +1,103 @@
+"""Records on storage that is slow to answer, and the start-up of a set of many shards."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+import tfpipe
+from tfpipe.bench import latency, measure
+from tfpipe.bench.measure import Report, Target
+from tfpipe.bench.records import BATCH, SIZE, hand_tuned
+
+PEER = "hand-tuned tf.data"
+
+
+def run(work: Path, data: Path | None, quick: bool) -> Report:
+    """All its data is synthetic."""
+    # The loader splits LD_PRELOAD at spaces and colons, which `work` may hold.
+    with open(latency.build(work), "rb") as library:
+        preload = {"LD_PRELOAD": f"/proc/{os.getpid()}/fd/{library.fileno()}"}
+        with mock.patch.dict(os.environ, preload), measure.apart(with_tensorflow=True) as call:
+            return call(_measured, work.absolute(), quick)
+
+
+def _measured(work: Path, quick: bool) -> Report:
+    shards, each, seconds, rounds = (8, 16, 0.05, 1) if quick else (256, 80, 3.0, 5)
+    folder, random = work / "data", np.random.default_rng(0)
+    images = random.integers(256, size=(16, SIZE, SIZE, 1), dtype=np.uint8)
+    examples = [{"image/encoded": image, "label": np.zeros(14, np.float32)} for image in images]
+    names = tfpipe.write_records(examples * (shards * each // 16), folder / "train", shards=shards)
+    report = Report(
+        "storage",
+        f"{shards * each:,} images of {SIZE} px in {shards} shards, batch {BATCH}, a delay for "
+        f"each open, stat and seek, median of {rounds}",
+    )
+
+    def ours(run_length: int) -> tf.data.Dataset:
+        options = {"global_batch_size": BATCH, "run_length": run_length}
+        return tfpipe.from_records(folder / "train-*", "auto", **options).dataset()  # type: ignore[arg-type]
+
+    for delay in (2, 20):
+        with latency.slow(folder, delay / 1e3):
+            tuned, settings = hand_tuned(names, seconds / 3, (8,) if quick else (16, 64, 256))
+            ways = {f"{PEER} ({settings})": tuned, "`from_records`": partial(ours, 1)}
+            ways["`from_records`, `run_length=16`"] = partial(ours, 16)
+            rates = measure.medians(
+                {k: partial(_rate, w, seconds) for k, w in ways.items()}, rounds
+            )
+            firsts = measure.medians({k: partial(_first, way) for k, way in ways.items()}, rounds)
+        report.add({f"{delay} ms: {way}": rate for way, rate in rates.items()}, "images/s")
+        report.add({f"{delay} ms, first batch: {way}": s for way, s in firsts.items()}, "s")
+        if delay == 2:
+            peer, default, _ = rates.values()
+            report.targets.append(Target(f"2 ms: `from_records` ÷ {PEER}", default / peer, 0.8))
+    _many_shards(report, work, 100 if quick else 10_000, rounds)
+    return report
+
+
+def _rate(way: Callable[[], tf.data.Dataset], seconds: float) -> float:
+    """From the first batch on, so that what was read ahead during a warm-up doesn't count."""
+    return measure.rate(way(), BATCH, seconds, warm_up=1)
+
+
+def _first(way: Callable[[], tf.data.Dataset]) -> float:
+    kept = []  # so that closing isn't timed
+    return measure.timed(lambda: kept.append(batches := iter(way())) or next(batches))  # type: ignore[func-returns-value]
+
+
+def _many_shards(report: Report, work: Path, most: int, rounds: int) -> None:
+    """Another writer's shards, which come without an index."""
+    (one,) = tfpipe.write_records({"n": np.arange(100)}, work / "one")
+    for count in (most // 4, most):
+        (work / f"many/{count}").mkdir(parents=True)
+        for number in range(count):
+            shutil.copyfile(one, work / f"many/{count}/s-{number:05}-of-{count:05}")
+    caches = (work / f"cache-{number}" for number in itertools.count())
+
+    def start(count: int, cache: Path | None, delay: float = 0) -> float:
+        options = {"global_batch_size": BATCH, "cache_dir": cache or next(caches)}
+        build = partial(tfpipe.from_records, work / f"many/{count}/s-*", "auto", **options)
+        with latency.slow(work / "many", delay):
+            return _first(lambda: build().dataset())
+
+    start(most, work / "warm")
+    ways = {
+        f"{most // 4:,} shards without an index": partial(start, most // 4, None),
+        f"{most:,} shards without an index": partial(start, most, None),
+        f"{most:,} shards, indexed": partial(start, most, work / "warm"),
+        f"{most:,} shards, indexed, 2 ms": partial(start, most, work / "warm", 2e-3),
+    }
+    times = measure.medians(ways, rounds)
+    report.add({f"First batch: {way}": seconds for way, seconds in times.items()}, "s")
+    few, many, warm, _ = times.values()
+    report.targets += [
+        Target("Indexing four times the shards ÷ four times as long", many / few / 4, 1.25, True),
+        Target(f"Seconds to the first batch of {most:,} indexed shards", warm, 2, at_most=True),
+    ]
