@@ -1,8 +1,12 @@
 """The arrays that a source reads for several steps at once."""
 
 import math
+import mmap
 import threading
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +17,8 @@ Arrays = dict[str, np.ndarray]
 Block = dict[str, Any]  # for each field, an array with an entry for each row, or a `Ragged`
 
 _ALIGNMENT = 64
+_LARGE, _SPARE_BYTES = 2**20, 2**27
+_spare: deque[mmap.mmap] = deque(maxlen=16)
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,47 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def recycled(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Like `aligned_empty`, in memory that earlier blocks have used, once nothing refers to it.
+
+    New pages cost more than reading into them, and malloc keeps freed ones for each thread.
+    """
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _LARGE or np.dtype(dtype) == object:
+        return aligned_empty(shape, dtype)
+    memory = _spare_of(size) or _pages(size)
+    whole = np.frombuffer(memory, np.uint8)  # the base of every view that is made from it
+    weakref.finalize(whole, _keep, memory).atexit = False
+    return whole.view(dtype).reshape(shape)
+
+
+def _pages(size: int) -> mmap.mmap:
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"There is no room for a block of {size:,} bytes.") from error
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+# No lock: the garbage collector may call `_keep` on a thread that would hold it.
+def _spare_of(size: int) -> mmap.mmap | None:
+    with suppress(IndexError):
+        for _ in range(len(_spare)):
+            if len(memory := _spare.pop()) == size:
+                return memory
+            _spare.appendleft(memory)
+    return None
+
+
+def _keep(memory: mmap.mmap) -> None:
+    _spare.append(memory)
+    with suppress(IndexError):
+        while sum(map(len, _spare.copy())) > _SPARE_BYTES:
+            _spare.popleft()
+
+
 class SharedBlock:
     """Arrays whose rows several sources fill, each on its own threads. They are made on first
     use, since a request may be taken long before it is read."""
@@ -78,5 +125,5 @@ class SharedBlock:
     def array(self, name: str, shape: tuple[Any, ...], dtype: DTypeLike) -> np.ndarray:
         with self._lock:
             if name not in self.arrays:
-                self.arrays[name] = aligned_empty((self.rows, *shape), dtype)
+                self.arrays[name] = recycled((self.rows, *shape), dtype)
             return self.arrays[name]

@@ -15,7 +15,7 @@ from tfpipe.feed.origin import Origin
 from tfpipe.pipeline import Batch, Fields, Maps, Pipeline, pick
 from tfpipe.plan import FOREVER, Rows
 from tfpipe.plan.randomness import seed_pairs
-from tfpipe.source import NESTING, SEEDS, Field, nested
+from tfpipe.source import NESTING, SEEDS, Field, nested, rows_in_a_mebibyte
 from tfpipe.world import allowed_cores
 
 
@@ -90,7 +90,15 @@ def _read(data: Pipeline, epochs: range, skip: int, background: bool) -> tf.data
     if not many:
         return feed(stacked, spec_of(data, size))
     several = feed(stacked, spec_of(data, None, size))
-    return (several.prefetch(1) if background else several).unbatch()
+    several = several.prefetch(1) if background else several
+    large = size >= rows_in_a_mebibyte(data.source.fields, 2**20)
+    return several.flat_map(plain(_views)) if large else several.unbatch()
+
+
+def _views(block: Batch) -> tf.data.Dataset:
+    """`unbatch` would copy each step. A slice of the first axis shares the block's memory."""
+    steps = tf.data.Dataset.range(tf.shape(block["index"], tf.int64)[0])
+    return map_inline(steps, lambda step: {name: values[step] for name, values in block.items()})
 
 
 def with_work(data: Pipeline, batches: tf.data.Dataset, threads: int | None) -> tf.data.Dataset:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tfpipe.blocks import SharedBlock, aligned_empty
+from tfpipe.blocks import SharedBlock, recycled
 
 
 @dataclass(frozen=True)
@@ -37,5 +37,5 @@ class Rows:
         In a join, it is the joined batch itself, which saves a copy.
         """
         if self.shared is None:
-            return aligned_empty((len(self.index), *shape), dtype), range(len(self.index))
+            return recycled((len(self.index), *shape), dtype), range(len(self.index))
         return self.shared[0].array(name, shape, dtype), self.shared[1].tolist()

@@ -21,7 +21,7 @@ from tfpipe.source import check_fields
 from tfpipe.storage.cache import PathLike
 from tfpipe.world import World, current_world
 
-_BLOCK_BYTES = 2**23  # per request: fewer hand-overs between threads
+_BLOCK_BYTES = 2**25  # per request: fewer hand-overs between threads
 _MAX_BLOCK = 16  # steps
 
 

@@ -1,6 +1,7 @@
 """Reads many byte ranges of many files into their places, as many at once as the storage needs."""
 
 import itertools
+import os
 import resource
 import threading
 import time
@@ -23,6 +24,7 @@ except ImportError:  # installed without a compiler, or not on x86-64
     read_runs = None
 
 _GAP = 8192  # bytes between two ranges that are cheaper to read than to skip
+_SKIPPED = memoryview(bytearray(_GAP))  # where those go
 _MOST_RANGES = 200  # in one system call, which takes at most 1,024 buffers
 _MOST_BYTES = 2**26  # in one read, about, so that a repeated request loses little
 _UNNOTICED = 2e-4  # seconds; from Python, a shorter wait can't be told from the read's own work
@@ -148,37 +150,55 @@ class OpenFiles:
 
     def _read_runs(self, request: _Request, run: int, stop: int) -> float:
         """Returns the seconds spent waiting for the storage."""
+        if not read_runs:
+            return self._in_python(request, run, stop)
         waited = 0.0
         while run < stop:
-            if read_runs:
-                run, seconds = read_runs(*request.addresses, run, stop)
-                waited += seconds
-            if run < stop:
-                waited += self._read_run(request, *request.edges[run : run + 2].tolist())
-                run += 1
+            run, seconds = read_runs(*request.addresses, run, stop)
+            waited += seconds + self._in_python(request, run, min(run + 1, stop))
+            run += 1
         return waited
 
-    def _read_run(self, request: _Request, first: int, stop: int) -> float:
-        rows = request.table[first:stop].tolist()
-        (number, start), places, views = rows[0][:2], [], []
-        end = start
-        for row in rows:
-            if row[1] > end:
-                views.append(memoryview(bytearray(row[1] - end)))
-            pairs = zip(request.buffers, row[2::2], row[3::2], strict=True)
-            places.append([view[at - base : at - base + size] for (view, base), at, size in pairs])
-            views += places[-1]
-            end = row[1] + sum(row[3::2])
-        kept = self._handles.get(number) if number in self._checked else None
-        with nullcontext(kept) if kept and kept.fd >= 0 else self._opened(number) as handle:
-            began = time.perf_counter()
-            handle.read_into(start, views)
-            waited = time.perf_counter() - began
-        for row, own in enumerate(places, first):
-            total = 0
-            for part in request.summed:
-                total = crc32.iscsi(own[part], total)
-            request.sums[row] = total
+    def _in_python(self, request: _Request, run: int, stop: int) -> float:
+        if run == stop:
+            return 0.0
+        edges = request.edges[run : stop + 1]
+        table, sums, waited = request.table[edges[0] : edges[-1]], [], 0.0
+        files, offsets, *columns = table.T.tolist()
+        ends = (table[:, 1] + table[:, 3::2].sum(axis=1)).tolist()
+        parts = [
+            [view[at - base : at - base + size] for at, size in zip(ats, sizes, strict=True)]
+            for (view, base), ats, sizes in zip(
+                request.buffers, columns[::2], columns[1::2], strict=True
+            )
+        ]
+        ranges, summed = list(zip(*parts, strict=True)), [parts[n] for n in request.summed]
+        for first, after in itertools.pairwise((edges - edges[0]).tolist()):
+            views = [*ranges[first]]
+            for row in range(first + 1, after):
+                views += [_SKIPPED[: offsets[row] - ends[row - 1]], *ranges[row]]
+            waited += self._one_read(files[first], offsets[first], ends[after - 1], views)
+            for row in range(first, after):
+                total = 0
+                for part in summed:
+                    total = crc32.iscsi(part[row], total)
+                sums.append(total)
+        request.sums[edges[0] : edges[-1]] = sums
+        return waited
+
+    def _one_read(self, number: int, start: int, end: int, views: list[memoryview]) -> float:
+        began = time.perf_counter()
+        try:
+            whole = (fd := self._fds.item(number)) >= 0 and os.preadv(
+                fd, views, start
+            ) == end - start
+        except OSError:
+            whole = False
+        if not whole:  # the handle reads on after a short read, and explains a fault
+            with self._opened(number) as handle:
+                began = time.perf_counter()
+                handle.read_into(start, views)
+        waited = time.perf_counter() - began
         return waited if waited > _UNNOTICED + (end - start) / 1e9 else 0.0
 
     @contextmanager
