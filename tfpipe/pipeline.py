@@ -1,6 +1,7 @@
 """A source, a plan and a world: one rank's batches."""
 
 import hashlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -234,7 +235,10 @@ class Pipeline:
     def _blocks(self, epochs: range, skip: int) -> Generator[tuple[Rows, Block], None, None]:
         planned = self.plan.rows(self.world, epochs, skip, self._steps_per_read, self.selection)
         with closing(planned):
-            yield from answered(self.source, planned)
+            # Where reads wait for storage, the first step must not wait for its whole block.
+            first = itertools.islice(planned, 1 if self.source.paces else 0)
+            parts = [part for rows in first for part in rows.split()]
+            yield from answered(self.source, itertools.chain(parts, planned))
 
 
 def answered(source: Source, requests: Iterator[Rows]) -> Generator[tuple[Rows, Block], None, None]:

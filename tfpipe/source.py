@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -117,8 +117,16 @@ class ThreadedSource(Source, abc.ABC):
 def paced(
     block: Callable[[Rows], Block], requests: Iterator[Rows], workers: int, paces: Sequence[Pace]
 ) -> Generator[Block, None, None]:
-    depth = functools.partial(blocks_ahead, paces, workers + 1)
-    return threaded(block, requests, max(workers + 1, MOST_BLOCKS), depth=depth, name="read")
+    """The first block is read alone, so that it comes soon. Then their number doubles."""
+    most, threads = 1, max(workers + 1, MOST_BLOCKS)
+
+    def depth() -> int:
+        return blocks_ahead(paces, workers + 1, most)
+
+    with closing(threaded(block, requests, threads, depth=depth, name="read")) as blocks:
+        for read in blocks:
+            most = min(2 * most, threads)
+            yield read
 
 
 def rows_in_a_mebibyte(fields: Mapping[str, Field], most: int) -> int:

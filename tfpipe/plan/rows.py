@@ -29,6 +29,17 @@ class Rows:
     widths: np.ndarray | None = None
     shared: tuple[SharedBlock, np.ndarray] | None = None  # and these rows' places in it
 
+    def split(self) -> list["Rows"]:
+        """The first step, and the others if there are any."""
+
+        def some(rows: slice, steps: slice) -> Rows:
+            widths = None if self.widths is None else self.widths[steps]
+            each = self.index[rows], self.valid[rows], self.bits[rows]
+            return Rows(*each, self.epoch, self.sizes[steps], widths)
+
+        first, rest = (slice(self.sizes[0]), slice(1)), (slice(self.sizes[0], None), slice(1, None))
+        return [some(*first), some(*rest)] if len(self.sizes) > 1 else [self]
+
     def room(
         self, name: str, shape: tuple[int, ...], dtype: DTypeLike
     ) -> tuple[np.ndarray, Sequence[int]]:

@@ -20,7 +20,7 @@ class Pace:
         most: Reads in flight.
         wait: Seconds that a read waits, over the last few blocks. None before the first read.
         shortest: The least such wait, which had the fewest other reads in its way.
-        reads, size: The last block's reads and bytes.
+        reads, size: The largest block's reads and bytes.
         totals: Of `reads`, `bytes`, `waited` seconds and `reopened` files.
     """
 
@@ -33,6 +33,10 @@ class Pace:
     _blocks: int = 1
     _sources: int = 1
 
+    def note_block(self, reads: int, size: int) -> None:
+        if size >= self.size:
+            self.reads, self.size = reads, size
+
     def note_wait(self, wait: float) -> None:
         self.wait = wait if self.wait is None else 0.75 * self.wait + 0.25 * wait
         if wait:
@@ -41,21 +45,21 @@ class Pace:
     @property
     def in_flight(self) -> int:
         """By Little's law: the rate that is wanted, times the wait."""
-        rate = min(_READS_PER_SECOND, _BYTES_PER_SECOND * self.reads / max(self.size, 1))
+        rate = min(_READS_PER_SECOND, _BYTES_PER_SECOND * self.reads / self.size)
         return min(math.ceil(rate * (self.wait or 0)), self.most)
 
     @property
     def threads(self) -> int:
         """Among how many to divide a block's reads. A block's sources are read in turn."""
         wanted = min(self.in_flight * self._sources, MOST_IN_FLIGHT)
-        return max(1, min(math.ceil(wanted / self._blocks), self.reads))
+        return max(1, math.ceil(wanted / self._blocks))
 
 
-def blocks_ahead(paces: Sequence[Pace], least: int) -> int:
+def blocks_ahead(paces: Sequence[Pace], least: int, most: int) -> int:
     """How many blocks to read at once, each of which has a part from each of `paces`."""
     wanted = sum(pace.in_flight // min(pace.reads, _THREADS_PER_BLOCK) for pace in paces)
     room = MEMORY // max(1, sum(pace.size for pace in paces))
-    count = max(least, min(wanted, room, MOST_BLOCKS))
+    count = min(max(least, min(wanted, room, MOST_BLOCKS)), most)
     for pace in paces:
         pace._blocks, pace._sources = count, len(paces)
     return count

@@ -91,7 +91,7 @@ class OpenFiles:
         order = np.lexsort((offset, file))
         request, pace = self._request(file, offset, parts, order, summed), self.pace
         count, first = len(request.edges) - 1, 0
-        pace.reads, pace.size = count, int(request.table[:, 3::2].sum())
+        pace.note_block(count, size := int(request.table[:, 3::2].sum()))
         if pace.wait is None:  # one read tells how to do the others
             pace.note_wait(self._read_runs(request, 0, first := 1))
         shares = min(pace.threads, count - first)
@@ -110,7 +110,7 @@ class OpenFiles:
             waited = self._read_runs(request, first, count)
         if shares:
             pace.note_wait(waited / (count - first))
-        pace.totals.update(reads=count, bytes=pace.size, waited=waited)  # type: ignore[call-overload]
+        pace.totals.update(reads=count, bytes=size, waited=waited)  # type: ignore[call-overload]
         sums = np.empty_like(request.sums)
         sums[order] = request.sums
         return sums
@@ -163,7 +163,7 @@ class OpenFiles:
         if run == stop:
             return 0.0
         edges = request.edges[run : stop + 1]
-        table, sums, waited = request.table[edges[0] : edges[-1]], [], 0.0
+        table, sums, waits = request.table[edges[0] : edges[-1]], [], []
         files, offsets, *columns = table.T.tolist()
         ends = (table[:, 1] + table[:, 3::2].sum(axis=1)).tolist()
         parts = [
@@ -177,14 +177,15 @@ class OpenFiles:
             views = [*ranges[first]]
             for row in range(first + 1, after):
                 views += [_SKIPPED[: offsets[row] - ends[row - 1]], *ranges[row]]
-            waited += self._one_read(files[first], offsets[first], ends[after - 1], views)
+            waits.append(self._one_read(files[first], offsets[first], ends[after - 1], views))
             for row in range(first, after):
                 total = 0
                 for part in summed:
                     total = crc32.iscsi(part[row], total)
                 sums.append(total)
         request.sums[edges[0] : edges[-1]] = sums
-        return waited
+        # A rare wait is for the interpreter's lock, and more threads would only lengthen it.
+        return sum(waits) if np.count_nonzero(waits) > len(waits) / 10 else 0.0
 
     def _one_read(self, number: int, start: int, end: int, views: list[memoryview]) -> float:
         began = time.perf_counter()
