@@ -35,6 +35,20 @@ def records(folder, count, **fixed):
     return Case(build, lambda batch: np.asarray(batch["n"]), damage)
 
 
+def written(folder, count):
+    examples = [
+        {"n": n, "z": np.zeros((8, 128), np.float32), "tags": [n] * (n % 3)} for n in range(count)
+    ]
+    names = tfpipe.write_records(examples, folder / "part", shards=3)
+
+    def damage():
+        flip_byte(names[0], 7 * os.path.getsize(names[0]) // (count // 3) + 2000)
+        return "part-00000-of-00003, record 7"
+
+    build = partial(tfpipe.from_records, folder / "part-*", "auto")
+    return Case(build, lambda batch: np.asarray(batch["n"]), damage)
+
+
 def volumes(folder, count, cached=False):
     patients = {}
     sizes = [3, 17, 9, 1] * 2 + [60] * count
@@ -172,6 +186,7 @@ BUILDERS = {
     "cached volumes": partial(volumes, cached=True),
     "records": records,
     "records in runs": partial(records, run_length=3),
+    "written records": written,
 }
 
 

@@ -56,6 +56,15 @@ def points(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(params=["C", "Python"])
+def inner_loop(request, monkeypatch):
+    """Runs a test with the C extension, and as if it had not been built."""
+    from tfpipe.storage import ranges
+
+    if request.param == "Python":
+        monkeypatch.setattr(ranges, "read_runs", None)
+
+
 @pytest.fixture
 def reads(monkeypatch):
     """How often each scan's file has been read."""

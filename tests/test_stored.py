@@ -1,6 +1,7 @@
 """What earlier releases stored. The files in `stored/` are synthetic, and must never be remade."""
 
 import json
+import os
 import shutil
 
 import keras
@@ -14,6 +15,7 @@ from tests.training.common import SPEC, distance, train
 from tfpipe import chexnet, chunks
 from tfpipe.chunks import fleet, jobs
 from tfpipe.records import index
+from tfpipe.records.framing import frame
 from tfpipe.training import checkpoints, state
 from tfpipe.training.state import describe_model
 
@@ -36,6 +38,33 @@ def test_converted_records_and_their_index(stored, monkeypatch):
     steps = batches(chexnet.load(stored / "data", global_batch_size=4).epoch(0))
     assert column(steps, "image").shape == (14, 8, 8, 1)
     assert column(steps, "image").sum() == 101965
+
+
+def test_a_first_version_index_notices_a_shard_with_its_old_date(stored):
+    (path,) = sorted(stored.glob("data/train-*"))[:1]
+    records = column(
+        list(tfpipe.from_records(path, global_batch_size=1, shuffle=False).batches()), "record"
+    )
+    path.write_bytes(b"".join(frame(record[:-1] + b"\1") for record in records))
+    os.utime(path, (0, 0))
+    with pytest.raises(tfpipe.DataError, match="isn't the file that was indexed"):
+        tfpipe.from_records(path, global_batch_size=4)
+
+
+def test_written_records_with_their_index_and_schema(tmp_path, monkeypatch):
+    folder = shutil.copytree(ROOT / "tests/stored/v2", tmp_path / "v2")
+    monkeypatch.delattr(index, "scan")
+    data = tfpipe.from_records(folder / "train-*", "auto", global_batch_size=3, shuffle=False)
+    (batch,) = data.batches()
+    np.testing.assert_array_equal(
+        batch["x"], np.arange(12, dtype="i2").reshape(3, 2, 2), strict=True
+    )
+    assert batch["meta"]["name"].tolist() == [b"0", b"1", b"2"]
+    assert batch["ids"].tolist() == [[0, 0], [7, 0], [7, 7]] and batch["y"].tolist() == [0, 0.5, 1]
+    schema = folder / ".index/train-of-00002.schema.json"
+    schema.write_text(schema.read_text().replace('"version": 1', '"version": 99'))
+    with pytest.raises(tfpipe.UsageError, match="Upgrade tfpipe"):
+        tfpipe.from_records(folder / "train-*", "auto", global_batch_size=3)
 
 
 def test_a_run(stored):

@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from tests.support import batches, column, write_records
+import tfpipe
+from tests.support import PYTHON, batches, column, mpirun, run, write_records
 from tfpipe import DataError, UsageError, chexnet
 from tfpipe.chexnet import conversion
 from tfpipe.chexnet.images import read_grey
@@ -89,6 +90,27 @@ def test_an_interrupted_conversion_resumes(copy, converted, monkeypatch):
     chexnet.convert(*copy, size=32, shards=3)
     assert len(read) == 120 - 2 * 28
     assert contents(copy[2]) == contents(converted)
+
+
+def test_ranks_divide_a_conversion(copy, converted):
+    command = [*mpirun(2), PYTHON, "-m", "tfpipe", "convert", "--size", 32, "--shards", 3]
+    command += ["--images", copy[0], "--labels", copy[1], "--out"]
+    run([*command, copy[2]])
+    assert contents(copy[2]) == contents(converted)
+    assert chexnet.manifest(copy[2]) == chexnet.manifest(converted)
+    assert run([*command, copy[2]]).count("already holds") == 1
+    bad = sorted(copy[0].iterdir())[::12]
+    for path in bad:
+        path.write_text("not a picture")
+    printed = run([*command, copy[2], "--overwrite"], status=None)
+    assert all(path.name in printed for path in bad) and contents(copy[2]) == contents(converted)
+
+
+def test_auto_gives_the_converted_fields(converted):
+    ours = next(chexnet.load(converted, global_batch_size=4).batches())
+    auto = next(tfpipe.from_records(converted / "train-*", "auto", global_batch_size=4).batches())
+    np.testing.assert_array_equal(auto["image/encoded"], ours["image"], strict=True)
+    np.testing.assert_array_equal(auto["label"], ours["label"], strict=True)
 
 
 def test_another_conversion_is_replaced_only_on_request(copy):

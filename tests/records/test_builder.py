@@ -14,6 +14,7 @@ from tfpipe.records import features, index, raw
 from tfpipe.records.raw import entry_opening
 
 N = {"n": tf.io.FixedLenFeature((), tf.int64)}
+pytestmark = pytest.mark.usefixtures("inner_loop")
 
 
 def read(files, parse=None, field="record", **options):
@@ -154,3 +155,15 @@ def test_floats_without_tensorflow_are_not_confused_with_other_bytes(tmp_path):
     assert next(data.select([0, 1]).batches())["y"].tolist() == [[1, 2.5], [3, 4]]
     with pytest.raises(tfpipe.DataError, match="record 2 has no feature 'y' of 2 floats"):
         list(data.batches())
+
+
+def test_batches_that_are_kept_stay_as_they_were(tmp_path):
+    """Their memory is reused, and TensorFlow holds it without a copy."""
+    pixels = np.arange(200, dtype=np.uint8)[:, None].repeat(2**18, axis=1)
+    tfpipe.write_records({"x": pixels}, tmp_path / "s")
+    data = tfpipe.from_records(tmp_path / "s-*", "auto", global_batch_size=4)
+    for stream in (data.dataset(4), data.batches(4)):
+        kept = [batch for step, batch in enumerate(stream) if step % 40 == 3]
+        assert len(kept) == 5
+        for batch in kept:
+            np.testing.assert_array_equal(batch["x"], pixels[np.asarray(batch["index"])])

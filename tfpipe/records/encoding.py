@@ -1,11 +1,13 @@
 """A dict of numbers, text and arrays as a `tf.train.Example`."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfpipe.console import warn
 from tfpipe.errors import DataError
 from tfpipe.records import framing, raw, schema
 from tfpipe.records.examples import Example
@@ -29,7 +31,7 @@ def encode(example: Any, where: str, last: str | None = None) -> Encoded:
         if name in features:
             raise DataError(f"{where} has two fields that are both stored as {name!r}. Rename one.")
         try:
-            arrays[name] = array = _array(value)
+            arrays[name] = array = _array(value, name)
         except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
             raise DataError(f"{where}, field {name!r}, can't be stored: {error}.") from error
         untyped = isinstance(value, list | tuple) and not value
@@ -64,8 +66,8 @@ def _leaves(value: Any, path: tuple[str, ...], where: str) -> Iterator[tuple[tup
         yield from _leaves(inner, (*path, name), where)
 
 
-def _array(value: Any) -> np.ndarray:
-    """Text is held as bytes. Python's floats become float32, as in `from_source`."""
+def _array(value: Any, name: str) -> np.ndarray:
+    """Text is held as bytes. Python's floats become float32, as in TensorFlow."""
     if isinstance(value, str | bytes | bytearray | os.PathLike):
         return np.array(_text(value), object)
     array = np.asarray(value)
@@ -79,8 +81,16 @@ def _array(value: Any) -> np.ndarray:
         first = first[0]
     if array.dtype == np.float64 and not hasattr(first, "dtype"):
         with np.errstate(over="raise", under="ignore"):
-            return array.astype(np.float32)
+            narrow = array.astype(np.float32)
+        if ((np.abs(array) > 2**24) & (narrow != array)).any():
+            _warn_of_rounding(name)
+        return narrow
     return array.astype(array.dtype.newbyteorder("<"), copy=False)
+
+
+@functools.cache  # once for each field
+def _warn_of_rounding(name: str) -> None:
+    warn(f"float32 can't tell whole numbers apart in the field {name!r}. Pass it as np.float64.")
 
 
 def _text(value: Any) -> bytes:

@@ -3,11 +3,11 @@
 import functools
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tfpipe.errors import DataError, Error, UsageError, import_extra
 
@@ -18,8 +18,11 @@ SCHEMES = {
     "az": "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
 }
 MAX_MOVED_BYTES = 5 * 2**30  # S3 copies no larger object in one request
+_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
+_CUT_TRIES = 5
 RETRIES = {"max_retries": 20, "retry_timeout": timedelta(minutes=3)}
 
+T = TypeVar("T")
 Meta = dict[str, Any]  # obstore's `ObjectMeta`
 
 
@@ -39,15 +42,6 @@ def split(url: str) -> tuple[str, str]:
     return f"{scheme}://{bucket}", key
 
 
-def _store(url: str) -> tuple[Any, str]:
-    bucket, key = split(url)
-    settings = tuple(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
-    return _client(bucket, settings, os.getpid()), key
-
-
-_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
-
-
 @functools.lru_cache(16)
 def _client(bucket: str, *_: object) -> Any:
     """One for each bucket, process and set of variables, so that connections are kept."""
@@ -58,65 +52,69 @@ def _client(bucket: str, *_: object) -> Any:
     return stores.from_url(bucket, client_options=options, retry_config=RETRIES)
 
 
-@contextmanager
-def _request(url: str, verb: str = "read") -> Iterator[None]:
-    """A missing object is a `FileNotFoundError`, as a missing file is."""
-    try:
-        yield
-    except (Error, FileNotFoundError):
-        raise
-    except Exception as error:
-        if type(error).__name__ == "PreconditionError":
-            raise Changed from error
-        reason = " ".join(str(error).partition("\n\nDebug source:")[0].split())
-        reason = re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", reason)  # a query may hold a token
-        raise DataError(
-            f"Can't {verb} {url}: {reason[:600].rstrip('.')}. Check the bucket's name, the "
-            f"network, and {SCHEMES[url.partition(':')[0]]}."
-        ) from None
+def _store(url: str) -> Any:
+    settings = tuple(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+    return _client(split(url)[0], settings, os.getpid())
+
+
+def _request(url: str, verb: str, call: Callable[[Any, str], T], store: Any = None) -> T:
+    """`call(store, key)`. A missing object is a `FileNotFoundError`, as a missing file is."""
+    for _ in range(_CUT_TRIES):
+        try:
+            return call(store or _store(url), split(url)[1])
+        except (Error, FileNotFoundError):
+            raise
+        except Exception as error:
+            if type(error).__name__ == "PreconditionError":
+                raise Changed from error
+            reason = " ".join(str(error).partition("\n\nDebug source:")[0].split())
+        # obstore resumes an object that is cut short, but no other answer, such as a listing.
+        if "response body" not in reason:
+            break
+    reason = re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", reason)  # a query may hold a token
+    raise DataError(
+        f"Can't {verb} {url}: {reason[:600].rstrip('.')}. Check the bucket's name, the network, "
+        f"and {SCHEMES[url.partition(':')[0]]}."
+    )
 
 
 def head(url: str) -> Meta:
-    with _request(url):
-        store, key = _store(url)
-        return dict(store.head(key))
+    return _request(url, "read", lambda store, key: store.head(key))
 
 
 def listed(folder: str, deep: bool) -> dict[str, Meta]:
     """The objects in `folder`, by URL. obstore asks for one page after another."""
-    with _request(folder, "list"):
-        store, key = _store(folder)
-        found = store.list(key).collect() if deep else store.list_with_delimiter(key)["objects"]
-    return {f"{split(folder)[0]}/{meta['path']}": meta for meta in found}
+
+    def ask(store: Any, key: str) -> list[Meta]:
+        return store.list(key).collect() if deep else store.list_with_delimiter(key)["objects"]
+
+    return {f"{split(folder)[0]}/{meta['path']}": meta for meta in _request(folder, "list", ask)}
 
 
 class Reader:
     """Ranges of one version of an object."""
 
     def __init__(self, url: str, version: str) -> None:
-        with _request(url):
-            self.url, (self._store, self._key) = url, _store(url)
+        self.url, self._store = url, _request(url, "read", lambda store, _: store)
         self._options = {"if_match": version} if version else {}
 
     def read(self, start: int, stop: int) -> memoryview:
-        with _request(self.url):
+        def get(store: Any, key: str) -> memoryview:
             options = {"range": (start, stop), **self._options}
-            return memoryview(self._store.get(self._key, options=options).bytes())
+            return memoryview(store.get(key, options=options).bytes())
+
+        return _request(self.url, "read", get, self._store)
 
 
 def upload(url: str, path: Path) -> None:
-    with _request(url, "write"):
-        store, key = _store(url)
-        store.put(key, path)
+    _request(url, "write", lambda store, key: store.put(key, path))
 
 
 def move(source: str, target: str) -> None:
-    with _request(target, "write"):
-        store, key = _store(source)
-        store.rename(key, split(target)[1])
+    _request(target, "write", lambda store, key: store.copy(split(source)[1], key))
+    with suppress(FileNotFoundError):
+        remove(source)
 
 
 def remove(url: str) -> None:
-    with _request(url, "delete"):
-        store, key = _store(url)
-        store.delete(key)
+    _request(url, "delete", lambda store, key: store.delete(key))

@@ -40,7 +40,9 @@ class Handle:
         """An open descriptor alone doesn't show that another file has taken its name."""
         if self.fd >= 0:
             with self._faults():
-                self._compare(os.stat(self.file.path))
+                self._compare(status := os.stat(self.file.path))
+                if self.file.modified is not None and status.st_ino != os.fstat(self.fd).st_ino:
+                    raise buckets.Changed
 
     def read(self, offset: int, size: int) -> bytearray:
         """Fewer bytes only at the file's end."""

@@ -1,0 +1,192 @@
+import gzip
+import os
+import sys
+import uuid
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import tfpipe
+from tests import buckets
+from tests.support import PYTHON, ROOT, column, mpirun, require_ranks, run
+from tfpipe import DataError, UsageError, chexnet
+from tfpipe.records.framing import frame
+from tfpipe.storage import buckets as clients
+
+EXAMPLES = [{"n": n, "x": np.full((64, 64), n, np.float32), "name": f"é{n}"} for n in range(60)]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with buckets.seaweedfs(tmp_path_factory.mktemp("s3")) as started:
+        yield started
+
+
+@pytest.fixture
+def proxy(server, monkeypatch):
+    with buckets.Proxy(server[0]) as proxy:
+        for name in [n for n in os.environ if n.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+            monkeypatch.delenv(name)
+        for name, value in buckets.variables(proxy.url).items():
+            monkeypatch.setenv(name, value)
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.fixture
+def upload(server, proxy):
+    """Copies a folder with another client, the indexes first, and returns its URL."""
+
+    def copy(folder, bucket="scans", name=None):
+        name = name or uuid.uuid4().hex
+        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+            key = f"{name}/{path.relative_to(folder)}"
+            server[1].put_object(Bucket=bucket, Key=key, Body=path.read_bytes())
+        return f"s3://{bucket}/{name}"
+
+    return copy
+
+
+@pytest.fixture
+def local(tmp_path):
+    tfpipe.write_records(EXAMPLES, tmp_path / "local/train", shards=4)
+    return tmp_path / "local"
+
+
+def load(folder, **options):
+    return tfpipe.from_records(f"{folder}/train-*", "auto", global_batch_size=8, **options)
+
+
+def assert_same(data, expected):
+    assert data.fingerprint == expected.fingerprint
+    np.testing.assert_equal(list(data.batches(2)), list(expected.batches(2)))
+
+
+@pytest.mark.parametrize("name", ["plain", "run [2] 50% é+#?"])
+def test_a_bucket_gives_the_folders_batches(upload, local, proxy, name):
+    assert_same(load(upload(local, name=name)), load(local))
+    reads = [span for verb, path, span in proxy.requests if verb == "GET" and "?" not in path]
+    assert reads and all(reads)
+
+
+def test_another_writers_shards_are_indexed_once(upload, local, proxy, tmp_path):
+    (tmp_path / "other").mkdir()
+    for number, path in enumerate(sorted(local.glob("train-*"))):
+        pack = gzip.compress if number % 2 else bytes
+        (tmp_path / "other" / path.name).write_bytes(pack(path.read_bytes()))
+    url = upload(tmp_path / "other")
+    assert_same(load(url), load(tmp_path / "other"))
+    proxy.requests.clear()
+    assert tfpipe.from_records(f"{url}/train-*", global_batch_size=8).num_examples == 60
+    assert not [span for _, _, span in proxy.requests if span]
+
+
+@pytest.mark.parametrize("fault", ["503", "drop", "cut"])
+def test_faults_are_retried(proxy, local, fault):
+    proxy.fault = lambda number: fault if number % 4 == 0 else None
+    tfpipe.write_records(EXAMPLES, f"s3://scans/{fault}/train", shards=4)
+    assert_same(load(f"s3://scans/{fault}"), load(local))
+    assert len(proxy.requests) > 40
+
+
+def test_a_server_that_stays_down(upload, local, proxy, monkeypatch):
+    monkeypatch.setitem(clients.RETRIES, "max_retries", 1)
+    data = load(upload(local))
+    proxy.fault = lambda number: "503"
+    with pytest.raises(DataError, match=r"Can't read s3://scans/\w+/train-0000.*503"):
+        list(data.batches())
+
+
+def test_listings_are_paged(server, proxy):
+    for number in range(1100):
+        server[1].put_object(Bucket="scans", Key=f"paged/s-{number:04}", Body=frame(b"%d" % number))
+    proxy.fault = lambda number: "cut" if number == 2 else None
+    data = tfpipe.from_records("s3://scans/paged/s-*", global_batch_size=100, shuffle=False)
+    assert list(map(int, column(list(data.batches()), "record"))) == list(range(1100))
+    assert "list-type" in proxy.requests[1][1]
+    assert any("continuation-token" in path for _, path, _ in proxy.requests)
+
+
+def test_staged_shards_are_read_without_the_bucket(upload, local, proxy, tmp_path):
+    url = upload(local)
+    load(url, stage=tmp_path / "disk")
+    proxy.requests.clear()
+    data = load(url, stage=tmp_path / "disk")
+    assert not [path for _, path, span in proxy.requests if span and "/train-0" in path]
+    proxy.requests.clear()
+    assert_same(data, load(local))
+    assert not proxy.requests
+
+
+def test_missing_replaced_and_refused(server, upload, local, monkeypatch):
+    url = upload(local, name="faults")
+    running, key = load(url), "faults/train-00001-of-00004"
+    server[1].put_object(Bucket="scans", Key=key, Body=(local / key[7:]).read_bytes()[::-1])
+    with pytest.raises(DataError, match=f"{key} changed while it was in use"):
+        list(running.batches())
+    server[1].delete_object(Bucket="scans", Key=key)
+    with pytest.raises(DataError, match=f"{key} (changed|was deleted)"):
+        list(running.batches())
+    with pytest.raises(DataError, match=f"(?s)1 of 4 shards are missing.*{key}"):
+        load(url)
+    for nowhere in ("s3://scans/nothing", "s3://nothing"):
+        with pytest.raises(DataError, match=nowhere):
+            load(nowhere)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
+    for attempt in (load, chexnet.manifest, lambda url: tfpipe.write_records(EXAMPLES, f"{url}/x")):
+        with pytest.raises(DataError, match=r"s3://scans/faults.*AWS_SECRET_ACCESS_KEY") as error:
+            attempt(url)
+        assert "wrong-secret" not in str(error.value)
+
+
+def test_written_shards_are_the_local_ones(server, proxy, local):
+    names = tfpipe.write_records(EXAMPLES, "s3://scans/written/train", shards=4)
+    assert names == [f"s3://scans/written/train-0000{n}-of-00004" for n in range(4)]
+    with pytest.raises(UsageError, match="overwrite=True"):
+        tfpipe.write_records(EXAMPLES[1:], "s3://scans/written/train", shards=4)
+    tfpipe.write_records(iter(EXAMPLES), "s3://scans/written/train", shards=4, overwrite=True)
+    listed = server[1].list_objects_v2(Bucket="scans", Prefix="written/")["Contents"]
+    files = {str(p.relative_to(local)): p for p in local.rglob("*") if p.is_file()}
+    assert [item["Key"] for item in listed] == [f"written/{name}" for name in sorted(files)]
+    for name in (name for name in files if not name.endswith(".npz")):
+        stored = server[1].get_object(Bucket="scans", Key=f"written/{name}")["Body"].read()
+        assert stored == files[name].read_bytes()
+    with pytest.raises(UsageError, match="must end in a name"):
+        tfpipe.write_records(EXAMPLES, "s3://scans")
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_the_other_clients_read_ranges(upload, local, scheme):
+    """Unsigned, and of named files: only there do their requests equal S3's."""
+    url = upload(local, "public").replace("s3", scheme, 1)
+    names = [f"{url}/{path.name}" for path in sorted(local.glob("train-*"))]
+    assert_same(tfpipe.from_records(names, "auto", global_batch_size=8), load(local))
+
+
+def test_the_missing_extra_is_named(proxy, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    with pytest.raises(UsageError, match=r"pip install 'tfpipe\[buckets\]'"):
+        load("s3://scans/data")
+
+
+def test_convert_and_inspect(cli, phantoms, converted, proxy, tmp_path):
+    manifest = chexnet.convert(*phantoms, "s3://scans/converted", size=32, shards=3)
+    assert manifest == chexnet.manifest(converted) == chexnet.manifest(Path("s3://scans/converted"))
+    for path, count in (("", 120), ("/", 120), ("/train-*", 84)):
+        printed = cli("inspect", f"s3://scans/converted{path}", "--out", tmp_path / "sheet.png")
+        assert f"{count} records" in printed
+
+
+def test_chexnet_on_two_ranks_reaches_the_folders_weights(upload, converted, proxy, tmp_path):
+    require_ranks("horovod")
+    weights = []
+    for number, data in enumerate([converted, upload(converted)]):
+        proxy.fault = lambda number: {0: "503", 10: "cut"}.get(number % 20)
+        command = [PYTHON, ROOT / "scripts/train.py", "--data", data, "--model", "small"]
+        command += ["--out", tmp_path / str(number), "--epochs", 2, "--global-batch-size", 16]
+        run([*mpirun(2, "--map-by", "socket"), *command, "--backend", "horovod"])
+        weights.append(keras.saving.load_model(tmp_path / f"{number}/model.keras").get_weights())
+    np.testing.assert_equal(*weights)
+    assert len(proxy.requests) > 50
