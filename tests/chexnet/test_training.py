@@ -46,8 +46,10 @@ def test_real_x_rays_on_two_ranks(tmp_path):
 
 
 def test_densenet_takes_steps_under_xla():
+    keras.utils.set_random_seed(0)
     model = chexnet.build_model(2, 40, "densenet121", "none")
-    model.compile(tfpipe.distribute("sgd"), "binary_crossentropy", jit_compile=True)
+    descent = keras.optimizers.SGD(1e-6)  # BatchNorm over two images makes the loss very steep
+    model.compile(tfpipe.distribute(descent), "binary_crossentropy", jit_compile=True)
     images, labels = np.arange(3200).reshape(2, 40, 40, 1).astype(np.uint8), np.eye(2)
     losses = [model.train_on_batch(images, labels) for _ in range(2)]
     assert model.jit_compile and losses[1] < losses[0]

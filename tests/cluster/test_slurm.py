@@ -88,9 +88,10 @@ def finish(slurm, job, log):
     return log.read_text()
 
 
-def test_conversion(slurm, phantoms, tmp_path):
+@pytest.mark.parametrize("tasks", [["--cpus-per-task=2"], ["--ntasks=2", "--cpus-per-task=1"]])
+def test_conversion(slurm, phantoms, tmp_path, tasks):
     options = ["--images", phantoms[0], "--labels", phantoms[1], "--out", tmp_path / "a b"]
-    job = submit(slurm, tmp_path / "log", "--cpus-per-task=2", "slurm/convert.sbatch", *options)
+    job = submit(slurm, tmp_path / "log", *tasks, "slurm/convert.sbatch", *options)
     finish(slurm, job, tmp_path / "log")
     assert chexnet.manifest(tmp_path / "a b")["splits"]["train"]["count"] == 84
 

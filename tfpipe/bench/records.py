@@ -61,7 +61,9 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         "Converted shards: `chexnet.load`": ours.dataset,
         "Converted shards: `chexnet.load`, `run_length=16`": in_runs.dataset,
     }
-    timings = {name: partial(_rate, way, seconds) for name, way in ways.items()}
+    timings: dict[str, Callable[[], float]] = {
+        name: partial(_rate, way, seconds) for name, way in ways.items()
+    }
     timings[_NUMPY] = lambda: measure.rate(ours.batches(None), BATCH, seconds)
     with measure.apart() as call:
         if importlib.util.find_spec("grain"):

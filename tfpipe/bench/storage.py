@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -40,15 +41,15 @@ def _measured(work: Path, quick: bool) -> Report:
         f"each open, stat and seek, median of {rounds}",
     )
 
-    def ours(run_length: int) -> tf.data.Dataset:
-        options = {"global_batch_size": BATCH, "run_length": run_length}
-        return tfpipe.from_records(folder / "train-*", "auto", **options).dataset()  # type: ignore[arg-type]
-
+    load = partial(tfpipe.from_records, folder / "train-*", "auto", global_batch_size=BATCH)
     for delay in (2, 20):
         with latency.slow(folder, delay / 1e3):
             tuned, settings = hand_tuned(names, seconds / 3, (8,) if quick else (16, 64, 256))
-            ways = {f"{PEER} ({settings})": tuned, "`from_records`": partial(ours, 1)}
-            ways["`from_records`, `run_length=16`"] = partial(ours, 16)
+            ways = {
+                f"{PEER} ({settings})": tuned,
+                "`from_records`": lambda: load().dataset(),
+                "`from_records`, `run_length=16`": lambda: load(run_length=16).dataset(),
+            }
             rates = measure.medians(
                 {k: partial(_rate, w, seconds) for k, w in ways.items()}, rounds
             )
@@ -68,8 +69,12 @@ def _rate(way: Callable[[], tf.data.Dataset], seconds: float) -> float:
 
 
 def _first(way: Callable[[], tf.data.Dataset]) -> float:
-    kept = []  # so that closing isn't timed
-    return measure.timed(lambda: kept.append(batches := iter(way())) or next(batches))  # type: ignore[func-returns-value]
+    """Seconds to build a pipeline and take a batch."""
+    start = time.perf_counter()
+    next(batches := iter(way()))
+    seconds = time.perf_counter() - start
+    del batches  # closing isn't timed
+    return seconds
 
 
 def _many_shards(report: Report, work: Path, most: int, rounds: int) -> None:
@@ -82,10 +87,10 @@ def _many_shards(report: Report, work: Path, most: int, rounds: int) -> None:
     caches = (work / f"cache-{number}" for number in itertools.count())
 
     def start(count: int, cache: Path | None, delay: float = 0) -> float:
-        options = {"global_batch_size": BATCH, "cache_dir": cache or next(caches)}
-        build = partial(tfpipe.from_records, work / f"many/{count}/s-*", "auto", **options)
+        files, own = work / f"many/{count}/s-*", cache or next(caches)
+        load = partial(tfpipe.from_records, files, "auto", global_batch_size=BATCH, cache_dir=own)
         with latency.slow(work / "many", delay):
-            return _first(lambda: build().dataset())
+            return _first(lambda: load().dataset())
 
     start(most, work / "warm")
     ways = {

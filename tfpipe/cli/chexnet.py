@@ -26,7 +26,7 @@ def add_commands(commands: Any) -> None:
 
     parser = command(commands, "train", train)
     add = parser.add_argument
-    add("--data", required=True, help="the folder that convert wrote")
+    add("--data", required=True, help="the folder that convert wrote, or its URL in a bucket")
     add("--out", required=True, metavar="RUN", help="a run that is there is resumed")
     add("--epochs", type=int, metavar="N", help="counted from the run's start (default: 20)")
     batch = parser.add_mutually_exclusive_group().add_argument

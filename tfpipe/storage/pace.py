@@ -1,12 +1,14 @@
 """How long the storage takes to answer, and so how many reads to keep in flight."""
 
 import math
+import resource
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 MEMORY = 2**28  # bytes of the blocks that an iterator reads ahead
-MOST_IN_FLIGHT = 512
+_TASKS = resource.getrlimit(resource.RLIMIT_NPROC)[0]  # for the threads of all the user's ranks
+MOST_IN_FLIGHT = 512 if _TASKS == resource.RLIM_INFINITY else max(1, min(512, _TASKS // 32))
 MOST_BLOCKS = 64
 _THREADS_PER_BLOCK = 8  # more would spend their time on hand-overs
 _READS_PER_SECOND, _BYTES_PER_SECOND = 50_000, 3e9  # the rates to keep enough in flight for

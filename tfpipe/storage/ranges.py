@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from fastcrc import crc32
@@ -28,6 +29,9 @@ _SKIPPED = memoryview(bytearray(_GAP))  # where those go
 _MOST_RANGES = 200  # in one system call, which takes at most 1,024 buffers
 _MOST_BYTES = 2**26  # in one read, about, so that a repeated request loses little
 _UNNOTICED = 2e-4  # seconds; from Python, a shorter wait can't be told from the read's own work
+
+# One for each process, however many sources it joins. Its threads end when the last lets go of it.
+_pools: WeakValueDictionary[int, futures.Executor] = WeakValueDictionary()
 
 
 class Part(NamedTuple):
@@ -63,10 +67,10 @@ class OpenFiles:
         # A new descriptor has the lowest free number, so this counts the whole process's.
         self._last_kept = limit * 5 // 8
         self._passing = threading.Semaphore(max(1, limit // 8))  # other descriptors, and sockets
-        self._pool = threads(MOST_IN_FLIGHT, "ranges")
+        self._pool = _pools.setdefault(os.getpid(), threads(MOST_IN_FLIGHT, "ranges"))
 
     def close(self) -> None:
-        self._pool.shutdown()
+        del self._pool
         self._fds[:] = -1
         while self._handles:
             self._handles.popitem()[1].close()

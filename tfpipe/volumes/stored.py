@@ -44,7 +44,7 @@ def store(patient: Patient, key: str, how: Treatment, axis: int, cache_dir: Path
 
 
 def _open(path: Path) -> Stored:
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=512) as file:  # the default is 4 MiB on some file systems
         np.lib.format.read_magic(file)
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)
         size = file.tell() + math.prod(shape) * dtype.itemsize
