@@ -81,10 +81,10 @@ def dali_records(
 
     def graph() -> tuple[Any, Any]:
         features = {
-            "image/encoded": tfrecord.FixedLenFeature((), tfrecord.string, ""),
+            "image/encoded": tfrecord.FixedLenFeature([], tfrecord.string, ""),
             "label": tfrecord.FixedLenFeature([14], tfrecord.float32, 0.0),
         }
-        fields = fn.readers.tfrecord(
+        fields: Any = fn.readers.tfrecord(
             path=shards,
             index_path=indexes,
             features=features,
