@@ -249,3 +249,11 @@ def test_a_record_that_the_sample_missed_is_named(tmp_path, odd, message):
     write_records(tmp_path / "s-0", [records[0], odd, *records])
     with pytest.raises(DataError, match=f"record 1 {message}"):
         read(tmp_path / "s")
+
+
+def test_two_faults_in_a_block_do_not_cancel_out(tmp_path):
+    records = [example(n=1)] * 2000
+    write_records(tmp_path / "s-0", [*records[:4], example(n=1.0), example(n=[1, 2]), *records])
+    data = tfpipe.from_records(tmp_path / "s-0", "auto", global_batch_size=2, shuffle=False)
+    with pytest.raises(DataError, match="record 4 has no feature 'n'"):
+        next(data.select([4, 5]).batches())

@@ -187,7 +187,8 @@ def _together(values: Sequence[bytes], feature: Feature) -> np.ndarray | None:
             if rows[:, : len(opening)].tobytes() == opening * count:
                 array = rows[:, len(opening) :].copy().view(feature.stored_dtype)
                 return array.reshape(count, *feature.shape).astype(feature.dtype, copy=False)
-    elif not feature.shape and min(map(len, values)) > 2:  # none is empty
+    elif not feature.shape and len({value[0] if len(value) > 2 else None for value in values}) == 1:
+        # All have one type, and none is empty, so the total shows whether any has two values.
         try:  # parsing messages end to end joins their lists
             merged = getattr(examples.Feature.FromString(joined), f"{feature.encoding}_list").value
         except DecodeError:
