@@ -10,6 +10,7 @@ MEMORY = 2**28  # bytes of the blocks that an iterator reads ahead
 _TASKS = resource.getrlimit(resource.RLIMIT_NPROC)[0]  # for the threads of all the user's ranks
 MOST_IN_FLIGHT = 512 if _TASKS == resource.RLIM_INFINITY else max(1, min(512, _TASKS // 32))
 MOST_BLOCKS = 64
+_CACHED = 1e-4  # seconds; blocks that wait less came from memory, and say nothing of the storage
 _THREADS_PER_BLOCK = 8  # more would spend their time on hand-overs
 _READS_PER_SECOND, _BYTES_PER_SECOND = 50_000, 3e9  # the rates to keep enough in flight for
 
@@ -41,7 +42,7 @@ class Pace:
 
     def note_wait(self, wait: float) -> None:
         self.wait = wait if self.wait is None else 0.75 * self.wait + 0.25 * wait
-        if wait:
+        if wait > _CACHED:
             self.shortest = min(self.shortest, wait)
 
     @property
