@@ -51,6 +51,8 @@ def test_a_rank_without_records_says_so(tmp_path):
 
 def test_a_path_that_only_tensorflow_reads():
     pattern = write("ram://shards", 1)
+    with tf.io.gfile.GFile("ram://shards/s-0.idx", "w") as file:
+        file.write("0 30\n")
     assert numbers(pattern, shuffle=False) == list(range(60))
     with pytest.raises(tfpipe.UsageError, match="interleave_records"):
         tfpipe.from_records(pattern, global_batch_size=1)

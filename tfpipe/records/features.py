@@ -94,7 +94,7 @@ def read_last(
         examples.Entries.FromString(b"".join(filter(None, rest)))
     except DecodeError:
         rest = [b""] * len(rest)
-    for row in () if all(rest) else (row for row, own in enumerate(rest) if not own):
+    for row in [row for row, own in enumerate(rest) if not own]:
         try:  # another writer's order of features
             record = heads[row] + flat[starts[row] :][:size].tobytes()
             example = examples.Example.FromString(record)

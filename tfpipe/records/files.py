@@ -44,9 +44,8 @@ def survey(files: Files) -> tuple[list[File], list[str]]:
         found, used = ([file], None) if file else _matches(pattern)
         shards += found
         problems += gaps([file.name for file in found], used) if used else []
-    # NVIDIA DALI keeps its indexes as SHARD.idx, which a pattern for the shards also matches.
-    known = {file.name for file in shards}
-    shards = [f for f in shards if not (f.name.endswith(".idx") and f.name[:-4] in known)]
+    indexes = dali_indexes(file.name for file in shards)
+    shards = [file for file in shards if file.name not in indexes]
     empty = [file.name for file in shards if not file.size]
     if 0 < len(empty) < len(shards):
         warn(f"These shards have 0 bytes. Did their writing or copying fail?{listing(empty, 10)}")
@@ -63,6 +62,12 @@ def _matches(pattern: str) -> tuple[list[File], str]:
             return found, reading
     hint = "the bucket's name" if is_remote(pattern) else "the working directory"
     raise DataError(f"No file matches {pattern}. Check the path, and {hint}.")
+
+
+def dali_indexes(names: Iterable[str]) -> set[str]:
+    """NVIDIA DALI keeps its indexes as SHARD.idx, which a pattern for the shards also matches."""
+    known = set(names)
+    return known & {f"{name}.idx" for name in known}
 
 
 def listed_twice(paths: Iterable[str]) -> Iterator[str]:

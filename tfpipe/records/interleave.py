@@ -11,7 +11,7 @@ from tfpipe.feed.origin import Origin
 from tfpipe.parallel import threaded
 from tfpipe.pipeline import check_divides
 from tfpipe.records import framing
-from tfpipe.records.files import Files, gaps, list_shards, listed_twice, patterns_of
+from tfpipe.records.files import Files, dali_indexes, gaps, list_shards, listed_twice, patterns_of
 from tfpipe.records.parse import parse_spec
 from tfpipe.records.raw import Parse
 from tfpipe.storage import cache
@@ -98,7 +98,8 @@ def _listed(files: Files) -> list[str]:
     names = [name for p in patterns for name in (_remote(p) if is_remote(p) else _listed(p))]
     for problem in listed_twice(names):
         raise DataError(problem)
-    return [name for name in names if not (name.endswith(".idx") and name[:-4] in names)]
+    indexes = dali_indexes(names)
+    return [name for name in names if name not in indexes]
 
 
 def _remote(pattern: str) -> list[str]:

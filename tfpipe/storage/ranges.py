@@ -57,8 +57,8 @@ class _Request(NamedTuple):
 class OpenFiles:
     """Opens each file when it is first read, and keeps it. Threads may share it."""
 
-    def __init__(self, files: Sequence[File], pace: Pace | None = None) -> None:
-        self.files, self.pace, self._epoch = files, pace or Pace(), -1
+    def __init__(self, files: Sequence[File], pace: Pace) -> None:
+        self.files, self.pace, self._epoch = files, pace, -1
         self._handles: dict[int, Handle] = {}
         self._locks: dict[int, threading.Lock] = {}
         self._checked: set[int] = set()  # in this epoch
@@ -192,11 +192,9 @@ class OpenFiles:
         return sum(waits) if np.count_nonzero(waits) > len(waits) / 10 else 0.0
 
     def _one_read(self, number: int, start: int, end: int, views: list[memoryview]) -> float:
-        began = time.perf_counter()
+        began, fd = time.perf_counter(), self._fds.item(number)
         try:
-            whole = (fd := self._fds.item(number)) >= 0 and os.preadv(
-                fd, views, start
-            ) == end - start
+            whole = fd >= 0 and os.preadv(fd, views, start) == end - start
         except OSError:
             whole = False
         if not whole:  # the handle reads on after a short read, and explains a fault
