@@ -21,7 +21,8 @@ Weights = dict[str, Any]
 def loss(weights: Weights, image: Any, label: Any, valid: Any) -> Any:
     maps = jax.lax.conv(jnp.moveaxis(image / 255, 3, 1), weights["filters"], (2, 2), "VALID")
     scores = jax.nn.relu(maps).max(axis=(2, 3)) @ weights["dense"] + weights["bias"]
-    losses = (jax.nn.softplus(scores) - label * scores).mean(axis=1)
+    known = label >= 0  # an ignored label is NaN
+    losses = (known * (jax.nn.softplus(scores) - jnp.nan_to_num(label) * scores)).mean(axis=1)
     return losses.mean(where=valid)
 
 

@@ -47,7 +47,10 @@ def main() -> None:
             torch.from_numpy(batch[k]).to(device) for k in ("image", "label", "valid")
         )
         scores = shared(image.permute(0, 3, 1, 2) / 255)
-        losses = nn.functional.binary_cross_entropy_with_logits(scores, label, reduction="none")
+        known = (label >= 0).float()  # an ignored label is NaN
+        losses = nn.functional.binary_cross_entropy_with_logits(
+            scores, label.nan_to_num(), known, reduction="none"
+        )
         # The mean over all ranks' real rows. PyTorch divides the gradients by the number of ranks.
         epoch, number = divmod(step, data.steps_per_epoch)
         real = data.examples_in(epoch, range(number, number + 1))

@@ -69,7 +69,8 @@ def test_written_records_with_their_index_and_schema(tmp_path, monkeypatch):
 
 def test_a_run(stored):
     earlier = json.loads((stored / "run/metrics.json").read_text())["test"]
-    assert chexnet.evaluate(stored / "run", stored / "data") == earlier
+    assert chexnet.evaluate(stored / "run", stored / "data").items() >= earlier.items()
+    assert (stored / "run/report-test.html").exists()
     assert chexnet.run_folder.history(stored / "run")[0]["ranks"] == 1
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from types import ModuleType
+from typing import Any
 
 
 class Error(Exception):
@@ -34,6 +35,11 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 def is_list(value: object) -> bool:
     """Or a tuple, or an array with one axis."""
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", None) == 1
+
+
+def several(given: Any) -> list[Any]:
+    """An argument that is one name or path, or a list of them, as a list."""
+    return [given] if isinstance(given, str | os.PathLike) else list(() if given is None else given)
 
 
 def check_not_a_path(builder: str, given: object) -> None:

@@ -27,7 +27,8 @@ def figure(path: PathLike, width: float, height: float) -> Iterator[Any]:
     import matplotlib
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context({"text.parse_math": False}):  # names may hold dollar signs
+    # Names may hold dollar signs, and letters that only the fonts of an SVG's viewer have.
+    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
         drawn = Figure(figsize=(width, height), layout="constrained")
         yield drawn
         with cache.atomic(path) as temporary:

@@ -15,16 +15,8 @@ from tests.support import PYTHON, ROOT, batches, column, mpirun, require_ranks, 
 from tests.training.common import distance
 from tfpipe import UsageError, chexnet
 from tfpipe.chexnet.images import read_grey
-from tfpipe.chexnet.model import activation_maps, balanced_loss
-
-SMALL = {"model": "small", "global_batch_size": 16}
-
-
-@pytest.fixture(scope="module")
-def trained(converted, tmp_path_factory):
-    out = tmp_path_factory.mktemp("run")
-    chexnet.train(converted, out, epochs=3, class_weights=True, profile=True, **SMALL)
-    return out
+from tfpipe.chexnet.losses import balanced_loss
+from tfpipe.chexnet.maps import activation_maps
 
 
 def test_real_x_rays_on_two_ranks(tmp_path):
@@ -76,28 +68,6 @@ def test_accumulating_equals_the_larger_batch(cli, converted, tmp_path):
     assert distance(whole.get_weights(), pieces.get_weights()) < 1e-5
 
 
-@pytest.mark.parametrize("levels", [2, 5, 10**6])
-def test_auroc_is_scikit_learns(levels):
-    random = np.random.default_rng(levels)
-    labels, scores = random.integers(2, size=300), random.integers(levels, size=300) / levels
-    assert chexnet.auroc(labels, scores) == pytest.approx(roc_auc_score(labels, scores), abs=1e-12)
-
-
-def test_a_class_with_one_value_is_null(cli, phantoms, trained, tmp_path):
-    rows = list(csv.reader(phantoms[1].read_text().splitlines()))
-    lines = [",".join(row if i == 0 else [*row[:-1], "0"]) for i, row in enumerate(rows)]
-    (tmp_path / "labels.csv").write_text("\n".join(lines))
-    chexnet.convert(phantoms[0], tmp_path / "labels.csv", tmp_path / "data", size=32)
-    out = shutil.copytree(trained, tmp_path / "run")
-    assert "one label value only: Mass" in cli(
-        "evaluate", "--run", out, "--data", tmp_path / "data"
-    )
-    metrics = json.loads((out / "metrics.json").read_text())["test"]
-    first, second, mass = metrics["auroc"].values()
-    assert mass is None and metrics["mean_auroc"] == pytest.approx((first + second) / 2)
-    assert Image.open(out / "roc-test.png").width > 500
-
-
 def test_predictions_keep_the_input_order(cli, phantoms, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = [*sorted(phantoms[0].iterdir())[:20][::-1], "=cmd().png"]
@@ -109,10 +79,15 @@ def test_predictions_keep_the_input_order(cli, phantoms, trained, tmp_path, monk
     model = keras.saving.load_model(trained / "model.keras")
     expected = model(np.stack([read_grey(file, 32) for file in files])[..., None])
     np.testing.assert_allclose(np.array([row[1:] for row in rows], float), expected, atol=1e-5)
-    assert len(list((tmp_path / "maps").glob("*.png"))) == 21
+    maps = sorted((tmp_path / "maps").glob("*.png"))
+    for path, row in zip(maps, np.array(expected), strict=True):
+        picture = Image.open(path)
+        name, score = picture.text["Title"].split(": ")
+        assert name == header[1 + row.argmax()] and abs(float(score) - row.max()) < 1e-3
+        assert (np.asarray(picture)[:36, :200] == 255).all(axis=-1).any()  # the white letters
 
 
-@pytest.mark.parametrize("name", ["small", "densenet121"])
+@pytest.mark.parametrize("name", ["small", "resnet18", "densenet121"])
 def test_activation_maps_add_up_to_the_logits(name):
     model = chexnet.build_model(3, 40, name, "none")
     images = np.random.default_rng(0).integers(256, size=(2, 40, 40, 1), dtype=np.uint8)

@@ -7,10 +7,13 @@ from tfpipe import lazy
 if TYPE_CHECKING:
     from tfpipe.chexnet.conversion import convert
     from tfpipe.chexnet.dataset import load, manifest
-    from tfpipe.chexnet.evaluation import auroc, evaluate
-    from tfpipe.chexnet.labels import FINDINGS, read_labels
+    from tfpipe.chexnet.evaluation import evaluate
+    from tfpipe.chexnet.labels import read_labels
+    from tfpipe.chexnet.losses import masked_loss
+    from tfpipe.chexnet.metrics import auroc
     from tfpipe.chexnet.model import build_model
     from tfpipe.chexnet.prediction import predict
+    from tfpipe.chexnet.presets import FINDINGS
     from tfpipe.chexnet.training import train
 
 __all__ = [
@@ -21,19 +24,21 @@ __all__ = [
     "evaluate",
     "load",
     "manifest",
+    "masked_loss",
     "predict",
     "read_labels",
     "train",
 ]
 
 _HOMES = {
-    "FINDINGS": "labels",
-    "auroc": "evaluation",
+    "FINDINGS": "presets",
+    "auroc": "metrics",
     "build_model": "model",
     "convert": "conversion",
     "evaluate": "evaluation",
     "load": "dataset",
     "manifest": "dataset",
+    "masked_loss": "losses",
     "predict": "prediction",
     "read_labels": "labels",
     "train": "training",

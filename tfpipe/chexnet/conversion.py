@@ -13,8 +13,10 @@ import numpy as np
 
 from tfpipe import plan
 from tfpipe.chexnet import dataset, splits
-from tfpipe.chexnet.images import locate, read_grey
-from tfpipe.chexnet.labels import Example, read_labels
+from tfpipe.chexnet.images import PREPARATION, read_grey
+from tfpipe.chexnet.label_rows import IGNORED, Example
+from tfpipe.chexnet.labels import Labels, read_labels
+from tfpipe.chexnet.names import locate
 from tfpipe.console import progress, say, warn
 from tfpipe.errors import DataError, UsageError, check_int, listing
 from tfpipe.parallel import threaded
@@ -49,16 +51,32 @@ def convert(
     workers: int | None = None,
     skip_bad: bool = False,
     overwrite: bool = False,
+    join: PathLike | Sequence[PathLike] = (),
+    join_on: str | Sequence[str] = (),
+    where: str | Sequence[str] = (),
+    image_column: str | None = None,
+    patient_column: str | None = None,
+    patient_pattern: str | None = None,
+    split_column: str | None = None,
+    findings_column: str | None = None,
+    reader_column: str | None = None,
+    classes: str | Sequence[str] = (),
+    merge_rows: bool = False,
+    min_readers: int = 1,
+    uncertain: str | None = None,
+    blank: str | None = None,
+    unlabelled: str | None = None,
 ) -> dict[str, Any]:
     """Writes `train-`, `val-` and `test-` shards to `out`, and returns their manifest.
 
     The same call again finishes an interrupted conversion. Nothing can be loaded before the end.
-    Under a launcher, every rank calls it, and they divide the shards.
+    Under a launcher, every rank calls it, and they divide the shards. The options from `join` on
+    are those of `read_labels`.
 
     Args:
         train_list, val_list, test_list: Files of image names, in place of a random split.
         shards: Of the training set. The default makes them about 128 MiB.
-        skip_bad: Leave missing and unreadable images out, where they would be an error.
+        skip_bad: Leave out images that are missing, unreadable or without labels.
         overwrite: Replace another conversion in `out`.
     """
     for name, value in (("size", size), ("shards", shards), ("workers", workers)):
@@ -66,9 +84,30 @@ def convert(
     check_int("seed", seed, 0)
     if size > MAX_SIZE:
         raise UsageError(f"size must be at most {MAX_SIZE}, not {size}.")
+    lists = {"train": train_list, "val": val_list, "test": test_list}
+    if split_column and any(lists.values()):
+        raise UsageError("Give --split-column or lists of images, not both.")
     world, out = current_world(), files.named(out)
     threads, drafts = workers or own_cores(world), os.path.join(out, _DRAFTS)
-    table = read_labels(labels)
+    table = read_labels(
+        labels,
+        join=join,
+        join_on=join_on,
+        where=where,
+        image_column=image_column,
+        patient_column=patient_column,
+        patient_pattern=patient_pattern,
+        split_column=split_column,
+        findings_column=findings_column,
+        reader_column=reader_column,
+        classes=classes,
+        merge_rows=merge_rows,
+        min_readers=min_readers,
+        uncertain=uncertain,
+        blank=blank,
+        unlabelled=unlabelled or ("skip" if skip_bad else None),
+    )
+    say(str(table))
     paths, problems = locate((example.image for example in table.examples), images)
     present = [example for example in table.examples if example.image in paths]
 
@@ -89,15 +128,20 @@ def convert(
         if problems and not (skip_bad and present):
             team.first(refuse)
 
-        lists = {"train": train_list, "val": val_list, "test": test_list}
-        given = splits.split(present, seed, {name: path for name, path in lists.items() if path})
-        parts = given | {"train": _shuffled(given["train"], seed)}
-        count = shards or -(-len(parts["train"]) * size**2 // shard_sets.SHARD_BYTES)
+        parts = splits.split(present, seed, {name: path for name, path in lists.items() if path})
+        if "train" in parts:
+            parts["train"] = _shuffled(parts["train"], seed)
+        first = len(next(iter(parts.values())))  # of the training set, if there is one
+        count = shards or -(-first * size**2 // shard_sets.SHARD_BYTES)
         team.check_same([size, count, [[e.image for e in p] for p in parts.values()]], _DIFFERENT)
-        planned = _plan_shards(out, parts, count, size, paths, records, team)
+        planned, keys = _plan_shards(out, parts, count, size, paths, records, team)
         every = [shard for part in planned.values() for shard in part]
-        key = cache.digest([table.classes, [shard.key for shard in every]])
-        if not overwrite and (earlier := team.first(lambda: _earlier(out, key))):
+        by_name = sorted(present, key=lambda example: example.image)
+        identity = {
+            "key": cache.digest([table.classes, keys]),
+            "columns_key": hashlib.sha256(_columns(table, by_name)).hexdigest(),
+        }
+        if not overwrite and (earlier := team.first(lambda: _earlier(out, identity))):
             say(f"{out} already holds this conversion.")
             return earlier
         team.each(lambda: shard_sets.draft_share(drafts, every, world))
@@ -112,17 +156,20 @@ def convert(
                 raise _bad_images(images, out, problems)
             if problems:
                 warn(f"{len(problems):,} images are left out.{listing(problems, 10)}")
+            kept = {name: _kept(name, parts[name], done[name]) for name in parts}
+            columns = {name: _columns(table, kept[name]) for name in parts}
             manifest = {
                 "version": dataset.VERSION,
                 "classes": list(table.classes),
                 "size": size,
+                "preparation": PREPARATION,
                 "seed": seed,
                 "labels_sha256": hashlib.sha256(Path(labels).read_bytes()).hexdigest(),
-                "key": key,
+                **identity,
                 "skipped": len(problems),
-                "splits": {k: _summary(k, parts[k], planned[k], done[k]) for k in parts},
+                "splits": {k: _summary(kept[k], planned[k], done[k], columns[k]) for k in parts},
             }
-            _publish(out, planned, done, manifest)
+            _publish(out, planned, done, columns, manifest)
             return manifest
 
         return team.first(finish)
@@ -139,14 +186,14 @@ def _plan_shards(
     parts: dict[str, list[Example]],
     count: int,
     size: int,
-    paths: dict[str, Path],
+    paths: dict[str, str],
     records: _Records,
     team: Team,
-) -> dict[str, list[Planned]]:
-    """A shard's key holds all that decides its bytes. Each rank looks at its own images only."""
-    shards = []
+) -> tuple[dict[str, list[Planned]], list[str]]:
+    """Also gives a key of each shard's sources. Each rank looks at its own images only."""
+    shards, first = [], len(next(iter(parts.values())))
     for name, examples in parts.items():
-        total = min(len(examples), -(-count * len(examples) // len(parts["train"])))
+        total = min(len(examples), -(-count * len(examples) // first))
         cuts = [len(examples) * number // total for number in range(total + 1)]
         shards += [
             (name, shard_name(name, n, total), range(*cuts[n : n + 2])) for n in range(total)
@@ -161,22 +208,25 @@ def _plan_shards(
         return records([parts[name][number] for number in numbers])
 
     rank, ranks = team.world.rank, team.world.size
-    keys = team.each(lambda: [key(*shard) for shard in shards[rank::ranks]])
+    of_rank = team.each(lambda: [key(*shard) for shard in shards[rank::ranks]])
+    keys = [of_rank[at % ranks][at // ranks] for at in range(len(shards))]
     planned: dict[str, list[Planned]] = {name: [] for name in parts}
-    for at, (name, title, numbers) in enumerate(shards):
-        own = keys[at % ranks][at // ranks]
+    for sources, (name, title, numbers) in zip(keys, shards, strict=True):
+        own = cache.digest([sources, PREPARATION])
         planned[name].append(Planned(os.path.join(out, title), own, numbers, partial(read, name)))
-    return planned
+    return planned, keys
 
 
-def _earlier(out: str, key: str) -> dict[str, Any] | None:
-    """The manifest, if `out` holds this conversion, whole."""
+def _earlier(out: str, identity: dict[str, str]) -> dict[str, Any] | None:
+    """The manifest, if `out` holds this conversion, whole. It may be an earlier release's."""
     there = {path for name in splits.SPLITS for path in shard_sets.existing(f"{out}/{name}")}
     if files.stat(os.path.join(out, dataset.MANIFEST)):
         manifest = dataset.manifest(out)
-        if manifest["key"] == key:
-            names = {name for part in manifest["splits"].values() for name in part["shards"]}
-            return manifest if names <= set(map(os.path.basename, there)) else None
+        if all(manifest.get(name, own) == own for name, own in identity.items()):
+            parts = manifest["splits"]
+            names = [name for part in parts.values() for name in part["shards"]]
+            names += [dataset.columns_file(name) for name in parts if "columns" in parts[name]]
+            return manifest if all(files.stat_all([os.path.join(out, n) for n in names])) else None
     elif not there or files.inside(os.path.join(out, _DRAFTS)):
         return None
     raise UsageError(
@@ -185,40 +235,63 @@ def _earlier(out: str, key: str) -> dict[str, Any] | None:
     )
 
 
-def _record(example: Example, paths: dict[str, Path], size: int) -> Encoded | str:
+def _record(example: Example, paths: dict[str, str], size: int) -> Encoded | str:
     try:
         pixels = read_grey(paths[example.image], size)
     except DataError as error:
         return str(error)
     fields = {
-        "image/filename": example.image,
+        dataset.NAME: example.image,
         "image/height": size,
         "image/width": size,
-        "patient": example.patient,
-        dataset.LABEL: np.array(example.label, np.float32),
+        dataset.PATIENT: example.patient,
+        dataset.LABEL: dataset.as_stored(example.label),
         dataset.PIXELS: pixels.reshape(size, size, 1),
     }
     return encode(fields, example.image, last=dataset.PIXELS)
 
 
-def _summary(
-    name: str, examples: list[Example], shards: list[Planned], done: list[Draft]
-) -> dict[str, Any]:
+def _kept(name: str, examples: list[Example], done: list[Draft]) -> list[Example]:
     skipped = {number for draft in done for number in draft.left_out}
-    kept = [example for number, example in enumerate(examples) if number not in skipped]
-    if not kept:
+    if len(skipped) == len(examples):
         raise DataError(f"No image of the {name} split is readable. Replace them.")
+    return [example for number, example in enumerate(examples) if number not in skipped]
+
+
+def _columns(table: Labels, examples: list[Example]) -> bytes:
+    place = {example.image: at for at, example in enumerate(table.examples)}
+    rows = [place[example.image] for example in examples]
+    return dataset.encode_columns(
+        [
+            (dataset.PATIENT, np.array([example.patient for example in examples], object)),
+            (dataset.LABEL, np.array([example.label for example in examples], np.int8)),
+            (dataset.NAME, np.array([example.image for example in examples], object)),
+            *((name, values[rows]) for name, values in table.columns.items()),
+        ]
+    )
+
+
+def _summary(
+    examples: list[Example], shards: list[Planned], done: list[Draft], columns: bytes
+) -> dict[str, Any]:
+    labels = np.array([example.label for example in examples], np.int8)
     return {
-        "count": len(kept),
-        "patients": len({example.patient for example in kept}),
-        "positives": np.sum([example.label for example in kept], axis=0).tolist(),
+        "count": len(examples),
+        "patients": len({example.patient for example in examples}),
+        "positives": (labels == 1).sum(axis=0).tolist(),
+        "ignored": (labels == IGNORED).sum(axis=0).tolist(),
         "shards": [os.path.basename(shard.path) for shard in shards],
         "digest": cache.digest([draft.index.digest for draft in done]),
+        "columns": hashlib.sha256(columns).hexdigest(),
     }
 
 
 def _publish(
-    out: str, planned: dict[str, list[Planned]], done: dict[str, list[Draft]], manifest: object
+    out: str,
+    planned: dict[str, list[Planned]],
+    done: dict[str, list[Draft]],
+    columns: dict[str, bytes],
+    manifest: object,
 ) -> None:
     """The manifest goes first and comes last, so no reader sees a mixture."""
     drafts = os.path.join(out, _DRAFTS)
@@ -226,8 +299,11 @@ def _publish(
     files.remove(os.path.join(out, dataset.MANIFEST))
     for name in splits.SPLITS:
         shard_sets.remove(os.path.join(out, name))
+        files.remove(os.path.join(out, dataset.columns_file(name)))
     for name in planned:
         shard_sets.publish(drafts, planned[name], done[name])
+        with files.created(os.path.join(out, dataset.columns_file(name))) as file:
+            file.write(columns[name])
     with files.created(os.path.join(out, dataset.MANIFEST)) as file:
         file.write(json.dumps(manifest, indent=2).encode() + b"\n")
     files.empty_folder(drafts)

@@ -1,91 +1,133 @@
-"""AUROC per class, over a whole split."""
+"""`evaluate`: one run or an ensemble on a converted set, with all the files that it writes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tfpipe import plots
-from tfpipe.chexnet import dataset, run_folder
+from tfpipe.chexnet import (
+    dataset,
+    metrics,
+    result_files,
+    result_tables,
+    results,
+    run_folder,
+    runs,
+    sets,
+    subgroups,
+)
+from tfpipe.chexnet.classes import Match
+from tfpipe.chexnet.metrics import Figures
+from tfpipe.chexnet.model import Model
+from tfpipe.chexnet.run_folder import Validation
+from tfpipe.chexnet.runs import Run
+from tfpipe.chexnet.sets import Folders, Sets
 from tfpipe.console import say, table, warn
-from tfpipe.errors import DataError, UsageError, check_int
+from tfpipe.errors import UsageError, check_choice, check_int, several
 from tfpipe.storage.cache import PathLike
 from tfpipe.training import job
-from tfpipe.training.prediction import predict
+
+MOST_DRAWS = 100_000
 
 
 def evaluate(
-    run: PathLike,
-    data: PathLike,
+    run: Folders,
+    data: Folders,
     split: str = "test",
     *,
     batch_size: int = 16,
     backend: str = "auto",
-) -> dict[str, Any]:
-    """Scores the run's model, prints the AUROCs, and writes `metrics.json` and `roc-SPLIT.png`."""
+    out: PathLike | None = None,
+    match: Match = (),
+    by: str | Sequence[str] = (),
+    bootstrap: int = 1000,
+    seed: int = 0,
+    threshold: str = "youden",
+    val_data: Folders | None = None,
+    model: Model | None = None,
+) -> Figures:
+    """Scores the run's model, prints its figures, and writes them with the scores and a report.
+
+    Args:
+        run: One run, or several for their ensemble and a paired comparison with the first.
+        split: "train", "val", "test" or "all".
+        out: A folder for `metrics.json`, `scores.csv`, `roc-SPLIT.png` and `report.html`. The
+            default is the run's folder for its own data, and one in `RUN/evaluations` for other.
+        match: Classes that are the same under other names, as in `["Opacity=Consolidation"]`.
+        by: Columns whose subgroups get figures of their own. `Age:40,60` cuts one of numbers.
+        bootstrap: Draws of patients, for the intervals. `seed` decides them.
+        threshold: What each class's threshold makes best on validation: "youden" or "f1".
+        val_data: A converted folder whose validation split is used in place of the run's own.
+        model: The function that built the model, if Keras alone can't load it.
+    """
     world = job.init(backend)
     check_int("batch_size", batch_size)
-    about, model = dataset.manifest(data), run_folder.load_model(run)
-    trained = run_folder.about(run)
-    for name in ("classes", "size"):
-        if about[name] != trained[name]:
+    check_int("bootstrap", bootstrap, 0)
+    check_int("seed", seed, 0)
+    check_choice("threshold", threshold, metrics.RULES)
+    if bootstrap > MOST_DRAWS:
+        raise UsageError(f"bootstrap must be at most {MOST_DRAWS:,}, not {bootstrap:,}.")
+    if out is None and len(several(run)) > 1:
+        raise UsageError("Several runs need --out, a folder for their results.")
+    if out is not None and Path(out, run_folder.ABOUT).exists():
+        raise UsageError(f"--out {out} holds a run, whose results would be lost. Use another.")
+    members = runs.load(run, model)
+    found, first = _sets(members, data, match), members[0].about
+    is_own = len(members) == 1 and first.get("data") == found.digests()
+    options: dict[str, Any] = {"global_batch_size": batch_size * world.size, "shuffle": False}
+    images = sets.joined(found.parts(split, first.get("fold") if is_own else None, **options))
+    groups = {column: subgroups.of_column(images.columns, column) for column in several(by)}
+
+    validations = job.from_first(lambda: [member.validation() for member in members])
+    source = "the validation images of the training"
+    stands_in = split == "test" and not any(m.about.get("fold") for m in members)
+    if val_data is not None or (None in validations and stands_in):
+        other = found if val_data is None else _sets(members, val_data, match)
+        if val_data is not None or all("val" in about["splits"] for about in other.manifests):
+            held = sets.joined(other.parts("val", **options))
+            labels = held.columns[dataset.LABEL]
+            validations = [Validation("", labels, member.scores(held)) for member in members]
+            source = f"the val split of {', '.join(other.folders)}"
+    result = results.Result(members, found, split, images, [m.scores(images) for m in members])
+
+    def finish() -> Figures:
+        figures = result.figures(validations, threshold, groups, bootstrap, seed)
+        cautions = results.cautions(result, figures, None in validations, is_own)
+        notes = [
+            f"Runs: {', '.join(member.folder for member in members)}",
+            f"Data: {', '.join(found.folders)}",
+            f"Intervals are from {bootstrap:,} draws of patients, with replacement.",
+            f"A score at or above the threshold is a yes. It gives the best "
+            f"{'F1' if threshold == 'f1' else 'sum of sensitivity and specificity'} on {source}.",
+            *(
+                f"{a} is {' and '.join(b)} in the data."
+                for a, b in found.matched().items()
+                if b != [a]
+            ),
+        ]
+        shown = list(result_tables.of_figures(split, figures))
+        folder = result_files.write(result, out, is_own, figures, notes + cautions, shown)
+        for caution in cautions:
+            warn(caution)
+        for own in shown:
+            say(f"\n{own.title}\n{table(own.header, own.rows)}")
+        say("\n".join(["", *notes[4:], f"The figures, scores and report are in {folder}."]))
+        return figures
+
+    return job.from_first(finish)
+
+
+def _sets(members: list[Run], data: Folders, match: Match) -> Sets:
+    known = [pair for member in members for pair in member.about.get("match", ())]
+    found = sets.gather(data, match, members[0].classes, known)
+    for member in members:
+        if member.about["size"] != found.size:
             raise UsageError(
-                f"The model in {run} has the {name} {trained[name]}, and {data} has {about[name]}. "
-                "Convert the images as they were for training."
+                f"The model in {member.folder} takes the size {member.about['size']}, and "
+                f"{found.folders[0]} has {found.size}. Convert the images with that --size."
             )
-    images = dataset.load(data, split, global_batch_size=batch_size * world.size)
-    scores, labels = predict(
-        lambda b: (model(b["image"]), b["label"]), images, x=["image", "label"]
-    )
-
-    classes = about["classes"]
-    areas = {name: auroc(labels[:, i], scores[:, i]) for i, name in enumerate(classes)}
-    defined = [area for area in areas.values() if area is not None]
-    mean = float(np.mean(defined)) if defined else None
-    figures = {"count": len(labels), "mean_auroc": mean, "auroc": areas}
-    if lacking := [name for name, area in areas.items() if area is None]:
-        warn(f"No AUROC, since the {split} split has one label value only: {', '.join(lacking)}.")
-
-    def write() -> None:
-        run_folder.record_metrics(run, split, figures)
-        _plot(Path(run, f"roc-{split}.png"), areas, labels, scores)
-
-    job.from_first(write)
-    positives = [*labels.sum(axis=0).astype(int), ""]
-    rows = [
-        (name, count, "none" if area is None else f"{area:.4f}")
-        for (name, area), count in zip([*areas.items(), ("mean", mean)], positives, strict=True)
-    ]
-    say(table([f"{split}: {len(labels):,} images", "positives", "AUROC"], rows))
-    return figures
-
-
-def auroc(labels: np.ndarray, scores: np.ndarray) -> float | None:
-    """The area under the ROC curve, with ties counting half. None if all labels are equal."""
-    if not np.isfinite(scores).all():
-        raise DataError("The model's scores aren't finite. Train it with a lower learning rate.")
-    if np.min(labels) == np.max(labels):
-        return None
-    false, true = _curve(np.asarray(labels), np.asarray(scores))
-    return float(np.sum(np.diff(false) * (true[1:] + true[:-1]) / 2))
-
-
-def _curve(labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The false and true positive rates at each distinct score, from the highest."""
-    _, level = np.unique(-scores.astype(np.float64), return_inverse=True)
-    false, true = (np.cumsum([0, *np.bincount(level, labels == value)]) for value in (0, 1))
-    return false / false[-1], true / true[-1]
-
-
-def _plot(
-    path: Path, areas: dict[str, float | None], labels: np.ndarray, scores: np.ndarray
-) -> None:
-    with plots.figure(path, 8, 5.5) as figure:
-        axes = figure.add_subplot(xlabel="False positive rate", ylabel="True positive rate")
-        axes.plot([0, 1], [0, 1], ":", color="grey", label="chance")
-        for i, (name, area) in enumerate(areas.items()):
-            if area is not None:
-                style = "-" if i < 10 else "--"  # there are ten colours
-                axes.plot(*_curve(labels[:, i], scores[:, i]), style, label=f"{name} {area:.3f}")
-        axes.set_aspect("equal")
-        figure.legend(loc="outside right center")
+    if not found.matched():
+        raise UsageError(
+            f"None of the run's classes ({', '.join(found.classes)}) is among the data's "
+            f"({', '.join(found.unmatched())}). Pair them with --match A=B."
+        )
+    return found

@@ -1,76 +1,83 @@
-"""Finding X-rays in a folder, and turning one into grey pixels."""
+"""Turns an X-ray's file into grey pixels."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from tfpipe.errors import DataError
+from tfpipe.chexnet import dicom, names
+from tfpipe.chexnet.levels import grey, stretched
+from tfpipe.errors import DataError, UsageError, import_extra
 from tfpipe.storage.cache import PathLike
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
-
-
-def is_image(name: str) -> bool:
-    return name.strip().lower().endswith(_SUFFIXES)
+# Data and runs record this number, so it changes whenever an image's pixels would.
+# 1: 16-bit values are divided by 257. 2: deep images are stretched, and JPEGs decoded smaller.
+PREPARATION = 2
+_BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # two tags of TIFF, and a value
 
 
 def list_images(folder: PathLike) -> list[Path]:
-    """All below `folder`, in name order. Links to folders are followed, once each."""
-    if not os.path.isdir(folder):
-        raise DataError(f"{folder} is not a folder. Give the one that holds the images.")
-    found, seen = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        folders[:] = [] if real in seen else sorted(f for f in folders if not f.startswith("."))
-        if real not in seen:
-            found += [Path(parent, n) for n in names if is_image(n) and not n.startswith(".")]
-        seen.add(real)
-    return sorted(found)
+    """All below `folder`, in name order. A DICOM file needs no suffix."""
+
+    def is_dicom(path: str) -> bool:
+        if os.path.basename(path).upper() == "DICOMDIR" or not os.path.isfile(path):
+            return False
+        with open(path, "rb", buffering=0) as file:
+            return dicom.is_dicom(file)
+
+    return sorted(Path(p) for p in names.list_files(folder) if names.is_image(p) or is_dicom(p))
 
 
-def locate(names: Iterable[str], folder: PathLike) -> tuple[dict[str, Path], list[str]]:
-    """Each name's file anywhere below `folder`, and a line for each name that has none or many."""
-    by_name = defaultdict(list)
-    for path in list_images(folder):
-        by_name[path.name.casefold()].append(path)
-        by_name[path.stem.casefold()].append(path)
-    paths: dict[str, Path] = {}
-    owners: dict[Path, str] = {}
-    problems = []
-    for name in names:
-        matches = by_name.get(name.rpartition("/")[2].casefold(), [])
-        if len(matches) > 1 or ("/" in name and matches):
-            tail = "/" + name.removeprefix("./").lstrip("/")
-            matches = [p for p in matches if f"/{p.absolute()}".endswith(tail)] or matches
-        if not matches:
-            problems.append(f"{name} is missing")
-        elif len(matches) > 1:
-            problems.append(f"{name} could be {' or '.join(map(str, matches[:3]))}")
-        elif owners.setdefault(matches[0], name) != name:
-            problems.append(f"{name} and {owners[matches[0]]} both lead to {matches[0]}")
-        else:
-            paths[name] = matches[0]
-    return paths, problems
-
-
-def read_grey(path: PathLike, size: int) -> np.ndarray:
-    """`(size, size)` uint8. The image is stretched if it isn't square."""
+def read_grey(path: PathLike, size: int, preparation: int = PREPARATION) -> np.ndarray:
+    """`(size, size)` uint8, with bone bright. The image is stretched if it isn't square."""
     try:
-        with Image.open(path) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            grey = _from_16_bits(image) if image.mode[0] in "IF" else image.convert("L")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DataError(f"{path} is unreadable: {error}") from error
-    return np.asarray(grey.resize((size, size), Image.Resampling.BICUBIC))
+        with open(path, "rb") as file:
+            if dicom.is_dicom(file) or _lacks_preamble(path, file):
+                picture = Image.fromarray(dicom.read(file))
+            else:
+                picture = _decoded(file, size, preparation)
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:  # each decoder has its own types for a bad file
+        known = not isinstance(error, Image.UnidentifiedImageError)
+        reason = " ".join(str(error).split())[:300] if known else "it is in no known image format"
+        raise DataError(f"{path} is unreadable: {reason}") from error
+    return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
 
 
-def _from_16_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255."""
+def _lacks_preamble(path: PathLike, file: IO[bytes]) -> bool:
+    """Old DICOM files start with their first tag, which is of group 2 or 8."""
+    start = os.pread(file.fileno(), 2, 0)
+    return start in (b"\2\0", b"\10\0") and not str(path).lower().endswith((".png", ".jpg"))
+
+
+def _decoded(file: IO[bytes], size: int, preparation: int) -> Image.Image:
+    image: Any = Image.open(file)
+    tags = dict(getattr(image, "tag_v2", {}))
+    if preparation > 1:
+        image.draft("L", (size, size))
+        is_deep_png = image.format == "PNG" and ";16" in str(image.tile[0][3])
+        if image.mode[0] not in "IF" and (is_deep_png or np.max(tags.get(_BITS, 8)) > 8):
+            image = _deep_colour(image, file)
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode[0] not in "IF":
+        return image if image.mode == "L" else image.convert("L")
     values = np.asarray(image)
+    if preparation > 1:
+        inverted = tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO
+        return Image.fromarray(~stretched(values) if inverted else stretched(values))
     if image.mode == "F" or values.min() < 0 or values.max() > 65535:
         raise ValueError("its pixels are neither 8-bit nor unsigned 16-bit; export it as such")
     return Image.fromarray(((values.astype(np.uint32) + 128) // 257).astype(np.uint8))
+
+
+def _deep_colour(image: Any, file: IO[bytes]) -> Image.Image:
+    """Pillow would keep only the high byte of each channel."""
+    codecs = import_extra("imagecodecs", "dicom")
+    file.seek(0)
+    values = (codecs.png_decode if image.format == "PNG" else codecs.tiff_decode)(file.read())
+    if values.shape[:2] != image.size[::-1]:  # a TIFF with a plane for each channel
+        values = np.moveaxis(values, 0, -1)
+    return Image.fromarray(grey(values))

@@ -1,43 +1,75 @@
 """The network. It holds its own preprocessing, so batches stay uint8 and Keras alone loads it."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
+from tfpipe.chexnet import own_model, resnet, torch_weights
 from tfpipe.errors import UsageError, check_choice
+from tfpipe.storage.cache import PathLike
 
-MODELS = ("densenet121", "small")
-_BACKBONE, _FEATURES, _OUTPUT = "densenet121", "features", "probabilities"
+MODELS = ("densenet121", "resnet18", "resnet50", "small")
+FEATURES, OUTPUT = "features", "probabilities"
+_SIDE = 224
+_IMAGENET = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
+_KERAS_FILES = (".keras", ".h5", ".hdf5")
+
+Model = str | Callable[[int, int], keras.Model]
 
 
 def build_model(
-    classes: int, size: int, name: str = "densenet121", weights: str | None = "imagenet"
+    classes: int, size: int, name: Model = "densenet121", weights: PathLike | None = "imagenet"
 ) -> keras.Model:
     """From uint8 `(size, size, 1)` images to a probability for each class.
 
     Args:
-        weights: "imagenet", "none", or a file: DenseNet-121's weights, or another run's model.
+        name: One of `MODELS`; or a function of `classes` and `size`, also as "FILE.py:FUNCTION".
+        weights: "imagenet", "none", a Hugging Face name, or a file of PyTorch's or Keras's. The
+            last layer is always new.
     """
-    check_choice("model", name, MODELS)
+    weights = "none" if weights is None else str(weights)
+    if not is_own(name):
+        check_choice("model", name, MODELS)
+    if not has_backbone(name) and weights == "imagenet":
+        raise UsageError("This model has no ImageNet weights. Pass --weights none.")
     image = keras.Input((size, size, 1), dtype="uint8", name="image")
+    if is_own(name):
+        model = own_model.wrapped(name, image, classes)
+    else:
+        model = _built_in(str(name), image, classes, weights == "imagenet")
+    if weights == "imagenet":
+        weights = _IMAGENET.get(str(name), "none")  # Keras has loaded DenseNet's
+    if weights.endswith(_KERAS_FILES):
+        _load_keras_weights(model, name, weights)
+    elif weights != "none" and has_backbone(name):
+        torch_weights.load(model.get_layer(name), weights)
+    elif weights != "none":
+        raise UsageError(f"For this model, --weights takes none or a Keras file, not {weights}.")
+    return model
+
+
+def is_own(name: Model) -> bool:
+    return callable(name) or ":" in str(name)
+
+
+def has_backbone(name: Model) -> bool:
+    return name != "small" and not is_own(name)
+
+
+def _built_in(name: str, image: Any, classes: int, pretrained: bool) -> keras.Model:
     grey = layers.Rescaling(1 / 255)(image)
     if name == "small":
-        pooled = layers.Flatten()(layers.Identity(name=_FEATURES)(_small(grey, size)))
+        pooled = layers.Flatten()(layers.Identity(name=FEATURES)(_small(grey, image.shape[1])))
     else:
-        features = layers.Identity(name=_FEATURES)(_densenet(grey, weights == "imagenet"))
-        pooled = layers.GlobalAveragePooling2D()(features)
+        colour = _as_imagenet(grey)
+        backbone = _densenet(pretrained) if name == "densenet121" else resnet.build(name, _SIDE)
+        pooled = layers.GlobalAveragePooling2D()(layers.Identity(name=FEATURES)(backbone(colour)))
     # float32 also under mixed precision, where probabilities near 1 would round to it.
-    output = layers.Dense(classes, "sigmoid", name=_OUTPUT, dtype="float32")(pooled)
-    model = keras.Model(image, output, name=f"chexnet_{name}")
-    if name == "small" and weights == "imagenet":
-        raise UsageError("The small model has no ImageNet weights. Pass --weights none.")
-    if weights not in (None, "none", "imagenet"):
-        _load_weights(model, name, str(weights))
-    return model
+    output = layers.Dense(classes, "sigmoid", name=OUTPUT, dtype="float32")(pooled)
+    return keras.Model(image, output, name=f"chexnet_{name}")
 
 
 def _small(grey: Any, size: int) -> Any:
@@ -58,61 +90,36 @@ def _resized(image: Any, size: int, to: int) -> Any:
     return layers.Resizing(to, to)(keras.ops.einsum("bywc,xw->byxc", rows, matrix))
 
 
-def _densenet(grey: Any, pretrained: bool) -> Any:
-    x = layers.Resizing(224, 224)(grey)
+def _as_imagenet(grey: Any) -> Any:
+    x = layers.Resizing(_SIDE, _SIDE)(grey)
     x = layers.Concatenate()([x, x, x])
-    x = layers.Normalization(mean=[0.485, 0.456, 0.406], variance=[0.229**2, 0.224**2, 0.225**2])(x)
+    mean, deviation = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    return layers.Normalization(mean=mean, variance=[own**2 for own in deviation])(x)
+
+
+def _densenet(pretrained: bool) -> keras.Model:
+    weights, shape = "imagenet" if pretrained else None, (_SIDE, _SIDE, 3)
     try:
-        backbone = keras.applications.DenseNet121(
-            include_top=False, weights="imagenet" if pretrained else None, input_shape=(224, 224, 3)
-        )
+        return keras.applications.DenseNet121(include_top=False, weights=weights, input_shape=shape)
     except Exception as error:  # Keras raises a bare Exception for a failed download
         if not pretrained:
             raise
         raise UsageError(
             f"ImageNet weights can't be fetched ({error}). Download that file elsewhere and pass "
-            "--weights FILE, or start from random weights with --weights none."
+            "--weights FILE, try --weights timm/densenet121.tv_in1k, or start from random weights "
+            "with --weights none."
         ) from error
-    return backbone(x)
 
 
-def _load_weights(model: keras.Model, name: str, path: str) -> None:
-    if not Path(path).is_file():
-        raise UsageError(f"--weights takes imagenet, none or a file, and {path} is none of these.")
+def _load_keras_weights(model: keras.Model, name: Model, path: str) -> None:
     try:
         if path.endswith(".keras"):  # all but the last layer, since the classes may differ
             theirs = keras.saving.load_model(path, compile=False).get_weights()[:-2]
             model.set_weights(theirs + model.get_weights()[-2:])
+        elif is_own(name):
+            own_model.inside(model).load_weights(path)
         else:
-            (model if name == "small" else model.get_layer(_BACKBONE)).load_weights(path)
-    except (OSError, ValueError, KeyError) as error:
+            (model.get_layer(name) if has_backbone(name) else model).load_weights(path)
+    except (OSError, ValueError, KeyError, TypeError) as error:
         reason = str(error).strip().splitlines()[0][:200]
-        raise UsageError(f"--weights {path} doesn't fit the model {name}: {reason}") from error
-
-
-def balanced_loss(positives: Sequence[int], count: int) -> Callable[[Any, Any], Any]:
-    """Cross-entropy in which a class's positives weigh, together, as much as its negatives."""
-    share = np.clip(np.array(positives, np.float32) / count, 1 / count, 1 - 1 / count)
-
-    def loss(label: Any, probability: Any) -> Any:
-        weight = label * (1 - share) + (1 - label) * share
-        return keras.ops.mean(weight * keras.ops.binary_crossentropy(label, probability), axis=-1)
-
-    return loss
-
-
-def activation_maps(model: keras.Model) -> Callable[[Any], tuple[Any, Any]]:
-    """A function from images to probabilities, and each place's share of each class's logit."""
-    both = keras.Model(model.input, [model.output, model.get_layer(_FEATURES).output])
-    _, height, width, channels = both.output[1].shape
-    kernel = model.get_layer(_OUTPUT).kernel.numpy()
-    places = (1, 1) if len(kernel) == channels else (height, width)
-    kernel = kernel.reshape(*places, channels, -1) * np.prod(places) / (height * width)
-    kernel = np.broadcast_to(kernel, (height, width, *kernel.shape[2:])).astype(np.float32)
-
-    def call(images: Any) -> tuple[Any, Any]:
-        probabilities, features = both(images)
-        features = keras.ops.cast(features, "float32")
-        return probabilities, keras.ops.einsum("bhwf,hwfc->bhwc", features, kernel)
-
-    return call
+        raise UsageError(f"--weights {path} can't be loaded into this model: {reason}") from error

@@ -1,22 +1,32 @@
 """What a training run leaves for `evaluate` and `predict`."""
 
+import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
-from tfpipe.errors import DataError
+from tfpipe.chexnet.model import Model, build_model
+from tfpipe.errors import DataError, UsageError, reading
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.training.replicas import numbers
 
-VERSION = 1
+VERSION, ABOUT_VERSION = 1, 2
 MODEL, ABOUT, METRICS = "model.keras", "run.json", "metrics.json"
-HISTORY = "history.json"
+HISTORY, VALIDATION = "history.json", "validation.npz"
+OWN = "own"  # in place of a model's name
+
+
+class Validation(NamedTuple):
+    images: str  # equal for runs that were validated on the same ones
+    labels: np.ndarray
+    scores: np.ndarray
 
 
 def about(run: PathLike) -> dict[str, Any]:
-    return cache.read_json(Path(run, ABOUT), VERSION)
+    return {"preparation": 1} | cache.read_json(Path(run, ABOUT), ABOUT_VERSION)
 
 
 def save_model(run: PathLike, model: keras.Model) -> None:
@@ -25,24 +35,70 @@ def save_model(run: PathLike, model: keras.Model) -> None:
         keras.Model(model.input, model.output, name=model.name).save(temporary)
 
 
-def load_model(run: PathLike) -> keras.Model:
+def load_model(run: PathLike, own: Model | None = None) -> keras.Model:
+    """`own` builds a user's model anew. A run's files never choose the code that runs."""
     path = Path(run, MODEL)
     if not (path.is_file() and Path(run, ABOUT).is_file()):
         raise DataError(
             f"{run} has no {MODEL} and {ABOUT}. Give the --out folder of `tfpipe train`."
         )
+    facts = about(run)
+    if facts.get("model") == OWN and own is not None:
+        model = build_model(len(facts["classes"]), facts["size"], own, "none")
+        with reading(f"With this --model, {path}"):
+            model.load_weights(path)
+        return model
     try:
         return keras.saving.load_model(path, compile=False)
-    except TypeError as error:
-        raise DataError(f"{path} was saved by a newer Keras than this one. Upgrade it.") from error
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        if facts.get("model") == OWN:
+            raise UsageError(
+                f"Keras alone can't load {path}. Give the --model that it was trained with."
+            ) from error
+        if isinstance(error, TypeError):
+            raise DataError(f"{path} was saved by a newer Keras than this. Upgrade it.") from error
         raise DataError(f"{path} is damaged ({error}). Copy it again.") from error
 
 
-def record_metrics(run: PathLike, split: str, figures: dict[str, Any]) -> None:
-    path = Path(run, METRICS)
-    earlier = cache.read_json(path, VERSION) if path.exists() else {}
-    cache.write_json(path, {**earlier, "version": VERSION, split: figures})
+def record_validation(run: PathLike, found: Validation) -> None:
+    with cache.atomic(Path(run, VALIDATION)) as temporary:
+        np.savez(temporary, version=VERSION, model=_model_digest(run), **found._asdict())
+
+
+def validation(run: PathLike) -> Validation | None:
+    """None if the run hasn't ended, or has saved a better model since."""
+    if not (path := Path(run, VALIDATION)).exists():
+        return None
+    with reading(path), open(path, "rb") as file:
+        stored = cache.read_npz(file)
+        cache.check_version(path, int(stored["version"]), VERSION)
+        found = Validation(str(stored["images"]), stored["labels"], stored["scores"])
+        return found if str(stored["model"]) == _model_digest(run) else None
+
+
+def _model_digest(run: PathLike) -> str:
+    return hashlib.sha256(Path(run, MODEL).read_bytes()).hexdigest()
+
+
+def record_metrics(folder: PathLike, split: str, figures: dict[str, Any], keep: bool) -> None:
+    """With `keep`, the other splits' figures stay."""
+    earlier = _metrics(folder) if keep else {}
+    cache.write_json(Path(folder, METRICS), {**earlier, "version": VERSION, split: figures})
+
+
+def _metrics(folder: PathLike) -> dict[str, Any]:
+    return cache.read_json(path, VERSION) if (path := Path(folder, METRICS)).exists() else {}
+
+
+def may_be_own(run: PathLike, split: str, figures: dict[str, Any]) -> bool:
+    """For a run that doesn't name its data: whether it holds no other figures for this split."""
+    if "data" in about(run):
+        return False
+    earlier = _metrics(run).get(split, figures)
+    if (earlier["count"], [*earlier["auroc"]]) != (figures["count"], [*figures["auroc"]]):
+        return False
+    then, now = (np.array([*own["auroc"].values()], float) for own in (earlier, figures))
+    return np.allclose(then, now, rtol=0, atol=1e-4, equal_nan=True)
 
 
 def record_history(run: PathLike, columns: dict[str, list[Any]]) -> None:

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
 
 from tfpipe import plan, tables
-from tfpipe.chexnet.images import is_image
-from tfpipe.chexnet.labels import Example
+from tfpipe.chexnet.label_rows import Example
+from tfpipe.chexnet.names import is_image, matches, without_suffix
 from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, listing
 from tfpipe.storage.cache import PathLike
@@ -17,15 +16,20 @@ SPLITS = ("train", "val", "test")
 def split(
     examples: Sequence[Example], seed: int, lists: Mapping[str, PathLike]
 ) -> dict[str, list[Example]]:
-    """70/10/20 by patient; or as `lists` say, with validation cut from the training patients."""
+    """As `lists` say, or else the examples' own `split`, or else 70/10/20 by patient.
+
+    A missing test or validation set is cut from the training patients, if there are any.
+    """
     if lists and "test" not in lists:
         raise UsageError("A list for training or validation needs a test list beside it.")
-    if lists:
-        parts = _listed(examples, lists)
-    else:
-        parts = dict(zip(("train", "test"), _cut(examples, 0.2, seed, 0), strict=True))
-    if "val" not in parts:
-        parts["train"], parts["val"] = _cut(parts["train"], 1 / 8, seed, 1)
+    parts: dict[str, list[Example]] = _listed(examples, lists) if lists else {}
+    for example in () if lists else examples:
+        parts.setdefault(example.split or "train", []).append(example)
+    if "train" in parts and "test" not in parts and examples[0].split:
+        warn("No image is in the table's test split, so a fifth of the training patients are.")
+    for number, (name, share) in enumerate((("test", 0.2), ("val", 1 / 8))):
+        if "train" in parts and name not in parts:
+            parts["train"], parts[name] = _cut(parts["train"], share, seed, number)
 
     homes = defaultdict(set)
     for name, part in parts.items():
@@ -33,14 +37,15 @@ def split(
             homes[example.patient].add(name)
     leaks = [f"patient {p}: {', '.join(sorted(s))}" for p, s in homes.items() if len(s) > 1]
     if leaks:
-        raise DataError(f"Patients are in two splits. Correct the lists.{listing(leaks)}")
+        source = "lists" if lists else "split column"
+        raise DataError(f"Patients are in two splits. Correct the {source}.{listing(leaks)}")
     for name in SPLITS:
-        if not parts[name]:
+        if name in parts and not parts[name]:
             raise DataError(
                 f"The {name} split is empty. There must be at least 3 patients, and each list "
                 "must name images of the label table."
             )
-    return {name: parts[name] for name in SPLITS}
+    return {name: parts[name] for name in SPLITS if name in parts}
 
 
 def _cut(
@@ -55,23 +60,26 @@ def _cut(
 
 
 def _listed(examples: Sequence[Example], lists: Mapping[str, PathLike]) -> dict[str, list[Example]]:
-    parts = {}
-    for name, path in lists.items():
-        stems = read_list(path)
-        parts[name] = [example for example in examples if _stem(example.image) in stems]
-    taken = {example.image for part in parts.values() for example in part}
-    rest = [example for example in examples if example.image not in taken]
+    images = [example.image for example in examples]
+    places = {name: read_list(path, images) for name, path in lists.items()}
+    parts = {name: [examples[at] for at in sorted(own)] for name, own in places.items()}
+    taken = set().union(*places.values())
+    rest = [example for at, example in enumerate(examples) if at not in taken]
     if "train" in parts and rest:
         warn(f"{len(rest):,} labelled images are in no list, such as {rest[0].image}; left out.")
     return {"train": rest} | parts
 
 
-def read_list(path: PathLike) -> set[str]:
-    """The images that a file names, without folders, suffixes and case. Titles match none."""
+def read_list(path: PathLike, images: Sequence[str]) -> set[int]:
+    """The places of the images that a file names. Titles, and others' images, match none."""
     rows = (row.cells for row in tables.rows(path, spaces=True))
-    return {_stem(next(filter(is_image, cells), cells[0])) for cells in rows}
-
-
-def _stem(name: str) -> str:
-    path = PurePosixPath(name.strip().replace("\\", "/").casefold())
-    return path.stem if is_image(name) else path.name
+    listed = (next(filter(is_image, cells), cells[0]).strip() for cells in rows)
+    names = list(dict.fromkeys(without_suffix(name).replace("\\", "/") for name in listed))
+    found = matches(names, images)
+    for name, own in zip(names, found, strict=True):
+        if len(own) > 1:
+            raise DataError(
+                f"{name} in {path} could be {images[own[0]]} or {images[own[1]]}. "
+                "List the images with their folders."
+            )
+    return {own[0] for own in found if own}

@@ -1,21 +1,25 @@
 """`train`: CheXNet's recipe, on any number of ranks."""
 
-import functools
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from tfpipe.chexnet import dataset, run_folder
+from tfpipe.chexnet import augmentation, dataset, run_folder, runs, sets
+from tfpipe.chexnet.classes import Match
 from tfpipe.chexnet.evaluation import evaluate
-from tfpipe.chexnet.model import balanced_loss, build_model
-from tfpipe.console import say
+from tfpipe.chexnet.losses import balanced_loss, masked_loss
+from tfpipe.chexnet.model import Model, build_model, has_backbone, is_own
+from tfpipe.chexnet.sets import Folders, Sets
+from tfpipe.console import say, warn
 from tfpipe.errors import Error, UsageError, check_int
-from tfpipe.pipeline import Batch
-from tfpipe.storage import cache, files
+from tfpipe.joining import mix
+from tfpipe.pipeline import Pipeline
+from tfpipe.plan import sampling
+from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.training import checkpoints, devices, job
 from tfpipe.training.callbacks import Profile, WarmUp
@@ -28,14 +32,14 @@ _REFERENCE_BATCH = 32
 
 
 def train(
-    data: PathLike,
+    data: Folders,
     out: PathLike,
     *,
     epochs: int = 20,
     batch_size: int | None = None,
     global_batch_size: int | None = None,
-    model: str = "densenet121",
-    weights: str | None = None,
+    model: Model = "densenet121",
+    weights: PathLike | None = None,
     seed: int = 0,
     learning_rate: float | None = None,
     class_weights: bool = False,
@@ -47,22 +51,36 @@ def train(
     profile: bool = False,
     accumulate: int = 1,
     xla: bool | None = None,
+    augment: augmentation.Augment = "flip",
+    fold: str | tuple[int, int] | None = None,
+    balanced: bool = False,
+    mix_weights: Sequence[float] | None = None,
+    match: Match = (),
 ) -> dict[str, Any]:
     """Trains or resumes the run in `out`, and returns the best model's figures on the test set.
 
     Args:
+        data: A converted folder, or several. The classes are those of them all, matched by name.
         batch_size: Per rank, 16 by default. A resume keeps the run's global batch instead.
-        weights: As in `build_model`. The default is ImageNet's, for DenseNet.
+        model, weights: As in `build_model`. The default is ImageNet's, where there are any.
         learning_rate: For a global batch of 32; it grows with the batch's square root. The
             default is 1e-4 from given weights, and 1e-3 from random ones.
         stage: A node-local folder to copy the shards to.
         accumulate: This many batches make one update, which is that of a batch as many times
             larger. The run's global batch is that larger one.
         xla: Whether XLA compiles the step. The default is Keras's: on a GPU, and not on a CPU.
+        augment: Any of flip, crop, rotation, brightness and contrast, as in `"crop,rotation=15"`.
+        fold: "K/N" validates on the Kth of N folds of the training and validation patients.
+        balanced: Draw each class's images equally often.
+        mix_weights: Each folder's share of a batch. Without them, an epoch holds each image once.
+        match: Classes that are the same under other names, as in `["Opacity=Consolidation"]`.
     """
     world = job.init(backend)
-    out, data, about = Path(out).absolute(), files.absolute(data), dataset.manifest(data)
-    weights = weights or ("none" if model == "small" else "imagenet")
+    out, found, folds = Path(out).absolute(), sets.gather(data, match), sets.parse_fold(fold)
+    _check_sets(found, mix_weights)
+    amounts = augmentation.amounts(augment)
+    name = run_folder.OWN if is_own(model) else model
+    weights = str(weights or ("imagenet" if has_backbone(model) else "none"))
     if learning_rate is None:
         learning_rate = 1e-3 if weights == "none" else 1e-4
     if not 0 < learning_rate < math.inf:
@@ -74,38 +92,55 @@ def train(
         "learning_rate": learning_rate,
         "class_weights": class_weights,
         "mixed_precision": mixed_precision,
+        "augment": amounts,
     }
     sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size}
-    job.check_same(sizes | {"accumulate": accumulate, "model": model, "weights": weights})
+    job.check_same(sizes | {"accumulate": accumulate, "model": name, "weights": weights})
 
     with ExitStack() as stack:
         job.from_first(lambda: stack.enter_context(cache.sole_writer(out)))
         earlier = job.from_first(lambda: _earlier_run(out))
         batch = _global_batch(batch_size, global_batch_size, accumulate, earlier, world)
         at_once = -(-batch // world.size // accumulate)  # rows on a rank
-        load = functools.partial(dataset.load, data, stage=stage)
-        images = load(global_batch_size=batch, seed=seed, run_length=run_length)
-        validation = load("val", global_batch_size=at_once * world.size, shuffle=False)
+        options = {"global_batch_size": batch, "seed": seed, "run_length": run_length}
+        parts = found.parts("train", folds, stage=stage, **options)
+        labels = sets.joined(parts).columns[dataset.LABEL] if class_weights else None
+        images = _drawn(parts, balanced, mix_weights)
+        options = {"global_batch_size": at_once * world.size, "shuffle": False}
+        validation = sets.joined(found.parts("val", folds, stage=stage, **options))
 
         keras.utils.set_random_seed(seed % 2**32)
         stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
         keras.config.set_dtype_policy("mixed_float16" if mixed_precision else "float32")
         start = weights if world.rank == 0 and not earlier else "none"  # the others get a broadcast
-        network = build_model(len(about["classes"]), about["size"], model, start)
-        counts = about["splits"]["train"]
-        loss = balanced_loss(counts["positives"], counts["count"]) if class_weights else None
+        network = build_model(len(found.classes), found.size, model, start)
+        loss = (
+            masked_loss
+            if labels is None
+            else balanced_loss((labels == 1).sum(0), (labels >= 0).sum(0))
+        )
         rate = learning_rate * math.sqrt(batch / _REFERENCE_BATCH)
         network.compile(
             distribute(keras.optimizers.Adam(rate)),
-            loss or "binary_crossentropy",
+            loss,
             jit_compile="auto" if xla is None else xla,
         )
         say(
-            f"Training {model} on {images.num_examples:,} images: {world.size} rank(s), "
-            f"back end {job.backend_name()}, global batch {batch}, "
+            f"Training {'your model' if is_own(model) else name} on {images.num_examples:,} "
+            f"images: {world.size} rank(s), back end {job.backend_name()}, global batch {batch}, "
             f"on the {devices.current()[1:4]}, XLA {'on' if network.jit_compile else 'off'}."
         )
-        facts = {"classes": about["classes"], "size": about["size"], "global_batch_size": batch}
+        newest = max(about["preparation"] for about in found.manifests)
+        facts = {
+            "classes": found.classes,
+            "size": found.size,
+            "preparation": earlier["preparation"] if earlier else newest,
+            "global_batch_size": batch,
+            "model": name,
+            "data": found.digests(),
+            "match": found.same,
+            "fold": folds,
+        }
         callbacks = [
             WarmUp(rate, min(images.steps_per_epoch, 500)),
             keras.callbacks.ReduceLROnPlateau(factor=0.1, patience=2, min_lr=rate / 1000),
@@ -114,7 +149,7 @@ def train(
         ]
         history = fit(
             network,
-            images.random_map(_flip).supervised("image", "label"),
+            images.random_map(augmentation.augmenter(amounts)).supervised("image", "label"),
             validation=validation.supervised("image", "label"),
             epochs=epochs,
             run_dir=out,
@@ -124,7 +159,37 @@ def train(
             micro_batches=accumulate,
         )
         job.from_first(lambda: run_folder.record_history(out, history.history))
-        return evaluate(out, data, batch_size=at_once)
+        _record_validation(out, model, validation)
+        by = ["source"] if len(found.folders) > 1 else []
+        return evaluate(out, found.folders, batch_size=at_once, by=by, model=model)
+
+
+def _check_sets(found: Sets, mix_weights: Sequence[float] | None) -> None:
+    if mix_weights is not None and not 1 < len(found.folders) == len(mix_weights):
+        raise UsageError("--mix-weights takes a number for each of two or more --data folders.")
+    for folder, about, places in zip(found.folders, found.manifests, found.places, strict=True):
+        dataset.split_names(folder, about, ["train", "val", "test"])
+        if lacking := [name for name, at in zip(found.classes, places, strict=True) if at < 0]:
+            say(f"{folder} lacks these classes, which its images ignore: {', '.join(lacking)}.")
+    for name, theirs in found.matched().items():
+        if theirs != [name]:
+            say(f"The class {name} joins {' and '.join(theirs)}.")
+    if len({about["preparation"] for about in found.manifests}) > 1:
+        warn("Two releases converted these folders. If the older has deep images, convert it anew.")
+
+
+def _drawn(parts: list[Pipeline], balanced: bool, weights: Sequence[float] | None) -> Pipeline:
+    if balanced:
+        parts = [part.sample(sampling.balanced(part.columns[dataset.LABEL])) for part in parts]
+    return sets.joined(parts) if weights is None else mix(parts, weights)
+
+
+def _record_validation(out: Path, model: Model, images: Pipeline) -> None:
+    """The best model's scores, so that thresholds can be chosen without the training data."""
+    (best,) = runs.load(out, model)
+    identity = cache.digest([images.source.identity, images.index.tolist()])
+    found = run_folder.Validation(identity, images.columns[dataset.LABEL], best.scores(images))
+    job.from_first(lambda: run_folder.record_validation(out, found))
 
 
 def _earlier_run(out: Path) -> dict[str, Any] | None:
@@ -165,12 +230,6 @@ def _global_batch(
     return kept
 
 
-def _flip(batch: Batch, seeds: tf.Tensor) -> Batch:
-    flipped = (seeds[:, 0] % 2 == 1)[:, None, None, None]  # a seed's bits are random already
-    image = batch["image"]
-    return {**batch, "image": tf.where(flipped, tf.reverse(image, [2]), image)}
-
-
 class _KeepBest(keras.callbacks.Callback):
     def __init__(self, out: Path, facts: dict[str, Any]) -> None:
         super().__init__()
@@ -178,7 +237,7 @@ class _KeepBest(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         # Not earlier: by now `fit` has made sure that the folder holds no other run.
-        about = {"version": run_folder.VERSION, **self.facts}
+        about = {"version": run_folder.ABOUT_VERSION, **self.facts}
         job.from_first(lambda: cache.write_json(self.out / run_folder.ABOUT, about))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -4,15 +4,32 @@ import argparse
 from typing import Any
 
 import tfpipe
-from tfpipe.cli.common import add_backend, command
+from tfpipe.cli.common import MODELS, add_backend, command
 from tfpipe.console import import_tensorflow, say, table
 from tfpipe.training import signals
 
+_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
+_POLICIES = ("zeros", "ones", "ignore")
+_MATCH = "classes that are the same under other names"
+_OWN_MODEL = "as in training, if Keras alone can't load the model"
+
+
+class _Models(tuple[str, ...]):
+    def __contains__(self, name: object) -> bool:
+        return ":" in str(name) or super().__contains__(name)
+
 
 def add_commands(commands: Any) -> None:
-    add = command(commands, "convert", convert).add_argument
+    _add_convert(command(commands, "convert", convert))
+    _add_train(command(commands, "train", train))
+    _add_evaluate(command(commands, "evaluate", evaluate))
+    _add_predict(command(commands, "predict", predict))
+
+
+def _add_convert(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--images", required=True, metavar="DIR", help="searched with all its subfolders")
-    add("--labels", required=True, metavar="FILE", help="NIH's table, or one of 0/1 columns")
+    add("--labels", required=True, metavar="FILE", help="a table of findings or 0/1 columns")
     add("--out", required=True, metavar="DATA")
     add("--size", type=int, metavar="PIXELS", help="side of the stored images (default: 256)")
     add("--seed", type=int, metavar="N", help="of the split by patient (default: 0)")
@@ -21,20 +38,50 @@ def add_commands(commands: Any) -> None:
     add("--test-list", metavar="FILE", help="image names, such as NIH's test_list.txt")
     add("--shards", type=int, metavar="N", help="training shards (default: about 128 MiB each)")
     add("--workers", type=int, metavar="N", help="threads (default: one for each core)")
-    add("--skip-bad", action="store_true", help="leave missing and unreadable images out")
+    add("--skip-bad", action="store_true", help="leave missing, bad and unlabelled images out")
     add("--overwrite", action="store_true", help="replace another conversion in DATA")
 
-    parser = command(commands, "train", train)
+    known = "NIH, CheXpert, MIMIC-CXR, RSNA, VinDr-CXR and PadChest are known by their titles."
+    add = parser.add_argument_group("the label table", known).add_argument
+    add("--join", **_SEVERAL, metavar="FILE", help="more tables about the same images")
+    add("--join-on", **_SEVERAL, metavar="COLUMN[=THEIRS]", help="(default: the ids in common)")
+    add("--where", **_SEVERAL, metavar="CONDITION", help="keep rows: View=AP,PA or 'Age>=18'")
+    add("--classes", **_SEVERAL, metavar="[NAME=]COLUMN", help="columns or findings, in order")
+    add("--image-column", metavar="COLUMN")
+    add("--patient-column", metavar="COLUMN")
+    add("--patient-pattern", metavar="REGEX", help="finds the patient in an image's name")
+    add("--split-column", metavar="COLUMN", help="holds train, val or test")
+    add("--findings-column", metavar="COLUMN", help="names a finding, or a list of them")
+    add("--merge-rows", action="store_true", help="an image has a row for each finding or box")
+    add("--reader-column", metavar="COLUMN", help="says who saw each row's finding")
+    add("--min-readers", type=int, metavar="N", help="who must have seen a finding (default: 1)")
+    add("--uncertain", choices=_POLICIES, help="what -1 means")
+    add("--blank", choices=_POLICIES, help="an empty flag (default for CheXpert, MIMIC: zeros)")
+    add("--unlabelled", choices=("skip", "zeros", "ignore"), help="an image without labels")
+
+
+def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", required=True, help="the folder that convert wrote, or its URL in a bucket")
+    add("--data", required=True, **_SEVERAL, help="folders that convert wrote, or their URLs")
+    add("--mix-weights", type=float, nargs="+", metavar="N", help="each folder's share of a batch")
+    add("--match", **_SEVERAL, metavar="A=B", help=_MATCH)
+    add("--fold", metavar="K/N", help="validate on the Kth of N folds of the patients")
     add("--out", required=True, metavar="RUN", help="a run that is there is resumed")
     add("--epochs", type=int, metavar="N", help="counted from the run's start (default: 20)")
     batch = parser.add_mutually_exclusive_group().add_argument
     batch("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
     batch("--global-batch-size", type=int, metavar="N", help="over all ranks")
     add("--accumulate", type=int, metavar="N", help="batches that make one update (default: 1)")
-    add("--model", choices=("densenet121", "small"), help="(default: densenet121)")
-    add("--weights", metavar="imagenet|none|FILE", help="(default: imagenet, for DenseNet)")
+    models = _Models((*MODELS, "FILE.py:FUNCTION"))
+    add("--model", choices=models, help="(default: densenet121)")
+    add("--weights", metavar="imagenet|none|NAME|FILE", help="NAME is a Hugging Face model")
+    add(
+        "--augment",
+        **_SEVERAL,
+        metavar="NAME[=AMOUNT]",
+        help="flip, crop, rotation, brightness, contrast, all or none (default: flip)",
+    )
+    add("--balanced", action="store_true", help="draw each class's images equally often")
     add("--seed", type=int, metavar="N", help="(default: 0)")
     add(
         "--learning-rate",
@@ -51,35 +98,46 @@ def add_commands(commands: Any) -> None:
     add("--profile", action="store_true", help="write a TensorBoard trace to RUN/profile")
     add_backend(parser)
 
-    parser = command(commands, "evaluate", evaluate)
+
+def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--run", required=True, help="the folder that train wrote")
-    add("--data", required=True, help="the folder that convert wrote")
-    add("--split", choices=("train", "val", "test"), help="(default: test)")
+    add(
+        "--run", required=True, **_SEVERAL, help="the folder that train wrote; several are averaged"
+    )
+    add("--data", required=True, **_SEVERAL, help="folders that convert wrote")
+    add("--split", choices=("train", "val", "test", "all"), help="(default: test)")
+    add("--out", metavar="DIR", help="(default: in RUN)")
+    add("--match", **_SEVERAL, metavar="A=B", help=_MATCH)
+    add("--by", **_SEVERAL, metavar="COLUMN[:CUTS]", help="subgroups, such as Sex or Age:40,60")
+    add("--bootstrap", type=int, metavar="N", help="draws of patients (default: 1000)")
+    add("--seed", type=int, metavar="N", help="of those draws (default: 0)")
+    add("--threshold", choices=("youden", "f1"), help="best on validation (default: youden)")
+    add("--val-data", **_SEVERAL, metavar="DATA", help="choose thresholds on its val split")
+    add("--model", metavar="FILE.py:FUNCTION", help=_OWN_MODEL)
     add("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
     add_backend(parser)
 
-    parser = command(commands, "predict", predict)
+
+def _add_predict(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--run", required=True, help="the folder that train wrote")
     add("--images", required=True, nargs="+", metavar="PATH", help="files and folders")
     add("--out", required=True, metavar="CSV")
     add("--cam", metavar="DIR", help="also draw class activation maps into this folder")
     add("--cam-class", metavar="NAME", help="(default: each image's likeliest class)")
+    add("--model", metavar="FILE.py:FUNCTION", help=_OWN_MODEL)
     add("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
     add_backend(parser)
 
 
 def convert(**options: Any) -> None:
     """Turn X-rays and a label table into TFRecord shards, split by patient."""
-    import_tensorflow()
     manifest = tfpipe.chexnet.convert(**options)
     rows = [
         (name, f"{part['count']:,}", f"{part['patients']:,}", len(part["shards"]))
         for name, part in manifest["splits"].items()
     ]
-    say(table(["split", "images", "patients", "shards"], rows))
-    say(f"Classes: {', '.join(manifest['classes'])}")
+    say("\n" + table(["split", "images", "patients", "shards"], rows))
 
 
 def train(**options: Any) -> None:
@@ -93,7 +151,7 @@ def train(**options: Any) -> None:
 
 
 def evaluate(**options: Any) -> None:
-    """Give a run's AUROC for each class, and plot its ROC curves."""
+    """Give a run's AUROCs with their intervals, its scores and a report."""
     import_tensorflow()
     tfpipe.chexnet.evaluate(**options)
 

@@ -6,7 +6,7 @@ import os
 import shlex
 from typing import Any
 
-from tfpipe.cli.common import add_backend, command
+from tfpipe.cli.common import MODELS, add_backend, command
 from tfpipe.console import import_tensorflow, say
 from tfpipe.errors import UsageError
 from tfpipe.world import current_world
@@ -29,7 +29,7 @@ def add_commands(commands: Any) -> None:
     add_backend(parser)
     add = parser.add_argument
     add("--data", help="a folder from convert: time the input against the model")
-    add("--model", choices=("densenet121", "small"), help="(default: densenet121)")
+    add("--model", choices=MODELS, help="(default: densenet121)")
     add("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
     add("--json", action="store_true", help="print the report as JSON")
 

@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+MODELS = ("densenet121", "resnet18", "resnet50", "small")
+
 
 def command(commands: Any, name: str, function: Callable[..., Any]) -> argparse.ArgumentParser:
     """A command that calls `function` with the options given. The others keep its defaults."""

@@ -160,7 +160,7 @@ def _speed(data: PathLike, name: str, batch_size: int, world: World) -> dict[str
     reading = min(job.gather(rate(batches, images.global_batch_size, 2.0)))
 
     model = chexnet.build_model(len(about["classes"]), about["size"], name, "none")
-    model.compile("adam", "binary_crossentropy")
+    model.compile("adam", chexnet.masked_loss)
     batch = next(iter(batches))
     steps = iter(lambda: model.train_on_batch(*batch), None)
     training = min(job.gather(rate(steps, images.global_batch_size, 2.0)))

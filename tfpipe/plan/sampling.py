@@ -34,7 +34,7 @@ def weighted(weights: Sequence[float] | np.ndarray, count: int | None = None) ->
     return Weighted(totals / totals[-1], count)
 
 
-def balanced(labels: Sequence[Any], count: int | None = None) -> Weighted:
+def balanced(labels: Sequence[Any] | np.ndarray, count: int | None = None) -> Weighted:
     """A sampler that draws every class equally often.
 
     With a row of 0/1 flags for each item, a draw picks a class, and then an item that has it.

@@ -11,6 +11,8 @@ from tfpipe.console import warn
 from tfpipe.tables.reading import key
 
 _WHOLE = re.compile(r"[-+]?[0-9]+")
+_PLAIN = re.compile(r"-?[0-9]+(\.[0-9]*)?")
+_LETTER = re.compile("[a-dg-hj-mo-su-xz]")  # one that no number has
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _FIXED_WIDTH = 64  # NumPy gives every text the room of the longest
 
@@ -47,7 +49,9 @@ def from_cells(name: str, cells: Sequence[str]) -> np.ndarray:
     """int64 or float64 if all cells are numbers, with NaN for missing ones. Else text."""
     cells = [cell.strip() for cell in cells]
     known = [cell for cell in dict.fromkeys(cells) if cell.casefold() not in _MISSING]
-    points, commas = ([_number(c, *marks) for c in known] for marks in ((".", ","), (",", ".")))
+    points = commas = [float(c) if _PLAIN.fullmatch(c) else _number(c, ".", ",") for c in known]
+    if None in points or any("," in cell for cell in known):
+        commas = [_number(cell, ",", ".") for cell in known]
     values = commas if None in points else points
     if not known or any(len(cell) > 15 and _WHOLE.fullmatch(cell) for cell in known):
         return from_texts(cells)  # an id, whose last digits a float would lose
@@ -70,6 +74,8 @@ def from_cells(name: str, cells: Sequence[str]) -> np.ndarray:
 
 def _number(cell: str, decimal: str, thousands: str) -> float | None:
     text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").casefold()
+    if _LETTER.search(text):
+        return None
     whole = rf"[0-9]+|[1-9][0-9]{{0,2}}([{thousands} '][0-9]{{3}})+"
     digits = rf"({whole})([{decimal}][0-9]*)?|[{decimal}][0-9]+"
     if not re.fullmatch(rf"[-+]?(({digits})(e[-+]?[0-9]+)?|inf|infinity)", text):

@@ -2,21 +2,24 @@
 
 import csv
 import gzip
+import io
 import itertools
 import re
+import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
-from tfpipe.errors import DataError
+from tfpipe.errors import DataError, listing
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 
 MAX_LINE = 2**24  # characters, in a line or a cell
 _SAMPLE = 200  # rows that decide the separator, and in which the header must lie
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+_WHOLE = re.compile(r"0*([0-9]+)(?:[.,]0*)?")
 
 
 class Row(NamedTuple):
@@ -50,17 +53,17 @@ def key(name: str) -> str:
 
 def identifier(cell: str) -> str:
     """An id as a spreadsheet may have changed it: '00000013', '13' and '13.0' are one."""
-    number = re.fullmatch(r"0*([0-9]+)(?:[.,]0*)?", cell.strip())
+    number = _WHOLE.fullmatch(cell.strip())
     return number[1] if number else cell.strip()
 
 
 def lines(path: PathLike) -> Iterator[str]:
-    """The lines of a UTF-8 file, plain or `.gz`, with their endings."""
-    opener = gzip.open if str(path).lower().endswith(".gz") else open
+    """The lines of a UTF-8 file, plain, `.gz` or `.zip`, with their endings."""
+    opener: Any = {"gz": gzip.open, "zip": _zipped}.get(str(path).lower().rpartition(".")[2], open)
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        with io.TextIOWrapper(opener(path, "rb"), "utf-8-sig", "surrogateescape", "") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
-                if _NOT_UTF8.search(line):
+                if ("\0" in line or not line.isascii()) and _NOT_UTF8.search(line):
                     raise DataError(
                         f"{path}, line {number} is not UTF-8 text. Save the file with the "
                         "encoding UTF-8 (in a spreadsheet: 'CSV UTF-8')."
@@ -71,9 +74,20 @@ def lines(path: PathLike) -> Iterator[str]:
                         "characters. Split it."
                     )
                 yield line
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile) as error:
         reason = getattr(error, "strerror", None) or error
         raise DataError(f"Can't read {path}: {reason}. Check the path and the file.") from error
+
+
+def _zipped(path: PathLike, mode: str) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:  # the member keeps the file open
+        names = [n for n in archive.namelist() if n.rpartition("/")[2][:1] not in ("", ".")]
+        if len(names) != 1:
+            raise DataError(
+                f"{path} holds {len(names):,} files, and must hold one. Unpack the one that you "
+                f"mean.{listing(names, 5)}"
+            )
+        return archive.open(names[0])
 
 
 def rows(path: PathLike, separator: str | None = None, spaces: bool = False) -> Iterator[Row]:
@@ -128,19 +142,23 @@ def read(
 def _even(path: PathLike, header: list[str], body: Iterable[Row]) -> Iterator[Row]:
     width = len(header)
     repeated = list(map(key, header)) if width > 1 and any(header) else None
-    for line, cells in body:
+    # `key` is too slow for every row, so a pattern rules most of them out first.
+    first_title = re.compile(r"[\W_]*".join(["", *key(header[0]), ""])).fullmatch
+    for row in body:
+        line, cells = row
         if len(cells) > width:
             raise DataError(
                 f"{path}, line {line} has {len(cells)} cells, and the table has {width} columns. "
                 "Put cells that hold the separator in quotation marks."
             )
-        if (
+        cells += [""] * (width - len(cells))
+        if not (
             repeated
             and len(cells[0]) < 99
-            and all(key(a) == b for a, b in itertools.zip_longest(cells, repeated, fillvalue=""))
+            and first_title(cells[0].casefold())
+            and list(map(key, cells)) == repeated
         ):
-            continue
-        yield Row(line, cells + [""] * (width - len(cells)))
+            yield row
 
 
 def _trimmed(cells: list[str]) -> list[str]:

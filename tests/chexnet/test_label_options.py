@@ -1,0 +1,192 @@
+import re
+import zipfile
+
+import numpy as np
+import pytest
+
+from tests.chexnet.drawn import draw, stored
+from tfpipe import DataError, Error, UsageError, chexnet
+from tfpipe.chexnet.names import locate
+
+VIEWS = [f"valid/patient{p}/study{s}/view1_frontal.jpg" for p in range(10) for s in (1, 2, 3)]
+IMAGES = "image,study_id,View,Age\na,1,PA,30\nb,1,LL,30\nc,2,AP,\nd,3,ap,71\n"
+STUDIES = "Study ID,Mass,Edema\n03,0,0\n1.0,1,0\n2,0,1\n9,1,1\n"
+
+
+@pytest.fixture
+def write(tmp_path):
+    def call(text, name="labels.csv"):
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    return call
+
+
+def flags(labels):
+    return {example.image: example.label for example in labels.examples}
+
+
+def listed(names):
+    return "Path,Mass\n" + "".join(f"{name},{at % 2}\n" for at, name in enumerate(names))
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [(VIEWS, None), ([name.replace("patient", "case") for name in VIEWS], r"case(\d+)")],
+)
+def test_patients_in_paths_stay_in_one_split(write, tmp_path, names, pattern):
+    images, out = draw(tmp_path / "images", names), tmp_path / "data"
+    about = chexnet.convert(images, write(listed(names)), out, size=8, patient_pattern=pattern)
+    folders = [{name.split("/")[1] for name in stored(out, split)} for split in about["splits"]]
+    assert list(map(len, folders)) == [7, 1, 2] and len(set().union(*folders)) == 10
+
+
+@pytest.mark.parametrize("form", ["{}", "./{}", "/mnt/CheXpert/{}", "{:.31}"])
+def test_a_test_list_of_paths(write, tmp_path, form):
+    test = [form.format(name) if form != "{:.31}" else name[:-4] for name in VIEWS[6:12]]
+    images, out = draw(tmp_path / "images", VIEWS), tmp_path / "data"
+    given = write("\n".join(test), "test.txt")
+    chexnet.convert(images, write(listed(VIEWS)), out, size=8, test_list=given)
+    assert {k: v[0] for k, v in stored(out, "test").items()} == {VIEWS[n]: n for n in range(6, 12)}
+    with pytest.raises(DataError, match="with their folders"):
+        given = write("view1_frontal.jpg", "test.txt")
+        chexnet.convert(images, write(listed(VIEWS)), out, test_list=given)
+
+
+@pytest.mark.parametrize(("root", "prefix"), [("", ""), ("valid", ""), ("", "CheXpert-v1.0/")])
+def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path, root, prefix):
+    draw(tmp_path, [*VIEWS[:3], "valid/patient7/study9/view2.jpg"])
+    names = [prefix + name for name in (*VIEWS[:3], "valid/patient5/study9/view2.jpg")]
+    paths, problems = locate(names, tmp_path / root)
+    assert paths == {prefix + name: str(tmp_path / name) for name in VIEWS[:3]}
+    assert problems == [f"{names[3]} is missing"]
+
+
+def test_names_find_their_files(tmp_path):
+    draw(tmp_path, ["x/1.2.840.7", "x/1.2.840.8.dcm", "y/A.png", "y/b.png", "z/b.jpg"])
+    (tmp_path / "x/A.json").touch()
+    paths, problems = locate(["1.2.840.7", "1.2.840.8", "old/place/a", "b"], tmp_path)
+    assert [path[len(str(tmp_path)) :] for path in paths.values()] == [
+        *("/x/1.2.840.7", "/x/1.2.840.8.dcm", "/y/A.png")
+    ]
+    assert len(problems) == 1 and problems[0].startswith("b could be")
+    assert not locate(["a", "A.png"], tmp_path)[0]
+
+
+def test_joins_and_conditions(write):
+    paths = write(IMAGES), write(STUDIES, "studies.csv")
+    labels = chexnet.read_labels(paths[0], join=paths[1], classes=["Edema", "Tumour=mass"])
+    assert labels.classes == ("Edema", "Tumour") and "1 rows of" in str(labels)
+    assert flags(labels) == {"a": (0, 1), "b": (0, 1), "c": (1, 0), "d": (0, 0)}
+    np.testing.assert_array_equal(labels.columns["age"], [30, 30, np.nan, 71])
+    for where, kept in {
+        "view=AP,pa": "acd",
+        "View != AP": "ab",
+        "Age>30": "d",
+        "Age=": "c",
+    }.items():
+        assert "".join(flags(chexnet.read_labels(paths[1], join=paths[0], where=where))) == kept
+    renamed = write(STUDIES.replace("Study ID", "exam"), "exams.csv")
+    with pytest.raises(UsageError, match="--join-on"):
+        chexnet.read_labels(paths[0], join=renamed)
+    again = chexnet.read_labels(paths[0], join=renamed, join_on="study_id=exam", classes="Edema")
+    assert flags(again) == {"a": (0,), "b": (0,), "c": (1,), "d": (0,)}
+    assert again.columns["mass"].tolist() == [1, 1, 0, 0]
+
+
+def test_a_table_of_findings_alone(write):
+    found = write('file,finding\na.png,"Mass, left"\na.png,COVID+\nd.png,COVID-\n', "found.csv")
+    options = {"findings_column": "finding", "merge_rows": True, "unlabelled": "zeros"}
+    labels = chexnet.read_labels(write(IMAGES), join=found, **options)
+    assert labels.classes == ("COVID+", "COVID-", "Mass, left")
+    assert flags(labels) == {"a": (1, 0, 1), "b": (0, 0, 0), "c": (0, 0, 0), "d": (0, 1, 0)}
+
+
+def test_readers_vote_with_flags(write):
+    rows = [
+        "a,R1,1",
+        "a,r1,1",
+        "a,R2,0",
+        "b,R1,1",
+        "b,R2,-1",
+        "c,R1,1",
+        "c,R2,1",
+        "d,1,0",
+        "d,2,-1",
+    ]
+    path = write("\n".join(["image,who,Mass", *rows]))
+    labels = chexnet.read_labels(path, reader_column="who", min_readers=2, uncertain="ignore")
+    assert flags(labels) == {"a": (0,), "b": (-1,), "c": (1,), "d": (0,)}
+
+
+def test_a_table_of_test_images_alone(write, tmp_path):
+    path = write("image,patient,set,Mass\na,1,Test,0\nb,2,test,1\n")
+    images = draw(tmp_path / "images", ["a.png", "b.png"])
+    about = chexnet.convert(images, path, tmp_path / "data", size=8, split_column="set")
+    assert list(about["splits"]) == ["test"] and len(stored(tmp_path / "data")) == 2
+
+
+def test_names_and_birth_dates_are_not_stored(write, tmp_path):
+    people = ["Ada Quill", "Bo Quill", "Cy Quill"]
+    rows = [f"{n},{who},{who},1947-09-2{n},1947,{who * 20},F,1\n" for n, who in enumerate(people)]
+    path = write("image,Patient's Name,Surname,DOB,PatientBirth,Report,Sex,Mass\n" + "".join(rows))
+    images, out = draw(tmp_path / "images", ["0.png", "1.png", "2.png"]), tmp_path / "data"
+    chexnet.convert(images, path, out, size=8, patient_column="Patient's Name")
+    written = b"".join(p.read_bytes() for p in out.rglob("*") if p.is_file()).lower()
+    assert b"quill" not in written and b"1947-" not in written
+    columns = chexnet.load(out, "all", global_batch_size=1).columns
+    assert list(columns) == ["patient", "label", "image/filename", "sex"]
+    assert len(set(columns["patient"])) == 3
+
+
+def test_changed_columns_are_noticed(write, tmp_path):
+    text = "image,patient,Sex,Mass\n" + "".join(f"{n},{n},F,1\n" for n in range(3))
+    given = draw(tmp_path / "images", ["0.png", "1.png", "2.png"]), write(text), tmp_path / "data"
+    chexnet.convert(*given, size=8)
+    (given[2] / "columns-train.json").unlink()
+    with pytest.raises(DataError, match=r"columns-train\.json is missing"):
+        stored(given[2])
+    chexnet.convert(*given, size=8)
+    assert len(stored(given[2])) == 3
+    write(text.replace("F", "M"))
+    with pytest.raises(UsageError, match="--overwrite"):
+        chexnet.convert(*given, size=8)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (STUDIES, {}, "no column of image names"),
+        (IMAGES, {"classes": "Mass"}, "has no column 'Mass'"),
+        (IMAGES, {"classes": "Age,age"}, "names a class twice"),
+        (IMAGES, {"classes": "Age"}, "line 2: Age is '30', and must be 0 or 1"),
+        (listed("ab"), {"where": "Mass"}, "--where takes"),
+        (listed("ab"), {"where": "Mass=7"}, "No row"),
+        (listed("ab"), {"where": "Path>1"}, "a column of numbers"),
+        (listed("ab"), {"min_readers": 2}, "--reader-column"),
+        (listed("ab"), {"patient_pattern": "("}, "no regular expression"),
+        (listed("ab"), {"patient_pattern": "a"}, "line 3: --patient-pattern finds nothing in b"),
+        (listed("ab"), {"split_column": "Path"}, "the split is 'a'"),
+        ("image,patient,Mass\na,5.90306E+35,1", {}, "a spreadsheet has rounded"),
+        ("image,patient,Mass\na,1,1\na,2,1", {"merge_rows": True}, "another patient on line 2"),
+        ("image,f\na,['x' 'y']\nb,x", {"findings_column": "f"}, "is not a list"),
+        ("image,f\na,[open('x')]\nb,x", {"findings_column": "f"}, "is not a list"),
+    ],
+)
+def test_mistakes_are_named(write, text, options, message):
+    with pytest.raises(Error, match=re.escape(message)):
+        chexnet.read_labels(write(text), **options)
+
+
+def test_joined_tables_must_agree(write):
+    other = write("image,Age,Mass\na,30.0,1\nb,31,1\n", "other.csv")
+    with pytest.raises(DataError, match=r"Age is '30' in .*line 3, but '31' in .*other"):
+        chexnet.read_labels(write(IMAGES), join=other)
+
+
+def test_an_archive_of_two_tables_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "two.zip", "w") as archive:
+        archive.writestr("a.csv", IMAGES)
+        archive.writestr("b.csv", IMAGES)
+    with pytest.raises(DataError, match="holds 2 files"):
+        chexnet.read_labels(tmp_path / "two.zip")

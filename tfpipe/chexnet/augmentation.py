@@ -1,0 +1,86 @@
+"""Random changes to a batch of X-rays. Each row's depend on its own seed alone."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import tensorflow as tf
+
+from tfpipe.errors import UsageError, several
+from tfpipe.pipeline import Batch
+
+# Each one's usual amount, and its limit.
+_AMOUNTS = {
+    "flip": (1.0, 1.0),
+    "crop": (0.125, 0.9),
+    "rotation": (10.0, 180.0),
+    "brightness": (0.1, 1.0),
+    "contrast": (0.2, 1.0),
+}
+
+Augment = str | Sequence[str] | Mapping[str, float]
+
+
+def amounts(given: Augment) -> dict[str, float]:
+    """From names such as `crop` or `rotation=15`. "none" stands for none, and "all" for all."""
+    listed = [f"{k}={v}" for k, v in given.items()] if isinstance(given, Mapping) else given
+    found: dict[str, float] = {}
+    for one in ",".join(several(listed)).casefold().replace(" ", "").split(","):
+        name, _, amount = one.partition("=")
+        if one == "all":
+            found = {name: usual for name, (usual, _) in _AMOUNTS.items()} | found
+        elif name in _AMOUNTS:
+            usual, most = _AMOUNTS[name]
+            is_number = amount.replace(".", "", 1).isdecimal()
+            found[name] = float(amount) if is_number else math.nan if amount else usual
+            if not found[name] <= most or (name == "flip" and found[name] % 1):
+                allowed = "0 or 1" if name == "flip" else f"a number from 0 to {most:g}"
+                raise UsageError(f"--augment {name} takes {allowed}, not {amount!r}.")
+        elif one not in ("none", ""):
+            raise UsageError(f"--augment takes none, all, or {', '.join(_AMOUNTS)}; not {one!r}.")
+    return {name: found[name] for name in _AMOUNTS if found.get(name)}
+
+
+def augmenter(amount: Mapping[str, float]) -> Callable[[Batch, tf.Tensor], Batch]:
+    """A function for `random_map`."""
+
+    def augment(batch: Batch, seeds: tf.Tensor) -> Batch:
+        image = batch["image"]
+        if "flip" in amount:
+            flipped = (seeds[:, 0] % 2 == 1)[:, None, None, None]  # a seed's bits are random
+            image = tf.where(flipped, tf.reverse(image, [2]), image)
+        if amount.keys() - {"flip"}:
+            draws = tf.map_fn(_draws, seeds, fn_output_signature=tf.float32)
+            x = tf.cast(image, tf.float32)
+            if amount.keys() & {"crop", "rotation"}:
+                x = _moved(x, draws, amount.get("crop", 0.0), amount.get("rotation", 0.0))
+            brightness, contrast = tf.unstack(draws[:, 4:, None, None, None], axis=1)
+            mean = tf.reduce_mean(x, [1, 2, 3], keepdims=True)
+            x = (x - mean) * (1 + contrast * amount.get("contrast", 0.0)) + mean
+            x += 255 * brightness * amount.get("brightness", 0.0)
+            image = tf.ensure_shape(tf.saturate_cast(tf.round(x), tf.uint8), image.shape)
+        return {**batch, "image": image}
+
+    return augment
+
+
+def _draws(seed: tf.Tensor) -> tf.Tensor:
+    return tf.random.stateless_uniform([6], seed, -1, 1)
+
+
+def _moved(images: tf.Tensor, draws: tf.Tensor, crop: float, degrees: float) -> tf.Tensor:
+    """Crops, enlarges and rotates in one resampling, which blurs less than several."""
+    size = images.shape[1]
+    cut, across, down, turn = tf.unstack(draws[:, :4], axis=1)
+    scale = 1 - crop * (cut + 1) / 2
+    centre, angle = (size - 1) / 2, turn * math.radians(degrees)
+    cos, sin = scale * tf.cos(angle), scale * tf.sin(angle)
+    x = centre * (1 + across * (1 - scale) - cos + sin)
+    y = centre * (1 + down * (1 - scale) - cos - sin)
+    zero = tf.zeros_like(x)
+    return tf.raw_ops.ImageProjectiveTransformV3(
+        images=images,
+        transforms=tf.stack([cos, -sin, x, sin, cos, y, zero, zero], axis=1),
+        output_shape=[size, size],
+        fill_value=0.0,
+        interpolation="BILINEAR",
+    )

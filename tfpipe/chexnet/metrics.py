@@ -1,0 +1,173 @@
+"""A classifier's figures, in NumPy. A label that is NaN or -1 is left out of all of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfpipe.errors import DataError
+
+RULES = ("youden", "f1")
+_DRAWS_AT_ONCE = 100
+Figures = dict[str, Any]
+
+
+def known(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray]:
+    """One class's labels as bools, and their scores."""
+    labels, scores = np.asarray(labels), np.asarray(scores, np.float64)
+    if not np.isfinite(scores).all():
+        raise DataError("The model's scores aren't finite. Train it with a lower learning rate.")
+    return labels[labels >= 0] == 1, scores[labels >= 0]
+
+
+def counts(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Each distinct score from the highest, and the false and true positives at or above it.
+
+    It is None unless both labels occur.
+    """
+    truth, scores = known(labels, scores)
+    if truth.all() or not truth.any():
+        return None
+    levels, level = np.unique(-scores, return_inverse=True)
+    return -levels, np.bincount(level, ~truth).cumsum(), np.bincount(level, truth).cumsum()
+
+
+def roc(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    if (found := counts(labels, scores)) is None:
+        return None
+    _, false, true = found
+    return np.append(0, false / false[-1]), np.append(0, true / true[-1])
+
+
+def auroc(labels: np.ndarray, scores: np.ndarray) -> float | None:
+    """The area under the ROC curve, with ties counting half. None if all labels are equal."""
+    if (curve := roc(labels, scores)) is None:
+        return None
+    false, true = curve
+    return float(np.sum(np.diff(false) * (true[1:] + true[:-1]) / 2))
+
+
+def average_precision(labels: Any, scores: Any) -> float | None:
+    if (found := counts(labels, scores)) is None:
+        return None
+    _, false, true = found
+    return float(np.sum(np.diff(true, prepend=0) * true / (true + false)) / true[-1])
+
+
+def best_threshold(labels: Any, scores: Any, rule: str) -> float | None:
+    """The highest score from which on a "yes" gives the best Youden's J, or the best F1."""
+    if (found := counts(labels, scores)) is None:
+        return None
+    levels, false, true = found
+    youden = true * false[-1] - false * true[-1]  # whole numbers, so that ties are exact
+    return float(levels[np.argmax(true / (true + false + true[-1]) if rule == "f1" else youden)])
+
+
+def at_threshold(labels: Any, scores: Any, threshold: float | None) -> dict[str, float | None]:
+    truth, scores = known(labels, scores)
+    said = scores >= (np.inf if threshold is None else threshold)
+    shares = {
+        "sensitivity": (np.sum(said & truth), truth.sum()),
+        "specificity": (np.sum(~said & ~truth), np.sum(~truth)),
+        "f1": (2 * np.sum(said & truth), said.sum() + truth.sum()),
+    }
+    return {
+        k: float(a / b) if b and threshold is not None else None for k, (a, b) in shares.items()
+    }
+
+
+def calibration(labels: Any, scores: Any, bins: int = 10) -> tuple[np.ndarray, np.ndarray]:
+    """The mean score and the share of positives, in bins of equally many images."""
+    truth, scores = known(labels, scores)
+    edges = np.percentile(scores, np.linspace(0, 1, bins + 1) * 100)[1:-1]
+    own = np.unique(np.searchsorted(edges, scores), return_inverse=True)[1]
+    return np.bincount(own, scores) / np.bincount(own), np.bincount(own, truth) / np.bincount(own)
+
+
+def bootstrap(
+    labels: np.ndarray, scores: np.ndarray, patients: np.ndarray, draws: int, seed: int
+) -> np.ndarray:
+    """`(draws, classes)` AUROCs, each of patients drawn with replacement, with all their images.
+
+    A draw that lacks a class's positives or negatives gives NaN. The draws depend on the patients
+    and the seed alone, so two models' results are paired.
+    """
+    ids, patient = np.unique(patients, return_inverse=True)
+    # A draw only weighs the images, so each class is sorted once for all draws.
+    ranked = []
+    for label, score in zip(labels.T, scores.T, strict=True):
+        negatives = np.flatnonzero(label == 0)[np.argsort(score[label == 0])]
+        ends = (score[negatives].searchsorted(score[label == 1], s) for s in ("left", "right"))
+        ranked.append((patient[label == 1], patient[negatives], *ends))
+
+    random, areas = np.random.default_rng(seed), np.full((draws, len(ranked)), np.nan)
+    for start in range(0, draws, _DRAWS_AT_ONCE):
+        some = areas[start : start + _DRAWS_AT_ONCE]
+        drawn = (random.integers(len(ids), size=len(ids)) for _ in some)
+        times = np.stack([np.bincount(own, minlength=len(ids)) for own in drawn], 1, dtype=np.int32)
+        for at, (positive, negative, below, through) in enumerate(ranked):
+            lower = np.zeros((len(negative) + 1, len(some)), np.int32)
+            np.cumsum(times[negative], axis=0, out=lower[1:])
+            weights = times[positive].astype(np.int64)
+            wins = (weights * (lower[below] + lower[through])).sum(axis=0)
+            pairs = 2 * weights.sum(axis=0) * lower[-1]
+            np.divide(wins, pairs, out=some[:, at], where=pairs > 0)
+    return areas
+
+
+def interval(drawn: np.ndarray) -> list[float] | None:
+    """The middle 95% of the draws that have a value."""
+    drawn = drawn[~np.isnan(drawn)]
+    return np.percentile(drawn, [2.5, 97.5]).tolist() if len(drawn) else None
+
+
+def summary(
+    classes: Sequence[str],
+    labels: np.ndarray,
+    scores: np.ndarray,
+    thresholds: Sequence[float | None],
+    drawn: np.ndarray,
+) -> Figures:
+    """`{figure: {class: value}}`, and the mean AUROC. `drawn` is what `bootstrap` gave."""
+    rows = [
+        {
+            "auroc": auroc(label, score),
+            "auroc_interval": interval(own),
+            "average_precision": average_precision(label, score),
+            "threshold": threshold,
+            **at_threshold(label, score, threshold),
+            "positives": int(np.sum(label == 1)),
+            "negatives": int(np.sum(label == 0)),
+        }
+        for label, score, threshold, own in zip(
+            labels.T, scores.T, thresholds, drawn.T, strict=True
+        )
+    ]
+    mean, means = _means(np.array([row["auroc"] for row in rows], float), drawn)
+    by_class = {k: dict(zip(classes, (row[k] for row in rows), strict=True)) for k in rows[0]}
+    return {"mean_auroc": mean, "mean_auroc_interval": interval(means), **by_class}
+
+
+def _means(values: np.ndarray, drawn: np.ndarray) -> tuple[float | None, np.ndarray]:
+    """Over the classes that have a value. Where a draw lacks one, that value stands in."""
+    defined = ~np.isnan(values)
+    if not defined.any():
+        return None, np.empty(0)
+    filled = np.where(np.isnan(drawn), values, drawn)
+    return float(values[defined].mean()), filled[:, defined].mean(axis=1)
+
+
+def difference(ours: Figures, theirs: Figures, drawn: np.ndarray) -> Figures:
+    """Our AUROCs less theirs. `drawn` has the same difference for each draw of a bootstrap."""
+
+    def test(value: float | None, own: np.ndarray) -> Figures | None:
+        own = own[~np.isnan(own)]
+        if value is None or np.isnan(value):
+            return None
+        beyond = min(np.sum(own <= 0), np.sum(own >= 0))
+        p = min(1.0, float(2 * (beyond + 1) / (len(own) + 1))) if len(own) else None
+        return {"difference": float(value), "interval": interval(own), "p": p}
+
+    a, b = (np.array([*figures["auroc"].values()], float) for figures in (ours, theirs))
+    by_class = dict(zip(ours["auroc"], map(test, a - b, drawn.T), strict=True))
+    return {"mean_auroc": test(*_means(a - b, drawn)), "auroc": by_class}

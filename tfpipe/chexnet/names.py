@@ -1,0 +1,88 @@
+"""Which file, or which row of a table, the name of an image means."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from tfpipe.errors import DataError
+from tfpipe.storage.cache import PathLike
+
+DICOM_SUFFIXES = (".dcm", ".dicom")
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".jp2", *DICOM_SUFFIXES)
+
+
+def is_image(name: str) -> bool:
+    return name.strip().lower().endswith(_SUFFIXES)
+
+
+def without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if is_image(name) else name
+
+
+def list_files(folder: PathLike) -> list[str]:
+    """All below `folder` that aren't hidden. Links to folders are followed, once each."""
+    if not os.path.isdir(folder):
+        raise DataError(f"{folder} is not a folder. Give the one that holds the images.")
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        folders[:] = [] if real in seen else sorted(f for f in folders if not f.startswith("."))
+        if real not in seen:
+            found += [os.path.join(parent, name) for name in sorted(names) if name[0] != "."]
+        seen.add(real)
+    return found
+
+
+def locate(names: Iterable[str], folder: PathLike) -> tuple[dict[str, str], list[str]]:
+    """Each name's file anywhere below `folder`, and a line for each name that has none or many."""
+    names, root = list(names), os.path.abspath(folder)
+    files = list_files(root if os.path.isdir(root) else folder)
+    claims = defaultdict(list)
+    problems = []
+    for name, found in zip(names, matches(names, files), strict=True):
+        if len(found) == 1:
+            claims[files[found[0]]].append(name)
+        elif found:
+            problems.append(f"{name} could be {' or '.join(files[at] for at in found[:3])}")
+        else:
+            problems.append(f"{name} is missing")
+    for path, own in claims.items():
+        problems += [f"{name} and another name both lead to {path}" for name in own if own[1:]]
+    return {own[0]: path for path, own in claims.items() if len(own) == 1}, problems
+
+
+def matches(names: Sequence[str], paths: Sequence[str]) -> list[list[int]]:
+    """For each name, the places of the paths that end in it, in any case, with or without a suffix.
+
+    Names may start with folders that the paths lack. All names then lose equally many, so that a
+    missing `patient5/view1.jpg` is never taken for another patient's.
+    """
+
+    @functools.cache
+    def by_ending(depth: int) -> dict[str, list[int]]:
+        index = defaultdict(list)
+        for at, path in enumerate(paths):
+            index[ending := "/".join(path.casefold().rsplit("/", depth)[-depth:])].append(at)
+            if is_image(ending):
+                index[without_suffix(ending)].append(at)
+        return index
+
+    def ending_in(name: str) -> list[int]:
+        found = by_ending(name.count("/") + 1).get(name.casefold(), [])
+        # Only a few can differ by case alone, and the search must not be quadratic.
+        exact = [at for at in found if name in paths[at]] if 1 < len(found) < 9 else found
+        return exact or found
+
+    endings = ["/".join(part for part in name.split("/") if part.strip(".")) for name in names]
+    count = len(set(endings))
+    while not any(found := list(map(ending_in, endings))):
+        shorter = [ending.partition("/")[2] or ending for ending in endings]
+        if shorter == endings or len(set(shorter)) < count:
+            return found
+        endings = shorter
+    if not all(found):  # where no file name occurs twice, the folders don't matter
+        bases = [ending.rpartition("/")[2] for ending in endings]
+        if len(set(bases)) == count and len({p.rpartition("/")[2] for p in paths}) == len(paths):
+            return [own or ending_in(base) for own, base in zip(found, bases, strict=True)]
+    return found

@@ -1,0 +1,62 @@
+"""Whose image each row of a label table is, and which columns must not be stored."""
+
+import re
+
+import numpy as np
+
+from tfpipe import tables
+from tfpipe.chexnet.presets import PATIENT_TITLES, Layout
+from tfpipe.errors import UsageError
+from tfpipe.storage import cache
+from tfpipe.tables.frames import Column, Frame
+
+_IN_PATHS = re.compile(
+    r"(?:^|/)(\d{8})_\d{3}(?:\.\w+)?$"  # NIH
+    r"|(?:^|[/_])(?:patient|subject|sub)[-_ ]?([a-z]*\d+)"  # CheXpert, BIDS
+    r"|(?:^|/)p(\d{8})/",  # MIMIC-CXR
+    re.IGNORECASE,
+)
+_ROUNDED = re.compile(r"\d([.,]\d+)?e\+\d+")
+_PRIVATE = re.compile(
+    r".*(birth|naissance|nacimiento|geburt|surname).*|(patient|pt|subject)?s?(dob|born)"
+    r"|(other)?(patient|pt|subject)?s?(first|last|given|family|full|middle|maiden|fore)?names?\d*"
+)
+
+
+def is_private(title: str) -> bool:
+    """Whether a column holds patients' names or birth dates."""
+    return bool(_PRIVATE.fullmatch(tables.key(title)))
+
+
+def column(frame: Frame, layout: Layout) -> Column | None:
+    if layout.patient_column:
+        return frame.need(layout.patient_column, "--patient-column")
+    return None if layout.patient_pattern else frame.find(*PATIENT_TITLES)
+
+
+def from_column(ids: Column) -> np.ndarray:
+    """An id for each row. It is empty where the cell is, or where a spreadsheet has rounded it."""
+    private = is_private(ids.title)
+
+    def patient(cell: str) -> str:
+        own = tables.identifier(cell).casefold()
+        if not own or _ROUNDED.fullmatch(own):
+            return ""
+        return cache.digest(own)[:16] if private else own
+
+    return ids.parsed(patient)
+
+
+def from_paths(images: np.ndarray, pattern: str | None) -> np.ndarray:
+    """An id for each image: what the pattern's groups match, or all of it. Else empty."""
+    try:
+        search = (re.compile(pattern) if pattern else _IN_PATHS).search
+    except re.error as error:
+        raise UsageError(f"--patient-pattern is no regular expression: {error}.") from error
+
+    def patient(image: str) -> str:
+        found = search(image)
+        own = "/".join(filter(None, found.groups() or [found[0]])) if found else ""
+        return tables.identifier(own).casefold()
+
+    return np.fromiter(map(patient, images), object, len(images))

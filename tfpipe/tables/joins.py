@@ -1,0 +1,75 @@
+"""Adds another table's columns to a table's rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tfpipe.errors import DataError
+from tfpipe.plan.base import spans
+from tfpipe.tables.frames import Column, Frame, coded
+from tfpipe.tables.reading import identifier, key
+
+MOST_ROWS = 20_000_000
+
+
+def join(
+    left: Frame, right: Frame, on: Sequence[tuple[Column, Column]], form: Callable[[str], str]
+) -> tuple[Frame, int]:
+    """A left join, and the number of `right`'s rows that it didn't use.
+
+    Args:
+        on: Pairs of key columns. An empty key matches nothing.
+        form: What is compared of a key's cell.
+    """
+    ours, theirs = _keys(on, form)
+    order = np.argsort(theirs, kind="stable")
+    first, last = (theirs[order].searchsorted(ours, side) for side in ("left", "right"))
+    counts = np.maximum(last - first, 1)
+    if counts.sum() > MOST_ROWS:
+        raise DataError(
+            f"Joining {right.path} on {', '.join(a.title for a, _ in on)} gives {counts.sum():,} "
+            f"rows, above the limit of {MOST_ROWS:,}. Name a better key with --join-on."
+        )
+    rows = np.repeat(np.arange(len(left)), counts)
+    found = np.append(order, -1)[spans(np.where(last > first, first, len(order)), counts)]
+    joined, keys = left.take(rows), [column for _, column in on]
+
+    added = []
+    for column in right.columns:
+        if column in keys or not key(column.title) or key(column.title).startswith("unnamed"):
+            continue
+        with_empty = replace(
+            column, cells=np.append(column.cells, ""), lines=np.append(column.lines, 0)
+        )
+        if (own := joined.find(column.title)) is None:
+            added.append(with_empty.take(found))
+        else:
+            _check_equal(own, with_empty.take(found))
+    unused = int(np.count_nonzero(~np.isin(theirs, ours)))
+    return Frame(f"{left.path} with {right.path}", joined.columns + added), unused
+
+
+def _keys(
+    on: Sequence[tuple[Column, Column]], form: Callable[[str], str]
+) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each row of both sides. Equal keys have equal numbers."""
+    count = len(on[0][0].cells)
+    numbers, empty = np.zeros(count + len(on[0][1].cells), np.int64), False
+    for ours, theirs in on:
+        both = np.concatenate([ours.cells, theirs.cells])
+        distinct, places = coded(both.tolist())
+        own = coded(map(form, distinct))[1][places]
+        numbers = np.unique(numbers * len(distinct) + own, return_inverse=True)[1]
+        empty |= both == ""
+    return np.where(empty, -1, numbers)[:count], np.where(empty, -2, numbers)[count:]
+
+
+def _check_equal(ours: Column, theirs: Column) -> None:
+    for row in np.flatnonzero((ours.cells != theirs.cells) & (theirs.lines > 0)).tolist():
+        a, b = ours.cells[row], theirs.cells[row]
+        if identifier(a).casefold() != identifier(b).casefold():
+            raise DataError(
+                f"{ours.title} is {a!r} in {ours.place(row)}, but {b!r} in {theirs.place(row)}. "
+                "Remove or rename that column in one of the tables."
+            )
