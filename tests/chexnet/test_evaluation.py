@@ -58,13 +58,13 @@ def test_train_on_one_half_and_report_on_the_other(tmp_path):
         shared("cxr/images_64"),
         pd.read_csv(shared("cxr/view_labels_64.csv"), index_col=0),
     )
-    ours, theirs = (frame[frame["Patient ID"] % 2 == half] for half in (0, 1))
+    ours, theirs = (frame[frame["Patient ID"] % 2 == half] for half in (1, 0))
     theirs = theirs.assign(Sex=theirs["Male"].map({0: "F", 1: "M"}), Other=0)
     here = converted_from(ours, images, tmp_path / "here", 64)
     there = converted_from(theirs, images, tmp_path / "there", 64, classes="Other,male=Male,AP")
     model, out = tmp_path / "run", tmp_path / "out"
     train = [ROOT / "scripts/train.py", "--data", here, "--out", model, "--model", "small"]
-    run([*mpirun(2, "--map-by", "socket"), PYTHON, *train, "--epochs", 20])
+    run([*mpirun(2, "--map-by", "socket"), PYTHON, *train, "--epochs", 12])
     own = {path: path.read_bytes() for path in model.iterdir() if path.is_file()}
     command = ["evaluate", "--run", model, "--data", there, "--split", "all", "--out", out]
     printed = run([*mpirun(2), PYTHON, "-m", "tfpipe", *command, "--by", "sex"])
@@ -88,7 +88,8 @@ def test_train_on_one_half_and_report_on_the_other(tmp_path):
         y, s = truth[name], scores[name]
         false, true, levels = reference.roc_curve(ours.loc[held, name], scored(held)[:, at])
         best = levels[1:][np.argmax((true - false).round(12)[1:])]
-        assert (cut := figures["threshold"][name]) == pytest.approx(best, abs=1e-5)
+        cut = figures["threshold"][name]
+        assert cut == pytest.approx(best, abs=1e-5)
         expected = {
             "auroc": reference.roc_auc_score(y, s),
             "average_precision": reference.average_precision_score(y, s),
@@ -193,6 +194,7 @@ def test_thresholds_belong_to_the_model_that_is_stored(converted, trained, tmp_p
     assert all(anew.values()) and all(stored.values()) and anew != stored
 
 
+@pytest.mark.filterwarnings("ignore:Glyph")
 def test_users_text_stays_text(phantoms, frame, tmp_path):
     names = ["<script>alert(1)</script>", "_hidden $x^$ 肺炎", "=1+1 & " + "long " * 20 + "name"]
     images = shutil.copytree(phantoms[0], tmp_path / "images")

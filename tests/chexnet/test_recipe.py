@@ -56,10 +56,13 @@ def test_an_ignored_label_has_no_loss_and_no_gradient(xla):
 
         @tf.function(jit_compile=xla)
         def both(labels, scores, loss=loss):
-            return (value := loss(labels, scores)), tf.gradients(value, scores)[0]
+            value = loss(labels, scores)
+            return value, tf.gradients(value, scores)[0]
 
         value, gradient = both(labels, scores)
-        assert value[0] == pytest.approx(weight * log_loss([1, 0], [0.8, 0.4]) * 2 / 3, rel=1e-5)
+        assert float(value[0]) == pytest.approx(
+            weight * log_loss([1, 0], [0.8, 0.4]) * 2 / 3, rel=1e-5
+        )
         assert (gradient[0].numpy() != 0).tolist() == [True, False, True]
 
 

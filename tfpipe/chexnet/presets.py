@@ -10,7 +10,7 @@ FINDINGS = (
     *("Pneumothorax", "Consolidation", "Edema", "Emphysema", "Fibrosis", "Pleural_Thickening"),
     "Hernia",
 )
-_CHEXPERT = (
+CHEXPERT = (
     *("Enlarged Cardiomediastinum", "Cardiomegaly", "Lung Opacity", "Airspace Opacity", "Edema"),
     *("Lung Lesion", "Consolidation", "Pneumonia", "Atelectasis", "Pneumothorax", "Fracture"),
     *("Pleural Effusion", "Pleural Other", "Support Devices"),
@@ -82,5 +82,5 @@ def _preset(frame: Frame) -> Layout:
 
 def _chexpert_classes(frame: Frame) -> dict[str, str]:
     """Those that the table has, in its order."""
-    names = {frame.find(name): name for name in _CHEXPERT}
+    names = {frame.find(name): name for name in CHEXPERT}
     return {names[column]: names[column] for column in frame.columns if column in names}

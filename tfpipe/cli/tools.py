@@ -8,7 +8,17 @@ from tfpipe.cli.common import command
 from tfpipe.console import import_tensorflow
 from tfpipe.errors import DataError, UsageError, listing
 
-_BENCHMARKS = ("records", "storage", "volumes", "text", "sources", "chunks", "step", "core")
+_BENCHMARKS = (
+    "records",
+    "storage",
+    "volumes",
+    "text",
+    "sources",
+    "chunks",
+    "step",
+    "core",
+    "chexnet",
+)
 
 
 def add_commands(commands: Any) -> None:
