@@ -144,7 +144,7 @@ def test_other_writers_files():
         assert np.abs(plain - ours.astype(int)).mean() < 2, name
     theirs = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(SAMPLES / "JPGExtended.dcm"))[0]
     expected = Image.fromarray(np.rint(255 * (theirs / theirs.max())).astype(np.uint8))
-    assert distance(SAMPLES / "JPGExtended.dcm", np.asarray(expected.resize((64, 64)))) <= 2
+    assert distance(SAMPLES / "JPGExtended.dcm", np.asarray(expected.resize((512, 512)))) <= 2
 
 
 def test_a_file_without_a_preamble(tmp_path):
@@ -173,6 +173,23 @@ def test_a_large_jpeg_is_decoded_smaller(tmp_path):
     whole = np.asarray(Image.open(tmp_path / "a.jpg").resize((256, 256)))
     assert (read_grey(tmp_path / "a.jpg", 256, preparation=1) == whole).all()
     assert 0 < np.abs(read_grey(tmp_path / "a.jpg", 256) - whole.astype(int)).mean() < 1
+
+
+@pytest.mark.parametrize("name", ["deep.png", "deep.dcm", "windowed.dcm", "jpeg.dcm"])
+def test_a_large_image_is_shrunk_to_the_same_picture(tmp_path, name):
+    large = Image.open(sorted(shared("cxr/images").iterdir())[0]).resize((1301, 1603))
+    grey, path = np.array(large), tmp_path / name
+    grey[0, :2] = 0, 255
+    deep = np.rint(grey / 255 * 4095).astype(np.uint16)
+    if name == "deep.png":
+        Image.fromarray(deep).save(path)
+    elif name == "jpeg.dcm":
+        write_dicom(path, ~grey, 8, "MONOCHROME1", uid.JPEGBaseline8Bit)
+    else:
+        write_dicom(
+            path, deep, **{"WindowCenter": 2048, "WindowWidth": 4096} if "w" in name else {}
+        )
+    assert np.abs(read_grey(path, 128) - np.asarray(large.resize((128, 128)), int)).mean() < 2
 
 
 def test_predict_prepares_images_as_the_run_was_trained(trained, tmp_path):

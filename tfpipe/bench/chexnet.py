@@ -30,11 +30,12 @@ _JPEG, _LOSSLESS, _JPEG_LS, _JPEG_2000 = (_SYNTAX + number for number in ("50", 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     originals = list_images(data or phantoms.draw(work / "drawn", _ORIGINALS, 1024)[0])
     greys = [read_grey(path, 1024) for path in originals[: 1 if quick else _ORIGINALS]]
-    rounds = 1 if quick else 5
+    rounds = 1 if quick else 3
     report = Report(
         "chexnet",
         f"{'real' if data else 'synthetic'} X-rays, saved in each format and converted to "
-        f"{SIZE}² on {len(allowed_cores())} threads; synthetic tables and scores; median of {rounds}",
+        f"{SIZE}² on {len(allowed_cores())} threads; synthetic tables and scores; "
+        f"median of {rounds}",
     )
     for name, (count, write, decode) in _formats().items():
         files = _files(work / "images", greys, write, 4 if quick else count)

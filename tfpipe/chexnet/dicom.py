@@ -1,5 +1,6 @@
 """A DICOM radiograph as a viewer shows it. Nothing but its pixels leaves this module."""
 
+import io
 import os
 import threading
 from typing import IO, Any
@@ -17,6 +18,7 @@ _CODECS = {
     **dict.fromkeys(("90", "91", "201", "202", "203"), "jpeg2k"),
 }
 _SYNTAXES = {f"1.2.840.10008.1.2.4.{number}": codec for number, codec in _CODECS.items()}
+_BASELINE_JPEG = "1.2.840.10008.1.2.4.50"
 _adding = threading.Lock()
 
 
@@ -24,17 +26,18 @@ def is_dicom(file: IO[bytes]) -> bool:
     return os.pread(file.fileno(), 4, 128) == b"DICM"
 
 
-def read(file: IO[bytes]) -> np.ndarray:
-    """uint8, after the modality and VOI transforms, with bone bright."""
+def read(file: IO[bytes], size: int) -> np.ndarray:
+    """uint8, after the modality and VOI transforms, with bone bright. It may be as small
+    as `size`."""
     header = import_extra("pydicom", "dicom").dcmread(file, force=True)
-    values = _stored_values(header)
+    values = _stored_values(header, size)
     kind = header.PhotometricInterpretation
     if not kind.startswith("MONOCHROME"):
         pixels = import_extra("pydicom.pixels", "dicom")
         colour = pixels.apply_color_lut(values, header) if kind == "PALETTE COLOR" else values
         brightness = levels.grey(colour)
         is_deep = colour.dtype != np.uint8
-        return levels.stretched(brightness) if is_deep else levels.scaled(brightness, 0, 255)
+        return levels.stretched(brightness, size) if is_deep else levels.scaled(brightness, 0, 255)
     # Both tags say the same of an image that has both: it is inverted once.
     inverted = kind == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE"
     if values.dtype == np.uint8 and not inverted and _is_shown_as_stored(header):
@@ -44,10 +47,10 @@ def read(file: IO[bytes]) -> np.ndarray:
     def shown(stored: np.ndarray) -> np.ndarray:
         return _shown(stored, used, header) ^ np.uint8(255 * inverted)
 
-    return levels.mapped(values, shown)
+    return levels.mapped(levels.shrunk(values, size), shown)
 
 
-def _stored_values(header: Any) -> np.ndarray:
+def _stored_values(header: Any, size: int) -> np.ndarray:
     if not any(name in header for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise ValueError("it is cut short, or holds no image")
     if int(header.get("NumberOfFrames") or 1) > 1:
@@ -59,6 +62,13 @@ def _stored_values(header: Any) -> np.ndarray:
         ending = "" if implicit else ".1" if little else ".2"
         header.file_meta.TransferSyntaxUID = f"1.2.840.10008.1.2{ending}"
     pixels, syntax = import_extra("pydicom.pixels", "dicom"), header.file_meta.TransferSyntaxUID
+    if syntax == _BASELINE_JPEG and header.PhotometricInterpretation.startswith("MONOCHROME"):
+        frame = import_extra("pydicom.encaps", "dicom").get_frame(
+            header.PixelData, 0, number_of_frames=1
+        )
+        with Image.open(io.BytesIO(frame), formats=["JPEG"]) as image:
+            image.draft("L", (size, size))
+            return np.asarray(image)
     if syntax not in _SYNTAXES:
         return pixels.pixel_array(header, index=0)
     import_extra("imagecodecs", "dicom")
@@ -123,6 +133,7 @@ def _shown(stored: np.ndarray, used: np.ndarray, header: Any) -> np.ndarray:
             ends = pixels.apply_windowing(np.array([-np.inf, np.inf]), header)
             return levels.scaled(pixels.apply_windowing(values, header), *ends)
     inside = values[(stored >= used[0]) & (stored <= used[1])]
+    inside = np.append(inside, pixels.apply_modality_lut(used, header))
     return levels.scaled(values, inside.min(), inside.max())
 
 

@@ -35,7 +35,7 @@ def read_grey(path: PathLike, size: int, preparation: int = PREPARATION) -> np.n
     try:
         with open(path, "rb") as file:
             if dicom.is_dicom(file) or _lacks_preamble(path, file):
-                picture = Image.fromarray(dicom.read(file))
+                picture = Image.fromarray(dicom.read(file, size))
             else:
                 picture = _decoded(file, size, preparation)
     except (UsageError, MemoryError):
@@ -67,7 +67,7 @@ def _decoded(file: IO[bytes], size: int, preparation: int) -> Image.Image:
     values = np.asarray(image)
     if preparation > 1:
         inverted = tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO
-        return Image.fromarray(~stretched(values) if inverted else stretched(values))
+        return Image.fromarray(stretched(values, size) ^ np.uint8(255 * inverted))
     if image.mode == "F" or values.min() < 0 or values.max() > 65535:
         raise ValueError("its pixels are neither 8-bit nor unsigned 16-bit; export it as such")
     return Image.fromarray(((values.astype(np.uint32) + 128) // 257).astype(np.uint8))

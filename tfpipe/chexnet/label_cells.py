@@ -12,7 +12,7 @@ from tfpipe.chexnet.classes import plain
 from tfpipe.chexnet.presets import FINDINGS, NIH, Layout, is_id
 from tfpipe.errors import DataError, UsageError
 from tfpipe.tables import key
-from tfpipe.tables.frames import Column, Frame, coded
+from tfpipe.tables.frames import Column, Frame
 
 # What a cell says, beside 0 and 1.
 UNCERTAIN, BLANK, UNLABELLED, BAD = -1, -2, -3, -4
@@ -74,7 +74,7 @@ def _flag_columns(frame: Frame, layout: Layout, taken: Collection[Column | None]
     for column in frame.columns:
         if column not in taken and not _NO_CLASS.fullmatch(key(column.title)):
             # A column of labels with some bad cells is still one, and those cells are errors.
-            flags = column.parsed(_flag, np.int8)[column.cells != ""]
+            flags = column.parsed(_flag, np.int8)[~column.is_empty]
             share = np.mean(flags >= UNCERTAIN) if len(flags) else 0
             if key(column.title) in _NIH or share >= (1 if is_id(column.title) else 0.5):
                 titles.append(column.title)
@@ -98,7 +98,7 @@ class _Findings:
             key(source) in _NIH or frame.find(source) for source in layout.classes.values()
         )
         self.form = key if self.is_nih else plain
-        self.cells, self.places = coded(column.cells.tolist())
+        self.cells, self.places = column.used()
         self.faults: dict[str, str] = {}
         self.spellings: Counter[str] = Counter()
         self.holders: dict[str, list[int]] = {name: [] for name in _NIH if self.is_nih}
@@ -141,7 +141,7 @@ class _Findings:
             for row in np.flatnonzero((twice.parsed(_flag, np.int8) != flags) & (flags >= 0))[:1]:
                 raise DataError(
                     f"{twice.place(row)}: the column {finding} contradicts "
-                    f"{self.column.cells[row]!r}. Correct it."
+                    f"{self.column[row]!r}. Correct it."
                 )
         return flags
 

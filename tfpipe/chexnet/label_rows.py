@@ -1,5 +1,6 @@
 """From a label table's rows to one example for each image."""
 
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -24,7 +25,7 @@ _SPLITS = {
 _LONGEST = 100  # characters in a kept column. Longer cells are reports, which may name a patient.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example:
     image: str
     patient: str
@@ -62,9 +63,9 @@ class ImageRows:
         self.rows, self.roles, self.image = rows, roles, roles.image.take(rows)
         self.merges = layout.merge_rows or roles.reader is not None
         self.problems: list[tuple[int, str]] = []
-        self.names, self.group = coded(name.replace("\\", "/") for name in self.image.cells)
+        self.names, self.group = coded(self.image.parsed(lambda name: name.replace("\\", "/")))
         self.first = np.unique(self.group, return_index=True)[1]
-        self._fault(self.image.cells == "", self.image, "the image's name is empty")
+        self._fault(self.image.is_empty, self.image, "the image's name is empty")
         self.patients = self._patients(layout.patient_pattern)
         self._same(self.patients, "another patient")
         self.splits = np.full(len(rows), None)
@@ -79,7 +80,7 @@ class ImageRows:
         """`text` may have a `{}` for the cell."""
         for row in np.flatnonzero(bad).tolist():
             if column.lines[row]:
-                fault = f"{column.place(row)}: {text.format(column.cells[row])}"
+                fault = f"{column.place(row)}: {text.format(column[row])}"
             else:
                 fault = f"{self.image.place(row)}: {column.path} has no {column.title} for it"
             self.problems.append((row, fault))
@@ -88,15 +89,15 @@ class ImageRows:
         earlier = self.first[self.group]
         differs = (values != values[earlier]).reshape(len(values), -1).any(axis=1)
         for row in np.flatnonzero(differs).tolist():
-            text = f"{self.image.cells[row]} has {what} on line {self.image.lines[earlier[row]]}"
+            text = f"{self.image[row]} has {what} on line {self.image.lines[earlier[row]]}"
             self.problems.append((row, f"{self.image.place(row)}: {text}"))
 
     def _patients(self, pattern: str | None) -> np.ndarray:
         if self.roles.patient:
             column = self.roles.patient.take(self.rows)
             ids = patients.from_column(column)
-            self._fault(column.cells == "", column, "the patient id is empty")
-            rounded = (ids == "") & (column.cells != "")
+            self._fault(column.is_empty, column, "the patient id is empty")
+            rounded = (ids == "") & ~column.is_empty
             self._fault(rounded, column, "a spreadsheet has rounded the patient id to {}")
             return ids
         names = np.array(self.names, object)
@@ -131,7 +132,7 @@ class ImageRows:
         readers = np.zeros(len(values), np.int64)
         if self.roles.reader:
             column = self.roles.reader.take(self.rows)
-            unknown = (column.cells == "") & values.any(axis=1) & (min_readers > 1)
+            unknown = column.is_empty & values.any(axis=1) & (min_readers > 1)
             self._fault(unknown, column, "the reader is empty")
             readers = coded(column.parsed(lambda cell: plain(identifier(cell))).tolist())[1]
         many = readers.max() + 1
@@ -148,7 +149,7 @@ class ImageRows:
     def examples(self, labels: np.ndarray) -> tuple[Example, ...]:
         packed = np.ascontiguousarray(labels, np.int8).view(f"V{labels.shape[1]}").ravel()
         distinct, kind = coded(packed.tolist())  # images with equal labels share one tuple
-        tuples = [tuple(np.frombuffer(label, np.int8).tolist()) for label in distinct]
+        tuples = list(struct.iter_unpack(f"{labels.shape[1]}b", b"".join(distinct)))
         own = (tuples[at] for at in kind.tolist())
         return tuple(
             map(Example, self.names, self.patients[self.first], own, self.splits[self.first])
@@ -158,16 +159,15 @@ class ImageRows:
         """Those that have one value for each image, and notes on the rest."""
         kept, dropped = [], {}
         for column in others:
-            cells = column.cells[self.rows]
-            if not key(column.title) or key(column.title).startswith("unnamed"):
+            own = column.take(self.rows)
+            if not key(own.title) or key(own.title).startswith("unnamed"):
                 continue
-            if patients.is_private(column.title) or max(map(len, cells)) > _LONGEST:
-                dropped[column.title] = "may identify patients"
-            elif (cells != cells[self.first][self.group]).any():
-                dropped[column.title] = "differ between an image's rows"
+            if patients.is_private(own.title) or max(map(len, own.texts)) > _LONGEST:
+                dropped[own.title] = "may identify patients"
+            elif (own.codes != own.codes[self.first][self.group]).any():
+                dropped[own.title] = "differ between an image's rows"
             else:
-                values = columns.from_cells(column.title, cells[self.first].tolist())
-                kept.append((column.title.lower(), values))
+                kept.append((own.title.lower(), own.take(self.first).typed()))
         notes = [
             f"Left out the columns that {reason}: "
             f"{', '.join(title for title, own in dropped.items() if own == reason)}."
@@ -178,7 +178,7 @@ class ImageRows:
 
 def _refusal(cells: Cells, row: int, at: int) -> tuple[str | None, str]:
     column, name, code = cells.columns[at], cells.classes[at], cells.values[row, at]
-    cell, place = column.cells[row], column.place(row) if column.lines[row] else None
+    cell, place = column[row], column.place(row) if column.lines[row] else None
     if code == UNLABELLED:
         fault = "the findings are empty" if place else f"{column.path} has no row for it"
         return place, f"{fault} (--unlabelled skip|zeros|ignore)"

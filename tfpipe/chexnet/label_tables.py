@@ -42,7 +42,7 @@ def image_column(frame: Frame, given: Layout) -> Column | None:
     """By its title, or else by its first cell's suffix."""
     if title := completed(given, frame).image_column:
         return frame.find(title)
-    by_suffix = (column for column in frame.columns if is_image(column.cells[0]))
+    by_suffix = (column for column in frame.columns if is_image(column[0]))
     titled, listed = frame.find(*IMAGE_TITLES[:-1]), next(by_suffix, None)
     return titled or listed or frame.find(IMAGE_TITLES[-1])
 

@@ -14,9 +14,26 @@ def grey(colour: np.ndarray) -> np.ndarray:
     return colour[..., :3] @ np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def stretched(values: np.ndarray) -> np.ndarray:
-    """uint8, with the lowest value black and the highest white."""
-    return mapped(values, lambda some: scaled(some, some.min(), some.max()))
+def stretched(values: np.ndarray, size: int) -> np.ndarray:
+    """uint8, with the lowest value black and the highest white. It is `shrunk` for `size`."""
+    black, white = values.min(), values.max()
+    return mapped(shrunk(values, size), lambda some: scaled(some, black, white))
+
+
+def shrunk(values: np.ndarray, size: int) -> np.ndarray:
+    """Means of blocks, with at least twice `size` on each side. That spares most of the work.
+
+    Less than a block is cut from the edges.
+    """
+    down, across = (max(side // (2 * size), 1) for side in values.shape)
+    if down == across == 1:
+        return values
+    (height, top), (width, left) = divmod(len(values), down), divmod(values.shape[1], across)
+    inside = values[top // 2 :, left // 2 :][: height * down, : width * across]
+    is_short = values.dtype.kind in "iu" and values.itemsize <= 2 and down * across < 2**15
+    rows = inside.reshape(height, down, -1).sum(axis=1, dtype=np.int32 if is_short else float)
+    means = np.divide(sum(rows[:, at::across] for at in range(across)), down * across)
+    return means if values.dtype.kind == "f" else np.rint(means).astype(values.dtype)
 
 
 def scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:

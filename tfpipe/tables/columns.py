@@ -11,7 +11,7 @@ from tfpipe.console import warn
 from tfpipe.tables.reading import key
 
 _WHOLE = re.compile(r"[-+]?[0-9]+")
-_PLAIN = re.compile(r"-?[0-9]+(\.[0-9]*)?")
+_PLAIN = re.compile(r"-?[0-9]{1,14}(?:\.[0-9]*)?")
 _LETTER = re.compile("[a-dg-hj-mo-su-xz]")  # one that no number has
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _FIXED_WIDTH = 64  # NumPy gives every text the room of the longest
@@ -48,6 +48,9 @@ def from_texts(texts: Sequence[str]) -> np.ndarray:
 def from_cells(name: str, cells: Sequence[str]) -> np.ndarray:
     """int64 or float64 if all cells are numbers, with NaN for missing ones. Else text."""
     cells = [cell.strip() for cell in cells]
+    if cells and all(map(_PLAIN.fullmatch, cells)):
+        numbers = np.fromiter(map(float, cells), float)
+        return numbers if "." in "".join(cells) else numbers.astype(np.int64)
     known = [cell for cell in dict.fromkeys(cells) if cell.casefold() not in _MISSING]
     points = commas = [float(c) if _PLAIN.fullmatch(c) else _number(c, ".", ",") for c in known]
     if None in points or any("," in cell for cell in known):

@@ -22,7 +22,7 @@ def holds(frame: Frame, condition: str) -> np.ndarray:
     column, sign, value = frame.need(parts[1].strip(), "--where"), parts[2], parts[3].strip()
     if sign not in _ORDERS:
         return _is_among(column, value) != (sign == "!=")
-    numbers = columns.from_cells(column.title, column.cells.tolist())
+    numbers = column.typed()
     limit = columns.from_cells(condition, [value])
     if numbers.dtype.kind not in "if" or limit.dtype.kind not in "if":
         raise UsageError(f"--where {condition!r} needs a column of numbers, and a number.")
@@ -35,7 +35,7 @@ def _is_among(column: Column, listed: str) -> np.ndarray:
     values = [listed] if _form(listed) in there else re.split("[,|]", listed)
     for value in values:
         if _form(value) not in there:
-            some = ", ".join(map(repr, sorted(set(column.cells.tolist()))[:10]))
+            some = ", ".join(map(repr, sorted(column.used()[0])[:10]))
             warn(f"No row has the {column.title} {value.strip()!r}. Its values include {some}.")
     return np.logical_or.reduce([forms == _form(value) for value in values])
 

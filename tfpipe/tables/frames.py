@@ -1,6 +1,8 @@
 """A whole table in memory, column by column. Each cell keeps its file and line for messages."""
 
 import itertools
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,30 +10,52 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import UsageError
+from tfpipe.tables.columns import from_cells
 from tfpipe.tables.reading import Table
+
+_ROWS_AT_ONCE = 256  # few enough to stay in the processor's cache
 
 
 def coded(values: Iterable[Hashable]) -> tuple[list[Any], np.ndarray]:
     """The distinct values in order of appearance, and each value's place among them."""
-    values = list(values)
-    place = dict(zip(dict.fromkeys(values), itertools.count()))
-    return list(place), np.fromiter(map(place.__getitem__, values), np.int64, len(values))
+    numbers: dict[Any, int] = defaultdict(itertools.count().__next__)
+    places = np.fromiter(map(numbers.__getitem__, values), np.int64)
+    return list(numbers), places
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
+    """Each distinct text is held once, which saves most of the memory and the parsing."""
+
     title: str
     path: str
-    cells: np.ndarray  # of stripped text
+    texts: tuple[str, ...]  # stripped. The first is "", and some may be in no row.
+    codes: np.ndarray  # each row's place in `texts`
     lines: np.ndarray  # 0 where a join found no row
 
+    def __getitem__(self, row: int) -> str:
+        return self.texts[self.codes[row]]
+
+    @property
+    def is_empty(self) -> np.ndarray:
+        return self.codes == 0
+
     def take(self, rows: np.ndarray) -> "Column":
-        return replace(self, cells=self.cells[rows], lines=self.lines[rows])
+        return replace(self, codes=self.codes[rows], lines=self.lines[rows])
+
+    def used(self) -> tuple[list[str], np.ndarray]:
+        """The texts that rows have, and each row's place among them."""
+        has = np.bincount(self.codes, minlength=len(self.texts)) > 0
+        return list(itertools.compress(self.texts, has)), (np.cumsum(has) - 1)[self.codes]
 
     def parsed(self, function: Callable[[str], Any], dtype: Any = object) -> np.ndarray:
-        """`function` of each cell. It is called once for each distinct one."""
-        distinct, places = coded(self.cells.tolist())
-        return np.fromiter(map(function, distinct), dtype, len(distinct))[places]
+        """`function` of each row's text. It is called once for each distinct one."""
+        return np.fromiter(map(function, self.texts), dtype, len(self.texts))[self.codes]
+
+    def typed(self) -> np.ndarray:
+        """Numbers if all cells are, and else text."""
+        texts, places = self.used()
+        return from_cells(self.title, texts)[places]
 
     def place(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
@@ -43,7 +67,7 @@ class Frame:
     columns: list[Column]
 
     def __len__(self) -> int:
-        return len(self.columns[0].cells)
+        return len(self.columns[0].codes)
 
     def find(self, *titles: str) -> Column | None:
         """The column with the first of these titles that is there."""
@@ -65,12 +89,20 @@ class Frame:
 
 
 def load(table: Table) -> Frame:
-    lines: list[int] = []
-    cells: list[str] = []
-    for line, row in table.rows:  # one flat list, which spares the garbage collector
-        lines.append(line)
-        cells += row
-    grid = np.fromiter(map(str.strip, cells), object, len(cells)).reshape(-1, len(table.header))
-    at = np.array(lines, np.int64)
-    titled = zip(table.header, grid.T, strict=True)
-    return Frame(table.path, [Column(title, table.path, own, at) for title, own in titled])
+    lines = array("q")
+    numbers = [defaultdict(itertools.count(1).__next__, {"": 0}) for _ in table.header]
+    codes = [array("i") for _ in table.header]
+    while rows := list(itertools.islice(table.rows, _ROWS_AT_ONCE)):
+        at, cells = zip(*rows, strict=True)
+        lines.extend(at)
+        for own, number, column in zip(codes, numbers, zip(*cells, strict=True), strict=True):
+            own.fromlist(list(map(number.__getitem__, column)))
+
+    def built(title: str, raw: Iterable[str], own: Any) -> Column:
+        texts, own = list(map(str.strip, raw)), np.asarray(own)
+        if texts != list(raw):
+            texts, places = coded(texts)
+            own = places[own]
+        return Column(title, table.path, tuple(texts), own, np.asarray(lines))
+
+    return Frame(table.path, list(map(built, table.header, numbers, codes)))

@@ -40,7 +40,7 @@ def join(
         if column in keys or not key(column.title) or key(column.title).startswith("unnamed"):
             continue
         with_empty = replace(
-            column, cells=np.append(column.cells, ""), lines=np.append(column.lines, 0)
+            column, codes=np.append(column.codes, 0), lines=np.append(column.lines, 0)
         )
         if (own := joined.find(column.title)) is None:
             added.append(with_empty.take(found))
@@ -54,22 +54,27 @@ def _keys(
     on: Sequence[tuple[Column, Column]], form: Callable[[str], str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """A number for each row of both sides. Equal keys have equal numbers."""
-    count = len(on[0][0].cells)
-    numbers, empty = np.zeros(count + len(on[0][1].cells), np.int64), False
+    count = len(on[0][0].codes)
+    numbers = np.zeros(count + len(on[0][1].codes), np.int64)
+    empty = np.zeros(len(numbers), bool)
     for ours, theirs in on:
-        both = np.concatenate([ours.cells, theirs.cells])
-        distinct, places = coded(both.tolist())
-        own = coded(map(form, distinct))[1][places]
-        numbers = np.unique(numbers * len(distinct) + own, return_inverse=True)[1]
-        empty |= both == ""
+        forms, places = coded(ours.texts + theirs.texts)
+        if len(forms) > min(len(ours.texts), len(theirs.texts)):  # some have no exact match
+            forms, of_text = coded(map(form, forms))
+            places = of_text[places]
+        own = places[np.concatenate([ours.codes, theirs.codes + len(ours.texts)])]
+        numbers = np.unique(numbers * len(forms) + own, return_inverse=True)[1]
+        empty |= own == 0
     return np.where(empty, -1, numbers)[:count], np.where(empty, -2, numbers)[count:]
 
 
 def _check_equal(ours: Column, theirs: Column) -> None:
-    for row in np.flatnonzero((ours.cells != theirs.cells) & (theirs.lines > 0)).tolist():
-        a, b = ours.cells[row], theirs.cells[row]
-        if identifier(a).casefold() != identifier(b).casefold():
-            raise DataError(
-                f"{ours.title} is {a!r} in {ours.place(row)}, but {b!r} in {theirs.place(row)}. "
-                "Remove or rename that column in one of the tables."
-            )
+    def form(cell: str) -> str:
+        return identifier(cell).casefold()
+
+    differs = (ours.parsed(form) != theirs.parsed(form)) & (theirs.lines > 0)
+    for row in np.flatnonzero(differs)[:1].tolist():
+        raise DataError(
+            f"{ours.title} is {ours[row]!r} in {ours.place(row)}, but {theirs[row]!r} in "
+            f"{theirs.place(row)}. Remove or rename that column in one of the tables."
+        )

@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 from tfpipe.errors import DataError, listing
@@ -62,7 +63,7 @@ def lines(path: PathLike) -> Iterator[str]:
     opener: Any = {"gz": gzip.open, "zip": _zipped}.get(str(path).lower().rpartition(".")[2], open)
     try:
         with io.TextIOWrapper(opener(path, "rb"), "utf-8-sig", "surrogateescape", "") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
                 if ("\0" in line or not line.isascii()) and _NOT_UTF8.search(line):
                     raise DataError(
                         f"{path}, line {number} is not UTF-8 text. Save the file with the "
@@ -107,7 +108,9 @@ def rows(path: PathLike, separator: str | None = None, spaces: bool = False) -> 
     start = 1
     try:
         for cells in reader:
-            if cells := _trimmed(cells):
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if cells:
                 yield Row(start, cells)
             start = reader.line_num + 1
     except csv.Error as error:
@@ -151,7 +154,8 @@ def _even(path: PathLike, header: list[str], body: Iterable[Row]) -> Iterator[Ro
                 f"{path}, line {line} has {len(cells)} cells, and the table has {width} columns. "
                 "Put cells that hold the separator in quotation marks."
             )
-        cells += [""] * (width - len(cells))
+        if len(cells) < width:
+            cells += [""] * (width - len(cells))
         if not (
             repeated
             and len(cells[0]) < 99
@@ -159,12 +163,6 @@ def _even(path: PathLike, header: list[str], body: Iterable[Row]) -> Iterator[Ro
             and list(map(key, cells)) == repeated
         ):
             yield row
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    while cells and not cells[-1].strip():
-        cells.pop()
-    return cells
 
 
 def _separator(path: PathLike, spaces: bool) -> str:
