@@ -102,6 +102,28 @@ def test_a_table_of_findings_alone(write):
     assert flags(labels) == {"a": (1, 0, 1), "b": (0, 0, 0), "c": (0, 0, 0), "d": (0, 1, 0)}
 
 
+def test_a_word_is_one_in_all_its_spellings(write):
+    words = ["Œdème", "Œdème", "œde\u0300me", "Œdème.", " Œｄèｍｅ"]
+    rows = (f"{at}.png,{word},{word},\"['a',\xa0'{word}']\"" for at, word in enumerate(words))
+    path = write("\n".join(["image,view,finding,list", *rows]))
+    for column, classes in {"finding": ("Œdème",), "list": ("a", "Œdème")}.items():
+        labels = chexnet.read_labels(path, findings_column=column, where="view=œdème")
+        assert labels.classes == classes
+        assert [*flags(labels).values()] == [(1,) * len(classes)] * len(words)
+    with pytest.raises(DataError, match="is not a list"):
+        chexnet.read_labels(write("image,list\na.png,**['a']**"), findings_column="list")
+
+
+def test_flags_in_any_notation(write):
+    cells = {"0E-01": 0, "1.00E+00": 1, "-1e0": -1, "+1": 1, "\uff11": 1, "Yes.": 1}
+    path = write("\n".join(["image;Mass", *(f"{n}.png;{cell}" for n, cell in enumerate(cells))]))
+    found = flags(chexnet.read_labels(path, uncertain="ignore"))
+    assert [label for (label,) in found.values()] == [*cells.values()]
+    for cell in ("1e-1", "1e1", ".", "1e999"):
+        with pytest.raises(DataError, match="must be 0 or 1"):
+            chexnet.read_labels(write(f"image,Mass\na.png,{cell}"), blank="zeros")
+
+
 def test_readers_vote_with_flags(write):
     rows = [
         "a,R1,1",

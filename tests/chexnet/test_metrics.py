@@ -90,7 +90,7 @@ def test_classes_are_matched_by_name():
 
 def test_subgroups():
     ages = np.append(np.arange(20.0, 80, 5), np.nan)
-    columns = Columns(age=ages, sex=np.array(["F", "f", "", *"MMMMMMMMMM"]))
+    columns = Columns(age=ages, sex=np.array(["F", "f.", "", *"MMMMMMMMMM"]))
 
     def sizes(by):
         return {name: mask.sum() for name, mask in subgroups.of_column(columns, by).items()}

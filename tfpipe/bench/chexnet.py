@@ -66,7 +66,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
 
 
 def _formats() -> dict[str, tuple[int, Callable[..., Any], Callable[[Path], Any]]]:
-    """For each: enough files for a few seconds, their writer, and the decoder that we use, alone."""
+    """For each: enough files for a few seconds, their writer, and our decoder alone."""
     codecs = import_extra("imagecodecs", "dicom")
 
     def png(path: Path, pixels: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tfpipe.errors import UsageError, several
+from tfpipe.tables import spelling
 
 Match = Mapping[str, str] | Sequence[str] | str
 
@@ -22,7 +23,7 @@ _SYNONYMS = (
 
 def plain(name: str) -> str:
     """Without case, spaces and `_`. Other marks count, since `COVID+` is not `COVID-`."""
-    return "".join(name.casefold().replace("_", " ").split())
+    return spelling(name).replace("_", "").replace(" ", "")
 
 
 _MEANING = {plain(name): plain(names[0]) for names in _SYNONYMS for name in names}

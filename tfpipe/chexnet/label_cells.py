@@ -11,7 +11,7 @@ import numpy as np
 from tfpipe.chexnet.classes import plain
 from tfpipe.chexnet.presets import FINDINGS, NIH, Layout, is_id
 from tfpipe.errors import DataError, UsageError
-from tfpipe.tables import key
+from tfpipe.tables import key, spelling
 from tfpipe.tables.frames import Column, Frame
 
 # What a cell says, beside 0 and 1.
@@ -64,9 +64,11 @@ def read(frame: Frame, layout: Layout, taken: Collection[Column | None]) -> Cell
 
 
 def _flag(cell: str) -> int:
-    cell = cell.replace("\N{MINUS SIGN}", "-")
-    number = re.fullmatch(r"(-?[01])([.,]0*)?([eE][-+]?0+)?", cell)
-    return int(number[1]) if number else _WORDS.get(cell.casefold(), BAD)
+    text = spelling(cell).replace("\N{MINUS SIGN}", "-")
+    if not re.fullmatch(r"[-+]?[01]([.,]0*)?(e[-+]?[0-9]+)?", text):
+        return _WORDS.get(text, BAD) if text or not cell else BAD
+    number = float(text.replace(",", "."))
+    return int(number) if number in (-1, 0, 1) else BAD
 
 
 def _flag_columns(frame: Frame, layout: Layout, taken: Collection[Column | None]) -> dict[str, str]:
@@ -103,14 +105,14 @@ class _Findings:
         self.spellings: Counter[str] = Counter()
         self.holders: dict[str, list[int]] = {name: [] for name in _NIH if self.is_nih}
         self.otherwise = np.zeros(len(self.cells), np.int8)  # for findings that a cell lacks
-        for at, cell in enumerate(self.cells):
+        for at, (cell, rows) in enumerate(zip(self.cells, np.bincount(self.places), strict=True)):
             try:
                 names = self._checked(list(_names(cell, single=layout.merge_rows)))
             except ValueError as error:
                 self.faults[cell], self.otherwise[at], names = str(error), BAD, []
             else:
                 self.otherwise[at] = 0 if names else UNLABELLED
-            self.spellings.update(names)
+            self.spellings.update(dict.fromkeys(names, rows))
             for name in names:
                 self.holders.setdefault(self.form(name), []).append(at)
 
@@ -148,15 +150,16 @@ class _Findings:
 
 def _names(cell: str, single: bool) -> Iterator[str]:
     """Of `A|B`, `A, B` or `['A', 'B']`. Where a row is a single finding, a comma is part of it."""
-    if not cell.startswith("["):
+    if not re.search(r"^\[|\[\s*['\"]", cell):
         names = re.split("[|]" if single else "[|,;]", cell)
     else:
         try:
-            names = ast.literal_eval(cell)
+            names = ast.literal_eval(" ".join(cell.split()))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             names = [None]
         # Python joins the texts in NumPy's ['A' 'B'].
-        if not all(isinstance(name, str) for name in names) or re.search(r"['\"]\s+['\"]", cell):
+        is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
+        if not is_list or re.search(r"['\"]\s+['\"]", cell):
             raise ValueError(f"{cell!r:.100} is not a list such as ['mass', 'nodule']")
     cleaned = (" ".join(name.split()) for name in names)
     return (name for name in cleaned if name.casefold() not in ("", "nan", "na", "n/a"))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfpipe.errors import UsageError
+from tfpipe.tables import spelling
 
 _MOST = 50
 _MOST_NUMBERS = 10  # distinct ones; more are cut at their quartiles
@@ -31,8 +32,9 @@ def of_column(columns: Mapping[str, np.ndarray], by: str) -> dict[str, np.ndarra
 
 
 def _of_texts(values: np.ndarray, name: str) -> dict[str, np.ndarray]:
-    folded = np.array([value.casefold() for value in values], object)
-    titles = {text.casefold(): text for text in sorted(set(values.tolist()), reverse=True)}
+    forms = {text: spelling(text) for text in sorted(set(values.tolist()), reverse=True)}
+    folded = np.array([forms[value] for value in values.tolist()], object)
+    titles = {form: text for text, form in forms.items()}
     if len(titles) > _MOST:
         raise UsageError(
             f"--by {name} gives {len(titles):,} subgroups, above the limit of {_MOST}."

@@ -1,5 +1,5 @@
 """Tables as people save them, and their columns as arrays."""
 
-from tfpipe.tables.reading import Row, Table, identifier, key, lines, read, rows, write
+from tfpipe.tables.reading import Row, Table, identifier, key, lines, read, rows, spelling, write
 
-__all__ = ["Row", "Table", "identifier", "key", "lines", "read", "rows", "write"]
+__all__ = ["Row", "Table", "identifier", "key", "lines", "read", "rows", "spelling", "write"]

@@ -9,7 +9,7 @@ from tfpipe.console import warn
 from tfpipe.errors import UsageError
 from tfpipe.tables import columns
 from tfpipe.tables.frames import Column, Frame
-from tfpipe.tables.reading import identifier
+from tfpipe.tables.reading import identifier, spelling
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -41,6 +41,6 @@ def _is_among(column: Column, listed: str) -> np.ndarray:
 
 
 def _form(cell: str) -> str:
-    """Without letter case, and with '-1.0' as '-1'."""
-    text = " ".join(cell.replace("\N{MINUS SIGN}", "-").split()).casefold()
+    """In one spelling, and with '-1.0' as '-1'."""
+    text = spelling(cell).replace("\N{MINUS SIGN}", "-")
     return "-" * text.startswith("-") + identifier(text.removeprefix("-"))

@@ -5,6 +5,7 @@ import gzip
 import io
 import itertools
 import re
+import unicodedata
 import zipfile
 import zlib
 from collections import Counter
@@ -50,6 +51,11 @@ class Table:
 def key(name: str) -> str:
     """What is left of a name without its case, spaces and punctuation."""
     return "".join(filter(str.isalnum, name.casefold()))
+
+
+def spelling(cell: str) -> str:
+    """One form for a word's usual spellings: its case, spacing, Unicode form and a final period."""
+    return " ".join(unicodedata.normalize("NFKC", cell).casefold().split()).removesuffix(".")
 
 
 def identifier(cell: str) -> str:
