@@ -10,7 +10,7 @@ import numpy as np
 
 from tfpipe.chexnet.classes import plain
 from tfpipe.chexnet.presets import FINDINGS, NIH, Layout, is_id
-from tfpipe.errors import DataError, UsageError
+from tfpipe.errors import DataError, UsageError, listing
 from tfpipe.tables import key, spelling
 from tfpipe.tables.frames import Column, Frame
 
@@ -41,6 +41,8 @@ def read(frame: Frame, layout: Layout, taken: Collection[Column | None]) -> Cell
     found = _Findings(listed, layout, frame) if listed else None
     if not sources:
         sources = found.classes() if found else _flag_columns(frame, layout, taken)
+    if not sources and found and found.faults:
+        raise DataError(f"{frame.path} names no finding.{listing([*found.faults.values()])}")
     if not sources:
         raise DataError(
             f"{frame.path} has neither findings nor a column of 0 and 1. Its columns are "
