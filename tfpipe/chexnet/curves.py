@@ -42,8 +42,10 @@ def draw(
         for at in places:
             lines += left.plot(*metrics.roc(labels[:, at], scores[:, at]) or ())
             right.plot(*metrics.calibration(labels[:, at], scores[:, at]), "o-", markersize=3)
-        for axes in (left, right):
-            axes.plot([0, 1], [0, 1], ":", color="grey")
+        # The scores of rare findings are low, and would all lie in one corner.
+        highest = max((np.max(line.get_xydata()) for line in right.lines), default=1)
+        for axes, end in ((left, 1), (right, highest)):
+            axes.plot([0, end], [0, end], ":", color="grey")
         side.set_axis_off()
         # The texts are set afterwards, since Matplotlib skips a label that starts with `_`.
         legend = side.legend(lines, ["."] * len(lines), loc="center left", title="AUROC")

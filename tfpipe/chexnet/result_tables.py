@@ -1,5 +1,6 @@
 """An evaluation's figures as tables of text, for the terminal and the report."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,8 +25,9 @@ def of_figures(split: str, figures: Figures) -> Iterator[Table]:
     ensemble = f", ensemble of {len(figures['runs'])} runs" if "runs" in figures else ""
     yield _by_class(f"{split}{ensemble}", figures)
     for column, groups in figures.get("by", {}).items():
+        without_cuts = re.sub(r":[-0-9., ]+$", "", column)
         for value, own in groups.items():
-            yield _by_class(f"{column}: {value}", own)
+            yield _by_class(f"{without_cuts}: {value}", own)
     runs = figures.get("runs", {})
     for name, own in runs.items():
         yield _by_class(f"The run {name}", own)
