@@ -156,7 +156,11 @@ def test_a_warned_job_saves_and_is_requeued(slurm, converted, tmp_path, name):
     options += ["--model", "small", "--epochs", 100_000]
     job = submit(slurm, log, *SMALL, *limit, f"slurm/{name}.sbatch", *options)
     try:
-        if not limit:
+        if limit:
+            # On a busy machine, each later warning could come before the first epoch ends.
+            wait_for(lambda: "requeueing job" in log.read_text())
+            slurm("scontrol", "update", f"JobId={job}", "TimeLimit=30")
+        else:
             wait_for(lambda: "Epoch 2/" in log.read_text())
             slurm("scancel", "--batch", "--signal=USR1", job)
         resumed = wait_for(
