@@ -68,7 +68,7 @@ def inner_loop(request, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """How often each scan's file has been read."""
-    from tfpipe.volumes import formats
+    from tfpipe.imaging import formats
 
     counted, original = Counter(), formats.read_voxels
     monkeypatch.setattr(

@@ -10,9 +10,9 @@ import tfpipe
 from tests.support import column, example, shared, write_records
 from tests.volumes.common import save
 from tfpipe import DataError, World, chexnet, sources, volumes
+from tfpipe.imaging import formats
 from tfpipe.records import columns as record_columns
 from tfpipe.tables.columns import from_cells
-from tfpipe.volumes import formats
 
 
 def listed(data):

@@ -14,6 +14,7 @@ from tests.support import PYTHON, ROOT, run
 
 LAYERS = [
     {"ground"},
+    {"imaging"},
     {"training", "records", "volumes", "text", "sources"},
     {"chunks"},
     {"chexnet"},

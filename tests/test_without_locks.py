@@ -116,8 +116,8 @@ def test_only_leftovers_of_dead_or_long_silent_writers_are_deleted(node, tmp_pat
 def test_workers_write_the_same_chunks_of_a_store(env, tmp_path):
     code = """
 import sys, numpy as np
-from tfpipe.chunks import stores
-from tfpipe.chunks.reading import open_volume
+from tfpipe.imaging import stores
+from tfpipe.imaging.reading import open_volume
 like = open_volume(np.zeros((32, 64, 64), np.uint16))
 store = stores.create(stores.folder(sys.argv[1]), "zarr3", like, (32, 64, 64))
 print(flush=True), input()

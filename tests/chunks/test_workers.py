@@ -10,7 +10,8 @@ from moto.server import ThreadedMotoServer
 from tests.support import PYTHON, mpirun, program, run, shared, wait_for
 from tfpipe import DataError, chunks, infer_volume
 from tfpipe.bench.chunks import unet
-from tfpipe.chunks import fleet, jobs, ledger, queues
+from tfpipe.chunks import fleet, jobs, queues
+from tfpipe.imaging import ledger
 
 VOXELS = np.arange(6 * 4 * 5, dtype=np.uint8).reshape(6, 4, 5)
 INFER = [PYTHON, "-m", "tfpipe", "infer"]

@@ -16,11 +16,11 @@ import nibabel
 import psutil
 
 from tfpipe import DataError, World, read_idx, tables
+from tfpipe.imaging import formats
 from tfpipe.records import framing, index
 from tfpipe.records.files import list_shards
 from tfpipe.records.indexing import open_shards
 from tfpipe.records.store import Store, all_records
-from tfpipe.volumes import formats
 
 folder, rounds, dice = Path(sys.argv[1]), int(sys.argv[2]), random.Random(0)
 cap = psutil.Process().memory_info().vms + 2**29

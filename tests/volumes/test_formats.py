@@ -11,7 +11,7 @@ import tfpipe
 from tests.support import shared
 from tests.volumes.common import canonical, pipeline, read, save
 from tfpipe import DataError
-from tfpipe.volumes import formats
+from tfpipe.imaging import formats
 
 VOXELS = np.arange(4 * 5 * 6, dtype=np.int16).reshape(4, 5, 6)
 AFFINE = np.array([[0, 0, -2.5, 30], [1.5, 0, 0, -10], [0, -1, 0, 5], [0, 0, 0, 1]])

@@ -4,12 +4,12 @@ A `Volume` is computed a box at a time, on demand. Each step makes a new one, an
 """
 
 from tfpipe.chunks.inference import infer, infer_volume
-from tfpipe.chunks.reading import open_volume
 from tfpipe.chunks.saving import save
 from tfpipe.chunks.scoring import evaluate
 from tfpipe.chunks.status import status
 from tfpipe.chunks.steps import apply, crop, cutout, downsample, mask, normalize, threshold
-from tfpipe.chunks.volume import Volume
+from tfpipe.imaging.reading import open_volume
+from tfpipe.imaging.volume import Volume
 
 __all__ = [
     "Volume",

@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tfpipe.chunks import jobs, ledger, stores
+from tfpipe.chunks import jobs
 from tfpipe.chunks.queues import MAX_LEASE, Queue, open_queue
 from tfpipe.chunks.saving import AT_ONCE
-from tfpipe.chunks.volume import describe
 from tfpipe.errors import Error, UsageError, check_int
+from tfpipe.imaging import ledger, stores
+from tfpipe.imaging.volume import describe
 from tfpipe.parallel import threads
 from tfpipe.storage import cache
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tfpipe.chunks.volume import Triple
+from tfpipe.imaging.volume import Triple
 
 CHUNK_VALUES = 2**26  # voxels times channels in a default chunk
 

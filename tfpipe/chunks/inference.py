@@ -11,11 +11,11 @@ import tensorflow as tf
 from tfpipe.blocks import Arrays, aligned_empty
 from tfpipe.chunks import models, steps
 from tfpipe.chunks.grid import Axis
-from tfpipe.chunks.reading import open_volume
 from tfpipe.chunks.saving import to_array
-from tfpipe.chunks.volume import Box, Triple, Volume, describe, sides, timing, triple
 from tfpipe.errors import DataError, UsageError, check_choice, check_int
 from tfpipe.feed.bridge import feed, untuned
+from tfpipe.imaging.reading import open_volume
+from tfpipe.imaging.volume import Box, Triple, Volume, describe, sides, timing, triple
 
 OUTPUTS = ("float32", "float16", "uint8", "argmax")
 Size = int | Sequence[int]

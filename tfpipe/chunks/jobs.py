@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.chunks import stores
 from tfpipe.chunks.grid import default_chunk, repeated_share
-from tfpipe.chunks.ledger import VERSION, Ledger, open_ledger
 from tfpipe.chunks.steps import shrink
-from tfpipe.chunks.volume import Chunks, Triple, Volume, take_timings, timing, triple
 from tfpipe.errors import UsageError, listing
+from tfpipe.imaging import stores
+from tfpipe.imaging.ledger import VERSION, Ledger, open_ledger
+from tfpipe.imaging.volume import Chunks, Triple, Volume, take_timings, timing, triple
 
 _UNIT = (32, 128, 128)
 _LEVELS = 3

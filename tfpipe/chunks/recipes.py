@@ -6,11 +6,12 @@ import runpy
 from collections.abc import Callable
 from typing import Any
 
-from tfpipe.chunks import steps, stores
+from tfpipe.chunks import steps
 from tfpipe.chunks.inference import infer
-from tfpipe.chunks.reading import open_volume
-from tfpipe.chunks.volume import Volume
 from tfpipe.errors import UsageError
+from tfpipe.imaging import stores
+from tfpipe.imaging.reading import open_volume
+from tfpipe.imaging.volume import Volume
 
 
 def write(

@@ -13,10 +13,10 @@ import numpy as np
 
 from tfpipe.chunks import jobs
 from tfpipe.chunks.grid import default_chunk, repeated_share
-from tfpipe.chunks.reading import open_volume
-from tfpipe.chunks.volume import Chunks, Volume, triple
 from tfpipe.console import progress, say
 from tfpipe.errors import UsageError, check_choice, check_int, import_extra
+from tfpipe.imaging.reading import open_volume
+from tfpipe.imaging.volume import Chunks, Volume, triple
 from tfpipe.parallel import threaded
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike

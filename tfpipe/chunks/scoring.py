@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from tfpipe.chunks.grid import default_chunk
-from tfpipe.chunks.reading import open_volume
-from tfpipe.chunks.volume import Chunks
 from tfpipe.console import progress
 from tfpipe.errors import DataError, UsageError
+from tfpipe.imaging.reading import open_volume
+from tfpipe.imaging.volume import Chunks
 
 _MOST_CLASSES = 256
 

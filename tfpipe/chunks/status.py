@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tfpipe import plots
-from tfpipe.chunks import ledger, stores
-from tfpipe.chunks.volume import sides
+from tfpipe.imaging import ledger, stores
+from tfpipe.imaging.volume import sides
 from tfpipe.storage.cache import PathLike
 
 _RECENT = 40  # chunks that the speed is taken from

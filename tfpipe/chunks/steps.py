@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.chunks.reading import open_volume
-from tfpipe.chunks.volume import Box, Triple, Volume, describe, triple
 from tfpipe.errors import DataError, UsageError
+from tfpipe.imaging.reading import open_volume
+from tfpipe.imaging.volume import Box, Triple, Volume, describe, triple
 from tfpipe.plan import random_bits
 
 

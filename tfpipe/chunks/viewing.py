@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.chunks.ledger import open_ledger
-from tfpipe.chunks.reading import open_volume
-from tfpipe.chunks.volume import Volume
 from tfpipe.errors import import_extra
+from tfpipe.imaging.ledger import open_ledger
+from tfpipe.imaging.reading import open_volume
+from tfpipe.imaging.volume import Volume
 
 
 class _Voxels:

@@ -137,7 +137,8 @@ def submit(
 def work(out: str, allow_code: bool = False, **options: Any) -> None:
     """Take chunks from a job's queue until all are done. Any worker may be killed."""
     _prepare()
-    from tfpipe.chunks import fleet, jobs, ledger, recipes
+    from tfpipe.chunks import fleet, jobs, recipes
+    from tfpipe.imaging import ledger
 
     recipe = ledger.open_ledger(out).about()["recipe"]
     if recipe is None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from tfpipe.errors import UsageError
+from tfpipe.imaging.values import looks_like_mask
 from tfpipe.pipeline import Batch
-from tfpipe.volumes.values import looks_like_mask
 
 
 def augment(

@@ -12,14 +12,15 @@ import numpy as np
 
 from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, UsageError, check_choice, check_int, listing
+from tfpipe.imaging import values
+from tfpipe.imaging.geometry import AXES
 from tfpipe.parallel import staggered
 from tfpipe.pipeline import Pipeline
 from tfpipe.plan import Plan
 from tfpipe.source import check_fields
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
-from tfpipe.volumes import selection, stored, values
-from tfpipe.volumes.geometry import AXES
+from tfpipe.volumes import selection, stored
 from tfpipe.volumes.lanes import LanePlan
 from tfpipe.volumes.manifest import Patients, read_manifest
 from tfpipe.volumes.patients import Patient, for_all, load, survey

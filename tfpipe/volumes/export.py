@@ -6,10 +6,10 @@ from urllib.parse import quote
 import numpy as np
 
 from tfpipe.errors import UsageError, import_extra
+from tfpipe.imaging import geometry
 from tfpipe.pipeline import Pipeline
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
-from tfpipe.volumes import geometry
 from tfpipe.volumes.slices import SliceSource
 
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from tfpipe.console import table
 from tfpipe.errors import DataError
+from tfpipe.imaging import values
 from tfpipe.plots import Findings
-from tfpipe.volumes import values
 from tfpipe.volumes.manifest import Patients, read_patients
 from tfpipe.volumes.patients import for_all, load, survey
 from tfpipe.world import allowed_cores

@@ -8,12 +8,12 @@ import numpy as np
 
 from tfpipe.console import progress
 from tfpipe.errors import DataError, listing
+from tfpipe.imaging import formats, geometry
+from tfpipe.imaging.geometry import Grid, Turn
+from tfpipe.imaging.header import Header
+from tfpipe.imaging.values import Treatment, treat
 from tfpipe.parallel import threaded
-from tfpipe.volumes import formats, geometry
-from tfpipe.volumes.geometry import Grid, Turn
-from tfpipe.volumes.header import Header
 from tfpipe.volumes.manifest import Files
-from tfpipe.volumes.values import Treatment, treat
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -10,11 +10,11 @@ import numpy as np
 
 from tfpipe import plan, tables
 from tfpipe.errors import DataError, UsageError
+from tfpipe.imaging.values import Treatment, named
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.volumes import stored
 from tfpipe.volumes.patients import Patient, load
-from tfpipe.volumes.values import Treatment, named
 
 
 @dataclass(frozen=True)

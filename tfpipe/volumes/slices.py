@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfpipe.blocks import Arrays, Block
+from tfpipe.imaging import geometry
 from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
 from tfpipe.source import Field, Source, ThreadedSource
 from tfpipe.storage.pace import Pace
 from tfpipe.storage.ranges import OpenFiles, Part
 from tfpipe.tables import columns
-from tfpipe.volumes import geometry, lanes
+from tfpipe.volumes import lanes
 from tfpipe.volumes.patients import Patient
 from tfpipe.volumes.stored import Stored
 

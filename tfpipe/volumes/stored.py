@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tfpipe.imaging.values import Treatment
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.storage.files import File
 from tfpipe.volumes.patients import Patient, load
-from tfpipe.volumes.values import Treatment
 
 
 @dataclass(frozen=True)

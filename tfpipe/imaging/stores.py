@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.chunks.volume import Triple, Volume
 from tfpipe.errors import DataError, UsageError, import_extra, reading
+from tfpipe.imaging.volume import Triple, Volume
 
 PRECOMPUTED = "neuroglancer_precomputed"
 DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "info": PRECOMPUTED}

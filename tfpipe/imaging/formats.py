@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tfpipe.errors import import_extra, reading
-from tfpipe.volumes import itk
-from tfpipe.volumes.header import Header, checked, four_axes
+from tfpipe.imaging import itk
+from tfpipe.imaging.header import Header, checked, four_axes
 
 _MOST_COMPRESSION = 1032  # deflate can do no better
 _MOST_TRAILING = 2**24  # bytes after the voxels, such as the footer of an .mgz

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import import_extra
+from tfpipe.imaging.header import Header, four_axes
 from tfpipe.storage import cache
-from tfpipe.volumes.header import Header, four_axes
 
 _TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # ITK's and DICOM's axes are LPS
 _SERIES, _IMAGE_TYPE, _POSITION = "0020|000e", "0008|0008", "0020|0032"

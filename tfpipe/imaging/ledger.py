@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tfpipe.chunks import stores
-from tfpipe.chunks.volume import Chunks, describe
 from tfpipe.errors import DataError, Error, UsageError, listing, reading
+from tfpipe.imaging import stores
+from tfpipe.imaging.volume import Chunks, describe
 from tfpipe.storage import cache
 
 VERSION = 1

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from PIL.PngImagePlugin import PngImageFile
 
-from tfpipe.chunks import stores
-from tfpipe.chunks.ledger import open_ledger
-from tfpipe.chunks.volume import Box, Volume, describe
 from tfpipe.errors import DataError, UsageError, import_extra, reading
+from tfpipe.imaging import stores
+from tfpipe.imaging.ledger import open_ledger
+from tfpipe.imaging.volume import Box, Volume, describe
 from tfpipe.storage import cache
 
 MAX_HELD = 2**31  # values in what can only be decoded whole
