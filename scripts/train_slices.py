@@ -9,28 +9,10 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from keras import layers
+from unet import unet
 
 import tfpipe
 from tfpipe import volumes
-
-
-def unet(shape: tuple[int, ...], classes: int) -> keras.Model:
-    def block(x: keras.KerasTensor, filters: int) -> keras.KerasTensor:
-        for _ in range(2):
-            x = layers.Conv2D(filters, 3, padding="same", use_bias=False)(x)
-            x = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
-        return x
-
-    x = image = keras.Input(shape)
-    skips = []
-    for filters in (16, 32):
-        skips.append(block(x, filters))
-        x = layers.MaxPooling2D()(skips[-1])
-    x = block(x, 64)
-    for skip in reversed(skips):
-        x = block(layers.Concatenate()([layers.UpSampling2D()(x), skip]), skip.shape[-1])
-    return keras.Model(image, layers.Conv2D(classes, 1, activation="softmax")(x))
 
 
 def main() -> None:

@@ -67,6 +67,23 @@ def volumes(folder, count, cached=False):
     return Case(build, lambda batch: np.asarray(batch["image"])[:, 0, 0, 0], damage)
 
 
+def patches(folder, count, cached=False):
+    """With one patch for each patient, or many in the test of memory."""
+    each, patients = 1 if count < 100 else 100, {}
+    for number in range(count // each):
+        patients[f"P{number}"] = {"image": folder / f"{number}.nii.gz"}
+        image = nibabel.Nifti1Image(np.full((9, 11, 20), number, np.float32), np.eye(4))
+        nibabel.save(image, folder / f"{number}.nii.gz")
+
+    def damage():
+        flip_byte(folder / "7.nii.gz", -6)
+        return "Patient P7: .*7.nii.gz"
+
+    options = {"per_patient": each, "cache_dir": folder / "cache" if cached else None}
+    build = partial(tfpipe.from_patches, patients, (8, 8, 16), **options)
+    return Case(build, lambda batch: np.asarray(batch["image"])[:, 0, 0, 0, 0], damage)
+
+
 def token_rows(count):
     """Lengths vary, and for the test of memory all are long."""
     return [[n] * (1 + n * 7 % 11 + 1000 * (count > 100)) for n in range(count)]
@@ -184,6 +201,8 @@ BUILDERS = {
     "text": text,
     "volumes": volumes,
     "cached volumes": partial(volumes, cached=True),
+    "patches": patches,
+    "cached patches": partial(patches, cached=True),
     "records": records,
     "records in runs": partial(records, run_length=3),
     "written records": written,

@@ -17,6 +17,7 @@ LAYERS = [
     {"imaging"},
     {"training", "records", "volumes", "text", "sources"},
     {"chunks"},
+    {"segmentation"},
     {"chexnet"},
     {"bench"},
     {"cluster"},
@@ -29,7 +30,8 @@ def test_imports_point_down():
     level = {name: number for number, names in enumerate(LAYERS) for name in names}
     for path in (ROOT / "tfpipe").rglob("*.py"):
         home = path.parent.name if path.parent.name in level else "ground"
-        if path.parent == ROOT / "tfpipe" and path.name.startswith("__"):
+        # These two only gather public names, which are imported on first use.
+        if path.parent.name in ("tfpipe", "volumes") and path.name.startswith("__"):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tfpipe.training.stock_fit import distribute
     from tfpipe.volumes.builder import from_volumes
     from tfpipe.volumes.folds import split_patients
+    from tfpipe.volumes.patch_builder import from_patches
 
 __version__ = "0.1.0"
 
@@ -42,6 +43,7 @@ _HOMES = {
     "broadcast": "training.replicas",
     "distribute": "training.stock_fit",
     "fit": "training.loop",
+    "from_patches": "volumes.patch_builder",
     "from_records": "records.builder",
     "from_sequences": "text.sequences",
     "from_iterable": "sources.iterable",
@@ -74,6 +76,7 @@ __all__ = [
     "distribute",
     "fit",
     "from_iterable",
+    "from_patches",
     "from_records",
     "from_sequences",
     "from_source",

@@ -79,6 +79,8 @@ class Joined(Source):
         self.conventions = {k: v for source in sources for k, v in source.conventions.items()}
         self.background = all(source.background for source in sources)
         self.paces = [pace for source in sources for pace in source.paces]
+        if all(source.preparation == sources[0].preparation for source in sources):
+            self.preparation = sources[0].preparation
         self.rows_per_read = min(source.rows_per_read for source in sources)
 
     def __len__(self) -> int:

@@ -6,12 +6,15 @@ from typing import Any
 
 
 def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A package's `__getattr__`. `homes` gives each name's module, which may be the name itself."""
+    """A package's `__getattr__`. `homes` gives each name's module, which may be the name itself.
+
+    A module that starts with a dot lies beside the package.
+    """
 
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{package}.{homes[name]}")
+        module = importlib.import_module(f".{homes[name]}", package)
         return module if homes[name] == name else getattr(module, name)
 
     return find

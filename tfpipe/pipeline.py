@@ -77,6 +77,11 @@ class Pipeline:
         """This rank's rows in each step."""
         return self.global_batch_size // self.world.size
 
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """What each label number stands for, if the builder knows. Pass it to the test set's."""
+        return self.source.classes
+
     def examples_in(self, epoch: int, steps: range) -> int:
         """How many real rows all ranks have in those steps of an epoch."""
         return self.plan.examples_in(epoch, steps)

@@ -66,6 +66,7 @@ class Source:
     background: bool = True
     added: tuple[str, ...] = ()  # fields that tfpipe adds, and keeps through a map
     paces: Sequence[Pace] = ()  # of the stored files that tfpipe reads for it
+    preparation: dict[str, Any] | None = None  # of scans, as JSON; inference repeats it
 
     def __len__(self) -> int:
         raise UsageError(f"{type(self).__name__} must define __len__.")

@@ -13,6 +13,7 @@ from scipy import ndimage
 
 from tfpipe import DataError, UsageError, World, chunks
 from tfpipe.chunks import viewing
+from tfpipe.imaging import stores
 
 VOXELS = np.random.default_rng(0).integers(256, size=(12, 70, 45), dtype=np.uint8)
 
@@ -175,11 +176,25 @@ def test_steps_chain_in_the_order_given(cli, tmp_path, monkeypatch):
     assert 0.005 < (stretched == 0).mean() < 0.02 and stretched.max() == 1
 
 
+def served(viewer, factors):
+    key = viewer.state.layers[0].source[0].url.rpartition("/")[2]
+    address = f"{str(viewer).partition('/v/')[0]}/neuroglancer/npz/{key}/{factors}/0,0,0,0/2,3,4,1"
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address) as answer:
+        return np.load(io.BytesIO(zlib.decompress(answer.read())))
+
+
 def test_the_viewer_serves_voxels_on_loopback():
     viewer = viewing.view([("in", chunks.open_volume(VOXELS))])
-    key = viewer.state.layers[0].source[0].url.rpartition("/")[2]
     assert str(viewer).startswith("http://127.0.0.1:")
-    address = f"{str(viewer).partition('/v/')[0]}/neuroglancer/npz/{key}/1,1,1,1/0,0,0,0/2,3,4,1"
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address) as answer:
-        served = np.load(io.BytesIO(zlib.decompress(answer.read())))
-    np.testing.assert_array_equal(served[..., 0], VOXELS[:2, :3, :4])
+    np.testing.assert_array_equal(served(viewer, "1,1,1,1")[..., 0], VOXELS[:2, :3, :4])
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.ome.zarr", "a.precomputed"])
+def test_the_viewer_reads_the_pyramid_when_zoomed_out(tmp_path, name):
+    chunks.save(VOXELS, tmp_path / name)
+    finest, half, *_ = stores.pyramid(stores.folder(str(tmp_path / name)))
+    expected = half.array[:2, :3, :4].read().result()
+    finest.array[...] = 0
+    viewer = viewing.view(viewing.with_input([str(tmp_path / name)]))
+    np.testing.assert_array_equal(served(viewer, "1,2,2,1"), expected)
+    assert served(viewer, "2,16,8,1").all() and not served(viewer, "1,1,1,1").any()

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tfpipe.imaging.volume import Triple
+from tfpipe.imaging.volume import Triple, Volume
 
 CHUNK_VALUES = 2**26  # voxels times channels in a default chunk
 
@@ -47,6 +47,10 @@ class Axis:
 def repeated_share(grid: Sequence[Axis] | None, chunk: Triple) -> float:
     """Of the patches that are computed, the share that another chunk computes too."""
     return 1 - 1 / math.prod(map(Axis.work, grid or (), chunk))
+
+
+def chunk_for(volume: Volume, unit: Triple) -> Triple:
+    return default_chunk((*volume.shape[:3], max(volume.shape[3], volume.cost)), volume.grid, unit)
 
 
 def default_chunk(shape: Sequence[int], grid: Sequence[Axis] | None, unit: Triple) -> Triple:

@@ -2,20 +2,20 @@
 
 import itertools
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tfpipe.blocks import Arrays, aligned_empty
-from tfpipe.chunks import models, steps
+from tfpipe.blocks import recycled
+from tfpipe.chunks import models, recognising, steps
 from tfpipe.chunks.grid import Axis
 from tfpipe.chunks.saving import to_array
 from tfpipe.errors import DataError, UsageError, check_choice, check_int
-from tfpipe.feed.bridge import feed, untuned
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Box, Triple, Volume, describe, sides, timing, triple
+from tfpipe.parallel import threaded
 
 OUTPUTS = ("float32", "float16", "uint8", "argmax")
 Size = int | Sequence[int]
@@ -70,7 +70,7 @@ def infer(
     check_int("batch_size", batch_size)
     volume, network = open_volume(volume), models.load(model, channels_first)
     patch, crop = triple("patch", patch), triple("crop", crop, 0)
-    sample = _probe(network, (1, *patch, volume.shape[3]))
+    sample = probe(network, (1, *patch, volume.shape[3]))
     kept = tuple(np.subtract(sample.shape[1:4], np.multiply(crop, 2)).tolist())
     overlap = triple("overlap", [max(k, 0) // 4 for k in kept] if overlap is None else overlap, 0)
     if any(np.greater_equal(overlap, kept)):
@@ -83,16 +83,12 @@ def infer(
     runner = _Runner(volume, network, grid, patch, crop, batch_size, channels, inside, skip_empty)
 
     dtype = np.min_scalar_type(channels - 1) if output == "argmax" else np.dtype(output)
-    step: dict[str, Any] = {
-        "step": "infer",
-        "model": network.digest,
-        "probe": steps.signature(sample),
-    }
+    step = {"step": "infer", **identity(model, network, sample)}
     step |= {"patch": patch, "overlap": overlap, "crop": crop, "output": output}
     step |= {"mask": inside and inside.history, "skip_empty": skip_empty}
     return volume.then(
         step,
-        lambda box: _converted(runner.blend(box), output, dtype, box),
+        lambda box: converted(runner.blend(box), output, dtype, box),
         shape=(*volume.shape[:3], 1 if output == "argmax" else channels),
         dtype=dtype,
         labels=output == "argmax",
@@ -100,9 +96,15 @@ def infer(
     )
 
 
-def _probe(network: models.Network, shape: tuple[int, ...]) -> np.ndarray:
+def identity(model: Any, network: models.Network, sample: np.ndarray) -> dict[str, Any]:
+    """What a job recognises a model by. `sample` is its `probe`."""
+    code = {} if network.digest else recognising.of_code(model)
+    return {"model": network.digest, **code, **recognising.of_results(sample)}
+
+
+def probe(network: models.Network, shape: tuple[int, ...]) -> np.ndarray:
     try:
-        sample = np.asarray(network.call(steps.pattern(shape).astype(np.float32)), np.float32)
+        sample = np.asarray(network.call(recognising.pattern(shape).astype(np.float32)), np.float32)
     except Exception as error:
         reason = " ".join(str(error).split())[-400:]
         raise UsageError(f"The model fails on a batch of shape {shape}: {reason}") from error
@@ -130,19 +132,8 @@ class _Runner:
     ) -> None:
         self.volume, self.network, self.grid, self.mask = volume, network, grid, mask
         self.patch, self.crop, self.channels, self.skip_empty = patch, crop, channels, skip_empty
+        self.batch_size = batch_size
         self.turn = threading.Lock()  # one chunk has the network while another is read or written
-        views: list[np.ndarray] = []
-        self.views = views
-        shape = (*patch, volume.shape[3])
-
-        def batches() -> Generator[Arrays, None, None]:
-            for start in range(0, len(views), batch_size):
-                some = views[start : start + batch_size]
-                batch = aligned_empty((len(some), *shape), np.float32)
-                yield {"patches": np.stack(some, out=batch, casting="unsafe")}
-
-        spec = {"patches": tf.TensorSpec((None, *shape))}
-        self.batches = feed(batches, spec).prefetch(1).with_options(untuned())
 
     def blend(self, box: Box) -> np.ndarray:
         total = np.zeros((*sides(box), self.channels), np.float32)
@@ -173,24 +164,25 @@ class _Runner:
         if self.skip_empty:
             places = [place for place in places if block[window(place, self.patch)].any()]
 
+        views = [block[window(place, self.patch)] for place in places]
+        groups = (views[at : at + self.batch_size] for at in range(0, len(views), self.batch_size))
         with timing("waiting"):
             self.turn.acquire()
         try:
-            self.views[:] = [block[window(place, self.patch)] for place in places]
-            outputs = (self._outputs(batch["patches"]) for batch in self.batches)
-            for place, output in zip(places, itertools.chain.from_iterable(outputs), strict=True):
-                self._add(total, box, place, output)
+            # The next batch is gathered while the network runs.
+            with closing(threaded(_batch, groups, 1, name="patches")) as batches:
+                outputs = itertools.chain.from_iterable(map(self._outputs, batches))
+                for place, output in zip(places, outputs, strict=True):
+                    self._add(total, box, place, output)
         finally:
-            self.views.clear()
             self.turn.release()
         if self.mask:
             total *= self.mask.read(box)
         return total
 
-    def _outputs(self, batch: tf.Tensor) -> np.ndarray:
+    def _outputs(self, batch: np.ndarray) -> np.ndarray:
         with timing("network"):
-            # `numpy()` would copy.
-            outputs = np.asarray(self.network.call(batch._numpy()), np.float32)
+            outputs = np.asarray(self.network.call(batch), np.float32)
         return outputs[(slice(None), *(slice(c, -c or None) for c in self.crop))]
 
     def _add(self, total: np.ndarray, box: Box, place: Triple, output: np.ndarray) -> None:
@@ -215,7 +207,13 @@ class _Runner:
             into += scratch
 
 
-def _converted(total: np.ndarray, output: str, dtype: np.dtype, box: Box) -> np.ndarray:
+def _batch(views: list[np.ndarray]) -> np.ndarray:
+    return np.stack(
+        views, out=recycled((len(views), *views[0].shape), np.float32), casting="unsafe"
+    )
+
+
+def converted(total: np.ndarray, output: str, dtype: np.dtype, box: Box) -> np.ndarray:
     ranges = np.array([(plane.min(), plane.max()) for plane in total])  # each plane is read once
     low, high = ranges.min(), ranges.max()
     if not np.isfinite([low, high]).all():

@@ -1,22 +1,24 @@
 """A volume, cut into chunks that are safe for many workers to write into one store."""
 
-import json
 import math
 import time
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from tfpipe.chunks.grid import default_chunk, repeated_share
+from tfpipe.chunks import recognising
+from tfpipe.chunks.grid import chunk_for, repeated_share
 from tfpipe.chunks.steps import shrink
-from tfpipe.errors import UsageError, listing
+from tfpipe.errors import DataError, UsageError, listing
 from tfpipe.imaging import stores
 from tfpipe.imaging.ledger import VERSION, Ledger, open_ledger
 from tfpipe.imaging.volume import Chunks, Triple, Volume, take_timings, timing, triple
 
 _UNIT = (32, 128, 128)
 _LEVELS = 3
+
+
+class ChangedInput(DataError, UsageError):
+    """The data changed, or the wrong path was given: which of them can't be told."""
 
 
 @dataclass(frozen=True)
@@ -56,19 +58,20 @@ def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any 
         "version": VERSION,
         "shape": volume.shape,
         "chunk": chunk,
-        "steps": volume.history,
+        "steps": recognising.as_json(volume.history),
         "driver": store.driver if store else stores.driver_for(out, format, volume.dtype),
-        # A precomputed volume of the user's own has its own scales.
-        "pyramid": not (store and store.driver == stores.PRECOMPUTED),
+        # A precomputed volume or an OME-Zarr of the user's own has its own scales.
+        "pyramid": not (store and store.driver in (stores.PRECOMPUTED, stores.OME)),
         "repeated": repeated_share(volume.grid, chunk),
         "recipe": recipe,
     }
     if book.get("job.json") is None:
         book.put("job.json", about)
     stored = book.about()
-    _check_same(out, stored, json.loads(json.dumps(about)))
+    _check_same(out, stored, about)
     store = store or stores.create(files, stored["driver"], volume, unit)
-    levels = _pyramid(files, store, volume, chunk) if stored["pyramid"] else []
+    levels = _pyramid(files, stored["driver"], store, volume, chunk) if stored["pyramid"] else []
+    stores.describe(files, stored["driver"], volume, 1 + len(levels))
     return Job(volume, book, Chunks(volume.shape[:3], chunk), [store, *levels])
 
 
@@ -94,7 +97,7 @@ def _cut(out: str, volume: Volume, store: stores.Store | None, chunk: Any) -> tu
     """A worker's chunk, and the store's block, of which it is a multiple."""
     shape = volume.shape[:3]
     unit = store.unit if store else tuple(map(min, _UNIT, shape))
-    chunk = default_chunk(volume.shape, volume.grid, unit) if chunk is None else chunk
+    chunk = chunk_for(volume, unit) if chunk is None else chunk
     chunk = tuple(map(min, triple("chunk", chunk), shape))
     axes = list(zip(chunk, unit, shape, strict=True))
     if not store:
@@ -116,7 +119,9 @@ def _divisor(side: int, near: int) -> int:
     )
 
 
-def _pyramid(files: Any, store: stores.Store, volume: Volume, chunk: Triple) -> list[stores.Store]:
+def _pyramid(
+    files: Any, driver: str, store: stores.Store, volume: Volume, chunk: Triple
+) -> list[stores.Store]:
     """As many levels as still give each worker whole blocks of its own."""
     like = Volume(
         volume.shape,
@@ -133,23 +138,19 @@ def _pyramid(files: Any, store: stores.Store, volume: Volume, chunk: Triple) -> 
         if any(side % 2**level for side in cut) or max(volume.shape[1:3]) >> level < 16:
             break
         unit = (store.unit[0], *(_divisor(-(-side // 2**level), 128) for side in chunk[1:]))
-        levels.append(stores.create(files, store.driver, like, unit, level))
+        levels.append(stores.create(files, driver, like, unit, level))
     return levels
 
 
 def _check_same(out: str, stored: dict[str, Any], now: dict[str, Any]) -> None:
-    before, after = ([step["step"] for step in about["steps"]] for about in (stored, now))
-    changes = [f"chunk: was {stored['chunk']}, is now {now['chunk']}"] * (
-        stored["chunk"] != now["chunk"]
-    )
-    changes += [f"steps: were {before}, are now {after}"] * (before != after)
-    for old, new in zip(stored["steps"], now["steps"], strict=True) if before == after else ():
-        for key in sorted(old.keys() & new.keys()):
-            if key == "probe":  # processors differ in their last digits
-                if not np.allclose(old[key], new[key], 1e-2, 1e-3 * np.abs(old[key]).max()):
-                    changes.append(f"{old['step']}: the model or function gives other values")
-            elif old[key] != new[key]:
-                changes.append(f"{old['step']}, {key}: was {old[key]}, is now {new[key]}")
+    changes = recognising.changes(stored["steps"], now["steps"])
+    if changes and all(change.startswith("read") or ", read" in change for change in changes):
+        raise ChangedInput(
+            f"The input of the job in {out} was moved or changed since it began. Put it back, or "
+            f"use another output.{listing(changes)}"
+        )
+    if tuple(stored["chunk"]) != now["chunk"]:
+        changes.insert(0, f"chunk: was {stored['chunk']}, is now {list(now['chunk'])}")
     if changes:
         raise UsageError(
             f"{out} holds another job. Use its settings, or another output.{listing(changes)}"

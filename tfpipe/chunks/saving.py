@@ -1,24 +1,22 @@
 """Computing a volume chunk by chunk: into an array, a NIfTI file or a store."""
 
-import gzip
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tfpipe.chunks import jobs
-from tfpipe.chunks.grid import default_chunk, repeated_share
+from tfpipe.chunks.grid import chunk_for, repeated_share
 from tfpipe.console import progress, say
-from tfpipe.errors import UsageError, check_choice, check_int, import_extra
+from tfpipe.errors import UsageError, check_choice, check_int
+from tfpipe.imaging import nifti, stores
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Chunks, Volume, triple
 from tfpipe.parallel import threaded
-from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.world import World, current_world
 
@@ -40,17 +38,19 @@ def save(
     A store is shared among the ranks of `world`, and a rerun does only the chunks that it lacks.
 
     Args:
-        format: "zarr", or "precomputed", which `precomputed://` before the path also says.
+        format: "zarr"; "ome-zarr", which a name that ends in `.ome.zarr` also says; or
+            "precomputed", which `precomputed://` before the path does.
         attempts: For each chunk. One that fails them all is set aside, and named at the end.
         recipe: The command line's own account of the steps, for queue workers.
     """
-    check_choice("format", format, (None, "zarr", "precomputed"))
+    check_choice("format", format, (None, *stores.FORMATS))
     check_int("attempts", attempts)
     volume, out, world = open_volume(volume), os.fspath(out), world or current_world()
-    if out.lower().endswith((".nii", ".nii.gz")):
+    if nifti.is_name(out):
         if world.size > 1:
             raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
-        return _nifti(volume, Path(out), chunk)
+        forms = volume.forms and replace(volume.forms, unit="mm")
+        return to_nifti(replace(volume, forms=forms), Path(out), chunk)
     job = jobs.start(volume, out, chunk, format, recipe)
     mine = [number for number in job.missing() if number % world.size == world.rank]
     announce(job)
@@ -91,7 +91,7 @@ def _each(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 
 
 def _chunks(volume: Volume, chunk: Any) -> Chunks:
-    chunk = default_chunk(volume.shape, volume.grid, (4, 16, 16)) if chunk is None else chunk
+    chunk = chunk_for(volume, (4, 16, 16)) if chunk is None else chunk
     return Chunks(volume.shape[:3], triple("chunk", chunk))
 
 
@@ -104,31 +104,8 @@ def to_array(volume: Volume, chunk: Any = None) -> np.ndarray:
     return result
 
 
-def _nifti(volume: Volume, path: Path, chunk: Any) -> None:
-    nibabel, affine = import_extra("nibabel", "chunks"), volume.affine
-    if volume.dtype.name in ("float16", "bool"):
-        raise UsageError(f"NIfTI has no {volume.dtype}. Use Zarr, or float32.")
-    if affine is None:
-        affine = np.diag([*np.divide(volume.voxel_size[::-1], 1e6), 1])
-        affine[:3, 3] = affine[:3, :3] @ volume.offset[::-1]
-    *zyx, channels = volume.shape
-    header = nibabel.Nifti1Header() if max(volume.shape) < 2**15 else nibabel.Nifti2Header()
-    header.set_data_shape((*zyx[::-1], *[channels] * (channels > 1)))
-    header.set_data_dtype(volume.dtype)
-    header.set_qform(affine, "scanner")
-    header.set_sform(affine, "scanner")
-    header.set_xyzt_units("mm")
-    with cache.atomic(path) as final, tempfile.TemporaryFile(dir=path.parent) as file:
-        header.write_to(file)
-        size = int(np.prod(volume.shape)) * volume.dtype.itemsize
-        os.posix_fallocate(
-            file.fileno(), 0, file.tell() + size
-        )  # a full disk would be SIGBUS later
-        voxels = np.memmap(file, volume.dtype, "r+", file.tell(), (channels, *zyx))
-        view = np.moveaxis(voxels, 0, 3)
-        _each(lambda box: view.__setitem__(box, volume.read(box)), _chunks(volume, chunk))
-        file.seek(0)
-        with (
-            gzip.open(final, "wb", 1) if path.suffix.lower() == ".gz" else open(final, "wb") as out
-        ):
-            shutil.copyfileobj(file, out)
+def to_nifti(volume: Volume, path: Path, chunk: Any) -> None:
+    def fill(voxels: np.ndarray) -> None:
+        _each(lambda box: voxels.__setitem__(box, volume.read(box)), _chunks(volume, chunk))
+
+    nifti.write(path, volume, fill)

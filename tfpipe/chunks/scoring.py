@@ -8,8 +8,9 @@ import numpy as np
 from tfpipe.chunks.grid import default_chunk
 from tfpipe.console import progress
 from tfpipe.errors import DataError, UsageError
+from tfpipe.imaging.geometry import Grid, difference, in_unit_of, same, turn_towards
 from tfpipe.imaging.reading import open_volume
-from tfpipe.imaging.volume import Chunks
+from tfpipe.imaging.volume import UNKNOWN_SIZE, Chunks, Volume, placed
 
 _MOST_CLASSES = 256
 
@@ -20,9 +21,11 @@ def evaluate(
     """Scores for "foreground", which is all but 0, and for each class if the result has classes.
 
     Several channels count by their arg max, unless `channel` picks one. Probabilities count above
-    `threshold`: 0.5 by default, or 127 for a uint8 result that isn't known to be labels.
+    `threshold`: 0.5 by default, or 127 for a uint8 result that isn't known to be labels. Labels
+    that are stored along other axes are turned, and those on another grid are a `DataError`.
     """
-    ours, truth = open_volume(result), open_volume(labels)
+    ours = open_volume(result)
+    truth = _on_same_grid(open_volume(labels), ours)
     if (*ours.shape[:3], 1) != truth.shape:
         raise DataError(f"The result is {ours.shape}, but the labels are {truth.shape}.")
     if channel is not None and not 0 <= channel < ours.shape[3]:
@@ -62,6 +65,32 @@ def evaluate(
         }
         for name, (both, a, b) in counts.items()
     }
+
+
+def _on_same_grid(labels: Volume, result: Volume) -> Volume:
+    """It compares as much as both state: the affine, else voxel size and offset, else nothing."""
+    pair = labels, result
+    if any(volume.affine is None and volume.voxel_size == UNKNOWN_SIZE for volume in pair):
+        return labels
+    own, other = (placed(volume.affine, volume.voxel_size, volume.offset) for volume in pair)
+    own, other = (
+        in_unit_of(own, labels.forms, result.forms),
+        in_unit_of(other, result.forms, labels.forms),
+    )
+    if (labels.affine is None) != (result.affine is None):
+        own, other = (np.diag([*np.linalg.norm(a[:3, :3], axis=0), 1]) for a in (own, other))
+    theirs, ours = (
+        Grid(volume.shape[:3], affine[:, [2, 1, 0, 3]])
+        for volume, affine in zip(pair, (own, other), strict=True)
+    )
+    turn = turn_towards(theirs, ours)
+    if not same(turned := turn.grid(theirs), ours):
+        raise DataError(
+            f"The labels lie on another grid than the result: {difference(turned, ours)}. Bring "
+            "them onto one."
+        )
+    fetch = turn.reader(labels.read, theirs.shape)
+    return labels.then({"step": "turn"}, fetch, shape=(*turned.shape, labels.shape[3]))
 
 
 def _overlap(found: np.ndarray, true: np.ndarray) -> list[int]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.chunks import recognising
 from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Box, Triple, Volume, describe, triple
-from tfpipe.plan import random_bits
 
 
 def cutout(volume: Any, box: Sequence[slice]) -> Volume:
@@ -202,23 +202,12 @@ def apply(
         )
 
     shape = (*(8 + 2 * r for r in reach), volume.shape[3])
-    sample = call((pattern(shape) * (1 if volume.dtype.kind == "f" else 100)).astype(volume.dtype))
+    values = recognising.pattern(shape) * (1 if volume.dtype.kind == "f" else 100)
+    code, sample = recognising.of_code(function), call(values.astype(volume.dtype))
     name = getattr(function, "__name__", type(function).__name__)
-    step = {"step": "apply", "function": name, "halo": reach, "probe": signature(sample)}
+    step: dict[str, Any] = {"step": "apply", "function": name, "halo": reach}
+    step |= code | recognising.of_results(sample)
     labels = sample.dtype.kind != "f" and (volume.labels or None)
     return volume.then(
         step, fetch, shape=(*volume.shape[:3], sample.shape[3]), dtype=sample.dtype, labels=labels
     )
-
-
-def pattern(shape: tuple[int, ...]) -> np.ndarray:
-    """Fixed values from 0 to 1, to try a function on."""
-    return np.resize(
-        (random_bits(np.arange(4099)) % np.uint64(1000)).astype(np.float32) / 1000, shape
-    )
-
-
-def signature(sample: np.ndarray) -> list[float]:
-    """Stands for a function that has no file to take a hash of."""
-    values = sample.ravel()[np.linspace(0, sample.size - 1, 16).astype(int)]
-    return np.nan_to_num(values.astype(float)).tolist()

@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tfpipe.errors import import_extra
+from tfpipe.imaging import stores
 from tfpipe.imaging.ledger import open_ledger
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Volume
@@ -24,6 +27,41 @@ class _Voxels:
 
     def __getitem__(self, parts: tuple[slice, ...]) -> np.ndarray:
         return self.volume.read(parts[:3])[..., parts[3]].astype(self.dtype, copy=False)
+
+
+def _pyramid(name: str, volume: Volume) -> list[tuple[np.ndarray, Volume]]:
+    """The volume and its stored levels, each with the factors by which its axes are shrunk."""
+    levels = [(np.ones(4, int), volume)]
+    if "content" in volume.history[-1] and volume.history[-1]["source"] == stores.location(name):
+        first, *others = stores.pyramid(stores.folder(name))
+        for store in others:
+            factors = np.append(np.divide(store.voxel_size, first.voxel_size), 1)
+            shape = tuple(store.array.shape)
+            whole = np.rint(factors).clip(1).astype(int)
+            if np.allclose(factors, whole) and np.array_equal(np.ceil(volume.shape / whole), shape):
+                levels.append(
+                    (whole, replace(volume, shape=shape, fetch=partial(stores.read, store)))
+                )
+    return levels
+
+
+def _source(name: str, volume: Volume, space: Any, kind: str) -> Any:
+    """Answers each request from the coarsest level that is fine enough."""
+    local, levels = import_extra("neuroglancer", "view").LocalVolume, _pyramid(name, volume)
+    # Neuroglancer shrinks by 64 at most. A level's own factors come on top.
+    most = 64 * int(max(factors.prod() for factors, _ in levels))
+    options = {"volume_type": kind, "voxel_offset": [*volume.offset, 0], "max_downsampling": most}
+    sources = [(factors, local(_Voxels(level), space, **options)) for factors, level in levels]
+
+    def answer(data_format: str, start: Any, end: Any, scale_key: str) -> Any:
+        wanted = np.array(scale_key.split(","), int)
+        fitting = (pair for pair in sources if not (wanted % pair[0]).any())
+        factors, source = max(fitting, key=lambda pair: pair[0].prod())
+        rest = ",".join(map(str, wanted // factors))
+        return local.get_encoded_subvolume(source, data_format, start, end, rest)
+
+    sources[0][1].get_encoded_subvolume = answer
+    return sources[0][1]
 
 
 def with_input(names: Sequence[str]) -> list[tuple[str, Volume]]:
@@ -53,10 +91,7 @@ def view(volumes: Sequence[tuple[str, Volume]], port: int = 0) -> Any:
                     names=["x", "y", "z"], units="nm", scales=volume.voxel_size[::-1]
                 )
             kind = "segmentation" if volume.labels and volume.dtype.kind != "f" else "image"
-            offset = [*volume.offset, 0]
-            source = neuroglancer.LocalVolume(
-                _Voxels(volume), space, volume_type=kind, voxel_offset=offset
-            )
+            source = _source(name, volume, space, kind)
             layer = (
                 neuroglancer.SegmentationLayer
                 if kind == "segmentation"

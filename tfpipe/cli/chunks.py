@@ -2,12 +2,13 @@
 
 import argparse
 import json as jsonlib
+import os
 import re
 import signal
 from typing import Any
 
 from tfpipe.cli.common import command
-from tfpipe.console import import_tensorflow, say, table
+from tfpipe.console import import_tensorflow, say, table, warn
 from tfpipe.errors import UsageError
 from tfpipe.world import World, current_world
 
@@ -47,7 +48,9 @@ def add_commands(commands: Any) -> None:
 
     add = command(actions, "evaluate", evaluate).add_argument
     add("--out", required=True, help="the result")
-    add("--labels", required=True, metavar="VOLUME")
+    add("--labels", required=True, help="a volume, or the patients of a folder of results")
+    add("--key", help="of the patients' true masks (default: the first mask)")
+    add("--csv", metavar="FILE", help="write each patient's Dice and Hausdorff distance")
     add("--threshold", type=float, help="for probabilities (default: a half)")
     add("--channel", type=int, metavar="N", help="(default: the arg max)")
     add("--json", action="store_true", help="print the scores as JSON")
@@ -60,11 +63,28 @@ def add_commands(commands: Any) -> None:
 def _add_job(parser: argparse.ArgumentParser) -> None:
     size: dict[str, Any] = {"type": int, "nargs": "+", "metavar": "N"}
     add = parser.add_argument
-    add("--input", required=True, help="NIfTI, .npy, TIFF, a folder of sections, Zarr, precomputed")
-    add("--out", required=True, help="NAME.zarr, precomputed://PATH or NAME.nii[.gz]")
-    add("--format", choices=("zarr", "precomputed"), help="where the name doesn't tell")
+    add("--input", required=True, help="a volume in any format; with --like, also patients")
+    add(
+        "--out",
+        required=True,
+        help="NAME[.ome].zarr, precomputed://PATH, NAME.nii[.gz], or the patients' folder",
+    )
+    add("--format", choices=("zarr", "ome-zarr", "precomputed"), help="where the name doesn't tell")
     add("--chunk", **size, help="z y x of a task (default: the one that repeats least)")
     add("--voxel-size", type=float, nargs=3, metavar=("Z", "Y", "X"), help="in nanometres")
+
+    add = parser.add_argument_group(
+        "as in training; several runs or models are averaged"
+    ).add_argument
+    add(
+        "--like",
+        action="extend",
+        nargs="+",
+        metavar="RUN",
+        help="repeat its preparation, and write classes",
+    )
+    add("--flip", nargs="?", const="x", metavar="AXES", help="average over mirror images (x)")
+    add("--x", nargs="+", metavar="KEY", help="the model's inputs (default: as in training)")
 
     add = parser.add_argument_group("steps, which run in the order given").add_argument
     add("--box", action=_Step, metavar="Z0:Z1,Y0:Y1,X0:X1", help="cut this out")
@@ -93,9 +113,27 @@ def _recipe(options: dict[str, Any]) -> dict[str, Any]:
 
     names = {name: name for name in _FOR_PATCHES} | {"patch_crop": "crop", "only_in": "mask"}
     infer = {ours: options.pop(name) for name, ours in names.items() if name in options}
-    return recipes.write(
-        options.pop("input"), options.pop("voxel_size", None), options.pop("chain", []), infer
+    like = {name: options.pop(name) for name in ("like", "flip", "x") if name in options}
+    source, size, chain = (
+        options.pop("input"),
+        options.pop("voxel_size", None),
+        options.pop("chain", []),
     )
+    if like:
+        from tfpipe.segmentation import commands
+
+        return commands.recipe(source, size, chain, infer | like)
+    for model in (value for name, value in chain if name == "model"):
+        if os.path.exists(os.path.join(os.path.dirname(model), "preparation.json")):
+            warn(f"{model} was trained on prepared scans. To repeat that, give --like its folder.")
+    return recipes.write(source, size, chain, infer)
+
+
+def _build(recipe: dict[str, Any]) -> Any:
+    from tfpipe.chunks import recipes
+    from tfpipe.segmentation import commands
+
+    return commands.volume(recipe) if "like" in recipe["infer"] else recipes.build(recipe)
 
 
 def _prepare() -> None:
@@ -113,10 +151,14 @@ def run(share: str | None = None, **options: Any) -> None:
             raise UsageError(f"--share is I/N, such as 0/8, not {share!r}.")
         world = World(int(numbers[1]) * world.size + world.rank, int(numbers[2]) * world.size)
     _prepare()
-    from tfpipe.chunks import recipes, save
+    from tfpipe.chunks import save
+    from tfpipe.segmentation import commands
+    from tfpipe.volumes.inspection import is_for_patients
 
     recipe = _recipe(options)
-    save(recipes.build(recipe), world=world, recipe=recipe, **options)
+    if "like" in recipe["infer"] and is_for_patients(recipe["input"]):
+        return commands.segment_all(recipe, world, **options)
+    save(_build(recipe), world=world, recipe=recipe, **options)
 
 
 def submit(
@@ -126,10 +168,10 @@ def submit(
     if out.lower().endswith((".nii", ".nii.gz")):
         raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
     _prepare()
-    from tfpipe.chunks import fleet, jobs, recipes, saving
+    from tfpipe.chunks import fleet, jobs, saving
 
     recipe = _recipe(options)
-    job = jobs.start(recipes.build(recipe), out, chunk, format, recipe)
+    job = jobs.start(_build(recipe), out, chunk, format, recipe)
     saving.announce(job)
     say(f"Queued {fleet.submit(job, queue):,}. Start workers with `tfpipe infer work --out`.")
 
@@ -145,7 +187,7 @@ def work(out: str, allow_code: bool = False, **options: Any) -> None:
         raise UsageError(f"The job in {out} was made in Python, and not by `tfpipe infer submit`.")
     if (functions := recipes.runs_code(recipe)) and not allow_code:
         raise UsageError(f"This job runs {', '.join(functions)}. To allow that, add --allow-code.")
-    done = fleet.work(jobs.start(recipes.build(recipe), out, None, None), **options)
+    done = fleet.work(jobs.start(_build(recipe), out, None, None), **options)
     print(f"The job is finished. This worker did {done:,} chunks.")
 
 
@@ -159,10 +201,14 @@ def status(json: bool = False, **options: Any) -> None:
 
 
 def evaluate(out: str, json: bool = False, **options: Any) -> None:
-    """Score a result against a label volume."""
+    """Score a result against a label volume, or a folder of results against the patients' masks."""
     import_tensorflow()
     from tfpipe import chunks
+    from tfpipe.segmentation import commands
+    from tfpipe.volumes.inspection import is_for_patients
 
+    if is_for_patients(options["labels"]) or options.keys() & {"key", "csv"}:
+        return commands.score_all(out, json, **options)
     scores = chunks.evaluate(out, **options)
     rows = [[k, *("-" if x is None else f"{x:.4f}" for x in v.values())] for k, v in scores.items()]
     print(jsonlib.dumps(scores) if json else table(["class", "Dice", "precision", "recall"], rows))

@@ -27,7 +27,7 @@ def add_commands(commands: Any) -> None:
         "paths",
         nargs="+",
         metavar="PATH",
-        help="TFRecord files, their folder or their bucket, a manifest of scans, or texts",
+        help="TFRecord files, their folder or their bucket; volumes; patients; or texts",
     )
     add("--out", metavar="PNG", help="for the picture (default: inspect.png)")
     add("--tokenizer", metavar="NAME", help="for a text file: a Hugging Face name or folder")
@@ -57,6 +57,7 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
     """Show what data holds, find damage, and draw a sample."""
     import_tensorflow()
     from tfpipe import plots
+    from tfpipe.imaging import formats
     from tfpipe.records import inspection as records
     from tfpipe.volumes import inspection as volumes
 
@@ -69,10 +70,12 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
             raise UsageError("Those options are for one text file, with --tokenizer.")
         print(describe(from_text(first, **{"global_batch_size": 32, **text}), out))
         return
-    if first.suffix.lower() in (".csv", ".tsv", ".json") or any(first.glob("images*/")):
+    if volumes.is_for_patients(first):
         if len(paths) > 1:
             raise UsageError("Inspect one manifest at a time.")
         report = volumes.inspect(first)
+    elif formats.recognises(first):
+        report = volumes.inspect({path: {"image": path} for path in paths})
     else:
         report = records.inspect(paths)
     print(report.text)

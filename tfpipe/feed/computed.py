@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfpipe import preparation
 from tfpipe.blocks import Block, Ragged, each_step
 from tfpipe.errors import UsageError, data_errors
 from tfpipe.feed import datasets
@@ -33,6 +34,7 @@ class Computed(Source):
         self.fields = {name: _field(name, t) for name, t in self.work.structured_outputs.items()}
         for name in ("identity", "unit", "background", "added", "rows_per_read"):
             setattr(self, name, getattr(self.inner, name))
+        self.preparation = self.inner.preparation and preparation.of_pipeline(data)
         if not data.maps:  # a map may be there to make the parts' labels or ids agree
             self.classes, self.conventions = self.inner.classes, self.inner.conventions
 

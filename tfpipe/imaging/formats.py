@@ -1,86 +1,111 @@
-"""Headers and voxels of scan files. DICOM, NRRD and MHA are in `itk`."""
+"""The one reader of stored volumes. Each format's own module gives a `Header`."""
 
-import gzip
-import io
-import math
 import os
 from pathlib import Path
 
 import numpy as np
 
-from tfpipe.errors import import_extra, reading
-from tfpipe.imaging import itk
-from tfpipe.imaging.header import Header, checked, four_axes
+from tfpipe.errors import DataError, reading
+from tfpipe.imaging import itk, nifti, stacks, stores
+from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
+from tfpipe.imaging.ledger import open_ledger
+from tfpipe.imaging.volume import Box, Fetch
+from tfpipe.storage import files
+from tfpipe.storage.cache import PathLike
 
-_MOST_COMPRESSION = 1032  # deflate can do no better
-_MOST_TRAILING = 2**24  # bytes after the voxels, such as the footer of an .mgz
+_SUFFIXES = (
+    ".nii",
+    ".nii.gz",
+    ".hdr",
+    ".img",
+    ".mgz",
+    ".mgh",
+    ".npy",
+    *stacks.TIFFS,
+    *itk.SUFFIXES,
+)
 
 
-def read_header(path: Path) -> Header:
-    with reading(path):
-        path.stat()
-        if itk.reads(path):
-            return checked(itk.read_header(path))
+def recognises(path: Path) -> bool:
+    """Whether this looks like one volume. No header is read."""
+    if not path.is_dir():
+        return path.name.lower().endswith(_SUFFIXES) or itk.is_dicom(path)
+    return stores.is_store(path) or bool(stacks.sections_in(path)) or any(itk.dicom_files(path))
+
+
+def read_header(source: PathLike, *, z_first: bool = False, unfinished: bool = False) -> Header:
+    """Raises `DataError` for a volume that can't be read, or whose layout is in doubt.
+
+    Args:
+        z_first: A `.npy` file, which doesn't name its axes, is z, y, x and not x, y, z.
+        unfinished: Accept the output of a job that isn't done.
+    """
+    name = files.named(source)
+    path = Path(name)
+    with reading(name):
+        if "://" in name or stores.is_store(path):
+            book = open_ledger(name)
+            if not unfinished and book.get("job.json") and (missing := book.missing()):
+                raise DataError(
+                    f"{name} still lacks {len(missing):,} chunks. Finish its job first."
+                )
+            return stores.read_header(name)
+        os.stat(path)
+        if path.is_dir():
+            if series := sorted(itk.dicom_files(path)):
+                return itk.series_header(path, series)
+            if sections := stacks.sections_in(path):
+                return stacks.folder_header(path, sections)
+            raise ValueError("there is no DICOM file, section or Zarr array in this folder")
         if path.suffix.lower() == ".npy":
-            array = np.load(path, mmap_mode="r")
-            _check_type(array.dtype)
-            return checked(Header(path, four_axes(array.shape), None, (path,)))
-        image = import_extra("nibabel", "volumes").load(path)
-        parts = tuple(
-            Path(f.filename) for f in image.file_map.values() if os.path.exists(f.filename)
-        )
-        proxy = image.dataobj
-        header = checked(Header(path, four_axes(image.shape), image.affine, parts, proxy))
-        _check_type(proxy.dtype)
-        room = os.path.getsize(proxy.file_like) * (_MOST_COMPRESSION if _zipped(header) else 1)
-        if proxy.offset + math.prod(header.shape) * proxy.dtype.itemsize > room:
-            raise ValueError(f"it is truncated, and can't hold the shape {image.shape}")
-        return header
+            return _npy(path, z_first)
+        if path.suffix.lower() in stacks.TIFFS:
+            return stacks.tiff_header(path)
+        if path.suffix.lower() in itk.SUFFIXES or itk.is_dicom(path):
+            return itk.file_header(path)
+        return nifti.read_header(path)
 
 
-def _check_type(dtype: np.dtype) -> None:
-    if dtype.kind not in "biuf":
-        raise ValueError(f"its voxels are {dtype}, not real numbers")
+def _npy(path: Path, z_first: bool) -> Header:
+    array = np.load(path, mmap_mode="r")
+    check_type(array.dtype)
+    if z_first and array.ndim not in (3, 4):
+        raise ValueError(f"its shape is {array.shape}, not (Z, Y, X) or (Z, Y, X, channels)")
+    shape = four_axes(array.shape)
+
+    def fetch(box: Box) -> np.ndarray:
+        voxels = np.load(path, mmap_mode="r").reshape(shape, order="F")
+        return (voxels if z_first else voxels.swapaxes(0, 2))[box]
+
+    return Header(path, swapped(shape) if z_first else shape, (path,), lambda: fetch)
 
 
-def _zipped(header: Header) -> bool:
-    return str(header.proxy.file_like).lower().endswith((".gz", ".mgz"))
+def opened(header: Header) -> Fetch:
+    """`header.open()`, with `DataError` for every fault, and for files that have changed."""
+    with reading(header.name):
+        try:
+            fetch = header.open()
+        finally:
+            header.check_unchanged()
+
+    def checked(box: Box) -> np.ndarray:
+        with reading(header.name):
+            try:
+                voxels = fetch(box)
+                # A mapped file is read-only. It is copied here, before the check.
+                return np.require(voxels, voxels.dtype.newbyteorder("="), ["W", "E"])
+            finally:
+                if not header.whole:
+                    header.check_unchanged(box[0])
+
+    return checked
 
 
 def read_voxels(header: Header, planes: np.ndarray | None = None) -> np.ndarray:
-    """The scaled values, `(x, y, z, channels)`; only those `planes` of z, if they are given."""
-    with reading(header.path):
-        if header.proxy is not None:
-            return _stored(header, planes)
-        voxels = np.load(header.path) if header.affine is None else itk.read_voxels(header)
-        voxels = voxels.reshape(header.shape, order="F")
-        return voxels if planes is None else voxels[:, :, planes]
-
-
-def _stored(header: Header, planes: np.ndarray | None) -> np.ndarray:
-    proxy, size = header.proxy, math.prod(header.shape) * header.proxy.dtype.itemsize
-    if _zipped(header):
-        data = np.frombuffer(_inflate(proxy.file_like, proxy.offset + size), np.uint8)
-    else:
-        data = np.memmap(proxy.file_like, np.uint8, "r")
-    if len(data) < proxy.offset + size:
-        raise ValueError("it is truncated")
-    voxels = np.ndarray(header.shape[::-1], proxy.dtype, data.data, proxy.offset)
-    voxels = voxels.copy() if planes is None else voxels.take(planes, axis=1)
-    if (proxy.slope, proxy.inter) != (1, 0):
-        voxels = voxels * np.float64(proxy.slope) + np.float64(proxy.inter)
-    return voxels.T
-
-
-def _inflate(path: str, size: int) -> bytes:
-    """Inflating is most of a scan's cost, and libdeflate is five times as fast as zlib."""
-    packed, most = Path(path).read_bytes(), size + _MOST_TRAILING
-    if size <= (stated := int.from_bytes(packed[-4:], "little")) < most:
-        # NumPy asks for huge pages, which spares thousands of page faults.
-        decode = import_extra("imagecodecs", "volumes").gzip_decode
-        return decode(packed, out=np.empty(stated, np.uint8))
-    # It takes only one gzip member whose trailer states its size: not bgzip's, or one of 4 GiB.
-    data = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(most)
-    if len(data) == most:
-        raise ValueError("it inflates to far more than its header states")
-    return data
+    """The values as `(x, y, z, channels)`; only those ascending `planes` of z, if any are given."""
+    x, y, z, channels = header.shape
+    first, stop = (0, z) if planes is None else (int(planes[0]), int(planes[-1]) + 1)
+    with reading(header.name):
+        check_held((x, y, stop - first, channels))
+    voxels = opened(header)((slice(first, stop), slice(0, y), slice(0, x)))
+    return (voxels if planes is None else voxels[planes - first]).swapaxes(0, 2)

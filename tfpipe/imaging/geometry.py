@@ -1,14 +1,60 @@
-"""Voxel grids: turning them to one orientation, comparing them, and fitting slices to a size."""
+"""Voxel grids: their units, turning them to one orientation, and comparing them."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tfpipe.errors import import_extra
+from tfpipe.imaging.volume import Box, Fetch
 
 AXES = {"sagittal": 0, "coronal": 1, "axial": 2}
 _NOISE = 0.05  # of a voxel: grids that are closer are the same
+MILLIMETRES = {"meter": 1e3, "mm": 1.0, "micron": 1e-3, "unknown": 1.0}  # in NIfTI's units
+_NANOMETRES = {
+    1e-3: ("pm", "picometer"),
+    0.1: ("å", "angstrom"),
+    1.0: ("nm", "nanometer"),
+    1e3: ("um", "\N{GREEK SMALL LETTER MU}m", "\\u00b5m", "micron", "microns", "micrometer"),
+    1e6: ("mm", "millimeter"),
+    1e7: ("cm", "centimeter"),
+    2.54e7: ("inch",),
+    1e9: ("m", "meter"),
+}
+
+
+def nanometres(unit: str) -> float:
+    """In a unit as OME and ImageJ name it."""
+    for length, names in _NANOMETRES.items():
+        if unit.casefold().replace("metre", "meter") in names:
+            return length
+    raise ValueError(f"its unit of length, {unit!r}, is unknown")
+
+
+@dataclass(frozen=True)
+class Forms:
+    """How a NIfTI states its geometry. Programs differ in which of its two forms they trust, so a
+    result keeps both.
+
+    Attributes:
+        to_qform: Takes a position by the affine to the same voxel's position by the qform.
+    """
+
+    qform_code: int = 1
+    sform_code: int = 1
+    unit: str = "mm"
+    to_qform: list[list[float]] | None = None
+
+
+def scaled(affine: np.ndarray, factor: float) -> np.ndarray:
+    return np.diag([factor, factor, factor, 1]) @ affine
+
+
+def in_unit_of(affine: np.ndarray, own: Forms | None, other: Forms | None) -> np.ndarray:
+    """Masks are often saved with their image's affine, but without its unit."""
+    unstated = own and other and own.unit == "unknown"
+    return scaled(affine, MILLIMETRES[other.unit]) if unstated and other else affine
 
 
 @dataclass(frozen=True)
@@ -21,8 +67,23 @@ class Grid:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
     def corners(self) -> np.ndarray:
+        """Of the outermost voxels' faces, so that an axis of one voxel has a length too."""
+        ends = [(-0.5, size - 0.5) for size in self.shape]
+        return (np.array(list(itertools.product(*ends, [1]))) @ self.affine.T)[:, :3]
+
+    def centres(self) -> np.ndarray:
+        """Of the voxels at the corners."""
         voxels = np.array(list(itertools.product(*[(0, size - 1) for size in self.shape], [1])))
         return (voxels @ self.affine.T)[:, :3]
+
+    def respaced(self, spacing: Sequence[float | None]) -> "Grid":
+        """The same field of view, in the whole number of voxels that is closest to `spacing`."""
+        sides = zip(self.shape, self.spacing, spacing, strict=True)
+        shape = tuple(max(1, int(n * old / new + 0.5001)) if new else n for n, old, new in sides)
+        factors = np.divide(self.shape, shape)
+        to_old = np.diag([*factors, 1])
+        to_old[:3, 3] = (factors - 1) / 2
+        return Grid(shape, self.affine @ to_old)
 
 
 @dataclass(frozen=True)
@@ -35,9 +96,22 @@ class Turn:
     def apply(self, voxels: np.ndarray) -> np.ndarray:
         return np.flip(voxels.transpose(*self.order, 3), tuple(np.flatnonzero(self.flip)))
 
-    def undo(self, voxels: np.ndarray) -> np.ndarray:
-        flipped = np.flip(voxels, tuple(np.flatnonzero(self.flip)))
-        return flipped.transpose(*np.argsort(self.order), 3)
+    @property
+    def inverse(self) -> "Turn":
+        order = np.argsort(self.order).tolist()
+        return Turn(tuple(order), tuple(self.flip[axis] for axis in order))
+
+    def reader(self, read: Fetch, shape: tuple[int, ...]) -> Fetch:
+        """Reads boxes of the turned volume, from one of that `shape`."""
+
+        def fetch(box: Box) -> np.ndarray:
+            old = list(box)
+            for part, axis, flip in zip(box, self.order, self.flip, strict=True):
+                size = shape[axis]
+                old[axis] = slice(size - part.stop, size - part.start) if flip else part
+            return self.apply(read(tuple(old)))
+
+        return fetch
 
     def grid(self, old: Grid) -> Grid:
         to_old = np.zeros((4, 4))
@@ -45,6 +119,9 @@ class Turn:
         for new, (axis, flip) in enumerate(zip(self.order, self.flip, strict=True)):
             to_old[axis, [new, 3]] = (-1, old.shape[axis] - 1) if flip else (1, 0)
         return Grid(tuple(old.shape[axis] for axis in self.order), old.affine @ to_old)
+
+
+X_FIRST = Turn((2, 1, 0), (False, False, False))  # z, y, x as x, y, z, and the reverse
 
 
 def turn_towards(grid: Grid, target: Grid | None = None) -> Turn:
@@ -56,25 +133,23 @@ def turn_towards(grid: Grid, target: Grid | None = None) -> Turn:
 
 
 def distance(grid: Grid, other: Grid) -> float:
-    """The millimetres between their corners, at most."""
-    return float(np.linalg.norm(grid.corners() - other.corners(), axis=1).max())
+    """The millimetres between their corner voxels, at most."""
+    return float(np.linalg.norm(grid.centres() - other.centres(), axis=1).max())
 
 
 def same(grid: Grid, other: Grid) -> bool:
     return grid.shape == other.shape and distance(grid, other) <= _NOISE * grid.spacing.min()
 
 
+def difference(grid: Grid, other: Grid) -> str:
+    apart = distance(grid, other)
+    length = f"{apart:.2f}" if apart >= 0.01 else f"{apart:.2g}"
+    return f"shape {grid.shape} against {other.shape}, corners up to {length} mm apart"
+
+
 def overlap(grid: Grid, other: Grid) -> bool:
     a, b = grid.corners(), other.corners()
-    return bool((np.maximum(a.min(0), b.min(0)) <= np.minimum(a.max(0), b.max(0)) + 1e-3).all())
-
-
-def resample(voxels: np.ndarray, grid: Grid, target: Grid, nearest: bool) -> np.ndarray:
-    """`voxels` on the grid `target`, with 0 outside their own."""
-    transform = import_extra("scipy.ndimage", "volumes").affine_transform
-    matrix = np.linalg.inv(grid.affine) @ target.affine
-    options = {"output_shape": target.shape, "order": 0 if nearest else 1, "mode": "grid-constant"}
-    return np.stack([transform(c, matrix, **options) for c in np.moveaxis(voxels, 3, 0)], axis=3)
+    return bool((np.maximum(a.min(0), b.min(0)) < np.minimum(a.max(0), b.max(0))).all())
 
 
 def centred(have: tuple[int, ...], want: tuple[int, ...]) -> tuple[tuple[slice, ...], ...]:

@@ -1,39 +1,107 @@
-"""What is known of a scan before its voxels are read."""
+"""What is known of a stored volume before its voxels are read."""
 
 import math
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-MAX_VOXELS = 2**31
+from tfpipe.errors import DataError
+from tfpipe.imaging.geometry import Forms
+from tfpipe.imaging.volume import UNKNOWN_SIZE, Fetch, Triple, placed
+from tfpipe.storage import cache
+
+MAX_HELD = 2**31  # values that are decoded at once
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Header:
+    """Every format's reader gives one. It holds no voxels and no open file.
+
+    Attributes:
+        shape: x, y, z and channels, in the file's own order.
+        parts: Every file that the voxels depend on. A store lists none, and has `content`.
+        open: Gives a function from a z, y, x box to its `(z, y, x, channels)` values.
+        whole: Whether `open` decodes all voxels.
+        affine: From voxels to RAS millimetres, if the format has an orientation.
+        voxel_size, offset: As in `Volume`.
+        content: Gives text that changes when a store's blocks do.
+    """
+
     path: Path
-    shape: tuple[int, ...]  # x, y, z and channels, in the file's own order
-    affine: np.ndarray | None  # from voxels to RAS millimetres, if the format has one
-    parts: tuple[Path, ...]  # every file that the voxels depend on
-    proxy: Any = None  # nibabel's account of where and how they are stored
+    shape: tuple[int, ...]
+    parts: tuple[Path, ...]
+    open: Callable[[], Fetch]
+    whole: bool = False
+    affine: np.ndarray | None = None
+    forms: Forms | None = None
+    voxel_size: tuple[float, ...] = UNKNOWN_SIZE
+    offset: Triple = (0, 0, 0)
+    labels: bool | None = None
+    content: Callable[[], str] | None = None
+    stamps: list[tuple[int, ...]] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if min(self.shape) < 1:
+            raise ValueError(f"it has no voxels: its shape is {self.shape}")
+        if self.whole:
+            check_held(self.shape)
+        affine = np.eye(4) if self.placed is None else self.placed
+        if not (np.isfinite(affine).all() and np.linalg.det(affine[:3, :3])):
+            raise ValueError("its header gives no usable spacing and orientation")
+        object.__setattr__(self, "stamps", list(map(cache.stamp, self.parts)))
+
+    @property
+    def name(self) -> str:
+        """As text. A `Path` makes one slash of a URL's two."""
+        return re.sub(r"^(\w+):/", r"\1://", str(self.path))
+
+    @property
+    def placed(self) -> np.ndarray | None:
+        """The affine, else one from the voxel size. None if the format gives neither."""
+        known = self.affine is not None or self.voxel_size != UNKNOWN_SIZE
+        return placed(self.affine, self.voxel_size, self.offset) if known else None
+
+    @cached_property
+    def cache_keys(self) -> list[list[object]]:
+        if self.content:
+            return [[self.name, self.content()]]
+        pairs = zip(self.parts, self.stamps, strict=True)
+        return [[str(part.resolve()), *stamp] for part, stamp in pairs]
+
+    def check_unchanged(self, planes: slice = slice(None)) -> None:
+        """Where each plane of z has a file, only those of `planes`."""
+        some = planes if len(self.parts) == self.shape[2] and self.path.is_dir() else slice(None)
+        for part, stamp in zip(self.parts[some], self.stamps[some], strict=True):
+            if cache.stamp(part) != stamp:
+                raise changed(part)
 
 
-def checked(header: Header) -> Header:
-    """Raises ValueError for a header that no voxels should be read for."""
-    if min(header.shape) < 1:
-        raise ValueError(f"it has no voxels: its shape is {header.shape}")
-    if math.prod(header.shape) > MAX_VOXELS:
+def changed(name: object) -> DataError:
+    return DataError(f"{name} was moved or changed after it was opened. Start again.")
+
+
+def check_held(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MAX_HELD:
         raise ValueError(
-            f"its header claims the shape {header.shape}, above the limit of {MAX_VOXELS:,} voxels"
+            f"its shape {shape} is above the limit of {MAX_HELD:,} values that are read at once"
         )
-    affine = header.affine
-    if affine is not None and not (np.isfinite(affine).all() and np.linalg.det(affine[:3, :3])):
-        raise ValueError("its header gives no usable spacing and orientation")
-    return header
+
+
+def check_type(dtype: np.dtype) -> None:
+    if dtype.kind not in "biuf":
+        raise ValueError(f"its voxels are {dtype}, not real numbers")
 
 
 def four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Whatever follows z counts as channels."""
+    """Whatever follows the third axis counts as channels."""
     sizes = (*map(int, shape), 1, 1, 1)
     return (*sizes[:3], math.prod(sizes[3:]))
+
+
+def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """x, y, z and channels as z, y, x and channels, or the reverse."""
+    return (*shape[2::-1], shape[3])

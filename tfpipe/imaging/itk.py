@@ -3,6 +3,8 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +12,24 @@ import numpy as np
 
 from tfpipe.errors import import_extra
 from tfpipe.imaging.header import Header, four_axes
+from tfpipe.imaging.stacks import SECTIONS
+from tfpipe.imaging.volume import Fetch
 from tfpipe.storage import cache
 
 _TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # ITK's and DICOM's axes are LPS
-_SERIES, _IMAGE_TYPE, _POSITION = "0020|000e", "0008|0008", "0020|0032"
+_SERIES, _IMAGE_TYPE, _POSITION, _MODALITY = "0020|000e", "0008|0008", "0020|0032", "0008|0060"
+
+SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd", ".dcm")
+_OVERLAYS = ("RTDOSE", "SEG")  # modalities that have pixels, and lie beside their scan's files
 
 
-def reads(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in (".nrrd", ".nhdr", ".mha", ".mhd", ".dcm")
+def file_header(path: Path) -> Header:
+    about = _about(path)
+    parts = path, *_data_files(path)
+    return Header(path, _shape(about), parts, partial(_open, [path]), True, _affine(about))
 
 
-def read_header(path: Path) -> Header:
-    if not path.is_dir():
-        about = _about(path)
-        return Header(path, _shape(about), _affine(about), (path, *_data_file(path)))
-    files = sorted(filter(_is_dicom, path.rglob("[!.]*")))
-    if not files:
-        raise ValueError("there is no DICOM file in this folder")
+def series_header(folder: Path, files: list[Path]) -> Header:
     # Hundreds of headers for each scan would slow every start.
     key = [cache.source_key(file) for file in files]
     order, shape, affine = cache.opened(
@@ -35,10 +38,11 @@ def read_header(path: Path) -> Header:
         lambda to: to.write_text(json.dumps(_series(files))),
         lambda stored: json.loads(stored.read_bytes()),
     )
-    return Header(path, tuple(shape), np.array(affine), tuple(files[i] for i in order))
+    parts = tuple(files[number] for number in order)
+    return Header(folder, tuple(shape), parts, partial(_open, parts), True, np.array(affine))
 
 
-def read_voxels(header: Header) -> np.ndarray:
+def _open(files: Sequence[Path]) -> Fetch:
     sitk = import_extra("SimpleITK", "dicom")
 
     def read(path: Path) -> np.ndarray:
@@ -46,14 +50,13 @@ def read_voxels(header: Header) -> np.ndarray:
         voxels = sitk.GetArrayFromImage(image)
         if image.GetNumberOfComponentsPerPixel() > 1:
             voxels = np.moveaxis(voxels, -1, 0)
-        return voxels.T
+        return voxels.reshape(_shape(image, image.GetNumberOfComponentsPerPixel())[::-1])
 
-    if not header.path.is_dir():
-        return read(header.path)
-    return np.concatenate([read(part) for part in header.parts], axis=2)
+    voxels = read(files[0]) if len(files) == 1 else np.concatenate(list(map(read, files)), axis=1)
+    return np.moveaxis(voxels, 0, 3).__getitem__
 
 
-def _data_file(path: Path) -> list[Path]:
+def _data_files(path: Path) -> list[Path]:
     if path.suffix.lower() not in (".nhdr", ".mhd"):
         return []
     named = re.search(r"(?:ElementDataFile *=|data ?file:) *(.+)", path.read_text("latin-1"))
@@ -64,8 +67,12 @@ def _data_file(path: Path) -> list[Path]:
     ]
 
 
-def _is_dicom(path: Path) -> bool:
-    if not path.is_file() or path.name.upper() == "DICOMDIR":
+def dicom_files(folder: Path) -> Iterator[Path]:
+    return filter(is_dicom, folder.rglob("[!.]*"))
+
+
+def is_dicom(path: Path) -> bool:
+    if path.suffix.lower() in SECTIONS or path.name.upper() == "DICOMDIR" or not path.is_file():
         return False
     with open(path, "rb") as file:
         return file.read(132)[128:] == b"DICM" or path.suffix.lower() in (".dcm", ".ima")
@@ -87,9 +94,9 @@ def _tag(about: Any, tag: str) -> str:
     return about.GetMetaData(tag).strip() if about.HasMetaDataKey(tag) else ""
 
 
-def _shape(about: Any) -> tuple[int, ...]:
+def _shape(about: Any, components: int | None = None) -> tuple[int, ...]:
     *grid, channels = four_axes(about.GetSize())
-    return (*grid, channels * about.GetNumberOfComponents())
+    return (*grid, channels * (components or about.GetNumberOfComponents()))
 
 
 def _affine(about: Any) -> np.ndarray:
@@ -100,16 +107,41 @@ def _affine(about: Any) -> np.ndarray:
     return _TO_RAS @ affine
 
 
+def _slices(files: list[Path]) -> dict[int, Any]:
+    """The images among `files`, by number. Exports also hold contours, plans, doses and reports."""
+    found = {}
+    for number, path in enumerate(files):
+        try:
+            found[number] = _about(path)
+        except ValueError:
+            if _is_meant_as_image(path):
+                raise
+    if not found:
+        raise ValueError("none of its DICOM files is an image")
+    return {n: a for n, a in found.items() if _tag(a, _MODALITY) not in _OVERLAYS} or found
+
+
+def _is_meant_as_image(path: Path) -> bool:
+    """By its class, since a slice that was cut short has no pixels either."""
+    pydicom = import_extra("pydicom", "dicom")
+    try:
+        kind = pydicom.dcmread(path, stop_before_pixels=True, force=True).SOPClassUID
+    except Exception:  # pydicom has many types for a damaged file
+        return True
+    return "Storage" not in kind.name or "Image" in kind.name or kind.name.startswith("Enhanced US")
+
+
 def _series(files: list[Path]) -> tuple[list[int], tuple[int, ...], list[list[float]]]:
     """The files' order by position, the shape and the affine."""
-    slices = list(map(_about, files))
+    images = _slices(files)
+    numbers, slices = np.array(list(images)), list(images.values())
     series = Counter(_tag(about, _SERIES) for about in slices)
     if len(series) > 1:
         listed = ", ".join(f"{uid} ({count} files)" for uid, count in list(series.items())[:3])
         raise ValueError(f"it mixes {len(series)} series: {listed}; give each a folder of its own")
     affines, shape = np.array(list(map(_affine, slices))), _shape(slices[0])
-    if len(files) == 1:
-        return [0], shape, affines[0].tolist()
+    if len(slices) == 1:
+        return numbers.tolist(), shape, affines[0].tolist()
     if shape[2] > 1 or not all(_tag(about, _POSITION) for about in slices):
         raise ValueError("its files aren't single slices with positions; convert them to NIfTI")
     alike = np.allclose(affines[:, :3, :2], affines[0, :3, :2], atol=1e-3)
@@ -126,10 +158,10 @@ def _series(files: list[Path]) -> tuple[list[int], tuple[int, ...], list[list[fl
     # The step needn't follow the normal: a tilted gantry shears the grid.
     affine[:3, 2] = (origins[order[-1]] - origins[order[0]]) / len(gaps)
     affine[:3, 3] = origins[order[0]]
-    even = affine[:3, 3] + np.arange(len(files))[:, None] * affine[:3, 2]
+    even = affine[:3, 3] + np.arange(len(slices))[:, None] * affine[:3, 2]
     if np.linalg.norm(origins[order] - even, axis=1).max() > 0.1 * np.median(gaps):
         raise ValueError(
             f"its gaps between slices are uneven, from {gaps.min():.2f} to {gaps.max():.2f} mm; "
             "supply any missing slice, or resample the series"
         )
-    return order.tolist(), (*shape[:2], len(files), shape[3]), affine.tolist()
+    return numbers[order].tolist(), (*shape[:2], len(slices), shape[3]), affine.tolist()

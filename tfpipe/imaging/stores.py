@@ -3,20 +3,28 @@
 Every array here is seen as `(z, y, x, channels)` from 0, whatever its own axes and origin.
 """
 
+import dataclasses
 import itertools
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tfpipe.errors import DataError, UsageError, import_extra, reading
-from tfpipe.imaging.volume import Triple, Volume
+from tfpipe.imaging import omezarr
+from tfpipe.imaging.geometry import Forms
+from tfpipe.imaging.header import Header, changed, check_type, swapped
+from tfpipe.imaging.volume import UNKNOWN_SIZE, Box, Triple, Volume, placed
+from tfpipe.storage import cache
 
-PRECOMPUTED = "neuroglancer_precomputed"
-DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "info": PRECOMPUTED}
-_NANOMETRES = {"angstrom": 0.1, "nanometer": 1, "micrometer": 1e3, "millimeter": 1e6, "meter": 1e9}
+PRECOMPUTED, OME = "neuroglancer_precomputed", "ome-zarr"
+FORMATS = ("zarr", OME, "precomputed")
+_DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "info": PRECOMPUTED}
+_GEOMETRY = "geometry.json"  # neither Zarr nor precomputed has a place for an orientation
+_MOST_STAMPS, _MOST_IN_BUCKET = 20_000, 64  # blocks whose dates or versions stand for a store
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Store:
     voxel_size: tuple[float, ...]
     offset: Triple
     labels: bool | None
+    affine: np.ndarray | None = None
+    forms: Forms | None = None
 
 
 def library() -> Any:
@@ -49,38 +59,55 @@ def folder(name: str) -> Any:
         return library().KvStore.open(spec).result()
 
 
+def is_store(path: Path) -> bool:
+    if any((path / key).exists() for key in ("zarr.json", ".zarray", ".zattrs")):
+        return True
+    return (path / "info").is_file() and b'"scales"' in (path / "info").read_bytes()
+
+
+def _json(files: Any, key: str) -> dict[str, Any]:
+    return json.loads(files.read(key).result().value or "{}")
+
+
+def _attributes(files: Any) -> dict[str, Any]:
+    return _json(files, "zarr.json").get("attributes") or _json(files, ".zattrs")
+
+
 def find(files: Any) -> Store | None:
     """The array in that folder, or the finest of an OME-Zarr group."""
-    zarr_3 = json.loads(files.read("zarr.json").result().value or "{}")
-    attributes = zarr_3.get("attributes") or json.loads(
-        files.read(".zattrs").result().value or "{}"
-    )
-    for scales in attributes.get("ome", attributes).get("multiscales", [])[:1]:
-        finest, axes = scales["datasets"][0], scales["axes"]
-        moves = {
-            move["type"]: move.get(move["type"]) for move in finest["coordinateTransformations"]
-        }
-        names = [axis["name"] for axis in axes]
-        zyx = [names.index(name) for name in "zyx"]
-        scale, shift = np.array(moves["scale"]), np.array(moves.get("translation", [0] * len(axes)))
-        size = [scale[i] * _NANOMETRES.get(axes[i].get("unit"), 1) for i in zyx]
-        attributes = {
-            "voxel_size": size,
-            "offset": np.rint(shift / scale)[zyx],
-            "_ARRAY_DIMENSIONS": names,
-        }
-        files = files / f"{finest['path']}/"
-    driver = next((d for key, d in DRIVERS.items() if files.read(key).result().value), None)
+    group = omezarr.levels(_attributes(files))
+    store = _in_group(files, *group[0]) if group else _array(files, {})
+    if store and (text := files.read(_GEOMETRY).result().value):
+        kept = cache.parse_json(text, _GEOMETRY, 1)
+        forms = kept["nifti"] and Forms(**kept["nifti"])
+        return replace(store, affine=np.array(kept["affine"]), forms=forms)
+    return store
+
+
+def _in_group(files: Any, path: str, attributes: dict[str, Any]) -> Store:
+    store = _array(files / f"{path}/", attributes)
+    if store is None:
+        raise ValueError(f"its level {path} is missing")
+    return replace(store, driver=OME)
+
+
+def _array(files: Any, attributes: dict[str, Any]) -> Store | None:
+    driver = next((d for key, d in _DRIVERS.items() if files.read(key).result().value), None)
     if driver is None:
         return None
-    return _wrap(library().open({"driver": driver}, kvstore=files).result(), driver, attributes)
+    array = library().open({"driver": driver}, kvstore=files).result()
+    return _wrap(array, driver, _attributes(files) | attributes)
 
 
 def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
     ts = library()
-    names = attributes.get("_ARRAY_DIMENSIONS") or array.domain.labels
+    names = [name.lower() for name in attributes.get("_ARRAY_DIMENSIONS") or array.domain.labels]
     if not {"z", "y", "x"} <= set(names):
-        names = ["z", "y", "x", "channel"][: array.rank]
+        usual = ["z", "y", "x", "c"][: array.rank]
+        known = {"z", "y", "x", "c", "t", "channel", "time"}
+        if any(name in known and name[0] != own for name, own in zip(names, usual, strict=False)):
+            raise ValueError(f"its axes are {', '.join(names)}, and a volume has z, y and x")
+        names = usual
     others = [i for i, name in enumerate(names) if name not in ("z", "y", "x")]
     if array.rank != len(names) or array.rank < 3 or sum(array.shape[i] > 1 for i in others) > 1:
         raise DataError(f"A store of the shape {array.shape} isn't a volume with channels.")
@@ -88,7 +115,7 @@ def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
     unit, origin = (
         tuple(v[i] for i in zyx) for v in (array.chunk_layout.write_chunk.shape, array.origin)
     )
-    size, offset = attributes.get("voxel_size", (1, 1, 1)), attributes.get("offset", origin)
+    size, offset = attributes.get("voxel_size", UNKNOWN_SIZE), attributes.get("offset", origin)
     labels = attributes.get("labels")
     if driver == PRECOMPUTED:
         size = [array.dimension_units[i].multiplier for i in zyx]
@@ -98,28 +125,62 @@ def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
     while array.rank > 4:
         array = array[:, :, :, 0]
     array = array if array.rank == 4 else array[..., ts.newaxis]
-    return Store(array, driver, unit, tuple(map(float, size)), tuple(map(int, offset)), labels)
+    size, whole = tuple(map(float, size)), tuple(np.rint(offset).astype(int).tolist())
+    between = None if np.allclose(offset, whole, 0, 1e-3) else placed(None, size, offset)
+    return Store(array, driver, unit, size, whole, labels, between)
 
 
-def read(name: str) -> Volume:
+def read(store: Store, box: Box) -> np.ndarray:
+    return store.array[box].read().result()
+
+
+def read_header(name: str) -> Header:
     store = find(folder(name))
     if store is None:
-        raise DataError(f"{name} is no Zarr array, precomputed volume, or folder of sections.")
-    array, shape = store.array, tuple(store.array.shape)
-    about = {"step": "read", "shape": shape, "source": location(name)}
-    return Volume(
-        shape,
-        array.dtype.numpy_dtype,
-        lambda box: array[box].read().result(),
-        (about,),
-        store.voxel_size,
-        store.offset,
-        store.labels,
+        raise DataError(f"{name} is no Zarr array or precomputed volume.")
+    array, files = store.array, store.array.kvstore
+    check_type(array.dtype.numpy_dtype)
+    key = next(key for key in _DRIVERS if files.read(key).result().value)
+
+    def version() -> bytes:
+        return files.read(key).result().stamp.generation
+
+    def fetch(box: Box) -> np.ndarray:
+        block = read(store, box)
+        if version() != opened:  # blocks that are gone read as zeros, without an error
+            raise changed(name)
+        return block
+
+    def content() -> str:
+        if version() != opened:
+            raise changed(name)
+        return _content(files, "://" in location(name))
+
+    opened, geometry = version(), (store.affine, store.forms, store.voxel_size, store.offset)
+    shape = swapped(tuple(array.shape))
+    return Header(
+        Path(location(name)), shape, (), lambda: fetch, False, *geometry, store.labels, content
     )
 
 
+def _content(files: Any, remote: bool) -> str:
+    """A digest of the names of the array's files, and of the dates of all or an even sample."""
+    keys = sorted(key.decode() for key in files.list().result() if not key.startswith(b".tfpipe/"))
+    sample = keys[:: -(-len(keys) // (_MOST_IN_BUCKET if remote else _MOST_STAMPS))]
+    stamps = [
+        files.read(key).result().stamp.generation.hex()
+        if remote
+        else cache.stamp(files.path + key)[:2]
+        for key in sample
+    ]
+    return cache.digest([keys, stamps])
+
+
 def driver_for(name: str, format: str | None, dtype: np.dtype) -> str:
-    named = name.startswith("precomputed://") or name.rstrip("/").endswith(".precomputed")
+    name = name.rstrip("/")
+    if format == OME or (not format and name.lower().endswith(".ome.zarr")):
+        return OME
+    named = name.startswith("precomputed://") or name.endswith(".precomputed")
     if format == "zarr" or not (format or named):
         return "zarr3"
     if dtype.name in ("float16", "float64", "int64", "bool"):
@@ -140,6 +201,7 @@ def create(files: Any, driver: str, like: Volume, unit: Triple, level: int = 0) 
         kind = "segmentation" if like.labels and channels == 1 else "image"
         scale = {"size": shape, "voxel_offset": offset, "resolution": size, "chunk_size": unit}
         spec: dict[str, Any] = {
+            "driver": driver,
             "multiscale_metadata": {
                 "type": kind,
                 "data_type": like.dtype.name,
@@ -148,27 +210,45 @@ def create(files: Any, driver: str, like: Volume, unit: Triple, level: int = 0) 
             "scale_metadata": {"encoding": "raw", **{k: list(v[::-1]) for k, v in scale.items()}},
         }
     else:
-        files = files / f"pyramid/{level}/" if level else files
+        files = files / (f"{level}/" if driver == OME else f"pyramid/{level}/" if level else "")
+        axes = list(zip("zyxc", [*shape, channels], [*unit, channels], strict=True))
+        names, sides, block = map(
+            list, zip(*(axes[3:] + axes[:3] if driver == OME else axes), strict=True)
+        )
         metadata = {
-            "shape": [*shape, channels],
+            "shape": sides,
             "data_type": like.dtype.name,
-            "dimension_names": ["z", "y", "x", "c"],
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [*unit, channels]}},
+            "dimension_names": names,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": block}},
             "codecs": [{"name": "bytes"}, {"name": "blosc", "configuration": {"cname": "lz4"}}],
-            "attributes": attributes,
+            "attributes": {"labels": like.labels} if driver == OME else attributes,
         }
-        driver, spec = "zarr3", {"metadata": metadata}
-    array = (
-        library().open({"driver": driver, **spec}, kvstore=files, create=True, open=True).result()
-    )
+        spec = {"driver": "zarr3", "metadata": metadata}
+    array = library().open(spec, kvstore=files, create=True, open=True).result()
     return _wrap(array, driver, attributes)
 
 
+def describe(files: Any, driver: str, like: Volume, levels: int) -> None:
+    """Writes what lies beside the arrays, once they all exist. What is there already stays."""
+    written = {"zarr.json": omezarr.group(like, levels)} if driver == OME else {}
+    if like.affine is not None:
+        forms = like.forms and dataclasses.asdict(like.forms)
+        written[_GEOMETRY] = {"version": 1, "affine": like.affine.tolist(), "nifti": forms}
+    for key, value in written.items():
+        if not (files.read(key).result().value or (key == "zarr.json" and _attributes(files))):
+            files.write(key, json.dumps(value)).result()
+
+
+def pyramid(files: Any) -> list[Store]:
+    """All the levels of a store, from the finest."""
+    if scales := _json(files, "info").get("scales"):
+        specs = [{"driver": PRECOMPUTED, "scale_index": number} for number in range(len(scales))]
+        return [_wrap(library().open(s, kvstore=files).result(), PRECOMPUTED, {}) for s in specs]
+    if group := omezarr.levels(_attributes(files)):
+        return [_in_group(files, *level) for level in group]
+    folders = itertools.chain([files], (files / f"pyramid/{n}/" for n in itertools.count(1)))
+    return list(filter(None, itertools.takewhile(bool, map(find, folders))))
+
+
 def coarsest(files: Any) -> Any:
-    """The smallest level of an output's pyramid."""
-    if info := files.read("info").result().value:
-        spec = {"driver": PRECOMPUTED, "scale_index": len(json.loads(info)["scales"]) - 1}
-        return _wrap(library().open(spec, kvstore=files).result(), PRECOMPUTED, {}).array
-    levels = itertools.takewhile(bool, (find(files / f"pyramid/{n}/") for n in itertools.count(1)))
-    found: list[Any] = [find(files), *levels]
-    return found[-1].array
+    return pyramid(files)[-1].array

@@ -1,5 +1,6 @@
 """From a file's values to a batch's: windows, normalisation, whole numbers and NaNs."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from tfpipe.errors import DataError, UsageError, check_choice
 
 WINDOWS = {"brain": (0, 80), "soft tissue": (-160, 240), "lung": (-1350, 150), "bone": (-500, 1300)}
 _NORMALISATIONS = (None, "zscore", "nonzero", "minmax")
+_PIECE = 2**16  # values that are summed at a time, which fit the processor's cache
 _MASK_ENDINGS = ("mask", "masks", "label", "labels", "seg", "segmentation", "groundtruth")
 
 
@@ -33,6 +35,15 @@ def named(option: str, names: Iterable[str] | str, keys: Collection[str]) -> set
     for unknown in chosen - set(keys):
         raise UsageError(f"{option} names {unknown!r}, but the keys are {', '.join(keys)}.")
     return chosen
+
+
+def mask_key(option: str, key: str | None, how: Mapping[str, Treatment]) -> str:
+    """`key`, or else the first mask."""
+    key = key or next((key for key in how if how[key].kind != "image"), None)
+    if key is None:
+        raise UsageError(f"{option} needs a mask. Name its key with masks=.")
+    named(option, key, how)
+    return key
 
 
 def treatments(
@@ -67,8 +78,29 @@ def _window(window: Any) -> tuple[float, ...] | None:
     return tuple(map(float, bounds))
 
 
-def treat(voxels: np.ndarray, how: Treatment, name: str) -> np.ndarray:
-    """float32, or for a mask the smaller of uint8 and int32 that holds it."""
+def treat(
+    voxels: np.ndarray, how: Treatment, name: str, scales: np.ndarray | None = None
+) -> np.ndarray:
+    """float32, or for a mask the smaller of uint8 and int32 that holds it.
+
+    Args:
+        scales: What `measure` gave for the whole scan, if `voxels` are only a part of it.
+    """
+    voxels = _windowed(voxels, how, name)
+    if not how.normalize:
+        return voxels
+    shift, spread = _scales([voxels], how.normalize) if scales is None else scales
+    result = voxels - shift
+    result /= spread
+    return np.where(voxels != 0, result, np.float32(0)) if how.normalize == "nonzero" else result
+
+
+def measure(blocks: Iterable[np.ndarray], how: Treatment, name: str) -> np.ndarray:
+    """What normalisation subtracts from each channel, and what it then divides by."""
+    return _scales((_windowed(block, how, name) for block in blocks), how.normalize)
+
+
+def _windowed(voxels: np.ndarray, how: Treatment, name: str) -> np.ndarray:
     if voxels.dtype.kind == "f" and not (finite := np.isfinite(voxels)).all():
         if how.nan is None:
             raise DataError(
@@ -82,9 +114,6 @@ def treat(voxels: np.ndarray, how: Treatment, name: str) -> np.ndarray:
     if how.window:
         low, high = how.window
         voxels = (np.clip(voxels, low, high) - low) / (high - low)
-    if how.normalize:
-        channels = [_normalised(c, how.normalize) for c in np.moveaxis(voxels, 3, 0)]
-        voxels = np.moveaxis(np.stack(channels), 0, 3)
     return voxels
 
 
@@ -104,10 +133,31 @@ def _whole(voxels: np.ndarray, name: str) -> np.ndarray:
     return voxels.astype(np.int32)
 
 
-def _normalised(voxels: np.ndarray, how: str) -> np.ndarray:
+def _scales(blocks: Iterable[np.ndarray], how: str | None) -> np.ndarray:
+    notes: dict[int, list[tuple[Any, ...]]] = defaultdict(list)
+    for block in blocks:
+        for number, channel in enumerate(np.moveaxis(block, 3, 0)):
+            flat = channel.ravel("K")
+            notes[number] += (
+                _note(flat[at : at + _PIECE], how) for at in range(0, len(flat), _PIECE)
+            )
+    found = []
+    for columns in (np.array(own).T for own in notes.values()):
+        if how == "minmax":
+            shift, spread = columns[0].min(), columns[1].max() - columns[0].min()
+        else:
+            counts, means, squares = columns
+            shift = (counts * means).sum() / max(counts.sum(), 1)
+            spread = np.sqrt((squares + counts * (means - shift) ** 2).sum() / max(counts.sum(), 1))
+        found.append((shift, np.float32(spread) or 1))
+    return np.array(found, np.float32).T
+
+
+def _note(piece: np.ndarray, how: str | None) -> tuple[Any, ...]:
+    """Its least and greatest value; or its count, mean and sum of squares about that mean."""
     if how == "minmax":
-        return (voxels - voxels.min()) / (np.ptp(voxels) or np.float32(1))
-    counted = voxels[voxels != 0] if how == "nonzero" and voxels.any() else voxels
-    mean, spread = counted.mean(dtype=np.float64), counted.std(dtype=np.float64)
-    scaled = (voxels - np.float32(mean)) / np.float32(spread or 1)
-    return np.where(voxels != 0, scaled, np.float32(0)) if how == "nonzero" else scaled
+        return piece.min(), piece.max()
+    wide = (piece[piece != 0] if how == "nonzero" else piece).astype(np.float64)
+    mean = wide.sum() / max(len(wide), 1)
+    wide -= mean
+    return len(wide), mean, np.einsum("i,i", wide, wide)

@@ -15,6 +15,9 @@ from tfpipe.errors import UsageError, check_int
 
 Box = tuple[slice, ...]
 Triple = tuple[int, ...]
+Fetch = Callable[[Box], np.ndarray]
+
+UNKNOWN_SIZE = (1.0, 1.0, 1.0)  # the voxel size of a source that states none
 
 _clock = threading.local()
 
@@ -25,14 +28,16 @@ class Volume:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    fetch: Callable[[Box], np.ndarray] = field(repr=False)
+    fetch: Fetch = field(repr=False)
     history: tuple[dict[str, Any], ...]  # the source and each step, by which a job is recognised
-    voxel_size: tuple[float, ...] = (1.0, 1.0, 1.0)
+    voxel_size: tuple[float, ...] = UNKNOWN_SIZE
     offset: Triple = (0, 0, 0)
     labels: bool | None = None  # whether values are classes, which can't be averaged
-    affine: np.ndarray | None = field(default=None, repr=False)  # of a NIfTI source
+    affine: np.ndarray | None = field(default=None, repr=False)  # from x, y, z to RAS millimetres
     within: tuple[Triple, Triple] | None = None  # a cut-out's corner, and its source's shape
     grid: Any = field(default=None, repr=False)  # the patches behind the voxels
+    forms: Any = field(default=None, repr=False)  # the `geometry.Forms` of a NIfTI source
+    cost: int = 1  # values in memory for each voxel while it is computed, if above the channels
 
     def read(self, box: Box | None = None) -> np.ndarray:
         """The voxels of three slices, or of all. The result may be the source's own memory."""
@@ -40,9 +45,7 @@ class Volume:
         with timing(self.history[-1]["step"]):
             return self.fetch(tuple(slice(*part.indices(size)[:2]) for part, size in bounds))
 
-    def then(
-        self, step: dict[str, Any], fetch: Callable[[Box], np.ndarray], **changes: Any
-    ) -> "Volume":
+    def then(self, step: dict[str, Any], fetch: Fetch, **changes: Any) -> "Volume":
         return replace(self, fetch=fetch, history=(*self.history, step), **changes)
 
     def read_mirrored(self, box: Box) -> np.ndarray:
@@ -59,10 +62,24 @@ class Volume:
         return block
 
 
-def triple(name: str, value: int | Sequence[int], minimum: int = 1) -> Triple:
+def placed(affine: np.ndarray | None, voxel_size: Sequence[float], offset: Any) -> np.ndarray:
+    """`affine`. Without one, x, y and z count as right, anterior and superior."""
+    if affine is None:
+        affine = np.diag([*np.divide(voxel_size[::-1], 1e6), 1])
+        affine[:3, 3] = affine[:3, :3] @ offset[::-1]
+    return affine
+
+
+def all_of(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape[:3])
+
+
+def triple(
+    name: str, value: int | Sequence[int], minimum: int = 1, order: str = "z, y and x"
+) -> Triple:
     values = list(np.ravel(value).tolist())
     if len(values) not in (1, 3):
-        raise UsageError(f"{name} is one number, or three for z, y and x; not {value!r}.")
+        raise UsageError(f"{name} is one number, or three for {order}; not {value!r}.")
     for number in values:
         check_int(name, number, minimum)
     return tuple(values * (3 // len(values)))

@@ -20,12 +20,7 @@ _BLOCK_TOKENS = 2**16
 
 
 class TextPipeline(Pipeline):
-    """A `Pipeline` that also reports on its labels and its padding."""
-
-    @property
-    def classes(self) -> tuple[Any, ...] | None:
-        """What each label number stands for. Pass it to the test set's pipeline."""
-        return self.source.classes
+    """A `Pipeline` that also reports on its padding."""
 
     @property
     def lengths(self) -> np.ndarray:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import keras
 
+from tfpipe import preparation
+from tfpipe.console import warn
 from tfpipe.errors import UsageError, check_int, data_errors
 from tfpipe.pipeline import Pipeline
 from tfpipe.storage import cache
@@ -94,6 +96,8 @@ def fit(
             checkpoints.check_same_run(folder, stored.identity, identity)
             state.restore_model(model, stored)
         replicas.broadcast(model)
+        if run_dir is not None and train.source.preparation:
+            job.from_first(lambda: preparation.save_preparation(train, run_dir))
 
         for callback in callbacks:
             if stored and isinstance(callback, keras.callbacks.CSVLogger):
@@ -120,7 +124,14 @@ def _check_inputs(model: keras.Model, pipelines: list[Pipeline]) -> None:
             raise UsageError("fit takes pipelines that end in supervised(x, y), not datasets.")
         if (data.world.rank, data.world.size) != (world.rank, world.size):
             raise UsageError(f"A pipeline was built for {data.world}, but this is {world}.")
-    first, last = (getattr(data, "classes", None) for data in (pipelines[0], pipelines[-1]))
+    sources = pipelines[0].source, pipelines[-1].source
+    spacings = [source.preparation["spacing"] for source in sources if source.preparation]
+    if spacings and spacings[0] != spacings[-1]:
+        warn(
+            f"Training has the spacing {spacings[0]}, and validation {spacings[-1]}. Give both "
+            "spacing=volumes.median_spacing(patients), or the same numbers."
+        )
+    first, last = (source.classes for source in sources)
     if first and last and any(a != b for a, b in zip(first, last, strict=False)):
         raise UsageError(
             "The validation set numbers its classes otherwise: pass it classes=train.classes."

@@ -1,9 +1,6 @@
 """`from_volumes`: shuffled 2D slices of 3D scans."""
 
 import dataclasses
-import os
-import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,21 +8,20 @@ from typing import Any
 import numpy as np
 
 from tfpipe.blocks import Arrays
+from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, check_choice, check_int, listing
 from tfpipe.imaging import values
 from tfpipe.imaging.geometry import AXES
-from tfpipe.parallel import staggered
 from tfpipe.pipeline import Pipeline
 from tfpipe.plan import Plan
-from tfpipe.source import check_fields
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
-from tfpipe.volumes import selection, stored
-from tfpipe.volumes.lanes import LanePlan
-from tfpipe.volumes.manifest import Patients, read_manifest
-from tfpipe.volumes.patients import Patient, for_all, load, survey
+from tfpipe.volumes import lanes, selection, stored
+from tfpipe.volumes.cohort import Cohort, gather, marks, unusual
+from tfpipe.volumes.manifest import Patients
+from tfpipe.volumes.patients import Patient, load
 from tfpipe.volumes.slices import CachedSlices, LoadedSlices, Plane, SliceSource, Stacks
-from tfpipe.world import World, current_world, own_cores
+from tfpipe.world import World
 
 Hook = Callable[[Arrays], Mapping[str, np.ndarray]]
 
@@ -53,6 +49,9 @@ def from_volumes(
     hook: Hook | None = None,
     patients_in_memory: int | None = None,
     workers: int | None = None,
+    spacing: Any = None,
+    label: str | None = None,
+    classes: Sequence[Any] | None = None,
 ) -> Pipeline:
     """Batches of a field `(rows, X, Y, channels)` for each key, `patient` and `slice`.
 
@@ -75,60 +74,48 @@ def from_volumes(
         patients_in_memory: How many a batch mixes, over all ranks; as many again are loaded ahead.
             The default is an eighth of the global batch, and at least 8.
         workers: Threads that read. The default is one for each of this rank's cores.
+        spacing: Resample to these millimetres: one length, X, Y and Z with None for an axis that
+            stays, or the patients' "median". Slices are numbered after that.
+        label: A column of the manifest, which becomes a field with a value for each row.
+        classes: That column's names in order. By default they are sorted.
     """
-    world = world or current_world()
-    workers = own_cores(world) if workers is None else workers
     check_choice("axis", axis, list(AXES))
     check_int("global_batch_size", global_batch_size)
     check_int("neighbours", neighbours, 0)
-    check_int("workers", workers)
-    lanes = max(8, global_batch_size // 8) if patients_in_memory is None else patients_in_memory
-    check_int("patients_in_memory", lanes)
-    (files, table), along = read_manifest(patients), AXES[axis]
-    keys = list(next(iter(files.values())))
-    how = values.treatments(keys, masks, soft_masks, window, normalize, nan)
-    choose = selection.chooser(slices, how, along, cache_dir)
+    along, count = AXES[axis], lanes.count(patients_in_memory, global_batch_size)
 
-    def examine(name: str) -> tuple[Patient, np.ndarray]:
-        patient = survey(name, files[name], how, resample)
-        return patient, choose(patient)
+    def treatments(keys: list[str]) -> dict[str, values.Treatment]:
+        return values.treatments(keys, masks, soft_masks, window, normalize, nan)
 
-    def spread(title: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        return staggered(lambda some: for_all(title, function, some, workers), items, world)
-
-    chosen = [pair for pair in spread("Checking", examine, list(files)) if len(pair[1])]
+    cohort = gather(patients, treatments, resample, spacing, label, classes, world, workers)
+    how, keys = cohort.how, list(cohort.how)
+    numbers = cohort.each("Choosing", selection.chooser(slices, how, along, cache_dir))
+    chosen = [number for number, own in enumerate(numbers) if len(own)]
     if not chosen:
         raise DataError("No patient has a slice that `slices` selects. Check it, and the masks.")
-    people, numbers = [p for p, _ in chosen], [n for _, n in chosen]
-    counts = list(map(len, numbers))
-    shape = _common_size(people, along, size, keys)
+    cohort, numbers = cohort.only(chosen), [numbers[number] for number in chosen]
+    people, kinds = cohort.people, cohort.kinds()
+    shape = _common_size(people, along, size)
 
     def keep(patient: Patient) -> Stacks:
         assert cache_dir
         return {key: stored.store(patient, key, how[key], along, cache_dir) for key in keys}
 
-    cached = spread("Caching", keep, people) if cache_dir else None
+    cached = cohort.each("Caching", keep) if cache_dir else None
+    _warn_of_cropping(cohort, numbers, along, shape, cache_dir)
 
     def whole(number: int) -> Arrays:
         if cached:
             return {key: stack.whole() for key, stack in cached[number].items()}
         return {key: load(people[number], key, how[key], along) for key in keys}
 
-    kinds = {
-        k: (people[0].channels(k), np.dtype("i4" if how[k].kind == "mask" else "f4")) for k in keys
-    }
     if hook:
         sample = _hooked(hook, people[0], whole(0), along, None)
         kinds = {key: (stack.shape[3], stack.dtype) for key, stack in sample.items()}
-    check_fields(kinds, "`patients`", also=("patient", "slice"))
     planes = {}
     for key, (channels, dtype) in kinds.items():
         is_image = how[key].kind == "image" if key in how else dtype.kind == "f"
         planes[key] = Plane(channels, dtype, neighbours * is_image, pad_value * is_image)
-    owner = np.repeat(np.arange(len(people)), counts)
-    row = {name: number for number, name in enumerate(files)}
-    table = {name: [cells[row[p.name]] for p in people] for name, cells in table.items()}
-    examples = people, owner, np.concatenate(numbers), along, shape, planes, table, workers
 
     def visit(number: int, wanted: Arrays) -> Stacks:
         patient = people[number]
@@ -139,29 +126,50 @@ def from_volumes(
             some = {k: load(patient, k, how[k], along, slices) for k, slices in wanted.items()}
         return {key: dict(zip(wanted[key].tolist(), some[key], strict=True)) for key in wanted}
 
+    owner = np.repeat(np.arange(len(people)), list(map(len, numbers)))
     common = len(owner), global_batch_size, seed, shuffle, remainder
-    plan: Plan = (in_lanes := LanePlan(*common, lanes, owner))
+    plan: Plan = (in_lanes := lanes.LanePlan(*common, count, owner))
     source: SliceSource
     if cached and not hook:
-        source = CachedSlices(*examples, cached)
+        source = CachedSlices(cached, cohort, numbers, along, shape, planes)
         plan = Plan(*common) if patients_in_memory is None else in_lanes
     else:
-        depth = max(workers, -(-lanes // world.size))
-        source = LoadedSlices(*examples, visit, in_lanes.turns, depth)
+        source = LoadedSlices(visit, in_lanes, cohort, numbers, along, shape, planes)
 
+    source.note_preparation(
+        shape, pad_value, axis=axis, neighbours=int(neighbours), hook=bool(hook)
+    )
     settings = [axis, shape, pad_value, neighbours, [dataclasses.asdict(h) for h in how.values()]]
-    source.identity = cache.digest([settings, [[p.name, n.tolist(), _ends(p)] for p, n in chosen]])
-    return Pipeline(plan, world, source)
+    each = [[p.name, own.tolist(), marks(p)] for p, own in zip(people, numbers, strict=True)]
+    source.identity = cache.digest([settings, each, *cohort.extras()])
+    return Pipeline(plan, cohort.world, source)
 
 
-def _common_size(people: list[Patient], axis: int, size: Any, keys: list[str]) -> tuple[int, ...]:
-    def unusual(value: Callable[[Patient], object]) -> list[str]:
-        usual = Counter(map(value, people)).most_common(1)[0][0]
-        return [f"{p.name} has {value(p)}, not {usual}" for p in people if value(p) != usual]
+def _warn_of_cropping(
+    cohort: Cohort,
+    numbers: list[np.ndarray],
+    axis: int,
+    size: tuple[int, ...],
+    cache_dir: PathLike | None,
+) -> None:
+    for key, how in cohort.how.items():
+        larger = [
+            n for n, p in enumerate(cohort.people) if any(np.greater(p.slice_shape(axis), size))
+        ]
+        if how.kind == "image" or not larger:
+            continue
+        count = partial(selection.cropped_away, key, how, axis, size, cache_dir)
+        counts = cohort.only(larger).each("Cropping", count)
+        lost = [int(own[numbers[n]].sum()) for n, own in zip(larger, counts, strict=True)]
+        if any(lost):
+            warn(
+                f"size={size} crops {sum(lost):,} labelled voxels of {key!r} away, in "
+                f"{np.count_nonzero(lost):,} patient(s); most in "
+                f"{cohort.people[larger[np.argmax(lost)]].name}. Use a larger size."
+            )
 
-    for key in keys:
-        if others := unusual(partial(Patient.channels, key=key)):
-            raise DataError(f"{key!r} must have as many channels in all patients.{listing(others)}")
+
+def _common_size(people: list[Patient], axis: int, size: Any) -> tuple[int, ...]:
     if size is not None:
         sides = tuple(size) if isinstance(size, Sequence) else (size, size)
         if len(sides) != 2:
@@ -169,7 +177,7 @@ def _common_size(people: list[Patient], axis: int, size: Any, keys: list[str]) -
         for side in sides:
             check_int("size", side)
         return tuple(map(int, sides))
-    if others := unusual(lambda patient: patient.slice_shape(axis)):
+    if others := unusual(people, lambda patient: patient.slice_shape(axis)):
         largest = tuple(np.max([p.slice_shape(axis) for p in people], axis=0).tolist())
         raise DataError(
             f"The slices differ in shape. Pad or crop them with size=; size={largest} loses "
@@ -204,16 +212,3 @@ def _hooked(
             )
         stacks[key] = np.moveaxis(volume, axis, 0)
     return stacks
-
-
-def _ends(patient: Patient) -> list[object]:
-    """A sample of the files' contents, wherever they are stored. gzip's checksum is at the end."""
-    marks: list[object] = []
-    for scan in (scan for scans in patient.scans.values() for scan in scans):
-        with open(scan.header.parts[0], "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            middle, end = (
-                os.pread(file.fileno(), 4096, at) for at in (size // 2, max(size - 4096, 0))
-            )
-        marks.append([size, zlib.crc32(middle + end)])
-    return marks

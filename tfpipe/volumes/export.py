@@ -1,20 +1,42 @@
-"""Per-slice predictions, put back on their scans' own grids."""
+"""Results, put back on their scans' own grids."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
 
-from tfpipe.errors import UsageError, import_extra
-from tfpipe.imaging import geometry
+from tfpipe.errors import UsageError
+from tfpipe.imaging import geometry, nifti, resampling
+from tfpipe.imaging.reading import on_grid_of
+from tfpipe.imaging.volume import Fetch, Volume
 from tfpipe.pipeline import Pipeline
-from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
+from tfpipe.volumes.patients import Patient
 from tfpipe.volumes.slices import SliceSource
 
 
+def file_of(folder: PathLike, patient: str) -> Path:
+    return Path(folder, f"{quote(patient, safe='')}.nii.gz")  # no id leads elsewhere
+
+
+def on_own_grid(patient: Patient, read: Fetch, dtype: np.dtype, channels: int) -> Volume:
+    """Values on `patient.grid`, as the first image lies. Whole numbers aren't interpolated."""
+    header, upright = patient.reference.header, patient.upright.shape
+    read = resampling.resized(read, patient.grid.shape, upright, dtype.kind != "f")
+    read = patient.reference.turn.inverse.reader(read, upright)
+    return on_grid_of(header, geometry.X_FIRST.reader(read, header.shape), dtype, channels)
+
+
+def as_nifti(patient: Patient, volume: Volume) -> Volume:
+    """A scan without geometry counts as RAS, with voxels of a millimetre."""
+    known = patient.reference.header.placed is not None
+    return volume if known else replace(volume, affine=patient.reference.own.affine)
+
+
 def save_predictions(data: Pipeline, predictions: np.ndarray, folder: PathLike) -> dict[str, Path]:
-    """Writes `folder/PATIENT.nii.gz`, with the shape and affine of the patient's first image.
+    """Writes `folder/PATIENT.nii.gz`, with the shape and geometry of the patient's first image.
 
     What wasn't predicted, having been cropped or left out, is 0. The ranks of a pipeline share
     the writing, and each returns its own files.
@@ -23,11 +45,10 @@ def save_predictions(data: Pipeline, predictions: np.ndarray, folder: PathLike) 
         predictions: `(examples, X, Y)` or `(examples, X, Y, channels)`, in source order, as
             `tfpipe.predict` gives them.
     """
-    nibabel, examples = import_extra("nibabel", "volumes"), data.source
-    if not isinstance(examples, SliceSource):
+    if not isinstance(examples := data.source, SliceSource):
         raise UsageError(
             "save_predictions takes a pipeline from from_volumes, or a selection of one. "
-            "Predict and save the parts of a concat or mix one by one."
+            "Predict and save the parts of a concat or mix one by one. For patches, use segment."
         )
     owner, slices = examples.owner[data.index], examples.number[data.index]
     rows = np.asarray(predictions)
@@ -38,22 +59,16 @@ def save_predictions(data: Pipeline, predictions: np.ndarray, folder: PathLike) 
             f"without channels, not {np.shape(predictions)}."
         )
     small = rows.dtype.kind != "f" and 0 <= rows.min() <= rows.max() < 256
-    dtype = np.uint8 if small else np.float32 if rows.dtype.kind == "f" else np.int32
+    dtype = np.dtype(np.uint8 if small else np.float32 if rows.dtype.kind == "f" else np.int32)
 
     written = {}
     for number in np.unique(owner)[data.world.rank :: data.world.size].tolist():
-        patient, mine = examples.patients[number], owner == number
-        volume = np.zeros((*patient.grid.shape, rows.shape[3]), dtype)
+        patient, mine = examples.cohort.people[number], owner == number
+        values = np.zeros((*patient.grid.shape, rows.shape[3]), dtype)
         inside, kept = geometry.centred(patient.slice_shape(examples.axis), examples.size)
-        stack = np.moveaxis(volume, examples.axis, 0)
+        stack = np.moveaxis(values, examples.axis, 0)
         stack[slices[mine], inside[0], inside[1]] = rows[mine, kept[0], kept[1]]
-        volume = patient.reference.turn.undo(volume)
-        image = nibabel.Nifti1Image(volume.squeeze(3) if rows.shape[3] == 1 else volume, None)
-        image.set_sform(patient.reference.own.affine, "scanner")
-        image.set_qform(patient.reference.own.affine, "scanner")  # some viewers read only this
-        image.header.set_xyzt_units("mm")
-        path = Path(folder, f"{quote(patient.name, safe='')}.nii.gz")  # no id leads elsewhere
-        with cache.atomic(path) as temporary:
-            nibabel.save(image, temporary)
-        written[patient.name] = path
+        volume = as_nifti(patient, on_own_grid(patient, values.__getitem__, dtype, rows.shape[3]))
+        written[patient.name] = path = file_of(folder, patient.name)
+        nifti.write(path, volume, partial(np.copyto, src=volume.read()))
     return written

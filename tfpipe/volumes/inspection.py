@@ -1,16 +1,31 @@
-"""What a manifest's scans hold, and what is wrong with them."""
+"""What patients' scans hold, and what is wrong with them."""
+
+from pathlib import Path
 
 import numpy as np
 
 from tfpipe.console import table
 from tfpipe.errors import DataError
 from tfpipe.imaging import values
+from tfpipe.imaging.geometry import centred
+from tfpipe.imaging.volume import Chunks, Fetch
 from tfpipe.plots import Findings
+from tfpipe.storage.cache import PathLike
+from tfpipe.volumes import layouts
+from tfpipe.volumes.cohort import for_all
 from tfpipe.volumes.manifest import Patients, read_patients
-from tfpipe.volumes.patients import for_all, load, survey
+from tfpipe.volumes.patients import BLOCK, reader, survey
 from tfpipe.world import allowed_cores
 
-_SHOWN = 16
+_SHOWN, _SIDE = 16, 2048  # patients that are drawn, and the most pixels along a side
+
+
+def is_for_patients(name: PathLike) -> bool:
+    """Whether a path is a manifest or a folder of patients, and not one volume."""
+    path = Path(name)
+    return path.suffix.lower() in (".csv", ".tsv", ".json") or (
+        path.is_dir() and layouts.recognises(path)
+    )
 
 
 def inspect(patients: Patients) -> Findings:
@@ -27,26 +42,43 @@ def inspect(patients: Patients) -> Findings:
         try:
             patient = survey(name, files[name], how, resample=False)
             cells[1] = " x ".join(map(str, patient.grid.shape))
-            cells[2] = " x ".join(f"{step:.3g}" for step in patient.grid.spacing)
+            spacing = " x ".join(f"{step:.3g}" for step in patient.grid.spacing)
+            cells[2] = "unknown" if patient.reference.header.placed is None else spacing
             cells[3] = "".join(_codes(patient.reference.turn.order, patient.reference.turn.flip))
-            stacks = {key: load(patient, key, how[key], 2) for key in how}
+            shape, ranges, drawn = patient.grid.shape, [], {}
+            number = shape[2] // 2
+            for key in sorted(how, key=lambda key: key != mask):  # the mask chooses the slice
+                read = reader(patient, key, how[key])
+                low, high, areas = _summary(read, shape)
+                ranges.append((key, f"{key} {low:.4g} to {high:.4g}"))
+                number = int(areas.argmax()) if key == mask and areas.any() else number
+                if name in names[:_SHOWN] and key in (image, mask):
+                    box = (*centred(shape[:2], (_SIDE, _SIDE))[0], slice(number, number + 1))
+                    drawn[key] = np.rot90(read(box)[:, :, 0, 0]).copy()
         except DataError as error:
             problems[name] = str(error)
             return cells
-        cells[4] = "; ".join(f"{k} {v.min():.4g} to {v.max():.4g}" for k, v in stacks.items())
-        if name in names[:_SHOWN]:
-            areas = np.count_nonzero(stacks[mask], axis=(1, 2, 3)) if mask else np.zeros(1)
-            number = int(areas.argmax()) if areas.any() else len(stacks[image]) // 2
-            title = f"{name}, slice {number}"
-            images[name] = title, np.rot90(stacks[image][number, ..., 0]).copy()
+        cells[4] = "; ".join(map(dict(ranges).__getitem__, how))
+        if drawn:
+            images[name] = (title := f"{name}, slice {number}"), drawn[image]
             if mask:
-                masks[title] = np.rot90(stacks[mask][number, ..., 0]).copy()
+                masks[title] = drawn[mask]
         return cells
 
     rows = for_all("Reading", row, names, len(allowed_cores()))
     text = table(["patient", "shape (RAS)", "spacing, mm", "stored as", "values"], rows)
-    drawn = dict(images[name] for name in names if name in images)
-    return Findings(text, [problems[name] for name in names if name in problems], drawn, masks)
+    shown = dict(images[name] for name in names if name in images)
+    return Findings(text, [problems[name] for name in names if name in problems], shown, masks)
+
+
+def _summary(read: Fetch, shape: tuple[int, ...]) -> tuple[float, float, np.ndarray]:
+    """The least and greatest value, and the voxels that aren't 0 in each axial slice."""
+    low, high, areas = np.inf, -np.inf, np.zeros(shape[2], np.int64)
+    for box in Chunks(shape, BLOCK):
+        block = read(box)
+        low, high = min(low, block.min()), max(high, block.max())
+        areas[box[2]] += np.count_nonzero(block, axis=(0, 1, 3))
+    return low, high, areas
 
 
 def _codes(order: tuple[int, ...], flip: tuple[bool, ...]) -> list[str]:

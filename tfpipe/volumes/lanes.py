@@ -1,11 +1,26 @@
 """An order that mixes patients in every batch, and yet needs each for one stretch of steps only."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
-from tfpipe.plan import ORDER, RUNS, Cells, Plan, random_bits
+from tfpipe.blocks import Block
+from tfpipe.errors import check_int
+from tfpipe.parallel import threaded
+from tfpipe.plan import ORDER, RUNS, Cells, Plan, Rows, random_bits
+from tfpipe.volumes.cohort import Cohort
+
+T = TypeVar("T")
+
+
+def count(patients_in_memory: int | None, global_batch_size: int) -> int:
+    lanes = max(8, global_batch_size // 8) if patients_in_memory is None else patients_in_memory
+    check_int("patients_in_memory", lanes)
+    return lanes
 
 
 @dataclass(frozen=True)
@@ -81,6 +96,7 @@ class LanePlan(Plan):
 class Visit:
     patient: int
     examples: np.ndarray
+    places: np.ndarray  # of those, among the rows of all steps
     first: int
     last: int
 
@@ -95,8 +111,47 @@ def visits(steps: Sequence[np.ndarray], owner: np.ndarray, gap: int) -> list[Vis
     order = np.lexsort((step, owner[index]))
     index, step = index[order], step[order]
     cuts = np.flatnonzero((np.diff(owner[index]) != 0) | (np.diff(step) > gap)) + 1
+    parts = zip(*(np.split(values, cuts) for values in (index, order, step)), strict=True)
     found = [
-        Visit(int(owner[examples[0]]), examples, int(when[0]), int(when[-1]))
-        for examples, when in zip(np.split(index, cuts), np.split(step, cuts), strict=True)
+        Visit(int(owner[examples[0]]), examples, places, int(when[0]), int(when[-1]))
+        for examples, places, when in parts
     ]
     return sorted(found, key=lambda visit: visit.first)
+
+
+def batches(
+    requests: Iterator[Rows],
+    plan: LanePlan,
+    cohort: Cohort,
+    load: Callable[[Visit, np.ndarray], T],
+    batch: Callable[[Rows, Mapping[int, T]], Block],
+) -> Generator[Block, None, None]:
+    """Holds each patient from its first step to its last, while the next ones are loaded.
+
+    Args:
+        load: Gives what a visit needs, from the visit and its rows' random bits.
+        batch: Makes a step's block from what is held of each patient.
+    """
+
+    def epochs() -> Iterator[tuple[list[Rows], list[Visit], np.ndarray]]:
+        for _, group in itertools.groupby(requests, lambda rows: rows.epoch):
+            steps = list(group)
+            found = visits([rows.index for rows in steps], plan.owner, plan.turns)
+            yield steps, found, np.concatenate([rows.bits for rows in steps])
+
+    now, later = itertools.tee(epochs())
+    coming = ((visit, bits[visit.places]) for _, found, bits in later for visit in found)
+    depth = max(cohort.workers, -(-plan.patients_in_memory // cohort.world.size))
+    loading = threaded(lambda a: load(*a), coming, cohort.workers, depth=depth, name="volumes")
+    with closing(loading) as loaded:
+        for steps, found, _ in now:
+            waiting = found[::-1]
+            held: dict[int, T] = {}
+            until: dict[int, int] = {}
+            for step, rows in enumerate(steps):
+                while waiting and waiting[-1].first == step:
+                    visit = waiting.pop()
+                    held[visit.patient], until[visit.patient] = next(loaded), visit.last
+                block = batch(rows, held)
+                held = {patient: held[patient] for patient in held if until[patient] > step}
+                yield block

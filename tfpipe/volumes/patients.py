@@ -1,22 +1,25 @@
 """A patient's scans, checked against one another and loaded onto one grid."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from tfpipe.console import progress
-from tfpipe.errors import DataError, listing
-from tfpipe.imaging import formats, geometry
-from tfpipe.imaging.geometry import Grid, Turn
-from tfpipe.imaging.header import Header
-from tfpipe.imaging.values import Treatment, treat
-from tfpipe.parallel import threaded
+from tfpipe.errors import DataError, reading
+from tfpipe.imaging import formats, geometry, resampling
+from tfpipe.imaging.geometry import X_FIRST, Grid, Turn
+from tfpipe.imaging.header import Header, check_held
+from tfpipe.imaging.values import Treatment, measure, treat
+from tfpipe.imaging.volume import Box, Chunks, Fetch, all_of
+from tfpipe.storage import cache
 from tfpipe.volumes.manifest import Files
 
-A = TypeVar("A")
-B = TypeVar("B")
+LARGE = 2**28  # values in a scan, above which it is read in parts if its format allows
+BLOCK = (256, 256, 256)  # of a pass over such a scan
+Spacing = Sequence[float | None]
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,24 @@ class Scan:
     turn: Turn
     resampled: bool
 
+    @property
+    def large(self) -> bool:
+        return math.prod(self.header.shape) > LARGE
+
+    @property
+    def in_parts(self) -> bool:
+        """Whether boxes are read from the file as they are needed."""
+        cheap = self.header.content or (self.large and not self.header.whole)
+        return bool(cheap) and not self.resampled
+
 
 @dataclass(frozen=True)
 class Patient:
     name: str
     scans: dict[str, list[Scan]]
     reference: Scan  # the first image, whose grid all share
-    grid: Grid  # that grid, turned to RAS
+    upright: Grid  # that grid, turned to RAS
+    grid: Grid  # and at the pipeline's spacing
 
     def slice_shape(self, axis: int) -> tuple[int, ...]:
         return self.grid.shape[:axis] + self.grid.shape[axis + 1 :]
@@ -40,46 +54,46 @@ class Patient:
     def channels(self, key: str) -> int:
         return sum(scan.header.shape[3] for scan in self.scans[key])
 
+    def in_parts(self, key: str) -> bool:
+        return all(scan.in_parts for scan in self.scans[key])
 
-def for_all(title: str, function: Callable[[A], B], items: Sequence[A], workers: int) -> list[B]:
-    """`map` on threads, over patients. It goes on past a bad one, to report them all together."""
+    def voxel_size(self) -> np.ndarray:
+        if self.reference.header.placed is None:
+            raise DataError(
+                f"Patient {self.name}: {self.reference.header.name} states no voxel size, which "
+                "spacing= needs. Save it as NIfTI or Zarr with one: tfpipe infer --voxel-size."
+            )
+        return self.upright.spacing
 
-    def attempt(item: A) -> B | DataError:
-        try:
-            return function(item)
-        except DataError as error:
-            return error
-
-    results, problems = [], []
-    with progress(title, len(items), "patients") as advance:
-        for result in threaded(attempt, items, workers, depth=4 * workers, name="volumes"):
-            if isinstance(result, DataError):
-                problems.append(str(result))
-            else:
-                results.append(result)
-            advance(1)
-    if problems:
-        raise DataError(
-            f"{len(problems)} of {len(items)} patients can't be used. Repair them, or leave them "
-            f"out.{listing(problems, 1000)}"
-        )
-    return results
+    def at(self, spacing: Spacing | None) -> "Patient":
+        if spacing is None:
+            return self
+        self.voxel_size()
+        return replace(self, grid=self.upright.respaced(spacing))
 
 
-def survey(name: str, files: Files, how: Mapping[str, Treatment], resample: bool) -> Patient:
-    """Reads the headers alone."""
+@contextmanager
+def _about(name: str) -> Iterator[None]:
     try:
-        headers = {key: list(map(formats.read_header, paths)) for key, paths in files.items()}
+        yield
     except DataError as error:
         raise DataError(f"Patient {name}: {error}") from error
+
+
+def survey(name: str, files: Files, how: Mapping[str, Treatment], resample: bool | None) -> Patient:
+    """Reads the headers alone. `resample` is None where that isn't on offer."""
+    with _about(name):
+        headers = {key: list(map(formats.read_header, paths)) for key, paths in files.items()}
     ranked = [
         h for key in sorted(files, key=lambda k: how[k].kind != "image") for h in headers[key]
     ]
-    first = next((header for header in ranked if header.affine is not None), ranked[0])
-    base = np.eye(4) if first.affine is None else first.affine
+    first = next((header for header in ranked if header.placed is not None), ranked[0])
+    base = np.eye(4) if first.placed is None else first.placed
 
     def own(header: Header) -> Grid:  # a bare array is taken to lie as its neighbour does
-        return Grid(header.shape[:3], base if header.affine is None else header.affine)
+        if header.placed is None:
+            return Grid(header.shape[:3], base)
+        return Grid(header.shape[:3], geometry.in_unit_of(header.placed, header.forms, first.forms))
 
     reference = Scan(first, own(first), geometry.turn_towards(own(first)), False)
     grid = reference.turn.grid(reference.own)
@@ -88,38 +102,72 @@ def survey(name: str, files: Files, how: Mapping[str, Treatment], resample: bool
         turn = geometry.turn_towards(own(header), grid)
         turned = turn.grid(own(header))
         fits = geometry.same(turned, grid)
-        movable = header.affine is not None and geometry.overlap(turned, grid)
+        movable = header.placed is not None and geometry.overlap(turned, grid)
         if not (fits or (resample and movable)):
+            offer = movable and resample is not None
             raise DataError(
-                f"Patient {name}: {header.path} lies on another grid than {first.path.name}: "
-                f"shape {turned.shape} against {grid.shape}, corners up to "
-                f"{geometry.distance(turned, grid):.2f} mm apart. "
-                + ("If they are registered, pass resample=True." if movable else "Register them.")
+                f"Patient {name}: {header.name} lies on another grid than {first.path.name}: "
+                f"{geometry.difference(turned, grid)}. "
+                + ("If they are registered, pass resample=True." if offer else "Register them.")
             )
         return Scan(header, own(header), turn, not fits)
 
-    return Patient(name, {key: list(map(scan, headers[key])) for key in files}, reference, grid)
+    scans = {key: list(map(scan, headers[key])) for key in files}
+    return Patient(name, scans, reference, grid, grid)
 
 
 def load(
-    patient: Patient, key: str, how: Treatment, axis: int, slices: np.ndarray | None = None
+    patient: Patient, key: str, how: Treatment, axis: int = 0, slices: np.ndarray | None = None
 ) -> np.ndarray:
-    """One key's voxels as `(slice, X, Y, channels)`: all slices, or the distinct ones given."""
-    parts = []
+    """One key's voxels with `axis` first: all its slices, or the ascending ones given."""
+    have, want, parts = patient.upright.shape, patient.grid.shape, []
     for scan in patient.scans[key]:
-        in_planes = scan.turn.order[axis] == 2 and not (scan.resampled or how.normalize)
-        planes = slices if in_planes else None
+        as_stored = not (scan.resampled or how.normalize) and have == want
+        planes = slices if as_stored and scan.turn.order[axis] == 2 else None
         if planes is not None and scan.turn.flip[axis]:
             planes = scan.own.shape[2] - 1 - planes[::-1]
-        name = f"Patient {patient.name}: {scan.header.path}"
-        try:
+        with _about(patient.name):
             voxels = formats.read_voxels(scan.header, planes)
-        except DataError as error:
-            raise DataError(f"Patient {patient.name}: {error} Replace the file.") from error
-        voxels = scan.turn.apply(treat(voxels, how, name))
+            voxels = scan.turn.apply(treat(voxels, how, scan.header.name))
         if scan.resampled:
             turned = scan.turn.grid(scan.own)
-            voxels = geometry.resample(voxels, turned, patient.grid, nearest=how.kind == "mask")
+            voxels = resampling.onto(voxels, turned, patient.upright, how.kind == "mask")
+        if have != want:
+            with reading(f"Patient {patient.name}, at that spacing,"):
+                check_held(want)
+            resized = resampling.resized(voxels.__getitem__, have, want, how.kind == "mask")
+            voxels = resized(all_of(want))
         voxels = np.moveaxis(voxels, axis, 0)
-        parts.append(voxels if slices is None or in_planes else voxels[slices])
+        parts.append(voxels if slices is None or planes is not None else voxels[slices])
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
+
+
+def reader(patient: Patient, key: str, how: Treatment) -> Fetch:
+    """Gives boxes of what `load` gives. It holds the whole scan, unless that is read `in_parts`."""
+    if not patient.in_parts(key):
+        return load(patient, key, how).__getitem__
+    with _about(patient.name):
+        readers = [_in_parts(scan, how) for scan in patient.scans[key]]
+
+    def joined(box: Box) -> np.ndarray:
+        with _about(patient.name):
+            parts = [read(box) for read in readers]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
+
+    return resampling.resized(joined, patient.upright.shape, patient.grid.shape, how.kind == "mask")
+
+
+def _in_parts(scan: Scan, how: Treatment) -> Fetch:
+    header, shape = scan.header, scan.own.shape
+    stored = X_FIRST.reader(formats.opened(header), shape[::-1])
+
+    def make(path: Path) -> None:
+        measure(map(stored, Chunks(shape, BLOCK)), how, header.name).tofile(path)
+
+    def read(path: Path) -> np.ndarray:
+        return np.fromfile(path, np.float32).reshape(2, header.shape[3])
+
+    scales = None
+    if how.normalize:  # it takes a pass over the whole scan, so it is kept
+        scales = cache.opened("scales-v1", [header.cache_keys, asdict(how)], make, read)
+    return scan.turn.reader(lambda box: treat(stored(box), how, header.name, scales), shape)

@@ -10,7 +10,8 @@ import numpy as np
 
 from tfpipe import plan, tables
 from tfpipe.errors import DataError, UsageError
-from tfpipe.imaging.values import Treatment, named
+from tfpipe.imaging.geometry import centred
+from tfpipe.imaging.values import Treatment, mask_key
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.volumes import stored
@@ -41,10 +42,7 @@ def chooser(
     if slices is None:
         return lambda patient: np.arange(patient.grid.shape[axis])
     if isinstance(slices, Foreground):
-        key = slices.key or next((key for key in how if how[key].kind != "image"), None)
-        if key is None:
-            raise UsageError("Foreground needs a mask. Name its key with masks=.")
-        named("Foreground", key, how)
+        key = mask_key("Foreground", slices.key, how)
         return lambda p: _with_empty(p, _occupied(p, key, how[key], axis, cache_dir), slices.empty)
     if isinstance(slices, Mapping):
         lists = {tables.identifier(str(name)): chosen for name, chosen in slices.items()}
@@ -77,11 +75,7 @@ def _occupied(
     """Whether each slice has foreground. It is kept, so that only the first start reads masks."""
 
     def make(path: Path) -> None:
-        stack = (
-            stored.store(patient, key, how, axis, cache_dir).whole()
-            if cache_dir
-            else load(patient, key, how, axis)
-        )
+        stack = _stack(patient, key, how, axis, cache_dir)
         path.write_bytes(bytes(bool(stack[n].any()) for n in range(stack.shape[0])))
 
     def read(path: Path) -> np.ndarray:
@@ -89,6 +83,35 @@ def _occupied(
 
     identity = stored.identity(patient, key, how, axis)
     return cache.opened("foreground-v1", identity, make, read, cache_dir)
+
+
+def _stack(
+    patient: Patient, key: str, how: Treatment, axis: int, cache_dir: PathLike | None
+) -> np.ndarray:
+    if cache_dir:
+        return stored.store(patient, key, how, axis, cache_dir).whole()
+    return load(patient, key, how, axis)
+
+
+def cropped_away(
+    key: str,
+    how: Treatment,
+    axis: int,
+    size: tuple[int, ...],
+    cache_dir: PathLike | None,
+    patient: Patient,
+) -> np.ndarray:
+    """How many of each slice's labelled voxels lie outside `size`. It is kept, too."""
+
+    def count() -> np.ndarray:
+        stack = _stack(patient, key, how, axis, cache_dir)
+        inside = stack[(slice(None), *centred(stack.shape[1:3], size)[0])]
+        return np.array(
+            [np.count_nonzero(a) - np.count_nonzero(b) for a, b in zip(stack, inside, strict=True)]
+        )
+
+    identity = [stored.identity(patient, key, how, axis), size]
+    return stored.kept("cropped-v1", identity, count, cache_dir).whole()
 
 
 def _with_empty(patient: Patient, occupied: np.ndarray, share: float) -> np.ndarray:

@@ -4,22 +4,21 @@ import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfpipe.blocks import Arrays, Block
 from tfpipe.imaging import geometry
-from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
-from tfpipe.source import Field, Source, ThreadedSource
+from tfpipe.source import Field, ThreadedSource
 from tfpipe.storage.pace import Pace
 from tfpipe.storage.ranges import OpenFiles, Part
-from tfpipe.tables import columns
 from tfpipe.volumes import lanes
-from tfpipe.volumes.patients import Patient
+from tfpipe.volumes.cohort import Cohort
+from tfpipe.volumes.source import PatientSource
 from tfpipe.volumes.stored import Stored
 
 Stacks = Mapping[str, Any]  # for each key, something that gives a slice for its number
@@ -45,43 +44,32 @@ class Wanted(NamedTuple):
     places: Sequence[int]
 
 
-@dataclass
-class SliceSource(Source):
-    """Subclasses add `read`.
-
-    Attributes:
-        owner, number: Each example's patient and slice.
-        table: The manifest's other columns, with a cell for each patient.
+class SliceSource(PatientSource):
+    """Attributes:
+    number: Each example's slice.
     """
 
-    patients: Sequence[Patient]
-    owner: np.ndarray
-    number: np.ndarray
-    axis: int
-    size: tuple[int, ...]
-    planes: dict[str, Plane]
-    table: Mapping[str, list[str]]
-    workers: int
-
-    def __post_init__(self) -> None:
-        self.unit, self.rows_per_read = "slices", 1
+    def __init__(
+        self,
+        cohort: Cohort,
+        numbers: Sequence[np.ndarray],
+        axis: int,
+        size: tuple[int, ...],
+        planes: dict[str, Plane],
+    ) -> None:
         self.shapes = {
-            key: (*self.size, plane.channels * (2 * plane.neighbours + 1))
-            for key, plane in self.planes.items()
+            key: (*size, plane.channels * (2 * plane.neighbours + 1))
+            for key, plane in planes.items()
         }
-        fields = {key: Field(self.shapes[key], plane.dtype) for key, plane in self.planes.items()}
-        self._last = np.array([patient.grid.shape[self.axis] - 1 for patient in self.patients])
-        self._names = np.array([patient.name.encode() for patient in self.patients], object)
-        self.fields = fields | {"patient": Field((), object), "slice": Field((), np.int64)}
+        owner = np.repeat(np.arange(len(numbers)), list(map(len, numbers)))
+        voxels = {key: Field(self.shapes[key], plane.dtype) for key, plane in planes.items()}
+        super().__init__(cohort, owner, voxels, {"slice": Field((), np.int64)})
+        self.number, self.axis, self.size, self.planes = np.concatenate(numbers), axis, size, planes
+        self.unit = "slices"
+        self._last = np.array([patient.grid.shape[axis] - 1 for patient in cohort.people])
 
-    def __len__(self) -> int:
-        return len(self.owner)
-
-    @cached_property
-    def columns(self) -> Mapping[str, Any]:
-        names = columns.from_texts([patient.name for patient in self.patients])
-        others = [(k, columns.from_cells(k, cells)[self.owner]) for k, cells in self.table.items()]
-        return columns.named([("patient", names[self.owner]), ("slice", self.number), *others])
+    def own_columns(self) -> list[tuple[str, np.ndarray]]:
+        return [("slice", self.number)]
 
     def around(self, patients: Any, numbers: np.ndarray, key: str) -> np.ndarray:
         """Each slice and its neighbours. At a scan's end, the last slice is repeated."""
@@ -94,7 +82,7 @@ class SliceSource(Source):
         for key, plane in self.planes.items():
             arrays[key], places = rows.room(key, self.shapes[key], plane.dtype)
             fill(Wanted(key, owners, self.around(owners, numbers, key), arrays[key], places))
-        return {**arrays, "patient": self._names[owners], "slice": numbers}
+        return {**arrays, **self.about(owners), "slice": numbers}
 
     def place(self, wanted: Wanted, slices: Iterable[np.ndarray]) -> None:
         """Pads or crops `slices`, which has each row's neighbours in turn, into the batch."""
@@ -113,15 +101,13 @@ class SliceSource(Source):
                 target[where] = values[source]
 
 
-@dataclass
 class CachedSlices(SliceSource, ThreadedSource):
     """Any slice is as cheap to read as another."""
 
-    stacks: Sequence[Stacks] = field(repr=False)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.workers, self.paces = min(self.workers, 4), [Pace() for _ in self.planes]
+    def __init__(self, stacks: Sequence[Stacks], *examples: Any) -> None:
+        super().__init__(*examples)
+        self.stacks, self.workers = stacks, min(self.workers, 4)
+        self.paces = [Pace() for _ in self.planes]
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], Block]]:
@@ -157,46 +143,30 @@ class CachedSlices(SliceSource, ThreadedSource):
             yield fill
 
 
-@dataclass
 class LoadedSlices(SliceSource):
-    """Holds each patient from its first step to its last, while the next `depth` are loaded.
+    """Loads a patient once for all its slices.
 
-    Attributes:
+    Args:
         load: Gives a patient's wanted slices, by key.
-        gap: The steps for which an unused patient is kept.
     """
 
-    load: Callable[[int, Arrays], Stacks]
-    gap: int
-    depth: int
+    def __init__(
+        self, load: Callable[[int, Arrays], Stacks], plan: lanes.LanePlan, *examples: Any
+    ) -> None:
+        super().__init__(*examples)
+        self.load, self.plan = load, plan
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        def epochs() -> Iterator[tuple[list[Rows], list[lanes.Visit]]]:
-            for _, group in itertools.groupby(requests, lambda rows: rows.epoch):
-                steps = list(group)
-                yield steps, lanes.visits([rows.index for rows in steps], self.owner, self.gap)
+        def batch(rows: Rows, held: Mapping[int, Stacks]) -> Block:
+            return self.batch(rows, partial(self._copy, held))
 
-        now, later = itertools.tee(epochs())
-        coming = (visit for _, visits in later for visit in visits)
-        loading = threaded(self._fetch, coming, self.workers, depth=self.depth, name="volumes")
-        with closing(loading) as loaded:
-            for steps, visits in now:
-                waiting = visits[::-1]
-                held: dict[int, Stacks] = {}
-                until: dict[int, int] = {}
-                for step, rows in enumerate(steps):
-                    while waiting and waiting[-1].first == step:
-                        visit = waiting.pop()
-                        held[visit.patient], until[visit.patient] = next(loaded), visit.last
-                    batch = self.batch(rows, partial(self._copy, held))
-                    held = {patient: held[patient] for patient in held if until[patient] > step}
-                    yield batch
+        return lanes.batches(requests, self.plan, self.cohort, self._fetch, batch)
 
     def _copy(self, held: Mapping[int, Stacks], wanted: Wanted) -> None:
         rows = zip(wanted.owners.tolist(), wanted.numbers.tolist(), strict=True)
         self.place(wanted, (held[owner][wanted.key][n] for owner, near in rows for n in near))
 
-    def _fetch(self, visit: lanes.Visit) -> Stacks:
+    def _fetch(self, visit: lanes.Visit, _: np.ndarray) -> Stacks:
         numbers = self.number[visit.examples]
         wanted = {key: np.unique(self.around(visit.patient, numbers, key)) for key in self.planes}
         return self.load(visit.patient, wanted)

@@ -3,16 +3,23 @@
 import dataclasses
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from tfpipe.blocks import recycled
 from tfpipe.imaging.values import Treatment
+from tfpipe.imaging.volume import Box, sides
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.storage.files import File
+from tfpipe.storage.ranges import OpenFiles, Part
 from tfpipe.volumes.patients import Patient, load
+
+_LONG_ROW = 8192  # bytes; shorter rows are cheaper to read whole than in part
 
 
 @dataclass(frozen=True)
@@ -27,20 +34,48 @@ class Stored:
     def whole(self) -> np.ndarray:
         return np.load(self.file.path)
 
+    def read_box(self, opened: OpenFiles, number: int, box: Box) -> np.ndarray:
+        """Reads the rows that the box crosses: whole, or only its part of them if they are long.
+
+        Args:
+            number: This file's, in `opened`.
+        """
+        strides = np.cumprod([self.dtype.itemsize, *self.shape[:0:-1]])[::-1]
+        short = len(box) == 3 and strides[1] <= _LONG_ROW
+        inner = 1 if short else len(box) - 1  # the axis along which one read runs
+        offsets = np.array(self.offset + box[inner].start * strides[inner])
+        for part, stride in zip(box[:inner], strides, strict=False):
+            offsets = offsets[..., None] + np.arange(part.start, part.stop) * stride
+        values = recycled((*sides(box[: inner + 1]), *self.shape[inner + 1 :]), self.dtype)
+        size = values.nbytes // offsets.size
+        rows = Part(values.reshape(-1).view(np.uint8), size * np.arange(offsets.size), size)
+        opened.read(np.full(offsets.size, number), offsets.ravel(), [rows])
+        return values[:, :, box[2]] if short else values
+
 
 def identity(patient: Patient, key: str, how: Treatment, axis: int) -> list[object]:
     """All that `load`'s result depends on."""
-    sources = [cache.source_key(part) for s in patient.scans[key] for part in s.header.parts]
+    sources = [own for scan in patient.scans[key] for own in scan.header.cache_keys]
     grid = [patient.grid.shape, patient.grid.affine.tolist(), patient.reference.own.affine.tolist()]
-    return [sources, grid, dataclasses.asdict(how), axis]
+    moved = [scan.own.affine.tolist() for scan in patient.scans[key] if scan.resampled]
+    return [sources, grid, dataclasses.asdict(how), axis, *moved]
 
 
 def store(patient: Patient, key: str, how: Treatment, axis: int, cache_dir: PathLike) -> Stored:
+    voxels = partial(load, patient, key, how, axis)
+    return kept("volumes-v1", identity(patient, key, how, axis), voxels, cache_dir)
+
+
+def kept(
+    kind: str, key: object, compute: Callable[[], np.ndarray], cache_dir: PathLike | None
+) -> Stored:
+    """An array that is computed only if the cache lacks it."""
+
     def make(path: Path) -> None:
         with open(path, "wb") as file:
-            np.save(file, np.ascontiguousarray(load(patient, key, how, axis)))
+            np.save(file, np.ascontiguousarray(compute()))
 
-    return cache.opened("volumes-v1", identity(patient, key, how, axis), make, _open, cache_dir)
+    return cache.opened(kind, key, make, _open, cache_dir)
 
 
 def _open(path: Path) -> Stored:

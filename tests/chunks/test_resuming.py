@@ -1,0 +1,114 @@
+"""A job goes on only with the input and the functions that it began with."""
+
+import functools
+import os
+import shutil
+
+import numpy as np
+import pytest
+import zarr
+
+from tfpipe import DataError, UsageError, World, chunks
+
+VOXELS = np.random.default_rng(0).integers(1, 256, size=(40, 20, 20), dtype=np.uint8)
+LEVEL = 200
+
+
+@pytest.fixture
+def begun(tmp_path):
+    """An input store, and a function that saves it, whose job is half done."""
+    zarr.create_array(tmp_path / "in", data=VOXELS, chunks=(10, 20, 20))
+    save = functools.partial(chunks.save, out=tmp_path / "out", chunk=(10, 20, 20))
+    save(tmp_path / "in", world=World(0, 2))
+    return tmp_path / "in", save
+
+
+def test_an_input_that_is_only_read_or_made_read_only_resumes(begun, tmp_path):
+    source, save = begun
+    os.chmod(source / "c/0/0/0", 0o444)
+    save(source)
+    np.testing.assert_array_equal(chunks.open_volume(tmp_path / "out").read()[..., 0], VOXELS)
+
+
+@pytest.mark.parametrize("change", ["rewritten", "block lost", "made anew", "moved", "moved early"])
+def test_an_input_store_that_changed_is_an_error(begun, tmp_path, change):
+    source, save = begun
+    given = chunks.open_volume(source)
+    if change == "rewritten":
+        zarr.open_array(source)[0, 0, 0] = 0
+    elif change == "block lost":
+        (source / "c/3/0/0").unlink()
+    elif change == "made anew":
+        zarr.create_array(source, data=VOXELS // 2, chunks=(10, 20, 20), overwrite=True)
+    else:
+        shutil.move(source, tmp_path / "elsewhere")
+    with pytest.raises(DataError, match="moved or changed"):
+        save(tmp_path / "elsewhere" if change == "moved early" else given)
+    if change != "moved":
+        with pytest.raises(DataError, match=r"moved or changed|doesn't exist"):
+            save(source)
+    assert chunks.status(tmp_path / "out")["done"] == 2
+
+
+def test_a_changed_mask_or_array_is_an_error(tmp_path):
+    zarr.create_array(tmp_path / "mask", data=VOXELS)
+    array = VOXELS.copy()
+    chunks.save(chunks.mask(array, tmp_path / "mask"), tmp_path / "out")
+    array[0, 0, 0] = 0
+    with pytest.raises(DataError, match="moved or changed"):
+        chunks.save(chunks.mask(array, tmp_path / "mask"), tmp_path / "out")
+    zarr.open_array(tmp_path / "mask")[0] = 0
+    with pytest.raises(DataError, match="moved or changed"):
+        chunks.save(chunks.mask(VOXELS, tmp_path / "mask"), tmp_path / "out")
+
+
+def test_a_file_that_is_rewritten_while_it_is_open_is_an_error(tmp_path):
+    np.save(tmp_path / "a.npy", VOXELS)
+    volume = chunks.open_volume(tmp_path / "a.npy")
+    np.save(tmp_path / "a.npy", VOXELS[::-1])
+    with pytest.raises(DataError, match="moved or changed"):
+        volume.read()
+
+
+def above(block, level):
+    return block > level
+
+
+def by_global(block):
+    return above(block, LEVEL)
+
+
+class Above:
+    def __init__(self, level):
+        self.level, self.calls = level, 0
+
+    def __call__(self, block):
+        self.calls += 1
+        return block > self.level
+
+
+def with_global(level):
+    globals()["LEVEL"] = level
+    return by_global
+
+
+# No fixed trial reaches these levels, so only the functions themselves tell them apart.
+MAKERS = {
+    "constant": lambda level: eval(f"lambda block: block > {level}"),
+    "closure": lambda level: lambda block: block > level,
+    "default": lambda level: lambda block, level=level: block > level,
+    "array": lambda level: (lambda table: lambda block: block > table[0])(np.array([level])),
+    "partial": lambda level: functools.partial(above, level=level),
+    "object": Above,
+    "global": with_global,
+}
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("step", [chunks.apply, functools.partial(chunks.infer, patch=20)])
+def test_a_changed_function_is_refused_and_the_same_one_is_not(tmp_path, kind, step):
+    function = MAKERS[kind](200)
+    for same in (function, function, MAKERS[kind](200)):
+        chunks.save(step(VOXELS, same), tmp_path)
+    with pytest.raises(UsageError, match="holds another job"):
+        chunks.save(step(VOXELS, MAKERS[kind](201)), tmp_path)

@@ -1,0 +1,132 @@
+"""Telling whether a job is the one that was begun: the same input, steps and functions."""
+
+import dis
+import functools
+import hashlib
+import json
+import os
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfpipe.plan import random_bits
+
+Steps = Sequence[dict[str, Any]]
+# Bytecode differs between versions. Another version's key is absent, and so isn't compared.
+_CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"
+_PLAIN = (int, float, complex, str, bytes, np.generic, os.PathLike, slice, range, types.NoneType)
+_INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__), "<frozen")
+
+
+def pattern(shape: tuple[int, ...]) -> np.ndarray:
+    """Fixed values from 0 to 1, to try a function on."""
+    return np.resize(
+        (random_bits(np.arange(4099)) % np.uint64(1000)).astype(np.float32) / 1000, shape
+    )
+
+
+def of_results(sample: np.ndarray) -> dict[str, list[float]]:
+    """Stands for a function's results on `pattern`: some of them, and the mean size of all."""
+    values = np.nan_to_num(sample.ravel().astype(float))
+    means = [float(np.abs(part).mean()) for part in np.array_split(values, min(16, len(values)))]
+    return {
+        "probe": values[np.linspace(0, sample.size - 1, 16).astype(int)].tolist(),
+        "means": means,
+    }
+
+
+def of_code(function: Any) -> dict[str, str]:
+    """Stands for a function's code, and for the numbers, texts, arrays and functions that it uses.
+
+    It leaves out what calls may change: lists, dicts, and names that the code assigns to.
+    """
+    digest = hashlib.sha256()
+    for piece in _pieces(function, set()):
+        digest.update(piece if isinstance(piece, bytes) else repr(piece).encode())
+    return {_CODE: digest.hexdigest()[:32]}
+
+
+def _pieces(value: Any, seen: set[int]) -> Iterator[object]:
+    if isinstance(value, _PLAIN):
+        yield os.fspath(value) if isinstance(value, os.PathLike) else value
+    elif type(value) is np.ndarray and value.dtype != object:
+        yield from (value.shape, value.tobytes())
+    elif isinstance(value, tuple | frozenset):
+        for item in sorted(value, key=repr) if isinstance(value, frozenset) else value:
+            yield from _pieces(item, seen)
+    elif isinstance(value, types.CodeType):
+        yield from (value.co_code, value.co_names, *_pieces(value.co_consts, seen))
+    elif callable(value) and id(value) not in seen:
+        seen.add(id(value))
+        yield from _pieces(_parts(value), seen)
+
+
+def _parts(function: Any) -> tuple[object, ...]:
+    if isinstance(function, functools.partial):  # its arguments are settings, even as lists
+        given = (*function.args, *sorted(function.keywords.items()))
+        return function.func, tuple(map(_as_tuples, given))
+    if hasattr(function, "get_weights"):  # Keras
+        return tuple(function.get_weights())
+    if hasattr(function, "state_dict"):  # PyTorch
+        return tuple(own.float().numpy(force=True) for own in function.state_dict().values())
+    if isinstance(function, types.MethodType):
+        assigned = {n.argval for n in _steps(function.__func__) if n.opname == "STORE_ATTR"}
+        held = sorted(getattr(function.__self__, "__dict__", {}).items())
+        return function.__func__, tuple(value for name, value in held if name not in assigned)
+    if not isinstance(function, types.FunctionType):
+        own = isinstance(type(function).__call__, types.FunctionType)
+        return (function.__call__,) if own else (getattr(function, "__name__", None),)
+    code = function.__code__
+    if any(folder in code.co_filename for folder in _INSTALLED):
+        return (function.__qualname__,)
+    names = dict(function.__globals__)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            names[name] = cell.cell_contents
+        except ValueError:  # it has no value yet
+            names[name] = None
+    used, assigned = (
+        {n.argval for n in _steps(function) if n.opname in (f"{verb}_GLOBAL", f"{verb}_DEREF")}
+        for verb in ("LOAD", "STORE")
+    )
+    defaults = function.__defaults__, tuple(sorted((function.__kwdefaults__ or {}).items()))
+    return code, defaults, tuple(names.get(name) for name in sorted(used - assigned))
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def _steps(function: Any) -> Iterator[dis.Instruction]:
+    codes = [function.__code__] if hasattr(function, "__code__") else []
+    while codes:
+        code = codes.pop()
+        yield from dis.get_instructions(code)
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+
+
+def as_json(steps: Any) -> Any:
+    """A history holds a function where a value is costly to find."""
+    return json.loads(json.dumps(steps, default=lambda find: find()))
+
+
+def changes(stored: Steps, now: Steps) -> list[str]:
+    """What only one side has was added by a later release, and isn't compared."""
+    before, after = ([step["step"] for step in steps] for steps in (stored, now))
+    if before != after:
+        return [f"steps: were {before}, are now {after}"]
+    found = []
+    for old, new in zip(stored, now, strict=True):
+        for key in sorted(old.keys() & new.keys()):
+            title = f"{old['step']}, {key}"
+            if key in ("probe", "means"):  # processors differ in their last digits
+                if not np.allclose(old[key], new[key], 1e-2, 1e-3 * np.abs(old[key]).max()):
+                    found.append(f"{old['step']}: the model or function gives other values")
+            elif key in ("mask", "parts") and old[key] and new[key]:
+                found += [f"{title}, {change}" for change in changes(old[key], new[key])]
+            elif old[key] != new[key]:
+                found.append(f"{title}: was {old[key]}, is now {new[key]}")
+    return list(dict.fromkeys(found))

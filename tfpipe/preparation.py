@@ -1,0 +1,40 @@
+"""How a pipeline prepares its scans, stored with a run so that inference can repeat it."""
+
+from pathlib import Path
+from typing import Any
+
+from tfpipe.errors import UsageError, several
+from tfpipe.pipeline import Pipeline
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
+
+FILE, VERSION = "preparation.json", 1
+
+
+def of_pipeline(data: Pipeline) -> dict[str, Any]:
+    """The source's own account, the model's `inputs`, and the number of `maps`."""
+    if (own := data.source.preparation) is None:
+        raise UsageError(
+            "This needs a pipeline from from_patches or from_volumes. The parts of a concat or "
+            "mix must all be prepared alike; otherwise, give one of them."
+        )
+    inputs = data.targets and data.targets[0]
+    maps = own.get("maps", 0) + sum(not random for _, random in data.maps)
+    inputs = inputs if isinstance(inputs, str | None) else several(inputs)
+    return {"version": VERSION, **own, "inputs": inputs, "maps": maps}
+
+
+def save_preparation(data: Pipeline, run_dir: PathLike) -> Path:
+    """Writes `run_dir/preparation.json`, for `like=`. `tfpipe.fit` does so by itself."""
+    cache.write_json(path := Path(run_dir, FILE), of_pipeline(data))
+    return path
+
+
+def of_run(run: PathLike) -> dict[str, Any]:
+    path = Path(run) if Path(run).is_file() else Path(run, FILE)
+    if not path.exists():
+        raise UsageError(
+            f"{run} has no {FILE}. tfpipe.fit writes it for from_patches and from_volumes; for "
+            "any other run, call tfpipe.volumes.save_preparation(train, run_dir)."
+        )
+    return cache.read_json(path, VERSION)

@@ -1,0 +1,1 @@
+"""Masks for whole scans from a model that was trained on their patches or slices, and scores."""

@@ -1,0 +1,163 @@
+"""`segment`: a mask for each patient, prepared as the training data was."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfpipe import team
+from tfpipe.chunks import inference, recognising, saving
+from tfpipe.errors import DataError, UsageError, check_choice
+from tfpipe.imaging.reading import read_step
+from tfpipe.imaging.volume import Box, Volume, describe
+from tfpipe.pipeline import Fields, Pipeline
+from tfpipe.segmentation.members import Member, members
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
+from tfpipe.volumes.cohort import for_all
+from tfpipe.volumes.export import as_nifti, file_of
+from tfpipe.volumes.manifest import Files, Patients, read_patients
+from tfpipe.volumes.patients import Patient
+from tfpipe.world import World, current_world
+
+_VERSION = 1  # of a patient's note in OUT/.tfpipe/
+
+
+def segment(
+    model: Any,
+    patients: Patients,
+    *,
+    like: Any,
+    out: PathLike,
+    x: Fields | None = None,
+    flip: bool | str = False,
+    overlap: int | Sequence[int] | None = None,
+    batch_size: int = 1,
+    output: str = "argmax",
+    threshold: float | None = None,
+    channels_first: bool | None = None,
+    world: World | None = None,
+) -> dict[str, Path]:
+    """Writes `out/PATIENT.nii.gz`: each voxel's likeliest class, on the scan's own grid.
+
+    Ranks share the patients. Those of a launcher wait for one another, and each returns all files.
+    A file is kept if the same model and settings made it from the same scans.
+
+    Args:
+        model: A callable on `(batch, X, Y, Z, channels)` or on slices, or a model's file. The
+            outputs of a list of them are averaged. None stands for the run's `model.keras`.
+        like: The training pipeline or its run's folder, or one for each model.
+        x: The model's input key, or a list of them. The default is that of `supervised`.
+        flip: Also average over mirror images: along X if True, or along axes such as "xyz".
+        overlap: Voxels that neighbouring patches share. The default is a quarter.
+        output: "float32" or "uint8" writes the model's channels in place of the class.
+        threshold: For a model with one channel. The default is 0.5, for outputs from 0 to 1.
+    """
+    first = like[0] if isinstance(like, list | tuple) and like else like
+    world = world or (first.world if isinstance(first, Pipeline) else current_world())
+    files = read_patients(patients)
+    paths = {name: file_of(out, name) for name in files}
+    theirs = {os.path.realpath(p) for own in files.values() for some in own.values() for p in some}
+    for path in (path for path in paths.values() if os.path.realpath(path) in theirs):
+        raise UsageError(f"{path} is one of the patients' own files. Use another folder for out.")
+    mine = list(files)[world.rank :: world.size]
+
+    def work() -> None:
+        ensemble = members(model, like, x, flip, overlap, batch_size, channels_first)
+        for_all(
+            "Segmenting",
+            lambda name: _write(ensemble, name, files[name], output, threshold, paths[name]),
+            mine,
+            workers=1,
+        )
+
+    with team.assembled(world if world.launcher else World(), "segment") as ranks:
+        ranks.each(work)
+    return paths if world.launcher else {name: paths[name] for name in mine}
+
+
+def _write(
+    ensemble: list[Member],
+    name: str,
+    files: Files,
+    output: str,
+    threshold: float | None,
+    path: Path,
+) -> None:
+    people = [member.patient(name, files) for member in ensemble]
+    steps = recognising.as_json(history(ensemble, people, output, threshold))
+    note = path.parent / ".tfpipe" / f"{path.name}.json"
+    if path.exists() and note.exists():
+        kept = cache.read_json(note, _VERSION)
+        if kept["file"] == _digest(path) and not recognising.changes(kept["steps"], steps):
+            return
+    volume = as_nifti(people[0], result(ensemble, people, output, threshold))
+    saving.to_nifti(volume, path, None)
+    cache.write_json(note, {"version": _VERSION, "steps": steps, "file": _digest(path)})
+
+
+def _digest(path: Path) -> list[object]:
+    """Its size, and the end of the file, where gzip keeps a checksum."""
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        return [size, os.pread(file.fileno(), 8, max(size - 8, 0)).hex()]
+
+
+def history(
+    ensemble: list[Member], people: list[Patient], output: str, threshold: float | None
+) -> tuple[dict[str, Any], ...]:
+    headers = {s.header.name: s.header for p in people for own in p.scans.values() for s in own}
+    last = {"step": "classes", "output": output, "threshold": threshold}
+    return *map(read_step, headers.values()), *(member.step for member in ensemble), last
+
+
+def result(
+    ensemble: list[Member], people: list[Patient], output: str, threshold: float | None
+) -> Volume:
+    """The ensemble's mean, as `output`. `people` is one patient, as each member prepares it."""
+    check_choice("output", output, inference.OUTPUTS)
+    parts = [member.scores(patient) for member, patient in zip(ensemble, people, strict=True)]
+    if len({part.shape for part in parts}) > 1:
+        raise UsageError(f"The models' results differ in shape: {[part.shape for part in parts]}.")
+    channels, labels = parts[0].shape[3], output == "argmax"
+    if threshold is not None and (channels > 1 or not labels):
+        raise UsageError("threshold is for the classes of a model with one channel.")
+    dtype = np.min_scalar_type(channels - 1) if labels else np.dtype(output)
+
+    def fetch(box: Box) -> np.ndarray:
+        total = parts[0].read(box)
+        for part in parts[1:]:
+            total += part.read(box)
+        if len(parts) > 1:
+            total /= len(parts)
+        if channels > 1 or not labels:
+            return inference.converted(total, output, dtype, box)
+        if threshold is None and (total.min() < -0.002 or total.max() > 1.002):
+            raise DataError(
+                f"The model's one channel is {total.min():.4g} to {total.max():.4g} in "
+                f"{describe(box)} of {people[0].name}, so it is no probability. For logits, give "
+                "a threshold of 0."
+            )
+        return (total > (0.5 if threshold is None else threshold)).astype(dtype)
+
+    return replace(
+        parts[0],
+        shape=(*parts[0].shape[:3], 1 if labels else channels),
+        dtype=dtype,
+        fetch=fetch,
+        history=history(ensemble, people, output, threshold),
+        labels=labels,
+        cost=-(-max(part.cost for part in parts) // 4),  # a scan's chunk may take 1 GiB
+    )
+
+
+def of_scan(
+    path: str, output: str = "argmax", threshold: float | None = None, **how: Any
+) -> Volume:
+    """What `segment` writes for one scan, as a volume for the chunk engine."""
+    ensemble = members(**how)
+    people = [member.patient(Path(path).name, {"image": (Path(path),)}) for member in ensemble]
+    return result(ensemble, people, output, threshold)

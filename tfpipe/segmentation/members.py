@@ -1,0 +1,240 @@
+"""One model of an ensemble, with the preparation that its training had."""
+
+import itertools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfpipe import preparation
+from tfpipe.chunks import inference, models
+from tfpipe.chunks.grid import Axis
+from tfpipe.console import warn
+from tfpipe.errors import DataError, UsageError, several
+from tfpipe.imaging.geometry import AXES, X_FIRST, Turn, centred
+from tfpipe.imaging.values import Treatment, looks_like_mask
+from tfpipe.imaging.volume import Box, Fetch, Volume, all_of, sides, triple
+from tfpipe.pipeline import Fields, Pipeline
+from tfpipe.volumes.export import on_own_grid
+from tfpipe.volumes.manifest import Files
+from tfpipe.volumes.patients import Patient, reader, survey
+
+
+@dataclass(frozen=True)
+class Member:
+    """Attributes:
+    like: The content of a `preparation.json`.
+    inputs: The keys that the network gets, joined along the channels.
+    options: For the chunk engine, in the order of `turn`.
+    step: All that decides its results.
+    """
+
+    network: models.Network
+    like: dict[str, Any]
+    inputs: list[str]
+    turn: Turn  # puts a slice model's axis first
+    options: dict[str, Any]
+    step: dict[str, Any]
+
+    def patient(self, name: str, files: Files) -> Patient:
+        """Reads the headers of the files that the model needs."""
+        keys, images = self.like["keys"], [key for key in files if not looks_like_mask(key)]
+        if len(self.inputs) == 1 and self.inputs[0] not in files and len(images) == 1:
+            files = {self.inputs[0]: files[images[0]]}
+        if lacking := [key for key in self.inputs if key not in files]:
+            raise UsageError(
+                f"The model takes {', '.join(self.inputs)}, but patient {name} has no "
+                f"{', '.join(lacking)}. Name the keys as in training."
+            )
+        # In training's order, since the first image gives the grid.
+        used = [k for k in keys if k in self.inputs or (k in files and keys[k]["kind"] == "image")]
+        patient = survey(name, {k: files[k] for k in used}, self.how, self.like["resample"])
+        for key in self.inputs:
+            if patient.channels(key) != keys[key]["channels"]:
+                raise DataError(
+                    f"Patient {name} has {patient.channels(key)} channel(s) of {key!r}, and "
+                    f"training had {keys[key]['channels']}. Give the same scans, in the same order."
+                )
+        return patient.at(self.like["spacing"])
+
+    @property
+    def how(self) -> dict[str, Treatment]:
+        return {
+            key: Treatment(
+                own["kind"], own["window"] and tuple(own["window"]), own["normalize"], own["nan"]
+            )
+            for key, own in self.like["keys"].items()
+        }
+
+    def scores(self, patient: Patient) -> Volume:
+        """The blended outputs on the scan's own grid. Nothing is computed before it is read."""
+        shape, patch = self.turn.grid(patient.grid).shape, self.options["patch"]
+        padded = tuple(map(max, shape, patch))
+        # As in training: a slice is padded about its centre, and a patch at its end.
+        place = centred(shape, padded)[1] if self.like["slices"] else all_of(shape)
+        readers = [self._input(patient, key, shape, place) for key in self.inputs]
+
+        def fetch(box: Box) -> np.ndarray:
+            parts = [read(box) for read in readers]
+            return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
+
+        width = sum(_widths(self.like, self.inputs))
+        volume = Volume((*padded, width), np.dtype(np.float32), fetch, ({"step": "prepare"},))
+        blended = inference.infer(volume, self.network, **self.options)
+
+        def unpadded(box: Box) -> np.ndarray:
+            return blended.read(_shifted(box, [part.start for part in place]))
+
+        upright = self.turn.inverse.reader(unpadded, shape)
+        result = on_own_grid(patient, upright, blended.dtype, blended.shape[3])
+        # The engine's patches, as they lie on that grid. The size of chunks is chosen by them.
+        axes = blended.grid
+        for turn in (self.turn.inverse, patient.reference.turn.inverse, X_FIRST):
+            axes = [axes[axis] for axis in turn.order]
+        scales = [n / axis.size for n, axis in zip(result.shape, axes, strict=False)]
+        grid = tuple(
+            Axis(n, math.ceil(axis.kept * scale), int(axis.overlap * scale))
+            for n, axis, scale in zip(result.shape, axes, scales, strict=False)
+        )
+        cost = math.ceil((width + blended.shape[3]) * max(1 / math.prod(scales), 1))
+        return replace(result, grid=grid, cost=cost)
+
+    def _input(self, patient: Patient, key: str, shape: tuple[int, ...], place: Box) -> Fetch:
+        how, slices = self.how[key], self.like["slices"]
+        read = self.turn.reader(reader(patient, key, how), patient.grid.shape)
+        reach = slices["neighbours"] if slices and how.kind == "image" else 0
+        fill, width = self.like["pad_value"] * (how.kind == "image"), _widths(self.like, [key])[0]
+
+        def with_neighbours(box: Box) -> np.ndarray:
+            numbers = np.arange(box[0].start - reach, box[0].stop + reach).clip(0, shape[0] - 1)
+            block = read((slice(numbers[0], numbers[-1] + 1), *box[1:]))[numbers - numbers[0]]
+            count = len(block) - 2 * reach
+            return np.concatenate([block[at : at + count] for at in range(2 * reach + 1)], axis=3)
+
+        def fetch(box: Box) -> np.ndarray:
+            inside = tuple(
+                slice(max(a.start, b.start), min(a.stop, b.stop))
+                for a, b in zip(box, place, strict=True)
+            )
+            values = (with_neighbours if reach else read)(
+                _shifted(inside, [-p.start for p in place])
+            )
+            if sides(inside) == sides(box):
+                return values
+            block = np.full((*sides(box), width), fill, np.float32)
+            block[_shifted(inside, [-part.start for part in box])] = values
+            return block
+
+        return fetch
+
+
+def _shifted(box: Box, by: Sequence[int]) -> Box:
+    return tuple(slice(part.start + n, part.stop + n) for part, n in zip(box, by, strict=True))
+
+
+def _widths(like: Mapping[str, Any], keys: Sequence[str]) -> list[int]:
+    around = 2 * like["slices"]["neighbours"] + 1 if like["slices"] else 1
+    own = [like["keys"][key] for key in keys]
+    return [key["channels"] * (around if key["kind"] == "image" else 1) for key in own]
+
+
+def members(
+    model: Any,
+    like: Any,
+    x: Fields | None = None,
+    flip: bool | str = False,
+    overlap: Any = None,
+    batch_size: int | None = None,
+    channels_first: bool | None = None,
+) -> list[Member]:
+    """`model` and `like` are each one or a list. A run's own model is its `model.keras`."""
+    likes, given = ([*a] if isinstance(a, list | tuple) else [a] for a in (like, model))
+    if model is None:
+        if not all(isinstance(run, str | os.PathLike) for run in likes):
+            raise UsageError("Give a model, or a run's folder as like=.")
+        given = [Path(run, "model.keras") for run in likes]
+    if not given or len(likes) not in (1, len(given)):
+        raise UsageError(f"{len(given)} model(s) need one run or as many, not {len(likes)}.")
+    axes = "x" if flip is True else flip or ""
+    if not (isinstance(axes, str) and set(axes.lower()) <= set("xyz")):
+        raise UsageError(f"flip is True, or some of the axes 'xyz'; not {flip!r}.")
+    flips = sorted(set(map("xyz".index, axes.lower())))
+    pairs = zip(given, itertools.cycle(map(_preparation, likes)))
+    return [_member(*pair, x, flips, overlap, batch_size, channels_first) for pair in pairs]
+
+
+def _preparation(like: Any) -> dict[str, Any]:
+    if not isinstance(like, Pipeline | str | os.PathLike):
+        raise UsageError(f"like is a pipeline or a run's folder, not a {type(like).__name__}.")
+    found = (
+        preparation.of_pipeline(like) if isinstance(like, Pipeline) else preparation.of_run(like)
+    )
+    if found["slices"] and found["slices"]["hook"]:
+        raise UsageError(
+            "The training pipeline has a hook, which can't be repeated here. Use tfpipe.predict "
+            "and volumes.save_predictions."
+        )
+    if found["maps"]:
+        warn(
+            "The training pipeline has a map(), which isn't repeated. If it changes the model's "
+            "input, make it a part of the model."
+        )
+    return found
+
+
+def _member(
+    model: Any,
+    like: dict[str, Any],
+    x: Fields | None,
+    flips: list[int],
+    overlap: Any,
+    batch_size: int | None,
+    channels_first: bool | None,
+) -> Member:
+    images = [key for key, own in like["keys"].items() if own["kind"] == "image"]
+    fields = x or like["inputs"] or (images[0] if len(images) == 1 else None)
+    if not fields or not set(inputs := several(fields)) <= like["keys"].keys():
+        raise UsageError(
+            f"Say which of the keys {', '.join(like['keys'])} the model takes, with x= or --x"
+            + (f"; {fields!r} isn't among them." if fields else ".")
+        )
+    slices, network = like["slices"], models.load(model, channels_first)
+    first = AXES[slices["axis"]] if slices else 0
+    turn = Turn((first, *(axis for axis in range(3) if axis != first)), (False,) * 3)
+    own_axes = turn.order[1:] if slices else turn.order
+    mirrors = [1 + own_axes.index(axis) for axis in flips if axis in own_axes]
+    ways = [way for n in range(len(mirrors) + 1) for way in itertools.combinations(mirrors, n)]
+    cuts = np.cumsum(_widths(like, inputs))[:-1]
+
+    def once(batch: np.ndarray) -> np.ndarray:
+        parts = {
+            key: np.ascontiguousarray(part, "i4" if like["keys"][key]["kind"] == "mask" else "f4")
+            for key, part in zip(inputs, np.split(batch, cuts, axis=-1), strict=True)
+        }
+        return network.call(parts[fields] if isinstance(fields, str) else parts)
+
+    def call(patches: np.ndarray) -> np.ndarray:
+        batch = patches[:, 0] if slices else patches
+        total = once(batch)
+        for way in ways[1:]:
+            total = np.add(total, np.flip(once(np.flip(batch, way)), way), dtype=np.float32)
+        total = total / len(ways) if mirrors else total
+        return total[:, None] if slices else total
+
+    options = {"patch": (1, *like["size"]) if slices else tuple(like["size"])}
+    if overlap is not None:
+        along = [triple("overlap", overlap, 0, "X, Y and Z")[axis] for axis in turn.order]
+        options["overlap"] = (0, *along[1:]) if slices else tuple(along)
+    wrapped = models.Network(call, "segment")
+    sample = inference.probe(wrapped, (1, *options["patch"], sum(_widths(like, inputs))))
+    step: dict[str, Any] = {
+        "step": "segment",
+        "preparation": like | {"inputs": inputs, "maps": 0},
+        "flip": flips,
+    }
+    step |= {"overlap": options.get("overlap"), **inference.identity(model, network, sample)}
+    return Member(wrapped, like, inputs, turn, options | {"batch_size": batch_size or 1}, step)

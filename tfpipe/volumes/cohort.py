@@ -1,0 +1,212 @@
+"""The patients of a pipeline: found, checked and brought to one spacing."""
+
+import os
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tfpipe.console import progress, warn
+from tfpipe.errors import DataError, UsageError, check_int, is_list, listing
+from tfpipe.imaging import formats, values
+from tfpipe.imaging.header import Header
+from tfpipe.imaging.values import Treatment
+from tfpipe.imaging.volume import Box
+from tfpipe.parallel import staggered, threaded
+from tfpipe.volumes import labels
+from tfpipe.volumes.manifest import Patients, read_manifest, read_patients
+from tfpipe.volumes.patients import Patient, Spacing, survey
+from tfpipe.world import World, allowed_cores, current_world, own_cores
+
+A = TypeVar("A")
+B = TypeVar("B")
+_FEW_VALUES = 8  # a volume with no more distinct values, all whole, looks like a mask
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Attributes:
+    table: The manifest's other columns, with a cell for each patient.
+    labels: The column that batches hold, with a value for each patient.
+    """
+
+    people: list[Patient]
+    how: dict[str, Treatment]
+    table: dict[str, list[str]]
+    labels: dict[str, np.ndarray]
+    classes: tuple[Any, ...] | None
+    spacing: Spacing | None
+    resample: bool
+    world: World
+    workers: int
+
+    def each(self, title: str, function: Callable[[Patient], B]) -> list[B]:
+        return _spread(title, function, self.people, self.world, self.workers)
+
+    def only(self, numbers: list[int]) -> "Cohort":
+        table = {name: [cells[n] for n in numbers] for name, cells in self.table.items()}
+        own = {name: column[numbers] for name, column in self.labels.items()}
+        return replace(self, people=[self.people[n] for n in numbers], table=table, labels=own)
+
+    def kinds(self) -> dict[str, tuple[int, np.dtype]]:
+        """Each key's channels and type in a batch."""
+        for key in self.how:
+            if others := unusual(self.people, partial(Patient.channels, key=key)):
+                raise DataError(
+                    f"{key!r} must have as many channels in all patients.{listing(others)}"
+                )
+        return {
+            key: (self.people[0].channels(key), np.dtype("i4" if how.kind == "mask" else "f4"))
+            for key, how in self.how.items()
+        }
+
+    def extras(self) -> list[object]:
+        """What decides the batches, beyond the files and the builder's own settings."""
+        own = [[name, column.tolist()] for name, column in self.labels.items()]
+        return [*[self.spacing] * (self.spacing is not None), *own]
+
+
+def gather(
+    patients: Patients,
+    treatments: Callable[[list[str]], dict[str, Treatment]],
+    resample: Any,
+    spacing: Any,
+    label: str | None,
+    classes: Sequence[Any] | None,
+    world: World | None,
+    workers: int | None,
+) -> Cohort:
+    world = world or current_world()
+    workers = own_cores(world) if workers is None else workers
+    check_int("workers", workers)
+    if not (isinstance(resample, int | np.bool_ | None) and resample in (None, False, True)):
+        raise UsageError(
+            f"resample is True or False, not {resample!r}: it moves a patient's scans onto one "
+            "grid. For a voxel size, use spacing=."
+        )
+    wanted = _checked_spacing(spacing)
+    files, table = read_manifest(patients)
+    how = treatments(list(next(iter(files.values()))))
+    own, names = {}, None
+    if label is not None:
+        own[label], names = labels.per_patient(files, table, label, classes)
+    elif classes is not None:
+        raise UsageError("classes= names the values of the column that label= gives.")
+
+    def examine(name: str) -> Patient:
+        patient = survey(name, files[name], how, bool(resample))
+        return patient if spacing is None else patient.at((None,) * 3)  # needs a voxel size
+
+    people = _spread("Checking", examine, list(files), world, workers)
+    if spacing is not None:
+        wanted = wanted or _median(people)
+        people = [patient.at(wanted) for patient in people]
+    _warn_of_masks(people[0], how)
+    return Cohort(people, how, table, own, names, wanted, bool(resample), world, workers)
+
+
+def _checked_spacing(spacing: Any) -> Spacing | None:
+    if spacing is None or (isinstance(spacing, str) and spacing == "median"):
+        return None
+    sides = list(spacing) if is_list(spacing) else [spacing] * 3
+    given = [side for side in sides if side is not None]
+    lengths = all(
+        isinstance(n, Real) and not isinstance(n, bool) and 0 < float(n) < np.inf for n in given
+    )
+    if len(sides) != 3 or not lengths:
+        raise UsageError(
+            "spacing is 'median', a length in millimetres, or three for X, Y and Z with None for "
+            f"an axis that stays; not {spacing!r}."
+        )
+    return tuple(side and float(side) for side in sides)
+
+
+def _median(people: Sequence[Patient]) -> tuple[float, ...]:
+    # Rounded, so that the last digits of a header don't change a run's identity.
+    return tuple(float(f"{n:.5g}") for n in np.median([p.voxel_size() for p in people], axis=0))
+
+
+def median_spacing(patients: Patients) -> tuple[float, ...]:
+    """What `spacing="median"` stands for. Give it to a validation set too, whose own differs."""
+    files = read_patients(patients)
+    how = values.treatments(list(next(iter(files.values()))), None, (), None, None, None)
+    examine = partial(survey, how=how, resample=True)
+    cores = len(allowed_cores())
+    return _median(for_all("Checking", lambda name: examine(name, files[name]), [*files], cores))
+
+
+def _warn_of_masks(patient: Patient, how: Mapping[str, Treatment]) -> None:
+    for key, own in how.items():
+        if key != "image" and (own.normalize or own.window):
+            header = patient.scans[key][0].header
+            block = formats.opened(header)(_middle(header, 256))
+            found = np.unique(block[len(block) // 2])  # one plane tells most images apart
+            found = found if len(found) > _FEW_VALUES else np.unique(block)
+            if len(found) <= _FEW_VALUES and (found % 1 == 0).all():
+                warn(
+                    f"{key!r} is scaled like an image, but patient {patient.name} has only the "
+                    f"values {', '.join(f'{n:g}' for n in found)} there. If it is a mask, name it "
+                    "in masks=."
+                )
+
+
+def _middle(header: Header, side: int) -> Box:
+    return tuple(slice(max(n - side, 0) // 2, min((n + side) // 2, n)) for n in header.shape[2::-1])
+
+
+def for_all(title: str, function: Callable[[A], B], items: Sequence[A], workers: int) -> list[B]:
+    """`map` on threads, over patients. It goes on past a bad one, to report them all together."""
+
+    def attempt(item: A) -> B | DataError:
+        try:
+            return function(item)
+        except DataError as error:
+            return error
+
+    results, problems = [], []
+    with progress(title, len(items), "patients") as advance:
+        for result in threaded(attempt, items, workers, depth=4 * workers, name="volumes"):
+            if isinstance(result, DataError):
+                problems.append(str(result))
+            else:
+                results.append(result)
+            advance(1)
+    if problems:
+        raise DataError(
+            f"{len(problems)} of {len(items)} patients can't be used. Repair them, or leave them "
+            f"out.{listing(problems, 1000)}"
+        )
+    return results
+
+
+def _spread(
+    title: str, function: Callable[[A], B], items: Sequence[A], world: World, workers: int
+) -> list[B]:
+    return staggered(lambda some: for_all(title, function, some, workers), items, world)
+
+
+def unusual(people: Sequence[Patient], value: Callable[[Patient], object]) -> list[str]:
+    usual = Counter(map(value, people)).most_common(1)[0][0]
+    return [f"{p.name} has {value(p)}, not {usual}" for p in people if value(p) != usual]
+
+
+def marks(patient: Patient) -> list[object]:
+    """A sample of the files' contents, wherever they are stored. gzip's checksum is at the end."""
+    found: list[object] = []
+    for header in (scan.header for scans in patient.scans.values() for scan in scans):
+        if header.content:
+            sample = formats.opened(header)(_middle(header, 16))
+            found.append([header.shape, zlib.crc32(sample.tobytes())])
+            continue
+        with open(header.parts[0], "rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            middle, end = (
+                os.pread(file.fileno(), 4096, at) for at in (size // 2, max(size - 4096, 0))
+            )
+        found.append([size, zlib.crc32(middle + end)])
+    return found
