@@ -1,62 +1,293 @@
-"""One random change of geometry for an image and its mask."""
+"""One random change of geometry for an image and its mask, and of intensity for the image."""
 
 import math
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
 import tensorflow as tf
 
-from tfpipe.errors import UsageError
+from tfpipe.errors import UsageError, is_list, several
+from tfpipe.feed.bridge import plain
 from tfpipe.imaging.values import looks_like_mask
 from tfpipe.pipeline import Batch
+from tfpipe.volumes import warping
+
+PerAxis = float | Sequence[float]
+
+
+@dataclass(frozen=True)
+class _Amounts:
+    """The options, with a value for each axis. A slice has one angle."""
+
+    flip: list[float]
+    rotate: list[float]
+    zoom: list[float]
+    elastic: list[float]
+    spacing: list[float]
+    intensity: float
+    noise: float
+    gamma: float
 
 
 def augment(
     *,
-    flip: float = 0.5,
-    rotate: float = 15.0,
-    zoom: float = 0.1,
+    flip: PerAxis = 0.5,
+    rotate: PerAxis = 15.0,
+    zoom: PerAxis = 0.1,
+    elastic: PerAxis = 0.0,
+    spacing: Sequence[float] | None = None,
     intensity: float = 0.1,
+    noise: float = 0.0,
+    gamma: float = 0.0,
     soft_masks: Iterable[str] = (),
+    keep: Iterable[str] = (),
 ) -> Callable[[Batch, tf.Tensor], Batch]:
-    """A function for `random_map`. Every field of slices moves alike, masks by nearest neighbour.
+    """A function for `random_map`. All slices or patches move alike, masks by nearest neighbour.
+
+    `flip`, `rotate`, `zoom` and `elastic` also take a number for each axis. A field of two or more
+    axes in each row that can't move with the others raises `UsageError`.
 
     Args:
-        flip: The chance of mirroring X, which is left and right in axial and coronal slices.
-        rotate: At most this many degrees either way.
+        flip: The chance of mirroring X, which is left and right except in sagittal slices.
+        rotate: At most this many degrees either way, about each axis of a patch. `(0, 0, 15)`
+            turns patches in the axial plane only. Slices take one angle.
         zoom, intensity: At most this share more or less. Intensity is scaled, and shifted by that
-            share of the slice's standard deviation.
+            share of the channel's standard deviation.
+        elastic: The largest shift of a smooth deformation along an axis, in voxels or in the units
+            of `spacing`. Above a tenth of the longest side, the image may fold over itself.
+        spacing: A voxel's sides, so that rotation is rigid where they differ.
+        noise: Gaussian noise of at most this share of the channel's standard deviation.
+        gamma: An exponent from `1 / (1 + gamma)` to `1 + gamma`, within the channel's own range.
         soft_masks: Float fields whose values must stay, beside those named like masks.
+        keep: Fields that pass unchanged, such as a matrix for each row.
     """
-    if not (0 <= flip <= 1 and 0 <= zoom < 1 and 0 <= intensity < 1):
-        raise UsageError("flip, zoom and intensity are shares from 0 to 1.")
-    soft = {soft_masks} if isinstance(soft_masks, str) else set(soft_masks)
+    geometry = {"flip": flip, "rotate": rotate, "zoom": zoom, "elastic": elastic}
+    _check(geometry, spacing, {"intensity": intensity, "noise": noise, "gamma": gamma})
+    soft, kept = set(several(soft_masks)), set(several(keep))
+    simple = not (any(map(is_list, geometry.values())) or elastic or noise or gamma)
 
+    @plain
+    @_own_errors()
     def apply(batch: Batch, seeds: tf.Tensor) -> Batch:
-        draws = tf.map_fn(
-            lambda s: tf.random.stateless_uniform([5], s, -1, 1),
-            seeds,
-            fn_output_signature=tf.float32,
+        spatial = {key: value for key, value in batch.items() if key not in kept}
+        axes, fields = _spatial_fields(spatial, same_size=any(_numbers(elastic)))
+        amounts = _Amounts(
+            _each("flip", flip, axes) if is_list(flip) else _numbers(flip) + [0.0] * (axes - 1),
+            _each("rotate", rotate, 1 if axes == 2 else 3),
+            _each("zoom", zoom, axes),
+            _each("elastic", elastic, axes),
+            _each("spacing", 1 if spacing is None else spacing, axes),
+            *map(float, (intensity, noise, gamma)),
         )
-        coin, turn, scale, gain, shift = tf.unstack(draws, axis=1)
-        mirror = tf.where(coin < 2 * flip - 1, -1.0, 1.0)
-        changed = dict(batch)
-        for key, value in batch.items():
-            if value.shape.rank != 4:
-                continue
-            is_mask = not value.dtype.is_floating or key in soft or looks_like_mask(key)
-            moved = _move(value, mirror, turn * math.radians(rotate), 1 + scale * zoom, is_mask)
-            if not is_mask:
-                offset = shift[:, None, None, None] * tf.math.reduce_std(value, (1, 2), True)
-                moved = moved * (1 + intensity * gain[:, None, None, None]) + intensity * offset
-            changed[key] = moved
-        return changed
+        images = [
+            key
+            for key, value in fields.items()
+            if value.dtype.is_floating and key not in soft and not looks_like_mask(key)
+        ]
+        if (noise or gamma) and not images:
+            raise UsageError(
+                f"noise and gamma need an image, but {', '.join(fields)} count as masks. Cast the "
+                "image to float32 first."
+            )
+        fields |= {key: tf.cast(fields[key], tf.float32) for key in images}
+        if axes == 2 and simple and spacing is None:
+            changed = _all_slices(fields, images, seeds, amounts)
+        else:
+            changed = tf.map_fn(
+                lambda row: _one_row(row[0], images, row[1], amounts),
+                (fields, seeds),
+                fn_output_signature={key: value.dtype for key, value in fields.items()},
+                parallel_iterations=1,  # a row's positions and weights are many times its size
+            )
+        return {**batch, **{key: _like(batch[key], value) for key, value in changed.items()}}
 
     return apply
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """AutoGraph would turn a `UsageError` from inside a map into a `StagingError`."""
+    try:
+        yield
+    except UsageError as error:
+        vars(error)["ag_pass_through"] = True
+        raise
+
+
+def _numbers(value: Any) -> list[Any]:
+    return list(value) if is_list(value) else [value]
+
+
+def _check(geometry: dict[str, Any], spacing: Any, values: dict[str, Any]) -> None:
+    for name, value in (geometry | values).items():
+        numbers = _numbers(value) if name in geometry else [value]
+        if not all(isinstance(number, Real) and math.isfinite(number) for number in numbers):
+            more = ", or one for each axis" * (name in geometry)
+            raise UsageError(f"{name} must be a number{more}, not {value!r}.")
+        if name != "rotate" and min(numbers, default=0) < 0:
+            raise UsageError(f"{name} must be at least 0, not {value!r}.")
+        most = max(numbers, default=0)
+        if (name == "flip" and most > 1) or (name in ("zoom", "intensity") and most >= 1):
+            raise UsageError(f"flip, zoom and intensity are shares from 0 to 1, not {value!r}.")
+    if spacing is not None and not all(
+        isinstance(side, Real) and 0 < float(side) < math.inf for side in _numbers(spacing)
+    ):
+        raise UsageError(f"spacing is a length above 0 for each axis, not {spacing!r}.")
+
+
+def _each(name: str, value: Any, count: int) -> list[float]:
+    numbers = list(value) if is_list(value) else [value] * count
+    if len(numbers) != count:
+        wanted = f"one number or {count}" if count > 1 else "one number"
+        raise UsageError(f"For these fields, {name} takes {wanted}, not {value!r}.")
+    return list(map(float, numbers))
+
+
+def _spatial_fields(batch: Batch, same_size: bool) -> tuple[int, Batch]:
+    """The number of spatial axes, and the fields that have them, each with an axis of channels."""
+    found = {key: v for key, v in batch.items() if any(map(_is_spatial, tf.nest.flatten(v)))}
+    remedy = (
+        "Reshape it, or augment before the map that changes it. If it must not move, use keep=."
+    )
+    if not found:
+        raise UsageError(f"augment found no slices or patches among {', '.join(batch)}.")
+    for key, value in found.items():
+        if not tf.is_tensor(value) or isinstance(value, tf.SparseTensor | tf.RaggedTensor):
+            raise UsageError(f"augment can't move {key!r}, which is no dense tensor. {remedy}")
+        if value.shape.rank is None:
+            raise UsageError(
+                f"augment needs the shape of {key!r}. Set it with tf.ensure_shape, or use keep=."
+            )
+    lead = max(found, key=lambda key: found[key].shape.rank)
+    rank = found[lead].shape.rank
+    # Patches that have all lost their channels look like slices, but for their `corner`.
+    axes = 3 if rank > 4 or (rank == 4 and {"patient", "corner"} <= batch.keys()) else 2
+    fields = {}
+    for key, value in found.items():
+        problem = (
+            f"augment can't move {key!r} {value.shape} with {lead!r} {found[lead].shape}. Each "
+            f"must be (rows, {', '.join('XYZ'[:axes])}, channels), of one size. {remedy}"
+        )
+        if value.shape.rank not in (axes + 1, axes + 2):
+            raise UsageError(problem)
+        # A smaller copy of a field turns alike about its own centre, but doesn't deform alike.
+        own, usual = _size(value, axes), _size(found[lead], axes)
+        fits = [
+            a == b if same_size else a * usual[0] == b * own[0]
+            for a, b in zip(own, usual, strict=True)
+        ]
+        if any(fit is False for fit in fits):
+            raise UsageError(problem)
+        if any(map(tf.is_tensor, fits)):
+            with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(fits), [problem])]):
+                value = tf.identity(value)
+        fields[key] = value if value.shape.rank == axes + 2 else value[..., None]
+    return axes, fields
+
+
+def _is_spatial(value: Any) -> bool:
+    shape = tf.TensorShape(getattr(value, "shape", ()))
+    return shape.rank is None or shape.rank > 3 or (shape.rank == 3 and 1 not in shape[1:])
+
+
+def _size(field: tf.Tensor, axes: int) -> list[Any]:
+    """Integers where they are known, and otherwise tensors."""
+    return [field.shape[axis] or tf.shape(field)[axis] for axis in range(1, axes + 1)]
+
+
+def _like(original: tf.Tensor, changed: tf.Tensor) -> tf.Tensor:
+    changed = tf.cast(changed, original.dtype)
+    return changed if changed.shape.rank == original.shape.rank else changed[..., 0]
+
+
+def _draws(seed: tf.Tensor, stream: int, shape: Sequence[int]) -> tf.Tensor:
+    return tf.random.stateless_uniform(shape, _stream(seed, stream, 0), -1, 1)
+
+
+def _stream(seed: tf.Tensor, stream: int, part: int) -> tf.Tensor:
+    """A row's seed uses 32 bits of each number, so the upper bits tell its streams apart."""
+    return tf.cast(seed, tf.int64) + tf.constant([stream << 32, part % 2**31 << 32], tf.int64)
+
+
+def _one_row(fields: Batch, images: Collection[str], seed: tf.Tensor, amounts: _Amounts) -> Batch:
+    axes, spacing = len(amounts.spacing), amounts.spacing
+    coin, turn, scale, gain, shift = tf.unstack(_draws(seed, 0, [5]))
+    coin_y, coin_z, turn_x, turn_y, power, level = tf.unstack(_draws(seed, 1, [6]))
+    coins = tf.stack([coin, coin_y, coin_z][:axes])
+    mirror = tf.where(coins < [2 * chance - 1 for chance in amounts.flip], -1.0, 1.0)
+    turns = tf.stack([turn] if axes == 2 else [turn_x, turn_y, turn])
+    matrix = warping.rotation(turns * list(map(math.radians, amounts.rotate)))
+    matrix = mirror[:, None] * matrix / (1 + scale * amounts.zoom)
+    matrix *= [[to / of for to in spacing] for of in spacing]
+    control = _draws(seed, 2, [axes] + [warping.CONTROL_POINTS] * axes)
+
+    def positions(size: tf.Tensor) -> list[tf.Tensor]:
+        at = warping.positions(size, matrix)
+        for axis, most in enumerate(amounts.elastic):
+            if most:
+                at[axis] += warping.displacement(size, spacing, control[axis]) * (
+                    most / spacing[axis]
+                )
+        return at
+
+    changed, shared = {}, {}
+    for key, value in fields.items():
+        grid = tuple(value.shape[:-1]) if value.shape[:-1].is_fully_defined() else key
+        if grid not in shared:
+            shared[grid] = positions(tf.shape(value)[:-1])
+        moved = warping.sample(value, shared[grid], nearest=key not in images)
+        if key in images:
+            # In float64, so that the order of the sum, which threads decide, doesn't show.
+            spread = tf.math.reduce_std(tf.cast(value, tf.float64), list(range(axes)))
+            spread = tf.cast(spread, tf.float32)
+            if amounts.gamma:
+                moved = _gamma(moved, (1 + amounts.gamma) ** power)
+            moved = moved * (1 + amounts.intensity * gain) + amounts.intensity * shift * spread
+            if amounts.noise:
+                own = _stream(seed, 3, zlib.crc32(key.encode()))
+                deviation = amounts.noise * tf.abs(level) * spread
+                moved += tf.random.stateless_normal(tf.shape(moved), own) * deviation
+        changed[key] = tf.ensure_shape(moved, value.shape)
+    return changed
+
+
+def _gamma(image: tf.Tensor, exponent: tf.Tensor) -> tf.Tensor:
+    """Each channel is scaled to 0 to 1 and back, since a negative value has no such power."""
+    grid = list(range(image.shape.rank - 1))
+    low = tf.reduce_min(image, grid)
+    span = tf.reduce_max(image, grid) - low
+    return low + span * tf.math.divide_no_nan(image - low, span) ** exponent
+
+
+def _all_slices(
+    fields: Batch, images: Collection[str], seeds: tf.Tensor, amounts: _Amounts
+) -> Batch:
+    """What `_one_row` does with slices and the basic options, in one faster op for all rows."""
+    draws = tf.map_fn(lambda seed: _draws(seed, 0, [5]), seeds, fn_output_signature=tf.float32)
+    coin, turn, scale, gain, shift = tf.unstack(draws, axis=1)
+    mirror = tf.where(coin < 2 * amounts.flip[0] - 1, -1.0, 1.0)
+    angle, zoom, intensity = math.radians(amounts.rotate[0]), amounts.zoom[0], amounts.intensity
+    changed = {}
+    for key, value in fields.items():
+        # Keep these ops in this order. TensorFlow regroups products by the ops' names, which
+        # changes the last bit of results that must stay the same between releases.
+        moved = _move(value, mirror, turn * angle, 1 + scale * zoom, nearest=key not in images)
+        if key in images:
+            offset = shift[:, None, None, None] * tf.math.reduce_std(value, (1, 2), True)
+            moved = moved * (1 + intensity * gain[:, None, None, None]) + intensity * offset
+        changed[key] = moved
+    return changed
 
 
 def _move(
     slices: tf.Tensor, mirror: tf.Tensor, angle: tf.Tensor, scale: tf.Tensor, nearest: bool
 ) -> tf.Tensor:
+    if not (slices.dtype.is_floating or slices.dtype in (tf.uint8, tf.int32)):
+        slices = tf.cast(slices, tf.int64)  # the op takes no other integers, and no bool
     # The op maps each output (column, row) to its input, and our X runs along its rows.
     row, column = tf.unstack((tf.cast(tf.shape(slices)[1:3], tf.float32) - 1) / 2)
     cos, sin, zero = tf.cos(angle) / scale, tf.sin(angle) / scale, tf.zeros_like(angle)
