@@ -19,7 +19,7 @@ def split_patients(
 
     Args:
         group: Gives the person behind an id, where one person has several. Ids that share a file
-            stay together anyway.
+            stay together anyway, as do a person's sessions in a BIDS or BraTS folder.
     """
     check_int("folds", folds, 2)
     check_int("seed", seed, 0)
@@ -36,6 +36,8 @@ def split_patients(
         ties: list[Hashable] = [
             os.path.realpath(p) for paths in files[name].values() for p in paths
         ]
+        if person := getattr(files[name], "person", None):
+            ties.append(("person", person))
         for tie in ties + ([("group", group(name))] if group else []):
             first, second = sorted((find(name), find(holders.setdefault(tie, name))))
             leader[second] = first

@@ -1,57 +1,85 @@
-"""Which files belong to which patient: from a dict, a table, or the Decathlon's layout."""
+"""Which files belong to which patient: from a dict, a table, or a folder's layout."""
 
-import json
 import os
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tfpipe import tables
 from tfpipe.errors import DataError, UsageError, listing
 from tfpipe.storage.cache import PathLike
+from tfpipe.storage.files import is_remote, named
 from tfpipe.tables import Row, columns, key
+from tfpipe.volumes import layouts
+from tfpipe.volumes.layouts import Entry, stem
 
 Files = dict[str, tuple[Path, ...]]
 Patients = PathLike | Mapping[Any, Mapping[str, Any]]
 
-_SUFFIX = re.compile(r"\.((nii|hdr|img)(\.gz)?|mg[hz]|npy|nrrd|nhdr|mh[ad]|dcm)$", re.IGNORECASE)
 _IDS = ("patient", "patient id", "id", "subject", "subject id", "case", "case id", "name")
 
 
+class Cell(NamedTuple):
+    text: str
+    column: Sequence[str]  # of the whole manifest, so that every fold numbers its classes alike
+
+
+class Record(dict[str, tuple[Path, ...]]):
+    """A patient's files. It carries the manifest's other facts through splits and filters.
+
+    Attributes:
+        person: Shared by the ids of one person, such as the sessions of a BIDS subject.
+        disputed: The columns in which a patient that is listed twice has two values.
+    """
+
+    cells: Mapping[str, Cell] = {}
+    person: str | None = None
+    disputed: frozenset[str] = frozenset()
+
+    def copy(self) -> "Record":
+        record = Record(self)
+        vars(record).update(vars(self))
+        return record
+
+
 def read_patients(patients: Patients) -> dict[str, Files]:
-    """`{patient: {key: (path, ...)}}`. A file's relative paths start from its own folder."""
+    """`{patient: {key: (path, ...)}}`. A file's relative paths start from its own folder.
+
+    Each patient's dict remembers its cells in the other columns, for the builder that gets it.
+    """
     return read_manifest(patients)[0]
 
 
 def read_manifest(patients: Patients) -> tuple[dict[str, Files], dict[str, list[str]]]:
-    """`read_patients`, and a table's other columns, with a cell for each patient."""
-    others: list[tuple[str, list[str]]] = []
+    """`read_patients`, and the other columns, with a cell for each patient."""
+    base, origin = Path(), "The dict of patients"
     if isinstance(patients, Mapping):
-        entries: Iterable[tuple[str, Any, str]] = [(str(k), v, "") for k, v in patients.items()]
-        base, origin = Path(), "The dict of patients"
+        entries = [Entry(str(name), given) for name, given in patients.items()]
     elif not isinstance(patients, str | os.PathLike):
         raise UsageError(f"patients must be a dict or a path, not a {type(patients).__name__}.")
     elif os.path.isdir(patients):
-        entries, base, origin = _folder(Path(patients)), Path(), str(patients)
+        entries, origin = layouts.entries(Path(patients)), str(patients)
     else:
         path, base, origin = Path(patients), Path(patients).parent, str(patients)
-        entries, others = (
-            (_decathlon(path), []) if origin.lower().endswith(".json") else _table(path)
-        )
+        entries = layouts.from_json(path) if origin.lower().endswith(".json") else _table(path)
 
-    found: dict[str, Files] = {}
-    spelled: dict[str, str] = {}
-    rows: dict[str, int] = {}
-    problems = []
-    for row, (name, given, where) in enumerate(entries):
-        if not isinstance(given, Mapping) or not given:
+    for entry in entries:
+        if not isinstance(entry.given, Mapping) or all(map(_is_number, entry.given.values())):
             raise UsageError(
-                f"Patient {name} needs a dict such as {{'image': path}}, not {given!r}."
+                f"Patient {entry.name} needs a dict such as {{'image': path}}, not {entry.given!r}."
             )
-        files = {field: _paths(value, base) for field, value in given.items()}
+    numeric = {k for entry in entries for k, value in entry.given.items() if _is_number(value)}
+    found: dict[str, Record] = {}
+    cells: dict[str, dict[str, str]] = {}
+    spelled: dict[str, str] = {}
+    problems = []
+    for entry in entries:
+        name, where = entry.name, entry.where
+        files, own = _record(entry, base, numeric)
         first = spelled.setdefault(tables.identifier(name), name)
-        rows.setdefault(first, row)
         if not name:
             problems.append(f"{where}the patient's id is empty")
         elif found.setdefault(first, files) != files:
@@ -60,55 +88,82 @@ def read_manifest(patients: Patients) -> tuple[dict[str, Files], dict[str, list[
             problems.append(f"{where}{name} has no {', '.join(lacking)}")
         elif files.keys() != next(iter(found.values())).keys():
             problems.append(f"{where}{name} has other keys than {next(iter(found))}")
+        elif (earlier := cells.setdefault(first, own)) != own:
+            found[first].disputed |= {title for title in own if own[title] != earlier.get(title)}
     if problems:
         raise DataError(f"{origin} can't be used. Correct it.{listing(problems)}")
     if not found:
         raise DataError(f"{origin} names no patient.")
-    kept = ([cells[rows[name]] for name in found] for _, cells in others)
-    return found, dict(zip(columns.distinct(title for title, _ in others), kept, strict=True))
+    return dict(found), _columns(found, cells)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real | np.bool_)
+
+
+def _record(entry: Entry, base: Path, numeric: set[str]) -> tuple[Record, dict[str, str]]:
+    """The files, with what an earlier reading left on them, and the cells that are new."""
+    record = entry.given.copy() if isinstance(entry.given, Record) else Record()
+    record.clear()
+    record.person = entry.person or record.person
+    cells = dict(entry.cells)
+    for name, value in entry.given.items():
+        if _is_number(value):
+            cells[name] = str(int(value) if isinstance(value, Integral | np.bool_) else value)
+        elif value is None and name in numeric:
+            cells[name] = ""
+        else:
+            record[name] = _paths(value, base)
+    return record, cells
+
+
+def _columns(found: dict[str, Record], new: dict[str, dict[str, str]]) -> dict[str, list[str]]:
+    """Adds the new cells to the records, and gives the columns of all their cells."""
+    titles = dict.fromkeys(title for own in new.values() for title in own)
+    whole = {title: tuple(own.get(title, "") for own in new.values()) for title in titles}
+    for name, record in found.items():
+        own = {title: Cell(text, whole[title]) for title, text in new[name].items()}
+        record.cells = {**record.cells, **own}
+    titles = dict.fromkeys(title for record in found.values() for title in record.cells)
+    return {
+        title: [record.cells.get(title, Cell("", ())).text for record in found.values()]
+        for title in titles
+    }
 
 
 def _paths(value: Any, base: Path) -> tuple[Path, ...]:
     values = [value] if isinstance(value, str | os.PathLike) else value or []
-    return tuple((base / Path(path).expanduser()).absolute() for path in values if str(path))
+    return tuple(
+        Path(path) if _is_url(path) else (base / Path(path).expanduser()).absolute()
+        for path in values
+        if str(path)
+    )
 
 
-def stem(path: PathLike) -> str:
-    return _SUFFIX.sub("", Path(path).name)
+def _is_url(path: PathLike) -> bool:
+    """Of a bucket. A `Path` keeps one of the two slashes, and `named` restores only a bucket's."""
+    return is_remote(named(Path(path)))
 
 
-def _folder(folder: Path) -> list[tuple[str, Any, str]]:
-    """Files of the same name in `images/` and `labels/`, or in `imagesTr/` and `labelsTr/`."""
-    for ending in ("", "Tr"):
-        images, labels = folder / f"images{ending}", folder / f"labels{ending}"
-        if images.is_dir():
-            scans = sorted(p for p in images.glob("[!.]*") if _SUFFIX.search(p.name))
-            keys = {"image": images, **({"label": labels} if labels.is_dir() else {})}
-            return [(stem(p), {k: at / p.name for k, at in keys.items()}, "") for p in scans]
-    raise DataError(f"{folder} has no images/ or imagesTr/ folder. Give a manifest file instead.")
-
-
-def _decathlon(path: Path) -> list[tuple[str, Any, str]]:
-    try:
-        cases = json.loads("".join(tables.lines(path)))["training"]
-        files = [{k: v for k, v in case.items() if isinstance(v, str | list)} for case in cases]
-        return [(stem(_paths(case["image"], Path())[0]), case, "") for case in files]
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise DataError(
-            f"{path} is no Decathlon dataset.json ({error!r}). It needs a list 'training' of "
-            "objects with 'image'."
-        ) from error
-
-
-def _table(path: Path) -> tuple[list[tuple[str, Any, str]], list[tuple[str, list[str]]]]:
-    """An entry for each row, and the cells of each column that holds neither ids nor paths."""
+def _table(path: Path) -> list[Entry]:
+    """An entry for each row, with its cells in the columns that hold neither ids nor paths."""
 
     def split(cell: str) -> list[str]:
         return [part.strip().replace("\\", "/") for part in cell.split("|")]
 
     def is_scan(cell: str) -> bool:
         name = split(cell)[0]
-        return bool(name and (_SUFFIX.search(name) or os.path.isdir(path.parent / name)))
+        return bool(name and (is_file(name) or os.path.isdir(path.parent / name)))
+
+    def is_file(name: str) -> bool:
+        return bool(layouts.SUFFIX.search(name)) or _is_url(name)
+
+    def holds_scans(cells: list[str]) -> bool:
+        names = [split(cell)[0] for cell in cells if is_scan(cell)]
+        if any(map(is_file, names)) or len(set(cells)) == len(cells):
+            return bool(names)
+        # Scans are often filed by class, and a class such as HGG then names a folder too.
+        return not all(layouts.recognises(path.parent / name) for name in set(names))
 
     def header(rows: list[Row]) -> int:
         named = [i for i, row in enumerate(rows) if len(row.cells) > 1 and has_id(row)]
@@ -129,18 +184,20 @@ def _table(path: Path) -> tuple[list[tuple[str, Any, str]], list[tuple[str, list
         if column == ids or not title:
             continue
         cells = [row.cells[column] for row in rows]
-        if any(map(is_scan, cells)):
+        if holds_scans(cells):
             scans[title.lower()] = table.find(title) or 0
         else:
-            others.append((title.lower(), cells))
+            others.append(column)
     if not scans:
         raise DataError(
             f"No column of {path} holds the paths of scans. Check them, from {path.parent}. "
             "For a table of texts, give a tokenizer."
         )
+    titles = columns.distinct(table.header[column].lower() for column in others)
     entries = []
     for line, cells in rows:
         files = {name: split(cells[column]) for name, column in scans.items()}
         name = stem(next(iter(files.values()))[0]) if ids is None else cells[ids].strip()
-        entries.append((name, files, f"line {line}: "))
-    return entries, others
+        own = {title: cells[column] for title, column in zip(titles, others, strict=True)}
+        entries.append(Entry(name, files, own, where=f"line {line}: "))
+    return entries
