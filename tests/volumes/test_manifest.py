@@ -1,12 +1,16 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from tests.volumes.common import save
-from tfpipe import DataError, split_patients
+from tfpipe import DataError, UsageError, split_patients
+from tfpipe.storage.files import named
 from tfpipe.volumes import read_patients
+from tfpipe.volumes.labels import per_patient
+from tfpipe.volumes.manifest import read_manifest
 
 CLEAN = "patient,age,image,mask\n7,50,a.nii|b.nii,c.nii\n8,61,d.nii|e.nii,f.nii\n"
 
@@ -78,3 +82,101 @@ def test_inspect(cli, tmp_path):
     printed = cli("inspect", tmp_path / "m.csv", "--out", tmp_path / "s.png", status=1)
     assert all(part in printed for part in ("4 x 5 x 6", "2 x 1 x 1", "LAS", "Patient lost"))
     assert Image.open(tmp_path / "s.png").width > 100
+
+
+def graded(folder, cells):
+    rows = [f"P{n};{n}.nii;{cell}\n" for n, cell in enumerate(cells.split("|"))]
+    (folder / "m.csv").write_text("patient;image;WHO Grade\n" + "".join(rows))
+    return folder / "m.csv"
+
+
+def labels(patients, classes=None):
+    values, names = per_patient(*read_manifest(patients), "who_grade", classes)
+    return values.tolist(), values.dtype.name, names
+
+
+def test_tiffs_stores_and_urls_are_scans(tmp_path):
+    text = "id,image,mask,source\nA,s3://b/a,a.zarr/,https://example.org/a\nB,b.TIF,gs://b/m.nii,\n"
+    (tmp_path / "m.csv").write_text(text)
+    for patients in (tmp_path / "m.csv", read_patients(tmp_path / "m.csv")):
+        files, table = read_manifest(patients)
+        assert [named(path) for own in files.values() for (path,) in own.values()] == [
+            "s3://b/a",
+            str(tmp_path / "a.zarr"),
+            str(tmp_path / "b.TIF"),
+            "gs://b/m.nii",
+        ]
+        assert list(table) == ["source"]
+
+
+def test_columns_outlast_splits_and_filters(tmp_path):
+    path = graded(tmp_path, "c|a|b|a")
+    assert read_patients(path)["P1"] == {"image": (tmp_path / "1.nii",)}
+    for _, test in split_patients(pickle.loads(pickle.dumps(read_patients(path))), 4):
+        ((name, files),) = test.items()
+        number = {"P0": 2, "P1": 0, "P2": 1, "P3": 0}[name]
+        assert read_manifest(test)[1] == {"who grade": ["abc"[number]]}
+        assert labels({"renamed": files.copy()}) == ([number], "int32", ("a", "b", "c"))
+    assert labels({"P0": read_patients(graded(tmp_path, "2|2.5|"))["P0"]})[1] == "float32"
+
+
+def test_numbers_in_a_dict_are_columns():
+    patients = {
+        "A": {"image": "a.nii", "who grade": 0, "ill": np.True_, "age": 0.5},
+        "B": {"image": "b.nii", "who grade": np.int64(3), "ill": False, "age": None},
+    }
+    files, table = read_manifest(patients)
+    assert list(files["A"]) == ["image"]
+    assert table == {"who grade": ["0", "3"], "ill": ["1", "0"], "age": ["0.5", ""]}
+    assert read_manifest(files) == (files, table)
+    assert labels(patients) == ([0, 3], "int32", None)
+
+
+def test_a_class_that_also_names_a_folder(tmp_path):
+    for name in ("AD", "CN"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "scan.nii").touch()
+    assert labels(graded(tmp_path, "CN|AD|CN")) == ([1, 0, 1], "int32", ("AD", "CN"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "wanted"),
+    [
+        ("4| 2 |3.0", None, ([4, 2, 3], "int32", None)),
+        ("0,5|-2", None, ([0.5, -2], "float32", None)),
+        ("mild|none|Mild |mild", None, ([0, 1, 0, 0], "int32", ("mild", "none"))),
+        ("Low|high", None, ([1, 0], "int32", ("high", "Low"))),
+        ("low|HIGH", ["low", "mid", "high"], ([0, 2], "int32", ("low", "mid", "high"))),
+        ("Aa|AA|NA", ["AA", "Aa", "NA"], ([1, 0, 2], "int32", ("AA", "Aa", "NA"))),
+        ("-1|04|4.0", [4, -1], ([1, 0, 0], "int32", (4, -1))),
+        ("TRUE|0", [False, True], ([1, 0], "int32", (False, True))),
+    ],
+)
+def test_labels(tmp_path, cells, classes, wanted):
+    assert labels(graded(tmp_path, cells), classes) == wanted
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "message"),
+    [
+        ("a||b", None, "P1: ''"),
+        ("1|n/a", None, "P1: 'n/a'"),
+        ("a|c", ["a", "b"], "P1: 'c'"),
+        ("1|2|?", None, "text such as '?'"),
+        ("1|-1", None, "start at 0"),
+        ("1,234|2,345", None, "ambiguous"),
+        ("1|4294967297", None, "too large"),
+        ("a\nP0;0.nii;b", None, "listed twice"),
+    ],
+)
+def test_unclear_labels_are_errors(tmp_path, cells, classes, message):
+    with pytest.raises(DataError) as error:
+        labels(read_patients(graded(tmp_path, cells)), classes)
+    assert message in str(error.value)
+
+
+def test_wrong_label_options(tmp_path):
+    manifest = read_manifest(graded(tmp_path, "a|b"))
+    for label, classes in [("image", None), ("who grade", "ab"), ("who grade", ["a", "a"])]:
+        with pytest.raises(UsageError, match="classes" if classes else "who grade"):
+            per_patient(*manifest, label, classes)

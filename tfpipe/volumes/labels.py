@@ -1,0 +1,118 @@
+"""A label for each patient, from a column of the manifest."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfpipe import tables
+from tfpipe.console import warn
+from tfpipe.errors import DataError, UsageError, is_list, listing
+from tfpipe.tables import columns
+from tfpipe.volumes.manifest import Files, Record
+
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}  # "none" is a usual grade
+_NUMERAL = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?[0-9][0-9.,' ]*(e[-+]?[0-9]+)?", re.IGNORECASE)
+
+
+def per_patient(
+    patients_files: dict[str, Files],
+    table: dict[str, list[str]],
+    label: str,
+    classes: Sequence[Any] | None,
+) -> tuple[np.ndarray, tuple[Any, ...] | None]:
+    """A value for each patient of `read_manifest`'s results, and the classes if they are numbered.
+
+    `classes` are numbered from 0 in their order. Without them, whole numbers stay (int32),
+    fractions are float32, and text is numbered in sorted order, ignoring case. The whole original
+    manifest decides which of these holds, and what the classes are, so that all its folds agree.
+    """
+    title = _title(table, label)
+    cells = dict(zip(patients_files, (cell.strip() for cell in table[title]), strict=True))
+    records = {name: files for name, files in patients_files.items() if isinstance(files, Record)}
+    if twice := [name for name, record in records.items() if title in record.disputed]:
+        raise DataError(
+            f"These patients are listed twice, with different values of {title!r}. Keep one row "
+            f"for each.{listing(twice)}"
+        )
+    if classes is not None:
+        return _numbered(title, cells, _checked(classes))
+
+    if empty := [name for name, cell in cells.items() if tables.spelling(cell) in _MISSING]:
+        raise DataError(
+            f"These patients have no {title!r}. Fill it in, or leave them out. If their cell is a "
+            f"class, give classes=.{listing([f'{name}: {cells[name]!r}' for name in empty])}"
+        )
+    origins = {id(c.column): c.column for r in records.values() if (c := r.cells.get(title))}
+    whole = Counter(cell.strip() for column in origins.values() for cell in column)
+    whole.update(set(cells.values()) - set(whole))
+    known = [cell for cell in whole if tables.spelling(cell) not in _MISSING]
+    if any(map(_NUMERAL.fullmatch, known)):
+        value = _numbers(title, known)
+        return np.array([value[cell] for cell in cells.values()]), None
+
+    usual: dict[str, str] = {}
+    for cell in sorted(known, key=lambda cell: (-whole[cell], cell)):
+        if (first := usual.setdefault(tables.spelling(cell), cell)) != cell:
+            warn(f"In {title!r}, {cell!r} counts as {first!r}. To tell them apart, give classes=.")
+    return _numbered(title, cells, tuple(usual[spelled] for spelled in sorted(usual)))
+
+
+def _title(table: dict[str, list[str]], label: str) -> str:
+    alike = [title for title in table if tables.key(title) == tables.key(str(label))]
+    if label not in table and len(alike) != 1:
+        raise UsageError(
+            f"label={label!r} must name one of the manifest's columns that hold no paths: "
+            f"{', '.join(table) or 'it has none'}. In a dict of patients, only numbers are columns."
+        )
+    return label if label in table else alike[0]
+
+
+def _checked(classes: Sequence[Any]) -> tuple[Any, ...]:
+    if not is_list(classes) or not 0 < len(classes) == len(set(map(str, classes))):
+        raise UsageError(f"classes must be a list of distinct values, not {classes!r}.")
+    return tuple(classes.tolist() if isinstance(classes, np.ndarray) else classes)
+
+
+def _numbers(title: str, known: list[str]) -> dict[str, np.generic]:
+    if words := [cell for cell in known if not _NUMERAL.fullmatch(cell)]:
+        raise DataError(
+            f"The column {title!r} holds numbers, and text such as {words[0]!r}. Correct it, or "
+            "list its values in classes=."
+        )
+    numbers = columns.from_cells(title, known)
+    if numbers.dtype.kind not in "if" or np.abs(numbers).max() >= 2**31:
+        raise DataError(
+            f"The column {title!r} holds numbers that are ambiguous or too large for a label, "
+            f"among {', '.join(map(repr, known[:5]))}. Write them with a decimal point and no "
+            "separators, or list them in classes=."
+        )
+    if numbers.dtype.kind == "i" and numbers.min() < 0:
+        raise DataError(
+            f"The column {title!r} holds {numbers.min()}, but class numbers start at 0. List the "
+            "values in classes=, or write them with a decimal point if they are measurements."
+        )
+    counts = numbers.min() >= 0 and not (numbers % 1).any()
+    return dict(zip(known, numbers.astype(np.int32 if counts else np.float32), strict=True))
+
+
+def _numbered(
+    title: str, cells: dict[str, str], classes: tuple[Any, ...]
+) -> tuple[np.ndarray, tuple[Any, ...]]:
+    def form(text: str) -> str:
+        spelled = tables.identifier(tables.spelling(text))
+        return {"false": "0", "true": "1"}.get(spelled, spelled)
+
+    # An exact match comes first, for classes that differ only in their case.
+    exact = {str(name): number for number, name in enumerate(classes)}
+    forms = Counter(map(form, exact))
+    loose = {form(name): number for name, number in exact.items() if forms[form(name)] == 1}
+    numbers = {name: exact.get(cell, loose.get(form(cell))) for name, cell in cells.items()}
+    if unknown := [f"{name}: {cells[name]!r}" for name, n in numbers.items() if n is None]:
+        raise DataError(
+            f"These patients' {title!r} is none of the classes {', '.join(map(repr, classes))}. "
+            f"Correct it, or leave them out.{listing(unknown)}"
+        )
+    return np.array(list(numbers.values()), np.int32), classes
