@@ -42,9 +42,7 @@ class Job:
                 corner = [box[0].start, box[1].start >> level, box[2].start >> level]
                 part = tuple(slice(at, at + n) for at, n in zip(corner, block.shape, strict=False))
                 store.array[part].write(block, can_reference_source_data_indefinitely=True).result()
-        self.ledger.put(
-            f"done/{number}-{time.time_ns()}", {"started": started, "seconds": take_timings()}
-        )
+        self.ledger.mark_done(number, {"started": started, "seconds": take_timings()})
 
 
 def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any = None) -> Job:

@@ -18,10 +18,8 @@ _RECENT = 40  # chunks that the speed is taken from
 def status(out: PathLike, png: PathLike | None = None) -> dict[str, Any]:
     """Chunks done and set aside, speed, time left and time per step. `png` gets an overview."""
     book = ledger.open_ledger(os.fspath(out))
-    chunks, ends = book.chunks(), {}
-    for key in book.keys("done/"):
-        number, when = map(int, key.split("/")[1].split("-"))
-        ends[number] = when / 1e9, key
+    chunks = book.chunks()
+    ends = {n: (int(key.rpartition("-")[2]) / 1e9, key) for n, key in book.done_keys().items()}
     recent = sorted(ends, key=ends.__getitem__)[-_RECENT:]
     notes = [book.get(ends[number][1]) for number in recent]
     seconds: Counter[str] = Counter()

@@ -1,7 +1,9 @@
 """An output's record of its job, and of which chunks are done. Workers share only this."""
 
 import json
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tfpipe.errors import DataError, Error, UsageError, listing, reading
@@ -9,16 +11,22 @@ from tfpipe.imaging import stores
 from tfpipe.imaging.volume import Chunks, describe
 from tfpipe.storage import cache
 
-VERSION = 1
+VERSION = 2
 FOLDER = ".tfpipe"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ledger:
-    """Small JSON files: `job.json`, `done/N-TIME`, `tries/N` and `failed/N`."""
+    """Small JSON files: `job.json`, `done/12xx/1234-TIME`, `tries/N` and `failed/N`.
+
+    A folder of `done/` holds a hundred chunks, because looking for one lists its whole folder.
+    Jobs of version 1 keep their `done/N-TIME`, which workers of older releases read too.
+    """
 
     name: str
     files: Any
+    _listed: dict[int, str] = field(default_factory=dict)  # version 1's `done/`, as last seen
+    _list_again: float = 0.0
 
     def get(self, key: str) -> Any:
         with reading(self.name):
@@ -35,7 +43,32 @@ class Ledger:
         return [key.decode() for key in found if not key.endswith(b"__lock")]
 
     def numbers(self, kind: str) -> set[int]:
-        return {int(key.split("/")[1].split("-")[0]) for key in self.keys(f"{kind}/")}
+        return set(map(_number, self.keys(f"{kind}/")))
+
+    def mark_done(self, number: int, note: dict[str, Any]) -> None:
+        key = f"{self.done_prefix(number)}{time.time_ns()}"
+        self.put(key, note)
+        if self._flat:
+            self._listed[number] = key
+
+    def done_key(self, number: int) -> str | None:
+        """Of a done chunk's note. In version 1, other workers' chunks show after a delay."""
+        if not self._flat:
+            return max(self.keys(self.done_prefix(number)), default=None)
+        if number not in self._listed and (start := time.monotonic()) > self._list_again:
+            self._listed = self.done_keys()
+            self._list_again = start + 50 * (time.monotonic() - start)  # 2% of the time at most
+        return self._listed.get(number)
+
+    def done_keys(self) -> dict[int, str]:
+        return {_number(key): key for key in self.keys("done/")}
+
+    def done_prefix(self, number: int) -> str:
+        return f"done/{number}-" if self._flat else f"done/{number // 100}xx/{number}-"
+
+    @cached_property
+    def _flat(self) -> bool:
+        return self.about()["version"] == 1
 
     def about(self) -> dict[str, Any]:
         about = self.get("job.json")
@@ -52,7 +85,8 @@ class Ledger:
         return sorted(set(range(len(self.chunks()))) - self.numbers("done"))
 
     def failures(self) -> list[str]:
-        chunks, numbers = self.chunks(), sorted(self.numbers("failed") - self.numbers("done"))
+        chunks, failed = self.chunks(), self.numbers("failed")
+        numbers = sorted(failed - self.numbers("done")) if failed else []
         return [f"chunk {n} ({describe(chunks[n])}): {self.get(f'failed/{n}')}" for n in numbers]
 
     def check_failures(self) -> None:
@@ -61,6 +95,10 @@ class Ledger:
                 f"{len(failures)} chunk(s) of {self.name} kept failing, and were set aside. "
                 f"Mend the cause, and start or submit the job again.{listing(failures)}"
             )
+
+
+def _number(key: str) -> int:
+    return int(key.rpartition("/")[2].partition("-")[0])
 
 
 def open_ledger(name: str) -> Ledger:
