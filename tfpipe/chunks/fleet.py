@@ -3,34 +3,29 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
-from tfpipe.chunks import jobs
-from tfpipe.chunks.queues import MAX_LEASE, Queue, open_queue
+from tfpipe.chunks import jobs, tasks
+from tfpipe.chunks.health import Fault, Health
+from tfpipe.chunks.queues import MAX_LEASE, Folder, Queue
 from tfpipe.chunks.saving import AT_ONCE
 from tfpipe.errors import Error, UsageError, check_int
-from tfpipe.imaging import ledger, stores
-from tfpipe.imaging.volume import describe
 from tfpipe.parallel import threads
-from tfpipe.storage import cache
 
-_PATIENCE = 90.0  # seconds for which an empty queue is doubted: SQS's counts lag by up to a minute
+_PATIENCE = 90.0  # seconds for which an empty SQS is doubted: its counts lag by up to a minute
+# What `tries/N` says during an attempt, since a chunk that kills its worker can report nothing.
+_BEGUN = "its workers died, perhaps for lack of memory"
+_KILLS = "it kills workers that do other chunks, perhaps for lack of memory"
 
 
 def submit(job: jobs.Job, queue: str | None) -> int:
     """Queues the chunks that aren't done, and gives those that were set aside a new start."""
-    where = stores.location(job.ledger.name)
-    if queue is None and "://" in where:
-        raise UsageError("For an output in a bucket, name a queue: --queue sqs://NAME.")
-    queue = queue or job.ledger.get("queue.json")
-    tasks = _queue(job, queue)
-    job.ledger.put(
-        "queue.json", queue if queue is None or "://" in queue else stores.location(queue)
-    )
+    own = tasks.assign(job.ledger, queue)
     for key in job.ledger.keys("failed/") + job.ledger.keys("tries/"):
         job.ledger.put(key, None)
-    missing, name = job.missing(), _name(job)
-    tasks.put([{"version": 1, "job": name, "chunk": number} for number in missing])
+    missing = job.missing()
+    own.put(missing)
     return len(missing)
 
 
@@ -40,68 +35,113 @@ def work(job: jobs.Job, lease: int = 120, attempts: int = 5) -> int:
     check_int("attempts", attempts)
     if lease > MAX_LEASE:
         raise UsageError(f"A lease is at most {MAX_LEASE} seconds. It is renewed during a chunk.")
-    queue, name = _queue(job, job.ledger.get("queue.json")), _name(job)
-    ending = threading.Event()
-
-    def loop() -> int:
-        done, busy = 0, time.monotonic()
-        while not ending.is_set():
-            if leased := queue.lease(lease):
-                handle, task = leased
-                ours = isinstance(task, dict) and task.get("job") == name
-                if ours and type(task.get("chunk")) is int and 0 <= task["chunk"] < len(job.chunks):
-                    done += _handle(job, queue, handle, task["chunk"], lease, attempts)
-                    busy = time.monotonic()
-                    continue
-                queue.renew(handle, 2)  # another job's
-            if not set(job.missing()) - job.ledger.numbers("failed"):
-                break
-            if queue.size():  # others hold leases, and may die
-                busy = time.monotonic()
-            elif time.monotonic() - busy > _PATIENCE:
-                raise Error("The queue is empty, but chunks are missing. Submit the job again.")
-            ending.wait(1)
-        return done
-
+    worker = _Worker(job, lease, attempts)
     with threads(AT_ONCE, "chunks") as pool:
         try:
-            done = sum(future.result() for future in [pool.submit(loop) for _ in range(AT_ONCE)])
+            for future in [pool.submit(worker.loop) for _ in range(AT_ONCE)]:
+                future.result()
         finally:
-            ending.set()
+            worker.ending.set()
     job.ledger.check_failures()
-    return done
+    return len(worker.health.finished)
 
 
-def _queue(job: jobs.Job, name: str | None) -> Queue:
-    return open_queue(name or f"{stores.location(job.ledger.name)}/{ledger.FOLDER}/queue")
+class _Worker:
+    def __init__(self, job: jobs.Job, lease: int, attempts: int) -> None:
+        self.job, self.book, self.lease, self.attempts = job, job.ledger, lease, attempts
+        self.tasks, self.health = tasks.find(job.ledger), Health(job)
+        self.queue = self.tasks.queue
+        self.ending = threading.Event()
+        self.checking = threading.RLock()  # two doubtful chunks at once would share the blame
+        self.idling = threading.Lock()
+        self.awaited: list[int] = []  # chunks that were unsettled at the last listing
+        self.busy = time.monotonic()
 
-
-def _name(job: jobs.Job) -> str:
-    return cache.digest(job.ledger.about())
-
-
-def _handle(
-    job: jobs.Job, queue: Queue, handle: str, number: int, lease: int, attempts: int
-) -> bool:
-    book, tries = job.ledger, f"tries/{number}"
-    settled = book.keys(f"done/{number}-") or book.get(f"failed/{number}")
-    count, reason = book.get(tries) or (0, "")
-    wanted = not settled and count < attempts
-    if wanted:
-        # Counted first, since a chunk that kills its workers can report nothing.
-        book.put(tries, [count + 1, "its workers died, perhaps for lack of memory"])
+    def loop(self) -> None:
         try:
-            with _renewing(queue, handle, lease):
-                job.compute(number)
-        except Exception as error:
-            book.put(tries, [count + 1, f"{type(error).__name__}: {error}"])
-            queue.renew(handle, 0)
+            while not self.ending.is_set():
+                if self._take():
+                    self.busy = time.monotonic()
+                elif self._finished():
+                    break
+                else:
+                    self.ending.wait(1)
+        finally:
+            self.ending.set()
+
+    def _take(self) -> bool:
+        """Handles one task, if the queue gives one of this job's."""
+        if not (leased := self.queue.lease(self.lease)):
             return False
-        print(f"Did chunk {number} ({describe(job.chunks[number])}).\n", end="", flush=True)
-    elif not settled:
-        book.put(f"failed/{number}", reason)
-    queue.delete(handle)
-    return wanted
+        handle, task = leased
+        if not self._is_ours(task):
+            self.queue.renew(handle, 2)
+            return False
+        settled = False
+        try:
+            with _renewing(self.queue, handle, self.lease):
+                settled = self._settled(task["chunk"]) or self._attempt(task["chunk"])
+        finally:
+            self.queue.delete(handle) if settled else self.queue.renew(handle, 0)
+        return True
+
+    def _is_ours(self, task: Any) -> bool:
+        if not isinstance(task, dict) or task.get("job") != self.tasks.name:
+            return False
+        return type(task.get("chunk")) is int and 0 <= task["chunk"] < len(self.job.chunks)
+
+    def _settled(self, number: int) -> bool:
+        return bool(self.book.done_key(number) or self.book.get(f"failed/{number}"))
+
+    def _attempt(self, number: int) -> bool:
+        """Whether the chunk is now done or set aside. Only a sound worker sets one aside."""
+        tries = f"tries/{number}"
+        before = self.book.get(tries)
+        count, reason = before or (0, "")
+        if count >= self.attempts and reason != _BEGUN:
+            self.book.put(f"failed/{number}", reason)
+            return True
+        died = reason in (_BEGUN, _KILLS)
+        with self.checking if died else nullcontext():
+            if died:  # a worker that dies of every chunk does so here, where nothing is counted
+                self._check(number)
+            if self.ending.is_set():
+                return False
+            self.book.put(tries, [count + 1, _KILLS if died else _BEGUN])
+            fault = self.health.compute(number)
+        self.book.put(tries, before if fault else None)
+        if fault and self._check(number, fault):
+            self.book.put(tries, [count + 1, fault.reason])
+        return fault is None
+
+    def _check(self, number: int, fault: Fault | None = None) -> bool:
+        """Whether this worker is sound. The first thread to find that it isn't raises."""
+        with self.checking:
+            if self.ending.is_set():
+                return False
+            try:
+                self.health.check(number, fault)
+            except Error:
+                self.ending.set()
+                raise
+        return True
+
+    def _finished(self) -> bool:
+        """Watches one unsettled chunk at a time, since listing them all is slow in a large job."""
+        with self.idling:
+            while self.awaited and self._settled(self.awaited[-1]):
+                self.awaited.pop()
+            self.awaited = self.awaited or tasks.unsettled(self.book)
+            if not self.awaited:
+                return True
+            if self.queue.holds(self.tasks.name):  # others hold leases, and may die
+                self.busy = time.monotonic()
+            elif isinstance(self.queue, Folder):
+                self.tasks.restore()
+                self.awaited = []
+            elif time.monotonic() - self.busy > _PATIENCE:
+                raise Error("The queue is empty, but chunks are missing. Submit the job again.")
+            return False
 
 
 @contextmanager

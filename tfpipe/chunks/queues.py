@@ -1,13 +1,19 @@
 """Amazon SQS, and a folder, behind the few calls that a worker needs. A task is plain JSON."""
 
+import functools
+import itertools
 import json
+import os
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 from tfpipe.errors import Error, import_extra
 
 MAX_LEASE = 12 * 3600  # SQS hides a message for no longer, counted from its receipt
+_PART = 2000  # tasks in one directory
 
 
 class Queue(Protocol):
@@ -15,37 +21,64 @@ class Queue(Protocol):
     def lease(self, seconds: int) -> tuple[str, Any] | None: ...
     def renew(self, handle: str, seconds: int) -> None: ...
     def delete(self, handle: str) -> None: ...
-    def size(self) -> int: ...
+    def holds(self, job: str) -> bool: ...
 
 
 def open_queue(name: str) -> Queue:
-    return _Sqs(name) if name.startswith(("sqs://", "https://", "http://")) else _Folder(name)
+    return _Sqs(name) if name.startswith(("sqs://", "https://", "http://")) else Folder(name)
 
 
-class _Folder:
-    """Only task-queue's storage: its `TaskQueue` turns messages into objects, and runs them."""
+class Folder:
+    """Only task-queue's storage: its `TaskQueue` turns messages into objects, and runs them.
+
+    A large queue is split into parts, since a lease scans its directory, which on ext4 stays as
+    large as it ever was. The first part is the folder itself.
+    """
 
     def __init__(self, path: str) -> None:
-        self.api = import_extra("taskqueue.file_queue_api", "queue").FileQueueAPI(path)
+        self.path, api = path, import_extra("taskqueue.file_queue_api", "queue").FileQueueAPI
+        self.open = functools.cache(api)  # opening makes the folders, even after a move
+        self.current = self.open(path)
 
     def put(self, tasks: Sequence[dict[str, Any]]) -> None:
-        self.api.insert([dict(task) for task in tasks])
+        for number, start in enumerate(range(0, len(tasks), _PART)):
+            part = self.open(f"{self.path}/part-{number}" if number else self.path)
+            part.insert([dict(task) for task in tasks[start : start + _PART]])
 
     def lease(self, seconds: int) -> tuple[str, Any] | None:
-        with suppress(ValueError):  # a file that a killed `submit` left half written
-            for task in self.api.lease(seconds, 1):
-                return task["id"], task
+        for part in itertools.chain([self.current], self._parts()):
+            with suppress(ValueError):  # a file that a killed `submit` left half written
+                for task in part.lease(seconds, 1):
+                    self.current = part
+                    return f"{part.path}/{task['id']}", task
         return None
 
     def renew(self, handle: str, seconds: int) -> None:
+        part, task = os.path.split(handle)
         with suppress(FileNotFoundError, BlockingIOError):  # another worker has it, or had it
-            self.api.renew_lease(handle, seconds)
+            self.open(part).renew_lease(task, seconds)
 
     def delete(self, handle: str) -> None:
-        self.api.delete(handle)
+        part, task = os.path.split(handle)
+        with suppress(BlockingIOError):  # another worker has it, and will find it settled
+            self.open(part).delete(task)
 
-    def size(self) -> int:
-        return int(self.api.enqueued)
+    def holds(self, job: str) -> bool:
+        """Whether a task of that job waits or is leased. It reads only up to the first."""
+        for text in itertools.chain.from_iterable(self._parts()):
+            with suppress(ValueError):
+                if json.loads(text).get("job") == job:
+                    return True
+        return False
+
+    def clear(self) -> None:
+        for part in self._parts():
+            part.purge()
+
+    def _parts(self) -> Iterator[Any]:
+        """In a random order, so that workers spread over them."""
+        paths = [self.path, *map(str, Path(self.path).glob("part-*"))]
+        yield from map(self.open, random.sample(paths, len(paths)))
 
 
 class _Sqs:
@@ -99,8 +132,9 @@ class _Sqs:
         with self._talking():
             self.client.delete_message(**self.at, ReceiptHandle=handle)
 
-    def size(self) -> int:
+    def holds(self, job: str) -> bool:
+        """SQS can't tell whose tasks it has."""
         names = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]
         with self._talking():
             answer = self.client.get_queue_attributes(**self.at, AttributeNames=names)
-        return sum(map(int, answer["Attributes"].values()))
+        return any(map(int, answer["Attributes"].values()))

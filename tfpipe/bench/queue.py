@@ -1,0 +1,55 @@
+"""What a queue worker spends on each chunk, which must not grow with the job."""
+
+import io
+import json
+import os
+import shutil
+import tempfile
+import time
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+
+import numpy as np
+
+from tfpipe.chunks import fleet, jobs, open_volume
+from tfpipe.imaging import ledger
+
+_TIMED = 300  # chunks
+
+
+class _Enough(BaseException):
+    """Ends the worker, which would take an `Exception` for a chunk's failure."""
+
+
+def per_chunk(work: Path, count: int) -> float:
+    """Milliseconds for each chunk of one voxel, in a job of `count` of which half are done."""
+    work.mkdir(parents=True, exist_ok=True)
+    out = Path(tempfile.mkdtemp(prefix="queue-", dir=work))
+    ends: list[float] = []
+
+    class Timed(jobs.Job):
+        def compute(self, number: int) -> None:
+            if len(ends) > _TIMED:
+                raise _Enough
+            super().compute(number)
+            ends.append(time.perf_counter())
+
+    try:
+        job = jobs.start(open_volume(np.ones((count, 1, 1), np.uint8)), str(out), 1, None)
+        _mark_done(job.ledger, out, count // 2)
+        fleet.submit(job, None)
+        os.sync()  # or the first chunks would wait for all those files to reach the disk
+        with suppress(_Enough), redirect_stdout(io.StringIO()):
+            fleet.work(Timed(**vars(job)))
+    finally:
+        shutil.rmtree(out)
+    return 1000 * (ends[-1] - ends[0]) / (len(ends) - 1)
+
+
+def _mark_done(book: ledger.Ledger, out: Path, count: int) -> None:
+    """As plain files, since the ledger would wait for the disk after each."""
+    note = json.dumps({"started": time.time(), "seconds": {}})
+    for number in range(count):
+        path = out / ledger.FOLDER / f"{book.done_prefix(number)}{time.time_ns()}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(note)
