@@ -1,9 +1,11 @@
-"""Any network as a function of float32 `(batch, z, y, x, channels)` arrays."""
+"""Any network as a function from a batch, channels last, to one NumPy array."""
 
 import hashlib
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -11,38 +13,50 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.errors import Error, UsageError, import_extra
-from tfpipe.world import current_world, own_cores
+from tfpipe.chunks import runtimes
+from tfpipe.chunks.runtimes import Batch
+from tfpipe.errors import Error, UsageError
 
 
 @dataclass(frozen=True)
 class Network:
-    call: Callable[[np.ndarray], Any]
+    # The result may be read-only, and may be the batch's own memory.
+    call: Callable[[Batch], np.ndarray]
     digest: str | None = None  # of its files or weights
 
 
 def load(model: Any, channels_first: bool | None) -> Network:
-    digest = None
+    """`channels_first` is by default true for PyTorch and ONNX. A `Network` is returned as is."""
+    if isinstance(model, Network):
+        return model
+    digest, usually_first = None, False
     if isinstance(model, str | os.PathLike):
         path = Path(model)
         if not path.exists():
             raise UsageError(f"The model {path} doesn't exist.")
         digest = _digest(sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path])
-        if channels_first is None:
-            channels_first = path.suffix in (".pt2", ".onnx")
+        usually_first = path.suffix in (".pt2", ".onnx")
         try:
-            model = _from_file(path)
+            model = runtimes.from_file(path)
         except Error:
             raise
         except Exception as error:  # each library has its own types for a bad file
             raise UsageError(f"The model {path} can't be loaded: {str(error)[:300]}") from error
     elif isinstance(model, keras.Model):
         digest = hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest()
+        model = runtimes.from_keras(model)
+    elif (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        model, usually_first = runtimes.from_module(model), True
     if not callable(model):
         raise UsageError(f"model is a file, a SavedModel's folder or a callable, not {model!r}.")
-    call = tf.function(lambda batch: model(batch)) if isinstance(model, keras.Model) else model
-    if channels_first:
-        return Network(lambda b: np.moveaxis(np.asarray(call(np.moveaxis(b, 4, 1))), 1, 4), digest)
+    first = usually_first if channels_first is None else channels_first
+
+    def call(batch: Batch) -> np.ndarray:
+        if first:
+            batch = tf.nest.map_structure(lambda array: _moved(array, -1, 1), batch)
+        output = _only_output(model(batch), batch)
+        return _moved(output, 1, -1) if first else output
+
     return Network(call, digest)
 
 
@@ -55,26 +69,60 @@ def _digest(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _from_file(path: Path) -> Any:
-    if path.is_dir():
-        saved = tf.saved_model.load(str(path))
+def _moved(array: np.ndarray, source: int, target: int) -> np.ndarray:
+    return np.moveaxis(array, source, target) if array.ndim > 2 else array
 
-        def serve(batch: np.ndarray) -> tf.Tensor:
-            function = saved.signatures["serving_default"]
-            (name,) = function.structured_input_signature[1]
-            (output,) = function(**{name: batch}).values()
-            return output
 
-        return serve
-    if path.suffix == ".pt2":
-        torch = import_extra("torch", "torch")
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        module = torch.export.load(path).module().to(device)
-        return torch.no_grad()(lambda b: module(torch.tensor(b, device=device)).numpy(force=True))
-    if path.suffix == ".onnx":
-        runtime = import_extra("onnxruntime", "onnx")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = own_cores(current_world())
-        session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        return lambda batch: session.run(None, {session.get_inputs()[0].name: batch})[0]
-    return keras.saving.load_model(path, compile=False)
+def _only_output(result: Any, batch: Batch) -> np.ndarray:
+    if _is_list_of_rows(result, batch):
+        return np.stack([_array(row) for row in result])
+    outputs = dict(_outputs(result))
+    if not outputs:
+        raise UsageError(f"The model returns {result!r}, and no array.")
+    if len(outputs) > 1:
+        names = list(outputs)
+        raise UsageError(
+            f"The model has {len(names)} outputs ({', '.join(names[:6])}). Pick one: pass "
+            f"`lambda batch: model(batch){names[0]}`, or save a model with that output alone."
+        )
+    return _array(*outputs.values())
+
+
+def _is_list_of_rows(result: Any, batch: Batch) -> bool:
+    """As from `[f(patch) for patch in batch]`, where other lists hold several outputs."""
+    if isinstance(batch, Mapping) or not isinstance(result, list | tuple):
+        return False
+    return len(result) == len(batch) and all(_rank(row) == batch.ndim - 1 for row in result)
+
+
+def _rank(value: Any) -> int | None:
+    depth = 0
+    while isinstance(value, list) and value:
+        value, depth = value[0], depth + 1
+    rank = 0 if isinstance(value, Number) else getattr(value, "ndim", None)
+    return None if rank is None else depth + rank
+
+
+def _outputs(result: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """All that isn't None, each with the subscript that picks it."""
+    if isinstance(result, Mapping | list | tuple):
+        for key, value in result.items() if isinstance(result, Mapping) else enumerate(result):
+            yield from _outputs(value, f"{path}[{key!r}]")
+    elif result is not None:
+        yield path, result
+
+
+def _array(output: Any) -> np.ndarray:
+    if (torch := sys.modules.get("torch")) and isinstance(output, torch.Tensor):
+        output = (output.float() if output.dtype == torch.bfloat16 else output).numpy(force=True)
+    elif isinstance(output, tf.Tensor):
+        output = output._numpy()  # `numpy()` would copy
+    array = np.asarray(output)
+    if array.dtype.name == "bfloat16":
+        return array.astype(np.float32)
+    if array.dtype.kind not in "biuf":
+        raise UsageError(
+            f"The model returns {type(output).__name__} ({array.dtype}), and no array of real "
+            "numbers. Pass a function that picks the scores from it."
+        )
+    return array

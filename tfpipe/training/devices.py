@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -15,6 +16,7 @@ from tfpipe.world import World, allowed_cores, own_cores
 
 USE_CPU = "To run on the CPU, set CUDA_VISIBLE_DEVICES to an empty value."
 _NONE = ("", "-1", "NoDevFiles")  # the last is Slurm's, in a job without GPUs
+_agreed: str | None = None  # the GPU that `claim` got for this rank
 
 
 class Place(NamedTuple):
@@ -76,12 +78,16 @@ def choose_gpu(world: World, visible: Sequence[str]) -> str | None:
 
 def claim(world: World) -> str | None:
     """Configures TensorFlow for this rank, and returns its GPU's PCI address."""
+    global _agreed
     gpus = tf.config.list_physical_devices("GPU")
     addresses = hardware.gpus() if gpus else []
     if len(addresses) != len(gpus):  # not NVIDIA's, or TensorFlow has left some out
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
         addresses = [f"{number} of {hidden or 'all'}" for number in range(len(gpus))]
-    chosen = choose_gpu(world, addresses) if gpus or hardware.has_gpus() else None
+    chosen = _agreed = choose_gpu(world, addresses) if gpus else None
+    if not gpus and hardware.has_gpus():
+        with suppress(UsageError):  # more ranks than GPUs is no fault in a job on the CPU
+            _agreed = choose_gpu(world, hardware.gpus())  # for PyTorch and ONNX Runtime
     threads = tf.config.threading
     try:
         if chosen:
@@ -98,6 +104,18 @@ def claim(world: World) -> str | None:
                 "Call tfpipe.init() first, before any other use of TensorFlow."
             ) from error
     return chosen
+
+
+def ordinal(world: World, count: int) -> int:
+    """This rank's GPU among the `count` that another library sees. It waits for no other rank."""
+    with suppress(RuntimeError):  # TensorFlow has started, and its settings are fixed
+        for gpu in tf.config.get_visible_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)  # or it takes all the memory
+    visible = hardware.gpus()
+    chosen = _agreed or (choose_gpu(world, visible) if world.local_size == 1 else None)
+    if chosen and chosen in visible and len(visible) == count:
+        return visible.index(chosen)
+    return world.local_rank % count
 
 
 def _threads(kind: str, default: int) -> int:

@@ -1,0 +1,160 @@
+"""Calls Keras, SavedModel, PyTorch and ONNX models with NumPy arrays, on this rank's GPU."""
+
+import importlib
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.console import warn
+from tfpipe.errors import UsageError, import_extra
+from tfpipe.training import devices, hardware
+from tfpipe.world import current_world, own_cores
+
+Batch = np.ndarray | Mapping[str, np.ndarray]  # a mapping holds named inputs
+Call = Callable[[Batch], Any]
+
+_ONNX_FLOATS = {"tensor(float16)": "f2", "tensor(float)": "f4", "tensor(double)": "f8"}
+_ONNX_GPU = "CUDAExecutionProvider"
+
+
+def from_file(path: Path) -> Call:
+    if path.is_dir():
+        return _saved_model(path)
+    if path.suffix == ".pt2":
+        return _exported(path)
+    if path.suffix == ".onnx":
+        return _onnx(path)
+    return from_keras(keras.saving.load_model(path, compile=False))
+
+
+def from_keras(model: keras.Model) -> Call:
+    traced = tf.function(lambda batch: model(batch))
+    # Keras would match a dict to a list of inputs by its order, where a name is wrong.
+    given = getattr(model, "input", None) if isinstance(model, keras.Function) else None
+    names = [tensor.name for tensor in given] if isinstance(given, list | tuple) else None
+
+    def call(batch: Batch) -> Any:
+        if names and isinstance(batch, Mapping):
+            return traced(list(_named(batch, names).values()))
+        return traced(batch)
+
+    return call
+
+
+def from_module(module: Any) -> Call:
+    """A `torch.nn.Module`, on its own device and in evaluation mode, which is undone afterwards."""
+    turn = threading.Lock()
+
+    def call(batch: Batch) -> Any:
+        weights = itertools.chain(module.parameters(), module.buffers())
+        like = next((weight for weight in weights if weight.is_floating_point()), None)
+        place = ("cpu", None) if like is None else (like.device, like.dtype)
+        with turn:
+            training = [part for part in module.modules() if part.training]
+            try:
+                for part in training:
+                    part.training = False  # `eval()` raises for an exported module
+                return _forward(module, batch, *place)
+            finally:
+                for part in training:
+                    part.training = True
+
+    return call
+
+
+def _named(batch: Batch, inputs: Iterable[str]) -> dict[str, np.ndarray]:
+    names = list(inputs)
+    if not isinstance(batch, Mapping) and len(names) == 1:
+        return {names[0]: batch}
+    if not isinstance(batch, Mapping) or set(batch) != set(names):
+        given = list(batch) if isinstance(batch, Mapping) else "one array"
+        raise UsageError(f"The model takes the inputs {names}, and gets {given}.")
+    return {name: batch[name] for name in names}
+
+
+def _saved_model(path: Path) -> Call:
+    saved = tf.saved_model.load(str(path))
+
+    def call(batch: Batch) -> Any:
+        function = saved.signatures["serving_default"]  # `saved` must live: it owns the variables
+        return function(**_named(batch, function.structured_input_signature[1]))
+
+    return call
+
+
+def _exported(path: Path) -> Call:
+    torch = import_extra("torch", "torch")
+    program, device = torch.export.load(path), "cpu"
+    if torch.cuda.is_available():
+        device = f"cuda:{devices.ordinal(current_world(), torch.cuda.device_count())}"
+        # `module.to` would miss constants, and the devices that are written into the graph.
+        passes = importlib.import_module("torch.export.passes")
+        program = passes.move_to_device_pass(program, device)
+    names = program.graph_signature.user_inputs
+    examples = [node.meta["val"] for node in program.graph.nodes if node.name in names]
+    floats = {x.dtype for x in examples if torch.is_tensor(x) and x.is_floating_point()}
+    dtype = floats.pop() if len(floats) == 1 else None
+    module, positional = program.module(), len(program.call_spec.in_spec.unflatten(names)[0])
+    return lambda batch: _forward(module, batch, device, dtype, positional)
+
+
+def _forward(module: Any, batch: Batch, device: Any, dtype: Any, positional: int = 0) -> Any:
+    """Named inputs go to the parameters of those names, or else as one dict to the first.
+
+    Args:
+        positional: How many parameters an exported module insists on getting by position.
+    """
+    torch = import_extra("torch", "torch")
+
+    def tensor(array: np.ndarray) -> Any:
+        # A copy, since the model may write to its input, or take views that need C order.
+        own = torch.from_numpy(np.array(array, order="C"))
+        return own.to(device, dtype if own.is_floating_point() else None)
+
+    with torch.no_grad():
+        if not isinstance(batch, Mapping):
+            return module(tensor(batch))
+        tensors = {name: tensor(array) for name, array in batch.items()}
+        names = list(inspect.signature(module.forward).parameters)
+        if not set(tensors) <= set(names):
+            if len(names) > 1:
+                _named(batch, names)
+            return module(tensors)
+        return module(*[tensors.pop(name) for name in names[:positional]], **tensors)
+
+
+def _onnx(path: Path) -> Call:
+    runtime, world = import_extra("onnxruntime", "onnx"), current_world()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = own_cores(world)
+    providers: list[Any] = ["CPUExecutionProvider"]
+    count = len(hardware.gpus())
+    if count and _ONNX_GPU in runtime.get_available_providers():
+        if hasattr(runtime, "preload_dlls"):  # finds the CUDA libraries that pip installed
+            runtime.preload_dlls()
+        providers.insert(0, (_ONNX_GPU, {"device_id": devices.ordinal(world, count)}))
+    session = runtime.InferenceSession(path, options, providers)
+    if count and _ONNX_GPU not in session.get_providers():
+        warn(
+            f"{path} runs on the CPU. For the GPU, install onnxruntime-gpu in place of onnxruntime."
+        )
+    first, *others = (output.name for output in session.get_outputs())
+    if others:
+        warn(
+            f"{path} has several outputs. {first!r} is used, and not {others}. For another, "
+            "save a model with that output alone."
+        )
+    dtypes = {given.name: _ONNX_FLOATS.get(given.type) for given in session.get_inputs()}
+
+    def call(batch: Batch) -> Any:
+        named = _named(batch, dtypes).items()
+        return session.run([first], {name: np.asarray(x, dtypes[name]) for name, x in named})[0]
+
+    return call
