@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import shutil
 import tempfile
 import time
@@ -14,7 +13,7 @@ import numpy as np
 from tfpipe.chunks import fleet, jobs, open_volume
 from tfpipe.imaging import ledger
 
-_TIMED = 300  # chunks
+_TIMED, _SPAN = 400, 20  # chunks
 
 
 class _Enough(BaseException):
@@ -38,12 +37,13 @@ def per_chunk(work: Path, count: int) -> float:
         job = jobs.start(open_volume(np.ones((count, 1, 1), np.uint8)), str(out), 1, None)
         _mark_done(job.ledger, out, count // 2)
         fleet.submit(job, None)
-        os.sync()  # or the first chunks would wait for all those files to reach the disk
         with suppress(_Enough), redirect_stdout(io.StringIO()):
             fleet.work(Timed(**vars(job)))
     finally:
         shutil.rmtree(out)
-    return 1000 * (ends[-1] - ends[0]) / (len(ends) - 1)
+    # A median of spans, since some chunks wait for the set-up's files to reach the disk.
+    span = min(_SPAN, len(ends) - 1)
+    return 1000 * float(np.median(np.diff(ends[::span]))) / span
 
 
 def _mark_done(book: ledger.Ledger, out: Path, count: int) -> None:
@@ -51,5 +51,6 @@ def _mark_done(book: ledger.Ledger, out: Path, count: int) -> None:
     note = json.dumps({"started": time.time(), "seconds": {}})
     for number in range(count):
         path = out / ledger.FOLDER / f"{book.done_prefix(number)}{time.time_ns()}"
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.exists():
+            path.parent.mkdir(parents=True)
         path.write_text(note)
