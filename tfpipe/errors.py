@@ -13,6 +13,8 @@ from typing import Any
 class Error(Exception):
     """A fault whose message alone tells the user what to do."""
 
+    ag_pass_through = True  # or AutoGraph makes a `StagingError` of one that a map raises
+
 
 class DataError(Error):
     """Bad data. The message names the file, the record, row or patient, and the remedy."""

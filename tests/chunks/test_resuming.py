@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import zarr
 
-from tfpipe import DataError, UsageError, World, chunks
+from tfpipe import DataError, World, chunks
+from tfpipe.imaging import ledger
 
 VOXELS = np.random.default_rng(0).integers(1, 256, size=(40, 20, 20), dtype=np.uint8)
 LEVEL = 200
@@ -30,7 +31,7 @@ def test_an_input_that_is_only_read_or_made_read_only_resumes(begun, tmp_path):
     np.testing.assert_array_equal(chunks.open_volume(tmp_path / "out").read()[..., 0], VOXELS)
 
 
-@pytest.mark.parametrize("change", ["rewritten", "block lost", "made anew", "moved", "moved early"])
+@pytest.mark.parametrize("change", ["rewritten", "block lost", "made anew", "moved"])
 def test_an_input_store_that_changed_is_an_error(begun, tmp_path, change):
     source, save = begun
     given = chunks.open_volume(source)
@@ -43,11 +44,17 @@ def test_an_input_store_that_changed_is_an_error(begun, tmp_path, change):
     else:
         shutil.move(source, tmp_path / "elsewhere")
     with pytest.raises(DataError, match="moved or changed"):
-        save(tmp_path / "elsewhere" if change == "moved early" else given)
-    if change != "moved":
-        with pytest.raises(DataError, match=r"moved or changed|doesn't exist"):
-            save(source)
+        save(given)
+    with pytest.raises(DataError, match=r"moved or changed|doesn't exist"):
+        save(source)
     assert chunks.status(tmp_path / "out")["done"] == 2
+
+
+def test_a_job_that_is_copied_with_its_input_resumes(begun, tmp_path_factory):
+    copy = shutil.copytree(begun[0].parent, tmp_path_factory.mktemp("copy") / "job")
+    shutil.rmtree(begun[0])
+    chunks.save(copy / "in", copy / "out")
+    np.testing.assert_array_equal(chunks.open_volume(copy / "out").read()[..., 0], VOXELS)
 
 
 def test_a_changed_mask_or_array_is_an_error(tmp_path):
@@ -106,9 +113,34 @@ MAKERS = {
 
 @pytest.mark.parametrize("kind", MAKERS)
 @pytest.mark.parametrize("step", [chunks.apply, functools.partial(chunks.infer, patch=20)])
-def test_a_changed_function_is_refused_and_the_same_one_is_not(tmp_path, kind, step):
+def test_a_changed_function_is_computed_anew_and_the_same_one_is_not(tmp_path, kind, step):
+    def saved(function):
+        chunks.save(step(VOXELS, function), tmp_path, chunk=20)
+        return ledger.open_ledger(str(tmp_path)).keys("done/")
+
     function = MAKERS[kind](200)
-    for same in (function, function, MAKERS[kind](200)):
-        chunks.save(step(VOXELS, same), tmp_path)
-    with pytest.raises(UsageError, match="holds another job"):
-        chunks.save(step(VOXELS, MAKERS[kind](201)), tmp_path)
+    assert saved(function) == saved(function) == saved(MAKERS[kind](200))
+    for level in (220, 200):
+        assert len(saved(MAKERS[kind](level))) == 2
+        np.testing.assert_array_equal(chunks.open_volume(tmp_path).read()[..., 0], level < VOXELS)
+
+
+def test_ranks_whose_functions_name_their_own_device_share_a_job(tmp_path):
+    def run(rank):
+        volume = chunks.apply(VOXELS, lambda block: block if rank < 2 else None)
+        chunks.save(volume, tmp_path, chunk=10, world=World(rank, 2))
+        return sorted(ledger.open_ledger(str(tmp_path)).keys("done/"))
+
+    assert len(run(0)) == 8 and run(1) == run(0) == run(1) and len(run(0)) == 16
+
+
+def test_a_queue_worker_refuses_a_function_that_changed_since_submit(cli, tmp_path):
+    np.save(tmp_path / "in.npy", VOXELS)
+    submit = ["infer", "submit", "--input", tmp_path / "in.npy", "--apply", f"{tmp_path}/f.py:f"]
+    work = ["infer", "work", "--allow-code", "--out", tmp_path / "out"]
+    for level in (200, 220):
+        (tmp_path / "f.py").write_text(f"def f(block): return block > {level}")
+        assert level == 200 or "Submit the job again" in cli(*work, status=2)
+        cli(*submit, "--out", tmp_path / "out")
+        cli(*work)
+    np.testing.assert_array_equal(chunks.open_volume(tmp_path / "out").read()[..., 0], VOXELS > 220)

@@ -126,7 +126,7 @@ def test_a_zarrs_axes_count_by_their_names(tmp_path, names, good):
 
 
 def test_contours_beside_a_series_are_passed_over_and_a_cut_slice_is_not(tmp_path):
-    slices = sorted(shared("volumes/dicom/totalseg_ct").iterdir(), key=position)[:3]
+    slices = sorted(shared("volumes/dicom/totalseg_ct/series").iterdir(), key=position)[:3]
     for path in slices:
         shutil.copy(path, tmp_path)
     expected = read({"image": tmp_path})["image"]
@@ -228,7 +228,7 @@ def test_grids_are_compared_before_scoring(tmp_path):
     assert chunks.evaluate(result, VOXELS.T % 3)["2"]["dice"] == 1
 
 
-@pytest.mark.parametrize("want", [(10, 13, 3), (4, 15, 7), (23, 2, 1)])
+@pytest.mark.parametrize("want", [(10, 13, 3), (4, 15, 7), (23, 2, 2)])
 def test_resampling_is_pytorchs_antialiased_linear_in_any_box(want):
     values = VOXELS[..., None].astype("f4")
     resized = resampling.resized(values.__getitem__, VOXELS.shape, want, nearest=False)

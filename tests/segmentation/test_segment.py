@@ -241,7 +241,7 @@ def test_scores_are_monais(tmp_path):
             torch.from_numpy(mask == row["class"])[None, None] for mask in masks[row["patient"]]
         ]
         distance = metrics.compute_hausdorff_distance(
-            *pair, True, percentile=95, spacing=(1, 1.5, 2)
+            *pair, True, percentile=95, spacing=(1.0, 1.5, 2.0)
         )
         expected = metrics.compute_dice(*pair).item(), distance.item()
         np.testing.assert_allclose((row["dice"], row["hd95"]), expected, 1e-5)

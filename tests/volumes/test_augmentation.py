@@ -205,11 +205,11 @@ def test_a_field_that_cannot_move_is_an_error(change, options):
         run(scans((8, 6, 4)), lambda batch: batch | {"mask": change(batch["mask"])}, **options)
 
 
-def test_keep():
+def test_keep(capsys):
     fields = scans((8, 6)) | {"affine": np.random.default_rng(0).random((4, 4, 4), "f4")}
-    with pytest.raises(UsageError, match="keep="):
-        run(fields)
-    np.testing.assert_array_equal(run(fields, keep="affine")["affine"], fields["affine"])
+    for keep in ((), "affine"):
+        np.testing.assert_array_equal(run(fields, keep=keep)["affine"], fields["affine"])
+        assert ("keep=" in capsys.readouterr().err) == (not keep)
 
 
 @pytest.mark.parametrize(

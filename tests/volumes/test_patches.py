@@ -75,7 +75,7 @@ def test_places_are_new_each_epoch_and_stay_the_same_in_every_release(tmp_path):
     data = patches(people, foreground=0.5)
     first, second = (by_index(data, epoch)["corner"] for epoch in (0, 1))
     assert (first != second).any(axis=1).mean() > 0.7
-    assert hashlib.sha256(first.tobytes() + second.tobytes()).hexdigest()[:16] == "PINNED"
+    assert hashlib.sha256(first.tobytes() + second.tobytes()).hexdigest()[:16] == "6237f64a285c861c"
     ranks = [patches(people, foreground=0.5, world=World(n, 2)).batches(2, 5) for n in range(2)]
     for whole, *parts in zip(data.batches(2, 5), *ranks, strict=True):
         np.testing.assert_array_equal(whole["image"], np.concatenate([p["image"] for p in parts]))

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from tfpipe.chunks import jobs, tasks
+from tfpipe.chunks import jobs, recognising, tasks
 from tfpipe.chunks.health import Fault, Health
 from tfpipe.chunks.queues import MAX_LEASE, Folder, Queue
 from tfpipe.chunks.saving import AT_ONCE
 from tfpipe.errors import Error, UsageError, check_int
 from tfpipe.parallel import threads
+from tfpipe.world import World
 
 _PATIENCE = 90.0  # seconds for which an empty SQS is doubted: its counts lag by up to a minute
 # What `tries/N` says during an attempt, since a chunk that kills its worker can report nothing.
@@ -24,9 +25,18 @@ def submit(job: jobs.Job, queue: str | None) -> int:
     own = tasks.assign(job.ledger, queue)
     for key in job.ledger.keys("failed/") + job.ledger.keys("tries/"):
         job.ledger.put(key, None)
+    job.forget_stale(World())
+    job.ledger.put("code.json", recognising.functions(job.volume.history, ["code"]))
     missing = job.missing()
     own.put(missing)
     return len(missing)
+
+
+def check_code(job: jobs.Job) -> None:
+    """A worker that reads its functions from files must find those that were submitted."""
+    now = recognising.functions(job.volume.history, ["code"])
+    if recognising.differ(job.ledger.get("code.json"), now):
+        raise UsageError("The job's --apply function has changed. Submit the job again.")
 
 
 def work(job: jobs.Job, lease: int = 120, attempts: int = 5) -> int:

@@ -8,10 +8,12 @@ from typing import Any
 from tfpipe.chunks import recognising
 from tfpipe.chunks.grid import chunk_for, repeated_share
 from tfpipe.chunks.steps import shrink
+from tfpipe.console import say
 from tfpipe.errors import DataError, UsageError, listing
 from tfpipe.imaging import stores
 from tfpipe.imaging.ledger import VERSION, Ledger, open_ledger
 from tfpipe.imaging.volume import Chunks, Triple, Volume, take_timings, timing, triple
+from tfpipe.world import World
 
 _UNIT = (32, 128, 128)
 _LEVELS = 3
@@ -42,7 +44,28 @@ class Job:
                 corner = [box[0].start, box[1].start >> level, box[2].start >> level]
                 part = tuple(slice(at, at + n) for at, n in zip(corner, block.shape, strict=False))
                 store.array[part].write(block, can_reference_source_data_indefinitely=True).result()
-        self.ledger.mark_done(number, {"started": started, "seconds": take_timings()})
+        note = {"started": started, "seconds": take_timings()}
+        self.ledger.mark_done(
+            number, note | {"functions": recognising.functions(self.volume.history)}
+        )
+
+    def forget_stale(self, world: World) -> None:
+        """Counts this rank's chunks as missing if other functions computed them."""
+        if not (now := recognising.functions(self.volume.history)):
+            return
+        self.ledger.put(own := f"functions/{now[1]}", True)
+        if self.ledger.keys("functions/") == [own]:  # so no note needs reading
+            return
+        stale = [
+            key
+            for number, key in self.ledger.all_done_keys()
+            if number % world.size == world.rank
+            and recognising.differ((self.ledger.get(key) or {}).get("functions"), now)
+        ]
+        if stale:
+            say(f"The model or function has changed, so {len(stale):,} chunks are done anew.")
+        for key in stale:
+            self.ledger.put(key, None)
 
 
 def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any = None) -> Job:

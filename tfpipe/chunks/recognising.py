@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from tfpipe.plan import random_bits
+from tfpipe.storage import cache
 
 Steps = Sequence[dict[str, Any]]
-# Bytecode differs between versions. Another version's key is absent, and so isn't compared.
-_CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"
 _PLAIN = (int, float, complex, str, bytes, np.generic, os.PathLike, slice, range, types.NoneType)
 _INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__), "<frozen")
 
@@ -39,17 +38,35 @@ def of_results(sample: np.ndarray) -> dict[str, list[float]]:
 
 
 def of_code(function: Any) -> dict[str, str]:
-    """Stands for a function's code, and for the numbers, texts, arrays and functions that it uses.
+    """Digests of a function's `code`, and of the `values` that it uses: numbers, texts and arrays.
 
-    It leaves out what calls may change: lists, dicts, and names that the code assigns to.
+    They leave out what calls may change: lists, dicts, and names that the code assigns to.
     """
-    digest = hashlib.sha256()
+    digests = {"code": hashlib.sha256(), "values": hashlib.sha256()}
     for piece in _pieces(function, set()):
-        digest.update(piece if isinstance(piece, bytes) else repr(piece).encode())
-    return {_CODE: digest.hexdigest()[:32]}
+        kind, piece = ("code", piece[0]) if isinstance(piece, list) else ("values", piece)
+        digests[kind].update(piece if isinstance(piece, bytes) else repr(piece).encode())
+    return {kind: digest.hexdigest()[:32] for kind, digest in digests.items()}
+
+
+def functions(steps: Steps, kinds: Sequence[str] = ("code", "values")) -> list[str] | None:
+    """Stands for all the steps' functions: the Python version, and a digest. None without any."""
+
+    def digests(steps: Steps) -> list[str]:
+        masks = [own for step in steps for own in digests(step.get("mask") or ())]
+        return [step[kind] for step in steps for kind in kinds if kind in step] + masks
+
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return [python, cache.digest(found)] if (found := digests(steps)) else None
+
+
+def differ(before: list[str] | None, now: list[str] | None) -> bool:
+    """For results of `functions`. Bytecode can't be compared between Python versions."""
+    return bool(before and now and before[0] == now[0] and before != now)
 
 
 def _pieces(value: Any, seen: set[int]) -> Iterator[object]:
+    """Code comes in a list, which tells it from values."""
     if isinstance(value, _PLAIN):
         yield os.fspath(value) if isinstance(value, os.PathLike) else value
     elif type(value) is np.ndarray and value.dtype != object:
@@ -58,7 +75,7 @@ def _pieces(value: Any, seen: set[int]) -> Iterator[object]:
         for item in sorted(value, key=repr) if isinstance(value, frozenset) else value:
             yield from _pieces(item, seen)
     elif isinstance(value, types.CodeType):
-        yield from (value.co_code, value.co_names, *_pieces(value.co_consts, seen))
+        yield [(value.co_code, value.co_names, *_pieces(value.co_consts, seen))]
     elif callable(value) and id(value) not in seen:
         seen.add(id(value))
         yield from _pieces(_parts(value), seen)
@@ -114,19 +131,24 @@ def as_json(steps: Any) -> Any:
 
 
 def changes(stored: Steps, now: Steps) -> list[str]:
-    """What only one side has was added by a later release, and isn't compared."""
+    """What only one side has was added by a later release, and isn't compared.
+
+    Nor are `functions`, which may differ harmlessly, as by a rank's device.
+    """
     before, after = ([step["step"] for step in steps] for steps in (stored, now))
     if before != after:
         return [f"steps: were {before}, are now {after}"]
     found = []
     for old, new in zip(stored, now, strict=True):
-        for key in sorted(old.keys() & new.keys()):
+        for key in sorted(old.keys() & new.keys() - {"code", "values"}):
             title = f"{old['step']}, {key}"
             if key in ("probe", "means"):  # processors differ in their last digits
                 if not np.allclose(old[key], new[key], 1e-2, 1e-3 * np.abs(old[key]).max()):
                     found.append(f"{old['step']}: the model or function gives other values")
-            elif key in ("mask", "parts") and old[key] and new[key]:
+            elif key == "mask" and old[key] and new[key]:
                 found += [f"{title}, {change}" for change in changes(old[key], new[key])]
+            elif key == "source" and "content" in old and "content" in new:
+                continue  # the same content may lie elsewhere
             elif old[key] != new[key]:
                 found.append(f"{title}: was {old[key]}, is now {new[key]}")
     return list(dict.fromkeys(found))

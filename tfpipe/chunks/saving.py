@@ -52,6 +52,7 @@ def save(
         forms = volume.forms and replace(volume.forms, unit="mm")
         return to_nifti(replace(volume, forms=forms), Path(out), chunk)
     job = jobs.start(volume, out, chunk, format, recipe)
+    job.forget_stale(world)
     mine = [number for number in job.missing() if number % world.size == world.rank]
     announce(job)
     for number in job.ledger.numbers("failed") & set(mine):

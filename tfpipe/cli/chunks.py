@@ -187,7 +187,8 @@ def work(out: str, allow_code: bool = False, **options: Any) -> None:
         raise UsageError(f"The job in {out} was made in Python, and not by `tfpipe infer submit`.")
     if (functions := recipes.runs_code(recipe)) and not allow_code:
         raise UsageError(f"This job runs {', '.join(functions)}. To allow that, add --allow-code.")
-    done = fleet.work(jobs.start(_build(recipe), out, None, None), **options)
+    fleet.check_code(job := jobs.start(_build(recipe), out, None, None))
+    done = fleet.work(job, **options)
     print(f"The job is finished. This worker did {done:,} chunks.")
 
 

@@ -61,7 +61,11 @@ class Ledger:
         return self._listed.get(number)
 
     def done_keys(self) -> dict[int, str]:
-        return {_number(key): key for key in self.keys("done/")}
+        return dict(self.all_done_keys())
+
+    def all_done_keys(self) -> list[tuple[int, str]]:
+        """A chunk that was done twice has two."""
+        return [(_number(key), key) for key in self.keys("done/")]
 
     def done_prefix(self, number: int) -> str:
         return f"done/{number}-" if self._flat else f"done/{number // 100}xx/{number}-"

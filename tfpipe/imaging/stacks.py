@@ -22,7 +22,7 @@ _PLANE_BYTES = 2**28  # of decoded sections that are kept for the next box
 
 
 def tiff_header(path: Path) -> Header:
-    tifffile = import_extra("tifffile", "chunks")
+    tifffile = import_extra("tifffile", "volumes")
     with tifffile.TiffFile(path) as file:
         series, size = file.series[0], _voxel_size(file)
         if set(series.axes) & set("CT") or len(series.axes.rstrip("S")) > 3:
@@ -83,7 +83,7 @@ def _voxel_size(file: Any) -> tuple[float, ...]:
 
 
 def _page(path: Path, number: int | None) -> np.ndarray:
-    with import_extra("tifffile", "chunks").TiffFile(path) as file:
+    with import_extra("tifffile", "volumes").TiffFile(path) as file:
         if number is None and len(file.pages) > 1:
             raise DataError(f"{path} has several pages, but a section has one.")
         page = file.pages[number or 0]

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 import os
+import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def folder(name: str) -> Any:
 
 
 def is_store(path: Path) -> bool:
-    if any((path / key).exists() for key in ("zarr.json", ".zarray", ".zattrs")):
+    if any((path / key).exists() for key in ("zarr.json", ".zarray", ".zattrs", ".zgroup")):
         return True
     return (path / "info").is_file() and b'"scales"' in (path / "info").read_bytes()
 
@@ -164,7 +165,7 @@ def read_header(name: str) -> Header:
 
 
 def _content(files: Any, remote: bool) -> str:
-    """A digest of the names of the array's files, and of the dates of all or an even sample."""
+    """A digest of the array's file names, the dates of all or an even sample, and a few files."""
     keys = sorted(key.decode() for key in files.list().result() if not key.startswith(b".tfpipe/"))
     sample = keys[:: -(-len(keys) // (_MOST_IN_BUCKET if remote else _MOST_STAMPS))]
     stamps = [
@@ -173,7 +174,8 @@ def _content(files: Any, remote: bool) -> str:
         else cache.stamp(files.path + key)[:2]
         for key in sample
     ]
-    return cache.digest([keys, stamps])
+    sums = [zlib.crc32(files.read(key).result().value) for key in keys[:: -(-len(keys) // 4)]]
+    return cache.digest([keys, stamps, sums])
 
 
 def driver_for(name: str, format: str | None, dtype: np.dtype) -> str:

@@ -12,7 +12,7 @@ from tfpipe.imaging import nifti, stores
 from tfpipe.imaging.volume import Volume
 from tfpipe.segmentation import masks, scores
 from tfpipe.volumes.inspection import is_for_patients
-from tfpipe.volumes.manifest import stem
+from tfpipe.volumes.layouts import stem
 from tfpipe.world import World
 
 _FLAGS = {

@@ -92,7 +92,8 @@ def _write(
     note = path.parent / ".tfpipe" / f"{path.name}.json"
     if path.exists() and note.exists():
         kept = cache.read_json(note, _VERSION)
-        if kept["file"] == _digest(path) and not recognising.changes(kept["steps"], steps):
+        same = recognising.functions(kept["steps"]) == recognising.functions(steps)
+        if same and kept["file"] == _digest(path) and not recognising.changes(kept["steps"], steps):
             return
     volume = as_nifti(people[0], result(ensemble, people, output, threshold))
     saving.to_nifti(volume, path, None)

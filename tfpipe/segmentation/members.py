@@ -217,7 +217,7 @@ def _member(
         }
         return network.call(parts[fields] if isinstance(fields, str) else parts)
 
-    def call(patches: np.ndarray) -> np.ndarray:
+    def call(patches: Any) -> np.ndarray:
         batch = patches[:, 0] if slices else patches
         total = once(batch)
         for way in ways[1:]:

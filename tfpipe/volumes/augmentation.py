@@ -2,14 +2,14 @@
 
 import math
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import tensorflow as tf
 
+from tfpipe.console import warn
 from tfpipe.errors import UsageError, is_list, several
 from tfpipe.feed.bridge import plain
 from tfpipe.imaging.values import looks_like_mask
@@ -48,8 +48,8 @@ def augment(
 ) -> Callable[[Batch, tf.Tensor], Batch]:
     """A function for `random_map`. All slices or patches move alike, masks by nearest neighbour.
 
-    `flip`, `rotate`, `zoom` and `elastic` also take a number for each axis. A field of two or more
-    axes in each row that can't move with the others raises `UsageError`.
+    `flip`, `rotate`, `zoom` and `elastic` also take a number for each axis. A slice or patch that
+    can't move with the others raises `UsageError`.
 
     Args:
         flip: The chance of mirroring X, which is left and right except in sagittal slices.
@@ -63,7 +63,7 @@ def augment(
         noise: Gaussian noise of at most this share of the channel's standard deviation.
         gamma: An exponent from `1 / (1 + gamma)` to `1 + gamma`, within the channel's own range.
         soft_masks: Float fields whose values must stay, beside those named like masks.
-        keep: Fields that pass unchanged, such as a matrix for each row.
+        keep: Fields that pass unchanged and without a warning, such as a matrix for each row.
     """
     geometry = {"flip": flip, "rotate": rotate, "zoom": zoom, "elastic": elastic}
     _check(geometry, spacing, {"intensity": intensity, "noise": noise, "gamma": gamma})
@@ -71,7 +71,6 @@ def augment(
     simple = not (any(map(is_list, geometry.values())) or elastic or noise or gamma)
 
     @plain
-    @_own_errors()
     def apply(batch: Batch, seeds: tf.Tensor) -> Batch:
         spatial = {key: value for key, value in batch.items() if key not in kept}
         axes, fields = _spatial_fields(spatial, same_size=any(_numbers(elastic)))
@@ -106,16 +105,6 @@ def augment(
         return {**batch, **{key: _like(batch[key], value) for key, value in changed.items()}}
 
     return apply
-
-
-@contextmanager
-def _own_errors() -> Iterator[None]:
-    """AutoGraph would turn a `UsageError` from inside a map into a `StagingError`."""
-    try:
-        yield
-    except UsageError as error:
-        vars(error)["ag_pass_through"] = True
-        raise
 
 
 def _numbers(value: Any) -> list[Any]:
@@ -172,6 +161,9 @@ def _spatial_fields(batch: Batch, same_size: bool) -> tuple[int, Batch]:
             f"augment can't move {key!r} {value.shape} with {lead!r} {found[lead].shape}. Each "
             f"must be (rows, {', '.join('XYZ'[:axes])}, channels), of one size. {remedy}"
         )
+        if value.shape.rank == 3 and not _is_bare_slice(value, found[lead], axes, key):
+            warn(f"augment leaves {key!r} {value.shape} as it is. If it should, name it in keep=.")
+            continue
         if value.shape.rank not in (axes + 1, axes + 2):
             raise UsageError(problem)
         # A smaller copy of a field turns alike about its own centre, but doesn't deform alike.
@@ -187,6 +179,12 @@ def _spatial_fields(batch: Batch, same_size: bool) -> tuple[int, Batch]:
                 value = tf.identity(value)
         fields[key] = value if value.shape.rank == axes + 2 else value[..., None]
     return axes, fields
+
+
+def _is_bare_slice(value: tf.Tensor, lead: tf.Tensor, axes: int, key: str) -> bool:
+    """Whether a matrix for each row is a slice without channels, and no affine or list of boxes."""
+    alike = axes == 2 and value.shape[1:].is_compatible_with(lead.shape[1:3])
+    return alike or looks_like_mask(key)
 
 
 def _is_spatial(value: Any) -> bool:

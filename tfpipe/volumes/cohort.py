@@ -91,6 +91,9 @@ def gather(
         )
     wanted = _checked_spacing(spacing)
     files, table = read_manifest(patients)
+    persons = [getattr(own, "person", None) for own in files.values()]
+    if any(persons):  # so that `split(by="person")` keeps a person's sessions together
+        table = {"person": [a or b for a, b in zip(persons, files, strict=True)], **table}
     how = treatments(list(next(iter(files.values()))))
     own, names = {}, None
     if label is not None:

@@ -1,0 +1,83 @@
+"""BIDS: a patient for each session, with masks from the derivatives."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tfpipe import tables
+from tfpipe.console import warn
+from tfpipe.errors import DataError
+from tfpipe.imaging.values import looks_like_mask
+from tfpipe.volumes.layouts.cases import common_keys
+from tfpipe.volumes.layouts.contents import (
+    Entry,
+    by_name,
+    names_a_mask,
+    scan_files,
+    stem,
+    subfolders,
+    words_of,
+)
+
+
+def anatomy_folders(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("sub-*/anat"), *folder.glob("sub-*/ses-*/anat")])
+
+
+def sessions(folder: Path, anatomies: Sequence[Path]) -> list[Entry]:
+    """A patient for each session. Keys are the files' names without subject and session."""
+
+    def key(path: Path) -> str:
+        return re.sub(r"(sub|ses)-[^_]+_", "", stem(path))
+
+    def mask_key(path: Path) -> str | None:
+        last = key(path).rpartition("_")[2]
+        if last == "probseg" or not (names_a_mask(last) or {"roi", "lesion"} & {*words_of(last)}):
+            return None
+        return key(path) if looks_like_mask(key(path)) else f"{key(path)}_mask"
+
+    derivatives = folder / "derivatives"
+    pipelines = [derivatives, *(p for p in subfolders(derivatives) if p.name[:4] != "sub-")]
+    cases, kinds = {}, set()
+    for anatomy in anatomies:
+        place = anatomy.relative_to(folder)
+        homes = [root / inner for root in pipelines for inner in (place, place.parent)]
+        masks = [(k, p) for home in homes for p in scan_files(home) if (k := mask_key(p))]
+        kinds |= {kind for kind, _ in masks}
+        scans = [(key(path), path) for path in scan_files(anatomy)]
+        cases["_".join(place.parent.parts)] = by_name(scans + masks)
+    if len(kinds) == 1:
+        cases = {
+            name: by_name(("mask" if k in kinds else k, path) for k, path in files.items())
+            for name, files in cases.items()
+        }
+    if derivatives.is_dir() and not kinds:
+        warn(f"{derivatives} holds no mask for any sub-*/anat, so the patients have none.")
+    subjects = {name: name.partition("_ses-")[0] for name in cases}
+    for lacking in sorted({p.name for p in folder.glob("sub-*/")} - {*subjects.values()}):
+        if (folder / lacking).is_dir():
+            warn(f"{folder / lacking} has no anat folder, and is left out.")
+    rows = _participants(folder / "participants.tsv")
+    return [
+        Entry(name, files, {"subject": person, **rows.get(person, {})}, person)
+        for name, files in common_keys(folder, cases).items()
+        for person in [subjects[name]]
+    ]
+
+
+def _participants(path: Path) -> dict[str, dict[str, str]]:
+    if not path.is_file():
+        return {}
+    table = tables.read(path, lambda rows: 0)
+    ids = table.find("participant_id")
+    if ids is None:
+        raise DataError(f"{path} needs a column participant_id, with cells such as sub-01.")
+    rows: dict[str, dict[str, str]] = {}
+    for line, cells in table.rows:
+        subject = "sub-" + cells[ids].strip().removeprefix("sub-")
+        own = {
+            title.lower(): cells[i] for i, title in enumerate(table.header) if i != ids and title
+        }
+        if rows.setdefault(subject, own) != own:
+            raise DataError(f"{path}, line {line}: {subject} is listed twice. Keep one row.")
+    return rows
