@@ -13,7 +13,7 @@ from keras import layers
 
 import tfpipe
 from tfpipe import chunks
-from tfpipe.bench import measure
+from tfpipe.bench import measure, queue
 from tfpipe.bench.measure import Report, Target
 from tfpipe.chunks import models
 from tfpipe.errors import import_extra
@@ -70,10 +70,14 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         for n in ((1,) if quick else (1, 10))
     ]
     report.add({"Peak memory, disk to disk": peaks[0], "At ten times the volume": peaks[-1]}, "MiB")
+    costs = {n: queue.per_chunk(work, n) for n in ((20, 200) if quick else (10_000, 100_000))}
+    report.add({f"A queue of {n:,} chunks": cost for n, cost in costs.items()}, "ms per chunk")
+    few, many = costs.values()
     report.targets = [
         Target("`infer_volume` ÷ MONAI", blended / theirs, 2),
         Target("Share of the U-Net's own rate", inside / alone, 0.9),
         Target("Peak memory, ten times the volume", peaks[-1] / peaks[0], 1.1, at_most=True),
+        Target("Cost per chunk, ten times the queue", many / few, 1.1, at_most=True),
     ]
     return report
 

@@ -14,7 +14,8 @@ from tfpipe.errors import import_extra
 SHUFFLED, IN_ORDER = "DataLoader, shuffled", "DataLoader, in patient order"
 ONE_EACH = "DataLoader, one worker per patient"
 DISK, RAM = "MONAI `PersistentDataset` (disk)", "MONAI `CacheDataset` (RAM)"
-NAMES = (SHUFFLED, IN_ORDER, ONE_EACH, DISK, RAM)
+MAPS = "DataLoader over slice-major memory maps"
+NAMES = (SHUFFLED, IN_ORDER, ONE_EACH, DISK, RAM, MAPS)
 
 _built: dict[str, Any] = {}
 
@@ -33,6 +34,10 @@ def rate(
         if name not in _built:
             _built[name] = _monai(name, files, slices, work)
         loader = monai_data.DataLoader(_built[name], batch_size=batch, **options)
+    elif name == MAPS:
+        if name not in _built:
+            _built[name] = _Maps(files, slices, work)
+        loader = torch_data.DataLoader(_built[name], batch, shuffle=True, **options)
     elif name == ONE_EACH:
         loader = torch_data.DataLoader(_one_each(files, slices), batch_size=batch, **options)
     else:
@@ -40,11 +45,12 @@ def rate(
         items = _Slices(files, slices[:2] if name == SHUFFLED else slices)
         size = 4 if name == SHUFFLED else batch
         loader = torch_data.DataLoader(items, size, shuffle=name == SHUFFLED, **options)
-    if name in (DISK, RAM):
+    if name in (DISK, RAM, MAPS):
         for _ in loader:
             pass
-    start = time.perf_counter()
-    return sum(len(batch["image"]) for batch in loader) / (time.perf_counter() - start)
+    epochs, start = 10 if name == MAPS else 1, time.perf_counter()
+    count = sum(len(batch["image"]) for _ in range(epochs) for batch in loader)
+    return count / (time.perf_counter() - start)
 
 
 @functools.lru_cache(1)
@@ -71,6 +77,27 @@ class _Slices:
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         return _item(*self.items[index])
+
+
+class _Maps:
+    """Each scan was saved once as a `.npy` file, slice by slice. Masks stay bytes."""
+
+    def __init__(self, files: list[tuple[str, str]], slices: range, work: Path) -> None:
+        self.items = list(itertools.product(range(len(files)), slices))
+        self.maps = []
+        for number, pair in enumerate(files):
+            paths = {key: work / f"{key}-{number}.npy" for key in ("image", "mask")}
+            for path, voxels, dtype in zip(paths.values(), _load(*pair), ("f4", "u1"), strict=True):
+                np.save(path, np.ascontiguousarray(np.moveaxis(voxels, 2, 0), dtype))
+            # Copy-on-write, so that PyTorch takes a slice without a copy of its own.
+            self.maps.append({key: np.asarray(np.load(path, "c")) for key, path in paths.items()})
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        patient, number = self.items[index]
+        return {key: stack[None, number] for key, stack in self.maps[patient].items()}
 
 
 def _one_each(files: list[tuple[str, str]], slices: range) -> Any:

@@ -22,8 +22,8 @@ _PLAIN, _CACHED = "`from_volumes`", "`from_volumes`, cached"
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     """`data` has a folder for each patient, with FLAIR.nii.gz and GOLD_STANDARD.nii.gz."""
     count, rounds = (2, 1) if quick else (24, 3)
-    pairs = _real(data) if data else _synthetic(work, (8, 8, 40) if quick else (182, 218, 182))
-    patients = _copies(pairs, work, 10 * count, count)
+    pairs = pairs_of(work, data, quick)
+    patients = copies(pairs, work, 10 * count, count)
     some = dict(itertools.islice(patients.items(), count))
     depth = import_extra("nibabel", "bench").load(pairs[0][0]).shape[2]
     slices = range((depth - SLICES) // 2, (depth + SLICES) // 2)
@@ -54,7 +54,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
             ways[_PLAIN, workers, batch] = ours(workers, batch)
             ways[_CACHED, workers, batch] = ours(workers, batch, work / "cache")
         for _, batch in sweep:
-            ways[peers.RAM, 0, batch] = theirs(peers.RAM, 0, batch)
+            ways |= {(name, 0, batch): theirs(name, 0, batch) for name in (peers.RAM, peers.MAPS)}
         rates = measure.medians(ways, rounds)
 
     best = {}
@@ -75,9 +75,14 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         Target("No cache ÷ one worker per patient", best[_PLAIN] / best[peers.ONE_EACH], 3),
         Target("Cached ÷ one worker per patient", best[_CACHED] / best[peers.ONE_EACH], 20),
         Target("Cached ÷ MONAI's RAM cache", best[_CACHED] / best[peers.RAM], 10),
+        Target("Cached ÷ memory maps", best[_CACHED] / best[peers.MAPS], 1),
         Target("Peak memory, ten times the patients", peaks[1] / peaks[0], 1.1, at_most=True),
     ]
     return report
+
+
+def pairs_of(work: Path, data: Path | None, quick: bool) -> list[tuple[Path, Path]]:
+    return _real(data) if data else _synthetic(work, (8, 8, 40) if quick else (182, 218, 182))
 
 
 def _real(folder: Path) -> list[tuple[Path, Path]]:
@@ -99,7 +104,7 @@ def _synthetic(work: Path, shape: tuple[int, int, int]) -> list[tuple[Path, Path
     return [pair]
 
 
-def _copies(pairs: list[tuple[Path, Path]], work: Path, count: int, real: int) -> dict[str, Any]:
+def copies(pairs: list[tuple[Path, Path]], work: Path, count: int, real: int) -> dict[str, Any]:
     """Those past the first `real` are links, to save space."""
     patients: dict[str, Any] = {}
     for number, pair in zip(range(count), itertools.cycle(pairs)):

@@ -12,6 +12,7 @@ _BENCHMARKS = (
     "records",
     "storage",
     "volumes",
+    "patches",
     "text",
     "sources",
     "chunks",

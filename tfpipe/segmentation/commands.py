@@ -76,7 +76,10 @@ def score_all(
         rows = scores.evaluate({name: out}, {name: {"mask": labels}}, out=csv)
     if json:
         known = [
-            {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in row.items()}
+            {
+                k: None if isinstance(v, float) and not math.isfinite(v) else v
+                for k, v in row.items()
+            }
             for row in rows
         ]
         print(jsonlib.dumps(known))

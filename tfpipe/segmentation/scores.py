@@ -33,7 +33,8 @@ def evaluate(
     """A row for each patient and class: `patient`, `class`, `dice`, `hd95`, `found` and `true`.
 
     `hd95` is in millimetres, and the last two count voxels. As in MONAI, `dice` is NaN where the
-    truth lacks the class, and `hd95` where either mask does. Grids that differ are a `DataError`.
+    truth lacks the class, and `hd95` is infinite where one mask does and NaN where both do. Grids
+    that differ are a `DataError`.
 
     Args:
         found: The folder that `segment` or `save_predictions` wrote, or what they returned.
@@ -94,7 +95,7 @@ def _by_class(
         a, b = found[box] == number, true[box] == number
         ours, theirs, both = (int(np.count_nonzero(mask)) for mask in (a, b, a & b))
         dice = 2 * both / (ours + theirs) if theirs else math.nan
-        scores[number] = dice, _hd95(a, b, spacing) if ours and theirs else math.nan, ours, theirs
+        scores[number] = dice, _hd95(a, b, spacing) if ours and theirs else math.inf, ours, theirs
     return scores
 
 
@@ -108,10 +109,10 @@ def _hd95(a: np.ndarray, b: np.ndarray, spacing: np.ndarray) -> float:
 
 
 def summary(rows: Sequence[Mapping[str, Any]]) -> list[list[object]]:
-    """For each class: the means over the patients that have a figure, and how many missed it."""
+    """For each class: the means over the patients with a finite figure, and how many missed it."""
 
     def mean(own: list[Mapping[str, Any]], name: str) -> float:
-        known = [row[name] for row in own if not math.isnan(row[name])]
+        known = [row[name] for row in own if math.isfinite(row[name])]
         return sum(known) / len(known) if known else math.nan
 
     lines: list[list[object]] = []
