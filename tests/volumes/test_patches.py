@@ -39,6 +39,7 @@ def test_a_patch_is_nibabels_voxels_at_its_corner(tmp_path, how, monkeypatch):
     plain = by_index(patches(people, **options))
     if how == "long rows":
         monkeypatch.setattr(stored, "_LONG_ROW", 0)
+        monkeypatch.setattr("tfpipe.volumes.patches._READ_EVERY", 1)
     if how == "blocks":
         monkeypatch.setattr(patients, "BLOCK", (7, 30, 9))
     cache_dir = tmp_path / "c" if how in ("cache", "long rows") else None

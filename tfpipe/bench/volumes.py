@@ -17,6 +17,7 @@ from tfpipe.errors import DataError, import_extra
 
 SLICES = 32
 _PLAIN, _CACHED = "`from_volumes`", "`from_volumes`, cached"
+_NUMPY = "`from_volumes`, cached, as NumPy batches"
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
@@ -35,13 +36,19 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         "workers×batch size: rate",
     )
 
-    def ours(workers: int, batch: int, cache_dir: Path | None = None) -> Callable[[], float]:
+    def ours(
+        workers: int, batch: int, cache_dir: Path | None = None, numpy: bool = False
+    ) -> Callable[[], float]:
         data = tfpipe.from_volumes(
             some, slices, cache_dir, global_batch_size=batch, workers=workers
         )
         epochs = 10 if cache_dir else 2
         dataset = data.dataset(epochs)
-        return lambda: epochs * data.num_examples / measure.timed(lambda: measure.drain(dataset))
+
+        def drain() -> None:
+            measure.drain(data.batches(epochs) if numpy else dataset)
+
+        return lambda: epochs * data.num_examples / measure.timed(drain)
 
     with measure.apart() as call:
 
@@ -53,12 +60,13 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
             ways |= {(name, workers, batch): theirs(name, workers, batch) for name in peers.NAMES}
             ways[_PLAIN, workers, batch] = ours(workers, batch)
             ways[_CACHED, workers, batch] = ours(workers, batch, work / "cache")
+            ways[_NUMPY, workers, batch] = ours(workers, batch, work / "cache", numpy=True)
         for _, batch in sweep:
             ways |= {(name, 0, batch): theirs(name, 0, batch) for name in (peers.RAM, peers.MAPS)}
         rates = measure.medians(ways, rounds)
 
     best = {}
-    for name in (*peers.NAMES, _PLAIN, _CACHED):
+    for name in (*peers.NAMES, _PLAIN, _CACHED, _NUMPY):
         own = {(w, b): rate for (way, w, b), rate in rates.items() if way == name}
         best[name] = max(own.values())
         settings = ", ".join(f"{w}×{b}: {rate:,.0f}" for (w, b), rate in sorted(own.items()))
@@ -76,6 +84,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         Target("Cached ÷ one worker per patient", best[_CACHED] / best[peers.ONE_EACH], 20),
         Target("Cached ÷ MONAI's RAM cache", best[_CACHED] / best[peers.RAM], 10),
         Target("Cached ÷ memory maps", best[_CACHED] / best[peers.MAPS], 1),
+        Target("As NumPy batches ÷ memory maps", best[_NUMPY] / best[peers.MAPS], 1),
         Target("Peak memory, ten times the patients", peaks[1] / peaks[0], 1.1, at_most=True),
     ]
     return report

@@ -1,5 +1,6 @@
 """Patches of scans as a source: read in place, or cut from patients that are loaded in turn."""
 
+import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -21,6 +22,7 @@ from tfpipe.volumes.patients import reader
 from tfpipe.volumes.source import PatientSource
 from tfpipe.volumes.stored import Stored
 
+_READ_EVERY = 16
 Patch = tuple[np.ndarray, Mapping[str, Callable[[], np.ndarray]]]  # its corner, and its voxels
 
 
@@ -103,19 +105,27 @@ class DirectPatches(PatchSource, ThreadedSource):
         everything = [*self.among, *(volume for own in self.volumes for volume in own.values())]
         files = list(dict.fromkeys(each.file for each in everything if isinstance(each, Stored)))
         number = {file: place for place, file in enumerate(files)}
+        pace, count = self.paces[0], itertools.count()
 
-        def bound(volume: Stored | Fetch) -> Fetch:
-            if isinstance(volume, Stored):
-                return partial(volume.read_box, opened, number[volume.file])
-            return volume
+        def bound(volume: Stored | Fetch, mapped: bool) -> Fetch:
+            if not isinstance(volume, Stored):
+                return volume
+            return (
+                volume.map_box if mapped else partial(volume.read_box, opened, number[volume.file])
+            )
 
         def patch(example: int, draw: np.ndarray) -> Patch:
+            # Some patches are always read, which shows whether the storage makes reads wait.
+            mapped = (
+                bool(next(count) % _READ_EVERY) and pace.wait is not None and pace.in_flight < 2
+            )
             patient = self.owner[example]
-            readers = {key: bound(volume) for key, volume in self.volumes[patient].items()}
+            readers = {key: bound(own, mapped) for key, own in self.volumes[patient].items()}
             among = self.among[patient]
-            return self.patch(example, draw, readers, among and _Table(among.shape, bound(among)))
+            table = among and _Table(among.shape, bound(among, mapped))
+            return self.patch(example, draw, readers, table)
 
-        with closing(OpenFiles(files, self.paces[0])) as opened:
+        with closing(OpenFiles(files, pace)) as opened:
             yield lambda rows: self.batch(
                 rows, list(map(patch, rows.index.tolist(), centres.draws(rows.bits)))
             )

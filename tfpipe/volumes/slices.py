@@ -19,8 +19,9 @@ from tfpipe.storage.ranges import OpenFiles, Part
 from tfpipe.volumes import lanes
 from tfpipe.volumes.cohort import Cohort
 from tfpipe.volumes.source import PatientSource
-from tfpipe.volumes.stored import Stored
+from tfpipe.volumes.stored import Stored, scratch
 
+_BLOCK_BYTES, _BLOCK_ROWS = 24 * 2**20, 128  # of a request to the cache, at most
 Stacks = Mapping[str, Any]  # for each key, something that gives a slice for its number
 
 
@@ -108,6 +109,8 @@ class CachedSlices(SliceSource, ThreadedSource):
         super().__init__(*examples)
         self.stacks, self.workers = stacks, min(self.workers, 4)
         self.paces = [Pace() for _ in self.planes]
+        size = sum(math.prod(self.shapes[key]) * p.dtype.itemsize for key, p in self.planes.items())
+        self.rows_per_read = min(_BLOCK_BYTES // size, _BLOCK_ROWS)
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], Block]]:
@@ -125,6 +128,7 @@ class CachedSlices(SliceSource, ThreadedSource):
         sizes = np.array([math.prod(own.shape[1:]) * own.dtype.itemsize for own in stored])
         target = self.shapes[key], self.planes[key].dtype
         fits = np.array([(own.shape[1:], own.dtype) == target for own in stored])
+        as_bytes = np.array([(own.shape[1:], own.dtype) == (target[0], np.uint8) for own in stored])
 
         def fill(wanted: Wanted) -> None:
             file = wanted.owners.repeat(wanted.numbers.shape[1])
@@ -134,8 +138,12 @@ class CachedSlices(SliceSource, ThreadedSource):
                 flat = wanted.array.reshape(-1).view(np.uint8)
                 opened.read(file, offset, [Part(flat, size * wanted.places, size)])
                 return
-            flat, starts = np.empty(size.sum(), np.uint8), size.cumsum() - size
+            flat, starts = scratch((size.sum(),), np.dtype(np.uint8)), size.cumsum() - size
             opened.read(file, offset, [Part(flat, starts, size)])
+            if as_bytes[file].all():
+                rows = slice(None) if isinstance(wanted.places, range) else wanted.places
+                wanted.array[rows] = flat.reshape(-1, *target[0])
+                return
             pairs = zip(map(stored.__getitem__, file.tolist()), starts.tolist(), strict=True)
             self.place(wanted, (np.ndarray(s.shape[1:], s.dtype, flat, at) for s, at in pairs))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfpipe.blocks import recycled
+from tfpipe.errors import reading
 from tfpipe.imaging.values import Treatment
 from tfpipe.imaging.volume import Box, sides
 from tfpipe.storage import cache
@@ -20,11 +21,12 @@ from tfpipe.storage.ranges import OpenFiles, Part
 from tfpipe.volumes.patients import Patient, load
 
 _LONG_ROW = 8192  # bytes; shorter rows are cheaper to read whole than in part
+_thread = threading.local()
 
 
 @dataclass(frozen=True)
 class Stored:
-    """Read, not mapped: a map holds a file descriptor, and its pages count as our memory."""
+    """It keeps no map, which would hold a file descriptor, and whose pages count as our memory."""
 
     file: File
     offset: int
@@ -34,8 +36,17 @@ class Stored:
     def whole(self) -> np.ndarray:
         return np.load(self.file.path)
 
+    def map_box(self, box: Box) -> np.ndarray:
+        """Faster than `read_box` from the page cache, but each missing page is a wait of its own."""
+        with reading(self.file.name):
+            return np.asarray(np.memmap(self.file.path, self.dtype, "r", self.offset, self.shape))[
+                box
+            ]
+
     def read_box(self, opened: OpenFiles, number: int, box: Box) -> np.ndarray:
         """Reads the rows that the box crosses: whole, or only its part of them if they are long.
+
+        The result is valid until this thread's next call.
 
         Args:
             number: This file's, in `opened`.
@@ -46,11 +57,19 @@ class Stored:
         offsets = np.array(self.offset + box[inner].start * strides[inner])
         for part, stride in zip(box[:inner], strides, strict=False):
             offsets = offsets[..., None] + np.arange(part.start, part.stop) * stride
-        values = recycled((*sides(box[: inner + 1]), *self.shape[inner + 1 :]), self.dtype)
+        values = scratch((*sides(box[: inner + 1]), *self.shape[inner + 1 :]), self.dtype)
         size = values.nbytes // offsets.size
         rows = Part(values.reshape(-1).view(np.uint8), size * np.arange(offsets.size), size)
         opened.read(np.full(offsets.size, number), offsets.ravel(), [rows])
         return values[:, :, box[2]] if short else values
+
+
+def scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The same memory each time, which stays in the processor's cache."""
+    size = math.prod(shape) * dtype.itemsize
+    if len(getattr(_thread, "memory", ())) < size:
+        _thread.memory = np.empty(size, np.uint8)
+    return _thread.memory[:size].view(dtype).reshape(shape)
 
 
 def identity(patient: Patient, key: str, how: Treatment, axis: int) -> list[object]:
