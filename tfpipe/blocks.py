@@ -87,6 +87,14 @@ def recycled(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return whole.view(dtype).reshape(shape)
 
 
+def mapped_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Zeros whose memory goes back to the system when they are freed. malloc would keep it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _LARGE:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(_pages(size), dtype).reshape(shape)
+
+
 def _pages(size: int) -> mmap.mmap:
     try:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)

@@ -70,7 +70,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         for n in ((1,) if quick else (1, 10))
     ]
     report.add({"Peak memory, disk to disk": peaks[0], "At ten times the volume": peaks[-1]}, "MiB")
-    costs = {n: queue.per_chunk(work, n) for n in ((20, 200) if quick else (10_000, 100_000))}
+    sizes = (20, 200) if quick else (10_000, 100_000)
+    costs = measure.medians({n: partial(queue.per_chunk, work, n) for n in sizes}, rounds)
     report.add({f"A queue of {n:,} chunks": cost for n, cost in costs.items()}, "ms per chunk")
     few, many = costs.values()
     report.targets = [

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.blocks import mapped_zeros
 from tfpipe.errors import DataError, UsageError, import_extra, reading
 from tfpipe.imaging import omezarr
 from tfpipe.imaging.geometry import Forms
@@ -132,7 +133,10 @@ def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
 
 
 def read(store: Store, box: Box) -> np.ndarray:
-    return store.array[box].read().result()
+    part = store.array[box]
+    block = mapped_zeros(part.shape, part.dtype.numpy_dtype)
+    library().array(block, copy=False, write=True).write(part).result()
+    return block
 
 
 def read_header(name: str) -> Header:
