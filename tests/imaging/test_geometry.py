@@ -110,6 +110,8 @@ def test_other_tiff_layouts(tmp_path):
     about = {"axes": "ZYX", "spacing": 3, "unit": "um"}
     tifffile.imwrite(path, VOXELS, imagej=True, resolution=(2, 4), metadata=about)
     assert chunks.open_volume(path).voxel_size == (3000, 250, 500)
+    tifffile.imwrite(path, VOXELS, imagej=True, metadata=about | {"unit": "pixel"})
+    assert chunks.open_volume(path).voxel_size == (1, 1, 1)
     about = {"axes": "ZYX", "PhysicalSizeX": 0.5, "PhysicalSizeY": 0.25, "PhysicalSizeZ": 3}
     tifffile.imwrite(path, VOXELS, ome=True, metadata=about)
     assert chunks.open_volume(path).voxel_size == (3000, 250, 500)

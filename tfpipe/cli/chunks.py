@@ -73,16 +73,8 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add("--chunk", **size, help="z y x of a task (default: the one that repeats least)")
     add("--voxel-size", type=float, nargs=3, metavar=("Z", "Y", "X"), help="in nanometres")
 
-    add = parser.add_argument_group(
-        "as in training; several runs or models are averaged"
-    ).add_argument
-    add(
-        "--like",
-        action="extend",
-        nargs="+",
-        metavar="RUN",
-        help="repeat its preparation, and write classes",
-    )
+    add = parser.add_argument_group("as in training; several models are averaged").add_argument
+    add("--like", action="extend", nargs="+", metavar="RUN", help="repeat its preparation")
     add("--flip", nargs="?", const="x", metavar="AXES", help="average over mirror images (x)")
     add("--x", nargs="+", metavar="KEY", help="the model's inputs (default: as in training)")
 
@@ -114,11 +106,8 @@ def _recipe(options: dict[str, Any]) -> dict[str, Any]:
     names = {name: name for name in _FOR_PATCHES} | {"patch_crop": "crop", "only_in": "mask"}
     infer = {ours: options.pop(name) for name, ours in names.items() if name in options}
     like = {name: options.pop(name) for name in ("like", "flip", "x") if name in options}
-    source, size, chain = (
-        options.pop("input"),
-        options.pop("voxel_size", None),
-        options.pop("chain", []),
-    )
+    source, size = options.pop("input"), options.pop("voxel_size", None)
+    chain = options.pop("chain", [])
     if like:
         from tfpipe.segmentation import commands
 
@@ -206,9 +195,8 @@ def evaluate(out: str, json: bool = False, **options: Any) -> None:
     import_tensorflow()
     from tfpipe import chunks
     from tfpipe.segmentation import commands
-    from tfpipe.volumes.inspection import is_for_patients
 
-    if is_for_patients(options["labels"]) or options.keys() & {"key", "csv"}:
+    if commands.holds_results(out) or options.keys() & {"key", "csv"}:
         return commands.score_all(out, json, **options)
     scores = chunks.evaluate(out, **options)
     rows = [[k, *("-" if x is None else f"{x:.4f}" for x in v.values())] for k, v in scores.items()]

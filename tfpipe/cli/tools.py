@@ -71,11 +71,12 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
             raise UsageError("Those options are for one text file, with --tokenizer.")
         print(describe(from_text(first, **{"global_batch_size": 32, **text}), out))
         return
-    if volumes.is_for_patients(first):
+    shards = any(any(first.glob(pattern)) for pattern in ("*-of-[0-9]*", "*.tfrec*"))
+    if not shards and volumes.is_for_patients(first):
         if len(paths) > 1:
             raise UsageError("Inspect one manifest at a time.")
         report = volumes.inspect(first)
-    elif formats.recognises(first):
+    elif not shards and formats.recognises(first):
         report = volumes.inspect({path: {"image": path} for path in paths})
     else:
         report = records.inspect(paths)

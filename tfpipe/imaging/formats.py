@@ -21,6 +21,7 @@ _SUFFIXES = (
     ".mgz",
     ".mgh",
     ".npy",
+    ".zarr",
     *stacks.TIFFS,
     *itk.SUFFIXES,
 )

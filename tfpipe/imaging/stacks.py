@@ -24,7 +24,11 @@ _PLANE_BYTES = 2**28  # of decoded sections that are kept for the next box
 def tiff_header(path: Path) -> Header:
     tifffile = import_extra("tifffile", "volumes")
     with tifffile.TiffFile(path) as file:
-        series, size = file.series[0], _voxel_size(file)
+        series = file.series[0]
+        try:
+            size = _voxel_size(file)
+        except ValueError:  # the unit is free text, and need not be a length
+            size = UNKNOWN_SIZE
         if set(series.axes) & set("CT") or len(series.axes.rstrip("S")) > 3:
             raise DataError(
                 f"{path} has the axes {series.axes}. Save one channel and time point, with the "
@@ -73,7 +77,7 @@ def _voxel_size(file: Any) -> tuple[float, ...]:
                 for axis in "ZYX"
             )
     about = file.imagej_metadata or {}
-    if about.get("unit", "pixel") not in ("pixel", "pixels"):
+    if "unit" in about:
         x, y = file.pages.first.resolution
         sizes = zip(
             (about.get("spacing", 1), 1 / y, 1 / x), ("zunit", "yunit", "unit"), strict=True

@@ -8,7 +8,7 @@ from typing import Any
 
 from tfpipe.console import say, table
 from tfpipe.errors import UsageError
-from tfpipe.imaging import nifti, stores
+from tfpipe.imaging import formats, nifti, stores
 from tfpipe.imaging.volume import Volume
 from tfpipe.segmentation import masks, scores
 from tfpipe.volumes.inspection import is_for_patients
@@ -64,6 +64,11 @@ def segment_all(recipe: dict[str, Any], world: World, out: str, **others: Any) -
     say(f"{out} holds the results of {len(written):,} patient(s).")
 
 
+def holds_results(out: str) -> bool:
+    """Whether it is a folder of patients' results, and not one volume."""
+    return not formats.recognises(Path(out)) and any(Path(out).glob("*.nii.gz"))
+
+
 def score_all(
     out: str, json: bool, labels: str, key: str | None = None, csv: str | None = None, **others: Any
 ) -> None:
@@ -72,6 +77,10 @@ def score_all(
     if is_for_patients(labels):
         rows = scores.evaluate(out, labels, key=key, out=csv)
     else:
+        if holds_results(out):
+            raise UsageError(
+                f"{out} holds patients' results. Give --labels their manifest or folder."
+            )
         name = stem(Path(out))
         rows = scores.evaluate({name: out}, {name: {"mask": labels}}, out=csv)
     if json:

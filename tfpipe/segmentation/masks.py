@@ -11,6 +11,7 @@ import numpy as np
 from tfpipe import team
 from tfpipe.chunks import inference, recognising, saving
 from tfpipe.errors import DataError, UsageError, check_choice
+from tfpipe.imaging import geometry
 from tfpipe.imaging.reading import read_step
 from tfpipe.imaging.volume import Box, Volume, describe
 from tfpipe.pipeline import Fields, Pipeline
@@ -123,6 +124,11 @@ def result(
     parts = [member.scores(patient) for member, patient in zip(ensemble, people, strict=True)]
     if len({part.shape for part in parts}) > 1:
         raise UsageError(f"The models' results differ in shape: {[part.shape for part in parts]}.")
+    if not all(geometry.same(own.reference.own, people[0].reference.own) for own in people):
+        raise DataError(
+            f"Patient {people[0].name}: the models take scans that are stored on different grids. "
+            "Save them on one."
+        )
     channels, labels = parts[0].shape[3], output == "argmax"
     if threshold is not None and (channels > 1 or not labels):
         raise UsageError("threshold is for the classes of a model with one channel.")

@@ -26,11 +26,13 @@ from tfpipe.volumes.patients import Patient, reader, survey
 
 @dataclass(frozen=True)
 class Member:
-    """Attributes:
-    like: The content of a `preparation.json`.
-    inputs: The keys that the network gets, joined along the channels.
-    options: For the chunk engine, in the order of `turn`.
-    step: All that decides its results.
+    """A network that takes the chunk engine's batches, whether its model takes patches or slices.
+
+    Attributes:
+        like: The content of a `preparation.json`.
+        inputs: The keys that the network gets, joined along the channels.
+        options: For the chunk engine, in the order of `turn`.
+        step: All that decides its results.
     """
 
     network: models.Network
@@ -148,7 +150,7 @@ def members(
     x: Fields | None = None,
     flip: bool | str = False,
     overlap: Any = None,
-    batch_size: int | None = None,
+    batch_size: int = 1,
     channels_first: bool | None = None,
 ) -> list[Member]:
     """`model` and `like` are each one or a list. A run's own model is its `model.keras`."""
@@ -192,7 +194,7 @@ def _member(
     x: Fields | None,
     flips: list[int],
     overlap: Any,
-    batch_size: int | None,
+    batch_size: int,
     channels_first: bool | None,
 ) -> Member:
     images = [key for key, own in like["keys"].items() if own["kind"] == "image"]
@@ -237,4 +239,4 @@ def _member(
         "flip": flips,
     }
     step |= {"overlap": options.get("overlap"), **inference.identity(model, network, sample)}
-    return Member(wrapped, like, inputs, turn, options | {"batch_size": batch_size or 1}, step)
+    return Member(wrapped, like, inputs, turn, options | {"batch_size": batch_size}, step)

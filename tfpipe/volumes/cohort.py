@@ -30,9 +30,11 @@ _FEW_VALUES = 8  # a volume with no more distinct values, all whole, looks like 
 
 @dataclass(frozen=True)
 class Cohort:
-    """Attributes:
-    table: The manifest's other columns, with a cell for each patient.
-    labels: The column that batches hold, with a value for each patient.
+    """All that a builder knows of its patients before it reads voxels.
+
+    Attributes:
+        table: The manifest's other columns, with a cell for each patient.
+        labels: The column that batches hold, with a value for each patient.
     """
 
     people: list[Patient]

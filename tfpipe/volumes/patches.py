@@ -28,8 +28,10 @@ Patch = tuple[np.ndarray, Mapping[str, Callable[[], np.ndarray]]]  # its corner,
 
 @dataclass(frozen=True)
 class Sampling:
-    """Attributes:
-    mask: The key whose labels the share `foreground` of the patches is centred on.
+    """How patches are drawn.
+
+    Attributes:
+        mask: The key whose labels the share `foreground` of the patches is centred on.
     """
 
     size: Triple

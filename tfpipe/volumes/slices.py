@@ -46,8 +46,10 @@ class Wanted(NamedTuple):
 
 
 class SliceSource(PatientSource):
-    """Attributes:
-    number: Each example's slice.
+    """Subclasses add `read`.
+
+    Attributes:
+        number: Each example's slice.
     """
 
     def __init__(
