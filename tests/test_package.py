@@ -29,7 +29,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_imports_point_down():
     level = {name: number for number, names in enumerate(LAYERS) for name in names}
     for path in (ROOT / "tfpipe").rglob("*.py"):
-        home = path.parent.name if path.parent.name in level else "ground"
+        top = path.relative_to(ROOT / "tfpipe").parts[0]
+        home = top if top in level else "ground"
         # These two only gather public names, which are imported on first use.
         if path.parent.name in ("tfpipe", "volumes") and path.name.startswith("__"):
             continue

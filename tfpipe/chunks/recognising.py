@@ -8,6 +8,7 @@ import os
 import sys
 import types
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -69,8 +70,8 @@ def _pieces(value: Any, seen: set[int]) -> Iterator[object]:
     """Code comes in a list, which tells it from values."""
     if isinstance(value, _PLAIN):
         yield os.fspath(value) if isinstance(value, os.PathLike) else value
-    elif type(value) is np.ndarray and value.dtype != object:
-        yield from (value.shape, value.tobytes())
+    elif type(value) is np.ndarray and not value.dtype.hasobject:
+        yield from (value.shape, hashlib.sha256(value.ravel("K").view(np.uint8).data).digest())
     elif isinstance(value, tuple | frozenset):
         for item in sorted(value, key=repr) if isinstance(value, frozenset) else value:
             yield from _pieces(item, seen)
@@ -78,7 +79,10 @@ def _pieces(value: Any, seen: set[int]) -> Iterator[object]:
         yield [(value.co_code, value.co_names, *_pieces(value.co_consts, seen))]
     elif callable(value) and id(value) not in seen:
         seen.add(id(value))
-        yield from _pieces(_parts(value), seen)
+        parts: tuple[object, ...] = ()
+        with suppress(Exception):  # a model that can't be looked into is known by its results
+            parts = _parts(value)
+        yield from _pieces(parts, seen)
 
 
 def _parts(function: Any) -> tuple[object, ...]:

@@ -37,7 +37,7 @@ class Stored:
         return np.load(self.file.path)
 
     def map_box(self, box: Box) -> np.ndarray:
-        """Faster than `read_box` from the page cache, but each missing page is a wait of its own."""
+        """Faster than `read_box` from the page cache, but it waits for each missing page."""
         with reading(self.file.name):
             return np.asarray(np.memmap(self.file.path, self.dtype, "r", self.offset, self.shape))[
                 box
