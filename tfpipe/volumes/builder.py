@@ -131,7 +131,8 @@ def from_volumes(
     plan: Plan = (in_lanes := lanes.LanePlan(*common, count, owner))
     source: SliceSource
     if cached and not hook:
-        source = CachedSlices(cached, cohort, numbers, along, shape, planes)
+        rows = global_batch_size // cohort.world.size
+        source = CachedSlices(cached, rows, cohort, numbers, along, shape, planes)
         plan = Plan(*common) if patients_in_memory is None else in_lanes
     else:
         source = LoadedSlices(visit, in_lanes, cohort, numbers, along, shape, planes)

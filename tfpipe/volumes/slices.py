@@ -21,7 +21,8 @@ from tfpipe.volumes.cohort import Cohort
 from tfpipe.volumes.source import PatientSource
 from tfpipe.volumes.stored import Stored, scratch
 
-_BLOCK_BYTES, _BLOCK_ROWS = 24 * 2**20, 128  # of a request to the cache, at most
+# Of a request to the cache, at most. More steps would delay reading ahead on slow storage.
+_BLOCK_BYTES, _BLOCK_STEPS = 24 * 2**20, 4
 Stacks = Mapping[str, Any]  # for each key, something that gives a slice for its number
 
 
@@ -107,12 +108,12 @@ class SliceSource(PatientSource):
 class CachedSlices(SliceSource, ThreadedSource):
     """Any slice is as cheap to read as another."""
 
-    def __init__(self, stacks: Sequence[Stacks], *examples: Any) -> None:
+    def __init__(self, stacks: Sequence[Stacks], batch_size: int, *examples: Any) -> None:
         super().__init__(*examples)
         self.stacks, self.workers = stacks, min(self.workers, 4)
         self.paces = [Pace() for _ in self.planes]
         size = sum(math.prod(self.shapes[key]) * p.dtype.itemsize for key, p in self.planes.items())
-        self.rows_per_read = min(_BLOCK_BYTES // size, _BLOCK_ROWS)
+        self.rows_per_read = min(_BLOCK_BYTES // size, _BLOCK_STEPS * batch_size)
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], Block]]:
