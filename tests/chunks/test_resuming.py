@@ -12,7 +12,7 @@ from tfpipe import DataError, World, chunks
 from tfpipe.imaging import ledger
 
 VOXELS = np.random.default_rng(0).integers(1, 256, size=(40, 20, 20), dtype=np.uint8)
-LEVEL = 200
+LEVEL, LEVELS = 200, np.array([[0, 200], [220, 0]])
 
 
 @pytest.fixture
@@ -105,6 +105,9 @@ MAKERS = {
     "closure": lambda level: lambda block: block > level,
     "default": lambda level: lambda block, level=level: block > level,
     "array": lambda level: (lambda table: lambda block: block > table[0])(np.array([level])),
+    "transposed array": lambda level: (lambda table: lambda block: block > table[0, 1])(
+        LEVELS if level == 200 else LEVELS.T
+    ),
     "partial": lambda level: functools.partial(above, level=level),
     "object": Above,
     "global": with_global,

@@ -71,7 +71,7 @@ def _pieces(value: Any, seen: set[int]) -> Iterator[object]:
     if isinstance(value, _PLAIN):
         yield os.fspath(value) if isinstance(value, os.PathLike) else value
     elif type(value) is np.ndarray and not value.dtype.hasobject:
-        yield from (value.shape, hashlib.sha256(value.ravel("K").view(np.uint8).data).digest())
+        yield from (value.shape, hashlib.sha256(value.ravel().view(np.uint8).data).digest())
     elif isinstance(value, tuple | frozenset):
         for item in sorted(value, key=repr) if isinstance(value, frozenset) else value:
             yield from _pieces(item, seen)
