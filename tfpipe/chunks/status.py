@@ -65,7 +65,7 @@ def _overview(book: ledger.Ledger, done: list[int], png: PathLike) -> None:
     finished = np.isin(np.arange(len(chunks)), done).reshape(chunks.counts)
     layer = int(finished.sum(axis=(1, 2)).argmax())
     z = (layer * chunks.chunk[0] + min((layer + 1) * chunks.chunk[0], chunks.shape[0])) // 2
-    array = stores.coarsest(stores.folder(book.name))
+    array = stores.pyramid(stores.folder(book.name))[-1].array
     step = max(1, max(array.shape[1:3]) // 1024)
     with plots.figure(png, 11, 5) as figure:
         left, right = figure.subplots(1, 2)

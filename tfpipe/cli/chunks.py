@@ -101,6 +101,7 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
 
 def _recipe(options: dict[str, Any]) -> dict[str, Any]:
     """Takes its part out of `options`."""
+    from tfpipe import preparation
     from tfpipe.chunks import recipes
 
     names = {name: name for name in _FOR_PATCHES} | {"patch_crop": "crop", "only_in": "mask"}
@@ -113,7 +114,7 @@ def _recipe(options: dict[str, Any]) -> dict[str, Any]:
 
         return commands.recipe(source, size, chain, infer | like)
     for model in (value for name, value in chain if name == "model"):
-        if os.path.exists(os.path.join(os.path.dirname(model), "preparation.json")):
+        if os.path.exists(os.path.join(os.path.dirname(model), preparation.FILE)):
             warn(f"{model} was trained on prepared scans. To repeat that, give --like its folder.")
     return recipes.write(source, size, chain, infer)
 
@@ -154,7 +155,9 @@ def submit(
     out: str, chunk: Any = None, format: Any = None, queue: Any = None, **options: Any
 ) -> None:
     """Put the chunks that aren't done into a queue, for workers."""
-    if out.lower().endswith((".nii", ".nii.gz")):
+    from tfpipe.imaging import nifti
+
+    if nifti.is_name(out):
         raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
     _prepare()
     from tfpipe.chunks import fleet, jobs, saving

@@ -254,7 +254,3 @@ def pyramid(files: Any) -> list[Store]:
         return [_in_group(files, *level) for level in group]
     folders = itertools.chain([files], (files / f"pyramid/{n}/" for n in itertools.count(1)))
     return list(filter(None, itertools.takewhile(bool, map(find, folders))))
-
-
-def coarsest(files: Any) -> Any:
-    return pyramid(files)[-1].array

@@ -79,7 +79,7 @@ def _copy(values: np.ndarray, target: np.ndarray) -> None:
     if abs(values.strides[0]) >= abs(values.strides[2]) or values.size < 2**16:
         target[...] = values
         return
-    # Axes change places. One plane at a time stays in the processor's cache.
+    # Axes change places. A few planes at a time stay in the processor's cache.
     for plane in range(0, values.shape[1], 4):
         target[:, plane : plane + 4] = values[:, plane : plane + 4]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tfpipe.errors import DataError, import_extra, reading
-from tfpipe.imaging import stores
+from tfpipe.imaging import itk, stores
 from tfpipe.imaging.stacks import SECTIONS, TIFFS
 from tfpipe.imaging.values import looks_like_mask
 from tfpipe.storage.cache import PathLike
@@ -99,8 +99,8 @@ def dicom_in(folder: Path) -> Path | None:
             return path
     unnamed = (path for path in files if not SUFFIX.search(path.name) and path.is_file())
     for path in itertools.islice(unnamed, 8):
-        with reading(path), open(path, "rb") as file:
-            if file.read(132)[128:] == b"DICM":
+        with reading(path):
+            if itk.is_dicom(path):
                 return path
     return None
 
