@@ -1,18 +1,16 @@
 """`from_text`: a text file, tokenized once."""
 
-import os
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, check_int
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
-from tfpipe.text import corpus, files, labels, sequences
-from tfpipe.text.files import Column, Item
+from tfpipe.text import corpus, inputs, labels, sequences
+from tfpipe.text.items import Column, Item, Options
 from tfpipe.text.tokenizer import Encoded, Tokenizer, resolve
 from tfpipe.world import World
 
@@ -55,11 +53,9 @@ def from_text(
     """
     if max_length is not None:
         check_int("max_length", max_length)
-    if not os.path.isfile(path):
-        raise DataError(f"{path} is not a file. Check the path.")
     columns = text, label, header, separator, format
-    whole_path, stamp = os.path.abspath(path), cache.stamp(path)[:2]
-    items, ours = files.read(path, *columns), resolve(tokenizer, max_length, tokenizer_key)
+    given = inputs.resolve(path, Options(*columns))
+    items, ours = given[0].items(), resolve(tokenizer, max_length, tokenizer_key)
     write = partial(_tokenize, path, items, ours)
 
     def make(target: Path) -> None:
@@ -71,11 +67,6 @@ def from_text(
     else:
         key = [cache.source_key(path), columns, ours.key]
         tokens = cache.opened("tokens-v2", key, make, _open, cache_dir)
-
-    def other_columns() -> Arrays:
-        if cache.stamp(whole_path)[:2] != stamp:
-            raise DataError(f"{path} changed after it was tokenized. Build the pipeline again.")
-        return files.other_columns(files.read(whole_path, *columns))
 
     found = None
     if names := tokens.notes["labels"]:
@@ -92,7 +83,7 @@ def from_text(
         max_length,
         ours.pad_id if pad_id is None else pad_id,
         padding_side,
-        other_columns,
+        partial(inputs.other_columns, given),
     )
 
 
@@ -113,7 +104,7 @@ def _tokenize(
             encoded.ids, f"The tokenizer's result for {path}, line", [item.line for item in chunk]
         )
         columns["second"].extend(encoded.second or ())
-        for line, _, label, _ in chunk:
+        for line, _, label, *_ in chunk:
             if label is not None:
                 if label not in names:
                     columns["label_lines"].append(line)

@@ -3,26 +3,18 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfpipe import tables
 from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, UsageError, check_choice
 from tfpipe.storage.cache import PathLike
 from tfpipe.tables import Row, columns, key
-from tfpipe.text.tokenizer import Text
+from tfpipe.text.items import Column, Item
 
-Column = str | int
 _TEXT = ("text", "sentence", "content", "review", "query", "question", "utterance", "body")
 _LABEL = ("label", "labels", "category", "class", "intent", "target", "sentiment")
 _FORMATS = {"csv": "table", "tsv": "table", "jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl"}
-
-
-class Item(NamedTuple):
-    line: int
-    text: Text
-    label: str | None
-    others: Sequence[tuple[str, Any]] = ()  # the other columns' names, and cells or JSON values
 
 
 def read(

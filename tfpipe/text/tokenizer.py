@@ -10,8 +10,8 @@ from typing import Any
 
 from tfpipe.errors import UsageError, import_extra
 from tfpipe.storage import cache
+from tfpipe.text.items import Text
 
-Text = str | tuple[str, ...]
 _PADS = ("[PAD]", "<pad>", "<|pad|>", "<PAD>", "<|padding|>")
 
 
