@@ -103,6 +103,12 @@ def sequences(folder, count, **fixed):
     return Case(partial(tfpipe.from_sequences, rows, range(count), **fixed), first_tokens, damage)
 
 
+def pairs(folder, count):
+    case, targets = sequences(folder, count), [[1] * (n * 5 % 7) for n in range(count)]
+    build = partial(tfpipe.from_sequences, case.build.args[0], buckets=3, targets=targets)
+    return Case(build, case.identify, case.damage)
+
+
 def text(folder, count):
     lines = ["text,label", *(" ".join(map(str, row)) + ",a" for row in token_rows(count))]
     (folder / "t.csv").write_text("\n".join(lines))
@@ -198,6 +204,7 @@ BUILDERS = {
     "iterable": iterable,
     "sequences": partial(sequences, buckets=3),
     "noisy sequences": partial(sequences, buckets=None),
+    "sequences with targets": pairs,
     "text": text,
     "volumes": volumes,
     "cached volumes": partial(volumes, cached=True),

@@ -7,7 +7,7 @@ from tfpipe.errors import DataError, Error, UsageError, data_errors
 from tfpipe.world import World
 
 if TYPE_CHECKING:
-    from tfpipe import chexnet, chunks, sources, volumes
+    from tfpipe import chexnet, chunks, sources, text, volumes
     from tfpipe.chunks.inference import infer_volume
     from tfpipe.joining import concat, mix
     from tfpipe.pipeline import Pipeline
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    **{package: package for package in ("chexnet", "chunks", "sources", "volumes")},
+    **{package: package for package in ("chexnet", "chunks", "sources", "text", "volumes")},
     "Field": "source",
     "Source": "source",
     "concat": "joining",
@@ -90,6 +90,7 @@ __all__ = [
     "read_idx",
     "sources",
     "split_patients",
+    "text",
     "volumes",
     "write_records",
 ]

@@ -78,6 +78,7 @@ class Joined(Source):
         self.classes, self.unit = _common_classes(sources), sources[0].unit
         self.conventions = {k: v for source in sources for k, v in source.conventions.items()}
         self.background = all(source.background for source in sources)
+        self.padded = any(source.padded for source in sources)
         self.paces = [pace for source in sources for pace in source.paces]
         if all(source.preparation == sources[0].preparation for source in sources):
             self.preparation = sources[0].preparation
@@ -168,7 +169,8 @@ class Joined(Source):
             sizes = np.bincount(step[own], minlength=len(rows.sizes))
             widths = None if rows.widths is None else rows.widths[sizes > 0]
             each = rows.index[own] - self.starts[number], rows.valid[own], rows.bits[own]
-            asked[number] = Rows(*each, rows.epoch, sizes[sizes > 0], widths, (shared, own))
+            packs = rows.packs and rows.packs.take(own).within(int(self.starts[number]))
+            asked[number] = Rows(*each, rows.epoch, sizes[sizes > 0], widths, (shared, own), packs)
         return _Request(rows, part, asked, shared)
 
     def _merged(

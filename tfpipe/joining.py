@@ -9,7 +9,7 @@ import numpy as np
 from tfpipe.errors import UsageError
 from tfpipe.joined import Joined, check_equal, own_fields
 from tfpipe.pipeline import Pipeline
-from tfpipe.plan import Plan, mixing
+from tfpipe.plan import Plan, mixing, packed
 
 
 def concat(parts: Sequence[Pipeline]) -> Pipeline:
@@ -19,7 +19,7 @@ def concat(parts: Sequence[Pipeline]) -> Pipeline:
     `remainder`.
     """
     parts = _checked(parts, "concat")
-    return _joined(parts, mixing.concatenated([part.plan for part in parts]))
+    return _joined(parts, _plan(parts, None))
 
 
 def mix(parts: Sequence[Pipeline], weights: Sequence[float] | None = None) -> Pipeline:
@@ -32,7 +32,8 @@ def mix(parts: Sequence[Pipeline], weights: Sequence[float] | None = None) -> Pi
         weights: A number above 0 for each part. The default is equal shares.
     """
     parts = _checked(parts, "mix")
-    return _joined(parts, mixing.mixed([part.plan for part in parts], weights))
+    weights = [1] * len(parts) if weights is None else weights
+    return _joined(parts, _plan(parts, weights))
 
 
 def _checked(parts: Any, name: str) -> list[Pipeline]:
@@ -42,10 +43,16 @@ def _checked(parts: Any, name: str) -> list[Pipeline]:
     def settings(part: Pipeline) -> dict[str, object]:
         world = f"rank {part.world.rank} of {part.world.size}"
         own = {"global_batch_size": part.global_batch_size, "world": world}
+        own["pack"] = getattr(part.plan, "pack", None)
         return own | {"supervised": part.targets or "none"}
 
     check_equal([settings(part) for part in parts], "Build the parts alike.")
     return list(parts)
+
+
+def _plan(parts: list[Pipeline], weights: Any) -> Plan:
+    plans = [part.plan for part in parts]
+    return (packed if plans[0].slots else mixing).joined(plans, weights)
 
 
 def _joined(parts: list[Pipeline], plan: Plan) -> Pipeline:

@@ -65,6 +65,8 @@ class Source:
     unit: str = "examples"
     background: bool = True
     added: tuple[str, ...] = ()  # fields that tfpipe adds, and keeps through a map
+    padded: bool = False  # so a `sample_weight` for each place says which labels exist
+    sources: Sequence["Source"] = ()  # that it reads from
     paces: Sequence[Pace] = ()  # of the stored files that tfpipe reads for it
     preparation: dict[str, Any] | None = None  # of scans, as JSON; inference repeats it
 

@@ -9,7 +9,7 @@ import json
 import sys
 from pathlib import Path
 
-from tests.builders import BUILDERS, OPERATIONS
+from tests.builders import BUILDERS, OPERATIONS, sequences
 from tfpipe.bench.measure import memory
 
 FEW, MANY = 2000, 26_000
@@ -38,5 +38,7 @@ for name, builder in BUILDERS.items():
     growth(cases[0], OPERATIONS["alone"], lambda dataset: dataset)  # loads the libraries
     for title in MEASURED[: 1 if name == "iterable" else None]:
         found[f"{name}, {title}"] = per_example(cases, OPERATIONS[title])
+packed = [sequences(None, count, pack=4096) for count in (FEW, MANY)]
+found["packed"] = per_example(packed, OPERATIONS["alone"])
 found["kept by TensorFlow"] = per_example(cases, OPERATIONS["alone"], lambda d: d.cache())
 print(json.dumps(found))

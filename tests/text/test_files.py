@@ -160,11 +160,12 @@ def test_inspect(cli, tmp_path):
     assert Image.open(tmp_path / "h.png").width > 500
 
 
-def test_a_transformer_on_two_ranks(tmp_path):
+@pytest.mark.parametrize("options", [[], ["--pack"]], ids=["bucketed", "packed"])
+def test_a_transformer_on_two_ranks(tmp_path, options):
     require_ranks("horovod")
     hub(BERT)
     folder = shared("text/banking77")
-    script = [PYTHON, ROOT / "scripts/train_text.py", "--out", tmp_path, "--epochs", 1]
+    script = [PYTHON, ROOT / "scripts/train_text.py", "--out", tmp_path, "--epochs", 1, *options]
     run([*mpirun(2), *script, "--train", folder / "train.csv", "--test", folder / "test.csv"])
     with open(tmp_path / "predictions.csv") as ours, open(folder / "test.csv", newline="") as truth:
         pairs = zip(csv.DictReader(ours), csv.DictReader(truth), strict=True)

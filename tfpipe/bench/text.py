@@ -11,7 +11,7 @@ import tensorflow as tf
 import tfpipe
 from tfpipe.bench import measure
 from tfpipe.bench.measure import Report, Target
-from tfpipe.text.sequences import TextPipeline
+from tfpipe.text.pipeline import TextPipeline
 
 BATCH = 32
 TOKENIZER = "google-bert/bert-base-multilingual-cased"

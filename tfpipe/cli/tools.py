@@ -67,9 +67,9 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
         from tfpipe.text.builder import from_text
         from tfpipe.text.inspection import describe
 
-        if "tokenizer" not in text or len(paths) > 1:
-            raise UsageError("Those options are for one text file, with --tokenizer.")
-        print(describe(from_text(first, **{"global_batch_size": 32, **text}), out))
+        if "tokenizer" not in text:
+            raise UsageError("Those options are for text files, with --tokenizer.")
+        print(describe(from_text(paths, **{"global_batch_size": 32, **text}), out))
         return
     shards = any(any(first.glob(pattern)) for pattern in ("*-of-[0-9]*", "*.tfrec*"))
     if not shards and volumes.is_for_patients(first):

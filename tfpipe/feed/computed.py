@@ -30,9 +30,9 @@ class Computed(Source):
         with tf.device("/CPU:0"):
             traced = tf.function(work, autograph=False)
             self.work = traced.get_concrete_function(datasets.spec_of(data, None))
-        self.data, self.inner = data, data.source
+        self.data, self.inner, self.sources = data, data.source, [data.source]
         self.fields = {name: _field(name, t) for name, t in self.work.structured_outputs.items()}
-        for name in ("identity", "unit", "background", "added", "rows_per_read"):
+        for name in ("identity", "unit", "background", "added", "padded", "rows_per_read"):
             setattr(self, name, getattr(self.inner, name))
         self.preparation = self.inner.preparation and preparation.of_pipeline(data)
         if not data.maps:  # a map may be there to make the parts' labels or ids agree

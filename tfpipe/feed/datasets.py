@@ -24,6 +24,9 @@ def build(data: Pipeline, epochs: range, skip: int) -> tf.data.Dataset:
     batches = _read(data, epochs, skip, background)
     batches = with_work(data, batches, _threads() if background else None)
     weighted, targets = "sample_weight" in batches.element_spec, data.targets
+    padded = (
+        weighted and data.source.padded and batches.element_spec["sample_weight"].shape.rank > 1
+    )
     if targets:
         batches = map_inline(batches, lambda batch: _for_keras(batch, targets))
     endless = epochs.stop == FOREVER
@@ -39,6 +42,8 @@ def build(data: Pipeline, epochs: range, skip: int) -> tf.data.Dataset:
         data._facts() | {"start": start},
         supervised=bool(targets),
         unit_weights=bool(targets) and not weighted,
+        padded_labels=bool(targets) and padded,
+        packed=bool(data.plan.slots),
         background=background,
     ).attach(batches)
 
@@ -54,12 +59,15 @@ def as_numpy(dataset: tf.data.Dataset) -> Generator[Any, None, None]:
             yield tf.nest.map_structure(array, batch)
 
 
-def spec_of(data: Pipeline, *lead: int | None) -> dict[str, tf.TensorSpec]:
+def spec_of(
+    data: Pipeline, *lead: int | None, slots: int | None = None
+) -> dict[str, tf.TensorSpec]:
     """Of what is read for a batch, with the axes `lead` in place of its rows."""
     fields = {"index": Field((), np.int64), "valid": Field((), bool), **data.source.fields}
     if _seeded(data):
         fields[SEEDS] = Field((2,), np.int64)
-    return {k: tf.TensorSpec([*lead, *f.shape], tf.as_dtype(f.dtype)) for k, f in fields.items()}
+    shapes = {k: [slots if n is None else n for n in f.shape] for k, f in fields.items()}
+    return {k: tf.TensorSpec([*lead, *shapes[k]], tf.as_dtype(f.dtype)) for k, f in fields.items()}
 
 
 def with_own_fields(data: Pipeline, rows: Rows, block: Block) -> Block:
@@ -86,7 +94,8 @@ def _read(data: Pipeline, epochs: range, skip: int, background: bool) -> tf.data
                 yield {k: a.reshape(lead + a.shape[1:]) for k, a in whole.items()}
 
     if data.plan.rows_vary or any(None in f.shape for f in data.source.fields.values()):
-        return feed_steps(blocks, spec_of(data, None if data.plan.rows_vary else size), background)
+        spec = spec_of(data, None if data.plan.rows_vary else size, slots=data.plan.slots)
+        return feed_steps(blocks, spec, background)
     if not many:
         return feed(stacked, spec_of(data, size))
     several = feed(stacked, spec_of(data, None, size))

@@ -55,6 +55,12 @@ def has_fixed_batch(model: keras.Model) -> bool:
     return any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
 
 
+def stays(model: keras.Model, data: object) -> bool:
+    """Among packed rows, filler is only more padding, and cutting it would add a shape."""
+    origin = origin_of(data)
+    return bool(origin and origin.packed and origin.padded_labels) or has_fixed_batch(model)
+
+
 def can_drop_weights(model: keras.Model, data: object) -> bool:
     """Whether the weights only mark filler, and no method of the user's own expects them.
 
@@ -81,7 +87,7 @@ def cut(batch: Any, marked: bool) -> tuple[Any, int]:
 def cut_dataset(data: Any, model: keras.Model, training: bool) -> Any:
     """`cut` in the graph, for Keras's own loops. Data that isn't a pipeline's passes through."""
     origin = origin_of(data)
-    if not (origin and origin.supervised and _weights(data.element_spec)) or has_fixed_batch(model):
+    if not (origin and origin.supervised and _weights(data.element_spec)) or stays(model, data):
         return data
     # Only with several ranks can a batch be all filler. Training counts on its step, so it stays.
     drop = can_drop_weights(model, data) and not (training and origin.ranks > 1)

@@ -13,7 +13,7 @@ import keras
 from keras.src.losses import loss as keras_loss
 
 from tfpipe.errors import UsageError, data_errors
-from tfpipe.feed import filler
+from tfpipe.feed import filler, padded_labels
 from tfpipe.feed.origin import origin_of
 
 Method = Callable[..., Any]
@@ -38,13 +38,23 @@ def distribute(optimizer: keras.Optimizer, methods: Mapping[str, Method]) -> Non
 
 
 def _wrap(owner: Any, name: str, around: Method) -> None:
-    original = getattr(owner, name)
+    """In `model.fit(data.supervised(...))`, Python has looked `fit` up before this runs. So where
+    Keras decorates a method, the function inside the decorator is replaced."""
+    method = getattr(owner, name)
+    inner = getattr(method, "__wrapped__", None) if name in ("fit", "evaluate") else None
+    cells = (
+        [cell for cell in method.__closure__ or () if cell.cell_contents is inner] if inner else []
+    )
+    original = cells[0].cell_contents if cells else method
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    setattr(owner, name, wrapper)
+    if cells:
+        cells[0].cell_contents = wrapper
+    else:
+        setattr(owner, name, wrapper)
 
 
 @functools.cache
@@ -63,6 +73,7 @@ def _model_method(name: str, original: Method, /, *args: Any, **kwargs: Any) -> 
     given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
     given |= given.pop("kwargs", {})
     model, origin = given.pop("self"), origin_of(given.get("x"))
+    padded_labels.adopt(model, given.get("x"), given.get("validation_data"))
     if origin and name == "fit":
         given["shuffle"] = False  # the plan has shuffled, and Keras would warn that it can't
         if origin.supervised and given.get("class_weight") is not None:
@@ -100,6 +111,8 @@ def _reduce_loss(original: Method, values: Any, sample_weight: Any = None, **kwa
     extra = tuple(range(max(ranks[0], 1), ranks[1]))
     if len(extra) > 1 and all(sample_weight.shape[axis] == 1 for axis in extra):
         sample_weight = keras.ops.squeeze(sample_weight, extra)
+    if padded_labels.computing() and kwargs.get("reduction") in padded_labels.MEANS:
+        kwargs["reduction"] = "mean_with_sample_weight"
     return original(values, sample_weight, **kwargs)
 
 

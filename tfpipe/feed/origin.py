@@ -16,6 +16,8 @@ class Origin:
         planned: It is a `Pipeline`'s, so all ranks take the same steps.
         supervised: Batches are `(x, y, weight)`, with filler marked as `filler.py` describes.
         unit_weights: The weights only mark filler.
+        padded_labels: A row has several labels, and the weights say which of them exist.
+        packed: A row holds several examples, and filler rows hold none.
         background: Another thread may read it ahead.
     """
 
@@ -25,6 +27,8 @@ class Origin:
     planned: bool = True
     supervised: bool = False
     unit_weights: bool = False
+    padded_labels: bool = False
+    packed: bool = False
     background: bool = True
 
     def attach(self, dataset: tf.data.Dataset) -> tf.data.Dataset:

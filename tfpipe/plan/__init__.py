@@ -3,7 +3,7 @@
 A plan is a pure function of the data's sizes, the seed, the epoch and the global batch size.
 """
 
-from tfpipe.plan.base import FOREVER, Cells, Layout, Plan, RunPlan, spans
+from tfpipe.plan.base import FOREVER, Cells, Layout, Plan, RunPlan
 from tfpipe.plan.randomness import (
     AUGMENT,
     BATCHES,
@@ -14,7 +14,7 @@ from tfpipe.plan.randomness import (
     random_bits,
     uniform,
 )
-from tfpipe.plan.rows import Rows
+from tfpipe.plan.rows import Packs, Rows, spans
 
 __all__ = [
     "AUGMENT",
@@ -25,6 +25,7 @@ __all__ = [
     "SPLIT",
     "Cells",
     "Layout",
+    "Packs",
     "Plan",
     "Rows",
     "RunPlan",

@@ -10,7 +10,7 @@ import numpy as np
 from tfpipe.errors import UsageError, check_choice, check_int
 from tfpipe.parallel import threaded
 from tfpipe.plan.randomness import AUGMENT, ORDER, RUNS, permutation, random_bits
-from tfpipe.plan.rows import Rows
+from tfpipe.plan.rows import Packs, Rows, spans
 from tfpipe.world import World
 
 FOREVER = 2**62  # as a count of epochs or examples
@@ -26,6 +26,7 @@ class Layout:
     valid: np.ndarray
     bounds: np.ndarray
     widths: np.ndarray | None = None  # of each step's sequences
+    packs: Packs | None = None  # the texts in each row
 
 
 class Cells(NamedTuple):
@@ -88,6 +89,11 @@ class Plan:
     @property
     def rows_vary(self) -> bool:
         return False
+
+    @property
+    def slots(self) -> int | None:
+        """Where a row packs several examples: the length of fields with an entry for each."""
+        return None
 
     @property
     def windowed(self) -> bool:
@@ -183,7 +189,10 @@ class Plan:
             cells = spans(layout.bounds[:-1] + sizes * world.rank, sizes)
             index = layout.index[cells] if numbers is None else numbers[layout.index[cells]]
             bits = self.bits(epoch, index, cells + steps.start * self.global_batch_size)
-            rows = Rows(index, layout.valid[cells], bits, epoch, sizes, layout.widths)
+            packs = layout.packs and layout.packs.take(cells)
+            if packs and numbers is not None:
+                packs = replace(packs, texts=numbers[packs.texts])
+            rows = Rows(index, layout.valid[cells], bits, epoch, sizes, layout.widths, packs=packs)
             return _in_blocks(rows, steps.start, first, block)
 
         windows = self._windows(epochs, skip)
@@ -212,17 +221,7 @@ def _in_blocks(rows: Rows, offset: int, first: int, block: int) -> Iterator[Rows
     while (step := first - offset) < len(rows.sizes):
         first += block - first % block
         steps = slice(step, min(first - offset, len(rows.sizes)))
-        cells = slice(bounds[steps.start], bounds[steps.stop])
-        # Copies, so that a batch which is kept doesn't keep its whole window.
-        index, valid = rows.index[cells].copy(), rows.valid[cells].copy()
-        widths = None if rows.widths is None else rows.widths[steps]
-        yield Rows(index, valid, rows.bits[cells], rows.epoch, rows.sizes[steps], widths)
-
-
-def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The ranges [start, start + size), end to end."""
-    ends = np.cumsum(sizes)
-    return np.repeat(starts - ends + sizes, sizes) + np.arange(ends[-1])
+        yield rows.some(slice(bounds[steps.start], bounds[steps.stop]), steps)
 
 
 @dataclass(frozen=True)

@@ -10,22 +10,27 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import UsageError, is_list
-from tfpipe.plan.base import Cells, Layout, Plan, spans
+from tfpipe.plan.base import Cells, Layout, Plan
 from tfpipe.plan.randomness import ORDER, PARTS, RUNS, permutation, random_bits
+from tfpipe.plan.rows import spans
 from tfpipe.plan.sampling import DrawnPlan, drawn_from
 
 _LONGEST_CYCLE = 2**14  # steps after which the parts' numbers of rows repeat
+
+
+def joined(plans: Sequence[Plan], weights: Any) -> Plan:
+    """Without weights, all their examples once."""
+    return concatenated(plans) if weights is None else mixed(plans, weights)
 
 
 def concatenated(plans: Sequence[Plan]) -> Plan:
     base, remainder = _common_base(plans), plans[0].remainder
     if all(plan is plan.base for plan in plans):
         return replace(base, remainder=remainder)
-    return _chain(base, remainder, _parts(plans))
+    return _chain(base, remainder, parts_of(plans))
 
 
 def mixed(plans: Sequence[Plan], weights: Any) -> Plan:
-    weights = [1] * len(plans) if weights is None else weights
     if not is_list(weights) or len(weights) != len(plans):
         raise UsageError(f"weights needs a number for each of {len(plans)} parts, not {weights!r}.")
     for weight in weights:
@@ -36,7 +41,7 @@ def mixed(plans: Sequence[Plan], weights: Any) -> Plan:
     largest = float(max(weights))
     # As fractions, so that 0.7 to 0.3 is exactly 7 to 3.
     ratios = [Fraction(float(weight) / largest).limit_denominator(10**6) for weight in weights]
-    return _mix(_common_base(plans), plans[0].remainder, _parts(plans), ratios)
+    return _mix(_common_base(plans), plans[0].remainder, parts_of(plans), ratios)
 
 
 def _common_base(plans: Sequence[Plan]) -> Plan:
@@ -63,7 +68,7 @@ class Part:
         return Part(self.plan.select(own), new[own]) if len(own) else None
 
 
-def _parts(plans: Sequence[Plan]) -> list[Part]:
+def parts_of(plans: Sequence[Plan]) -> list[Part]:
     parts, first = [], 0
     for number, plan in enumerate(plans):
         # A seed of its own, or parts of one size would be shuffled alike.
@@ -85,12 +90,13 @@ class _JoinedPlan(DrawnPlan):
         parts = [{"examples": p.plan.num_examples, **p.plan.settings()} for p in self.parts]
         return super().settings() | {"parts": parts}
 
-    def _selected(self, positions: np.ndarray) -> dict[int, Part]:
-        """By their numbers, the parts that keep any example."""
-        position = np.full(self.size, -1)
-        position[positions] = np.arange(len(positions))
-        parts = enumerate(part.select(position) for part in self.parts)
-        return {number: part for number, part in parts if part}
+
+def selected(parts: Sequence[Part], positions: np.ndarray) -> dict[int, Part]:
+    """By their numbers, the parts that keep any example."""
+    position = np.full(sum(part.plan.size for part in parts), -1)
+    position[positions] = np.arange(len(positions))
+    kept = enumerate(part.select(position) for part in parts)
+    return {number: part for number, part in kept if part}
 
 
 def _chain(base: Plan, remainder: str, parts: Sequence[Part]) -> Plan:
@@ -107,7 +113,8 @@ class ChainPlan(_JoinedPlan):
         return False
 
     def select(self, positions: np.ndarray) -> Plan:
-        return _chain(self._over(positions), self.remainder, [*self._selected(positions).values()])
+        kept = selected(self.parts, positions)
+        return _chain(self._over(positions), self.remainder, [*kept.values()])
 
     def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         draws = np.concatenate([part.outer(part.plan.order(epoch)) for part in self.parts])
@@ -190,7 +197,7 @@ class MixPlan(_JoinedPlan):
         return super().settings() | {"shares": shares}
 
     def select(self, positions: np.ndarray) -> Plan:
-        kept = self._selected(positions)
+        kept = selected(self.parts, positions)
         return _mix(
             self._over(positions), self.remainder, [*kept.values()], [self.weights[k] for k in kept]
         )

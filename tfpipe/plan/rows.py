@@ -1,12 +1,56 @@
 """What a plan asks a source to read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tfpipe.blocks import SharedBlock, recycled
+
+
+def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The ranges [start, start + size), end to end."""
+    ends = np.cumsum(sizes)
+    return np.repeat(starts - ends + sizes, sizes) + np.arange(ends[-1])
+
+
+@dataclass(frozen=True)
+class Packs:
+    """Rows that each hold several texts. Row `r` has the entries `bounds[r]` to `bounds[r + 1]`.
+
+    Attributes:
+        texts: Each entry's text, by its number in the source.
+        offsets, lengths: Which of its tokens: all, unless it is split into pieces.
+        slots: No row of any epoch has as many entries.
+        first: The number that batches give to the source's text 0. A join counts on.
+    """
+
+    bounds: np.ndarray
+    texts: np.ndarray
+    offsets: np.ndarray
+    lengths: np.ndarray
+    width: int
+    slots: int
+    first: int = 0
+
+    def take(self, rows: np.ndarray | slice) -> "Packs":
+        starts = self.bounds[:-1][rows]
+        counts = self.bounds[1:][rows] - starts
+        at = spans(starts, counts)
+        each = self.texts[at], self.offsets[at], self.lengths[at]
+        return Packs(np.append(0, np.cumsum(counts)), *each, self.width, self.slots, self.first)
+
+    def within(self, first: int) -> "Packs":
+        """For the part of a join whose texts begin at `first`."""
+        return replace(self, texts=self.texts - first, first=self.first + first)
+
+    def places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each entry's row, slot and first column. An empty text takes one column of padding."""
+        row = np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
+        taken = np.maximum(self.lengths, 1)
+        before, leader = np.cumsum(taken) - taken, self.bounds[row]
+        return row, np.arange(len(row)) - leader, before - before[leader]
 
 
 @dataclass(frozen=True)
@@ -19,6 +63,7 @@ class Rows:
         bits: A random uint64 for each row's augmentation, the same on any number of ranks.
         sizes: How many rows each step has.
         widths: The length that each step's sequences are padded to, if the plan chooses it.
+        packs: The texts in each row, if the plan packs them. `index` is then each row's first.
     """
 
     index: np.ndarray
@@ -28,17 +73,19 @@ class Rows:
     sizes: np.ndarray
     widths: np.ndarray | None = None
     shared: tuple[SharedBlock, np.ndarray] | None = None  # and these rows' places in it
+    packs: Packs | None = None
+
+    def some(self, rows: slice, steps: slice) -> "Rows":
+        # Copies, so that a batch which is kept doesn't keep its whole window.
+        each = self.index[rows].copy(), self.valid[rows].copy(), self.bits[rows]
+        widths = None if self.widths is None else self.widths[steps]
+        packs = self.packs and self.packs.take(rows)
+        return Rows(*each, self.epoch, self.sizes[steps], widths, packs=packs)
 
     def split(self) -> list["Rows"]:
         """The first step, and the others if there are any."""
-
-        def some(rows: slice, steps: slice) -> Rows:
-            widths = None if self.widths is None else self.widths[steps]
-            each = self.index[rows], self.valid[rows], self.bits[rows]
-            return Rows(*each, self.epoch, self.sizes[steps], widths)
-
         first, rest = (slice(self.sizes[0]), slice(1)), (slice(self.sizes[0], None), slice(1, None))
-        return [some(*first), some(*rest)] if len(self.sizes) > 1 else [self]
+        return [self.some(*first), self.some(*rest)] if len(self.sizes) > 1 else [self]
 
     def room(
         self, name: str, shape: tuple[int, ...], dtype: DTypeLike

@@ -86,6 +86,11 @@ def drawn_from(base: Plan, remainder: str) -> dict[str, Any]:
 
 
 def sampled(base: Plan, sampler: Any, remainder: str) -> Plan:
+    if base.slots:
+        raise UsageError(
+            "Drawn texts would pack into another number of steps in each epoch. Sample without "
+            "pack=, or weigh selections of the packed texts with tfpipe.mix."
+        )
     if isinstance(sampler, Weighted):
         if len(sampler.shares) != base.size:
             raise UsageError(f"There are {len(sampler.shares):,} weights for {base.size:,} items.")

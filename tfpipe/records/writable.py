@@ -80,6 +80,8 @@ def _row(batch: Mapping[str, Any], row: int) -> dict[str, Any]:
 
 def _of_pipeline(data: Pipeline) -> Writable | Iterator[Encoded]:
     """Each example once, in the order of `data.index`, after the pipeline's maps."""
+    if data.plan.slots:
+        raise UsageError("A record holds one example. Build the pipeline without pack=.")
     data = replace(data, world=World(), targets=None, plan=data.plan.once())
 
     def rows(part: Pipeline) -> Iterator[tuple[int, Encoded]]:

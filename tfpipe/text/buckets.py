@@ -31,7 +31,6 @@ class BucketPlan(Plan):
     pad_to_multiple_of: int = 1
     max_tokens: int | None = None
     lengths: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
-    truncated: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,7 +46,7 @@ class BucketPlan(Plan):
             check_int("max_tokens", self.max_tokens)
             if self.buckets is None:
                 raise UsageError("max_tokens needs buckets, or epochs would differ in length.")
-            widest = int(self._widths(self.lengths.max(keepdims=True))[0])
+            widest = int(self._widest().sum())
             if self.max_tokens < widest * self.global_batch_size:
                 raise UsageError(
                     f"A batch of the longest texts has {self.global_batch_size} x {widest} tokens, "
@@ -55,6 +54,11 @@ class BucketPlan(Plan):
                 )
             if not self.steps_per_epoch:
                 raise UsageError("No batch is full, so remainder='drop' leaves nothing.")
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """What a batch's widths must hold, for each example."""
+        return self.lengths
 
     @property
     def steps_per_epoch(self) -> int:
@@ -78,19 +82,19 @@ class BucketPlan(Plan):
         return replace(self, shuffle=True, remainder="pad")
 
     def select(self, positions: np.ndarray) -> Plan:
-        return self._over(self.lengths[positions], self.truncated[positions])
+        return self._over(self.lengths[positions])
 
     def join(self, plans: Sequence[Plan]) -> Plan:
-        texts = [plan for plan in plans if isinstance(plan, BucketPlan)]
+        texts = [plan.lengths for plan in plans if type(plan) is BucketPlan]
         if len(texts) < len(plans):
             raise UsageError(
-                "Texts from from_text or from_sequences can only be joined with texts."
+                "Texts from from_text or from_sequences can only be joined with texts, and those "
+                "with targets only with others that have some."
             )
-        lengths = np.concatenate([plan.lengths for plan in texts])
-        return self._over(lengths, np.concatenate([plan.truncated for plan in texts]))
+        return self._over(np.concatenate(texts))
 
-    def _over(self, lengths: np.ndarray, truncated: np.ndarray) -> Plan:
-        return replace(self, num_examples=len(lengths), lengths=lengths, truncated=truncated)
+    def _over(self, lengths: np.ndarray) -> Plan:
+        return replace(self, num_examples=len(lengths), lengths=lengths)
 
     def deal(self, examples: np.ndarray, cells: Cells, *key: int) -> np.ndarray:
         """The steps are ranked at random, and the longest examples go to the first. The parts of
@@ -114,7 +118,7 @@ class BucketPlan(Plan):
     def layout(self, epoch: int, steps: range | None = None) -> Layout:
         if not self.shuffle:
             plain = Plan(self.size, self.global_batch_size, 0, False, self.remainder).layout(epoch)
-            longest = np.maximum.reduceat(self.lengths[plain.index], plain.bounds[:-1])
+            longest = np.maximum.reduceat(self.sizes[plain.index], plain.bounds[:-1])
             return replace(plain, widths=self._widths(longest))
         if self._bucketed:
             rows, widths = self._steps
@@ -130,7 +134,7 @@ class BucketPlan(Plan):
         filler = np.resize(order[starts[-1] :], rows.sum() - len(order))
         index = np.concatenate([order, filler])
         if not self._bucketed:
-            widths = self._widths(np.maximum.reduceat(self.lengths[index], starts))
+            widths = self._widths(np.maximum.reduceat(self.sizes[index], starts))
 
         full = len(rows) - bool(len(filler))
         turn = np.append(permutation(full, BATCHES, self.seed, epoch), np.arange(full, len(rows)))
@@ -170,19 +174,22 @@ class BucketPlan(Plan):
     def _noisy(self, order: np.ndarray, *key: int) -> np.ndarray:
         """Longest first, by lengths that `noise` varies."""
         shift = 2 * uniform(order, *key) - 1
-        return order[np.argsort(-self.lengths[order] * (1 + self.noise * shift), kind="stable")]
+        total = self.sizes[order].reshape(len(order), -1).sum(axis=1) if len(order) else shift
+        return order[np.argsort(-total * (1 + self.noise * shift), kind="stable")]
+
+    def _rounded(self, lengths: np.ndarray) -> np.ndarray:
+        return -(-np.maximum(lengths, 1) // self.pad_to_multiple_of) * self.pad_to_multiple_of
+
+    def _widest(self) -> np.ndarray:
+        return self._widths(self.sizes.max(axis=0, keepdims=True))
 
     def _widths(self, longest: np.ndarray) -> np.ndarray:
         """A width for each batch, given the length of its longest example."""
-
-        def rounded(lengths: np.ndarray) -> np.ndarray:
-            return -(-np.maximum(lengths, 1) // self.pad_to_multiple_of) * self.pad_to_multiple_of
-
-        needed = rounded(longest.astype(np.int64))
+        needed = self._rounded(longest.astype(np.int64))
         if self.buckets is None:
             return needed
         if isinstance(self.buckets, tuple):
-            allowed = np.unique(rounded(np.array(self.buckets)))
+            allowed = np.unique(self._rounded(np.array(self.buckets)))
             allowed = np.append(allowed, max(allowed[-1], needed.max()))
         else:
             allowed = best_widths(needed, self.buckets)

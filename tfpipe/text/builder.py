@@ -1,22 +1,25 @@
-"""`from_text`: a text file, tokenized once."""
+"""`from_text`: files or a table of texts, tokenized once."""
 
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from tfpipe.errors import DataError, check_int
-from tfpipe.storage import cache
+import numpy as np
+
+from tfpipe.errors import DataError
 from tfpipe.storage.cache import PathLike
-from tfpipe.text import corpus, inputs, labels, sequences
-from tfpipe.text.items import Column, Item, Options
-from tfpipe.text.tokenizer import Encoded, Tokenizer, resolve
-from tfpipe.world import World
+from tfpipe.text import inputs, labels, sequences, tasks, tokenizing
+from tfpipe.text.corpus import Corpus
+from tfpipe.text.items import Column, Input, Options
+from tfpipe.text.labels import IGNORED, Choices, Labels
+from tfpipe.text.pipeline import Batching, TextPipeline, build
+from tfpipe.text.tokenizer import resolve
+from tfpipe.world import World, current_world
 
 
 def from_text(
-    path: PathLike,
+    path: Any,
     tokenizer: Any,
     *,
     global_batch_size: int,
@@ -25,7 +28,7 @@ def from_text(
     remainder: str = "pad",
     world: World | None = None,
     text: Column | Sequence[Column] | None = None,
-    label: Column | bool | None = None,
+    label: Column | Sequence[Column] | bool | None = None,
     header: bool | None = None,
     separator: str | None = None,
     format: str | None = None,
@@ -39,88 +42,73 @@ def from_text(
     noise: float = 0.1,
     cache_dir: PathLike | None = None,
     tokenizer_key: str | None = None,
-) -> sequences.TextPipeline:
-    """Like `from_sequences`, for CSV, TSV, JSON Lines or plain lines, each also as `.gz`.
+    pack: int | None = None,
+    split_long: bool = False,
+    target: Column | None = None,
+    answer: Column | None = None,
+    next_token: bool = False,
+    max_target_length: int | None = None,
+    start_id: int | None = None,
+    end_id: int | str | None = "auto",
+    ignore_labels: Sequence[Any] | None = None,
+    label_separator: str | None = None,
+    quoted: bool | None = None,
+) -> TextPipeline:
+    """Like `from_sequences`, for CSV, TSV, JSON Lines, Parquet, Arrow, CoNLL or plain lines.
 
     Args:
+        path: A file, a glob, a list of them, or a Hugging Face `Dataset`.
         tokenizer: A Hugging Face name, folder or object; or a function from a text to its ids.
         text, label: Columns by name, or by number from 0. Two text columns make a pair, and add
-            `segment_ids`. The defaults are the usual names; `label=False` reads none.
+            `segment_ids`. Several label columns are flags. The defaults are the usual names;
+            `label=False` reads none.
         header: Whether a table has one. It is needed only where its names aren't known.
-        format: "table", "jsonl" or "lines", where the file's suffix doesn't tell.
+        format: Needed only where the file's suffix doesn't tell.
         pad_id: The default is the tokenizer's.
         tokenizer_key: Lets a function's results be cached. Change it when the function changes.
+        target, answer: The column for `from_sequences`'s `targets` or `answers`.
+        end_id: Follows each answer, or each text with `next_token`. "auto" is the tokenizer's.
+        label_separator: Divides a cell into several labels.
+        quoted: Whether a table's quotation marks enclose cells. It is needed only if unclear.
     """
-    if max_length is not None:
-        check_int("max_length", max_length)
-    columns = text, label, header, separator, format
-    given = inputs.resolve(path, Options(*columns))
-    items, ours = given[0].items(), resolve(tokenizer, max_length, tokenizer_key)
-    write = partial(_tokenize, path, items, ours)
-
-    def make(target: Path) -> None:
-        with open(target, "wb") as file:
-            write(corpus.Writer(file))
-
-    if ours.key is None:
-        tokens = corpus.temporary(write)
+    task = tasks.named(target, answer, next_token, label)
+    batching = Batching.of(locals())
+    choices, world = Choices(classes, ignore_labels), world or current_world()
+    output, label = answer if target is None else target, label if task == "plain" else False
+    options = Options(text, label, header, separator, format, quoted, label_separator, output)
+    given, ours = inputs.resolve(path, options), resolve(tokenizer, tokenizer_key)
+    if task in ("next", "answer"):
+        stored = tasks.Task(task, end_id=tasks.end_of(ours, end_id))
     else:
-        key = [cache.source_key(path), columns, ours.key]
-        tokens = cache.opened("tokens-v2", key, make, _open, cache_dir)
-
-    found = None
-    if names := tokens.notes["labels"]:
-        lines = tokens.columns["label_lines"]
-        found = labels.from_names(
-            names, tokens.columns["label"], classes, lambda n: f"{path}, line {lines[n]}: the label"
-        )
-    return sequences.build(
+        stored = tasks.Task(task, batching.longest, max_target_length and int(max_target_length))
+    settings = None if ours.key is None else [asdict(options), asdict(stored), ours.key]
+    tokens = tokenizing.tokenized(given, settings, stored, ours, world, cache_dir)
+    if not len(tokens.lengths):
+        raise DataError(f"{given[0].name} has no texts. Check that it is the right file.")
+    return build(
         tokens,
-        found,
-        (global_batch_size, seed, shuffle, remainder),
-        (buckets, noise, pad_to_multiple_of, max_tokens),
+        _labels(tokens, given, choices),
+        batching,
         world,
-        max_length,
         ours.pad_id if pad_id is None else pad_id,
-        padding_side,
+        start_id,
         partial(inputs.other_columns, given),
     )
 
 
-def _open(path: Path) -> corpus.Corpus:
-    with open(path, "rb") as file:
-        return corpus.read(file)
+def _labels(tokens: Corpus, given: Sequence[Input], choices: Choices) -> Labels | None:
+    names, columns = tokens.notes["labels"], tokens.columns
 
+    def where(name: int) -> str:
+        one = given[columns["label_inputs"][name]]
+        return f"{one.name}, {one.unit} {columns['label_lines'][name]}: the label"
 
-def _tokenize(
-    path: PathLike, items: Iterable[Item], tokenizer: Tokenizer, to: corpus.Writer
-) -> None:
-    names: dict[str, int] = {}
-    columns = {name: array("q") for name in ("label", "label_lines", "second", "truncated")}
-    for chunk in corpus.chunks(items):
-        encoded = _encode(path, chunk, tokenizer)
-        columns["truncated"].extend(len(to.lengths) + place for place in encoded.truncated)
-        to.add(
-            encoded.ids, f"The tokenizer's result for {path}, line", [item.line for item in chunk]
-        )
-        columns["second"].extend(encoded.second or ())
-        for line, _, label, *_ in chunk:
-            if label is not None:
-                if label not in names:
-                    columns["label_lines"].append(line)
-                columns["label"].append(names.setdefault(label, len(names)))
-    if not to.lengths:
-        raise DataError(f"{path} has no texts. Check that it is the right file.")
-    used = {name: values for name, values in columns.items() if values}
-    to.finish(used, {"labels": list(names), "tokenizer": tokenizer.vocabulary})
-
-
-def _encode(path: PathLike, chunk: list[Item], tokenizer: Tokenizer) -> Encoded:
-    try:
-        return tokenizer.encode([item.text for item in chunk])
-    except Exception as error:
-        for item in chunk if len(chunk) > 1 else ():
-            _encode(path, [item], tokenizer)
-        raise DataError(
-            f"The tokenizer fails on {path}, line {chunk[0].line}: {error!r}"
-        ) from error
+    if choices.classes is None and (stored := tokens.notes["classes"]):
+        choices = replace(choices, classes=[c for c in stored if c not in (choices.ignore or ())])
+    if tokens.notes["task"] == "words" and names:
+        found = labels.from_names(names, None, choices, where, IGNORED)
+        return Labels(np.append(found.values, IGNORED), found.classes, per_token=True)
+    if "label" not in columns:
+        return None
+    found = labels.from_names(names, columns["label"].astype(np.int64), choices, where)
+    return labels.several(found, columns["label_counts"]) if "label_counts" in columns else found

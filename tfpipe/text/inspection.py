@@ -4,7 +4,7 @@ import numpy as np
 
 from tfpipe import plots
 from tfpipe.storage.cache import PathLike
-from tfpipe.text.sequences import TextPipeline
+from tfpipe.text.pipeline import TextPipeline
 
 
 def describe(data: TextPipeline, plot: PathLike) -> str:
@@ -16,10 +16,11 @@ def describe(data: TextPipeline, plot: PathLike) -> str:
         for width in widths:
             axes.axvline(width + 0.5, color="tab:red", linewidth=0.8)
         axes.set_title(f"{len(widths)} widths, {data.padding_share:.1%} padding")
+    unknown = "" if (share := data.unknown_share) is None else f"; {share:.2%} unknown tokens"
     return (
         f"{data.num_examples:,} texts of {lengths.min():,} to {lengths.max():,} tokens, median "
         f"{np.median(lengths):g}; {data.truncated:,} truncated; "
-        f"{len(data.classes or ())} classes.\n"
+        f"{len(data.classes or ())} classes{unknown}.\n"
         f"In batches of {data.global_batch_size}: {data.padding_share:.1%} padding, at the widths "
         f"{', '.join(map(str, widths))}.\nDrew the lengths and the cuts in {plot}."
     )

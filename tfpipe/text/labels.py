@@ -1,65 +1,135 @@
-"""Labels as arrays: a class or number for each example, a vector, or one for each token."""
+"""Labels as arrays: a class, a number, a vector or several classes, or one for each token."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError
+from tfpipe.plan import spans
 
 IGNORED = -100  # Hugging Face's mark for a token that has no label
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+Where = Callable[[int], str]  # the start of a message about that label
 
 
 @dataclass(frozen=True)
 class Labels:
+    """An ignored label has the value `IGNORED`.
+
+    Attributes:
+        counts: How many of `values` each text has, where it may have several.
+        kept: False for the texts whose one label is ignored.
+    """
+
     values: np.ndarray
     classes: tuple[Any, ...] | None
     per_token: bool = False
+    counts: np.ndarray | None = None
+    kept: np.ndarray | None = None
+
+    def of(self, texts: np.ndarray) -> np.ndarray:
+        """Several labels become a flag for each class."""
+        if self.counts is None:
+            return self.values[texts]
+        flags = np.zeros((len(texts), len(self.classes or ())), np.float32)
+        if len(texts):
+            own = self.values[spans(self._starts[texts], counts := self.counts[texts])]
+            flags[np.repeat(np.arange(len(texts)), counts)[own >= 0], own[own >= 0]] = 1
+        return flags
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        assert self.counts is not None
+        return np.cumsum(self.counts) - self.counts
 
 
-def from_values(labels: Any, lengths: np.ndarray, classes: Sequence[Any] | None) -> Labels:
+@dataclass(frozen=True)
+class Choices:
+    """The user's `classes` and `ignore_labels`."""
+
+    classes: Sequence[Any] | None
+    ignore: Sequence[Any] | None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.ignore, str) or not hasattr(self.ignore or (), "__iter__"):
+            raise UsageError(f"ignore_labels is a list, such as [-1], not {self.ignore!r}.")
+
+
+def from_values(labels: Any, lengths: np.ndarray, choices: Choices) -> Labels:
     if len(labels) != len(lengths):
         raise DataError(f"There are {len(lengths):,} sequences but {len(labels):,} labels.")
-    if np.ndim(next(iter(labels))) == 0:
-        return _encode(labels, classes, lambda row: f"Label {row}")
-    sizes = np.array([np.size(label) for label in labels])
-    if (sizes != lengths).any():
-        if (sizes == sizes[0]).all() and classes is None:
+    first = next(iter(labels))
+    if not isinstance(first, Set) and np.ndim(first) == 0:
+        return _without(labels, choices, lambda row: f"Label {row}")
+    sizes = np.array([len(x) if isinstance(x, Set) else np.size(x) for x in labels])
+    if not isinstance(first, Set) and (sizes != lengths).any():
+        if (sizes == sizes[0]).all() and choices.classes is None:
             return Labels(np.array(labels, np.float32), None)
         row = int((sizes != lengths).argmax())
         raise DataError(
-            f"Sequence {row} has {lengths[row]} tokens but {sizes[row]} labels. "
-            f"Give each token one, and {IGNORED} where there is none."
+            f"Sequence {row} has {lengths[row]} tokens but {sizes[row]} labels. Give each token "
+            f"one, and {IGNORED} where there is none. Several labels for a whole text are a set."
         )
-    flat = np.array([value for label in labels for value in label], object)
-    rows = np.repeat(np.arange(len(sizes)), sizes)[flat != IGNORED]
-    known = _encode(
-        flat[flat != IGNORED].tolist(), classes, lambda at: f"A label of row {rows[at]}"
+    for row, label in enumerate(labels):
+        if isinstance(label, Set) != isinstance(first, Set) or not hasattr(label, "__len__"):
+            raise DataError(f"Label {row} is {label!r}, and label 0 is {first!r}. Make them alike.")
+    # A set's order differs between processes.
+    flat = [v for x in labels for v in (sorted(x, key=str) if isinstance(x, Set) else x)]
+    ends = np.cumsum(sizes)
+    found = _without(
+        flat, choices, lambda at: f"A label of row {ends.searchsorted(at, 'right')}", IGNORED
     )
-    values = np.full(len(flat) + 1, IGNORED, known.values.dtype)
-    values[:-1][flat != IGNORED] = known.values
-    return Labels(values, known.classes, per_token=True)
+    if isinstance(first, Set):
+        return several(found, sizes)
+    return Labels(np.append(found.values, found.values.dtype.type(IGNORED)), found.classes, True)
+
+
+def several(found: Labels, counts: np.ndarray) -> Labels:
+    if not found.classes:
+        raise DataError("Several labels for a text must be names, or class numbers from 0.")
+    return Labels(found.values.astype(np.int64), found.classes, counts=counts)
 
 
 def from_names(
-    names: Sequence[str],
-    codes: np.ndarray,
-    classes: Sequence[Any] | None,
-    where: Callable[[int], str],
+    names: Sequence[str], codes: np.ndarray | None, choices: Choices, where: Where, *also: int
 ) -> Labels:
-    """For a file, in which all labels are text. `codes` are positions in `names`."""
+    """For files, in which all labels are text. It gives an entry for each of `codes`, which are
+    positions in `names`; without them, one for each name. `also` are labels to ignore."""
+    ignore = {_plain(str(label)) for label in (*(choices.ignore or ()), *also)}
+    used = [at for at, name in enumerate(names) if _plain(name) not in ignore]
+    counts = np.ones(len(names)) if codes is None else np.bincount(codes, minlength=len(names))
+    values = _parsed([names[at] for at in used], counts[used], choices, lambda n: where(used[n]))
+    found = _spread(values, used, len(names), choices, where)
+    if codes is None:
+        return found
+    kept = None if found.kept is None else found.kept[codes]
+    return replace(found, values=found.values[codes], kept=kept)
+
+
+def _plain(name: str) -> object:
+    return float(name) if _NUMBER.fullmatch(name) else name
+
+
+def _parsed(names: list[str], counts: np.ndarray, choices: Choices, where: Where) -> list[Any]:
+    """Numbers, if all names are."""
+    if "" in names:
+        raise DataError(
+            f"{where(names.index('')).removesuffix(': the label')} has no label. Give it one, "
+            "leave such rows out with ignore_labels=[''], or pass label=False."
+        )
     numbers = [bool(_NUMBER.fullmatch(name)) for name in names]
-    values: Sequence[Any] = names
-    if all(numbers) and not any(isinstance(name, str) for name in classes or ()):
+    if all(numbers) and not any(isinstance(name, str) for name in choices.classes or ()):
         values = list(map(float, names))
-        values = list(map(int, values)) if all(v.is_integer() for v in values) else values
-    elif classes is None:
+        return list(map(int, values)) if all(v.is_integer() for v in values) else values
+    if choices.classes is None:
         commas = [bool(_NUMBER.fullmatch(name.replace(",", "."))) for name in names]
-        if all(commas) or 2 * np.bincount(codes)[numbers].sum() > len(codes):
+        if all(commas) or 2 * counts[numbers].sum() > counts.sum():
             odd = numbers.index(False)
             raise DataError(
                 f"{where(odd)} is {names[odd]!r}, among numbers. Correct it (decimals take a "
@@ -73,11 +143,31 @@ def from_names(
                     f"{where(at)} is {name!r}, and an earlier one {first!r}. Spell them alike, "
                     "or list both in classes=."
                 )
-    distinct = _encode(values, classes, where)
-    return Labels(distinct.values[codes], distinct.classes)
+    return names
 
 
-def _encode(labels: Any, classes: Sequence[Any] | None, where: Callable[[int], str]) -> Labels:
+def _without(labels: Any, choices: Choices, where: Where, *also: int) -> Labels:
+    if not (ignore := [*(choices.ignore or ()), *also]):
+        return _encode(labels, choices, where)
+    labels = list(labels)
+    used = [at for at, label in enumerate(labels) if label not in ignore]
+    return _spread([labels[at] for at in used], used, len(labels), choices, where)
+
+
+def _spread(
+    labels: list[Any], used: list[int], size: int, choices: Choices, where: Where
+) -> Labels:
+    """Encodes the labels of the places `used`, and marks the other places as ignored."""
+    found = _encode(labels, choices, lambda at: where(used[at]))
+    if len(used) == size:
+        return found
+    values, kept = np.full(size, IGNORED, found.values.dtype), np.zeros(size, bool)
+    values[used], kept[used] = found.values, True
+    return Labels(values, found.classes, kept=kept)
+
+
+def _encode(labels: Any, choices: Choices, where: Where) -> Labels:
+    classes = choices.classes
     if classes is None:
         try:
             values = np.asarray(labels)
@@ -89,6 +179,8 @@ def _encode(labels: Any, classes: Sequence[Any] | None, where: Callable[[int], s
             return Labels(values.astype(np.float32), None)
         if values.dtype.kind in "biu":
             numbered = len(values) and 0 <= values.min() <= values.max() < 2**20
+            if not numbered and choices.ignore is None:
+                _check_no_mark(values, where)
             named = tuple(range(int(values.max()) + 1)) if numbered else None
             return Labels(values.astype(np.int64), named)
         for row, label in enumerate(labels):
@@ -100,5 +192,24 @@ def _encode(labels: Any, classes: Sequence[Any] | None, where: Callable[[int], s
         raise UsageError("classes names a class twice.")
     for row, label in enumerate(labels):
         if label not in position:
-            raise DataError(f"{where(row)} is {label!r}, which is not in `classes`. Add it there.")
+            raise DataError(
+                f"{where(row)} is {label!r}, which is not in `classes`. Add it there, or leave it "
+                f"out with ignore_labels=[{label!r}]."
+            )
     return Labels(np.array([position[label] for label in labels], np.int64), tuple(classes))
+
+
+def _check_no_mark(values: np.ndarray, where: Where) -> None:
+    """One negative number among class numbers usually marks rows without a label."""
+    distinct = np.unique(values)
+    marks, classes = distinct[distinct < 0], distinct[distinct >= 0]
+    if len(marks) != 1 or len(classes) < 2 or 2 * len(classes) <= classes[-1]:
+        return
+    message = (
+        f"{where(int((values < 0).argmax()))} is {marks[0]}, and the others are class numbers from "
+        f"{classes[0]} to {classes[-1]}. If it means no label, pass ignore_labels=[{marks[0]}]. "
+        "To keep it as it is, pass ignore_labels=[]."
+    )
+    if distinct.tolist() != [-1, 0, 1]:
+        raise DataError(message)
+    warn(message)  # these are also the usual numbers for negative, neutral and positive

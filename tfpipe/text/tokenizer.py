@@ -4,15 +4,16 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache as remembered
 from pathlib import Path
 from typing import Any
 
 from tfpipe.errors import UsageError, import_extra
 from tfpipe.storage import cache
-from tfpipe.text.items import Text
 
 _PADS = ("[PAD]", "<pad>", "<|pad|>", "<PAD>", "<|padding|>")
+_ENDS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[SEP]", "<|im_end|>", "<|eot_id|>")
 
 
 @dataclass(frozen=True)
@@ -22,32 +23,79 @@ class Encoded:
     truncated: Sequence[int] = ()  # the places of the texts that were cut
 
 
+Encode = Callable[[list[Any], int | None], Encoded]  # texts or pairs, and the most tokens
+
+
 @dataclass(frozen=True)
 class Tokenizer:
-    encode: Callable[[list[Text]], Encoded]
-    key: object  # None if nothing tells when its results change
+    """Only a Hugging Face tokenizer cuts texts, since it knows how to keep their closing token.
+
+    Attributes:
+        bare: Encodes without special tokens.
+        words: Likewise, for words that stand apart, as after a space.
+        key: None if nothing tells when its results change.
+        vocabulary: A digest, where it is known.
+        ends: The tokens that may end a text, and their ids.
+    """
+
+    encode: Encode
+    target: Encode
+    bare: Callable[[list[str]], list[Any]]
+    words: Callable[[list[str]], list[Any]]
+    key: object
     pad_id: int = 0
-    vocabulary: str | None = None  # a digest, where it is known
+    vocabulary: str | None = None
+    unknown_id: int | None = None
+    ends: dict[str, int] = field(default_factory=dict)
 
 
-def resolve(given: Any, max_length: int | None, key: str | None) -> Tokenizer:
+def resolve(given: Any, key: str | None) -> Tokenizer:
     pad_id = getattr(given, "pad_token_id", None)
-    given = getattr(given, "backend_tokenizer", given)  # from the transformers package
-    if isinstance(given, str | os.PathLike):
-        given = _load(os.fspath(given))
-    if hasattr(given, "to_str"):
-        return _hugging_face(given.to_str(), max_length, pad_id)
+    inner = getattr(given, "backend_tokenizer", given)  # from the transformers package
+    if isinstance(inner, str | os.PathLike):
+        inner = _load(os.fspath(inner))
+    if hasattr(inner, "to_str"):
+        found = _hugging_face(inner.to_str(), pad_id)
+    else:
+        found = _function(inner, key, pad_id or 0)
+    if (end_id := getattr(given, "eos_token_id", None)) is not None:
+        found = replace(found, ends={"its own": end_id})
+    if hasattr(given, "_switch_to_target_mode"):  # mBART, NLLB and Marian encode targets otherwise
+        language = found.key and [found.key, getattr(given, "tgt_lang", None)]
+        found = replace(found, target=_as_target(given), key=language)
+    return found
+
+
+def _function(given: Any, key: str | None, pad_id: int) -> Tokenizer:
     if not callable(given) and not hasattr(given, "encode"):
         raise UsageError(
             f"tokenizer is a name, a folder, a Tokenizer or a function, not {given!r}."
         )
     function = given if callable(given) else given.encode
+    no_specials = {"add_special_tokens": False} if hasattr(given, "all_special_ids") else {}
 
-    def encode(texts: list[Text]) -> Encoded:
-        results = [function(text) if isinstance(text, str) else function(*text) for text in texts]
-        return Encoded([getattr(r, "ids", getattr(r, "input_ids", r)) for r in results])
+    def ids(result: Any) -> Any:
+        return getattr(result, "ids", getattr(result, "input_ids", result))
 
-    return Tokenizer(encode, key, pad_id or 0)
+    def encode(texts: list[Any], most: int | None) -> Encoded:
+        return Encoded([ids(function(t) if isinstance(t, str) else function(*t)) for t in texts])
+
+    def bare(texts: list[str]) -> list[Any]:
+        return [ids(function(text, **no_specials)) for text in texts]
+
+    unknown_id = getattr(given, "unk_token_id", None)
+    return Tokenizer(encode, encode, bare, bare, key, pad_id, unknown_id=unknown_id)
+
+
+def _as_target(given: Any) -> Encode:
+    def encode(texts: list[str], most: int | None) -> Encoded:
+        ids = given(text_target=texts).input_ids
+        long = [i for i, some in enumerate(ids) if most and len(some) > most]
+        for i in long:
+            ids[i] = given(text_target=texts[i], truncation=True, max_length=most).input_ids
+        return Encoded(ids, None, long)
+
+    return encode
 
 
 def _load(name: str) -> Any:
@@ -63,31 +111,45 @@ def _load(name: str) -> Any:
         ) from error
 
 
-def _hugging_face(saved: str, max_length: int | None, pad_id: int | None) -> Tokenizer:
+def _hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
     library, settings = import_extra("tokenizers", "text"), json.loads(saved)
 
-    def variant(truncation: dict[str, Any] | None) -> Any:
+    @remembered
+    def variant(most: int | None = None, spaced: bool = False) -> Any:
         # Some are stored with padding and truncation on, and neither may happen unasked.
-        text = json.dumps({**settings, "padding": None, "truncation": truncation})
-        tokenizer = library.Tokenizer.from_str(text)
+        cut = {"max_length": most, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+        changed = {"padding": None, "truncation": cut if most else None}
+        if spaced and (settings.get("pre_tokenizer") or {}).get("type") == "ByteLevel":
+            changed["pre_tokenizer"] = settings["pre_tokenizer"] | {"add_prefix_space": True}
+        tokenizer = library.Tokenizer.from_str(json.dumps(settings | changed))
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
-    whole = variant(None)
-    cut = {"max_length": max_length, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
-    short = variant(cut) if max_length else None  # it keeps the closing special token
-
-    def encode(texts: list[Text]) -> Encoded:
-        results = whole.encode_batch(texts)
+    def encode(texts: list[Any], most: int | None) -> Encoded:
+        results = variant().encode_batch(texts)
         ids = [result.ids for result in results]
-        long = [i for i, some in enumerate(ids) if max_length and len(some) > max_length]
+        long = [i for i, some in enumerate(ids) if most and len(some) > most]
         for i in long:
-            results[i] = short.encode_batch([texts[i]])[0]  # type: ignore[union-attr]
+            results[i] = variant(most).encode_batch([texts[i]])[0]
             ids[i] = results[i].ids
         second = None if isinstance(texts[0], str) else [r.type_ids.count(0) for r in results]
-        return Encoded(ids, second, [i for i in long if len(ids[i]) <= (max_length or 0)])
+        return Encoded(ids, second, [i for i in long if len(ids[i]) <= (most or 0)])
 
-    known = [pad_id, (settings.get("padding") or {}).get("pad_id"), *map(whole.token_to_id, _PADS)]
+    def bare(texts: list[str], tokenizer: Any = None) -> list[Any]:
+        results = (tokenizer or variant()).encode_batch(texts, add_special_tokens=False)
+        return [result.ids for result in results]
+
+    model, to_id = settings["model"], variant().token_to_id
+    known = [pad_id, (settings.get("padding") or {}).get("pad_id"), *map(to_id, _PADS)]
+    special = {t["content"]: t["id"] for t in settings.get("added_tokens", ()) if t["special"]}
     canonical = json.dumps(settings, sort_keys=True).encode()
-    key = [hashlib.sha256(canonical).hexdigest(), library.__version__, max_length]
-    pad_id = next((number for number in known if number is not None), 0)
-    return Tokenizer(encode, key, pad_id, cache.digest(settings["model"].get("vocab"))[:8])
+    return Tokenizer(
+        encode,
+        encode,
+        bare,
+        lambda words: bare(words, variant(spaced=True)),
+        [hashlib.sha256(canonical).hexdigest(), library.__version__],
+        next((number for number in known if number is not None), 0),
+        cache.digest(model.get("vocab"))[:8],
+        to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id"),
+        {name: special[name] for name in _ENDS if name in special},
+    )

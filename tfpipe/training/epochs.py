@@ -196,6 +196,8 @@ class Run:
         worst = waits.index(max(waits))
         where = f" of rank {worst}" * (not alone)
         self.advice = causes[worst] and f"\n  The input{where} is limited by {causes[worst]}"
+        if self.train.plan.slots:  # a row holds several
+            counts = (self.train.examples_in(epoch, range(first, self.step - epoch * per_epoch)),)
         return {
             "examples_per_second": sum(counts) / times[0],
             "input_wait": max(waits),

@@ -9,6 +9,7 @@ import keras
 from tfpipe import preparation
 from tfpipe.console import warn
 from tfpipe.errors import UsageError, check_int, data_errors
+from tfpipe.feed import padded_labels
 from tfpipe.pipeline import Pipeline
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
@@ -75,6 +76,7 @@ def fit(
             stack.enter_context(signals.catching())
         stock_fit.distribute(model.optimizer)
         data, held_out = train.dataset(), validation.epoch(0) if validation else None
+        padded_labels.adopt(model, data, held_out)
         stock_fit.build(model, data)
         if job.init().size > 1:
             job.check_same(

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfpipe.console import warn
+from tfpipe.feed import padded_labels
 
 
 def _losses(model: keras.Model) -> list[Any]:
@@ -15,7 +16,8 @@ def _losses(model: keras.Model) -> list[Any]:
 
 def _reductions(model: keras.Model) -> set[str]:
     names = {"mean_with_sample_weight": "weighted mean", "sum": "sum", "none": "sum", None: "sum"}
-    return {names.get(getattr(loss, "reduction", ""), "mean") for loss in _losses(model)}
+    usual = "weighted mean" if padded_labels.adopted(model) else "mean"
+    return {names.get(getattr(loss, "reduction", ""), usual) for loss in _losses(model)}
 
 
 def is_summed(model: keras.Model) -> bool:

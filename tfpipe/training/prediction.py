@@ -1,6 +1,7 @@
 """`predict`: a model's outputs in the source's order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +11,18 @@ import tensorflow as tf
 from tfpipe.console import progress
 from tfpipe.errors import UsageError, data_errors
 from tfpipe.pipeline import Fields, Pipeline, pick
+from tfpipe.plan import Packs
 from tfpipe.training import agreement, job
+
+# Some examples' numbers, the first token where they are pieces of texts, and their outputs.
+Part = tuple[np.ndarray, int, list[np.ndarray]]
 
 
 def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = None) -> Any:
     """One row for each example, in source order, without filler. Every rank gets all of it.
 
-    A selection's rows are in the order of its `index` and `columns`.
+    A selection's rows are in the order of its `index` and `columns`. Packed rows are taken
+    apart into their texts.
 
     Args:
         model: A Keras model, or any function of a batch's inputs.
@@ -34,22 +40,49 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = Non
     fields = x or _inputs(model, batches.element_spec, data.source.added)
     call = tf.function(lambda inputs: model(inputs), reduce_retracing=True)
 
-    parts = []
+    parts: list[Part] = []
+    plans = data.plan.rows(data.world, range(1), 0, 1, data.selection)
     with (
         data_errors(),
+        closing(plans),
         progress("Predicting", max(int(batches.cardinality()), 0), "steps") as advance,
     ):
         for batch in batches:
-            valid = batch["valid"].numpy()
-            outputs = call(pick(batch, fields))
-            rows = [np.asarray(output)[valid] for output in tf.nest.flatten(outputs)]
-            parts.append((batch["index"].numpy()[valid], rows))
+            valid, outputs = batch["valid"].numpy(), call(pick(batch, fields))
+            arrays = list(map(np.asarray, tf.nest.flatten(outputs)))
+            if data.plan.slots and (packs := next(plans).packs):
+                parts += _unpacked(arrays, packs, valid)
+            else:
+                parts.append((batch["index"].numpy()[valid], 0, [a[valid] for a in arrays]))
             advance(1)
     if data.world.size > 1:
         parts = [part for theirs in job.gather(parts, "predictions") for part in theirs]
-    columns = zip(*(rows for _, rows in parts), strict=True)
-    places = _places([index for index, _ in parts], data.selection)
-    return tf.nest.pack_sequence_as(outputs, [_in_order(places, column) for column in columns])
+    index, offsets, rows = zip(*parts, strict=True)
+    places, columns = _places(index, data.selection), zip(*rows, strict=True)
+    return tf.nest.pack_sequence_as(outputs, [_in_order(places, offsets, c) for c in columns])
+
+
+def _unpacked(outputs: list[np.ndarray], packs: Packs, valid: np.ndarray) -> Iterator[Part]:
+    """Packed rows' outputs, with a row for each text."""
+    row, slot, start = packs.places()
+    for offset in np.unique(packs.offsets[valid[row]]).tolist():
+        own = valid[row] & (packs.offsets == offset)
+        column = np.arange(packs.lengths[own].max())
+        real = column < packs.lengths[own, None]
+        found = []
+        for output in outputs:
+            if output.shape[1:2] == (packs.width,):
+                found.append(output[row[own, None], (start[own, None] + column) * real])
+                found[-1][~real] = np.zeros((), output.dtype)
+            elif output.shape[1:2] == (packs.slots,) and not offset:
+                found.append(output[row[own], slot[own]])
+            else:
+                raise UsageError(
+                    f"On packed rows, a model gives an output for each of {packs.width} tokens, "
+                    f"or, where no text is split, for each of {packs.slots} slots. This one has "
+                    f"the shape {output.shape}."
+                )
+        yield packs.texts[own], offset, found
 
 
 def _inputs(model: object, spec: dict[str, Any], added: tuple[str, ...]) -> Fields:
@@ -63,17 +96,22 @@ def _inputs(model: object, spec: dict[str, Any], added: tuple[str, ...]) -> Fiel
     raise UsageError(f"Say which field the model takes, with x=. Batches have {', '.join(others)}.")
 
 
-def _places(index: list[np.ndarray], selection: np.ndarray | None) -> list[np.ndarray]:
+def _places(index: Sequence[np.ndarray], selection: np.ndarray | None) -> list[np.ndarray]:
     """Each row's place in the result. The numbers of a selection or a stream have gaps."""
-    numbers = np.sort(np.concatenate(index))
+    numbers = np.unique(np.concatenate(index))
     place = np.arange(len(numbers)) if selection is None else np.argsort(selection)
     return [place[numbers.searchsorted(some)] for some in index]
 
 
-def _in_order(places: list[np.ndarray], blocks: tuple[np.ndarray, ...]) -> np.ndarray:
+def _in_order(
+    places: list[np.ndarray], offsets: Sequence[int], blocks: Sequence[np.ndarray]
+) -> np.ndarray:
     """Outputs whose width differs between batches are padded with zeros to the widest."""
-    shape = np.max([block.shape for block in blocks], axis=0)[1:]
-    result = np.zeros((sum(map(len, places)), *shape), blocks[0].dtype)
-    for rows, block in zip(places, blocks, strict=True):
-        result[tuple(map(slice, (None, *block.shape[1:])))][rows] = block
+    starts = np.zeros((len(blocks), blocks[0].ndim), np.int64)
+    starts[:, 1:2] = np.array(offsets)[:, None]
+    ends = starts + [block.shape for block in blocks]
+    count = 1 + max(rows.max(initial=-1) for rows in places)
+    result = np.zeros((count, *ends.max(axis=0)[1:]), blocks[0].dtype)
+    for rows, block, start, end in zip(places, blocks, starts, ends, strict=True):
+        result[(slice(None), *map(slice, start[1:], end[1:]))][rows] = block
     return result

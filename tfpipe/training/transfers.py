@@ -37,7 +37,7 @@ def real_batches(model: keras.Model, batches: Iterator[Any], data: object = None
     """
     origin = origin_of(data)
     marked = origin is None or origin.supervised
-    whole, unweighted = filler.has_fixed_batch(model), filler.can_drop_weights(model, data)
+    whole, unweighted = filler.stays(model, data), filler.can_drop_weights(model, data)
     device = devices.current()
 
     def prepare(batch: Any) -> tuple[Any, int]:

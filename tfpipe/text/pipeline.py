@@ -1,0 +1,189 @@
+"""The pipeline that both text builders return, and how it is put together."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, cast
+
+import numpy as np
+
+from tfpipe.blocks import Arrays
+from tfpipe.console import warn
+from tfpipe.errors import DataError, UsageError, check_choice, check_int
+from tfpipe.pipeline import Pipeline
+from tfpipe.plan import FOREVER, Plan
+from tfpipe.plan.packed import PackedPlan
+from tfpipe.source import Source
+from tfpipe.text.buckets import BucketPlan
+from tfpipe.text.corpus import MAX_TOKENS, Corpus
+from tfpipe.text.labels import Labels
+from tfpipe.text.pairs import PairPlan
+from tfpipe.text.source import TokenSource
+from tfpipe.world import World
+
+_BLOCK_TOKENS = 2**16
+_MANY_UNKNOWN = 0.05
+
+
+class TextPipeline(Pipeline):
+    """A `Pipeline` that also reports on its tokens and padding."""
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return cast(BucketPlan, self.plan.base).lengths
+
+    @property
+    def truncated(self) -> int:
+        """How many examples were cut."""
+        return int(self._each(lambda source: source.truncated).sum())
+
+    @property
+    def unknown_share(self) -> float | None:
+        """Of the stored tokens, those that the vocabulary lacks. None if nothing marks them."""
+        if not all("unknown" in source.tokens.columns for source in _texts(self.source)):
+            return None
+        unknown = self._each(lambda source: source.tokens.columns["unknown"]).sum()
+        return float(unknown / max(self._each(lambda s: _stored(s.tokens)).sum(), 1))
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The (rows, width) of the first epoch's global batches, and the targets' width if any."""
+        layout = self.plan.layout(0)
+        assert layout.widths is not None
+        found = np.unique(np.column_stack([np.diff(layout.bounds), layout.widths]), axis=0)
+        return sorted(map(tuple, found.tolist()), key=lambda shape: shape[1:])
+
+    @property
+    def padding_share(self) -> float:
+        """Of all places in the first epoch's batches, those without a token or in a filler row."""
+        layout, rows = self.plan.layout(0), cast(BucketPlan, self.plan.base)
+        assert layout.widths is not None
+        if layout.packs:
+            tokens = layout.packs.take(np.flatnonzero(layout.valid)).lengths.sum()
+        else:
+            tokens = rows.sizes[layout.index[layout.valid]].sum()
+        return float(1 - tokens / np.sum(np.diff(layout.bounds) @ layout.widths))
+
+    def _each(self, values: Callable[[TokenSource], np.ndarray]) -> np.ndarray:
+        return np.concatenate(list(map(values, _texts(self.source))))[self.index]
+
+
+def _texts(source: Source) -> list[TokenSource]:
+    if isinstance(source, TokenSource):
+        return [source]
+    return [found for part in source.sources for found in _texts(part)]
+
+
+def _stored(tokens: Corpus) -> np.ndarray:
+    return tokens.columns["second"] if tokens.notes["task"] == "words" else tokens.lengths
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The options that both builders share. They are checked before any text is read."""
+
+    global_batch_size: int
+    seed: int
+    shuffle: bool
+    remainder: str
+    buckets: Any
+    noise: float
+    pad_to_multiple_of: int
+    max_tokens: int | None
+    padding_side: str
+    max_length: int | None
+    max_target_length: int | None
+    pack: int | None
+    split_long: bool
+    task: str
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Batching":
+        return cls(**{option.name: arguments[option.name] for option in fields(cls)})
+
+    def __post_init__(self) -> None:
+        Plan(FOREVER, self.global_batch_size, self.seed, self.shuffle, self.remainder)
+        check_choice("padding_side", self.padding_side, ("right", "left"))
+        check_choice("split_long", self.split_long, (True, False))
+        check_int("pad_to_multiple_of", self.pad_to_multiple_of)
+        for name in ("max_length", "max_target_length", "pack"):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name))
+        if self.max_target_length and self.task != "target":
+            raise UsageError("max_target_length is for targets. max_length cuts other texts.")
+        if self.split_long and not self.pack:
+            raise UsageError("split_long needs pack=WIDTH, the length of the pieces.")
+        conflicts = {
+            "targets": self.task == "target",
+            "buckets": not isinstance(self.buckets, int | None) or self.buckets not in (16, None),
+            "max_tokens": self.max_tokens is not None,
+            "padding_side='left'": self.padding_side == "left",
+            "that pad_to_multiple_of": (self.pack or 0) % self.pad_to_multiple_of,
+        }
+        for name in filter(conflicts.get, conflicts) if self.pack else ():
+            raise UsageError(f"pack={self.pack} can't be combined with {name}.")
+        if (self.pack or 0) > MAX_TOKENS:
+            raise UsageError(f"pack is at most {MAX_TOKENS:,}, not {self.pack:,}.")
+
+    @property
+    def longest(self) -> int | None:
+        """The length at which texts are cut."""
+        limits = self.max_length, None if self.split_long else self.pack
+        return min((int(limit) for limit in limits if limit), default=None)
+
+    def plan(self, lengths: np.ndarray, targets: np.ndarray | None) -> Plan:
+        order = len(lengths), self.global_batch_size, self.seed, self.shuffle, self.remainder
+        if self.pack:
+            return PackedPlan(*order, pack=int(self.pack), lengths=lengths)
+        buckets = tuple(self.buckets) if isinstance(self.buckets, Iterable) else self.buckets
+        own = buckets, self.noise, self.pad_to_multiple_of, self.max_tokens, lengths
+        return BucketPlan(*order, *own) if targets is None else PairPlan(*order, *own, targets)
+
+
+def build(
+    tokens: Corpus,
+    labels: Labels | None,
+    batching: Batching,
+    world: World,
+    pad_id: int,
+    start_id: int | None,
+    table: Callable[[], Arrays] = dict,
+) -> TextPipeline:
+    start_id = pad_id if start_id is None else start_id
+    check_int("pad_id", pad_id, -(2**31))
+    check_int("start_id", start_id, -(2**31))
+    if batching.split_long and labels and not labels.per_token:
+        raise UsageError("A text's label can't be split with it. Drop split_long, or the labels.")
+    lengths, targets, truncated = _cut(tokens, batching)
+    plan = batching.plan(lengths, targets)
+    style = pad_id, start_id, batching.padding_side, batching.pack
+    source = TokenSource(tokens, lengths, targets, truncated, labels, *style, table)
+    width = batching.pack or lengths.mean() + 1
+    per_step = (batching.max_tokens or plan.global_batch_size * width) / world.size
+    steps = int(np.clip(_BLOCK_TOKENS / per_step, 1, 128))
+    source.rows_per_read = steps * plan.global_batch_size // world.size
+    data = TextPipeline(plan, world, source)
+    if labels and labels.kept is not None:
+        if not labels.kept.any():
+            raise DataError("ignore_labels leaves no text. To predict, read them without labels.")
+        data = data.select(labels.kept)
+    if (share := data.unknown_share or 0) > _MANY_UNKNOWN:
+        warn(
+            f"{share:.0%} of the tokens are unknown to the tokenizer. Choose one that was made for "
+            "this language, script and letter case."
+        )
+    return data
+
+
+def _cut(tokens: Corpus, batching: Batching) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    """The texts' and targets' lengths, and which examples have lost tokens."""
+    task, second = tokens.notes["task"], tokens.columns.get("second", tokens.lengths)
+    whole = second if task in ("target", "words") else tokens.lengths
+    lengths, targets = np.minimum(whole, batching.longest or MAX_TOKENS), None
+    truncated = lengths < whole
+    truncated[tokens.columns.get("truncated", [])] = True  # by the tokenizer
+    if task == "target":
+        targets = np.minimum(tokens.lengths - second, batching.max_target_length or MAX_TOKENS)
+        truncated |= targets < tokens.lengths - second
+    if task == "answer" and (lost := np.count_nonzero(truncated & (lengths <= second))):
+        warn(f"{lost:,} prompts leave no room for their answers in {batching.longest} tokens.")
+    return lengths, targets, truncated

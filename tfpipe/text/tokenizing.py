@@ -1,0 +1,158 @@
+"""Inputs into one corpus. Each is cached by itself, so ranks share them and a restart resumes."""
+
+import itertools
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfpipe.errors import DataError, Error, UsageError
+from tfpipe.storage import cache
+from tfpipe.storage.cache import PathLike
+from tfpipe.text import corpus, tasks
+from tfpipe.text.corpus import Corpus, Writer
+from tfpipe.text.items import Input, Item
+from tfpipe.text.tasks import Names, Task
+from tfpipe.text.tokenizer import Encoded, Tokenizer
+from tfpipe.world import World
+
+_KIND = "tokens-v3"
+Write = Callable[[Writer], tuple[dict[str, Any], dict[str, Any]]]  # returns columns and notes
+
+
+def tokenized(
+    inputs: Sequence[Input],
+    settings: object,
+    task: Task,
+    tokenizer: Tokenizer,
+    world: World,
+    cache_dir: PathLike | None,
+) -> Corpus:
+    """`settings` are all that decide an input's tokens, or None if something else may."""
+    cached = settings is not None and all(one.key is not None for one in inputs)
+
+    def stored(key: object, write: Write) -> Corpus:
+        def whole(to: Writer) -> None:
+            columns, notes = write(to)
+            to.finish(columns, notes | {"name": cache.digest(key)})
+
+        def make(path: Path) -> None:
+            with open(path, "wb") as file:
+                whole(Writer(file))
+
+        if not cached:
+            return corpus.temporary(whole)
+        return cache.opened(_KIND, key, make, corpus.read, cache_dir)
+
+    def part(one: Input) -> Corpus:
+        return stored([one.key, settings], partial(_tokenize, one, task, tokenizer))
+
+    if len(inputs) == 1:
+        return part(inputs[0])
+    key = [[one.key for one in inputs], settings]
+    if cached and not (cache.cache_root(cache_dir) / _KIND / cache.digest(key)).exists():
+        # Its own share first. A rank then waits for the others' inputs, or does those not begun.
+        for one in itertools.chain(inputs[world.rank :: world.size], reversed(inputs)):
+            part(one)
+    return stored(key, lambda to: _merge(inputs, map(part, inputs), to))
+
+
+def _tokenize(one: Input, task: Task, tokenizer: Tokenizer, to: Writer) -> tuple[Any, Any]:
+    names, kind, several = Names(), None, False
+    columns: dict[str, array[int]] = defaultdict(partial(array, "q"))
+    for chunk in corpus.chunks(one.items()):
+        for item in chunk:
+            if (kind := kind or _kind(item)) != _kind(item):
+                raise DataError(
+                    f"{one.name}, {one.unit} {item.line} holds {_kind(item)}, and earlier ones "
+                    f"hold {kind}. Make them alike."
+                )
+        words = isinstance(chunk[0].text, list)
+        if task.name != "plain" and not isinstance(chunk[0].text, str):
+            raise UsageError(f"Targets, answers and next_token need one text, not {kind}.")
+        encoded, done = _encode(one, chunk, task, tokenizer, names), len(to.lengths)
+        where = f"The tokenizer's result for {one.name}, {one.unit}"
+        ids = to.add(encoded.ids, where, [item.line for item in chunk])
+        columns["truncated"].extend(done + place for place in encoded.truncated)
+        columns["second"].extend(encoded.second or ())
+        if tokenizer.unknown_id is not None:
+            lengths, unknown = np.array(to.lengths[done:]), ids == tokenizer.unknown_id
+            starts, before = np.cumsum(lengths) - lengths, np.append(0, np.cumsum(unknown))
+            ends = starts + (encoded.second if words else lengths)
+            columns["unknown"].extend((before[ends] - before[starts]).tolist())
+        for item in chunk if chunk[0].label is not None and not words else ():
+            own = [item.label] if isinstance(item.label, str) else item.label
+            several |= own is item.label
+            columns["label"].extend([names.code(name, item.line) for name in own])
+            columns["label_counts"].append(len(own))
+    if not several:
+        columns.pop("label_counts", None)
+    columns["label_lines"].extend(names.lines)
+    columns["label_inputs"].extend([0] * len(names.lines))
+    notes = {
+        "kind": kind,
+        "task": "words" if kind and words else task.name,
+        "labels": list(names.codes),
+        "classes": one.classes(),
+        "tokenizer": tokenizer.vocabulary,
+    }
+    return {name: v for name, v in columns.items() if v or name == "label"}, notes
+
+
+def _kind(item: Item) -> str:
+    texts = {str: "a text", tuple: "a pair", list: "words"}[type(item.text)]
+    return f"{texts} with{'out' * (item.label is None)} labels"
+
+
+def _encode(
+    one: Input, chunk: list[Item], task: Task, tokenizer: Tokenizer, names: Names
+) -> Encoded:
+    try:
+        return tasks.encode(chunk, task, tokenizer, names)
+    except Error:
+        raise
+    except Exception as error:
+        for item in chunk if len(chunk) > 1 else ():
+            _encode(one, [item], task, tokenizer, names)
+        raise DataError(
+            f"The tokenizer fails on {one.name}, {one.unit} {chunk[0].line}: {error!r}"
+        ) from error
+
+
+def _merge(inputs: Sequence[Input], parts: Iterable[Corpus], to: Writer) -> tuple[Any, Any]:
+    """One file needs one memory map, however many inputs there are. A name may now repeat."""
+    found: dict[str, list[np.ndarray]] = defaultdict(list)
+    notes: dict[str, Any] = {}
+    names: list[str] = []
+    classes: dict[str, None] = {}
+    first, several = inputs[0], False
+    for number, (one, part) in enumerate(zip(inputs, parts, strict=True)):
+        if not (count := len(part.lengths)):
+            continue
+        if not notes:
+            first, notes = one, dict(part.notes)
+        if part.notes["kind"] != notes["kind"]:
+            raise DataError(
+                f"{first.name} holds {notes['kind']}, and {one.name} {part.notes['kind']}. Name "
+                "the columns with text= and label=, or pass label=False."
+            )
+        own = dict(part.columns)
+        several |= "label_counts" in own
+        own.setdefault("label_counts", np.ones(count, np.int64))
+        if notes["task"] == "words":
+            own["first_label"] = np.zeros(count, np.int64)
+        shifts = {"truncated": len(to.lengths), "label_inputs": number}
+        shifts |= dict.fromkeys(("label", "first_label"), len(names))
+        for name, values in own.items():
+            found[name].append(values.astype(np.int64) + shifts.get(name, 0))
+        names += part.notes["labels"]
+        classes |= dict.fromkeys(part.notes["classes"] or ())
+        to.lengths.frombytes(part.lengths.tobytes())
+        for block in part.blocks():
+            to.write(block)
+    columns = {k: np.concatenate(v) for k, v in found.items() if several or k != "label_counts"}
+    return columns, notes | {"labels": names, "classes": list(classes) or None}
