@@ -42,3 +42,28 @@ def test_what_is_ambiguous_is_named(tmp_path, content, message):
 def test_written_text_is_no_formula(tmp_path):
     tables.write(tmp_path / "t.csv", [["=1+1", "@a", "-b", "c-d", -1.5]])
     assert cells(tmp_path / "t.csv") == [["'=1+1", "'@a", "'-b", "c-d", "-1.5"]]
+
+
+@pytest.mark.parametrize("separator", ",;\t ")
+def test_stray_quotation_marks_join_no_rows(tmp_path, separator):
+    content = 'image,note\na.png,"big\nb.png,none\nc.png,5"\nd.png,none\n'
+    (tmp_path / "t.csv").write_text(content.replace(",", separator))
+    with pytest.raises(
+        DataError, match=r"line 2 opens .* line 4 closes.*all cells quoted"
+    ) as error:
+        cells(tmp_path / "t.csv", spaces=True)
+    assert "quoted=" not in str(error.value)
+
+
+def test_the_remedy_of_quoting_all_cells_works(tmp_path):
+    rows = [["image", "note"], ["a.png", "big\nb.png,none\nc.png,5"], ["d.png", "none"]]
+    with open(tmp_path / "t.csv", "w", newline="") as file:
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerows(rows)
+    assert cells(tmp_path / "t.csv") == rows
+
+
+@pytest.mark.parametrize("ends", ["\r\r\r", ["\r\r\n"] * 3, ["\r\n", "\r", "\n"], "\r\r\n"])
+def test_line_ends_between_whole_rows(tmp_path, ends):
+    lines = map("".join, zip(["a,b", '"1\n2",3', "4,5"], ends, strict=True))
+    (tmp_path / "t.csv").write_bytes("".join(lines).encode())
+    assert cells(tmp_path / "t.csv") == [["a", "b"], ["1\n2", "3"], ["4", "5"]]

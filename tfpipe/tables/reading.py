@@ -1,26 +1,22 @@
 """The one table reader: CSV, TSV and lists as people and spreadsheets save them."""
 
 import csv
-import gzip
-import io
+import functools
 import itertools
 import re
 import unicodedata
-import zipfile
-import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
-from tfpipe.errors import DataError, listing
+from tfpipe.console import warn
+from tfpipe.errors import DataError
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
+from tfpipe.tables import separators, strays
+from tfpipe.tables.decoding import MAX_LINE, SAMPLE, lines
 
-MAX_LINE = 2**24  # characters, in a line or a cell
-_SAMPLE = 200  # rows that decide the separator, and in which the header must lie
-_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+_SENTENCE_MARK = re.compile("[.,:;!?]")
 _WHOLE = re.compile(r"0*([0-9]+)(?:[.,]0*)?")
 
 
@@ -64,66 +60,72 @@ def identifier(cell: str) -> str:
     return number[1] if number else cell.strip()
 
 
-def lines(path: PathLike) -> Iterator[str]:
-    """The lines of a UTF-8 file, plain, `.gz` or `.zip`, with their endings."""
-    opener: Any = {"gz": gzip.open, "zip": _zipped}.get(str(path).lower().rpartition(".")[2], open)
-    try:
-        with io.TextIOWrapper(opener(path, "rb"), "utf-8-sig", "surrogateescape", "") as file:
-            for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
-                if ("\0" in line or not line.isascii()) and _NOT_UTF8.search(line):
-                    raise DataError(
-                        f"{path}, line {number} is not UTF-8 text. Save the file with the "
-                        "encoding UTF-8 (in a spreadsheet: 'CSV UTF-8')."
-                    )
-                if len(line) == MAX_LINE:
-                    raise DataError(
-                        f"{path}, line {number} is longer than the limit of {MAX_LINE:,} "
-                        "characters. Split it."
-                    )
-                yield line
-    except (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"Can't read {path}: {reason}. Check the path and the file.") from error
-
-
-def _zipped(path: PathLike, mode: str) -> IO[bytes]:
-    with zipfile.ZipFile(path) as archive:  # the member keeps the file open
-        names = [n for n in archive.namelist() if n.rpartition("/")[2][:1] not in ("", ".")]
-        if len(names) != 1:
-            raise DataError(
-                f"{path} holds {len(names):,} files, and must hold one. Unpack the one that you "
-                f"mean.{listing(names, 5)}"
-            )
-        return archive.open(names[0])
-
-
-def rows(path: PathLike, separator: str | None = None, spaces: bool = False) -> Iterator[Row]:
+def rows(
+    path: PathLike,
+    separator: str | None = None,
+    spaces: bool = False,
+    prose: bool = False,
+    quoted: bool | None = None,
+) -> Iterator[Row]:
     """The rows that aren't empty, without their trailing empty cells.
 
     Args:
         spaces: Whether spaces may be the separator, as they can't be where cells hold prose.
+        prose: Whether cells hold sentences. Messages then offer the user `quoted=`.
+        quoted: Whether quotation marks enclose cells, or are text. None decides by the file.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    separator = separator or _separator(path, spaces)
-    source = lines(path)
-    if separator == " ":
-        source = (" ".join(line.split()) for line in source)
+    separator = separator or separators.detect(path, spaces, prose, quoted is not False)
+
+    def source() -> Iterator[str]:
+        found = lines(path)
+        return (" ".join(line.split()) + "\n" for line in found) if separator == " " else found
+
+    records = functools.partial(strays.records, source, separator)
+    # Each check reads the file again, so it waits for a sign that it is needed.
+    check_quotes = functools.cache(lambda: strays.check_quotes(path, records, separator, prose))
     # Many TSV files don't quote at all, and their quotation marks are text.
-    quoted = separator != "\t" or _parses(path, separator)
-    reader = csv.reader(source, delimiter=separator, strict=True, quotechar='"' if quoted else None)
+    if quoted is None and separator == "\t" and not _parses(source(), separator):
+        strays.check_unquoted(path, records, separator, prose)
+        quoted = False
+    mark = None if quoted is False else '"'
+    watched = _watch(source(), lambda: strays.check_ends(path, functools.partial(records, mark)))
+    reader = csv.reader(watched, delimiter=separator, strict=True, quotechar=mark)
     start = 1
     try:
         for cells in reader:
+            if (end := reader.line_num) != start and quoted is None:
+                check_quotes()
             while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
                 yield Row(start, cells)
-            start = reader.line_num + 1
+            start = end + 1
     except csv.Error as error:
         raise DataError(
             f"{path}, line {start}: a quotation mark is out of place ({error}). Close it, or "
-            "double it inside a quoted cell."
+            f"double it inside a quoted cell.{strays.AS_TEXT if prose else ''}"
         ) from error
+
+
+def _watch(source: Iterator[str], check: Callable[[], None]) -> Iterator[str]:
+    """Calls `check` before the first line that ends with a lone carriage return."""
+    for line in source:
+        if line[-1] == "\r":
+            check()
+            yield line
+            break
+        yield line
+    yield from source
+
+
+def _parses(source: Iterator[str], separator: str) -> bool:
+    try:
+        for _ in csv.reader(source, delimiter=separator, strict=True):
+            pass
+    except csv.Error:
+        return False
+    return True
 
 
 def read(
@@ -131,28 +133,33 @@ def read(
     find_header: Callable[[list[Row]], int | None],
     separator: str | None = None,
     spaces: bool = False,
+    prose: bool = False,
+    quoted: bool | None = None,
 ) -> Table:
     """A table without its title rows and repeated headers.
 
     Args:
         find_header: Gives the header's position among the first rows, or None if there is none.
     """
-    source = rows(path, separator, spaces)
-    first = list(itertools.islice(source, _SAMPLE))
+    source = rows(path, separator, spaces, prose, quoted)
+    first = list(itertools.islice(source, SAMPLE))
     if not first:
         raise DataError(f"{path} is empty. Check that it is the right file.")
     at = find_header(first)
     header = [""] * max(len(row.cells) for row in first) if at is None else first[at].cells
-    body = itertools.chain(first if at is None else first[at + 1 :], source)
+    body: Iterator[Row] = itertools.chain(first if at is None else first[at + 1 :], source)
+    if at and first[0].cells[0].startswith("```"):  # pasted as a Markdown block
+        body = (row for row in body if row.cells != ["```"])
     header = [title.strip() for title in header]
-    return Table(str(path), header, _even(path, header, body))
+    return Table(str(path), header, _even(path, header, body, prose))
 
 
-def _even(path: PathLike, header: list[str], body: Iterable[Row]) -> Iterator[Row]:
+def _even(path: PathLike, header: list[str], body: Iterable[Row], prose: bool) -> Iterator[Row]:
     width = len(header)
     repeated = list(map(key, header)) if width > 1 and any(header) else None
     # `key` is too slow for every row, so a pattern rules most of them out first.
     first_title = re.compile(r"[\W_]*".join(["", *key(header[0]), ""])).fullmatch
+    warned = False
     for row in body:
         line, cells = row
         if len(cells) > width:
@@ -167,35 +174,17 @@ def _even(path: PathLike, header: list[str], body: Iterable[Row]) -> Iterator[Ro
             and len(cells[0]) < 99
             and first_title(cells[0].casefold())
             and list(map(key, cells)) == repeated
+            and not (prose and _marks(cells) != _marks(header))
         ):
             yield row
+        elif prose and not warned:
+            warn(f"{path}, line {line} repeats the header. Such rows are no examples.")
+            warned = True
 
 
-def _separator(path: PathLike, spaces: bool) -> str:
-    """The one that gives the most rows the same width."""
-    sample = list(itertools.islice(filter(str.strip, lines(path)), _SAMPLE))
-
-    def agreement(separator: str) -> float:
-        text = [" ".join(line.split()) for line in sample] if separator == " " else sample
-        widths = [len(cells) for cells in csv.reader(text, delimiter=separator)]
-        return max(Counter(w for w in widths if w > 1).values(), default=0) / max(len(widths), 1)
-
-    scores = {separator: agreement(separator) for separator in "\t;,"}
-    best = max(scores, key=scores.__getitem__)
-    if scores[best] > 0.3:
-        return best
-    if spaces and agreement(" ") > 0.5:
-        return " "
-    return "\t" if ".tsv" in str(path).lower()[-7:] else ","
-
-
-def _parses(path: PathLike, separator: str) -> bool:
-    try:
-        for _ in csv.reader(lines(path), delimiter=separator, strict=True):
-            pass
-    except csv.Error:
-        return False
-    return True
+def _marks(cells: list[str]) -> list[str]:
+    """What tells the texts 'Question?' and 'Answer.' from the titles of their columns."""
+    return _SENTENCE_MARK.findall("".join(cells))
 
 
 def write(path: PathLike, table: Iterable[Sequence[object]]) -> None:
