@@ -46,6 +46,7 @@ def test_a_quotation_over_three_rows(tmp_path, name, separator, layout):
     [
         'text,label\n"one, two",a\n"open,b\nmore,a\nclose",b\n',
         'text,label\n"open, and on,b\nmore,a\nclose",b\n',
+        'text,label\n"open"",b\nmore,c\n""close",d\n',
         'text, label\n"open, b\nmore, a\nclose", b\n',
         'text\tother\tlabel\n"open\tx\ta\ny\tclose"\tb\nz\tz\ta\n',
         'text\tlabel\n"open\ta\n\nno label\nclose"\tb\n',
@@ -71,6 +72,8 @@ def test_quoted_cells_of_several_lines(tmp_path, layout, separator, end):
 
 def test_prose_alone_does_not_look_like_rows(tmp_path):
     assert texts(tmp_path / "t.csv", 'text,label\n"Hi, you\nthere",a\n') == ["Hi, you\nthere"]
+    text = "Hi\nit costs more than 1,000"
+    assert texts(tmp_path / "t.csv", f'label,text\na,"{text}"\n') == [text]
 
 
 def test_banking77_keeps_its_cells_of_several_lines():

@@ -12,6 +12,7 @@ from tfpipe.storage.cache import PathLike
 from tfpipe.tables.decoding import SAMPLE
 
 AS_TEXT = " If quotation marks are text in this file, pass quoted=False."
+_SENTENCE = 4  # words; too many for a column of single words
 _FEW_ROWS = 5  # in fewer rows, labels too may all differ
 
 
@@ -50,7 +51,7 @@ def check_quotes(path: PathLike, read: Records, separator: str, prose: bool) -> 
     values that other rows have in the same columns.
     """
     sample, width = _sample(read)
-    known = _label_values(sample)
+    known, terse = _label_values(sample), _terse_ends(sample)
     # Some writers quote all text, the header included.
     proper = len(sample) > 1 and all('"' in record.lines[0] for record in sample)
     bare, doubtful = False, None
@@ -58,18 +59,18 @@ def check_quotes(path: PathLike, read: Records, separator: str, prose: bool) -> 
         raw = "".join(record.lines)
         if '"' not in raw or not record.cells:
             continue
-        for cell in (cell for cell in record.cells if '"' in cell):
-            doubled = _quoted(cell) in raw
-            proper, bare = proper or doubled, bare or not doubled
+        marked = [cell for cell in record.cells if '"' in cell]
+        bare = bare or any(_quoted(cell) not in raw for cell in marked)
         all_quoted = separator.join(map(_quoted, record.cells))
         if len(record.cells) > 1 and raw.rstrip("\r\n") == all_quoted:
             proper = True
-        elif rows := _as_rows(record, separator, width):
+        elif rows := _as_rows(record, separator, width, terse):
             if width > 1 and _has_known_column(rows, record, known):
                 raise _ambiguous(path, record, prose)
             doubtful = doubtful or record
         elif len(record.cells) >= width:
-            proper |= len(record.lines) > 1 or any(separator in cell for cell in record.cells)
+            needs_quotes = marked or any(separator in cell for cell in record.cells)
+            proper = proper or len(record.lines) > 1 or bool(needs_quotes)
     if doubtful and (bare or not proper):
         raise _ambiguous(path, doubtful, prose)
 
@@ -78,7 +79,7 @@ def check_unquoted(path: PathLike, read: Records, separator: str, prose: bool) -
     """Raises if a file whose quotation marks seem to be text has a quoted cell of several lines."""
     _, width = _sample(read)
     for record in read():
-        if record.cells and len(record.lines) > 1 and not _as_rows(record, separator, width):
+        if record.cells and len(record.lines) > 1 and not _as_rows(record, separator, width, []):
             raise _ambiguous(path, record, prose)
 
 
@@ -118,8 +119,13 @@ def _sample(read: Records) -> tuple[list[Record], int]:
     return sample, max(widths, key=lambda width: (widths[width], width), default=1)
 
 
-def _as_rows(record: Record, separator: str, width: int) -> list[list[str]]:
-    """The record's lines that are as wide as a row, if at least two and half of them are."""
+def _terse_ends(sample: list[Record]) -> list[int]:
+    """Of the first and the last column, those that hold single words."""
+    return [at for at in (0, -1) if all(len(record.cells[at].split()) < 2 for record in sample)]
+
+
+def _as_rows(record: Record, separator: str, width: int, terse: list[int]) -> list[list[str]]:
+    """The record's lines that look like rows, if at least two and half of them do."""
     cells = record.cells
     if separator in ",;" and not any(cell[:1] == " " and "\n" not in cell for cell in cells[1:]):
         # Unless the table pads its cells, a comma before a space belongs to a sentence.
@@ -127,6 +133,7 @@ def _as_rows(record: Record, separator: str, width: int) -> list[list[str]]:
     lines = [line for line in re.split("[\r\n]", separator.join(cells)) if line.strip()]
     rows = [line.split(separator) for line in lines]
     full = [row for row in rows if len(row) >= min(width, len(cells))]
+    full = [row for row in full if all(len(row[at].split()) < _SENTENCE for at in terse)]
     return full if len(full) >= max(2, len(rows) / 2) else []
 
 

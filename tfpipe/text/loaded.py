@@ -82,7 +82,7 @@ def _inputs(name: str, table: Any, schema: Any, key: object, options: Options) -
     for start in range(0, max(len(table), 1), ROWS_PER_INPUT):
         stop = min(start + ROWS_PER_INPUT, len(table))
         data = arrow.Data(schema, partial(batches, start, stop), start)
-        opener = partial(nullcontext, data)
+        opener: Any = partial(nullcontext, data)
         items = partial(arrow.items, name, opener, options)
         classes = partial(arrow.classes, name, opener, options)
         found.append(Input(name, items, key and [key, start, stop], "row", classes))
