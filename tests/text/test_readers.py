@@ -201,7 +201,7 @@ def test_paths_and_patterns(tmp_path, monkeypatch):
     assert [item.text for one in found for item in one.items()] == ["a", "b", "[ab]"]
     assert read(folder / "[b-c].txt") == [("b", None)]
     os.symlink("a.txt", "link.txt")
-    for given, message in [("*.csv", "no file matches"), (["a.txt", "link.txt"], "same file")]:
+    for given, message in [("*.csv", "No file matches"), (["a.txt", "link.txt"], "same file")]:
         with pytest.raises(DataError, match=message):
             resolve(given)
     (folder / "a.txt").write_text("longer")

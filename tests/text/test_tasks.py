@@ -217,6 +217,22 @@ def test_several_labels(tmp_path):
         assert next(data.batches())["label"].tolist() == data.columns["label"].tolist() == flags
 
 
+@pytest.mark.parametrize(
+    ("lists", "label"),
+    [
+        ([[0, 1, 0], [1, 1, 0]], None),
+        ([[0.0, 1.0], [1.0, 0.0]], None),
+        ([[0.2, 0.8], [0.5, -1]], None),
+        ([[0, 2], [1, 2]], [[1, 0, 1], [0, 1, 1]]),
+        ([[1], [0, 1]], [[0, 1], [1, 1]]),
+    ],
+)
+def test_lists_of_numbers_are_vectors_or_classes(tmp_path, lists, label):
+    path = json_lines(tmp_path / "t.jsonl", [{"text": "x", "labels": own} for own in lists])
+    data = tfpipe.from_text(path, str.encode, global_batch_size=2)
+    np.testing.assert_allclose(data.columns["label"], label or lists)
+
+
 def test_minus_one_among_classes(tmp_path):
     (path := tmp_path / "t.csv").write_text("text,label\na,0\nb,1\nc,-1\nd,2\ne,-1.0\nf,\n")
     options = {"global_batch_size": 2}

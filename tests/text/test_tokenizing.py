@@ -57,6 +57,17 @@ def test_a_fault_names_its_own_file(tmp_path):
         load(tmp_path, str.encode, "*.csv")
 
 
+@pytest.mark.parametrize("hashed", [False, True])
+def test_a_missing_shard_is_an_error(tmp_path, hashed):
+    names = [f"t-0000{n}-of-00003{f'-{n:016x}' * hashed}.txt" for n in range(3)]
+    for number, name in enumerate(names):
+        (tmp_path / name).write_text(str(number))
+    assert_whole(load(tmp_path))
+    (tmp_path / names[1]).unlink()
+    with pytest.raises(DataError, match=r"(?s)1 of 3 shards are missing.*t-00001-of"):
+        load(tmp_path)
+
+
 def test_tokenizing_resumes_by_file(folder):
     calls = []
 

@@ -14,6 +14,7 @@ _BENCHMARKS = (
     "volumes",
     "patches",
     "text",
+    "packing",
     "sources",
     "chunks",
     "step",
@@ -31,7 +32,7 @@ def add_commands(commands: Any) -> None:
         help="TFRecord files, their folder or their bucket; volumes; patients; or texts",
     )
     add("--out", metavar="PNG", help="for the picture (default: inspect.png)")
-    add("--tokenizer", metavar="NAME", help="for a text file: a Hugging Face name or folder")
+    add("--tokenizer", metavar="NAME", help="for text files: a Hugging Face name or folder")
     add("--text", nargs="+", type=_column, metavar="COLUMN", help="by name, or number from 0")
     add("--label", type=_column, metavar="COLUMN")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the text table has one")

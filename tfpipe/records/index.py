@@ -14,10 +14,10 @@ import numpy as np
 
 from tfpipe.errors import DataError
 from tfpipe.records import framing
-from tfpipe.records.files import NUMBERED
 from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD, REMEDY
 from tfpipe.storage import cache
 from tfpipe.storage.handles import Handle
+from tfpipe.storage.patterns import NUMBERED
 
 VERSION = 2
 FOLDER = ".index"  # beside shards that we wrote; hidden, so that no pattern for shards matches it

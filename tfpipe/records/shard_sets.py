@@ -14,9 +14,9 @@ from tfpipe.parallel import threaded
 from tfpipe.records import framing, index, schema
 from tfpipe.records.encoding import Encoded
 from tfpipe.records.features import Features
-from tfpipe.records.files import NUMBERED
 from tfpipe.records.index import Index
 from tfpipe.storage import buckets, cache, files, handles
+from tfpipe.storage.patterns import NUMBERED
 from tfpipe.team import Team
 from tfpipe.world import World
 

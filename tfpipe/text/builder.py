@@ -111,4 +111,5 @@ def _labels(tokens: Corpus, given: Sequence[Input], choices: Choices) -> Labels 
     if "label" not in columns:
         return None
     found = labels.from_names(names, columns["label"].astype(np.int64), choices, where)
-    return labels.several(found, columns["label_counts"]) if "label_counts" in columns else found
+    counts = columns.get("label_counts")
+    return found if counts is None else labels.from_lists(found, counts)

@@ -9,6 +9,7 @@ from typing import Any
 from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, UsageError, is_list
 from tfpipe.storage import files as storage
+from tfpipe.storage import patterns
 from tfpipe.storage.files import File
 from tfpipe.tables import columns
 from tfpipe.text import formats, loaded
@@ -72,12 +73,10 @@ def _files(pattern: str) -> list[File]:
         return list(filter(None, found))
     if file := storage.stat(path):
         return [file]
-    # Brackets are first taken as part of a name, then in the folders only, and then as wildcards.
-    folder, name = os.path.split(path)
-    for reading in (path.replace("[", "[[]"), os.path.join(folder.replace("[", "[[]"), name), path):
-        if matches := storage.matching(reading):
-            return matches
-    raise DataError(f"{pattern} is not a file, and no file matches it. Check the path.")
+    matched, used = patterns.matches(path)
+    for problem in patterns.gaps([file.name for file in matched], used):
+        raise DataError(problem)
+    return matched
 
 
 def _input(file: File, options: Options) -> Input:

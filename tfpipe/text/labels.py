@@ -86,14 +86,25 @@ def from_values(labels: Any, lengths: np.ndarray, choices: Choices) -> Labels:
         flat, choices, lambda at: f"A label of row {ends.searchsorted(at, 'right')}", IGNORED
     )
     if isinstance(first, Set):
-        return several(found, sizes)
+        return _several(found, sizes)
     return Labels(np.append(found.values, found.values.dtype.type(IGNORED)), found.classes, True)
 
 
-def several(found: Labels, counts: np.ndarray) -> Labels:
+def _several(found: Labels, counts: np.ndarray) -> Labels:
     if not found.classes:
         raise DataError("Several labels for a text must be names, or class numbers from 0.")
     return Labels(found.values.astype(np.int64), found.classes, counts=counts)
+
+
+def from_lists(found: Labels, counts: np.ndarray) -> Labels:
+    """For a file's lists. Those of one length that can't be sets of classes are vectors."""
+    named = any(isinstance(name, str) for name in found.classes or ())
+    if not named and found.kept is None and counts.min() == counts.max() > 1:
+        rows = found.values.reshape(len(counts), -1)
+        repeats = (np.diff(np.sort(rows), axis=1) == 0).any()
+        if repeats or not found.classes or len(found.classes) <= rows.shape[1]:
+            return Labels(rows.astype(np.float32), None)
+    return _several(found, counts)
 
 
 def from_names(
