@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 import tfpipe
-from tests.support import batches, shared
+from tests.support import PYTHON, ROOT, batches, require, run, shared
 from tests.text.test_files import hub
 from tfpipe import DataError, UsageError
 from tfpipe.text.pairs import PairPlan
@@ -183,6 +183,25 @@ def test_word_labels(news, tmp_path, name, most):
         ]
         for row, own in zip(words, tags, strict=True)
     ]
+
+
+def test_tokenizers_1_gives_the_same_tokens(news, tmp_path):
+    require(
+        (folder := ROOT / ".venv/tokenizers-1").exists(), "tokenizers 1, as .ci/run installs it"
+    )
+    path = json_lines(tmp_path / "t.jsonl", [r | {"words": r["body"].split()} for r in news[:200]])
+    code = f"""
+import tfpipe, tokenizers
+print(tokenizers.__version__)
+for name in {[T5, CASED, GPT2]}:
+    for task in ({{"target": "title"}}, {{"answer": "title"}}, {{"text": "words"}}):
+        options = {{"text": "body", "max_length": 60, "global_batch_size": 4}} | task
+        data = tfpipe.from_text("{path}", name, **options)
+        print("found", data.fingerprint, data.unknown_share, data.truncated)
+"""
+    new, usual = (run([PYTHON, "-c", code], env=env) for env in ({"PYTHONPATH": str(folder)}, {}))
+    assert new.startswith("1.") and new.count("found") == 9
+    assert new.splitlines()[1:] == usual.splitlines()[1:]
 
 
 def test_a_tables_classes_keep_their_numbers():

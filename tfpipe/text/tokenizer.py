@@ -115,12 +115,10 @@ def _hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
     library, settings = import_extra("tokenizers", "text"), json.loads(saved)
 
     @remembered
-    def variant(most: int | None = None, spaced: bool = False) -> Any:
+    def variant(most: int | None = None) -> Any:
         # Some are stored with padding and truncation on, and neither may happen unasked.
         cut = {"max_length": most, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
         changed = {"padding": None, "truncation": cut if most else None}
-        if spaced and (settings.get("pre_tokenizer") or {}).get("type") == "ByteLevel":
-            changed["pre_tokenizer"] = settings["pre_tokenizer"] | {"add_prefix_space": True}
         tokenizer = library.Tokenizer.from_str(json.dumps(settings | changed))
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
@@ -134,10 +132,11 @@ def _hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
         second = None if isinstance(texts[0], str) else [r.type_ids.count(0) for r in results]
         return Encoded(ids, second, [i for i in long if len(ids[i]) <= (most or 0)])
 
-    def bare(texts: list[str], tokenizer: Any = None) -> list[Any]:
-        results = (tokenizer or variant()).encode_batch(texts, add_special_tokens=False)
-        return [result.ids for result in results]
+    def bare(texts: list[str]) -> list[Any]:
+        return [result.ids for result in variant().encode_batch(texts, add_special_tokens=False)]
 
+    # In a byte-level vocabulary, a word's first piece holds the space before it.
+    space = " " * ((settings.get("decoder") or {}).get("type") == "ByteLevel")
     model, to_id = settings["model"], variant().token_to_id
     known = [pad_id, (settings.get("padding") or {}).get("pad_id"), *map(to_id, _PADS)]
     special = {t["content"]: t["id"] for t in settings.get("added_tokens", ()) if t["special"]}
@@ -146,7 +145,7 @@ def _hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
         encode,
         encode,
         bare,
-        lambda words: bare(words, variant(spaced=True)),
+        lambda words: bare([space + word for word in words]),
         [hashlib.sha256(canonical).hexdigest(), library.__version__],
         next((number for number in known if number is not None), 0),
         cache.digest(model.get("vocab"))[:8],
