@@ -37,6 +37,15 @@ def random_bits(items: np.ndarray, *key: int) -> np.ndarray:
     return _splitmix(_state(key), items.astype(np.uint64))
 
 
+def bits_before(bits: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    """From what `random_bits` gave some items, what it gives those that are `distance` lower."""
+    x = bits.astype(np.uint64)
+    for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+        x ^= (x >> np.uint64(shift)) ^ (x >> np.uint64(2 * shift))
+        x *= np.uint64(pow(factor, -1, 2**64))
+    return _splitmix(x, ~distance.astype(np.uint64))  # which adds 1, and so goes back by `distance`
+
+
 def uniform(items: np.ndarray, *key: int) -> np.ndarray:
     """Like `random_bits`, as floats from 0 up to 1."""
     return (random_bits(items, *key) >> np.uint64(11)) / 2.0**53
