@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfpipe.blocks import Block, as_rows
 from tfpipe.errors import UsageError, data_errors
-from tfpipe.feed import filler
+from tfpipe.feed import eager, filler
 from tfpipe.feed.bridge import feed, feed_steps, map_inline, plain, untuned
 from tfpipe.feed.origin import Origin
 from tfpipe.pipeline import Batch, Fields, Maps, Pipeline, pick
@@ -45,7 +45,7 @@ def build(data: Pipeline, epochs: range, skip: int) -> tf.data.Dataset:
         padded_labels=bool(targets) and padded,
         packed=bool(data.plan.slots),
         background=background,
-    ).attach(batches)
+    ).attach(eager.quick(batches))
 
 
 def as_numpy(dataset: tf.data.Dataset) -> Generator[Any, None, None]:
