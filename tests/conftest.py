@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network
 pytest.register_assert_rewrite("tests.support")
 
 

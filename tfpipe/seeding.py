@@ -17,6 +17,12 @@ def _torch() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
+def generators() -> list[Any]:
+    """The objects behind the modules' functions."""
+    torch = [] if _torch() is None else [_torch()]
+    return [vars(random)["_inst"], vars(np.random.mtrand)["_rand"], *torch]
+
+
 def seed(bits: int) -> None:
     random.seed(bits)
     np.random.seed(bits >> 32)  # other bits than PyTorch takes, whose algorithm is the same

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.blocks import Arrays, Block
+from tfpipe.blocks import Arrays, Block, recycled
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan import Rows
 from tfpipe.source import NESTING, Source
 from tfpipe.sources import fields, items
-from tfpipe.sources.fetching import failure
+from tfpipe.sources.batching import failure
 from tfpipe.sources.items import Kind
+from tfpipe.sources.nesting import leaves
 from tfpipe.storage import cache
 
 _FEW = 256  # values for each example, in an array that counts as a column
@@ -32,6 +33,10 @@ class _Rows:
 
     def __getitem__(self, number: int) -> dict[str, Any]:
         return {name: array[number] for name, array in self.arrays.items()}
+
+    def is_flat(self) -> bool:
+        """Whether each array's entries are single values, and not dicts or the like."""
+        return [name for name, _ in leaves(self[0])] == list(self.arrays)
 
     def small_columns(self) -> Arrays:
         """The arrays in memory that hold a few values for each example."""
@@ -55,17 +60,29 @@ def as_table(source: Any) -> _Rows | None:
 
     by_name = isinstance(source, Mapping) and all(isinstance(name, str) for name in source)
     by_place = isinstance(source, tuple) and any(map(is_array, source))
-    if not (by_name or by_place or is_array(source)) or not (arrays := dict(items.leaves(source))):
+    is_table = by_name or by_place or is_array(source)
+    if not (is_table and (arrays := dict(leaves(source, lists=False)))):
         return None
     for name, array in arrays.items():
-        if not hasattr(array, "__len__") or isinstance(array, str | bytes):
+        if not hasattr(array, "__getitem__") or isinstance(array, str | bytes) or not _sized(array):
             raise UsageError(f"{name!r} must be an array or a list, with a value for each item.")
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) > 1:
         raise DataError(f"The arrays must be equally long, and their lengths are {lengths}.")
     # Tensors and pandas columns become NumPy's. HDF5 and the like stay on disk.
-    foreign = [name for name, a in arrays.items() if hasattr(a, "detach") or hasattr(a, "iloc")]
-    return _Rows(arrays | {name: np.asarray(arrays[name]) for name in foreign})
+    for name, array in arrays.items():
+        if hasattr(array, "detach"):
+            arrays[name] = items.converted(array, name, "The source")
+        elif hasattr(array, "iloc"):
+            arrays[name] = np.asarray(array)
+    return _Rows(arrays)
+
+
+def _sized(array: Any) -> bool:
+    try:
+        return len(array) >= 0
+    except TypeError:  # an array without an axis, or a sparse matrix
+        return False
 
 
 class ArraySource(Source):
@@ -74,6 +91,8 @@ class ArraySource(Source):
         self.fields = self.kinds = fields.learn(table[0], None, spec).kinds
         sample = [_checksum(self._gather(name, self._spread(4))) for name in table.arrays]
         self.identity = cache.digest(fields.identity(table, self.kinds) + sample)
+        if all(type(array) is np.ndarray for array in table.arrays.values()):
+            self.rows_per_read *= 4  # handing a block to TensorFlow costs more than gathering it
 
     def __len__(self) -> int:
         return len(self.table)
@@ -99,7 +118,11 @@ class ArraySource(Source):
         if not hasattr(array, "dtype") or array.dtype == object:
             some = [{name: array[number]} for number in index.tolist()]
             return items.stack(some, {name: kind}, index.tolist())[name]
-        if isinstance(array, np.ndarray):
+        if type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.kind in "biuf":
+            # Into memory that TensorFlow takes over. "raise" would gather into a copy first.
+            room = recycled((len(index), *array.shape[1:]), array.dtype)
+            values = array.take(index, axis=0, out=room, mode="clip")
+        elif isinstance(array, np.ndarray):
             values = array[index]
         else:  # HDF5 takes only rising numbers
             distinct, back = np.unique(index, return_inverse=True)

@@ -1,6 +1,9 @@
 """`from_source`: anything with `__len__` and `__getitem__`, or a `tfpipe.Source`."""
 
+import inspect
 from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,10 +12,10 @@ from tfpipe.errors import DataError, UsageError, check_int, check_not_a_path
 from tfpipe.pipeline import Pipeline
 from tfpipe.plan import Plan, sampling
 from tfpipe.source import Source
-from tfpipe.sources import arrays, fields
+from tfpipe.sources import arrays, fields, samples
+from tfpipe.sources.batching import Collate
 from tfpipe.sources.custom import CustomSource
 from tfpipe.sources.dataset import DatasetSource
-from tfpipe.sources.fetching import Collate
 from tfpipe.world import World, current_world
 
 
@@ -34,57 +37,94 @@ def from_source(
     """A pipeline over a PyTorch-style dataset, a list, an array, a dict or tuple of arrays, or a
     `tfpipe.Source`.
 
-    Batches have an item's dict keys; a tuple gives `x` and `y`, and a single value `x`. The global
-    generators of Python, NumPy and PyTorch are seeded for each item and epoch.
+    Batches have an item's dict keys; a tuple gives `x` and `y`, and a single value `x`. An item
+    that is a list of dicts gives an example for each. The global generators of Python, NumPy and
+    PyTorch, and those that the dataset and its transforms hold, are seeded for each item and epoch.
 
     Args:
         workers: Processes that fetch items ahead. With 0, they are fetched when they are needed.
-        threads: Make the workers threads. They share the global generators, and don't seed them.
+        threads: Make the workers threads. They share the generators, and don't seed them.
         spec: A `tfpipe.Field` or `tf.TensorSpec` for one item's value of any field. The default
             is the first item's.
         collate: Makes a batch from a list of items, as `sources.pad` does.
-        sampler: As in `Pipeline.sample`.
+        sampler: As in `Pipeline.sample`. It draws items.
         columns: `{name: a value for each item}`, for `select` and `split`.
     """
     check_int("workers", workers, 0)
     check_int("global_batch_size", global_batch_size)
     check_not_a_path("from_source", source)
+    fields.check_options(world, spec, collate)
+    if not isinstance(threads, Integral | np.bool_ | None):
+        raise UsageError(f"threads is True or False, not {threads!r:.100}.")
     if not isinstance(columns, Mapping | None):
         raise UsageError(f"columns is a dict with a value for each item, not {columns!r:.100}.")
+    if inspect.isfunction(sampler):
+        try:
+            inspect.signature(sampler).bind(0)
+        except TypeError as error:
+            raise UsageError(f"A sampler function takes the epoch alone ({error}).") from error
     world = world or current_world()
-    table = None if isinstance(source, Source) else arrays.as_table(source)
+    is_plain = not isinstance(source, Source | type)
+    table = arrays.as_table(source) if is_plain else None
     size = _length(source if table is None else table)
-    plan = Plan(size, global_batch_size, seed, shuffle, remainder if sampler is None else "pad")
+    plan = Plan(size, global_batch_size, seed, shuffle)
 
     ours: Source
     if isinstance(source, Source):
         if workers or spec or collate:
             raise UsageError("A tfpipe.Source reads by itself: drop workers, spec and collate.")
         ours = CustomSource(source)
-    elif table is not None and not collate:
+    elif table is not None and not collate and table.is_flat():
         ours = arrays.ArraySource(table, spec)
     else:
         ours = DatasetSource(source if table is None else table, workers, threads, spec, collate)
     known = {**(ours.columns if table is None else table.small_columns()), **(columns or {})}
     ours.columns = {name: _column(name, values, size) for name, values in known.items()}
-    if sampler is not None:  # which may draw a whole batch from fewer items
-        plan = sampling.sampled(plan, sampler, remainder)
-    return Pipeline(plan, world, ours)
+    if (count := len(ours) // size) > 1:
+        each = {samples.ITEM: np.arange(size), **ours.columns}
+        ours.columns = {name: values.repeat(count, axis=0) for name, values in each.items()}
+        rows = max(global_batch_size // world.size, 1)
+        ours.rows_per_read = samples.whole_items(ours.rows_per_read, rows, count)
+        sampler = None if sampler is None else samples.sampler_of_samples(sampler, plan, count)
+        sizes = np.full(size, count)
+        plan = samples.SamplePlan(len(ours), global_batch_size, seed, shuffle, sizes=sizes)
+    if sampler is None:
+        return Pipeline(replace(plan, remainder=remainder), world, ours)
+    # It may draw a whole batch from fewer items.
+    return Pipeline(sampling.sampled(plan, sampler, remainder), world, ours)
 
 
 def _length(source: Any) -> int:
-    readable = isinstance(source, Source) or hasattr(source, "__getitem__")
+    if isinstance(source, type):
+        raise UsageError(f"Pass an instance, as in {source.__name__}(...), and not the class.")
+    if hasattr(source, "iloc"):
+        raise UsageError("A data frame's [0] is no row. Pass dict(frame), which is its columns.")
+    # PyTorch's IterableDataset inherits a `__getitem__` that only raises.
+    inherited = getattr(getattr(source, "__getitem__", None), "__qualname__", "")
+    is_stream = inherited == "Dataset.__getitem__" and any(
+        kind.__name__ == "IterableDataset" for kind in type(source).__mro__
+    )
+    readable = isinstance(source, Source) or (hasattr(source, "__getitem__") and not is_stream)
     if not (readable and hasattr(source, "__len__")):
-        raise UsageError("A source needs __len__ and __getitem__. For a stream, use from_iterable.")
-    if not (size := len(source)):
+        raise UsageError(
+            f"A source needs __len__ and __getitem__, and a {type(source).__name__} lacks one. "
+            "For a stream, use from_iterable."
+        )
+    try:
+        size = len(source)
+    except TypeError as error:
+        raise UsageError(f"The source has no length: {error}.") from error
+    if not size:
         raise DataError("The source is empty.")
     return size
 
 
 def _column(name: str, values: Any, size: int) -> np.ndarray:
+    if not isinstance(name, str):
+        raise UsageError(f"A column's name is text, not {name!r}.")
     try:
         array = np.asarray(values)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise UsageError(f"The column {name!r} must have values of one shape.") from error
     if array.shape[:1] != (size,):
         raise UsageError(

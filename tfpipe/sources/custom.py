@@ -13,8 +13,9 @@ from tfpipe.errors import DataError, Error, UsageError
 from tfpipe.plan import Rows
 from tfpipe.source import Field, Source, check_fields
 from tfpipe.sources import fields, items
-from tfpipe.sources.fetching import failure
+from tfpipe.sources.batching import failure
 from tfpipe.sources.items import Kind
+from tfpipe.sources.nesting import leaves
 from tfpipe.storage import cache
 
 
@@ -81,7 +82,7 @@ class CustomSource(Source):
         if not self.kinds:
             first = items.kinds_of(block, title)
             self.kinds = {name: Kind(k.shape[1:], k.dtype) for name, k in first.items()}
-        values = dict(items.leaves(block))
+        values = dict(leaves(block))
         if values.keys() != self.kinds.keys():
             raise DataError(f"{title} has the fields {list(values)}, not {list(self.kinds)}.")
         kinds = {n: Kind((len(index), *k.shape), k.dtype, k.given) for n, k in self.kinds.items()}

@@ -1,118 +1,152 @@
-"""Getting items from a map-style source. This runs in the workers."""
+"""Getting items from a map-style source, each with its own seed. This runs in the workers."""
 
-import itertools
+import bisect
 import sys
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from tfpipe import seeding
-from tfpipe.blocks import Arrays, Block, Ragged
+from tfpipe.blocks import Block
 from tfpipe.errors import DataError
-from tfpipe.sources import items
-from tfpipe.sources.items import Kind
+from tfpipe.sources import samples
+from tfpipe.sources.batching import Batcher, failure, slices
+from tfpipe.sources.drawless import cannot_draw
+from tfpipe.sources.generators import Held, held_by
 
-Collate = Callable[[list[Any]], Any]
-
-
-def failure(what: str) -> DataError:
-    """For an `except` block. Only text gets through a process's pipe and TensorFlow's graph."""
-    if isinstance(error := sys.exc_info()[1], DataError):  # it explains itself
-        return DataError(f"{what}: {error}")
-    return DataError(f"{what}:\n{traceback.format_exc().rstrip()}")
+ALL = -1  # in `hand`: all the task's items
+_FEW = 16  # items, which are seeded sooner than it is checked that none drew
 
 
-def _slices(sizes: list[int]) -> list[slice]:
-    ends = list(itertools.accumulate(sizes))
-    return list(map(slice, [0, *ends], ends))
-
-
-@dataclass
-class Batcher:
-    """Turns items into a block. With `collate`, each step may have shapes of its own."""
-
-    collate: Collate | None
-    kinds: dict[str, Kind] = field(default_factory=dict)
-
-    def learn(self, item: Any) -> None:
-        if self.collate:
-            found = items.kinds_of(self._collated([item], [0]), "What `collate` returned")
-            # One batch can't tell which sizes are fixed.
-            self.kinds = {k: Kind((None,) * (len(v.shape) - 1), v.dtype) for k, v in found.items()}
-        else:
-            self.kinds = items.kinds_of(item, "Item 0")
-
-    def __call__(self, some: list[Any], index: list[int], sizes: list[int]) -> Block:
-        if not self.collate:
-            return items.stack(some, self.kinds, index)
-        return self.block([self.step(some[part], index[part]) for part in _slices(sizes)])
-
-    def block(self, steps: list[Arrays]) -> Block:
-        return {name: Ragged.of([step[name] for step in steps]) for name in self.kinds}
-
-    def step(self, some: list[Any], index: list[int]) -> Arrays:
-        fields = dict(items.leaves(self._collated(some, index)))
-        title = f"The batch of items {index}"
-        if fields.keys() != self.kinds.keys():
-            raise DataError(f"{title} has the fields {list(fields)}, not {list(self.kinds)}.")
-        kinds = {k: Kind((len(some), *v.shape), v.dtype, v.given) for k, v in self.kinds.items()}
-        return {name: items.fitted(fields[name], kind, name, title) for name, kind in kinds.items()}
-
-    def _collated(self, some: list[Any], index: list[int]) -> Any:
-        assert self.collate
-        try:
-            result = self.collate(some)
-        except Exception:
-            raise failure(f"`collate` failed on the items {index}") from None
-        return tuple(result) if isinstance(result, list) else result  # as PyTorch's own gives
+@dataclass(frozen=True)
+class Task:
+    index: list[int]
+    seeds: list[int]
+    sizes: list[int]  # of the steps
+    epoch: int
 
 
 @dataclass
 class Fetcher:
+    """Fetches items together, unseeded, until one of them is seen to draw, if the source has
+    `__getitems__` or code that can't draw. Otherwise it seeds the generators for each item.
+
+    Attributes:
+        samples: How many each item is a list of; 0 if it is one example.
+        salt: Changes the seeds of the generators that the source holds.
+        hand: Its entry is the item that is being fetched, for the report if the process dies.
+    """
+
     source: Any
     batcher: Batcher
-    seeded: bool
-    draws: bool = False  # whether `__getitems__` was seen to use the global generators
+    seeded: bool = True
+    samples: int = 0
+    draws: bool = False
+    salt: int = 0
+    # These are found again in every copy, which may be in another process.
+    hand: Any = field(default_factory=lambda: [ALL], init=False)
+    held: Held = field(default_factory=Held, init=False)
+    drawless: bool = field(default=False, init=False)
+    epoch: int | None = field(default=None, init=False)
 
-    def __call__(self, index: list[int], seeds: list[int], sizes: list[int]) -> Block:
+    def __call__(self, task: Task) -> Block:
         if not self.seeded:
-            return self.batcher(self.items(index, seeds), index, sizes)
-        with seeding.borrowed(seeds[0]):
-            if not self.batcher.collate:
-                return self.batcher(self.items(index, seeds), index, sizes)
-            steps = []
-            for part in _slices(sizes):
-                some = self.items(index[part], seeds[part])
-                seeding.seed(seeds[part.start] ^ 1)  # `collate` may draw too
-                steps.append(self.batcher.step(some, index[part]))
-            return self.batcher.block(steps)
+            return self.batcher(*self._examples(task.index, task.seeds), task.sizes)
+        is_first = self.epoch is None
+        with self.borrowed(task.seeds[0], task.epoch):
+            block = self._seeded_block(task)
+        if is_first:  # a source may make its generators on first use
+            before, self.held = self.held, held_by(self.source, self.batcher.collate)
+            if self.held.paths - before.paths:
+                return self(task)
+        return block
+
+    def borrowed(self, bits: int, epoch: int) -> AbstractContextManager[None]:
+        if epoch != self.epoch:  # the program may have given the source other transforms
+            self.held, self.epoch = held_by(self.source, self.batcher.collate), epoch
+            self.drawless = cannot_draw(self.source)
+        return self.held.borrowed(bits)
+
+    def _seed(self, bits: int, number: int | None = None) -> None:
+        seeding.seed(bits)
+        if (held := self.held).found:
+            # Each of a ConcatDataset's many parts may have transforms of its own.
+            if number is not None and (part := _part(self.source, number)) is not self.source:
+                held = held.within(part)
+            held.seed(bits ^ self.salt)
+
+    def _seeded_block(self, task: Task) -> Block:
+        if not self.batcher.collate:
+            return self.batcher(*self._examples(task.index, task.seeds), task.sizes)
+        steps = []
+        for part in slices(task.sizes):
+            some, numbers = self._examples(task.index[part], task.seeds[part])
+            self._seed(task.seeds[part.start] ^ 1)  # `collate` may draw too
+            steps.append(self.batcher.step(some, numbers))
+        return self.batcher.block(steps)
+
+    def _examples(self, index: list[int], seeds: list[int]) -> tuple[list[Any], list[int]]:
+        """With the numbers of their items."""
+        if not self.samples:
+            return self.items(index, seeds), index
+        some = samples.picked(self.items, index, seeds, self.samples)
+        return some, [number // self.samples for number in index]
 
     def items(self, index: Sequence[int], seeds: Sequence[int]) -> list[Any]:
-        many = getattr(self.source, "__getitems__", None)
-        if many and not self.draws:
-            before = seeding.state()
-            try:
-                some = list(many(list(index)))
-            except Exception:
-                fault = failure(f"The source failed on the items {list(index)}")
-                self._singly(index, seeds)  # names the item, if there is one to blame
-                raise fault from None
-            if len(some) != len(index):
-                raise DataError(f"__getitems__ gave {len(some)} items for {len(index)} numbers.")
+        batched = _is_batched(self.source)
+        if not self.draws and (batched or (self.drawless and len(index) >= _FEW)):
+            before, own = seeding.state(), self.held.state()
+            some = self._together(index, seeds) if batched else self._singly(index, None)
             # A draw would depend on the batch mates, and so on the number of ranks.
-            self.draws = self.seeded and seeding.drawn_since(before)
+            self.draws = self.seeded and (seeding.drawn_since(before) or self.held.drawn_since(own))
             if not self.draws:
                 return some
-        return self._singly(index, seeds)
+        return self._singly(index, seeds if self.seeded else None)
 
-    def _singly(self, index: Sequence[int], seeds: Sequence[int]) -> list[Any]:
-        source, seed, some = self.source, seeding.seed if self.seeded else int, []
+    def _together(self, index: Sequence[int], seeds: Sequence[int]) -> list[Any]:
+        try:
+            some = list(self.source.__getitems__(list(index)))
+        except Exception:
+            fault = failure(f"The source failed on the items {list(index)}")
+            self._singly(index, seeds if self.seeded else None)  # names an item that is to blame
+            raise fault from None
+        if len(some) != len(index):
+            raise DataError(f"__getitems__ gave {len(some)} items for {len(index)} numbers.")
+        return some
+
+    def _singly(self, index: Sequence[int], seeds: Sequence[int] | None) -> list[Any]:
+        source, hand, some = self.source, self.hand, []
         many = getattr(source, "__getitems__", None)
         try:
-            for number, bits in zip(index, seeds, strict=True):
-                seed(bits)
+            for place, number in enumerate(index):
+                hand[0] = number
+                if seeds:
+                    self._seed(seeds[place], number)
                 some.append(many([number])[0] if many else source[number])
         except Exception:
             raise failure(f"The source failed on item {number}") from None
+        hand[0] = ALL
         return some
+
+
+def _is_batched(source: Any) -> bool:
+    """PyTorch's `Subset` has `__getitems__` even where it can only loop over the items."""
+    if _is_stock(source, "Subset"):
+        return _is_batched(source.dataset)
+    return callable(getattr(source, "__getitems__", None))
+
+
+def _part(source: Any, number: int) -> Any:
+    """The dataset inside PyTorch's wrappers that has an item."""
+    if _is_stock(source, "Subset"):
+        return _part(source.dataset, source.indices[number])
+    if _is_stock(source, "ConcatDataset"):
+        ends, number = source.cumulative_sizes, int(number) % len(source)
+        place = bisect.bisect_right(ends, number)
+        return _part(source.datasets[place], number - (ends[place - 1] if place else 0))
+    return source
+
+
+def _is_stock(source: Any, name: str) -> bool:
+    return type(source) is getattr(sys.modules.get("torch.utils.data"), name, None)

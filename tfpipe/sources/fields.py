@@ -9,20 +9,33 @@ from typing import Any
 import numpy as np
 
 from tfpipe.blocks import Block, as_rows
-from tfpipe.errors import UsageError
+from tfpipe.errors import DataError, UsageError
 from tfpipe.source import NESTING, Field, check_fields
-from tfpipe.sources.fetching import Batcher, Collate
+from tfpipe.sources.batching import Batcher, Collate
 from tfpipe.sources.items import Kind, pad
 from tfpipe.storage import cache
+from tfpipe.world import World
 
 Spec = Mapping[str, Any] | None  # of `Field`s or `tf.TensorSpec`s
 
 _SAMPLED, _READINGS = 5, 3
 
 
+def check_options(world: object, spec: object, collate: object) -> None:
+    """For the arguments that `from_source` and `from_iterable` share."""
+    if world and not isinstance(world, World):
+        raise UsageError(f"world is a tfpipe.World(rank, size), not {world!r:.100}.")
+    if spec is not None and not isinstance(spec, Mapping):
+        raise UsageError(f"spec is a dict of a tfpipe.Field for some fields, not {spec!r:.100}.")
+    if collate and not callable(collate):
+        raise UsageError(f"collate is a function of a list of items, not {collate!r:.100}.")
+
+
 def learn(item: Any, collate: Collate | None, spec: Spec) -> Batcher:
     batcher = Batcher(collate)
     batcher.learn(item)
+    if not batcher.kinds:
+        raise DataError(f"Item 0 holds no value: it is {item!r:.100}.")
     for name, given in (spec or {}).items():
         if type(given).__name__ == "TensorSpec" and given.shape.rank is not None:
             given = Field(given.shape, given.dtype.as_numpy_dtype)

@@ -1,16 +1,19 @@
 """From items of any usual kind to the arrays of a batch, with no silent cast."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tfpipe.errors import DataError
-from tfpipe.source import NESTING, Field
+from tfpipe.source import Field
+from tfpipe.sources.nesting import NUMBERS, is_sequence, leaves
 
-Path = tuple[str, ...]
 _SCALARS = (int, float, bool)
+_DTYPE = operator.attrgetter("dtype")
 
 
 @dataclass(frozen=True)
@@ -18,40 +21,15 @@ class Kind(Field):
     given: bool = False  # by the user, who thereby allows casts that lose nothing
 
 
-def children(value: Any, top: bool) -> Mapping[str, Any] | None:
-    """The named parts of a dict or a tuple; None for a single value."""
-    if isinstance(value, Mapping):
-        return {str(name): part for name, part in value.items()}
-    if hasattr(value, "_asdict"):
-        return value._asdict()
-    is_record = (
-        isinstance(value, list) and any(np.ndim(part) for part in value[:1]) and len(value) < 4
-    )
-    if top and (isinstance(value, tuple) or (is_record and len({np.shape(p) for p in value}) > 1)):
-        return dict(zip(("x", "y", *map(str, range(2, len(value)))), value, strict=False))
-    if isinstance(value, tuple) and not all(map(np.isscalar, value)):
-        return dict(zip(map(str, range(len(value))), value, strict=True))
-    return {"x": value} if top else None
-
-
-def leaves(item: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
-    """Each single value, under its name."""
-    parts = children(item, not path)
-    if parts is None:
-        yield NESTING.join(path), item
-    for name, part in (parts or {}).items():
-        yield from leaves(part, (*path, name))
-
-
 def as_array(value: Any) -> np.ndarray:
     """Raises TypeError or ValueError for what no tensor can hold."""
     if type(value) is not np.ndarray:
         if hasattr(value, "detach"):  # a PyTorch tensor
-            value = value.numpy(force=True)
+            return _of_tensor(value)
         elif isinstance(value, str | bytes):
             return np.array(value.encode() if isinstance(value, str) else value, object)
-        value = np.asarray(value)
-    if value.dtype.kind in "biufc":
+        value = _of_list(value) if is_sequence(value) else np.asarray(value)
+    if value.dtype.kind in "biufc" or value.dtype.name == "bfloat16":
         return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
     texts = value.ravel().tolist()
     for text in texts:
@@ -61,12 +39,36 @@ def as_array(value: Any) -> np.ndarray:
     return np.array(encoded, object).reshape(value.shape)
 
 
+def _of_tensor(tensor: Any) -> np.ndarray:
+    try:
+        if str(tensor.dtype) != "torch.bfloat16":
+            return tensor.numpy(force=True)
+        import ml_dtypes  # which TensorFlow needs too
+
+        return tensor.float().numpy(force=True).astype(ml_dtypes.bfloat16)
+    except RuntimeError as error:
+        raise TypeError(str(error).rstrip(".")) from error
+
+
+def _of_list(values: Sequence[Any]) -> np.ndarray:
+    kinds = set(map(type, values))
+    if not all(issubclass(kind, NUMBERS) for kind in kinds):
+        # NumPy would cut off a text's last zero bytes, and can't take every tensor.
+        return np.stack([as_array(value) for value in values])
+    array = np.asarray(values)
+    if int in kinds and array.dtype.kind == "f":
+        for given, held in zip(values, array.tolist(), strict=True):
+            if type(given) is int and given != held:
+                raise ValueError(f"{given} would be rounded in one array with the others")
+    return array
+
+
 def kinds_of(item: Any, title: str) -> dict[str, Kind]:
-    arrays = {name: _converted(value, name, title) for name, value in leaves(item)}
+    arrays = {name: converted(value, name, title) for name, value in leaves(item)}
     return {name: Kind(array.shape, array.dtype) for name, array in arrays.items()}
 
 
-def _converted(value: Any, name: str, title: str) -> np.ndarray:
+def converted(value: Any, name: str, title: str) -> np.ndarray:
     try:
         return as_array(value)
     except (TypeError, ValueError) as error:
@@ -76,7 +78,7 @@ def _converted(value: Any, name: str, title: str) -> np.ndarray:
 
 
 def fitted(value: Any, kind: Kind, name: str, title: str) -> np.ndarray:
-    array = _converted(value, name, title)
+    array = converted(value, name, title)
     sizes = zip(kind.shape, array.shape, strict=False)
     if array.ndim == len(kind.shape) and all(want in (None, have) for want, have in sizes):
         if array.dtype == kind.dtype or not array.size:
@@ -102,10 +104,13 @@ def columns(
         and list(names) == ["x", "y"]
         and set(map(len, items)) == {2}
     ):
-        return list(zip(*items, strict=True))  # the usual case, without a call for each item
+        return list(zip(*items, strict=True))  # the usual cases, without a call for each item
+    if set(map(type, items)) == {dict} and set(map(len, items)) == {len(names)}:
+        with suppress(KeyError):
+            return [list(map(operator.itemgetter(name), items)) for name in names]
     rows = []
     for number, item in zip(index, items, strict=True):
-        fields = item if type(item) is dict and list(item) == names else dict(leaves(item))
+        fields = dict(leaves(item))
         if fields.keys() != set(names):
             raise DataError(f"Item {number} has the fields {list(fields)}, not {list(names)}.")
         rows.append([fields[name] for name in names])
@@ -129,12 +134,18 @@ def _stacked_if_alike(values: Sequence[Any], kind: Kind) -> np.ndarray | None:
     if others or kind.dtype == object:
         return None
     if hasattr(first, "detach"):
-        values = [value.numpy(force=True) for value in values]
+        try:
+            values = list(map(_of_tensor, values))
+        except TypeError:
+            return None
     elif first is not np.ndarray and first not in _SCALARS and not issubclass(first, np.number):
         return None
-    if first not in _SCALARS and {(v.shape, v.dtype) for v in values} != {(kind.shape, kind.dtype)}:
+    if first not in _SCALARS and set(map(_DTYPE, values)) != {kind.dtype}:
         return None
-    array = np.array(values)
+    try:
+        array = np.array(values)
+    except ValueError:  # the shapes differ
+        return None
     return array if (array.shape[1:], array.dtype) == (kind.shape, kind.dtype) else None
 
 
@@ -146,7 +157,7 @@ def pad(items: Sequence[Any], value: float = 0) -> dict[str, np.ndarray]:
     """
     names, batch = [name for name, _ in leaves(items[0])], {}
     for name, values in zip(names, columns(items, names, range(len(items))), strict=True):
-        like = as_array(max(values, key=np.size))  # an empty list has no type of its own
+        like = max(map(as_array, values), key=np.size)  # an empty list has no type of its own
         kind = Kind((None,) * like.ndim, like.dtype)
         arrays = [fitted(v, kind, name, f"Row {row}") for row, v in enumerate(values)]
         if not like.ndim:

@@ -12,8 +12,9 @@ from tfpipe.errors import DataError, UsageError, check_int, check_not_a_path
 from tfpipe.pipeline import Pipeline
 from tfpipe.plan import FOREVER, Rows
 from tfpipe.source import Source, rows_in_a_mebibyte
-from tfpipe.sources import fields, items, streams
-from tfpipe.sources.fetching import Batcher, Collate
+from tfpipe.sources import fields, items, samples, streams
+from tfpipe.sources.batching import Batcher, Collate
+from tfpipe.sources.nesting import leaves
 from tfpipe.sources.stream_plan import NO_LENGTH, ItemRows, StreamPlan
 from tfpipe.sources.streams import SPENT
 from tfpipe.storage import cache
@@ -43,7 +44,9 @@ def from_iterable(
     check_int("shuffle_buffer", shuffle_buffer)
     check_int("seed", seed, 0)
     check_not_a_path("from_iterable", factory)
-    world, stream = world or current_world(), streams.as_stream(factory)
+    fields.check_options(world, spec, collate)
+    world = world or current_world()
+    stream = streams.as_stream(factory, samples.takes_samples(collate))
     starts = [list(itertools.islice(stream.items(seed, 0, World(), 1), 1)) for _ in range(2)]
     if not all(starts):
         raise DataError(f"The stream is empty, or used up. {SPENT}")
@@ -57,7 +60,13 @@ def from_iterable(
 
 
 def _contents(item: Any) -> list[str]:
-    return [str(np.asarray(value).ravel()[:4096].tolist()) for _, value in items.leaves(item)]
+    def array(name: str, value: Any) -> np.ndarray:
+        try:
+            return items.converted(value, name, "Item 0")
+        except DataError:  # which `collate` may be able to batch
+            return np.array([str(value)])
+
+    return [str(array(*leaf).ravel()[:4096].tolist()) for leaf in leaves(item)]
 
 
 class StreamSource(Source):

@@ -11,7 +11,9 @@ import numpy as np
 from tfpipe import seeding
 from tfpipe.errors import UsageError
 from tfpipe.plan import ORDER, RUNS, Plan, random_bits
-from tfpipe.sources.fetching import failure
+from tfpipe.sources.batching import failure
+from tfpipe.sources.generators import Held, held_by
+from tfpipe.sources.nesting import is_samples
 from tfpipe.world import World
 
 Numbered = tuple[int, Any]
@@ -22,35 +24,54 @@ SPENT = (
 _TURN = 256  # items that are read each time that the global generators are borrowed
 
 
+class _NoStream(Exception):
+    """Tells a wrong factory from the errors of a stream's own code."""
+
+
 @dataclass(frozen=True)
 class Stream:
     factory: Callable[..., Iterable[Any]]
     takes: dict[str, str]  # the factory's names for "world" and "epoch"
+    held: Held
+    samples: bool  # whether a list of dicts is several items
 
     @property
     def shards_itself(self) -> bool:
         return "world" in self.takes
 
     def items(self, seed: int, epoch: int, world: World, turn: int = _TURN) -> Iterator[Any]:
-        """The global generators follow the seed and the epoch, so ranks see the same stream."""
+        """The generators follow the seed and the epoch, so ranks see the same stream."""
         bits = int(random_bits(np.array([world.rank]), ORDER, seed, epoch)[0])
         given, state, source = {"world": world, "epoch": epoch}, None, None
         for start in itertools.count(0, turn):
             some: list[Any] = []
-            with seeding.borrowed(bits):
+            with self.held.borrowed(bits):
                 try:
                     if source is None or state is None:
-                        source = iter(self.factory(**{n: given[k] for k, n in self.takes.items()}))
+                        source = self._start({n: given[k] for k, n in self.takes.items()})
                     else:
-                        seeding.restore(state)
+                        seeding.restore(state[0])
+                        self.held.restore(state[1])
                     for item in itertools.islice(source, turn):
                         some.append(item)
+                except _NoStream as error:
+                    raise UsageError(*error.args) from None
                 except Exception:
                     raise failure(f"The stream failed at item {start + len(some)}") from None
-                state = seeding.state()
+                state = seeding.state(), self.held.state()
             yield from some
             if len(some) < turn:
                 return
+
+    def _start(self, arguments: dict[str, Any]) -> Iterator[Any]:
+        made = self.factory(**arguments)
+        if not (isinstance(made, Iterable) or hasattr(made, "__getitem__")):
+            raise _NoStream(f"The factory must yield items, but it returned {made!r:.100}.")
+        for item in made:
+            if self.samples and is_samples(item):
+                yield from item
+            else:
+                yield item
 
     def chunks(self, plan: Plan, buffer: int, epoch: int, world: World) -> Iterator[list[Numbered]]:
         """What `world` reads for each step: its own rows if the factory shards, else all rows."""
@@ -67,9 +88,11 @@ class Stream:
                 yield chunk
 
 
-def as_stream(factory: Any) -> Stream:
+def as_stream(factory: Any, samples: bool) -> Stream:
     if isinstance(factory, Iterator):
         raise UsageError(f"An iterator lasts one epoch. Pass the function that makes it. {SPENT}")
+    # Other generators may decide the order, which every rank's share must be cut from alike.
+    held = held_by(factory, transforms_only=True)
     if isinstance(factory, Iterable) and not inspect.isclass(factory):
 
         def start(epoch: int) -> Iterable[Any]:
@@ -77,18 +100,21 @@ def as_stream(factory: Any) -> Stream:
                 factory.set_epoch(epoch)
             return factory
 
-        return Stream(start, {"epoch": "epoch"})
+        return Stream(start, {"epoch": "epoch"}, held, samples)
     if not callable(factory):
         raise UsageError(
-            f"from_iterable takes a generator function or an iterable, not {factory!r}."
+            f"from_iterable takes a generator function or an iterable, not {factory!r:.100}."
         )
-    parameters = inspect.signature(factory).parameters
+    try:
+        parameters = inspect.signature(factory).parameters
+    except ValueError as error:
+        raise UsageError(f"Call {factory!r:.100} in a function, and pass that.") from error
     takes = {name: name for name in ("world", "epoch") if name in parameters}
     for name, parameter in parameters.items():
         needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
         if needed and name not in takes:
             raise UsageError(f"The factory may take `world` and `epoch`, but it needs {name!r}.")
-    return Stream(factory, takes)
+    return Stream(factory, takes, held, samples)
 
 
 def _shuffled(source: Iterator[Any], size: int, key: tuple[int, ...]) -> Generator[Any, None, None]:

@@ -1,0 +1,114 @@
+"""Tells from a dataset's code that it can't draw random numbers.
+
+Seeding the global generators takes ten times as long as indexing an array. Finding out by trying
+would fetch an item twice, the first time with the wrong seed.
+"""
+
+import builtins
+import dis
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Iterable
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from tfpipe.sources import reach
+
+# Methods that run without being named.
+_IMPLIED = {
+    *("__getitem__", "__getitems__", "__len__", "__call__", "__iter__", "__next__", "__enter__"),
+    *("__getattr__", "__getattribute__", "__setattr__", "__missing__", "__get__", "__array__"),
+}
+# Names that lead to code which can't be seen here, and a tensor's random methods.
+_UNSAFE = {
+    *("eval", "exec", "globals", "vars", "__import__", "__builtins__", "__dict__", "__globals__"),
+    *("random", "bernoulli", "bernoulli_", "multinomial", "random_", "uniform_", "normal_"),
+    *("log_normal_", "exponential_", "geometric_", "cauchy_"),
+}
+_TORCH = ("as_tensor", "cat", "from_numpy", "is_tensor", "permute", "tensor", "unsqueeze")
+_MOST_ROUNDS = 8
+
+
+def cannot_draw(dataset: Any) -> bool:
+    """True if all that its methods name is plain data, NumPy, or more code of that kind.
+
+    False means only that it might draw.
+    """
+    names = set(_IMPLIED)
+    for _ in range(_MOST_ROUNDS):
+        # An object may be passed to any function, so every name is tried on every object.
+        known, waiting, seen = set(names), [dataset], {}
+        while waiting:
+            value = waiting.pop()
+            if id(value) not in seen:
+                seen[id(value)] = value
+                if (more := _leads_to(value, names)) is None or names & _UNSAFE:
+                    return False
+                waiting += more
+        if names == known:
+            return True
+    return False
+
+
+def _leads_to(value: Any, names: set[str]) -> Iterable[Any] | None:
+    """None for a value that might draw. A function's names are added to `names`."""
+    kind, torch = type(value), sys.modules.get("torch")
+    if issubclass(kind, reach.ATOMS) or kind in (MemberDescriptorType, np.ufunc):
+        return ()
+    if kind in (np.ndarray, np.memmap):
+        return None if value.dtype.hasobject else ()
+    if torch and kind in (torch.Tensor, torch.dtype):
+        return ()
+    if kind in (list, tuple, dict):
+        return [entry for _, entry in itertools.islice(reach.entries(value), reach.LOOKED_AT)]
+    if kind is FunctionType:
+        return _used_by(value, names)
+    if kind is MethodType:
+        return value.__self__, value.__func__
+    if kind in (staticmethod, property):
+        return [value.fget if kind is property else value.__func__]
+    if issubclass(kind, ModuleType):
+        return _in_module(value, names)
+    if issubclass(kind, type):
+        is_simple = getattr(builtins, value.__name__, None) is value
+        return () if is_simple or issubclass(value, np.generic | np.ndarray) else None
+    # A method that is written in C has a `__call__` that is too, and that ends here.
+    spaces = [reach.attributes(value), *map(vars, kind.__mro__[:-1])]
+    found = [space[name] for space in spaces for name in names & space.keys()]
+    return None if kind is type(object.__init__) else found
+
+
+def _used_by(function: FunctionType, names: set[str]) -> list[Any] | None:
+    if (own := _names(function.__code__)) is None:
+        return None
+    names |= own
+    space = function.__globals__
+    # `super()` captures the class, whose methods are those of the instance.
+    captured = [value for name, value in reach.captured(function) if name != "__class__"]
+    return captured + [space[name] for name in reach.names_in(function) if name in space]
+
+
+@functools.lru_cache(256)
+def _names(function: CodeType) -> frozenset[str] | None:
+    """Texts count too, because of `getattr`. None if the function imports something."""
+    names: set[str] = set()
+    for code in reach.codes(function):
+        if any(step.opname == "IMPORT_NAME" for step in dis.get_instructions(code)):
+            return None
+        names.update(code.co_names, (text for text in code.co_consts if isinstance(text, str)))
+    return frozenset(names)
+
+
+def _in_module(module: ModuleType, names: set[str]) -> tuple[()] | None:
+    used = {name: vars(module)[name] for name in names & vars(module).keys() - _IMPLIED}
+    used.pop(module.__name__, None)  # `torch.torch` is the module itself
+    if any(isinstance(value, ModuleType) for value in used.values()):
+        return None
+    if module is sys.modules.get("torch"):  # what has a NumPy function's name draws as little
+        others = [value for name, value in used.items() if name not in (*_TORCH, *vars(np))]
+        return () if all(type(value) is module.dtype for value in others) else None
+    return () if module is np or module is math else None
