@@ -1,5 +1,7 @@
 """Plain datasets, and other libraries' loaders for them. This module must not import TensorFlow."""
 
+import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,28 @@ class Digits:
         return self.images[number], int(self.labels[number])
 
 
+class Shifted(Digits):
+    """It draws, so the generators are seeded for each item."""
+
+    def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
+        return self.images[number] + np.uint8(random.getrandbits(2)), int(self.labels[number])
+
+
+@dataclass
+class Table:
+    """It is indexed by a whole batch's numbers."""
+
+    images: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, numbers: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        index = np.array(numbers)
+        return self.images.take(index, axis=0), self.labels[index]
+
+
 @dataclass
 class Pictures:
     paths: list[Path]
@@ -40,6 +64,22 @@ def data_loader(source: Any, workers: int, batch: int, seconds: float) -> float:
     kind = import_extra("torch.utils.data", "bench").DataLoader
     loader = kind(source, batch, shuffle=True, drop_last=True, num_workers=workers, **options)
     return rate((step for _ in iter(int, 1) for step in loader), batch, seconds, 8)
+
+
+def batch_sampler(source: Any, workers: int, batch: int, seconds: float) -> float:
+    """A DataLoader that asks the source once for each batch."""
+    data = import_extra("torch.utils.data", "bench")
+    sampler = data.BatchSampler(data.RandomSampler(source), batch, drop_last=True)
+    loader = data.DataLoader(source, batch_size=None, sampler=sampler, num_workers=workers)
+    return rate((step for _ in iter(int, 1) for step in loader), batch, seconds, 8)
+
+
+def whole_batches(source: Any, batch: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """What a generator for `from_generator` should yield: shuffled items, already stacked."""
+    while True:
+        order = np.random.default_rng().permutation(len(source))
+        for numbers in order[: len(order) // batch * batch].reshape(-1, batch).tolist():
+            yield tuple(map(np.array, zip(*[source[n] for n in numbers], strict=True)))
 
 
 def grain_source(source: Any, workers: int, batch: int, seconds: float) -> float:

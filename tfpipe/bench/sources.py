@@ -15,6 +15,8 @@ from tfpipe.bench.measure import Report, Target
 from tfpipe.chexnet import phantoms
 from tfpipe.chexnet.images import list_images
 from tfpipe.errors import import_extra
+from tfpipe.feed import eager
+from tfpipe.feed.bridge import untuned
 
 BATCH, PNG_BATCH = 64, 16
 
@@ -45,6 +47,11 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     generator = tf.data.Dataset.from_generator(
         lambda: map(digits.__getitem__, itertools.cycle(range(len(digits)))), output_signature=spec
     )
+    stacked = tf.data.Dataset.from_generator(
+        partial(peers.whole_batches, digits, BATCH),
+        output_signature=tuple(tf.TensorSpec((BATCH, *s.shape), s.dtype) for s in spec),
+    )
+    table = tfpipe.from_source((images, labels), global_batch_size=BATCH)
     with measure.apart() as call:
 
         def theirs(way: Callable[..., float], source: Any, workers: int, batch: int = BATCH) -> Any:
@@ -53,10 +60,15 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         ways = {
             "DataLoader": theirs(peers.data_loader, digits, 0),
             "DataLoader, 2 workers": theirs(peers.data_loader, digits, 2),
+            "DataLoader, a BatchSampler": theirs(
+                peers.batch_sampler, peers.Table(images, labels), 0
+            ),
             "Grain": theirs(peers.grain_source, digits, 0),
             "`from_source`, a class": ours(digits),
             "`from_source`, a class, 2 workers": ours(digits, 2),
+            "`from_source`, a class that draws": ours(peers.Shifted(images, labels)),
             "`from_source`, arrays": ours((images, labels)),
+            "`batches()`, arrays": lambda: measure.rate(table.batches(None), BATCH, seconds, 8),
             "PNGs: DataLoader, 2 workers": theirs(peers.data_loader, pictures, 2, PNG_BATCH),
             "PNGs: `from_source`, 2 workers": ours(pictures, 2, PNG_BATCH),
         }
@@ -65,16 +77,22 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     ready = tf.data.Dataset.from_tensors((images[:BATCH], labels[:BATCH])).repeat()
     last = {
         "`from_generator`": generator.batch(BATCH).prefetch(2),
-        "The ceiling: one batch, repeated": ready,
+        "`from_generator`, whole batches": stacked.prefetch(2),
+        "The ceiling: one batch, repeated": eager.quick(ready.with_options(untuned())),
     }
     rates |= measure.medians(
         {k: partial(measure.rate, d, BATCH, seconds) for k, d in last.items()}, rounds
     )
     report.add(rates, "items/s")
-    loader, loader_2, _, plain, plain_2, arrays, loader_png, png, stock, _ = rates.values()
+    _, loader_2, sampled, _, plain, plain_2, _, arrays, numpy, loader_png, png, *rest = (
+        rates.values()
+    )
+    stock, whole, _ = rest
     report.targets = [
         Target("A class ÷ `from_generator`", plain / stock, 15),
-        Target("Arrays ÷ DataLoader", arrays / loader, 1),
+        Target("A class ÷ `from_generator` of whole batches", plain / whole, 1.2),
+        Target("Arrays ÷ DataLoader with a BatchSampler", arrays / sampled, 0.5),
+        Target("The same through `batches()`", numpy / sampled, 1),
         Target("2 workers ÷ DataLoader's 2", plain_2 / loader_2, 1.5),
         Target("The same on PNGs", png / loader_png, 1),
     ]
