@@ -78,6 +78,7 @@ def test_counts_are_exact(remainder, per_step):
 
 
 def test_the_history_counts_a_streams_real_rows(monkeypatch):
+    job.init()  # which gathers too
     counts, gather = [], job.gather
     monkeypatch.setattr(job, "gather", lambda v, name: counts.append(v) or gather(v, name))
     data = tfpipe.from_iterable(lambda epoch: [([1.0], [1.0])] * (9 + epoch), global_batch_size=4)
