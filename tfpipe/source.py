@@ -34,9 +34,15 @@ class Field:
     fill: object = field(default=None, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        dtype = np.dtype(self.dtype)
+        try:
+            dtype, shape = np.dtype(self.dtype), tuple(self.shape)
+        except TypeError:
+            raise UsageError(
+                "Field takes a tuple of sizes and a NumPy type, as in Field((3,), 'float32'), "
+                f"not {self.shape!r} and {self.dtype!r}."
+            ) from None
         object.__setattr__(self, "dtype", np.dtype(object) if dtype.kind in "SU" else dtype)
-        object.__setattr__(self, "shape", tuple(self.shape))
+        object.__setattr__(self, "shape", shape)
 
     def __str__(self) -> str:
         return f"{'text' if self.dtype == object else self.dtype} {self.shape}"

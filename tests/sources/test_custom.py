@@ -65,3 +65,9 @@ def test_the_fingerprint_follows_the_identity_or_else_the_examples():
     assert fingerprint(0) == fingerprint(0) != fingerprint(1)
     assert fingerprint(0, identity="a") == fingerprint(1, identity="a")
     assert fingerprint(0, identity="a") != fingerprint(0, identity="b")
+
+
+@pytest.mark.parametrize("shape, dtype", [(3, "float32"), (None, int), ((3,), "real")])
+def test_a_field_with_a_wrong_shape_or_type(shape, dtype):
+    with pytest.raises(UsageError, match="Field takes a tuple of sizes"):
+        Field(shape, dtype)
