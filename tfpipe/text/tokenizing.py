@@ -36,29 +36,29 @@ def tokenized(
     cached = settings is not None and all(one.key is not None for one in inputs)
 
     def stored(key: object, write: Write) -> Corpus:
-        def whole(to: Writer) -> None:
-            columns, notes = write(to)
-            to.finish(columns, notes | {"name": cache.digest(key)})
-
-        def make(path: Path) -> None:
-            with open(path, "wb") as file:
-                whole(Writer(file))
-
         if not cached:
-            return corpus.temporary(whole)
-        return cache.opened(_KIND, key, make, corpus.read, cache_dir)
+            return corpus.temporary(partial(_whole, key, write))
+        return cache.opened(_KIND, key, partial(_make, key, write), corpus.read, cache_dir)
 
-    def part(one: Input) -> Corpus:
-        return stored([one.key, settings], partial(_tokenize, one, task, tokenizer))
-
-    if len(inputs) == 1:
-        return part(inputs[0])
+    parts = [([one.key, settings], partial(_tokenize, one, task, tokenizer)) for one in inputs]
+    if len(parts) == 1:
+        return stored(*parts[0])
     key = [[one.key for one in inputs], settings]
     if cached and not (cache.cache_root(cache_dir) / _KIND / cache.digest(key)).exists():
         # Its own share first. A rank then waits for the others' inputs, or does those not begun.
-        for one in itertools.chain(inputs[world.rank :: world.size], reversed(inputs)):
-            part(one)
-    return stored(key, lambda to: _merge(inputs, map(part, inputs), to))
+        for own, write in itertools.chain(parts[world.rank :: world.size], reversed(parts)):
+            cache.cached(_KIND, own, partial(_make, own, write), cache_dir)
+    return stored(key, lambda to: _merge(inputs, itertools.starmap(stored, parts), to))
+
+
+def _whole(key: object, write: Write, to: Writer) -> None:
+    columns, notes = write(to)
+    to.finish(columns, notes | {"name": cache.digest(key)})
+
+
+def _make(key: object, write: Write, path: Path) -> None:
+    with open(path, "wb") as file:
+        _whole(key, write, Writer(file))
 
 
 def _tokenize(one: Input, task: Task, tokenizer: Tokenizer, to: Writer) -> tuple[Any, Any]:
