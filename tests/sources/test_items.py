@@ -218,7 +218,7 @@ OF_SOURCES = [
 ]
 
 
-@pytest.mark.parametrize("options", SHARED + OF_SOURCES, ids=str)
+@pytest.mark.parametrize("options", SHARED + OF_SOURCES)
 @pytest.mark.parametrize("source", [[1, 2], np.arange(2)], ids=["list", "array"])
 def test_wrong_arguments_of_from_source(source, options):
     with pytest.raises(UsageError):
