@@ -17,10 +17,11 @@ def test_it_runs_without_data(cli, tmp_path, name):
     for figure in report["figures"]:
         assert 0 < figure["value"] < (100 if figure["unit"].startswith("%") else math.inf), figure
         assert figure["way"] in printed
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines()]
     for target in report["targets"]:
         value, limit = target["value"], target["limit"]
         met = value <= limit if target["at_most"] else value >= limit
-        (line,) = (line for line in printed.splitlines() if f"| {target['what']} " in line)
-        assert 0 < value < math.inf and line.split("|")[-2].strip() == ("met" if met else "MISSED")
+        (row,) = (row for row in rows if row[:1] == [target["what"]])
+        assert 0 < value < math.inf and row[-1] == ("met" if met else "MISSED")
     colours = np.asarray(Image.open(tmp_path / "b.png").convert("RGB")).reshape(-1, 3)
     assert any((colours == bar).all(axis=1).any() for bar in ((44, 160, 44), (214, 39, 40)))
