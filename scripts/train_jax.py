@@ -49,7 +49,7 @@ def main() -> None:
     if path.exists():
         weights = dict(np.load(path))
         if json.loads(str(weights.pop("fingerprint"))) != data.fingerprint:
-            parser.error(f"{args.out} holds a run on other batches.")
+            parser.error(f"{args.out} holds a run with other data or options. Use another --out.")
         step = int(weights.pop("step"))  # the pipeline's whole state
 
     for batch in data.batches(args.epochs, start_step=step):

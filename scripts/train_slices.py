@@ -19,9 +19,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--patients", required=True, help="a manifest, or a folder with images/ and labels/")
-    add("--out", required=True, type=Path)
+    add("--out", required=True, type=Path, help="the run's folder")
     add("--mask", default="label", help="the key of the masks (default: label)")
-    add("--classes", type=int, default=3, help="with the background (default: 3)")
+    add("--classes", type=int, default=3, help="how many, with the background (default: 3)")
     add("--size", type=int, nargs=2, default=(48, 64), help="multiples of 4 (default: 48 64)")
     add("--epochs", type=int, default=8)
     add("--global-batch-size", type=int, default=16)
@@ -43,7 +43,7 @@ def main() -> None:
 
     def segment(batch: dict) -> tuple:
         return (
-            keras.ops.argmax(model(batch["image"]), -1),
+            keras.ops.argmax(model(batch["image"], training=False), -1),
             batch[args.mask][..., 0],
             batch["patient"],
         )

@@ -20,12 +20,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--train", required=True, help="a table with a text and a label column")
-    add("--test", required=True)
-    add("--out", required=True, type=Path)
+    add("--test", required=True, help="a table with the same columns")
+    add("--out", required=True, type=Path, help="the folder for the model and its predictions")
     add("--tokenizer", default="google-bert/bert-base-multilingual-cased")
     add("--epochs", type=int, default=5)
-    add("--global-batch-size", type=int, help="rows: 32 texts, or 4 packed rows")
-    add("--pack", type=int, nargs="?", const=128, metavar="WIDTH", help="128 if none is given")
+    add("--global-batch-size", type=int, help="default: 32 texts, or 4 packed rows")
+    add("--pack", type=int, nargs="?", const=128, metavar="WIDTH", help="pack rows (128 wide)")
     add("--backend", default="auto")
     args = parser.parse_args()
 

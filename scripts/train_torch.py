@@ -34,7 +34,7 @@ def main() -> None:
     if path.exists():
         stored = torch.load(path, device)
         if stored["fingerprint"] != data.fingerprint:
-            parser.error(f"{args.out} holds a run on other batches.")
+            parser.error(f"{args.out} holds a run with other data or options. Use another --out.")
         model.load_state_dict(stored["model"])
         optimizer.load_state_dict(stored["optimizer"])
         step = stored["step"]  # the pipeline's whole state

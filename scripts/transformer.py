@@ -10,13 +10,18 @@ _POSITIONS = 512
 
 
 def pieces_in(data: Pipeline) -> np.ndarray:
+    """The distinct token ids in the pipeline's batches."""
     return np.unique(np.concatenate([np.unique(batch["token_ids"]) for batch in data.batches()]))
 
 
 def build(
     pieces: np.ndarray, classes: int, packed: bool = False, width: int = 64, depth: int = 2
 ) -> keras.Model:
-    """Only `pieces` get an embedding: updating one for every id would be most of a step."""
+    """A text classifier for padded or packed batches.
+
+    Only the token ids in `pieces` get an embedding. Updating one for each id of a large vocabulary
+    would take most of a step's time.
+    """
     names = ["sequence_ids", "positions", "slot_ids"] if packed else ["padding_mask"]
     inputs = {
         name: keras.Input((None,), dtype="bool" if name == "padding_mask" else "int32", name=name)
@@ -28,7 +33,8 @@ def build(
         place = ops.maximum(ops.cumsum(ops.cast(inputs["padding_mask"], "int32"), axis=1) - 1, 0)
         attends = ops.expand_dims(inputs["padding_mask"], 1)
 
-    rows = np.zeros((pieces.max() + 2, 1), np.float32)  # row 0 is for all unknown pieces
+    # A frozen lookup from each token id to its embedding's row. All other ids share row 0.
+    rows = np.zeros((pieces.max() + 2, 1), np.float32)
     rows[pieces, 0] = np.arange(len(pieces)) + 1
     row = layers.Embedding(*rows.shape, weights=rows, trainable=False)(
         ops.minimum(inputs["token_ids"], len(rows) - 1)

@@ -5,7 +5,7 @@ from keras import layers
 
 
 def unet(shape: tuple[int, ...], classes: int, filters: int = 16) -> keras.Model:
-    """`shape` is one example's, with its channels. The sides must be multiples of 4."""
+    """`shape` is one example's shape, with its channels. The sides must be multiples of 4."""
     convolve, pool, enlarge = (
         getattr(layers, f"{name}{len(shape) - 1}D") for name in ("Conv", "MaxPooling", "UpSampling")
     )

@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 
@@ -6,11 +7,26 @@ import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network
+# The tests' models take longer to compile than to run, and idle threads shouldn't spin.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_collection_finish():
+    """Collecting garbage would walk TensorFlow's and PyTorch's modules each time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 @pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
+def environment(tmp_path_factory):
+    from tests.support import PYTHONPATH
+
+    os.environ["PYTHONPATH"] = PYTHONPATH
     os.environ["TFPIPE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 

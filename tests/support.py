@@ -16,6 +16,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 PYTHON = sys.executable
+PYTHONPATH = f"{ROOT}:{ROOT}/tests/startup"
 BACKENDS = ("horovod", "tensorflow")
 
 # Open MPI on this machine alone, as any user, with more ranks than cores.
@@ -62,7 +63,7 @@ def started(command, env=None, **options):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        env={**os.environ, **LOCAL_MPI, "PYTHONPATH": str(ROOT), **(env or {})},
+        env={**os.environ, **LOCAL_MPI, "PYTHONPATH": PYTHONPATH, **(env or {})},
         **options,
     )
     try:

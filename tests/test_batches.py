@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tfpipe
-from tests.support import PYTHON, ROOT, kill_tree, program, run, started
+from tests.support import PYTHON, PYTHONPATH, ROOT, kill_tree, program, run, started
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,11 @@ def without_tensorflow(tmp_path_factory):
     folder = tmp_path_factory.mktemp("blocked")
     for name in ("tensorflow", "keras"):
         (folder / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
-    return {"PYTHONPATH": f"{folder}:{ROOT}", "JAX_PLATFORMS": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+    return {
+        "PYTHONPATH": f"{folder}:{PYTHONPATH}",
+        "JAX_PLATFORMS": "cpu",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
 
 
 def killed_after(command, step, env):

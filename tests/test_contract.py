@@ -108,13 +108,17 @@ def test_more_rows_than_examples(subject):
 
 
 def test_any_rank_count(subject, whole):
-    ranks = [subject.noisy(world=World(rank, 3)) for rank in range(3)]
+    ranks = [subject.build(world=World(rank, 3)) for rank in range(3)]
+    steps = [data.batches(epochs=2, start_step=len(whole[0])) for data in ranks]
     joined = [
         {field: np.concatenate([part[field] for part in parts]) for field in parts[0]}
-        for parts in zip(*(batches(data.epoch(1)) for data in ranks), strict=True)
+        for parts in zip(*steps, strict=True)
     ]
-    assert_same(joined, whole[1])
-    assert ranks[2].fingerprint == json.loads(json.dumps(subject.noisy().fingerprint))
+    assert_same(joined, whole[1], without="noise")
+    # Through tf.data, which is slower to build: the middle rank's share, with its seeds.
+    middle = [{k: v[BATCH // 3 : -BATCH // 3] for k, v in batch.items()} for batch in whole[1]]
+    assert_same(batches(subject.noisy(world=World(1, 3)).epoch(1)), middle)
+    assert ranks[2].fingerprint == json.loads(json.dumps(subject.build().fingerprint))
     with pytest.raises(tfpipe.UsageError, match="multiple of 5"):
         subject.build(world=World(0, 5))
 

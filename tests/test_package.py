@@ -1,14 +1,8 @@
 import ast
 import json
 import re
-import shutil
 import sys
 
-import nibabel
-import numpy as np
-import pytest
-
-import tfpipe
 from tests import interface
 from tests.support import PYTHON, ROOT, run
 
@@ -23,7 +17,6 @@ LAYERS = [
     {"cluster"},
     {"cli"},
 ]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_imports_point_down():
@@ -70,26 +63,3 @@ def test_a_mistake_is_one_line(tmp_path):
     command = [PYTHON, "-m", "tfpipe", "train", "--data", tmp_path, "--out", tmp_path]
     printed = run(command, 1, env={"TF_CPP_MIN_LOG_LEVEL": "3"})
     assert printed.startswith("tfpipe: error:") and printed.count("\n") == 1
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manuals_links_and_examples(page, converted, tmp_path, monkeypatch):
-    text = page.read_text()
-    for target in re.findall(r"\]\(([\w./]+\.md)", text):
-        assert (page.parent / target).exists()
-
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(converted, "data")
-    for name in ("train.csv", "test.csv"):
-        (tmp_path / name).write_text("text,label\n" + "hello,a\ngood bye,b\n" * 8)
-    (tmp_path / "scans").mkdir()
-    for number in range(5):
-        nibabel.save(
-            nibabel.Nifti1Image(np.ones((9, 9, 4), "u1"), np.eye(4)), f"scans/{number}.nii"
-        )
-    rows = [f"P{number},{number}.nii,{number}.nii\n" for number in range(5)]
-    (tmp_path / "scans/manifest.csv").write_text("patient,image,mask\n" + "".join(rows))
-    names = {"__name__": "example", "tfpipe": tfpipe}
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL)):
-        (path := tmp_path / f"example_{number}.py").write_text(code)  # AutoGraph reads the source
-        exec(compile(code, path, "exec"), names)

@@ -93,6 +93,7 @@ def test_windows_change_nothing(seed, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(base, "_WINDOW", 1)
             patch.setattr(base, "_MOST_WINDOWS", 7)
+            patch.setattr(base, "_STRETCH", 5)
             np.testing.assert_array_equal(read(start), whole[:, start * rows :])
 
 

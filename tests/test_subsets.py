@@ -1,6 +1,7 @@
 """`columns`, `select`, `split` and `sample`, beyond what the contract test asks."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.model_selection import StratifiedGroupKFold
 
@@ -53,12 +54,15 @@ def test_a_wrong_selection(which, message):
     ("options", "error", "message"),
     [
         ({"folds": 1}, UsageError, "folds must be"),
-        ({"folds": 4, "by": "patient"}, UsageError, "4 parts need as many groups, and there are 3"),
+        ({"folds": 4, "by": "patient"}, UsageError, "only 3 groups"),
+        ({"folds": 10**12}, UsageError, "only 6 examples, so use at most 6 folds"),
         ({"by": "person"}, UsageError, "no column 'person'. Columns: patient, age, site"),
         ({"by": [1, 2]}, UsageError, "each of 6"),
         ({"folds": 2, "by": "age"}, DataError, "Example 1 has no value"),
         ({"folds": 2, "by": "site"}, DataError, "Example 5 has no value"),
         ({"folds": 2, "by": [1, 1, 2, None, 3, 3]}, DataError, "Example 3 has no value"),
+        ({"by": np.array([b"a", b"", *[b"c"] * 4], object)}, DataError, "Example 1 has no value"),
+        ({"by": pd.array([*"aabb", None, "c"], "string")}, DataError, "Example 4 has no value"),
         ({"stratify": [["a", "b"]] * 6}, UsageError, "rows of 0/1 flags"),
         ({"shares": (0.8, 0.1)}, UsageError, "add up to 1"),
         ({"shares": (1, 0)}, UsageError, "above 0"),
@@ -147,6 +151,17 @@ def test_balanced_flags(cohort):
     drawn = cohort.sample(sources.balanced(flags, 20_000))
     shares = flags[column(list(drawn.batches()), "x")].mean(axis=0)
     assert flags.mean(axis=0).min() < 0.03 and shares.min() > 1 / 7 - 0.01
+
+
+@pytest.mark.parametrize("classes", [[0, 1, 2], ["a", "b", "c"]])
+def test_classes_with_a_second_axis_are_no_flags(classes):
+    """Keras's CIFAR labels have the shape (examples, 1)."""
+    label = np.repeat(classes, [100, 90, 10])[:, None]
+    data = table(label=label, site=np.arange(200) % 2)
+    drawn = column(list(data.sample(sources.balanced(label, 900)).batches()), "x")
+    assert np.unique(label[drawn], return_counts=True)[1].min() > 250
+    for _, fold in data.split(stratify=["label", "site"]):
+        assert np.unique(fold.columns["label"], return_counts=True)[1].tolist() == [20, 18, 2]
 
 
 def test_selecting_after_sampling():

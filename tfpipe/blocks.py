@@ -1,4 +1,4 @@
-"""The arrays that a source reads for several steps at once."""
+"""Blocks: the arrays that a source reads for several steps at once, and their memory."""
 
 import math
 import mmap
@@ -16,8 +16,9 @@ from numpy.typing import DTypeLike
 Arrays = dict[str, np.ndarray]
 Block = dict[str, Any]  # for each field, an array with an entry for each row, or a `Ragged`
 
-_ALIGNMENT = 64
-_LARGE, _SPARE_BYTES = 2**20, 2**27
+_ALIGNMENT = 64  # bytes; TensorFlow copies an array that is aligned to fewer
+_LARGE = 2**20  # bytes, from which an array gets a memory map of its own
+_SPARE_BYTES = 2**27  # the most that is kept for reuse
 _spare: deque[mmap.mmap] = deque(maxlen=16)
 
 
@@ -44,13 +45,14 @@ def as_ragged(field: np.ndarray | Ragged, sizes: np.ndarray) -> Ragged:
 
 
 def as_rows(field: np.ndarray | Ragged) -> np.ndarray:
-    """For a field whose rows all have one shape."""
+    """A field as one array with an entry for each row. All its rows must have one shape."""
     if isinstance(field, Ragged):
         return field.values.reshape(field.shapes[:, 0].sum(), *field.shapes[0, 1:])
     return field
 
 
 def steps_of(field: np.ndarray | Ragged, sizes: np.ndarray) -> list[np.ndarray]:
+    """Splits a field into one array for each step. `sizes` are the steps' numbers of rows."""
     if isinstance(field, Ragged):
         flat = steps_of(field.values, field.shapes.prod(axis=1))
         return list(map(np.ndarray.reshape, flat, field.shapes.tolist()))
@@ -74,9 +76,10 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 def recycled(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Like `aligned_empty`, in memory that earlier blocks have used, once nothing refers to it.
+    """Like `aligned_empty`, but reuses the memory of earlier blocks that nothing refers to.
 
-    New pages cost more than reading into them, and malloc keeps freed ones for each thread.
+    Faulting in new pages costs more than filling them, and malloc would hoard freed ones per
+    thread.
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < _LARGE or np.dtype(dtype) == object:
@@ -105,7 +108,7 @@ def _pages(size: int) -> mmap.mmap:
     return memory
 
 
-# No lock: the garbage collector may call `_keep` on a thread that would hold it.
+# These two take no lock: the garbage collector may call `_keep` on a thread that already holds it.
 def _spare_of(size: int) -> mmap.mmap | None:
     with suppress(IndexError):
         for _ in range(len(_spare)):
@@ -123,8 +126,10 @@ def _keep(memory: mmap.mmap) -> None:
 
 
 class SharedBlock:
-    """Arrays whose rows several sources fill, each on its own threads. They are made on first
-    use, since a request may be taken long before it is read."""
+    """Arrays whose rows the sources of a join fill, each on its own threads.
+
+    The arrays are allocated on first use, since a request may be taken long before it is read.
+    """
 
     def __init__(self, rows: int) -> None:
         self.rows, self._lock = rows, threading.Lock()

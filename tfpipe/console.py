@@ -1,5 +1,6 @@
-"""What long work shows: a bar on a terminal, plain lines in a log. Only rank 0 speaks."""
+"""Messages and progress: a bar on a terminal, plain lines in a log. Only rank 0 prints."""
 
+import gc
 import os
 import sys
 import time
@@ -58,7 +59,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def import_tensorflow() -> None:
-    """Without its start-up messages, unless TF_CPP_MIN_LOG_LEVEL asks for them."""
+    """Imports it without its start-up messages, unless TF_CPP_MIN_LOG_LEVEL asks for them."""
     if "tensorflow" in sys.modules:
         return
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
@@ -66,9 +67,13 @@ def import_tensorflow() -> None:
     with open(os.devnull, "w") as nowhere:
         if quiet:  # some messages come before its logging is set up
             os.dup2(nowhere.fileno(), 2)
+        collecting = gc.isenabled()
+        gc.disable()  # collections would take a fifth of the import's time, and free nothing
         try:
             import tensorflow as tf
         finally:
+            if collecting:
+                gc.enable()
             os.dup2(stderr, 2)
             os.close(stderr)
     if quiet:

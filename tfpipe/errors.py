@@ -5,15 +5,16 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from numbers import Integral
+from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
 
 
 class Error(Exception):
-    """A fault whose message alone tells the user what to do."""
+    """The base of tfpipe's errors. The message says what went wrong, and what to do about it."""
 
-    ag_pass_through = True  # or AutoGraph makes a `StagingError` of one that a map raises
+    # Without this, AutoGraph turns an error that a map raises into a `StagingError`.
+    ag_pass_through = True
 
 
 class DataError(Error):
@@ -35,13 +36,25 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 
 def is_list(value: object) -> bool:
-    """Or a tuple, or an array with one axis."""
+    """Whether `value` is a list, a tuple, a range or an array with one axis."""
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", None) == 1
 
 
 def several(given: Any) -> list[Any]:
     """An argument that is one name or path, or a list of them, as a list."""
-    return [given] if isinstance(given, str | os.PathLike) else list(() if given is None else given)
+    if given is None:
+        return []
+    return [given] if isinstance(given, str | os.PathLike) else list(in_fixed_order(given))
+
+
+def in_fixed_order(given: Any) -> Any:
+    """Sorts a set whose order differs between processes: one that holds more than numbers."""
+
+    def numeric(value: object) -> bool:
+        return all(map(numeric, value)) if isinstance(value, tuple) else isinstance(value, Real)
+
+    varies = isinstance(given, set | frozenset) and not all(map(numeric, given))
+    return sorted(given, key=str) if varies else given
 
 
 def check_not_a_path(builder: str, given: object) -> None:
@@ -69,7 +82,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 @contextmanager
 def reading(what: object) -> Iterator[None]:
-    """Makes a `DataError` of a library's failure. Each has its own types for a bad file."""
+    """Turns any other exception into a `DataError`, since each library has its own types."""
     try:
         yield
     except Error:
@@ -90,7 +103,12 @@ def for_graph(error: DataError) -> DataError:
 
 @contextmanager
 def data_errors() -> Iterator[None]:
-    """Turns a `DataError` that TensorFlow wrapped in an `OpError` back into a `DataError`."""
+    """A context manager that raises a dataset's `DataError` as itself.
+
+    TensorFlow wraps an error that is raised inside a dataset in an `OpError`. Put your own loop
+    over a dataset in `with tfpipe.data_errors():` to get the `DataError` back. Other errors pass
+    through unchanged.
+    """
     try:
         yield
     except Exception as error:

@@ -21,12 +21,13 @@ _IDLE = 1024  # requests without a row for a part, after which it stops reading 
 
 class _Request(NamedTuple):
     rows: Rows
-    part: np.ndarray  # of each row
-    asked: dict[int, Rows]  # of each part that has a row
+    part: np.ndarray  # the part that each row belongs to
+    asked: dict[int, Rows]  # the request to each part that has a row
     shared: SharedBlock
 
 
 def check_equal(values: Sequence[Mapping[str, object]], remedy: str) -> None:
+    """Raises `UsageError` if two parts have different values under one name."""
     first: dict[str, tuple[int, object]] = {}
     for number, own in enumerate(values):
         for name, value in own.items():
@@ -39,13 +40,16 @@ def check_equal(values: Sequence[Mapping[str, object]], remedy: str) -> None:
 
 
 def own_fields(source: Source) -> dict[str, tuple[object, object]]:
-    """Without those that an earlier join has added."""
+    """Each field's shape and type, except for the fields that an earlier join added."""
     fields = source.fields.items()
     return {name: (f.shape, f.dtype) for name, f in fields if name not in source.added}
 
 
 def _common_classes(sources: Sequence[Source]) -> tuple[Any, ...] | None:
-    """Whole numbers as labels give shorter lists where the last classes don't occur."""
+    """The longest of the sources' class lists, which the others must be the start of.
+
+    With whole numbers as labels, a source that lacks the last classes has a shorter list.
+    """
     longest = max((source.classes or () for source in sources), key=len)
     for number, source in enumerate(sources):
         for place, (own, other) in enumerate(zip(source.classes or (), longest, strict=False)):
@@ -89,7 +93,7 @@ class Joined(Source):
 
     @cached_property
     def columns(self) -> Mapping[str, Any]:
-        """Those that all parts have."""
+        """The columns that all parts have, and `source`."""
         own = [
             columns.Columns({k: v for k, v in source.columns.items() if k not in source.added})
             for source in self.sources
@@ -157,10 +161,11 @@ class Joined(Source):
 
     def _block(self, request: _Request, blocks: dict[int, Block]) -> Block:
         block = {name: self._merged(name, request, blocks) for name in self.fields if name != PART}
-        request.shared.arrays.clear()  # a part may keep its requests
+        request.shared.arrays.clear()  # or a part that keeps its requests would keep this memory
         return block | {PART: request.part}
 
     def _divided(self, rows: Rows) -> _Request:
+        """Splits a request into one for each part that has rows in it."""
         part = self.starts.searchsorted(rows.index, "right") - 1
         shared, asked = SharedBlock(len(part)), {}
         step = np.repeat(np.arange(len(rows.sizes)), rows.sizes)
@@ -189,6 +194,7 @@ class Joined(Source):
         return merged
 
     def _ragged(self, name: str, request: _Request, pieces: dict[int, Ragged]) -> Ragged:
+        """Merges a field of varying shape, and pads each step to its largest part."""
         sizes, part = request.rows.sizes, request.part
         step = np.repeat(np.arange(len(sizes)), sizes)
         steps = {n: np.bincount(step[part == n]).nonzero()[0] for n in pieces}

@@ -13,10 +13,14 @@ from tfpipe.plan import Plan, mixing, packed
 
 
 def concat(parts: Sequence[Pipeline]) -> Pipeline:
-    """All the parts' examples, shuffled together. The field `source` is each row's part.
+    """Returns a pipeline of all the parts' examples, shuffled together.
 
-    `index` counts on from one part's source to the next. The first part gives `seed` and
-    `remainder`.
+    Batches gain the field `source`, which is the number of each row's part. `index` numbers the
+    parts' sources end to end. The first part gives `seed` and `remainder`, and the result is
+    shuffled if any part is.
+
+    It raises `UsageError` if a part is a stream, or if the parts differ in batch size, world,
+    fields, classes, `pack` or `supervised`.
     """
     parts = _checked(parts, "concat")
     return _joined(parts, _plan(parts, None))
@@ -25,11 +29,11 @@ def concat(parts: Sequence[Pipeline]) -> Pipeline:
 def mix(parts: Sequence[Pipeline], weights: Sequence[float] | None = None) -> Pipeline:
     """Like `concat`, but every global batch holds the parts in the shares of `weights`.
 
-    Each part is drawn without replacement, and reshuffled when it runs out. An epoch lasts until
-    every part has been seen once, so the others repeat.
+    `weights` has a number above 0 for each part, and the default is equal shares. Each part is
+    drawn without replacement, and reshuffled when it runs out. An epoch lasts until every part has
+    been seen once, so the other parts repeat.
 
-    Args:
-        weights: A number above 0 for each part. The default is equal shares.
+    It raises `UsageError` for wrong weights, and wherever `concat` does.
     """
     parts = _checked(parts, "mix")
     weights = [1] * len(parts) if weights is None else weights
@@ -57,7 +61,7 @@ def _plan(parts: list[Pipeline], weights: Any) -> Plan:
 
 def _joined(parts: list[Pipeline], plan: Plan) -> Pipeline:
     first, sources = parts[0], [part.source for part in parts]
-    # Work that all parts share runs once, on the joined batch.
+    # A parser and maps that all parts share run once, on the joined batch.
     parser, maps = first.parser, first.maps
     alike = all((part.parser, part.maps) == (parser, maps) for part in parts)
     if not alike or (maps and any(own_fields(s) != own_fields(sources[0]) for s in sources)):

@@ -6,9 +6,9 @@ from typing import Any
 
 
 def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A package's `__getattr__`. `homes` gives each name's module, which may be the name itself.
+    """Returns a `__getattr__` for `package`. `homes` gives the module that defines each name.
 
-    A module that starts with a dot lies beside the package.
+    A name that is its own home is a submodule. A home with a leading dot is in the parent package.
     """
 
     def find(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The one way to work ahead of a consumer on threads, within bounds."""
+"""Ordered `map`s on threads, which run a bounded number of items ahead of their consumer."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -9,11 +9,22 @@ from tfpipe.world import World
 
 A = TypeVar("A")
 B = TypeVar("B")
-Depth = int | Callable[[], int]  # a function is asked again for each item
+Depth = int | Callable[[], int]  # a function is called again for each item
 
 
 def threads(count: int, name: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, f"tfpipe-{name}")
+
+
+def parsing_safely(read: Callable[[], B]) -> B:
+    """Calls `read`, which parses the header of a NumPy file, on any thread.
+
+    Early Python 3.11 and 3.12 raise SystemError if another thread parses at the same moment.
+    """
+    try:
+        return read()
+    except SystemError:
+        return read()
 
 
 def threaded(
@@ -39,7 +50,10 @@ def ahead(
     depth: Depth,
     cancel: bool = True,
 ) -> Generator[B, None, None]:
-    """`map(function, items)` in order, with at most `depth` calls under way."""
+    """`map(function, items)` in order, with at most `depth` calls under way.
+
+    With `cancel`, closing the generator cancels the calls that haven't started.
+    """
     pending: deque[Future[B]] = deque()
     try:
         for item in items:
@@ -54,8 +68,10 @@ def ahead(
 
 
 def staggered(each: Callable[[list[A]], list[B]], items: Sequence[A], world: World) -> list[B]:
-    """`each(items)`, with every rank starting elsewhere. So ranks that fill a cache share the work,
-    and don't queue for one lock."""
+    """`each(items)`, with every rank starting at a different item.
+
+    Ranks that fill a cache then share the work, and don't all wait for the same lock.
+    """
     first = len(items) * world.rank // world.size
     results = each([*items[first:], *items[:first]])
     return results[len(items) - first :] + results[: len(items) - first]

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Batch = dict[str, Any]
 Fields = str | tuple[str, ...] | list[str]
-Maps = tuple[tuple[Callable[..., Batch], bool], ...]  # each with whether it takes seeds
+Maps = tuple[tuple[Callable[..., Batch], bool], ...]  # each function, and whether it takes seeds
 P = TypeVar("P", bound="Pipeline")
 
 
@@ -40,10 +40,14 @@ class Parser(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
-    """One rank's share of a data set. It is immutable: its methods return something new.
+    """One rank's share of a data set. Builders such as `from_records` return one.
 
-    A batch is a dict. It always has `index`, each example's number in the source, and `valid`,
-    which is false on the repeats that fill an epoch's last batch.
+    A pipeline is immutable: its methods return something new. A batch is a dict of fields. It
+    always has `index`, each example's number in the source, and `valid`, which is false on the
+    filler rows that complete an epoch's last batch. `world` says whose share this is.
+
+    Iterating over bad data raises `DataError`. A stream has no length, so its `index`, `columns`,
+    `select`, `split` and `sample` raise `UsageError`.
     """
 
     plan: Plan
@@ -61,29 +65,40 @@ class Pipeline:
 
     @property
     def num_examples(self) -> int:
-        """In an epoch. After `sample` or `mix`, an example counts each time that it is drawn."""
+        """The examples in an epoch, over all ranks, before `remainder="drop"` leaves any out.
+
+        After `sample` or `mix`, an example counts each time that it is drawn.
+        """
         return self.plan.examples_per_epoch
 
     @property
     def steps_per_epoch(self) -> int:
+        """The steps in an epoch, which are the same on every rank."""
         return self.plan.steps_per_epoch
 
     @property
     def global_batch_size(self) -> int:
+        """The rows of a step, over all ranks."""
         return self.plan.global_batch_size
 
     @property
     def batch_size(self) -> int:
-        """This rank's rows in each step."""
+        """The rows of a step on this rank."""
         return self.global_batch_size // self.world.size
 
     @property
     def classes(self) -> tuple[Any, ...] | None:
-        """What each label number stands for, if the builder knows. Pass it to the test set's."""
+        """What each label number stands for, or None if the builder doesn't know.
+
+        Pass it as `classes=` to the builder of a test set, so that both number their labels alike.
+        """
         return self.source.classes
 
     def examples_in(self, epoch: int, steps: range) -> int:
-        """How many real rows all ranks have in those steps of an epoch."""
+        """Returns how many examples all ranks have in those `steps` of an epoch, without filler.
+
+        `steps` is a range of consecutive steps, counted from the epoch's start.
+        """
         return self.plan.examples_in(epoch, steps)
 
     @property
@@ -93,7 +108,11 @@ class Pipeline:
 
     @property
     def columns(self) -> Mapping[str, np.ndarray]:
-        """`{name: array}`, with an entry for each example. The arrays are read-only."""
+        """Facts about the examples, as `{name: array}` with an entry for each example.
+
+        The arrays are read-only. A name is also found in another case or spacing, and an unknown
+        one raises `KeyError`.
+        """
         return Columns(self._columns)
 
     @cached_property
@@ -106,7 +125,10 @@ class Pipeline:
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        """All that decides the global batches, as JSON values. It is equal on all ranks."""
+        """All that decides the global batches, as a dict of JSON values.
+
+        It is equal on all ranks. It counts the maps, but doesn't cover what they compute.
+        """
         return self._facts() | self.source.facts()
 
     def _facts(self) -> dict[str, Any]:
@@ -127,10 +149,11 @@ class Pipeline:
         return facts
 
     def select(self: P, which: Any) -> P:
-        """A pipeline of some examples, whose `index` stays the same.
+        """Returns a pipeline of some of the examples. Each keeps its `index`.
 
-        Args:
-            which: A bool for each example, or their places in `columns`, in the order wanted.
+        `which` is a bool for each example, or a list of positions in `columns`, whose order is
+        kept. It raises `UsageError` for an empty selection, a mask of the wrong length, or a
+        position that is repeated or out of range.
         """
         positions = subsets.positions(which, self.plan.size)
         numbers = positions if self.selection is None else self.selection[positions]
@@ -145,12 +168,18 @@ class Pipeline:
         stratify: Any = None,
         seed: int = 0,
     ) -> list[Any]:
-        """A `(rest, fold)` pair for each of `folds`, 5 by default; or a pipeline for each share.
+        """Divides the examples into folds or shares.
 
-        Args:
-            by: A column's name, or a value for each example. Equal values stay together.
-            stratify: Likewise, for classes, measurements or rows of 0/1 flags to spread evenly.
-            seed: Decides the split. The pipeline's own seed plays no part.
+        With `folds`, which is 5 by default, it returns a `(rest, fold)` pair of pipelines for each
+        fold. With `shares`, numbers that add up to 1, it returns a pipeline for each share.
+
+        - `by`: a column's name, or a value for each example. Examples with equal values stay
+          together. An empty value raises `DataError`.
+        - `stratify`: a column's name, a list of names, or a value for each example. These classes,
+          measurements or rows of 0/1 flags are spread evenly over the parts.
+        - `seed`: decides the split. The pipeline's own seed doesn't.
+
+        It raises `UsageError` for an unknown column, or if there are fewer groups than parts.
         """
         size = self.plan.size
         groups = subsets.column("by", by, size, lambda: self.columns)
@@ -162,20 +191,26 @@ class Pipeline:
         return [(self.select(part != number), self.select(part == number)) for number in numbers]
 
     def sample(self: P, sampler: Any) -> P:
-        """A pipeline whose epochs `sampler` draws. It replaces an earlier sampler or mix weights.
+        """Returns a pipeline whose epochs `sampler` draws, in place of any earlier sampler or mix.
 
-        Args:
-            sampler: `sources.weighted`, `sources.balanced`, a PyTorch sampler, a list or a
-                function of the epoch. Its numbers are places in `columns`.
+        `sampler` is `sources.weighted(...)`, `sources.balanced(...)`, a PyTorch sampler, a list, or
+        a function of the epoch. It gives positions in `columns`, and equally many in each epoch.
+
+        It raises `UsageError` for any other `sampler`, and for packed texts. A position that is out
+        of range, or an epoch of another length, raises `DataError`.
         """
         return replace(self, plan=sampling.sampled(self.plan.base, sampler, self.plan.remainder))
 
     def map(self: P, fn: Callable[[Batch], Batch]) -> P:
-        """Applies `fn` to whole batches. `index` and `valid` are kept whatever it returns."""
+        """Returns a pipeline that replaces each batch with `fn(batch)`, in TensorFlow's graph.
+
+        `fn` takes and returns a dict of tensors. The fields `index` and `valid` are kept whatever
+        it returns. After `supervised`, this raises `UsageError`.
+        """
         return self._then(fn, random=False)
 
     def random_map(self: P, fn: Callable[[Batch, "tf.Tensor"], Batch]) -> P:
-        """Like `map`, for `fn(batch, seeds)`; `seeds[row]` suits `tf.random.stateless_*`.
+        """Like `map`, for `fn(batch, seeds)`. `seeds[row]` is a seed for `tf.random.stateless_*`.
 
         A row's seed depends on the pipeline's seed, the epoch and the example, never on the rank.
         """
@@ -187,10 +222,12 @@ class Pipeline:
         return replace(self, maps=(*self.maps, (fn, random)))
 
     def supervised(self: P, x: Fields, y: Fields) -> P:
-        """Yields Keras's `(x, y, weight)`, with weight 0 on filler rows.
+        """Returns a pipeline of Keras's `(x, y, weight)` tuples. Call it after the maps.
 
-        A list of names gives a dict of those fields. A batch's own `sample_weight` field is
-        multiplied in. Keras's `fit` and `evaluate` then leave the filler rows out.
+        `x` and `y` each name a field, and a list of names gives a dict of those fields. A real
+        row's weight is 1, or its `sample_weight` field. Filler rows have the weight 0, and Keras's
+        `fit` and `evaluate` leave them out. An unknown name raises `UsageError` when a dataset is
+        made.
         """
         from tfpipe.feed import keras_patches
 
@@ -198,19 +235,20 @@ class Pipeline:
         return replace(self, targets=(x, y))
 
     def epoch(self, epoch: int = 0) -> "tf.data.Dataset":
-        """One epoch, as a dataset of known length."""
+        """Returns one epoch, counted from 0, as a `tf.data.Dataset` of known length."""
         check_int("epoch", epoch, 0)
         return self._dataset(range(epoch, epoch + 1), 0)
 
     def dataset(self, epochs: int | None = None, start_step: int = 0) -> "tf.data.Dataset":
-        """Steps from `start_step` to the end of `epochs` epochs, both counted from the run's start.
+        """Returns a `tf.data.Dataset` from `start_step` to the end of `epochs` epochs.
 
-        It has no end if `epochs` is None. Nothing before `start_step` is read.
+        Both count from the run's start, so a resumed run passes the same `epochs`. If `epochs` is
+        None, the dataset has no end. Only a stream reads the steps before `start_step`.
         """
         return self._dataset(*_span(epochs, start_step))
 
     def batches(self, epochs: int | None = 1, start_step: int = 0) -> Iterator[Any]:
-        """What `dataset` gives, as NumPy arrays. Text is bytes.
+        """Returns an iterator over the batches of `dataset`, as NumPy arrays. Text is bytes.
 
         TensorFlow is imported only for work in its graph: a map, `supervised` or a feature spec.
         """
@@ -240,14 +278,14 @@ class Pipeline:
     def _blocks(self, epochs: range, skip: int) -> Generator[tuple[Rows, Block], None, None]:
         planned = self.plan.rows(self.world, epochs, skip, self._steps_per_read, self.selection)
         with closing(planned):
-            # Where reads wait for storage, the first step must not wait for its whole block.
+            # From storage, read the first step by itself, so that it needn't wait for its block.
             first = itertools.islice(planned, 1 if self.source.paces else 0)
             parts = [part for rows in first for part in rows.split()]
             yield from answered(self.source, itertools.chain(parts, planned))
 
 
 def answered(source: Source, requests: Iterator[Rows]) -> Generator[tuple[Rows, Block], None, None]:
-    """Each request with what the source read for it. The source may take requests early."""
+    """Pairs each request with the block that the source read for it."""
     waiting: deque[Rows] = deque()
 
     def noted() -> Iterator[Rows]:
@@ -261,6 +299,7 @@ def answered(source: Source, requests: Iterator[Rows]) -> Generator[tuple[Rows, 
 
 
 def _span(epochs: int | None, start_step: int) -> tuple[range, int]:
+    """The epochs to go through, and the number of steps to skip at their start."""
     check_int("start_step", start_step, 0)
     if epochs is not None:
         check_int("epochs", epochs, 0)

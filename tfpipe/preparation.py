@@ -12,7 +12,7 @@ FILE, VERSION = "preparation.json", 1
 
 
 def of_pipeline(data: Pipeline) -> dict[str, Any]:
-    """The source's own account, the model's `inputs`, and the number of `maps`."""
+    """The source's `preparation`, with the model's `inputs` and the number of `maps`."""
     if (own := data.source.preparation) is None:
         raise UsageError(
             "This needs a pipeline from from_patches or from_volumes. The parts of a concat or "
@@ -25,12 +25,18 @@ def of_pipeline(data: Pipeline) -> dict[str, Any]:
 
 
 def save_preparation(data: Pipeline, run_dir: PathLike) -> Path:
-    """Writes `run_dir/preparation.json`, for `like=`. `tfpipe.fit` does so by itself."""
+    """Writes how `data` prepares its scans to `run_dir/preparation.json`, and returns that path.
+
+    Inference can then take `like=run_dir`. `tfpipe.fit` writes the file by itself, so call this
+    only for a training loop of your own. It raises `UsageError` unless `data` comes from
+    `from_patches` or `from_volumes`, or joins such pipelines that are prepared alike.
+    """
     cache.write_json(path := Path(run_dir, FILE), of_pipeline(data))
     return path
 
 
 def of_run(run: PathLike) -> dict[str, Any]:
+    """Reads a run's preparation. `run` is its folder, or the file itself."""
     path = Path(run) if Path(run).is_file() else Path(run, FILE)
     if not path.exists():
         raise UsageError(

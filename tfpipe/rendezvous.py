@@ -16,7 +16,7 @@ from tfpipe.parallel import threaded
 from tfpipe.storage import cache
 from tfpipe.world import World
 
-Lines = dict[int, socket.socket]  # connections, by the rank at the other end
+Connections = dict[int, socket.socket]  # by the rank at the other end
 
 PATIENCE = 300.0  # seconds; importing TensorFlow from a busy file system is slow
 _NETWORK = "All hosts must share a network: set TFPIPE_INTERFACE, for example to ib0."
@@ -24,7 +24,7 @@ _NETWORK = "All hosts must share a network: set TFPIPE_INTERFACE, for example to
 
 def meet(
     world: World, patience: float = PATIENCE, share: Callable[[Any], Any] | None = None
-) -> tuple[list[str], Lines]:
+) -> tuple[list[str], Connections]:
     """Connects every rank to rank 0.
 
     Args:
@@ -36,9 +36,9 @@ def meet(
         (none if there is no such network), and this rank's connections.
     """
     path = cache.cache_root() / "rendezvous-v1" / cache.digest([world.launcher, world.job])
-    lost = f" in {patience:.0f} s. {_NETWORK}"
+    advice = f" in {patience:.0f} s. {_NETWORK}"
     if not share:
-        lost += f" They must share {path.parents[1]} too: set TFPIPE_CACHE."
+        advice += f" They must share {path.parents[1]} too: set TFPIPE_CACHE."
 
     def read() -> Any:
         with suppress(FileNotFoundError):
@@ -50,18 +50,18 @@ def meet(
         reserved.bind(("", 0))
         port = reserved.getsockname()[1]
         if world.rank:
-            note = share(None) if share else None
-            return _call(world, lambda: note or read(), port, patience, lost)
+            invitation = share(None) if share else None
+            return _connect_to_rank_0(world, lambda: invitation or read(), port, patience, advice)
         try:
-            publish = share or (lambda note: cache.write_json(path, note))
-            return _host(world, publish, port, patience, lost)
+            publish = share or (lambda invitation: cache.write_json(path, invitation))
+            return _accept_ranks(world, publish, port, patience, advice)
         finally:
             if not share:
                 path.unlink(missing_ok=True)
 
 
 def _addresses(world: World) -> list[str]:
-    """The fastest first."""
+    """This host's addresses for other ranks to try, with the fastest network first."""
     if world.local_size == world.size:
         return ["127.0.0.1"]
     wanted, stats = os.environ.get("TFPIPE_INTERFACE"), psutil.net_if_stats()
@@ -76,66 +76,73 @@ def _addresses(world: World) -> list[str]:
     return sorted(found, key=lambda address: -found[address])
 
 
-def _host(
-    world: World, publish: Callable[[Any], object], port: int, patience: float, lost: str
-) -> tuple[list[str], Lines]:
+def _accept_ranks(
+    world: World, publish: Callable[[Any], object], port: int, patience: float, advice: str
+) -> tuple[list[str], Connections]:
+    """Publishes an invitation (addresses, a port and a token), and waits for the other ranks."""
     addresses, token = _addresses(world), secrets.token_hex(16)
-    lines: Lines = {}
-    places = {0: {address: f"{address}:{port}" for address in addresses}}
-    with socket.create_server((addresses[0] if len(addresses) == 1 else "", 0), backlog=4096) as at:
-        publish({"hosts": addresses, "port": at.getsockname()[1], "token": token})
-        at.settimeout(1.0)
+    connections: Connections = {}
+    endpoints = {0: {address: f"{address}:{port}" for address in addresses}}
+    interface = addresses[0] if len(addresses) == 1 else ""
+    with socket.create_server((interface, 0), backlog=4096) as server:
+        publish({"hosts": addresses, "port": server.getsockname()[1], "token": token})
+        server.settimeout(1.0)
         deadline = time.monotonic() + patience
-        while len(lines) < world.size - 1 and time.monotonic() < deadline:
-            with suppress(OSError, ValueError, LookupError, TypeError):  # strangers are ignored
-                line, _ = at.accept()
-                line.settimeout(5.0)
-                hello = receive(line)
+        while len(connections) < world.size - 1 and time.monotonic() < deadline:
+            with suppress(OSError, ValueError, LookupError, TypeError):  # ignore other programs
+                connection, _ = server.accept()
+                connection.settimeout(5.0)
+                hello = receive(connection)
                 if hello["token"] == token:
-                    send(line, token)
-                    if "rank" in hello:  # else it only tries this address
-                        places[hello["rank"]], lines[hello["rank"]] = hello["places"], line
-    if missing := sorted(set(range(1, world.size)) - set(lines)):
-        for line in lines.values():
-            line.close()
-        raise Error(f"Ranks {missing} never called{lost}")
-    # A container bridge, say, is reached from rank 0's own host alone.
-    common = [address for address in addresses if all(address in p for p in places.values())]
-    peers = [places[rank][common[0]] for rank in range(world.size)] if common else []
-    for line in lines.values():
-        send(line, peers)
-    return peers, lines
+                    send(connection, token)
+                    if "rank" in hello:  # otherwise the caller only tests this address
+                        endpoints[hello["rank"]] = hello["endpoints"]
+                        connections[hello["rank"]] = connection
+    if missing := sorted(set(range(1, world.size)) - set(connections)):
+        for connection in connections.values():
+            connection.close()
+        raise Error(f"Ranks {missing} never called{advice}")
+    # Skip networks that some ranks can't reach, such as a container bridge on rank 0's host.
+    common = [address for address in addresses if all(address in p for p in endpoints.values())]
+    peers = [endpoints[rank][common[0]] for rank in range(world.size)] if common else []
+    for connection in connections.values():
+        send(connection, peers)
+    return peers, connections
 
 
-def _call(
-    world: World, read_note: Callable[[], Any], port: int, patience: float, lost: str
-) -> tuple[list[str], Lines]:
+def _connect_to_rank_0(
+    world: World, read_invitation: Callable[[], Any], port: int, patience: float, advice: str
+) -> tuple[list[str], Connections]:
+    """Tries each address in the invitation, and tells rank 0 which of them it can reach."""
+
     def greet(host: str, **hello: Any) -> socket.socket | None:
-        with suppress(OSError, ValueError):  # a killed job's note, or another network
-            line = socket.create_connection((host, note["port"]), timeout=3.0)
-            line.settimeout(30.0)
-            send(line, {"token": note["token"], **hello})
-            if receive(line) == note["token"]:
-                return line
+        with suppress(OSError, ValueError):  # a killed job's invitation, or another network
+            connection = socket.create_connection((host, invitation["port"]), timeout=3.0)
+            connection.settimeout(30.0)
+            send(connection, {"token": invitation["token"], **hello})
+            if receive(connection) == invitation["token"]:
+                return connection
         return None
 
-    def own_place(host: str) -> str | None:
-        if (line := greet(host)) is None:
+    def own_endpoint(host: str) -> str | None:
+        if (connection := greet(host)) is None:
             return None
-        with line:
-            return f"{line.getsockname()[0]}:{port}"
+        with connection:
+            return f"{connection.getsockname()[0]}:{port}"
 
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
-        note = read_note()
-        tried = zip(note["hosts"], threaded(own_place, note["hosts"], 16, name="meet"), strict=True)
-        places = {host: place for host, place in tried if place}
-        if places and (line := greet(next(iter(places)), rank=world.rank, places=places)):
+        invitation = read_invitation()
+        hosts = invitation["hosts"]
+        tried = zip(hosts, threaded(own_endpoint, hosts, 16, name="meet"), strict=True)
+        endpoints = {host: endpoint for host, endpoint in tried if endpoint}
+        fastest = next(iter(endpoints), None)
+        if fastest and (connection := greet(fastest, rank=world.rank, endpoints=endpoints)):
             with suppress(OSError, ValueError):
-                line.settimeout(PATIENCE)
-                return receive(line), {0: line}
+                connection.settimeout(PATIENCE)
+                return receive(connection), {0: connection}
         time.sleep(0.1)
-    raise Error(f"Rank 0 could not be reached{lost}")
+    raise Error(f"Rank 0 could not be reached{advice}")
 
 
 def gather_on_host(world: World, value: Any) -> list[Any]:
@@ -155,12 +162,12 @@ def gather_on_host(world: World, value: Any) -> list[Any]:
             own.bind(name)
             own.listen(world.local_size)
             own.settimeout(PATIENCE)
-            lines = [own.accept()[0] for _ in range(world.local_size - 1)]
-        values = dict([(0, value), *map(receive, lines)])
+            connections = [own.accept()[0] for _ in range(world.local_size - 1)]
+        values = dict([(0, value), *map(receive, connections)])
         result = [values[rank] for rank in range(world.local_size)]
-        for line in lines:
-            with line:
-                send(line, result)
+        for connection in connections:
+            with connection:
+                send(connection, result)
         return result
     except (OSError, ValueError) as error:
         raise Error(
@@ -169,10 +176,10 @@ def gather_on_host(world: World, value: Any) -> list[Any]:
         ) from error
 
 
-def send(line: socket.socket, value: object) -> None:
-    line.sendall(json.dumps(value).encode() + b"\n")
+def send(connection: socket.socket, value: object) -> None:
+    connection.sendall(json.dumps(value).encode() + b"\n")
 
 
-def receive(line: socket.socket, most: int = 2**20) -> Any:
-    with line.makefile("rb", buffering=0) as file:
+def receive(connection: socket.socket, most: int = 2**20) -> Any:
+    with connection.makefile("rb", buffering=0) as file:
         return json.loads(file.readline(most))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-_turn = threading.RLock()
+_lock = threading.RLock()
 
 
 def _torch() -> Any:
@@ -18,14 +18,14 @@ def _torch() -> Any:
 
 
 def generators() -> list[Any]:
-    """The objects behind the modules' functions."""
+    """The objects behind `random.random`, `np.random.rand` and `torch.rand`."""
     torch = [] if _torch() is None else [_torch()]
     return [vars(random)["_inst"], vars(np.random.mtrand)["_rand"], *torch]
 
 
 def seed(bits: int) -> None:
     random.seed(bits)
-    np.random.seed(bits >> 32)  # other bits than PyTorch takes, whose algorithm is the same
+    np.random.seed(bits >> 32)  # PyTorch has the same algorithm, so give NumPy other bits
     if generator := _torch():
         generator.manual_seed(bits)
 
@@ -43,6 +43,7 @@ def restore(saved: tuple[Any, Any, Any]) -> None:
 
 
 def drawn_since(saved: tuple[Any, Any, Any]) -> bool:
+    """Whether any global generator has been used since `saved = state()`."""
     python, numpy, torch = state()
     alike = python == saved[0] and all(map(np.array_equal, numpy, saved[1]))
     return not (alike and np.array_equal(torch, saved[2]))
@@ -51,7 +52,7 @@ def drawn_since(saved: tuple[Any, Any, Any]) -> bool:
 @contextmanager
 def borrowed(bits: int) -> Iterator[None]:
     """Seeds the generators for one pipeline at a time, and leaves them as the program had them."""
-    with _turn:
+    with _lock:
         saved = state()
         try:
             seed(bits)

@@ -22,11 +22,13 @@ SEEDS = "_seeds"
 
 @dataclass(frozen=True)
 class Field:
-    """One example's value of a field. Text has the dtype `object`, and is held as bytes.
+    """The shape and type of a field in one example, as in `Field((3,), "float32")`.
 
-    Attributes:
-        shape: None stands for a size that differs from step to step.
-        fill: What such an axis may be padded with, where `concat` or `mix` needs it.
+    It raises `UsageError` if `shape` is not a sequence or `dtype` is not a NumPy type.
+
+    - `shape`: the sizes, without the batch axis. None is a size that differs from step to step.
+    - `dtype`: a NumPy type. Text has the dtype `object`, and is held as bytes.
+    - `fill`: the value that `concat` and `mix` may pad an axis of size None with.
     """
 
     shape: tuple[int | None, ...]
@@ -49,19 +51,20 @@ class Field:
 
 
 class Source:
-    """Examples that can be read by their numbers. Pass a subclass's instance to `from_source`.
+    """Examples that can be read by their numbers. Subclass it to add a data format.
 
-    A subclass defines `__len__` and `read`, and may set the attributes.
+    A subclass defines `__len__` and `read`. Pass an instance to `from_source`. These attributes are
+    optional:
 
-    Attributes:
-        fields: Each field's shape and type. The default is those of example 0.
-        columns: An array of facts for each name, with an entry for each example.
-        identity: Text that changes when the data does, but not when it is moved. A resume
-            compares it. Without one, it compares a few examples.
-        classes: What the labels' numbers stand for.
-        conventions: Settings that must be equal in pipelines that are joined.
-        unit: What reports call the examples.
-        background: False if `read` must not run on another thread while the user's loop does.
+    - `fields`: a `Field` for each name. The default is the fields of example 0.
+    - `columns`: a value for each example under each name, for `select` and `split`.
+    - `identity`: text that changes when the data does, but not when it is moved. A resumed run
+      compares it. Without one, a few examples are compared.
+    - `rows_per_read`: the most rows in a request.
+    - `classes`: what the labels' numbers stand for.
+    - `conventions`: a dict of settings that must be equal in pipelines that are joined.
+    - `unit`: what reports call the examples, such as `"images"`.
+    - `background`: False if `read` must not run on another thread while your loop does.
     """
 
     fields: Mapping[str, Field] = {}
@@ -70,53 +73,66 @@ class Source:
     conventions: Mapping[str, object] = {}
     unit: str = "examples"
     background: bool = True
+
+    # The others are for tfpipe's own sources.
     added: tuple[str, ...] = ()  # fields that tfpipe adds, and keeps through a map
-    padded: bool = False  # so a `sample_weight` for each place says which labels exist
-    sources: Sequence["Source"] = ()  # that it reads from
-    paces: Sequence[Pace] = ()  # of the stored files that tfpipe reads for it
-    preparation: dict[str, Any] | None = None  # of scans, as JSON; inference repeats it
+    padded: bool = False  # labels are padded, and `sample_weight` says which of them exist
+    sources: Sequence["Source"] = ()  # the sources that this one wraps
+    paces: Sequence[Pace] = ()  # the timings of its reads from storage
+    preparation: dict[str, Any] | None = None  # how scans are prepared, for inference to repeat
 
     def __len__(self) -> int:
         raise UsageError(f"{type(self).__name__} must define __len__.")
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        """Yields a dict of arrays for each request, with an entry for each of its `index`.
+        """Yields one dict of arrays for each request, in the requests' order.
 
-        It may take requests before it has answered the earlier ones, to read ahead.
+        A request's `index` holds example numbers, which may repeat, and each array has an entry for
+        each of them. Its `bits` holds a uint64 for each row, to seed any randomness with. To read
+        ahead, take requests before you have answered the earlier ones.
+
+        The pipeline raises `DataError` if this method fails or yields a wrong shape or type, and
+        `UsageError` if it doesn't yield exactly one dict for each request.
         """
         raise UsageError(f"{type(self).__name__} must define read(requests).")
 
     @functools.cached_property
     def columns(self) -> Mapping[str, Any]:
+        """Facts that are known without reading: a value for each example, under each name."""
         return {}
 
     @functools.cached_property
     def rows_per_read(self) -> int:
-        """Small batches are asked for many at a time, which spreads the cost of a request."""
+        """The most rows in a request: by default as many as make 1 MiB, up to 4,096.
+
+        A request always holds at least one whole step. Asking for several small steps at once
+        spreads the cost of a request.
+        """
         return rows_in_a_mebibyte(self.fields, 4096)
 
     def facts(self) -> dict[str, object]:
-        """What the fingerprint holds beside `identity`. This may read a few examples."""
+        """Returns JSON values that the fingerprint holds beside `identity`. It may read data."""
         return {}
 
     def locate(self, number: int) -> str:
-        """Where an example is stored, for error messages."""
+        """Returns where example `number` is stored. Only tfpipe's own sources use it, in errors."""
         return f"Example {number}"
 
 
 class ThreadedSource(Source, abc.ABC):
-    """Answers each request by itself, on a thread. A join shares those threads: more of them
-    would only take turns at the interpreter's lock.
+    """A source that reads each request independently, on a pool of threads.
+
+    The sources of a join share one pool, since more threads would only compete for the GIL.
 
     Attributes:
-        workers: Requests that are read ahead at the least. Slow storage gets more.
+        workers: The least number of requests to read ahead. Slow storage gets more.
     """
 
     workers: int
 
     @abc.abstractmethod
     def open(self) -> AbstractContextManager[Callable[[Rows], Block]]:
-        """A function that several threads may call at once."""
+        """Yields a function that reads one request. Several threads may call it at once."""
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         with self.open() as block:
@@ -126,7 +142,10 @@ class ThreadedSource(Source, abc.ABC):
 def paced(
     block: Callable[[Rows], Block], requests: Iterator[Rows], workers: int, paces: Sequence[Pace]
 ) -> Generator[Block, None, None]:
-    """The first block is read alone, so that it comes soon. Then their number doubles."""
+    """Reads blocks on threads, as many at once as the storage needs.
+
+    The first block is read alone, so that it comes soon. The limit then doubles with each block.
+    """
     most, threads = 1, max(workers + 1, MOST_BLOCKS)
 
     def depth() -> int:
@@ -139,19 +158,20 @@ def paced(
 
 
 def rows_in_a_mebibyte(fields: Mapping[str, Field], most: int) -> int:
+    """At most `most`. An axis of unknown size counts as 256."""
     size = sum(math.prod(n or 256 for n in f.shape) * f.dtype.itemsize for f in fields.values())
     return min(2**20 // max(size, 1), most)
 
 
 def check_fields(names: Mapping[str, object], origin: str, also: tuple[str, ...] = ()) -> None:
-    """Raises `UsageError` for users' fields that a batch's own would replace."""
+    """Raises `UsageError` if a user's field has a name that tfpipe itself puts in batches."""
     for name in ("index", "valid", SEEDS, *also):
         if name in names:
             raise UsageError(f"Every batch has its own {name!r}. Rename that field in {origin}.")
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives nested fields their dicts back."""
+    """Turns names that are joined with `NESTING` back into nested dicts."""
     batch: dict[str, Any] = {}
     for name, value in flat.items():
         *parents, last = name.split(NESTING)

@@ -1,4 +1,4 @@
-"""Checks the arguments of `select` and `split`, and turns them into places among the examples."""
+"""Checks the arguments of `select` and `split`, and turns them into positions of examples."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ from tfpipe.plan import splitting
 
 
 def positions(which: Any, size: int) -> np.ndarray:
-    """Distinct places below `size`, from a mask or from numbers."""
+    """Distinct positions below `size`, from a mask or from numbers."""
     if isinstance(which, set | frozenset):
         which = sorted(which)
     listed = isinstance(which, Iterable) and not hasattr(which, "shape")
@@ -42,7 +42,7 @@ def positions(which: Any, size: int) -> np.ndarray:
 def column(
     option: str, given: Any, size: int, columns: Callable[[], Mapping[str, np.ndarray]]
 ) -> np.ndarray | None:
-    """What `by` or `stratify` means: a name, several names side by side, or the values."""
+    """The values for `by` or `stratify`, which are given as such, or as one or several names."""
     if given is None:
         return None
     names = [given] if isinstance(given, str) else given
@@ -66,7 +66,7 @@ def column(
         except (TypeError, ValueError) as error:
             raise UsageError(f"{option} takes rows of 0/1 flags only ({error}).") from error
     if values.dtype == object:  # texts, or values that NumPy can't sort, such as None
-        values = np.array(["" if v is None or v != v else str(v) for v in values.flat], object)
+        values = np.array(list(map(_as_text, values)), object)
     if option == "by" and values.dtype.kind in "fUSO":
         empty = np.isnan(values) if values.dtype.kind == "f" else values == values.dtype.type("")
         for place in np.flatnonzero(empty)[:1]:
@@ -77,8 +77,14 @@ def column(
     return values
 
 
+def _as_text(value: Any) -> str:
+    """Empty for a missing value."""
+    is_na = type(value).__name__ == "NAType"  # pandas's, which can't be compared
+    return "" if value is None or is_na or value != value or value == b"" else str(value)
+
+
 def _side_by_side(option: str, found: list[np.ndarray]) -> np.ndarray:
-    """Flags for `stratify`, in which a column of classes has one for each class."""
+    """Several columns as rows of flags. A column of classes gives a flag for each class."""
     if option == "by":
         raise UsageError("by takes one column. Join the values yourself, and pass the array.")
 
@@ -88,7 +94,7 @@ def _side_by_side(option: str, found: list[np.ndarray]) -> np.ndarray:
         classes = splitting.classes_of(values)
         return classes[:, None] == np.arange(classes.max() + 1)
 
-    return np.hstack(list(map(flags, found)))
+    return np.hstack([flags(splitting.squeeze_classes(values)) for values in found])
 
 
 def _array(option: str, values: Any) -> np.ndarray:

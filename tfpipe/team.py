@@ -18,10 +18,10 @@ class Team:
     """All ranks make the same calls in the same order. Each call waits for all of them."""
 
     world: World = field(default_factory=World)
-    lines: rendezvous.Lines = field(default_factory=dict)
+    connections: rendezvous.Connections = field(default_factory=dict)
 
     def each(self, work: Callable[[], Any]) -> list[Any]:
-        """Every rank's result, which is a small JSON value."""
+        """Runs `work` on every rank, and returns all their results, which are small JSON values."""
         try:
             result = work()
         except Exception as error:
@@ -33,31 +33,32 @@ class Team:
         return [answer["result"] for answer in answers]
 
     def first(self, work: Callable[[], Any]) -> Any:
-        """The result of rank 0, which alone does the work."""
+        """Runs `work` on rank 0 alone, and returns its result on every rank."""
         return self.each(work if self.world.rank == 0 else lambda: None)[0]
 
     def check_same(self, facts: object, fault: str) -> None:
+        """Raises `UsageError(fault)` unless all ranks have the same `facts`."""
         if len(set(self.each(lambda: cache.digest(facts)))) > 1:
             raise UsageError(fault)
 
     def _exchange(self, answer: dict[str, Any]) -> list[dict[str, Any]]:
-        def heard(rank: int) -> Any:
+        def receive(rank: int) -> Any:
             with suppress(OSError, ValueError):
-                return rendezvous.receive(self.lines[rank], 2**28)
+                return rendezvous.receive(self.connections[rank], 2**28)
             return {"kind": "", "fault": "It ended before its work was done. Start again."}
 
-        def tell(value: object) -> None:
-            for line in self.lines.values():
-                with suppress(OSError):  # its end shows when it is next listened to
-                    rendezvous.send(line, value)
+        def send(value: object) -> None:
+            for connection in self.connections.values():
+                with suppress(OSError):  # a rank that has died is noticed at the next receive
+                    rendezvous.send(connection, value)
 
         if self.world.rank:
-            tell(answer)
-            answers = heard(0)
+            send(answer)
+            answers = receive(0)
         else:
-            answers = [answer, *map(heard, sorted(self.lines))]
+            answers = [answer, *map(receive, sorted(self.connections))]
             faults = ({"rank": rank, **a} for rank, a in enumerate(answers) if "fault" in a)
-            tell(answers := next(faults, answers))
+            send(answers := next(faults, answers))
         if isinstance(answers, dict):
             kind = _KINDS.get(answers["kind"], Error)
             raise kind(f"Rank {answers.get('rank', 0)}: {answers['fault']}")
@@ -66,15 +67,15 @@ class Team:
 
 @contextmanager
 def assembled(world: World, name: str) -> Iterator[Team]:
-    """`name` is the function that all ranks have to call."""
+    """Connects the ranks. `name` is the function that all of them must call, for the error."""
     try:
-        lines = rendezvous.meet(world)[1] if world.size > 1 else {}
+        connections = rendezvous.meet(world)[1] if world.size > 1 else {}
     except Error as error:
         raise Error(f"Every rank of the job must call {name}. {error}") from None
     try:
-        for line in lines.values():
-            line.settimeout(None)
-        yield Team(world, lines)
+        for connection in connections.values():
+            connection.settimeout(None)
+        yield Team(world, connections)
     finally:
-        for line in lines.values():
-            line.close()
+        for connection in connections.values():
+            connection.close()

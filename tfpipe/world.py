@@ -19,14 +19,22 @@ _all_reduce: AllReduce | None = None
 
 @dataclass(frozen=True)
 class World:
-    """Rank `rank` of a job of `size` processes, `local_size` of which are on this host."""
+    """One process's place in a job: it is rank `rank`, counted from 0, of `size` ranks.
+
+    Builders find the running job's world by themselves. Pass `world=World(rank, size)` to get any
+    other rank's share of the data. It raises `UsageError` unless `rank` is from 0 to `size - 1`.
+
+    - `local_rank`, `local_size`: the same two numbers among the ranks on this host.
+    - `launcher`: `"openmpi"`, `"hydra"`, `"srun"` or `"torchrun"`, or None without a launcher.
+    - `job`: text that is equal on all ranks of one launch.
+    """
 
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
     launcher: str | None = field(default=None, compare=False)
-    job: str = field(default="", compare=False, repr=False)  # equal on all ranks of a launch
+    job: str = field(default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_int("size", self.size)
@@ -51,7 +59,7 @@ def current_world(env: Mapping[str, str] = os.environ) -> World:
 
 
 def _from_rank_variables(env: Mapping[str, str]) -> World:
-    """PyTorch's names, which other launchers set too."""
+    """From `RANK` and `WORLD_SIZE`, which are PyTorch's names. Other launchers set them too."""
     try:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
         local_rank = int(env.get("LOCAL_RANK", 0))
@@ -72,7 +80,7 @@ def _from_cluster(env: Mapping[str, str]) -> World:
     if "MPI_LOCALNRANKS" in env and "PMI_SIZE" in env:
         keys = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
         rank, size, local_rank, local_size = (int(env[key]) for key in keys)
-        # Hydra (MPICH, Intel MPI) exports no job name; on one host its proxy stands for it.
+        # Hydra (MPICH, Intel MPI) exports no job name; on one host, use its proxy's pid.
         job = str(os.getppid()) if local_size == size else env.get("SLURM_JOB_ID", "")
         return World(rank, size, local_rank, local_size, "hydra", job)
     if "SLURM_STEP_NUM_TASKS" in env and 0 <= int(env["SLURM_STEP_ID"]) < _SLURM_SPECIAL_STEPS:
@@ -102,14 +110,14 @@ def can_start_mpi(world: World, env: Mapping[str, str] = os.environ) -> bool:
     return world.launcher != "srun" or "PMIX_RANK" in env or "PMI_RANK" in env
 
 
-def allocated_hosts(env: Mapping[str, str] = os.environ) -> int:
-    return int(env.get("SLURM_JOB_NUM_NODES", 1))
+def allocated_hosts() -> int:
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
 
 
 def end_job(report: Callable[[], object], status: int = 1) -> NoReturn:
     """Reports a fault and exits at once, which makes the launcher end the other ranks."""
     if current_world().rank:
-        time.sleep(1.0)  # most faults strike all ranks, and rank 0's report is enough
+        time.sleep(1.0)  # most faults occur on all ranks, so let rank 0 report first
     report()
     sys.stdout.flush()
     sys.stderr.flush()
@@ -131,7 +139,7 @@ def own_cores(world: World) -> int:
     mine = allowed_cores()
     if world.local_size == 1:
         return len(mine)
-    # Asking for every core yields those of the job's cpuset, which its local ranks divide.
+    # To learn the job's cpuset, ask for every core: the kernel grants only those in it.
     os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
     shared = allowed_cores()
     os.sched_setaffinity(0, mine)

@@ -1,4 +1,5 @@
 import hashlib
+import inspect
 import shutil
 
 import numpy as np
@@ -20,6 +21,20 @@ def copy(phantoms, tmp_path):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*-of-*")}
+
+
+def test_convert_passes_on_every_option_of_read_labels(phantoms, tmp_path, monkeypatch):
+    options = dict(inspect.signature(chexnet.read_labels).parameters)
+    del options["path"]
+    assert options.items() <= inspect.signature(chexnet.convert).parameters.items()
+
+    def read_labels(path, **given):
+        assert given == {name: name for name in options}
+        raise DataError("reached")
+
+    monkeypatch.setattr(conversion, "read_labels", read_labels)
+    with pytest.raises(DataError, match="reached"):
+        chexnet.convert(*phantoms, tmp_path, **{name: name for name in options})
 
 
 def test_tensorflow_alone_reads_the_shards(phantoms, converted):

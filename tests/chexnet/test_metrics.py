@@ -5,7 +5,7 @@ import pytest
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
-from tfpipe import UsageError, chexnet
+from tfpipe import DataError, UsageError, chexnet
 from tfpipe.chexnet import classes, metrics, subgroups
 from tfpipe.tables.columns import Columns
 
@@ -40,6 +40,13 @@ def test_the_figures_of_a_class(scored):
     assert metrics.best_threshold(labels, scores, "f1") == best
     expected = calibration_curve(y, s, n_bins=10, strategy="quantile")[::-1]
     np.testing.assert_allclose(metrics.calibration(labels, scores), expected)
+
+
+@pytest.mark.parametrize("labels", [[1, 1, 2, 2], [0, 0, 0.9, 1], [0, 0, 255, 255]])
+def test_only_one_is_a_positive_label(labels):
+    assert chexnet.auroc([False, False, True, True], range(4)) == 1
+    with pytest.raises(DataError, match="must be 0 or 1"):
+        chexnet.auroc(labels, range(4))
 
 
 def test_each_draw_holds_whole_patients(scored):

@@ -104,6 +104,15 @@ def test_each_augmentation_keeps_to_its_amount():
             augmentation.amounts(wrong)
 
 
+@pytest.mark.parametrize("odd", [[0, 1, 1, 0, 1], [0, 0], [1, 1], [1]])
+def test_rows_with_an_odd_seed_are_mirrored(odd):
+    images = np.random.default_rng(0).integers(256, size=(len(odd), 5, 5, 1), dtype=np.uint8)
+    seeds = tf.constant([[10 + bit, 7] for bit in odd], tf.int64)
+    found = augmentation.augmenter({"flip": 1})({"image": tf.constant(images)}, seeds)["image"]
+    wanted = [image[:, ::-1] if bit else image for image, bit in zip(images, odd, strict=True)]
+    np.testing.assert_array_equal(found, wanted)
+
+
 def test_augmentation_is_the_same_on_any_ranks(converted):
     def images(world):
         data = chexnet.load(converted, global_batch_size=8, world=world)

@@ -32,7 +32,8 @@ def x_rays():
 def ours(name, weights, x_rays):
     model = chexnet.build_model(5, 224, name, weights)
     assert model.output.shape == (None, 5)
-    return keras.Model(model.input, model.layers[-2].output)(x_rays[..., None]).numpy()
+    features = keras.Model(model.input, model.layers[-2].output)
+    return features(x_rays[..., None], training=False).numpy()
 
 
 def normalized(x_rays):

@@ -317,16 +317,16 @@ def stack(tmp_path_factory):
         "--input",
         sections,
         "--box",
-        "0:16,:,:",
+        "0:16,0:256,0:256",
         "--normalize",
         0,
         255,
         "--model",
         folder / "m.keras",
     ]
-    volume = chunks.normalize(chunks.cutout(sections, np.s_[:16, :, :]), 0, 255)
+    volume = chunks.normalize(chunks.cutout(sections, np.s_[:16, :256, :256]), 0, 255)
     expected = infer_volume(folder / "m.keras", volume, patch=(8, 64, 64))
-    return [*options, "--patch", 8, 64, 64, "--chunk", 8, 128, 256], expected
+    return [*options, "--patch", 8, 64, 64, "--chunk", 8, 64, 128], expected
 
 
 def test_a_killed_worker_is_replaced(cli, stack, tmp_path):

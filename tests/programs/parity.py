@@ -52,7 +52,7 @@ def stock(name, model, data=None, **options):
 
 
 def own(name, model, **options):
-    tfpipe.fit(model, train, validation=val, epochs=3, verbose=False, **options)
+    tfpipe.fit(model, train, epochs=3, verbose=False, **{"validation": val, **options})
     keep(name, model)
 
 
@@ -74,14 +74,14 @@ stock("whole validation", new(), validation_data=load("val", world=tfpipe.World(
 
 stock("stock, XLA", new(jit_compile=True))
 own("own, XLA", new(jit_compile=True))
-own("micro-batches, XLA", new(jit_compile=True), micro_batches=3)
-model = new(jit_compile=True)
+own("micro-batches, XLA", new(jit_compile=True), micro_batches=3, validation=None)
+model = new(jit_compile=True, metric=False)
 tfpipe.broadcast(model)
 for batch in train.dataset(3):
     model.train_on_batch(*batch)
 keep("train_on_batch, XLA", model)
 for name, options in VARIANTS.items():
-    own(name, new(**options))
+    own(name, new(metric=False, **options), validation=None)
 
 model = new()
 tfpipe.broadcast(model)
@@ -98,12 +98,12 @@ for x, y, _ in train.epoch(0).take(5):
     custom_step(x, y)
 keep("custom loop", model)
 
-model = new(distributed=False)
+model = new(distributed=False, metric=False)
 tfpipe.broadcast(model)
 stock("no all-reduce", model, validation_data=None)
 
-model = new(keras.layers.BatchNormalization(), keras.layers.Dropout(0.5))
-stock("batch norm", model)
+model = new(keras.layers.BatchNormalization(), keras.layers.Dropout(0.5), metric=False)
+stock("batch norm", model, validation_data=None)
 results["dropout"] = np.array(model.layers[2](np.ones((1, 64)), training=True))
 
 
@@ -117,7 +117,8 @@ def spoiled(value):
 
 keras.config.set_dtype_policy("mixed_float16")
 for name, steps in (("mixed", None), ("mixed, accumulated", 2)):
-    model = new(optimizer={"gradient_accumulation_steps": steps}, jit_compile=bool(steps))
+    accumulating = {"gradient_accumulation_steps": steps}
+    model = new(optimizer=accumulating, jit_compile=bool(steps), metric=False)
     stock(name, model, spoiled(np.inf), validation_data=None)
     results[name]["steps"] = int(model.optimizer.inner_optimizer._iterations.numpy())
 keras.config.set_dtype_policy("float32")
@@ -129,7 +130,7 @@ x = np.zeros((16, 4), np.float32)
 x[13] = np.nan  # in rank 1's half of the second batch
 with failing("nan", tfpipe.Error):
     data = tfpipe.from_source({"x": x, "y": x[:, :1] * 0}, global_batch_size=8, shuffle=False)
-    tfpipe.fit(new(jit_compile=True), data.supervised("x", "y"), epochs=5)
+    tfpipe.fit(new(jit_compile=True, metric=False), data.supervised("x", "y"), epochs=5)
 
 with failing("seeds"):
     tfpipe.fit(new(), load(seed=world.rank))
@@ -187,7 +188,7 @@ job.join(
     dataclasses.replace(backend, sum=counted(backend.sum, 0), gather=counted(backend.gather, 1)),
 )
 for name, steps, pieces in (("plain", None, 1), ("pieces", None, 2), ("Keras's", 3, 1)):
-    model, count = new(optimizer={"gradient_accumulation_steps": steps}), Count()
+    model, count = new(optimizer={"gradient_accumulation_steps": steps}, metric=False), Count()
     tfpipe.fit(model, train, callbacks=[count], micro_batches=pieces, verbose=False)
     results[f"collectives, {name}"] = count.sums_and_gathers
 

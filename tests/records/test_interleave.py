@@ -69,3 +69,8 @@ def test_a_bad_shard_is_named(tmp_path, spoil):
     spoil(tmp_path / "s-0")
     with pytest.raises(tf.errors.OpError, match="s-0 is truncated, damaged"):
         numbers(pattern)
+
+
+def test_auto_points_to_from_records(tmp_path):
+    with pytest.raises(tfpipe.UsageError, match="from_records"):
+        numbers(write(tmp_path, 1), "auto")

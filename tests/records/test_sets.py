@@ -179,3 +179,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, capsys):
     (tmp_path / "file").touch()
     assert read(shards(tmp_path, ["s"]), cache_dir=tmp_path / "file/cache") == [0]
     assert "indexed anew at each start" in capsys.readouterr().err
+
+
+def test_a_python_set_of_files_is_read_in_name_order(tmp_path):
+    assert read(set(shards(tmp_path, "abcdefghijkl"))) == list(range(12))

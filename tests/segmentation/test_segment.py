@@ -171,6 +171,14 @@ def test_ranks_share_the_patients_and_only_stale_files_are_made_again(tmp_path):
         written(out=tmp_path)
 
 
+def test_the_model_is_tried_once_for_all_patients(tmp_path):
+    people, calls = {name: scan(tmp_path, name) for name in "ABC"}, []
+    volumes.segment(
+        lambda b: calls.append(1) or bright(b), people, like=like(people, 32), out=tmp_path / "o"
+    )
+    assert len(calls) == 1 + len(people)
+
+
 def test_flips_and_ensembles_are_means(tmp_path):
     people = {"P": scan(tmp_path, shape=(8, 10, 6), affine=np.diag([-1, 1, 1, 1]))}
     train, models = like(people), [network((8, 10, 6, 1), seed) for seed in (0, 1)]

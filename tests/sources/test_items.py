@@ -233,3 +233,9 @@ def test_wrong_arguments_of_from_source(source, options):
 def test_wrong_arguments_of_from_iterable(options):
     with pytest.raises(UsageError):
         tfpipe.from_iterable(**{"factory": [1, 2], "global_batch_size": 2, **options})
+
+
+@pytest.mark.parametrize("names", [("image", "image_mask"), ("image_mask", "image")])
+def test_pad_keeps_a_field_that_is_named_like_its_mask(names):
+    batch = tfpipe.sources.pad([dict.fromkeys(names, values) for values in ([0, 5], [7])])
+    assert batch["image_mask"].tolist() == [[0, 5], [7, 0]]

@@ -100,3 +100,9 @@ def test_what_needs_a_length_is_refused():
     ):
         with pytest.raises(UsageError, match="A stream has no length"):
             operation()
+
+
+@pytest.mark.parametrize("stream", [set("qwertyuiop"), lambda: set("qwertyuiop")])
+def test_a_set_of_texts_has_one_order_in_every_process(stream):
+    (batch,) = tfpipe.from_iterable(stream, global_batch_size=10, shuffle=False).batches()
+    assert b"".join(batch["x"]) == b"eiopqrtuwy"

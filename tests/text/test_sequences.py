@@ -156,3 +156,23 @@ def test_a_tagger_trains_and_predicts_in_source_order():
             train.supervised("token_ids", "label"),
             validation=val.supervised("token_ids", "label"),
         )
+
+
+def test_classes_and_ignored_labels_in_other_containers():
+    def build(labels, **options):
+        return tfpipe.from_sequences([[1]] * len(labels), labels, global_batch_size=1, **options)
+
+    names = list("abcdefghijkl")
+    assert build(names, classes=set(names)).classes == tuple(names)
+    assert build([2, 10], classes={10, 2}).classes == (2, 10)
+    assert build(["a", "b"], classes={"b": 0, "a": 1}).classes == ("b", "a")
+    assert build([0, 1, 2], ignore_labels=np.array([0])).index.tolist() == [1, 2]
+    with pytest.raises(UsageError, match="order of their numbers"):
+        build(["a", "b"], classes={"a": 1, "b": 0})
+    with pytest.raises(UsageError, match=r"a list, such as \[0\]"):
+        build([0, 1, 2], ignore_labels=0)
+    data = tfpipe.from_sequences({bytes([n] * n) for n in range(1, 20)}, global_batch_size=1)
+    assert data.lengths.tolist() == sorted(range(1, 20), key=lambda n: str(bytes([n] * n)))
+    unique = {(5, 6, 7), (1,), (9, 9)}
+    data = tfpipe.from_sequences(unique, global_batch_size=1)
+    assert data.lengths.tolist() == list(map(len, unique))

@@ -144,7 +144,7 @@ def test_damage_under_a_pipeline_is_an_error(folder, damage):
 
 
 def test_a_large_cache_is_checked_as_it_is_read(folder, monkeypatch):
-    monkeypatch.setattr(corpus, "_AT_ONCE", 1)
+    monkeypatch.setattr(corpus, "_CHECKED_ON_OPENING", 1)
     load(folder)
     flip_byte(max(cached(folder), key=os.path.getsize), 200_000)
     with pytest.raises(DataError, match="damaged"):

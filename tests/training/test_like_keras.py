@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 
 import keras
@@ -11,7 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import tfpipe
-from tests.support import PYTHON, run
+from tests.support import PYTHON, ROOT, run
 from tests.training.common import distance
 
 RANDOM = np.random.default_rng(0)
@@ -44,12 +45,14 @@ def build(loss="mse", optimizer="sgd", middle=(), **options):
     return model
 
 
-def plain(model, target="dense", weights=None, **options):
+def plain(model, target="dense", weights=None, validate=True, **options):
     # Built inside Keras's own trace, ScheduleFreeAdamW loses its starting point.
     model.optimizer.build(model.trainable_variables)
     data = X, TARGETS[target], weights
     options = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0, **options}
-    model.fit(*data[:2], sample_weight=weights, validation_data=data, **options)
+    model.fit(
+        *data[:2], sample_weight=weights, validation_data=data if validate else None, **options
+    )
     return model
 
 
@@ -59,18 +62,27 @@ def assert_same(model, expected):
         np.testing.assert_allclose(model.history.history[name], figures, 1e-4, 1e-6, err_msg=name)
 
 
-def compare(make, target="dense", weights=None, **options):
+def compare(make, target="dense", weights=None, validate=True, **options):
     data, model = pipeline(target, weights is not None), make()
     start = model.get_weights()
-    tfpipe.fit(model, data, validation=data, epochs=2, verbose=False, **options)
-    assert_same(model, plain(make(), target, weights))
+    validation = data if validate else None
+    tfpipe.fit(model, data, validation=validation, epochs=2, verbose=False, **options)
+    assert_same(model, plain(make(), target, weights, validate))
     return distance(model.get_weights(), start)
 
 
+LOSSES = built_in(keras.losses, keras.losses.Loss)
+REDUCTIONS = ["mean", "mean_with_sample_weight", "sum", "none"]
+
+
+# Keras reduces all losses with one function, so they share the other reductions among them.
 @pytest.mark.parametrize(
-    "reduction", ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none"]
+    ("name", "reduction"),
+    [
+        *((name, "sum_over_batch_size") for name in LOSSES),
+        *zip(LOSSES, itertools.cycle(REDUCTIONS), strict=False),
+    ],
 )
-@pytest.mark.parametrize("name", built_in(keras.losses, keras.losses.Loss))
 def test_every_loss_and_reduction(name, reduction):
     special = {"CTC": "transcripts", "Circle": "per row"}
     special |= {"CategoricalGeneralizedCrossEntropy": "per row"}
@@ -104,15 +116,37 @@ def test_those_are_all_the_common_options():
     assert set(inspect.signature(base).parameters) - {"name", "kwargs"} == set(OPTIONS)
 
 
+# Every option is in one of these. Those of a kind exclude one another.
+TOGETHER = [
+    ("clipnorm", "use_ema", "weight_decay"),
+    ("clipvalue", "ema_momentum", "gradient_accumulation_steps"),
+    ("global_clipnorm", "ema_overwrite_frequency", "loss_scale_factor", "learning_rate"),
+]
+
+
+def compare_optimizers(kind, options):
+    optimizer = functools.partial(kind, **{"learning_rate": 0.05, **options})
+    make = functools.partial(build, "mse", optimizer, run_eagerly=True)
+    return compare(make, validate="use_ema" in options and kind is keras.optimizers.SGD)
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_option_alone(option):
+    assert compare_optimizers(keras.optimizers.SGD, {"momentum": 0.9, **OPTIONS[option]})
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_with_every_option(name):
+    assert {option for names in TOGETHER for option in names} == set(OPTIONS)
     kind = getattr(keras.optimizers, name)
     defaults = {k: p.default for k, p in inspect.signature(kind).parameters.items()}
-    switches = [{k: not v} for k, v in defaults.items() if isinstance(v, bool)]
+    switches = [{k: not v} for k, v in defaults.items() if isinstance(v, bool) and k != "use_ema"]
     momentum = {"momentum": 0.9} if "momentum" in defaults else {}
-    for options in [{}, *OPTIONS.values(), *switches]:
-        optimizer = functools.partial(kind, **{"learning_rate": 0.05, **momentum, **options})
-        assert compare(functools.partial(build, "mse", optimizer, run_eagerly=bool(options)))
+    together = [{k: v for name in names for k, v in OPTIONS[name].items()} for names in TOGETHER]
+    for options in [*together, *switches]:
+        assert compare_optimizers(kind, momentum | options)
+    in_a_graph = functools.partial(kind, learning_rate=0.05, **momentum)
+    assert compare(functools.partial(build, "mse", in_a_graph), validate=False)
 
 
 @pytest.mark.parametrize("xla", [False, True])
@@ -274,4 +308,5 @@ for call in (lambda: tfpipe.distribute("adam"), lambda: tfpipe.fit(keras.Sequent
         call()
 """
     env = {"KERAS_BACKEND": "torch", "TF_NUM_INTRAOP_THREADS": "5", "TF_NUM_INTEROP_THREADS": "3"}
+    env["PYTHONPATH"] = str(ROOT)  # this back end needs the packages that tests/startup hides
     assert "threads 5 3" in run([PYTHON, "-c", code], env=env)

@@ -1,5 +1,6 @@
 """Two real ranks, on each back end, against one process on the same global batches."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -52,9 +53,14 @@ def test_two_ranks_equal_one_process(ranks, alone, way):
             )
 
 
+@functools.cache
+def variant(points, name):
+    return plain_keras(points, metric=False, **VARIANTS[name]).get_weights()
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_so_do_other_reductions_optimizers_and_steps(ranks, points, name):
-    expected = plain_keras(points, **VARIANTS[name]).get_weights()
+    expected = variant(points, name)
     assert all(distance(rank[name]["weights"], expected) < 1e-5 for rank in ranks)
 
 

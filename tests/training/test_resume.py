@@ -67,20 +67,25 @@ def test_two_ranks_stop_together_and_resume_on_others(
     assert len(second_epoch) == len(set(second_epoch)) == 43
 
 
+@pytest.fixture(scope="module")
+def unbroken_under_xla(points, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("xla")
+    run([*mpirun(2), *program("resumable"), "tensorflow", points, folder, "", "xla"])
+    return list(np.load(folder / "end-1.npz").values())
+
+
 @pytest.mark.parametrize(
     ("backend", "fault", "status"), [("horovod", "kill=17", 137), ("tensorflow", "usr1=7", 75)]
 )
 def test_two_ranks_under_xla_resume_to_the_unbroken_weights(
-    points, tmp_path, backend, fault, status
+    points, unbroken_under_xla, tmp_path, backend, fault, status
 ):
     """With BatchNorm, dropout, gradients that are half accumulated, and a rank of filler."""
     require_ranks(backend)
     command = [*mpirun(2), *program("resumable"), backend, points]
-    run([*command, tmp_path / "unbroken", "", "xla"])
     assert "XLA is off" not in run([*command, tmp_path / "broken", fault, "xla"], status)
     assert "Resuming at step" in run([*command, tmp_path / "broken", "", "xla"])
-    ends = (np.load(tmp_path / run / "end-1.npz").values() for run in ("unbroken", "broken"))
-    assert distance(*ends) < 1e-5
+    assert distance(np.load(tmp_path / "broken/end-1.npz").values(), unbroken_under_xla) < 1e-5
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

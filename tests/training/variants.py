@@ -42,7 +42,9 @@ def build(*middle, seed=0, built=True, kind=keras.Sequential, optimizer=(), **op
     if options.pop("scaled", False):
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     loss = keras.losses.BinaryCrossentropy(reduction=options.pop("reduction", "mean"))
-    model.compile(optimizer, loss, weighted_metrics=[keras.metrics.AUC(name="auc")], **options)
+    # Tracing the metric takes longer than tracing the model.
+    metrics = [keras.metrics.AUC(name="auc")] if options.pop("metric", True) else None
+    model.compile(optimizer, loss, weighted_metrics=metrics, **options)
     return model
 
 

@@ -1,9 +1,12 @@
+import os
+import shutil
+
 import nibabel
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 import tfpipe
-from tests.support import batches, column
+from tests.support import ROOT, batches, column
 
 OBLIQUE = np.eye(4)
 OBLIQUE[:3, :3] = Rotation.from_euler("xyz", (80, 15, 170), degrees=True).as_matrix() * (1, 1.5, 2)
@@ -44,3 +47,13 @@ def scan(folder, name="P", shape=(20, 24, 18), affine=OBLIQUE):
         "image": save(folder / f"{name}.nii.gz", image, affine),
         "mask": save(folder / f"{name}-mask.nii.gz", mask, affine),
     }
+
+
+def stored_scans(folder):
+    """A copy of `stored/v2-scans`, and the x, y, z values and the affine of its `scan.nii`."""
+    copy = shutil.copytree(ROOT / "tests/stored/v2-scans", folder / "v2-scans")
+    for path in copy.rglob("*"):
+        os.utime(path, (10**9, 10**9))  # inputs are recognised by their dates, and git keeps none
+    x, y, z = np.indices((6, 8, 4))
+    affine = [[0, -1.5, 0, 30], [1, 0, 0, -10], [0, 0, 2, 5], [0, 0, 0, 1]]
+    return copy, 100 * (x > y) + x + 2 * y + 3 * z, affine

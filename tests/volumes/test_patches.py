@@ -1,4 +1,6 @@
+import ast
 import hashlib
+import itertools
 import os
 import tracemalloc
 from collections import Counter
@@ -248,3 +250,19 @@ def test_a_store_that_is_moved_during_a_run(tmp_path):
     os.rename(people["P"]["mask"], tmp_path / "elsewhere")
     with pytest.raises(DataError, match="was moved or changed"):
         list(data.batches())
+
+
+def test_a_header_is_parsed_again_after_a_race_in_pythons_parser(tmp_path, monkeypatch):
+    volume = np.arange(64, dtype=np.float32).reshape(4, 4, 4)
+    np.save(tmp_path / "scan.npy", volume)
+    parse, calls = ast.literal_eval, itertools.count()
+
+    def racing(text):
+        if next(calls) % 2 == 0:
+            raise SystemError("AST constructor recursion depth mismatch")
+        return parse(text)
+
+    monkeypatch.setattr(ast, "literal_eval", racing)
+    options = {"per_patient": 1, "global_batch_size": 1, "cache_dir": tmp_path / "cache"}
+    (batch,) = tfpipe.from_patches({"P": {"image": tmp_path / "scan.npy"}}, 4, **options).batches()
+    np.testing.assert_array_equal(batch["image"][0, ..., 0], volume)

@@ -1,4 +1,4 @@
-"""Random changes to a batch of X-rays. Each row's depend on its own seed alone."""
+"""Random changes to a batch of X-rays. Each row's changes depend on its own seed alone."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfpipe.errors import UsageError, several
 from tfpipe.pipeline import Batch
 
-# Each one's usual amount, and its limit.
+# Each augmentation's default and largest amount.
 _AMOUNTS = {
     "flip": (1.0, 1.0),
     "crop": (0.125, 0.9),
@@ -21,7 +21,7 @@ Augment = str | Sequence[str] | Mapping[str, float]
 
 
 def amounts(given: Augment) -> dict[str, float]:
-    """From names such as `crop` or `rotation=15`. "none" stands for none, and "all" for all."""
+    """Each chosen augmentation's amount, from words such as `crop`, `rotation=15` or `all`."""
     listed = [f"{k}={v}" for k, v in given.items()] if isinstance(given, Mapping) else given
     found: dict[str, float] = {}
     for one in ",".join(several(listed)).casefold().replace(" ", "").split(","):
@@ -46,13 +46,12 @@ def augmenter(amount: Mapping[str, float]) -> Callable[[Batch, tf.Tensor], Batch
     def augment(batch: Batch, seeds: tf.Tensor) -> Batch:
         image = batch["image"]
         if "flip" in amount:
-            flipped = (seeds[:, 0] % 2 == 1)[:, None, None, None]  # a seed's bits are random
-            image = tf.where(flipped, tf.reverse(image, [2]), image)
+            image = _flip(image, seeds[:, 0] % 2 == 1)  # a seed's bits are random
         if amount.keys() - {"flip"}:
             draws = tf.map_fn(_draws, seeds, fn_output_signature=tf.float32)
             x = tf.cast(image, tf.float32)
             if amount.keys() & {"crop", "rotation"}:
-                x = _moved(x, draws, amount.get("crop", 0.0), amount.get("rotation", 0.0))
+                x = _crop_and_rotate(x, draws, amount.get("crop", 0.0), amount.get("rotation", 0.0))
             brightness, contrast = tf.unstack(draws[:, 4:, None, None, None], axis=1)
             mean = tf.reduce_mean(x, [1, 2, 3], keepdims=True)
             x = (x - mean) * (1 + contrast * amount.get("contrast", 0.0)) + mean
@@ -63,11 +62,21 @@ def augmenter(amount: Mapping[str, float]) -> Callable[[Batch, tf.Tensor], Batch
     return augment
 
 
+def _flip(images: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
+    """Mirrors the chosen rows. `tf.reverse` is several times faster on the last axis."""
+    planes = tf.squeeze(images, 3)
+    rows = tf.dynamic_partition(tf.range(tf.shape(planes)[0]), tf.cast(chosen, tf.int32), 2)
+    kept, turned = (tf.gather(planes, some) for some in rows)
+    # This copies whole rows, while `tf.where` would choose pixel by pixel.
+    merged = tf.dynamic_stitch(rows, [kept, tf.reverse(turned, [2])])
+    return tf.ensure_shape(merged[..., None], images.shape)
+
+
 def _draws(seed: tf.Tensor) -> tf.Tensor:
     return tf.random.stateless_uniform([6], seed, -1, 1)
 
 
-def _moved(images: tf.Tensor, draws: tf.Tensor, crop: float, degrees: float) -> tf.Tensor:
+def _crop_and_rotate(images: tf.Tensor, draws: tf.Tensor, crop: float, degrees: float) -> tf.Tensor:
     """Crops, enlarges and rotates in one resampling, which blurs less than several."""
     size = images.shape[1]
     cut, across, down, turn = tf.unstack(draws[:, :4], axis=1)

@@ -22,7 +22,7 @@ _SYNONYMS = (
 
 
 def plain(name: str) -> str:
-    """Without case, spaces and `_`. Other marks count, since `COVID+` is not `COVID-`."""
+    """`name` without case, spaces and `_`. Other marks stay: `COVID+` is not `COVID-`."""
     return spelling(name).replace("_", "").replace(" ", "")
 
 
@@ -30,7 +30,7 @@ _MEANING = {plain(name): plain(names[0]) for names in _SYNONYMS for name in name
 
 
 def pairs(match: Match, names: Sequence[str]) -> list[tuple[str, str]]:
-    """The user's `A=B`, each of which must be one of `names`."""
+    """Parses `--match A=B` into pairs of `plain` names. Both must be among `names`."""
     given = match.items() if isinstance(match, Mapping) else (m.split("=") for m in several(match))
     known, found = set(map(plain, names)), []
     for pair in given:
@@ -46,9 +46,9 @@ def pairs(match: Match, names: Sequence[str]) -> list[tuple[str, str]]:
 def places(
     wanted: Sequence[str], there: Sequence[str], same: Sequence[tuple[str, str]] = ()
 ) -> list[int]:
-    """Each wanted class's place in `there`, or -1.
+    """Each wanted class's index in `there`, or -1.
 
-    The user's pairs in `same` come first, then equal names, and then synonyms.
+    The user's pairs in `same` take precedence, then equal names, and then synonyms.
     """
 
     def meaning(name: str) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tfpipe import plan
 from tfpipe.chexnet import dataset, splits
-from tfpipe.chexnet.images import PREPARATION, read_grey
+from tfpipe.chexnet.images import PREPARATION, check_size, read_grey
 from tfpipe.chexnet.label_rows import IGNORED, Example
 from tfpipe.chexnet.labels import Labels, read_labels
 from tfpipe.chexnet.names import locate
@@ -29,7 +29,6 @@ from tfpipe.storage.cache import PathLike
 from tfpipe.team import Team, assembled
 from tfpipe.world import current_world, own_cores
 
-MAX_SIZE = 4096
 _DRAFTS, _BAD = ".converting", "bad-images.txt"
 
 _DIFFERENT = "The ranks differ in their images, labels or options. Give all the same."
@@ -67,23 +66,31 @@ def convert(
     blank: str | None = None,
     unlabelled: str | None = None,
 ) -> dict[str, Any]:
-    """Writes `train-`, `val-` and `test-` shards to `out`, and returns their manifest.
+    """Converts X-rays and their label table to TFRecord shards, and returns the manifest.
 
-    The same call again finishes an interrupted conversion. Nothing can be loaded before the end.
-    Under a launcher, every rank calls it, and they divide the shards. The options from `join` on
-    are those of `read_labels`.
+    Each image is decoded once, turned grey and resized. The patients are split into training,
+    validation and test sets. If a conversion is interrupted, the same call finishes it, and nothing
+    can be loaded until then. Under `mpirun` or `srun`, call it on every rank: the ranks divide the
+    shards.
 
-    Args:
-        train_list, val_list, test_list: Files of image names, in place of a random split.
-        shards: Of the training set. The default makes them about 128 MiB.
-        skip_bad: Leave out images that are missing, unreadable or without labels.
-        overwrite: Replace another conversion in `out`.
+    - `images`: the folder of images, which is searched with all its subfolders.
+    - `labels`: the label table. The arguments from `join` on describe it, as in `read_labels`.
+    - `out`: a folder, or its URL in a bucket.
+    - `size`: the side of the stored images in pixels, at most 4,096.
+    - `seed`: decides the split by patient, and the order of the training records.
+    - `train_list`, `val_list`, `test_list`: files of image names, in place of a random split.
+    - `shards`: the number of training shards. By default, each holds about 128 MiB.
+    - `workers`: the number of threads. The default is one for each core.
+    - `skip_bad`: leave out images that are missing, unreadable or without labels.
+    - `overwrite`: replace another conversion in `out`.
+
+    Raises `DataError` for bad labels or images, or a patient in two splits. Raises `UsageError` for
+    a wrong argument, or if `out` holds another conversion.
     """
-    for name, value in (("size", size), ("shards", shards), ("workers", workers)):
+    check_size(size)
+    for name, value in (("shards", shards), ("workers", workers)):
         check_int(name, 1 if value is None else value)
     check_int("seed", seed, 0)
-    if size > MAX_SIZE:
-        raise UsageError(f"size must be at most {MAX_SIZE}, not {size}.")
     lists = {"train": train_list, "val": val_list, "test": test_list}
     if split_column and any(lists.values()):
         raise UsageError("Give --split-column or lists of images, not both.")
@@ -115,23 +122,25 @@ def convert(
         one = partial(_record, paths=paths, size=size)
         return threaded(one, examples, threads, depth=4 * threads, name="convert")
 
-    def refuse() -> None:
-        if len(problems) < len(present):  # else the folder is wrong, and that can't wait
+    def report_all_problems() -> None:
+        # If most images are missing, the folder is wrong: say so without decoding the rest.
+        if len(problems) < len(present):
             with progress("Checking the other images", len(present), "images") as advance:
                 for record in records(present):
-                    problems.extend([record] if isinstance(record, str) else [])
+                    if isinstance(record, str):
+                        problems.append(record)
                     advance(1)
         raise _bad_images(images, out, problems)
 
     with assembled(world, "convert") as team, shard_sets.held(out, team):
         team.check_same([files.absolute(out), len(problems), skip_bad, overwrite], _DIFFERENT)
         if problems and not (skip_bad and present):
-            team.first(refuse)
+            team.first(report_all_problems)
 
         parts = splits.split(present, seed, {name: path for name, path in lists.items() if path})
         if "train" in parts:
             parts["train"] = _shuffled(parts["train"], seed)
-        first = len(next(iter(parts.values())))  # of the training set, if there is one
+        first = len(next(iter(parts.values())))  # images in the training set, if there is one
         count = shards or -(-first * size**2 // shard_sets.SHARD_BYTES)
         team.check_same([size, count, [[e.image for e in p] for p in parts.values()]], _DIFFERENT)
         planned, keys = _plan_shards(out, parts, count, size, paths, records, team)
@@ -176,7 +185,7 @@ def convert(
 
 
 def _shuffled(examples: list[Example], seed: int) -> list[Example]:
-    """For readers that shuffle through a buffer."""
+    """Shuffles the stored order, for other programs that read through a shuffle buffer."""
     examples = sorted(examples, key=lambda example: example.image)
     return [examples[i] for i in plan.permutation(len(examples), plan.SPLIT, seed, 2)]
 
@@ -190,7 +199,7 @@ def _plan_shards(
     records: _Records,
     team: Team,
 ) -> tuple[dict[str, list[Planned]], list[str]]:
-    """Also gives a key of each shard's sources. Each rank looks at its own images only."""
+    """Each split's shards, and a digest of each shard's sources. The ranks share that work."""
     shards, first = [], len(next(iter(parts.values())))
     for name, examples in parts.items():
         total = min(len(examples), -(-count * len(examples) // first))
@@ -218,7 +227,10 @@ def _plan_shards(
 
 
 def _earlier(out: str, identity: dict[str, str]) -> dict[str, Any] | None:
-    """The manifest, if `out` holds this conversion, whole. It may be an earlier release's."""
+    """The manifest, if `out` holds all of this conversion. Raises if it holds a different one.
+
+    An earlier release's manifest may lack a key of `identity`, which then counts as equal.
+    """
     there = {path for name in splits.SPLITS for path in shard_sets.existing(f"{out}/{name}")}
     if files.stat(os.path.join(out, dataset.MANIFEST)):
         manifest = dataset.manifest(out)
@@ -236,6 +248,7 @@ def _earlier(out: str, identity: dict[str, str]) -> dict[str, Any] | None:
 
 
 def _record(example: Example, paths: dict[str, str], size: int) -> Encoded | str:
+    """The example's record, or the reason why its image can't be read."""
     try:
         pixels = read_grey(paths[example.image], size)
     except DataError as error:
@@ -252,6 +265,7 @@ def _record(example: Example, paths: dict[str, str], size: int) -> Encoded | str
 
 
 def _kept(name: str, examples: list[Example], done: list[Draft]) -> list[Example]:
+    """The examples whose images were readable."""
     skipped = {number for draft in done for number in draft.left_out}
     if len(skipped) == len(examples):
         raise DataError(f"No image of the {name} split is readable. Replace them.")
@@ -293,7 +307,7 @@ def _publish(
     columns: dict[str, bytes],
     manifest: object,
 ) -> None:
-    """The manifest goes first and comes last, so no reader sees a mixture."""
+    """Remove the manifest first and write it last, so that no reader mixes two conversions."""
     drafts = os.path.join(out, _DRAFTS)
     ownership.check_still_owned(Path(out))
     files.remove(os.path.join(out, dataset.MANIFEST))

@@ -14,7 +14,7 @@ WIDTH, _ROW_HEIGHT = 12.0, 4.2  # inches
 
 
 def drawable(areas: Mapping[str, float | None], labels: np.ndarray) -> list[np.ndarray]:
-    """The places of the classes that have a curve, in rows. Of too many, the commonest."""
+    """The indices of the `MOST` commonest classes that have a curve, in rows of the figure."""
     defined = np.flatnonzero([area is not None for area in areas.values()])
     commonest = np.argsort(-(labels[:, defined] == 1).sum(axis=0), kind="stable")[:MOST]
     chosen = np.sort(defined[commonest])

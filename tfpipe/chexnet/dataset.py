@@ -31,7 +31,11 @@ PIXELS, LABEL, NAME, PATIENT = "image/encoded", "label", "image/filename", "pati
 
 
 def manifest(data: PathLike) -> dict[str, Any]:
-    """The classes, the image size and preparation, and each split's counts and shards."""
+    """Returns the manifest of a folder that `convert` wrote, as a dict.
+
+    It has the `classes`, the images' `size` and `preparation`, and under `splits` each split's
+    `count`, `patients`, `positives` and `shards`. Raises `DataError` if `data` has no manifest.
+    """
     if not (file := files.stat(os.path.join(data := files.named(data), MANIFEST))):
         raise DataError(f"{data} has no {MANIFEST}. Run `tfpipe convert`, and let it finish.")
     about = cache.parse_json(handles.contents(file), file.name, VERSION)
@@ -48,17 +52,20 @@ def load(
     match: class_names.Match = (),
     **options: Any,
 ) -> Pipeline:
-    """Batches of `image`, uint8 `(rows, size, size, 1)`, and `label`, float32 `(rows, classes)`.
+    """Returns a `Pipeline` of one split of the X-rays that `convert` wrote.
 
-    A label that is ignored is NaN, and needs `masked_loss`. The pipeline's `columns` are
-    `patient`, `label`, `image/filename` and the label table's other columns.
+    Batches have `image`, uint8 `(rows, size, size, 1)`, and `label`, float32 `(rows, classes)`. An
+    ignored label is NaN, and needs `masked_loss`. The pipeline's `columns` are `patient`, `label`,
+    `image/filename` and the label table's other columns.
 
-    Args:
-        data: The folder that `convert` wrote, or its copy in a bucket.
-        split: "train", "val", "test", or "all" for the three together.
-        classes: These labels, in this order. They are found by name, and are NaN if absent.
-        match: Other names of classes, as in `["Opacity=Consolidation"]`.
-        options: Those of `from_records`.
+    - `data`: the converted folder, or its URL in a bucket.
+    - `split`: "train", "val", "test", or "all" for the three together.
+    - `classes`: the labels to give, in order. They are found by name. One that `data` lacks is NaN.
+    - `match`: pairs of names that mean one class, as in `["Opacity=Consolidation"]`.
+    - `options`: passed to `from_records`, such as `seed` and `shuffle`.
+
+    Raises `DataError` if a file is missing or changed, and `UsageError` if `data` lacks the split
+    or all of `classes`.
     """
     own = manifest(data)["classes"]
     wanted = own if classes is None else several(classes)
@@ -71,7 +78,7 @@ def load(
 
 
 def split_names(data: PathLike, about: dict[str, Any], splits: Sequence[str]) -> list[str]:
-    """`splits`, with "all" spelled out."""
+    """Checks that the data has `splits`, and replaces "all" by the names of all its splits."""
     for split in splits:
         check_choice(f"The split of {data}", split, [*about["splits"], "all"])
     return list(about["splits"] if "all" in splits else splits)
@@ -84,7 +91,7 @@ def open_splits(
     places: Sequence[int],
     **options: Any,
 ) -> Pipeline:
-    """`load`, once each class's place among the stored ones is known. -1 stands for none."""
+    """Like `load`. `places` has each class's index among the stored classes, or -1."""
     about, data = manifest(data), files.named(data)
     parts = {split: about["splits"][split] for split in split_names(data, about, splits)}
     names = [os.path.join(data, name) for part in parts.values() for name in part["shards"]]
@@ -92,7 +99,7 @@ def open_splits(
         PIXELS: RawFeature((about["size"], about["size"], 1), field="image"),
         LABEL: floats(LABEL, len(about["classes"])),
     }
-    stored = about["version"] > 1 and "columns" not in options
+    use_columns_files = about["version"] > 1 and "columns" not in options
     options.setdefault("columns", (PATIENT, LABEL, NAME))
     try:
         pipeline = from_records(names, spec, **options)
@@ -107,7 +114,7 @@ def open_splits(
     _check_shards(data, parts, records)
 
     def read_columns() -> Mapping[str, np.ndarray]:
-        if not stored:
+        if not use_columns_files:
             return records.columns
         each = [_read_columns(data, split, part) for split, part in parts.items()]
         return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
@@ -142,10 +149,10 @@ class _XRays(ThreadedSource):
         read_columns: Callable[[], Mapping[str, np.ndarray]],
     ) -> None:
         self.records, self.classes, self._read_columns = records, tuple(classes), read_columns
-        as_stored = list(places) == list(range(records.fields[LABEL].shape[0] or 0))
-        self.places = None if as_stored else np.array(places)
+        unchanged = list(places) == list(range(records.fields[LABEL].shape[0] or 0))
+        self.places = None if unchanged else np.array(places)
         self.fields = {**records.fields, LABEL: Field((len(classes),), np.float32)}
-        self.identity = records.identity if as_stored else cache.digest([records.identity, places])
+        self.identity = records.identity if unchanged else cache.digest([records.identity, places])
         self.paces, self.workers = records.paces, records.workers
         self.rows_per_read = records.rows_per_read
 
@@ -172,7 +179,7 @@ class _XRays(ThreadedSource):
 
 
 def as_stored(labels: Any) -> np.ndarray:
-    """With NaN for ignored labels: a loss that doesn't mask them then fails, and can't mislead."""
+    """Labels as float32, with NaN for ignored ones, so that a loss which counts them is NaN."""
     values = np.array(labels, np.float32)
     values[values < 0] = np.nan
     return values
@@ -183,7 +190,7 @@ def columns_file(split: str) -> str:
 
 
 def encode_columns(named: Sequence[tuple[str, np.ndarray]]) -> bytes:
-    """JSON has no NaN, so a missing number is null."""
+    """The content of a columns file. JSON has no NaN, so a missing number is null."""
     listed = {
         name: {
             "type": "text" if values.dtype.kind in "OU" else str(values.dtype),

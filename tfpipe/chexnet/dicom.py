@@ -1,4 +1,4 @@
-"""A DICOM radiograph as a viewer shows it. Nothing but its pixels leaves this module."""
+"""Reads a DICOM radiograph as a viewer shows it. Only pixels are returned, and no tags."""
 
 import io
 import os
@@ -27,8 +27,10 @@ def is_dicom(file: IO[bytes]) -> bool:
 
 
 def read(file: IO[bytes], size: int) -> np.ndarray:
-    """uint8, after the modality and VOI transforms, with bone bright. It may be as small
-    as `size`."""
+    """uint8 pixels after the modality and VOI transforms, with bone bright.
+
+    A large image is shrunk, but not below `size`.
+    """
     header = import_extra("pydicom", "dicom").dcmread(file, force=True)
     values = _stored_values(header, size)
     kind = header.PhotometricInterpretation
@@ -38,7 +40,7 @@ def read(file: IO[bytes], size: int) -> np.ndarray:
         brightness = levels.grey(colour)
         is_deep = colour.dtype != np.uint8
         return levels.stretched(brightness, size) if is_deep else levels.scaled(brightness, 0, 255)
-    # Both tags say the same of an image that has both: it is inverted once.
+    # An image that has both tags is inverted only once.
     inverted = kind == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE"
     if values.dtype == np.uint8 and not inverted and _is_shown_as_stored(header):
         return values
@@ -79,7 +81,10 @@ def _stored_values(header: Any, size: int) -> np.ndarray:
 
 
 def is_available(syntax: str) -> bool:
-    """With `decode_frame`, a plugin for pydicom. Its own for 12-bit JPEG needs a GPL library."""
+    """This and `decode_frame` make the module a decoding plugin for pydicom.
+
+    pydicom's own plugin for 12-bit JPEG needs a GPL library.
+    """
     return syntax in _SYNTAXES
 
 
@@ -95,7 +100,7 @@ def decode_frame(data: bytes, runner: Any) -> bytes:
 
 
 def _has_window(header: Any) -> bool:
-    """Some devices write a width of 0 for none."""
+    """Some devices write a width of 0 when there is no window."""
     width = header.get("WindowWidth")
     return None not in (width, header.get("WindowCenter")) and np.ravel(width)[0] > 0
 
@@ -107,6 +112,7 @@ def _is_shown_as_stored(header: Any) -> bool:
 
 
 def _used_range(values: np.ndarray, padding: object) -> np.ndarray:
+    """The lowest and the highest value, without the padding value."""
     ends = np.array([values.min(), values.max()])
     if isinstance(padding, int) and padding in ends and ends[0] < ends[1]:
         values = values[values != padding]
@@ -124,7 +130,7 @@ def _shown(stored: np.ndarray, used: np.ndarray, header: Any) -> np.ndarray:
             delattr(header, name)
     values = pixels.apply_modality_lut(stored, header)
     if header.get("VOILUTSequence"):
-        # Not by pydicom, whose index overflows in a long table of 8-bit entries.
+        # pydicom's own lookup overflows in a long table of 8-bit entries.
         first, table = _voi_table(header)
         places = np.clip(np.rint(values).astype(np.int64) - first, 0, len(table) - 1)
         return levels.scaled(table[places], table.min(), table.max())
@@ -138,7 +144,7 @@ def _shown(stored: np.ndarray, used: np.ndarray, header: Any) -> np.ndarray:
 
 
 def _voi_table(header: Any) -> tuple[int, np.ndarray]:
-    """The first value that it maps, and its entries."""
+    """The first input value of the VOI lookup table, and the table's entries."""
     item = header.VOILUTSequence[0]
     (count, first, _), data = item.LUTDescriptor, item.LUTData
     if not isinstance(data, bytes):

@@ -45,19 +45,29 @@ def evaluate(
     val_data: Folders | None = None,
     model: Model | None = None,
 ) -> Figures:
-    """Scores the run's model, prints its figures, and writes them with the scores and a report.
+    """Scores a run's model on converted X-rays, and returns the figures of that split.
 
-    Args:
-        run: One run, or several for their ensemble and a paired comparison with the first.
-        split: "train", "val", "test" or "all".
-        out: A folder for `metrics.json`, `scores.csv`, `roc-SPLIT.png` and `report.html`. The
-            default is the run's folder for its own data, and one in `RUN/evaluations` for other.
-        match: Classes that are the same under other names, as in `["Opacity=Consolidation"]`.
-        by: Columns whose subgroups get figures of their own. `Age:40,60` cuts one of numbers.
-        bootstrap: Draws of patients, for the intervals. `seed` decides them.
-        threshold: What each class's threshold makes best on validation: "youden" or "f1".
-        val_data: A converted folder whose validation split is used in place of the run's own.
-        model: The function that built the model, if Keras alone can't load it.
+    The result is a dict such as `{"auroc": {class: value}, "mean_auroc": value, ...}`. The figures
+    are also printed, and written to files with the scores and a report.
+
+    - `run`: a folder that `train` wrote. Several are evaluated as an ensemble, and each is compared
+      with the first.
+    - `data`: one or more folders that `convert` wrote.
+    - `split`: "train", "val", "test" or "all".
+    - `batch_size`: images in a step on each rank.
+    - `backend`: as in `tfpipe.init`.
+    - `out`: a folder for `metrics.json`, `scores.csv`, `roc-SPLIT.png` and `report.html`. The
+      default is the run's folder for its own data, and a folder in `RUN/evaluations` for other
+      data.
+    - `match`: pairs of names that mean one class, as in `["Opacity=Consolidation"]`.
+    - `by`: columns whose subgroups get their own figures. `Age:40,60` cuts a column of numbers.
+    - `bootstrap`, `seed`: the number of draws of patients for the intervals, and their seed.
+    - `threshold`: what each class's threshold maximises on validation: "youden" or "f1".
+    - `val_data`: a converted folder whose validation split is used in place of the run's own.
+    - `model`: the function that built the model, if Keras alone can't load it.
+
+    Raises `DataError` for missing or damaged files. Raises `UsageError` for a wrong argument, or if
+    the data has another image size than the run or none of its classes.
     """
     world = job.init(backend)
     check_int("batch_size", batch_size)
@@ -79,8 +89,9 @@ def evaluate(
 
     validations = job.from_first(lambda: [member.validation() for member in members])
     source = "the validation images of the training"
-    stands_in = split == "test" and not any(m.about.get("fold") for m in members)
-    if val_data is not None or (None in validations and stands_in):
+    # Without stored scores, the data's val split can serve a test. A fold has trained on it.
+    can_use_val = split == "test" and not any(m.about.get("fold") for m in members)
+    if val_data is not None or (None in validations and can_use_val):
         other = found if val_data is None else _sets(members, val_data, match)
         if val_data is not None or all("val" in about["splits"] for about in other.manifests):
             held = sets.joined(other.parts("val", **options))
@@ -92,17 +103,18 @@ def evaluate(
     def finish() -> Figures:
         figures = result.figures(validations, threshold, groups, bootstrap, seed)
         cautions = results.cautions(result, figures, None in validations, is_own)
+        renamed = [
+            f"{ours} is {' and '.join(theirs)} in the data."
+            for ours, theirs in found.matched().items()
+            if theirs != [ours]
+        ]
         notes = [
             f"Runs: {', '.join(member.folder for member in members)}",
             f"Data: {', '.join(found.folders)}",
             f"Intervals are from {bootstrap:,} draws of patients, with replacement.",
             f"A score at or above the threshold is a yes. It gives the best "
             f"{'F1' if threshold == 'f1' else 'sum of sensitivity and specificity'} on {source}.",
-            *(
-                f"{a} is {' and '.join(b)} in the data."
-                for a, b in found.matched().items()
-                if b != [a]
-            ),
+            *renamed,
         ]
         shown = list(result_tables.of_figures(split, figures))
         folder = result_files.write(result, out, is_own, figures, notes + cautions, shown)
@@ -110,13 +122,14 @@ def evaluate(
             warn(caution)
         for own in shown:
             say(f"\n{own.title}\n{table(own.header, own.rows)}")
-        say("\n".join(["", *notes[4:], f"The figures, scores and report are in {folder}."]))
+        say("\n".join(["", *renamed, f"The figures, scores and report are in {folder}."]))
         return figures
 
     return job.from_first(finish)
 
 
 def _sets(members: list[Run], data: Folders, match: Match) -> Sets:
+    """The converted folders under the runs' classes. It checks that they suit the runs."""
     known = [pair for member in members for pair in member.about.get("match", ())]
     found = sets.gather(data, match, members[0].classes, known)
     for member in members:

@@ -9,17 +9,25 @@ from PIL import Image, ImageOps
 
 from tfpipe.chexnet import dicom, names
 from tfpipe.chexnet.levels import grey, stretched
-from tfpipe.errors import DataError, UsageError, import_extra
+from tfpipe.errors import DataError, UsageError, check_int, import_extra
 from tfpipe.storage.cache import PathLike
 
-# Data and runs record this number, so it changes whenever an image's pixels would.
-# 1: 16-bit values are divided by 257. 2: deep images are stretched, and JPEGs decoded smaller.
+# Data and runs record this number. Raise it with any change to the pixels that an image gives.
+# 1: 16-bit values are divided by 257.
+# 2: images of more than 8 bits are stretched to 0-255, and large JPEGs are decoded smaller.
 PREPARATION = 2
+MAX_SIZE = 4096
 _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # two tags of TIFF, and a value
 
 
+def check_size(size: int) -> None:
+    check_int("size", size)
+    if size > MAX_SIZE:
+        raise UsageError(f"size must be at most {MAX_SIZE}, not {size}.")
+
+
 def list_images(folder: PathLike) -> list[Path]:
-    """All below `folder`, in name order. A DICOM file needs no suffix."""
+    """All images below `folder`, in name order. A DICOM file needs no suffix."""
 
     def is_dicom(path: str) -> bool:
         if os.path.basename(path).upper() == "DICOMDIR" or not os.path.isfile(path):
@@ -31,7 +39,7 @@ def list_images(folder: PathLike) -> list[Path]:
 
 
 def read_grey(path: PathLike, size: int, preparation: int = PREPARATION) -> np.ndarray:
-    """`(size, size)` uint8, with bone bright. The image is stretched if it isn't square."""
+    """`(size, size)` uint8, with bone bright. The aspect ratio is not kept."""
     try:
         with open(path, "rb") as file:
             if dicom.is_dicom(file) or _lacks_preamble(path, file):
@@ -74,7 +82,7 @@ def _decoded(file: IO[bytes], size: int, preparation: int) -> Image.Image:
 
 
 def _deep_colour(image: Any, file: IO[bytes]) -> Image.Image:
-    """Pillow would keep only the high byte of each channel."""
+    """Decodes colour of more than 8 bits. Pillow would keep only each channel's high byte."""
     codecs = import_extra("imagecodecs", "dicom")
     file.seek(0)
     values = (codecs.png_decode if image.format == "PNG" else codecs.tiff_decode)(file.read())

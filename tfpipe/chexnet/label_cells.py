@@ -14,7 +14,7 @@ from tfpipe.errors import DataError, UsageError, listing
 from tfpipe.tables import key, spelling
 from tfpipe.tables.frames import Column, Frame
 
-# What a cell says, beside 0 and 1.
+# The codes of cells that are neither 0 nor 1.
 UNCERTAIN, BLANK, UNLABELLED, BAD = -1, -2, -3, -4
 
 _NIH = {key(finding): finding for finding in FINDINGS}
@@ -32,10 +32,11 @@ class Cells:
     classes: tuple[str, ...]
     values: np.ndarray
     columns: list[Column]  # where each class is read
-    faults: dict[str, str]  # of the bad cells in a column of findings
+    faults: dict[str, str]  # why each bad cell in a column of findings is bad
 
 
 def read(frame: Frame, layout: Layout, taken: Collection[Column | None]) -> Cells:
+    """The table's classes, and every row's labels. Columns in `taken` have other roles."""
     listed = layout.findings_column and frame.need(layout.findings_column, "--findings-column")
     sources = dict(layout.classes)
     found = _Findings(listed, layout, frame) if listed else None
@@ -74,6 +75,7 @@ def _flag(cell: str) -> int:
 
 
 def _flag_columns(frame: Frame, layout: Layout, taken: Collection[Column | None]) -> dict[str, str]:
+    """Finds the columns of 0 and 1. Returns each class's name, and its column's title."""
     titles = []
     for column in frame.columns:
         if column not in taken and not _NO_CLASS.fullmatch(key(column.title)):
@@ -84,10 +86,10 @@ def _flag_columns(frame: Frame, layout: Layout, taken: Collection[Column | None]
                 titles.append(column.title)
     if layout.name:
         return {title: title for title in titles if key(title) not in _HEALTHY}
-    # NIH's findings take their usual names and order, in the places that they have.
+    # Put NIH's findings in their usual order and spelling. Other classes keep their positions.
     nih = [name for own, name in _NIH.items() if own in map(key, titles)]
     for title in titles:
-        frame.find(title)  # refuses a repeated name
+        frame.find(title)  # raises if two columns have this title
     usual = iter(nih)
     names = (next(usual) if key(title) in _NIH else title for title in titles)
     return {name: name for name in names if not (nih and key(name) == "nofinding")}
@@ -105,18 +107,18 @@ class _Findings:
         self.cells, self.places = column.used()
         self.faults: dict[str, str] = {}
         self.spellings: Counter[str] = Counter()
-        self.holders: dict[str, list[int]] = {name: [] for name in _NIH if self.is_nih}
-        self.otherwise = np.zeros(len(self.cells), np.int8)  # for findings that a cell lacks
+        self.cells_with: dict[str, list[int]] = {name: [] for name in _NIH if self.is_nih}
+        self.if_absent = np.zeros(len(self.cells), np.int8)  # for findings that a cell lacks
         for at, (cell, rows) in enumerate(zip(self.cells, np.bincount(self.places), strict=True)):
             try:
                 names = self._checked(list(_names(cell, single=layout.merge_rows)))
             except ValueError as error:
-                self.faults[cell], self.otherwise[at], names = str(error), BAD, []
+                self.faults[cell], self.if_absent[at], names = str(error), BAD, []
             else:
-                self.otherwise[at] = 0 if names else UNLABELLED
+                self.if_absent[at] = 0 if names else UNLABELLED
             self.spellings.update(dict.fromkeys(names, rows))
             for name in names:
-                self.holders.setdefault(self.form(name), []).append(at)
+                self.cells_with.setdefault(self.form(name), []).append(at)
 
     def _checked(self, names: list[str]) -> list[str]:
         for name in names if self.is_nih else ():
@@ -129,17 +131,17 @@ class _Findings:
         return names
 
     def classes(self) -> dict[str, str]:
-        """In alphabetical order, each in its most common spelling."""
+        """The findings in alphabetical order, each in its most common spelling."""
         rarest_first = sorted(self.spellings, key=lambda name: (self.spellings[name], name))
         names = {self.form(name): name for name in rarest_first if key(name) not in _HEALTHY}
         return {name: name for name in sorted(names.values(), key=str.casefold)}
 
     def knows(self, finding: str) -> bool:
-        return self.form(finding) in self.holders
+        return self.form(finding) in self.cells_with
 
     def flags(self, finding: str) -> np.ndarray:
-        of_cell = self.otherwise.copy()
-        of_cell[self.holders[self.form(finding)]] = 1
+        of_cell = self.if_absent.copy()
+        of_cell[self.cells_with[self.form(finding)]] = 1
         flags = of_cell[self.places]
         if self.is_nih and (twice := self.frame.find(finding)):
             for row in np.flatnonzero((twice.parsed(_flag, np.int8) != flags) & (flags >= 0))[:1]:
@@ -151,7 +153,7 @@ class _Findings:
 
 
 def _names(cell: str, single: bool) -> Iterator[str]:
-    """Of `A|B`, `A, B` or `['A', 'B']`. Where a row is a single finding, a comma is part of it."""
+    """The findings in `A|B`, `A, B` or `['A', 'B']`. With `single`, commas don't separate."""
     if not re.search(r"^\[|\[\s*['\"]", cell):
         names = re.split("[|]" if single else "[|,;]", cell)
     else:
@@ -159,7 +161,7 @@ def _names(cell: str, single: bool) -> Iterator[str]:
             names = ast.literal_eval(" ".join(cell.split()))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             names = [None]
-        # Python joins the texts in NumPy's ['A' 'B'].
+        # Python would read NumPy's ['A' 'B'] as ['AB'].
         is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
         if not is_list or re.search(r"['\"]\s+['\"]", cell):
             raise ValueError(f"{cell!r:.100} is not a list such as ['mass', 'nodule']")

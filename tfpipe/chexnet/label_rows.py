@@ -35,6 +35,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Roles:
+    """The columns that name each row's image, patient, split and reader."""
+
     image: Column
     patient: Column | None
     split: Column | None
@@ -77,7 +79,7 @@ class ImageRows:
             self._same(self.splits, "another split")
 
     def _fault(self, bad: np.ndarray, column: Column, text: str) -> None:
-        """`text` may have a `{}` for the cell."""
+        """Notes a problem for each `bad` row. `text` may have a `{}` for the cell."""
         for row in np.flatnonzero(bad).tolist():
             if column.lines[row]:
                 fault = f"{column.place(row)}: {text.format(column[row])}"
@@ -86,6 +88,7 @@ class ImageRows:
             self.problems.append((row, fault))
 
     def _same(self, values: np.ndarray, what: str) -> None:
+        """Notes a problem for each row whose value differs from its image's first row."""
         earlier = self.first[self.group]
         differs = (values != values[earlier]).reshape(len(values), -1).any(axis=1)
         for row in np.flatnonzero(differs).tolist():
@@ -117,15 +120,15 @@ class ImageRows:
         values = raw.copy()
         for code, policy in policies.items():
             values[raw == code] = POLICIES.get(policy or "", 0)
-        refused = np.isin(raw, [BAD, *(code for code, policy in policies.items() if not policy)])
-        for row in np.flatnonzero(refused.any(axis=1)).tolist():
-            at = int(refused[row].argmax())
-            place, text = _refusal(cells, int(self.rows[row]), at)
+        unusable = np.isin(raw, [BAD, *(code for code, policy in policies.items() if not policy)])
+        for row in np.flatnonzero(unusable.any(axis=1)).tolist():
+            at = int(unusable[row].argmax())
+            place, text = _cell_problem(cells, int(self.rows[row]), at)
             self.problems.append((row, f"{place or self.image.place(row)}: {text}"))
         return values
 
     def merged(self, values: np.ndarray, min_readers: int) -> np.ndarray:
-        """A row for each image. A label is ignored if the ignored votes could decide it."""
+        """Each image's labels. A label is ignored if the ignored votes could decide it."""
         if not self.merges:
             self._same(values, "other labels (--merge-rows would join them)")
             return values[self.first]
@@ -156,7 +159,7 @@ class ImageRows:
         )
 
     def other_columns(self, others: list[Column]) -> tuple[dict[str, np.ndarray], list[str]]:
-        """Those that have one value for each image, and notes on the rest."""
+        """The columns that have one value for each image, and notes on those left out."""
         kept, dropped = [], {}
         for column in others:
             own = column.take(self.rows)
@@ -176,7 +179,8 @@ class ImageRows:
         return columns.named(kept), notes
 
 
-def _refusal(cells: Cells, row: int, at: int) -> tuple[str | None, str]:
+def _cell_problem(cells: Cells, row: int, at: int) -> tuple[str | None, str]:
+    """Where a cell is, and why it can't be used."""
     column, name, code = cells.columns[at], cells.classes[at], cells.values[row, at]
     cell, place = column[row], column.place(row) if column.lines[row] else None
     if code == UNLABELLED:

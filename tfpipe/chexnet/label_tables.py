@@ -39,7 +39,7 @@ def read(
 
 
 def image_column(frame: Frame, given: Layout) -> Column | None:
-    """By its title, or else by its first cell's suffix."""
+    """The column of image names, found by its title, or else by its first cell's suffix."""
     if title := completed(given, frame).image_column:
         return frame.find(title)
     by_suffix = (column for column in frame.columns if is_image(column[0]))
@@ -56,6 +56,7 @@ def _read_one(path: PathLike, known: set[str]) -> Frame:
 
 
 def _header(known: set[str], rows: list[Row]) -> int | None:
+    """The index of the header among the first rows, or None. `known` has the usual titles."""
     data = next((i for i, row in enumerate(rows) if any(map(is_image, row.cells))), None)
     keys = [list(map(key, row.cells)) for row in rows[:data]]
     titled = [own for own in keys if len(own) > 1 and known.intersection(own)]
@@ -69,6 +70,7 @@ def _header(known: set[str], rows: list[Row]) -> int | None:
 
 
 def _name_and_flags(table: Table) -> Table:
+    """Gives a header to a table whose rows are an image's name and NIH's 14 flags."""
     rows = list(itertools.dropwhile(lambda row: not is_image(row.cells[0]), table.rows))
     if not any(len(row.cells) >= 15 and all(row.cells[:15]) for row in rows):
         raise DataError(
@@ -85,7 +87,7 @@ def _name_and_flags(table: Table) -> Table:
 def _keys(
     ours: Frame, theirs: Frame, given: Layout, on: Sequence[str]
 ) -> list[tuple[Column, Column]]:
-    """The columns that the user names; else the images and ids that both tables have."""
+    """The pairs of columns to join on: the user's, or else the images and ids in common."""
 
     def pairs(titles: Iterable[Sequence[str]]) -> list[tuple[Column, Column]]:
         found = ((ours.find(*both), theirs.find(*both[::-1])) for both in titles)

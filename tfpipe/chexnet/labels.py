@@ -18,7 +18,11 @@ from tfpipe.tables import filters
 
 @dataclass(frozen=True)
 class Labels:
-    """`columns` has the table's other columns, with an entry for each example."""
+    """What `read_labels` found. Print it for a summary.
+
+    `examples` has each image's `image` name, `patient`, `label` and `split`. A label has a value
+    for each of `classes`. `columns` has the table's other columns, with an entry for each example.
+    """
 
     classes: tuple[str, ...]
     examples: tuple[Example, ...]
@@ -53,20 +57,26 @@ def read_labels(
     blank: str | None = None,
     unlabelled: str | None = None,
 ) -> Labels:
-    """The classes, and each image's patient and labels: 0, 1, or -1 for one that is ignored.
+    """Reads a label table, without the images, and returns its `classes` and `examples`.
 
-    The public sets are known by their column titles. All bad rows are named in one `DataError`.
+    Each example has an `image` name, a `patient` and a `label`. The label has a value for each
+    class: 0, 1, or -1 if it is ignored. The result's `columns` are the table's other columns. The
+    public sets are recognised by their column titles, and an argument replaces the set's default.
 
-    Args:
-        join: More tables, whose rows are matched by the ids that they share, or by `join_on`.
-        where: Conditions that a row must meet, such as `View=AP,PA` or `Age>=18`.
-        patient_pattern: A regular expression that finds the patient in an image's name.
-        findings_column: One that names a finding, or a list of them.
-        classes: The columns or findings that are classes, in order. `NAME=COLUMN` renames one.
-        merge_rows: An image has a row for each finding or box.
-        min_readers: How many distinct readers of `reader_column` must have seen a finding.
-        uncertain, blank: What -1 and an empty flag mean: "zeros", "ones" or "ignore".
-        unlabelled: What to do with an image that has no labels: "skip", "zeros" or "ignore".
+    - `join`: more tables about the same images. Rows are matched by the id columns that they share.
+    - `join_on`: the columns to match instead, as `COLUMN`, or `COLUMN=THEIRS` if the titles differ.
+    - `where`: conditions that a row must meet, such as `View=AP,PA` or `Age>=18`.
+    - `image_column`, `patient_column`: the titles of the image names and of the patient ids.
+    - `patient_pattern`: a regular expression that finds the patient id in an image's name.
+    - `split_column`: a column that holds `train`, `val` or `test`.
+    - `findings_column`: a column that names one finding, or a list of them.
+    - `reader_column`, `min_readers`: a finding counts if that many distinct readers saw it.
+    - `classes`: the columns or findings that are classes, in order. `NAME=COLUMN` renames one.
+    - `merge_rows`: an image may have a row for each finding or box.
+    - `uncertain`, `blank`: what -1 and an empty cell mean: "zeros", "ones" or "ignore".
+    - `unlabelled`: what to do with an image that has no labels: "skip", "zeros" or "ignore".
+
+    Raises one `DataError` that names all bad rows, or `UsageError` for a wrong argument.
     """
     check_int("min_readers", min_readers)
     check_choice("uncertain", uncertain, (None, *POLICIES))
@@ -83,7 +93,8 @@ def read_labels(
         raise UsageError("--min-readers needs the readers' column. Name it with --reader-column.")
     cells = label_cells.read(frame, layout, vars(roles).values())
 
-    notes = [f"Read {len(frame):,} rows{f' in the layout of {layout.name}' * bool(layout.name)}."]
+    recognised = f" in the layout of {layout.name}" if layout.name else ""
+    notes = [f"Read {len(frame):,} rows{recognised}."]
     notes += [f"{n:,} rows of {name} belong to no image." for name, n in unused.items() if n]
     kept = np.ones(len(frame), bool)
     tests = [(f"by --where {one}", filters.holds(frame, one)) for one in several(where)]
@@ -110,11 +121,13 @@ def read_labels(
         )
     used = {*cells.columns, roles.image, roles.patient, roles.reader}
     others, dropped = rows.other_columns([c for c in frame.columns if c not in used])
-    notes += [f"Other columns: {', '.join(others)}."] * bool(others) + dropped
-    return Labels(cells.classes, rows.examples(labels), others, tuple(notes))
+    if others:
+        notes.append(f"Other columns: {', '.join(others)}.")
+    return Labels(cells.classes, rows.examples(labels), others, (*notes, *dropped))
 
 
 def _renamed(classes: str | Sequence[str]) -> dict[str, str]:
+    """Each class's name, and the column or finding that it is read from."""
     listed = several(classes)
     listed = listed[0].split(",") if len(listed) == 1 else listed
     parts = [one.partition("=") for one in listed if one.strip()]

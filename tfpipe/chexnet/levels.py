@@ -1,4 +1,4 @@
-"""From deep pixels to 256 grey levels."""
+"""From pixels of more than 8 bits to 256 grey levels."""
 
 from collections.abc import Callable
 
@@ -15,15 +15,15 @@ def grey(colour: np.ndarray) -> np.ndarray:
 
 
 def stretched(values: np.ndarray, size: int) -> np.ndarray:
-    """uint8, with the lowest value black and the highest white. It is `shrunk` for `size`."""
+    """uint8, with the lowest value black and the highest white. A large image is `shrunk`."""
     black, white = values.min(), values.max()
     return mapped(shrunk(values, size), lambda some: scaled(some, black, white))
 
 
 def shrunk(values: np.ndarray, size: int) -> np.ndarray:
-    """Means of blocks, with at least twice `size` on each side. That spares most of the work.
+    """Averages blocks of pixels, to save later work. Each side stays at least twice `size`.
 
-    Less than a block is cut from the edges.
+    Less than one block is cut from the edges.
     """
     down, across = (max(side // (2 * size), 1) for side in values.shape)
     if down == across == 1:
@@ -44,7 +44,7 @@ def scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
 
 
 def mapped(values: np.ndarray, transform: Transform) -> np.ndarray:
-    """`transform(values)`. For whole numbers, it is computed once for each in their range."""
+    """`transform(values)`, through a lookup table if they are integers of up to 16 bits."""
     if values.dtype.kind == "f" or values.itemsize > 2:
         return transform(values)
     whole = np.arange(int(values.min()), int(values.max()) + 1)

@@ -8,15 +8,18 @@ import numpy as np
 
 
 def masked_loss(label: Any, probability: Any) -> Any:
-    """Each image's mean binary cross-entropy over the classes. An ignored label, NaN, adds 0."""
+    """A Keras loss: each image's mean binary cross-entropy over the classes.
+
+    Both arguments are `(rows, classes)`, and the result is `(rows,)`. An ignored label, which is
+    NaN or -1, adds 0 to the sum, which is still divided by the number of classes.
+    """
     return _loss(label, probability, 1.0, 1.0)
 
 
 def balanced_loss(positives: Sequence[int], count: Any) -> Callable[[Any, Any], Any]:
     """`masked_loss`, in which a class's positives weigh, together, as much as its negatives.
 
-    Args:
-        count: The labels that aren't ignored, for all classes or for each.
+    `count` is the number of labels that aren't ignored: one for each class, or one for all.
     """
     count = np.maximum(count, 2)
     share = np.clip(np.array(positives) / count, 1 / count, 1 - 1 / count).astype(np.float32)

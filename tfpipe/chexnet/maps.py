@@ -1,4 +1,4 @@
-"""Where in an X-ray a class's score comes from, and pictures of that."""
+"""Class activation maps: where in an X-ray a class's score comes from."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +17,7 @@ _GRID = 7
 
 
 def activation_maps(model: keras.Model) -> Callable[[Any], tuple[Any, Any]]:
-    """A function from images to probabilities, and each place's share of each class's logit."""
+    """A function from images to probabilities and `(rows, height, width, classes)` maps."""
     if model.name == own_model.NAME:
         return lambda images: _by_occlusion(model, images)
     both = keras.Model(model.input, [model.output, model.get_layer(FEATURES).output])
@@ -28,7 +28,7 @@ def activation_maps(model: keras.Model) -> Callable[[Any], tuple[Any, Any]]:
     kernel = np.broadcast_to(kernel, (height, width, *kernel.shape[2:])).astype(np.float32)
 
     def call(images: Any) -> tuple[Any, Any]:
-        probabilities, features = both(images)
+        probabilities, features = both(images, training=False)
         features = keras.ops.cast(features, "float32")
         return probabilities, keras.ops.einsum("bhwf,hwfc->bhwc", features, kernel)
 
@@ -36,23 +36,23 @@ def activation_maps(model: keras.Model) -> Callable[[Any], tuple[Any, Any]]:
 
 
 def _by_occlusion(model: keras.Model, images: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """For a model of any shape: how far the score falls when a place is painted grey."""
+    """For any architecture: how far the score falls when a square is painted grey."""
     band = np.arange(images.shape[1]) * _GRID // images.shape[1]
     place = tf.constant((band[:, None] * _GRID + band)[..., None])
     grey = tf.cast(tf.reduce_mean(tf.cast(images, tf.float32), [1, 2], keepdims=True), tf.uint8)
     hidden = tf.map_fn(
-        lambda own: model(tf.where(place == own, grey, images)),
+        lambda own: model(tf.where(place == own, grey, images), training=False),
         tf.range(_GRID**2, dtype=place.dtype),
         fn_output_signature=tf.float32,
         parallel_iterations=1,
     )
-    probabilities = model(images)
+    probabilities = model(images, training=False)
     fall = tf.transpose(probabilities - hidden, [1, 0, 2])
     return probabilities, tf.reshape(fall, [-1, _GRID, _GRID, probabilities.shape[1]])
 
 
 def heat(activation: np.ndarray, side: int) -> np.ndarray:
-    """`(side, side)`, from 0 to 1."""
+    """The activation map, resized to `(side, side)` and scaled from 0 to 1."""
     small = Image.fromarray(activation.astype(np.float32))
     large = np.asarray(small.resize((side, side), Image.Resampling.BICUBIC))
     return (large - large.min()) / max(np.ptp(large), 1e-12)

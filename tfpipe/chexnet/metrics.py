@@ -13,17 +13,19 @@ Figures = dict[str, Any]
 
 
 def known(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray]:
-    """One class's labels as bools, and their scores."""
+    """One class's labels as bools, and their scores, without the ignored labels."""
     labels, scores = np.asarray(labels), np.asarray(scores, np.float64)
     if not np.isfinite(scores).all():
         raise DataError("The model's scores aren't finite. Train it with a lower learning rate.")
+    if len(others := labels[(labels > 0) & (labels != 1)]):
+        raise DataError(f"A label must be 0 or 1, or NaN or -1 to be ignored, not {others[0]}.")
     return labels[labels >= 0] == 1, scores[labels >= 0]
 
 
 def counts(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-    """Each distinct score from the highest, and the false and true positives at or above it.
+    """The distinct scores, highest first, and the false and true positives at or above each.
 
-    It is None unless both labels occur.
+    Returns None unless there are both positives and negatives.
     """
     truth, scores = known(labels, scores)
     if truth.all() or not truth.any():
@@ -40,7 +42,12 @@ def roc(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def auroc(labels: np.ndarray, scores: np.ndarray) -> float | None:
-    """The area under the ROC curve, with ties counting half. None if all labels are equal."""
+    """Returns one class's area under the ROC curve, or None if it lacks positives or negatives.
+
+    `labels` has 0 or 1 for each example, and `scores` has a number. A label that is NaN or -1 is
+    left out, and tied scores count half. Arrays of several classes are pooled into one curve, so
+    call it for each class. Raises `DataError` for any other label, or a score that isn't finite.
+    """
     if (curve := roc(labels, scores)) is None:
         return None
     false, true = curve
@@ -55,7 +62,7 @@ def average_precision(labels: Any, scores: Any) -> float | None:
 
 
 def best_threshold(labels: Any, scores: Any, rule: str) -> float | None:
-    """The highest score from which on a "yes" gives the best Youden's J, or the best F1."""
+    """The highest threshold with the best Youden's J or F1. A score equal to it is positive."""
     if (found := counts(labels, scores)) is None:
         return None
     levels, false, true = found
@@ -76,10 +83,10 @@ def at_threshold(labels: Any, scores: Any, threshold: float | None) -> dict[str,
     }
 
 
-def calibration(labels: Any, scores: Any, bins: int = 10) -> tuple[np.ndarray, np.ndarray]:
-    """The mean score and the share of positives, in bins of equally many images."""
+def calibration(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The mean score and the share of positives, in ten bins of equally many images."""
     truth, scores = known(labels, scores)
-    edges = np.percentile(scores, np.linspace(0, 1, bins + 1) * 100)[1:-1]
+    edges = np.percentile(scores, np.linspace(0, 1, 11) * 100)[1:-1]
     own = np.unique(np.searchsorted(edges, scores), return_inverse=True)[1]
     return np.bincount(own, scores) / np.bincount(own), np.bincount(own, truth) / np.bincount(own)
 
@@ -93,7 +100,7 @@ def bootstrap(
     and the seed alone, so two models' results are paired.
     """
     ids, patient = np.unique(patients, return_inverse=True)
-    # A draw only weighs the images, so each class is sorted once for all draws.
+    # A draw only changes the images' weights, so each class is sorted once for all draws.
     ranked = []
     for label, score in zip(labels.T, scores.T, strict=True):
         negatives = np.flatnonzero(label == 0)[np.argsort(score[label == 0])]
@@ -149,7 +156,7 @@ def summary(
 
 
 def _means(values: np.ndarray, drawn: np.ndarray) -> tuple[float | None, np.ndarray]:
-    """Over the classes that have a value. Where a draw lacks one, that value stands in."""
+    """The mean over the classes, and each draw's. A class's value fills in for a draw's NaN."""
     defined = ~np.isnan(values)
     if not defined.any():
         return None, np.empty(0)
@@ -158,7 +165,7 @@ def _means(values: np.ndarray, drawn: np.ndarray) -> tuple[float | None, np.ndar
 
 
 def difference(ours: Figures, theirs: Figures, drawn: np.ndarray) -> Figures:
-    """Our AUROCs less theirs. `drawn` has the same difference for each draw of a bootstrap."""
+    """Our AUROCs minus theirs. `drawn` has that difference for each bootstrap draw."""
 
     def test(value: float | None, own: np.ndarray) -> Figures | None:
         own = own[~np.isnan(own)]

@@ -28,7 +28,7 @@ class Mistake(NamedTuple):
 def worst(
     labels: np.ndarray, scores: np.ndarray, thresholds: Sequence[float | None]
 ) -> list[tuple[int, int]]:
-    """(row, class) pairs, for the commonest classes. Without a threshold, 0.5 decides."""
+    """The commonest classes' worst errors, as (row, class). A missing threshold is 0.5."""
     found = []
     for at in sorted(np.argsort(-(labels == 1).sum(axis=0), kind="stable")[:_MOST_CLASSES]):
         label, score, threshold = labels[:, at], scores[:, at], thresholds[at]
@@ -45,7 +45,10 @@ def pictured(
     scores: np.ndarray,
     models: Sequence[tuple[Any, Sequence[int]]],
 ) -> list[Mistake]:
-    """Each model comes with its places of the classes. An ensemble's maps are averaged."""
+    """Draws the activation map of each (row, class) pair. An ensemble's maps are averaged.
+
+    `models` has each model, and the classes' indices among its outputs.
+    """
     rows = sorted({row for row, _ in pairs})
     if not rows:
         return []

@@ -23,12 +23,17 @@ Model = str | Callable[[int, int], keras.Model]
 def build_model(
     classes: int, size: int, name: Model = "densenet121", weights: PathLike | None = "imagenet"
 ) -> keras.Model:
-    """From uint8 `(size, size, 1)` images to a probability for each class.
+    """Returns a Keras model from uint8 `(size, size, 1)` images to `classes` probabilities.
 
-    Args:
-        name: One of `MODELS`; or a function of `classes` and `size`, also as "FILE.py:FUNCTION".
-        weights: "imagenet", "none", a Hugging Face name, or a file of PyTorch's or Keras's. The
-            last layer is always new.
+    The model holds its own preprocessing, and is not compiled.
+
+    - `name`: "densenet121", "resnet18", "resnet50" or "small". Or your own function of `classes`
+      and `size`, given as itself or as "FILE.py:FUNCTION".
+    - `weights`: "imagenet", "none", a Hugging Face name, or a PyTorch, safetensors or Keras file.
+      The last layer is always new. "small" and your own model take only "none" or a Keras file.
+
+    Raises `UsageError` if the weights can't be fetched or don't fit the model, and `DataError` if
+    their file can't be read.
     """
     weights = "none" if weights is None else str(weights)
     if not is_own(name):
@@ -86,7 +91,7 @@ def _resized(image: Any, size: int, to: int) -> Any:
     unit = np.eye(size, dtype=np.float32)[..., None]
     matrix = np.asarray(keras.ops.image.resize(unit, (to, size), antialias=True))[..., 0]
     rows = keras.ops.einsum("bhwc,yh->bywc", image, matrix)
-    # The layer changes nothing, but checkpoints know their model by its layers.
+    # This Resizing layer changes nothing. It stays because checkpoints record the list of layers.
     return layers.Resizing(to, to)(keras.ops.einsum("bywc,xw->byxc", rows, matrix))
 
 

@@ -1,4 +1,4 @@
-"""Which file, or which row of a table, the name of an image means."""
+"""Finds the file, or the row of a table, that an image's name refers to."""
 
 import functools
 import os
@@ -8,8 +8,7 @@ from collections.abc import Iterable, Sequence
 from tfpipe.errors import DataError
 from tfpipe.storage.cache import PathLike
 
-DICOM_SUFFIXES = (".dcm", ".dicom")
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".jp2", *DICOM_SUFFIXES)
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".jp2", ".dcm", ".dicom")
 
 
 def is_image(name: str) -> bool:
@@ -21,7 +20,7 @@ def without_suffix(name: str) -> str:
 
 
 def list_files(folder: PathLike) -> list[str]:
-    """All below `folder` that aren't hidden. Links to folders are followed, once each."""
+    """All files below `folder` that aren't hidden. Links to folders are followed, once each."""
     if not os.path.isdir(folder):
         raise DataError(f"{folder} is not a folder. Give the one that holds the images.")
     found, seen = [], set()
@@ -35,7 +34,7 @@ def list_files(folder: PathLike) -> list[str]:
 
 
 def locate(names: Iterable[str], folder: PathLike) -> tuple[dict[str, str], list[str]]:
-    """Each name's file anywhere below `folder`, and a line for each name that has none or many."""
+    """Each name's file below `folder`, and a message for each name that has none or many."""
     names, root = list(names), os.path.abspath(folder)
     files = list_files(root if os.path.isdir(root) else folder)
     claims = defaultdict(list)
@@ -53,10 +52,10 @@ def locate(names: Iterable[str], folder: PathLike) -> tuple[dict[str, str], list
 
 
 def matches(names: Sequence[str], paths: Sequence[str]) -> list[list[int]]:
-    """For each name, the places of the paths that end in it, in any case, with or without a suffix.
+    """For each name, the indices of the paths that end in it. Case and suffix don't matter.
 
-    Names may start with folders that the paths lack. All names then lose equally many, so that a
-    missing `patient5/view1.jpg` is never taken for another patient's.
+    Names may start with folders that the paths lack. The same number of folders is then removed
+    from all names, so that a missing `patient5/view1.jpg` is never taken for another patient's.
     """
 
     @functools.cache
@@ -70,7 +69,7 @@ def matches(names: Sequence[str], paths: Sequence[str]) -> list[list[int]]:
 
     def ending_in(name: str) -> list[int]:
         found = by_ending(name.count("/") + 1).get(name.casefold(), [])
-        # Only a few can differ by case alone, and the search must not be quadratic.
+        # Prefer a match in the same case. Skip that for many matches, where it would be quadratic.
         exact = [at for at in found if name in paths[at]] if 1 < len(found) < 9 else found
         return exact or found
 

@@ -14,7 +14,7 @@ NAME = "chexnet_own"
 
 
 def wrapped(given: Any, image: Any, classes: int) -> keras.Model:
-    """The model on `image`, which it gets as floats from 0 to 255."""
+    """Builds and checks the user's model, and feeds it `image` as floats from 0 to 255."""
     size = image.shape[1]
     model = (given if callable(given) else _function(given))(classes, size)
     if not isinstance(model, keras.Model):
@@ -34,6 +34,7 @@ def wrapped(given: Any, image: Any, classes: int) -> keras.Model:
 
 
 def inside(model: keras.Model) -> keras.Model:
+    """The user's model inside one that `wrapped` returned."""
     return next(layer for layer in model.layers if isinstance(layer, keras.Model))
 
 

@@ -1,4 +1,4 @@
-"""Whose image each row of a label table is, and which columns must not be stored."""
+"""Finds each row's patient id, and the columns that identify a person."""
 
 import re
 
@@ -35,7 +35,7 @@ def column(frame: Frame, layout: Layout) -> Column | None:
 
 
 def from_column(ids: Column) -> np.ndarray:
-    """An id for each row. It is empty where the cell is, or where a spreadsheet has rounded it."""
+    """Each row's patient id. It is empty if the cell is, or if a spreadsheet has rounded it."""
     private = is_private(ids.title)
 
     def patient(cell: str) -> str:
@@ -48,7 +48,7 @@ def from_column(ids: Column) -> np.ndarray:
 
 
 def from_paths(images: np.ndarray, pattern: str | None) -> np.ndarray:
-    """An id for each image: what the pattern's groups match, or all of it. Else empty."""
+    """Each image's patient id: the pattern's groups, else its whole match, else empty."""
     try:
         search = (re.compile(pattern) if pattern else _IN_PATHS).search
     except re.error as error:

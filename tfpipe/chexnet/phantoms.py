@@ -1,4 +1,4 @@
-"""Synthetic chest-like pictures with planted findings, for the demo and the tests."""
+"""Synthetic chest-like pictures with planted findings, for the manual, the demo and the tests."""
 
 from pathlib import Path
 
@@ -6,14 +6,28 @@ import numpy as np
 from PIL import Image
 
 from tfpipe import tables
+from tfpipe.chexnet.images import check_size
+from tfpipe.errors import UsageError, check_int
+from tfpipe.storage import files
 from tfpipe.storage.cache import PathLike
 
 CLASSES = ("Cardiomegaly", "Effusion", "Mass")
 
 
 def draw(folder: PathLike, count: int = 600, size: int = 128, seed: int = 0) -> tuple[Path, Path]:
-    """Writes images, two for each made-up patient, and their label table. Returns both paths."""
+    """Writes `folder/images` and their label table `folder/labels.csv`, and returns both paths.
+
+    Each made-up patient has two images. Raises `UsageError` for a wrong argument, or if `folder`
+    has a `labels.csv` that this function didn't write.
+    """
+    check_int("count", count)
+    check_size(size)
+    check_int("seed", seed, 0)
+    if files.is_remote(files.named(folder)):
+        raise UsageError(f"Phantoms need a local folder, not {files.named(folder)}.")
     images, labels = Path(folder, "images"), Path(folder, "labels.csv")
+    if labels.exists() and b"\nphantom_00000.png," not in labels.read_bytes():
+        raise UsageError(f"{labels} is another table, and would be lost. Use another folder.")
     images.mkdir(parents=True, exist_ok=True)
     rows: list[list[object]] = [["Image Index", "Patient ID", *CLASSES]]
     for number in range(count):

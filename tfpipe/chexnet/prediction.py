@@ -34,12 +34,20 @@ def predict(
     backend: str = "auto",
     model: Model | None = None,
 ) -> np.ndarray:
-    """A row of probabilities for each image, in the order given; a folder's are in name order.
+    """Applies a run's model to image files, and returns `(images, classes)` probabilities.
 
-    Args:
-        out: A CSV file for them.
-        cam: A folder for class activation maps, of `cam_class` or each image's likeliest class.
-        model: The function that built the model, if Keras alone can't load it.
+    The rows are in the order given, and a folder's images are in name order. The columns are the
+    run's classes. Each image is prepared as the run's training images were.
+
+    - `run`: a folder that `train` wrote.
+    - `images`: files and folders.
+    - `out`: a CSV file to write the probabilities to.
+    - `cam`: a folder for class activation maps, of `cam_class` or of each image's likeliest class.
+    - `batch_size`: images in a step on each rank.
+    - `backend`: as in `tfpipe.init`.
+    - `model`: the function that built the model, if Keras alone can't load it.
+
+    Raises `DataError` if an image or the run can't be read, and `UsageError` for a wrong argument.
     """
     world = job.init(backend)
     check_int("batch_size", batch_size)

@@ -10,6 +10,8 @@ FINDINGS = (
     *("Pneumothorax", "Consolidation", "Edema", "Emphysema", "Fibrosis", "Pleural_Thickening"),
     "Hernia",
 )
+"""The 14 findings of NIH's ChestX-ray14, in the order of its converted labels."""
+
 CHEXPERT = (
     *("Enlarged Cardiomediastinum", "Cardiomegaly", "Lung Opacity", "Airspace Opacity", "Edema"),
     *("Lung Lesion", "Consolidation", "Pneumonia", "Atelectasis", "Pneumothorax", "Fracture"),
@@ -40,13 +42,13 @@ class Layout:
 
 
 def is_id(title: str) -> bool:
-    """`study_id`, `StudyID` and `id`, but not `fluid`."""
+    """Whether a title names an id: `study_id`, `StudyID` and `id` do, but `fluid` doesn't."""
     words = title.casefold().replace("_", " ").replace("-", " ").split()
     return words[-1:] in (["id"], ["uid"]) or (title.endswith(("ID", "Id")) and not title.isupper())
 
 
 def completed(given: Layout, frame: Frame) -> Layout:
-    """The table's preset, with the user's options in place of its own."""
+    """The layout of the public set that `frame` is from, with the user's options applied."""
     preset = _preset(frame)
     if given.findings_column:
         preset = replace(preset, name="" if preset.name == NIH else preset.name, classes={})
@@ -81,6 +83,6 @@ def _preset(frame: Frame) -> Layout:
 
 
 def _chexpert_classes(frame: Frame) -> dict[str, str]:
-    """Those that the table has, in its order."""
+    """The CheXpert classes that the table has, in its order."""
     names = {frame.find(name): name for name in CHEXPERT}
     return {names[column]: names[column] for column in frame.columns if column in names}

@@ -13,7 +13,7 @@ _SHAPES = {
 
 
 def build(name: str, side: int) -> keras.Model:
-    """Without the pooling and the last layer."""
+    """The backbone: the ResNet without its pooling and its last layer."""
     stages, convolutions = _SHAPES[name]
     image = keras.Input((side, side, 3))
     x = layers.ReLU()(_normalized(image, 64, 7, 2, "conv1", "bn1"))

@@ -5,14 +5,7 @@ import os
 from pathlib import Path
 
 from tfpipe import plots, tables
-from tfpipe.chexnet import (
-    curves,
-    dataset,
-    mistakes,
-    report,
-    result_tables,
-    run_folder,
-)
+from tfpipe.chexnet import curves, dataset, mistakes, report, result_tables, run_folder
 from tfpipe.chexnet.metrics import Figures
 from tfpipe.chexnet.results import Result
 from tfpipe.storage import cache
@@ -27,12 +20,13 @@ def write(
     notes: list[str],
     shown: list[result_tables.Table],
 ) -> Path:
+    """Returns the folder that it wrote to. `is_own` says that the run trained on this data."""
     run = result.members[0]
     in_run = out is None and (is_own or run_folder.may_be_own(run.folder, result.split, figures))
     name = f"{os.path.basename(result.sets.folders[0])[:60]}-{result.split}"
     other = Path(run.folder, "evaluations", f"{name}-{cache.digest(result.sets.digests())[:8]}")
     folder = Path(run.folder) if in_run else other if out is None else Path(out)
-    ending = f"-{result.split}" * in_run
+    ending = f"-{result.split}" if in_run else ""
 
     names, scores = result.images.columns[dataset.NAME].tolist(), result.scores
     files = {f"scores{ending}.csv": scores}

@@ -1,4 +1,4 @@
-"""The figures of some runs' scores on a set, and what a reader should know beside them."""
+"""Computes an evaluation's figures from the runs' scores, and the warnings that go with them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,12 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.chexnet import (
-    dataset,
-    metrics,
-    runs,
-    sets,
-)
+from tfpipe.chexnet import dataset, metrics, runs, sets
 from tfpipe.chexnet.metrics import Figures
 from tfpipe.chexnet.run_folder import Validation
 from tfpipe.chexnet.runs import Run
@@ -21,11 +16,13 @@ from tfpipe.pipeline import Pipeline
 
 @dataclass(frozen=True)
 class Result:
+    """The scores of one run, or of an ensemble's members, on one split."""
+
     members: list[Run]
     sets: Sets
     split: str
     images: Pipeline
-    each: list[np.ndarray]  # run's scores, for the classes of `sets`
+    each: list[np.ndarray]  # each run's scores, for the classes of `sets`
 
     @property
     def scores(self) -> np.ndarray:
@@ -33,6 +30,7 @@ class Result:
 
     @property
     def matched(self) -> list[int]:
+        """The indices of the runs' classes that the data has too."""
         return [self.sets.classes.index(name) for name in self.sets.matched()]
 
     def figures(
@@ -47,7 +45,7 @@ class Result:
         labels = self.images.columns[dataset.LABEL][:, places]
         patients = sets.patients(self.images, len(self.sets.folders))
 
-        def of(
+        def summarize(
             scores: np.ndarray, validated: list[Validation | None], rows: Any = slice(None)
         ) -> tuple[Figures, np.ndarray]:
             cuts = runs.thresholds(validated, len(self.sets.classes), rule)
@@ -56,7 +54,7 @@ class Result:
             sizes = {"count": len(own[0]), "patients": len(np.unique(patients[rows]))}
             return sizes | metrics.summary([*names], *own, [cuts[i] for i in places], drawn), drawn
 
-        figures, mean = of(self.scores, validations)[0], self.scores
+        figures, mean = summarize(self.scores, validations)[0], self.scores
         unmatched = (
             name
             for member in self.members
@@ -67,12 +65,14 @@ class Result:
         figures["unmatched"] = {"run": [*dict.fromkeys(unmatched)], "data": self.sets.unmatched()}
         if groups:
             figures["by"] = {
-                column: {value: of(mean, validations, rows)[0] for value, rows in own.items()}
+                column: {
+                    value: summarize(mean, validations, rows)[0] for value, rows in own.items()
+                }
                 for column, own in groups.items()
             }
         if len(self.members) > 1:
             each = zip(self.members, self.each, validations, strict=True)
-            alone = {member.folder: of(scores, [own]) for member, scores, own in each}
+            alone = {member.folder: summarize(scores, [own]) for member, scores, own in each}
             (_, (base, theirs)), *others = alone.items()
             figures["runs"] = {name: own for name, (own, _) in alone.items()}
             figures["comparison"] = {

@@ -1,4 +1,4 @@
-"""What a training run leaves for `evaluate` and `predict`."""
+"""The files that `train` writes for `evaluate` and `predict`."""
 
 import hashlib
 from pathlib import Path
@@ -16,16 +16,17 @@ from tfpipe.training.replicas import numbers
 VERSION, ABOUT_VERSION = 1, 2
 MODEL, ABOUT, METRICS = "model.keras", "run.json", "metrics.json"
 HISTORY, VALIDATION = "history.json", "validation.npz"
-OWN = "own"  # in place of a model's name
+OWN = "own"  # the model's name in run.json, for a user's own model
 
 
 class Validation(NamedTuple):
-    images: str  # equal for runs that were validated on the same ones
+    images: str  # a digest, equal for runs that were validated on the same images
     labels: np.ndarray
     scores: np.ndarray
 
 
 def about(run: PathLike) -> dict[str, Any]:
+    """The content of `run.json`."""
     return {"preparation": 1} | cache.read_json(Path(run, ABOUT), ABOUT_VERSION)
 
 
@@ -36,7 +37,7 @@ def save_model(run: PathLike, model: keras.Model) -> None:
 
 
 def load_model(run: PathLike, own: Model | None = None) -> keras.Model:
-    """`own` builds a user's model anew. A run's files never choose the code that runs."""
+    """`own` builds a user's model anew. Code that a run's files name is never run."""
     path = Path(run, MODEL)
     if not (path.is_file() and Path(run, ABOUT).is_file()):
         raise DataError(
@@ -66,7 +67,7 @@ def record_validation(run: PathLike, found: Validation) -> None:
 
 
 def validation(run: PathLike) -> Validation | None:
-    """None if the run hasn't ended, or has saved a better model since."""
+    """The stored validation scores. None if the run is unfinished, or has a newer model."""
     if not (path := Path(run, VALIDATION)).exists():
         return None
     with reading(path), open(path, "rb") as file:
@@ -91,7 +92,10 @@ def _metrics(folder: PathLike) -> dict[str, Any]:
 
 
 def may_be_own(run: PathLike, split: str, figures: dict[str, Any]) -> bool:
-    """For a run that doesn't name its data: whether it holds no other figures for this split."""
+    """Whether `figures` can be from the run's own data, in a version 1 run, which doesn't name it.
+
+    They can unless the run holds different figures for this split.
+    """
     if "data" in about(run):
         return False
     earlier = _metrics(run).get(split, figures)

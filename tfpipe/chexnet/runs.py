@@ -22,7 +22,7 @@ Thresholds = list[float | None]
 
 @dataclass(frozen=True)
 class Run:
-    """`places` has the place among the model's outputs of each class that all the runs have."""
+    """A trained run. `places` has the output index of each class that all the runs share."""
 
     folder: str
     about: dict[str, Any]
@@ -60,7 +60,10 @@ def load(runs: PathLike | Sequence[PathLike], model: Model | None) -> list[Run]:
 
 
 def thresholds(validations: Sequence[Validation | None], count: int, rule: str) -> Thresholds:
-    """For the runs' mean score. Runs that were validated on other images give their mean."""
+    """Each class's threshold for the runs' mean score.
+
+    If the runs were validated on different images, it is the mean of their own thresholds.
+    """
     known = [own for own in validations if own]
     if len(known) < len(validations):
         return [None] * count

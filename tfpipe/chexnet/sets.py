@@ -20,7 +20,11 @@ Folders = PathLike | Sequence[PathLike]
 
 @dataclass(frozen=True)
 class Sets:
-    """`places` has, for each folder, each class's place among the folder's own, or -1."""
+    """Converted folders whose labels are mapped to one list of `classes`.
+
+    `places` has, for each folder, each class's index among the folder's own classes, or -1. `same`
+    has the pairs of names that the user matched.
+    """
 
     folders: list[str]
     manifests: list[dict[str, Any]]
@@ -33,7 +37,7 @@ class Sets:
         return self.manifests[0]["size"]
 
     def digests(self) -> list[dict[str, str]]:
-        """Of each folder's splits. They stay the same when a folder is moved."""
+        """The digest of each folder's splits. They stay the same when a folder is moved."""
         return [{k: part["digest"] for k, part in m["splits"].items()} for m in self.manifests]
 
     def parts(
@@ -72,7 +76,10 @@ def gather(
     classes: Sequence[str] | None = None,
     known: Sequence[Sequence[str]] = (),
 ) -> Sets:
-    """Without `classes`, all the folders' own. `known` are pairs that were matched before."""
+    """Reads the folders' manifests, and matches their classes.
+
+    `classes` defaults to those of all the folders. `known` has the pairs matched in training.
+    """
     folders = [files.absolute(folder) for folder in several(data)]
     if not folders or len(set(folders)) < len(folders):
         raise UsageError("--data takes one or more folders, each once.")
@@ -93,7 +100,7 @@ def joined(parts: list[Pipeline]) -> Pipeline:
 
 
 def patients(images: Pipeline, folders: int) -> np.ndarray:
-    """A number for each image's patient. Two folders' ids are two patients, even if equal."""
+    """A number for each image's patient. Equal ids in two folders are two patients."""
     own = np.unique(images.columns[dataset.PATIENT], return_inverse=True)[1]
     return own * folders + images.columns["source"] if folders > 1 else own
 

@@ -16,9 +16,9 @@ SPLITS = ("train", "val", "test")
 def split(
     examples: Sequence[Example], seed: int, lists: Mapping[str, PathLike]
 ) -> dict[str, list[Example]]:
-    """As `lists` say, or else the examples' own `split`, or else 70/10/20 by patient.
+    """Splits as `lists` say, or else by the examples' own `split`, or else 70/10/20 by patient.
 
-    A missing test or validation set is cut from the training patients, if there are any.
+    A missing test or validation set is taken from the training patients, if there are any.
     """
     if lists and "test" not in lists:
         raise UsageError("A list for training or validation needs a test list beside it.")
@@ -31,11 +31,11 @@ def split(
         if "train" in parts and name not in parts:
             parts["train"], parts[name] = _cut(parts["train"], share, seed, number)
 
-    homes = defaultdict(set)
+    splits_of = defaultdict(set)
     for name, part in parts.items():
         for example in part:
-            homes[example.patient].add(name)
-    leaks = [f"patient {p}: {', '.join(sorted(s))}" for p, s in homes.items() if len(s) > 1]
+            splits_of[example.patient].add(name)
+    leaks = [f"patient {p}: {', '.join(sorted(s))}" for p, s in splits_of.items() if len(s) > 1]
     if leaks:
         source = "lists" if lists else "split column"
         raise DataError(f"Patients are in two splits. Correct the {source}.{listing(leaks)}")
@@ -51,17 +51,17 @@ def split(
 def _cut(
     examples: Sequence[Example], share: float, seed: int, number: int
 ) -> tuple[list[Example], list[Example]]:
+    """Holds out `share` of the patients. Returns the rest, and the held-out examples."""
     patients = sorted({example.patient for example in examples})  # the rows' order mustn't matter
     order = plan.permutation(len(patients), plan.SPLIT, seed, number)
     held = {patients[i] for i in order[: max(1, round(share * len(patients)))]}
-    return [e for e in examples if e.patient not in held], [
-        e for e in examples if e.patient in held
-    ]
+    rest = [example for example in examples if example.patient not in held]
+    return rest, [example for example in examples if example.patient in held]
 
 
 def _listed(examples: Sequence[Example], lists: Mapping[str, PathLike]) -> dict[str, list[Example]]:
     images = [example.image for example in examples]
-    places = {name: read_list(path, images) for name, path in lists.items()}
+    places = {name: _read_list(path, images) for name, path in lists.items()}
     parts = {name: [examples[at] for at in sorted(own)] for name, own in places.items()}
     taken = set().union(*places.values())
     rest = [example for at, example in enumerate(examples) if at not in taken]
@@ -70,8 +70,8 @@ def _listed(examples: Sequence[Example], lists: Mapping[str, PathLike]) -> dict[
     return {"train": rest} | parts
 
 
-def read_list(path: PathLike, images: Sequence[str]) -> set[int]:
-    """The places of the images that a file names. Titles, and others' images, match none."""
+def _read_list(path: PathLike, images: Sequence[str]) -> set[int]:
+    """The indices of the `images` that a file names. Lines that match none are skipped."""
     rows = (row.cells for row in tables.rows(path, spaces=True))
     listed = (next(filter(is_image, cells), cells[0]).strip() for cells in rows)
     names = list(dict.fromkeys(without_suffix(name).replace("\\", "/") for name in listed))

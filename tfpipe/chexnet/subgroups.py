@@ -1,4 +1,4 @@
-"""The images of each value of a column, for `evaluate --by`."""
+"""Divides images into subgroups by a column's values, for `evaluate --by`."""
 
 import itertools
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from tfpipe.errors import UsageError
 from tfpipe.tables import spelling
 
 _MOST = 50
-_MOST_NUMBERS = 10  # distinct ones; more are cut at their quartiles
+_MOST_NUMBERS = 10  # a column with more distinct numbers is cut at its quartiles
 _EMPTY = "(empty)"
 
 

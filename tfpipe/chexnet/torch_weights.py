@@ -54,7 +54,7 @@ def load(backbone: keras.Model, weights: str) -> None:
             elif part == "running_var":
                 value = value + np.float32(_EPSILON - layer.epsilon)
             found.append((variable, value))
-    # A deeper network holds all of a shallower one's layers.
+    # Leftover convolutions show that the file is of a deeper network.
     problems += [f"{name} is left over" for name, value in state.items() if value.ndim == 4]
     if problems:
         raise UsageError(

@@ -57,23 +57,36 @@ def train(
     mix_weights: Sequence[float] | None = None,
     match: Match = (),
 ) -> dict[str, Any]:
-    """Trains or resumes the run in `out`, and returns the best model's figures on the test set.
+    """Trains CheXNet or resumes it, and returns the best model's figures on the test set.
 
-    Args:
-        data: A converted folder, or several. The classes are those of them all, matched by name.
-        batch_size: Per rank, 16 by default. A resume keeps the run's global batch instead.
-        model, weights: As in `build_model`. The default is ImageNet's, where there are any.
-        learning_rate: For a global batch of 32; it grows with the batch's square root. The
-            default is 1e-4 from given weights, and 1e-3 from random ones.
-        stage: A node-local folder to copy the shards to.
-        accumulate: This many batches make one update, which is that of a batch as many times
-            larger. The run's global batch is that larger one.
-        xla: Whether XLA compiles the step. The default is Keras's: on a GPU, and not on a CPU.
-        augment: Any of flip, crop, rotation, brightness and contrast, as in `"crop,rotation=15"`.
-        fold: "K/N" validates on the Kth of N folds of the training and validation patients.
-        balanced: Draw each class's images equally often.
-        mix_weights: Each folder's share of a batch. Without them, an epoch holds each image once.
-        match: Classes that are the same under other names, as in `["Opacity=Consolidation"]`.
+    The figures are those of `evaluate`. Under `mpirun` or `srun`, call it on every rank.
+
+    - `data`: one or more folders that `convert` wrote. The classes are those of them all.
+    - `out`: the run's folder, for the model, checkpoints and results. A run in it is resumed.
+    - `epochs`: counted from the run's start, not from the checkpoint.
+    - `batch_size`: images in a step on each rank, 16 by default. A resume keeps the run's global
+      batch instead.
+    - `global_batch_size`: images in a step on all ranks together, in place of `batch_size`.
+    - `model`, `weights`: as in `build_model`. The default weights are ImageNet's, if there are any.
+    - `learning_rate`: for a global batch of 32. It grows with the batch's square root. The default
+      is 1e-4 from given weights, and 1e-3 from random ones.
+    - `class_weights`: each class's positives weigh as much in the loss as its negatives.
+    - `mixed_precision`: compute in float16.
+    - `checkpoint_every`: steps between checkpoints, in addition to the one after each epoch.
+    - `backend`: as in `tfpipe.init`.
+    - `run_length`, `stage`: as in `tfpipe.from_records`.
+    - `profile`: write a TensorBoard trace of five steps to `out/profile`.
+    - `accumulate`: this many batches make one update. The global batch is as many times larger.
+    - `xla`: whether XLA compiles the step. By default it does on a GPU, and not on a CPU.
+    - `augment`: any of flip, crop, rotation, brightness and contrast, as in `"crop,rotation=15"`.
+    - `fold`: "K/N" validates on the Kth of N folds of the training and validation patients.
+    - `balanced`: draw each class's images equally often.
+    - `mix_weights`: each folder's share of a batch. Without them, an epoch holds each image once.
+    - `match`: pairs of names that mean one class, as in `["Opacity=Consolidation"]`.
+
+    Raises `UsageError` for a wrong argument or if `out` holds a different run, `DataError` for
+    damaged data, and `tfpipe.Error` if the loss isn't finite. SIGTERM or SIGUSR1 makes it save and
+    raise `SystemExit(75)`.
     """
     world = job.init(backend)
     out, found, folds = Path(out).absolute(), sets.gather(data, match), sets.parse_fold(fold)
@@ -101,11 +114,11 @@ def train(
         job.from_first(lambda: stack.enter_context(cache.sole_writer(out)))
         earlier = job.from_first(lambda: _earlier_run(out))
         batch = _global_batch(batch_size, global_batch_size, accumulate, earlier, world)
-        at_once = -(-batch // world.size // accumulate)  # rows on a rank
+        at_once = -(-batch // world.size // accumulate)  # rows in a rank's micro-batch
         options = {"global_batch_size": batch, "seed": seed, "run_length": run_length}
         parts = found.parts("train", folds, stage=stage, **options)
         labels = sets.joined(parts).columns[dataset.LABEL] if class_weights else None
-        images = _drawn(parts, balanced, mix_weights)
+        images = _sampled(parts, balanced, mix_weights)
         options = {"global_batch_size": at_once * world.size, "shuffle": False}
         validation = sets.joined(found.parts("val", folds, stage=stage, **options))
 
@@ -178,14 +191,14 @@ def _check_sets(found: Sets, mix_weights: Sequence[float] | None) -> None:
         warn("Two releases converted these folders. If the older has deep images, convert it anew.")
 
 
-def _drawn(parts: list[Pipeline], balanced: bool, weights: Sequence[float] | None) -> Pipeline:
+def _sampled(parts: list[Pipeline], balanced: bool, weights: Sequence[float] | None) -> Pipeline:
     if balanced:
         parts = [part.sample(sampling.balanced(part.columns[dataset.LABEL])) for part in parts]
     return sets.joined(parts) if weights is None else mix(parts, weights)
 
 
 def _record_validation(out: Path, model: Model, images: Pipeline) -> None:
-    """The best model's scores, so that thresholds can be chosen without the training data."""
+    """Stores the best model's scores, so that choosing thresholds needs no training data."""
     (best,) = runs.load(out, model)
     identity = cache.digest([images.source.identity, images.index.tolist()])
     found = run_folder.Validation(identity, images.columns[dataset.LABEL], best.scores(images))
@@ -193,6 +206,7 @@ def _record_validation(out: Path, model: Model, images: Pipeline) -> None:
 
 
 def _earlier_run(out: Path) -> dict[str, Any] | None:
+    """The `run.json` of the run to resume, or None if `out` has none."""
     if any((out / checkpoints.FOLDER).glob("step-*")):
         if not (out / run_folder.ABOUT).exists():
             raise UsageError(f"{out} holds another program's checkpoints. Use another folder.")
@@ -231,12 +245,17 @@ def _global_batch(
 
 
 class _KeepBest(keras.callbacks.Callback):
+    """Writes `run.json`, and saves the model whenever its validation loss is the best so far.
+
+    Checkpoints store `best` under this class's name, so don't rename it.
+    """
+
     def __init__(self, out: Path, facts: dict[str, Any]) -> None:
         super().__init__()
         self.out, self.facts, self.best = out, facts, math.inf
 
     def on_train_begin(self, logs: Any = None) -> None:
-        # Not earlier: by now `fit` has made sure that the folder holds no other run.
+        # Written only now, after `fit` has checked that the folder holds no different run.
         about = {"version": run_folder.ABOUT_VERSION, **self.facts}
         job.from_first(lambda: cache.write_json(self.out / run_folder.ABOUT, about))
 

@@ -1,6 +1,7 @@
 """Inference over volumes too large for memory.
 
-A `Volume` is computed a box at a time, on demand. Each step makes a new one, and `save` runs them.
+A `Volume` is computed a box at a time, on demand. Each step takes an array, a path or a `Volume`,
+and returns a new `Volume`. `save` computes it. All sizes are z, y, x.
 """
 
 from tfpipe.chunks.inference import infer, infer_volume

@@ -14,14 +14,14 @@ from tfpipe.errors import Error, UsageError, check_int
 from tfpipe.parallel import threads
 from tfpipe.world import World
 
-_PATIENCE = 90.0  # seconds for which an empty SQS is doubted: its counts lag by up to a minute
-# What `tries/N` says during an attempt, since a chunk that kills its worker can report nothing.
+_PATIENCE = 90.0  # seconds before an empty SQS is believed, since its counts lag by up to a minute
+# Reasons that are written to `tries/N` before an attempt, since a killed worker can write none.
 _BEGUN = "its workers died, perhaps for lack of memory"
 _KILLS = "it kills workers that do other chunks, perhaps for lack of memory"
 
 
 def submit(job: jobs.Job, queue: str | None) -> int:
-    """Queues the chunks that aren't done, and gives those that were set aside a new start."""
+    """Queues the chunks that aren't done, also those that were set aside. Returns how many."""
     own = tasks.assign(job.ledger, queue)
     for key in job.ledger.keys("failed/") + job.ledger.keys("tries/"):
         job.ledger.put(key, None)
@@ -33,7 +33,7 @@ def submit(job: jobs.Job, queue: str | None) -> int:
 
 
 def check_code(job: jobs.Job) -> None:
-    """A worker that reads its functions from files must find those that were submitted."""
+    """Raises `UsageError` if the job's `--apply` functions changed since it was submitted."""
     now = recognising.functions(job.volume.history, ["code"])
     if recognising.differ(job.ledger.get("code.json"), now):
         raise UsageError("The job's --apply function has changed. Submit the job again.")
@@ -58,14 +58,14 @@ def work(job: jobs.Job, lease: int = 120, attempts: int = 5) -> int:
 
 class _Worker:
     def __init__(self, job: jobs.Job, lease: int, attempts: int) -> None:
-        self.job, self.book, self.lease, self.attempts = job, job.ledger, lease, attempts
+        self.job, self.ledger, self.lease, self.attempts = job, job.ledger, lease, attempts
         self.tasks, self.health = tasks.find(job.ledger), Health(job)
         self.queue = self.tasks.queue
         self.ending = threading.Event()
-        self.checking = threading.RLock()  # two doubtful chunks at once would share the blame
+        self.checking = threading.RLock()  # one suspect chunk at a time, so a death names it
         self.idling = threading.Lock()
         self.awaited: list[int] = []  # chunks that were unsettled at the last listing
-        self.busy = time.monotonic()
+        self.busy = time.monotonic()  # when the queue was last seen to have a task
 
     def loop(self) -> None:
         try:
@@ -101,31 +101,32 @@ class _Worker:
         return type(task.get("chunk")) is int and 0 <= task["chunk"] < len(self.job.chunks)
 
     def _settled(self, number: int) -> bool:
-        return bool(self.book.done_key(number) or self.book.get(f"failed/{number}"))
+        """Whether the chunk is done or set aside."""
+        return bool(self.ledger.done_key(number) or self.ledger.get(f"failed/{number}"))
 
     def _attempt(self, number: int) -> bool:
-        """Whether the chunk is now done or set aside. Only a sound worker sets one aside."""
+        """Returns whether the chunk is now settled. Only a healthy worker sets one aside."""
         tries = f"tries/{number}"
-        before = self.book.get(tries)
+        before = self.ledger.get(tries)
         count, reason = before or (0, "")
         if count >= self.attempts and reason != _BEGUN:
-            self.book.put(f"failed/{number}", reason)
+            self.ledger.put(f"failed/{number}", reason)
             return True
         died = reason in (_BEGUN, _KILLS)
         with self.checking if died else nullcontext():
-            if died:  # a worker that dies of every chunk does so here, where nothing is counted
+            if died:  # a worker that dies on every chunk dies here, before the try is counted
                 self._check(number)
             if self.ending.is_set():
                 return False
-            self.book.put(tries, [count + 1, _KILLS if died else _BEGUN])
+            self.ledger.put(tries, [count + 1, _KILLS if died else _BEGUN])
             fault = self.health.compute(number)
-        self.book.put(tries, before if fault else None)
+        self.ledger.put(tries, before if fault else None)
         if fault and self._check(number, fault):
-            self.book.put(tries, [count + 1, fault.reason])
+            self.ledger.put(tries, [count + 1, fault.reason])
         return fault is None
 
     def _check(self, number: int, fault: Fault | None = None) -> bool:
-        """Whether this worker is sound. The first thread to find that it isn't raises."""
+        """Whether this worker is healthy. The first thread to find that it isn't raises."""
         with self.checking:
             if self.ending.is_set():
                 return False
@@ -137,11 +138,11 @@ class _Worker:
         return True
 
     def _finished(self) -> bool:
-        """Watches one unsettled chunk at a time, since listing them all is slow in a large job."""
+        """Whether all chunks are settled. It watches one at a time, since listing is slow."""
         with self.idling:
             while self.awaited and self._settled(self.awaited[-1]):
                 self.awaited.pop()
-            self.awaited = self.awaited or tasks.unsettled(self.book)
+            self.awaited = self.awaited or tasks.unsettled(self.ledger)
             if not self.awaited:
                 return True
             if self.queue.holds(self.tasks.name):  # others hold leases, and may die

@@ -15,19 +15,21 @@ CHUNK_VALUES = 2**26  # voxels times channels in a default chunk
 
 @dataclass(frozen=True)
 class Axis:
+    """The patches along one axis of a volume of that `size`."""
+
     size: int
-    kept: int  # of a patch's output
+    kept: int  # the length of a patch's output, after cropping
     overlap: int
 
     @cached_property
     def starts(self) -> np.ndarray:
-        """The last patch moves back to end with the volume."""
+        """Each patch's first voxel. The last patch moves back to end with the volume."""
         last = max(self.size - self.kept, 0)
         return np.append(np.arange(0, last, self.kept - self.overlap), last)
 
     @cached_property
     def weights(self) -> np.ndarray:
-        """Smooth, and adding up to 1 at each voxel. So their products over the axes do too."""
+        """Each patch's blending weights. They add up to 1 at each voxel, also over all axes."""
         edge = np.minimum(np.arange(self.kept), np.arange(self.kept)[::-1]) + 0.5
         window = np.sin(np.pi / 2 * np.minimum(edge / max(self.overlap, 0.5), 1)) ** 2
         places = self.starts[:, None] + np.arange(self.kept)
@@ -35,6 +37,7 @@ class Axis:
         return (window / total[places]).astype(np.float32)
 
     def touching(self, part: slice) -> range:
+        """The numbers of the patches that overlap `part`."""
         first = np.searchsorted(self.starts, part.start - self.kept, "right")
         return range(first, np.searchsorted(self.starts, part.stop))
 

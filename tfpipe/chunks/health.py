@@ -1,4 +1,4 @@
-"""Tells a bad chunk from a broken worker: a sound worker can still compute other chunks."""
+"""Tells a bad chunk from a broken worker: a healthy worker can still compute other chunks."""
 
 import itertools
 import random
@@ -27,7 +27,7 @@ class Health:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.finished: set[int] = set()  # by this worker, without those that it only repeated
-        self.control: int | None = None  # the chunk that last showed it to be sound
+        self.control: int | None = None  # the chunk that last showed it to be healthy
 
     def compute(self, number: int, repeat: bool = False) -> Fault | None:
         try:
@@ -44,20 +44,21 @@ class Health:
     def check(self, number: int, fault: Fault | None = None) -> None:
         """Raises unless this worker can now compute a chunk other than `number`.
 
-        That chunk should reach the steps that `fault` did: a masked one, say, needs no network.
+        That chunk must reach the same steps as `fault`. A masked chunk never runs the network, so
+        it would prove nothing about a failure there.
         """
-        book, steps = self.job.ledger, fault.steps if fault else frozenset()
+        ledger, steps = self.job.ledger, fault.steps if fault else frozenset()
         faults: list[Fault] = []
         passed, known_good = False, 0
-        alone = fault and len(self.job.chunks) == 1  # then only a new try can show anything
+        alone = fault and len(self.job.chunks) == 1  # there is no other chunk, so try it again
         for other in [number] * _DONE if alone else self._controls(number, steps):
-            done = book.done_key(other) is not None
+            done = ledger.done_key(other) is not None
             if failed := self.compute(other, repeat=done):
                 faults.append(failed)
                 known_good += done
                 if known_good == _DONE:
                     break
-            elif self._reached(book.done_key(other), steps):
+            elif self._reached(ledger.done_key(other), steps):
                 self.control = other
                 return
             else:
@@ -76,16 +77,16 @@ class Health:
         )
 
     def _controls(self, number: int, steps: frozenset[str]) -> Iterator[int]:
-        """Done chunks first, which are known to be good. It lists them only when it must."""
-        book = self.job.ledger
+        """Chunks to test the worker on: done ones first, since they are known to be good."""
+        ledger = self.job.ledger
         if self.control is not None and self.control != number:
             yield self.control
-        done = book.done_keys()
+        done = ledger.done_keys()
         some = random.sample(sorted(done), min(len(done), _NOTES))
         alike = (other for other in some if self._reached(done[other], steps))
         yield from list(itertools.islice(alike, _DONE)) or some[:1]
         # Evenly spread, since bad chunks are often neighbours.
-        skipped = {number, *done, *book.numbers("failed")}
+        skipped = {number, *done, *ledger.numbers("failed")}
         missing = [other for other in range(len(self.job.chunks)) if other not in skipped]
         stride = max(1, len(missing) // _MISSING)
         spread = missing[random.randrange(stride) :: stride]

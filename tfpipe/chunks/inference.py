@@ -30,15 +30,15 @@ def infer_volume(
     chunk: Size | None = None,
     **options: Any,
 ) -> np.ndarray:
-    """`model` over a `(Z, Y, X)` or `(Z, Y, X, channels)` volume, as `(Z, Y, X, channels)`.
+    """Runs `model` over overlapping patches of `volume`, and returns the blended array.
 
-    Args:
-        model: A callable on `(batch, z, y, x, channels)`, or a model's file.
-        volume: An array, or whatever `chunks.open_volume` opens.
-        chunk: What is computed at a time. It changes memory and speed, never the result.
-        options: Those of `chunks.infer`.
+    `volume` is a `(Z, Y, X)` or `(Z, Y, X, channels)` array, or anything that `chunks.open_volume`
+    opens. The result is `(Z, Y, X, channels)`, and must fit in memory. `chunk` is the size of the
+    box that is computed at a time; it changes memory and speed, but never the result. The other
+    arguments, the further `options` and the errors are those of `chunks.infer`.
     """
-    return to_array(infer(volume, model, patch=patch, overlap=overlap, **options), chunk)
+    network = models.unrecorded(models.load(model, options.pop("channels_first", None)).call)
+    return to_array(infer(volume, network, patch=patch, overlap=overlap, **options), chunk)
 
 
 def infer(
@@ -54,17 +54,25 @@ def infer(
     output: str = "float32",
     channels_first: bool | None = None,
 ) -> Volume:
-    """The step that runs `model`. It gets the volume's values as float32, mirrored at the faces.
+    """Returns the `Volume` of `model`'s outputs, blended over overlapping patches.
 
-    Args:
-        overlap: Of neighbouring outputs, after `crop`. The default is a quarter.
-        crop: Voxels to discard on each side of a patch's output.
-        mask: Only patches that touch it are computed, and the result is 0 outside it. It may
-            have a lower resolution.
-        skip_empty: Take 0 for the output of a patch whose input is all 0.
-        output: "float32", "float16", "uint8" (0 to 1 as 0 to 255), or the channels' "argmax".
-        channels_first: The model takes `(batch, channels, z, y, x)`, as by default a `.pt2` or
-            `.onnx` file does.
+    - `model` is a callable, a Keras model, a `torch.nn.Module`, or the path of a Keras, SavedModel,
+      `.pt2` or `.onnx` model. It gets float32 `(batch, z, y, x, channels)` with the volume's own
+      values, mirrored at the faces.
+    - `patch` is the size of its input: one side, or z, y and x.
+    - `overlap` is the voxels that neighbouring outputs share, after `crop`; by default a quarter.
+    - `crop` is the voxels to discard on each side of a patch's output.
+    - `batch_size` is the number of patches in each call.
+    - `mask` is a volume, which may be coarser. Only patches that touch it are computed, and the
+      result is 0 outside it.
+    - `skip_empty` takes 0 as the output of a patch whose input is all 0.
+    - `output` is "float32", "float16", "uint8" (0 to 1 as 0 to 255), or the channels' "argmax".
+    - `channels_first` says that the model takes `(batch, channels, z, y, x)`. That is the default
+      for PyTorch and ONNX models.
+
+    The model is called once on a test batch. If it fails or gives a wrong shape, this raises
+    `UsageError`. Computing the volume raises `DataError` for outputs that aren't finite or don't
+    fit `output`.
     """
     check_choice("output", output, OUTPUTS)
     check_int("batch_size", batch_size)
@@ -103,6 +111,9 @@ def identity(model: Any, network: models.Network, sample: np.ndarray) -> dict[st
 
 
 def probe(network: models.Network, shape: tuple[int, ...]) -> np.ndarray:
+    """The network's output for a fixed batch of that shape. It is computed once."""
+    if shape in network.samples:
+        return network.samples[shape]
     try:
         sample = np.asarray(network.call(recognising.pattern(shape).astype(np.float32)), np.float32)
     except Exception as error:
@@ -114,6 +125,7 @@ def probe(network: models.Network, shape: tuple[int, ...]) -> np.ndarray:
             f"For {shape}, the model gives {sample.shape}. It must give (batch, z, y, x, "
             "channels), as large as the patch or smaller by an even number."
         )
+    network.samples[shape] = sample
     return sample
 
 
@@ -133,9 +145,10 @@ class _Runner:
         self.volume, self.network, self.grid, self.mask = volume, network, grid, mask
         self.patch, self.crop, self.channels, self.skip_empty = patch, crop, channels, skip_empty
         self.batch_size = batch_size
-        self.turn = threading.Lock()  # one chunk has the network while another is read or written
+        self.lock = threading.Lock()  # one chunk uses the network while another is read or written
 
     def blend(self, box: Box) -> np.ndarray:
+        """The weighted sum of the outputs of all patches that touch `box`."""
         total = np.zeros((*sides(box), self.channels), np.float32)
         touching = [axis.touching(part) for axis, part in zip(self.grid, box, strict=True)]
         starts = [axis.starts[some] for axis, some in zip(self.grid, touching, strict=True)]
@@ -167,7 +180,7 @@ class _Runner:
         views = [block[window(place, self.patch)] for place in places]
         groups = (views[at : at + self.batch_size] for at in range(0, len(views), self.batch_size))
         with timing("waiting"):
-            self.turn.acquire()
+            self.lock.acquire()
         try:
             # The next batch is gathered while the network runs.
             with closing(threaded(_batch, groups, 1, name="patches")) as batches:
@@ -175,7 +188,7 @@ class _Runner:
                 for place, output in zip(places, outputs, strict=True):
                     self._add(total, box, place, output)
         finally:
-            self.turn.release()
+            self.lock.release()
         if self.mask:
             total *= self.mask.read(box)
         return total
@@ -214,6 +227,7 @@ def _batch(views: list[np.ndarray]) -> np.ndarray:
 
 
 def converted(total: np.ndarray, output: str, dtype: np.dtype, box: Box) -> np.ndarray:
+    """Blended values as `output`. Raises `DataError` if they aren't finite or don't fit."""
     ranges = np.array([(plane.min(), plane.max()) for plane in total])  # each plane is read once
     low, high = ranges.min(), ranges.max()
     if not np.isfinite([low, high]).all():

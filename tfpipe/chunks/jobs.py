@@ -15,12 +15,12 @@ from tfpipe.imaging.ledger import VERSION, Ledger, open_ledger
 from tfpipe.imaging.volume import Chunks, Triple, Volume, take_timings, timing, triple
 from tfpipe.world import World
 
-_UNIT = (32, 128, 128)
-_LEVELS = 3
+_UNIT = (32, 128, 128)  # the block of a new store
+_LEVELS = 3  # of its pyramid, at most
 
 
 class ChangedInput(DataError, UsageError):
-    """The data changed, or the wrong path was given: which of them can't be told."""
+    """The input differs from the job's. Either the data changed, or the wrong path was given."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Job:
         return self.ledger.missing()
 
     def compute(self, number: int) -> None:
-        """Doing a chunk twice writes the same values twice."""
+        """Computes and writes a chunk, and marks it done. Doing so twice writes the same values."""
         box, started = self.chunks[number], time.time()
         take_timings()
         block = self.volume.read(box)
@@ -54,7 +54,7 @@ class Job:
         if not (now := recognising.functions(self.volume.history)):
             return
         self.ledger.put(own := f"functions/{now[1]}", True)
-        if self.ledger.keys("functions/") == [own]:  # so no note needs reading
+        if self.ledger.keys("functions/") == [own]:  # no other function ever ran here
             return
         stale = [
             key
@@ -69,12 +69,14 @@ class Job:
 
 
 def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any = None) -> Job:
-    """Makes the job in `out`, or opens it if it is the same. A refusal comes before any write."""
-    files, book = stores.folder(out), open_ledger(out)
+    """Makes the job in `out`, or opens it if it is the same. Errors come before any write."""
+    files, ledger = stores.folder(out), open_ledger(out)
     store = stores.find(files)
-    _check_output(out, volume, store, book)
-    earlier = book.get("job.json") and book.about()
-    chunk, unit = _cut(out, volume, store, earlier["chunk"] if earlier and chunk is None else chunk)
+    _check_output(out, volume, store, ledger)
+    earlier = ledger.get("job.json") and ledger.about()
+    chunk, unit = _chunk_and_block(
+        out, volume, store, earlier["chunk"] if earlier and chunk is None else chunk
+    )
     about = {
         "version": VERSION,
         "shape": volume.shape,
@@ -86,17 +88,17 @@ def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any 
         "repeated": repeated_share(volume.grid, chunk),
         "recipe": recipe,
     }
-    if book.get("job.json") is None:
-        book.put("job.json", about)
-    stored = book.about()
+    if ledger.get("job.json") is None:
+        ledger.put("job.json", about)
+    stored = ledger.about()
     _check_same(out, stored, about)
     store = store or stores.create(files, stored["driver"], volume, unit)
     levels = _pyramid(files, stored["driver"], store, volume, chunk) if stored["pyramid"] else []
     stores.describe(files, stored["driver"], volume, 1 + len(levels))
-    return Job(volume, book, Chunks(volume.shape[:3], chunk), [store, *levels])
+    return Job(volume, ledger, Chunks(volume.shape[:3], chunk), [store, *levels])
 
 
-def _check_output(out: str, volume: Volume, store: stores.Store | None, book: Ledger) -> None:
+def _check_output(out: str, volume: Volume, store: stores.Store | None, ledger: Ledger) -> None:
     if store:
         held = store.array.dtype.numpy_dtype, tuple(store.array.shape)
         if held != (volume.dtype, volume.shape):
@@ -104,17 +106,19 @@ def _check_output(out: str, volume: Volume, store: stores.Store | None, book: Le
                 f"{out} is {held[0]} {held[1]}, and the result is {volume.dtype} {volume.shape}. "
                 "Use another output."
             )
-    if book.get("job.json"):
+    if ledger.get("job.json"):
         return
     if store:
         empty = store.array.storage_statistics(query_not_stored=True).result().not_stored
     else:
         empty = all(key.startswith(b".tfpipe/") for key in stores.folder(out).list().result())
-    if not empty and not book.get("job.json"):  # another rank may have begun meanwhile
+    if not empty and not ledger.get("job.json"):  # another rank may have begun meanwhile
         raise UsageError(f"{out} already holds other data. Use another output.")
 
 
-def _cut(out: str, volume: Volume, store: stores.Store | None, chunk: Any) -> tuple[Triple, Triple]:
+def _chunk_and_block(
+    out: str, volume: Volume, store: stores.Store | None, chunk: Any
+) -> tuple[Triple, Triple]:
     """A worker's chunk, and the store's block, of which it is a multiple."""
     shape = volume.shape[:3]
     unit = store.unit if store else tuple(map(min, _UNIT, shape))
@@ -164,8 +168,9 @@ def _pyramid(
 
 
 def _check_same(out: str, stored: dict[str, Any], now: dict[str, Any]) -> None:
-    changes = recognising.changes(stored["steps"], now["steps"])
-    if changes and all(change.startswith("read") or ", read" in change for change in changes):
+    found = recognising.changes(stored["steps"], now["steps"])
+    changes = [change.text for change in found]
+    if found and all(change.of_input for change in found):
         raise ChangedInput(
             f"The input of the job in {out} was moved or changed since it began. Put it back, or "
             f"use another output.{listing(changes)}"

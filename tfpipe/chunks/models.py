@@ -4,7 +4,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,26 @@ from tfpipe.errors import Error, UsageError
 
 @dataclass(frozen=True)
 class Network:
-    # The result may be read-only, and may be the batch's own memory.
+    """A loaded model.
+
+    Attributes:
+        call: Its result may be read-only, and may be the batch's own memory.
+        digest: Of its files or weights. Without one, a job digests the model's code.
+        samples: What `inference.probe` found for each input shape.
+    """
+
     call: Callable[[Batch], np.ndarray]
-    digest: str | None = None  # of its files or weights
+    digest: str | None = None
+    samples: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict, repr=False)
+
+
+def unrecorded(call: Callable[[Batch], np.ndarray]) -> Network:
+    """A network that no job has to recognise, which spares digesting its code and arrays."""
+    return Network(call, "unrecorded")
 
 
 def load(model: Any, channels_first: bool | None) -> Network:
-    """`channels_first` is by default true for PyTorch and ONNX. A `Network` is returned as is."""
+    """Loads any model. By default, `channels_first` is true for PyTorch and ONNX."""
     if isinstance(model, Network):
         return model
     digest, usually_first = None, False
@@ -89,7 +102,7 @@ def _only_output(result: Any, batch: Batch) -> np.ndarray:
 
 
 def _is_list_of_rows(result: Any, batch: Batch) -> bool:
-    """As from `[f(patch) for patch in batch]`, where other lists hold several outputs."""
+    """Whether it is like `[f(patch) for patch in batch]`, and not a list of several outputs."""
     if isinstance(batch, Mapping) or not isinstance(result, list | tuple):
         return False
     return len(result) == len(batch) and all(_rank(row) == batch.ndim - 1 for row in result)

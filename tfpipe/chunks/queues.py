@@ -29,7 +29,9 @@ def open_queue(name: str) -> Queue:
 
 
 class Folder:
-    """Only task-queue's storage: its `TaskQueue` turns messages into objects, and runs them.
+    """A queue in a folder, on the storage layer of the task-queue package.
+
+    That package's `TaskQueue` isn't used, since it turns messages into objects and runs them.
 
     A large queue is split into parts, since a lease scans its directory, which on ext4 stays as
     large as it ever was. The first part is the folder itself.
@@ -37,7 +39,7 @@ class Folder:
 
     def __init__(self, path: str) -> None:
         self.path, api = path, import_extra("taskqueue.file_queue_api", "queue").FileQueueAPI
-        self.open = functools.cache(api)  # opening makes the folders, even after a move
+        self.open = functools.cache(api)  # opening again would remake the folders of a moved output
         self.current = self.open(path)
 
     def put(self, tasks: Sequence[dict[str, Any]]) -> None:
@@ -82,7 +84,7 @@ class Folder:
 
 
 class _Sqs:
-    """On boto3: task-queue doesn't allow for SQS's refusal to renew a lease that has run out."""
+    """Amazon SQS through boto3. task-queue fails when SQS won't renew an expired lease."""
 
     def __init__(self, name: str) -> None:
         self.name, self.errors = name, import_extra("botocore.exceptions", "queue")
@@ -133,7 +135,7 @@ class _Sqs:
             self.client.delete_message(**self.at, ReceiptHandle=handle)
 
     def holds(self, job: str) -> bool:
-        """SQS can't tell whose tasks it has."""
+        """Whether any task waits or is leased, since SQS can't count those of one job."""
         names = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]
         with self._talking():
             answer = self.client.get_queue_attributes(**self.at, AttributeNames=names)

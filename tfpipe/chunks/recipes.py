@@ -17,7 +17,7 @@ from tfpipe.imaging.volume import Volume
 def write(
     source: str, voxel_size: Any, chain: list[list[Any]], options: dict[str, Any]
 ) -> dict[str, Any]:
-    """Paths become absolute, since workers start elsewhere."""
+    """The recipe for these steps. Paths become absolute, since workers start elsewhere."""
     if any(name == "model" for name, _ in chain) != ("patch" in options) or (
         options and "patch" not in options
     ):
@@ -37,6 +37,7 @@ def write(
 
 
 def runs_code(recipe: dict[str, Any]) -> list[str]:
+    """The names of the recipe's `--apply` functions."""
     return [value[0] for name, value in recipe["steps"] if name == "apply"]
 
 

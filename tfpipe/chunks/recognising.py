@@ -9,7 +9,7 @@ import sys
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def pattern(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def of_results(sample: np.ndarray) -> dict[str, list[float]]:
-    """Stands for a function's results on `pattern`: some of them, and the mean size of all."""
+    """A summary of a function's results on `pattern`: 16 values, and 16 mean magnitudes."""
     values = np.nan_to_num(sample.ravel().astype(float))
     means = [float(np.abs(part).mean()) for part in np.array_split(values, min(16, len(values)))]
     return {
@@ -51,7 +51,7 @@ def of_code(function: Any) -> dict[str, str]:
 
 
 def functions(steps: Steps, kinds: Sequence[str] = ("code", "values")) -> list[str] | None:
-    """Stands for all the steps' functions: the Python version, and a digest. None without any."""
+    """The Python version, and a digest of all the steps' functions. None if there are none."""
 
     def digests(steps: Steps) -> list[str]:
         masks = [own for step in steps for own in digests(step.get("mask") or ())]
@@ -62,12 +62,13 @@ def functions(steps: Steps, kinds: Sequence[str] = ("code", "values")) -> list[s
 
 
 def differ(before: list[str] | None, now: list[str] | None) -> bool:
-    """For results of `functions`. Bytecode can't be compared between Python versions."""
+    """Whether two results of `functions` differ. Those of two Python versions never do."""
+    # Bytecode can't be compared between Python versions.
     return bool(before and now and before[0] == now[0] and before != now)
 
 
 def _pieces(value: Any, seen: set[int]) -> Iterator[object]:
-    """Code comes in a list, which tells it from values."""
+    """What to digest of `value`. Code is wrapped in a list, which tells it from values."""
     if isinstance(value, _PLAIN):
         yield os.fspath(value) if isinstance(value, os.PathLike) else value
     elif type(value) is np.ndarray and not value.dtype.hasobject:
@@ -86,6 +87,7 @@ def _pieces(value: Any, seen: set[int]) -> Iterator[object]:
 
 
 def _parts(function: Any) -> tuple[object, ...]:
+    """The code, weights and values that decide a callable's results."""
     if isinstance(function, functools.partial):  # its arguments are settings, even as lists
         given = (*function.args, *sorted(function.keywords.items()))
         return function.func, tuple(map(_as_tuples, given))
@@ -94,7 +96,7 @@ def _parts(function: Any) -> tuple[object, ...]:
     if hasattr(function, "state_dict"):  # PyTorch
         return tuple(own.float().numpy(force=True) for own in function.state_dict().values())
     if isinstance(function, types.MethodType):
-        assigned = {n.argval for n in _steps(function.__func__) if n.opname == "STORE_ATTR"}
+        assigned = {n.argval for n in _instructions(function.__func__) if n.opname == "STORE_ATTR"}
         held = sorted(getattr(function.__self__, "__dict__", {}).items())
         return function.__func__, tuple(value for name, value in held if name not in assigned)
     if not isinstance(function, types.FunctionType):
@@ -110,7 +112,11 @@ def _parts(function: Any) -> tuple[object, ...]:
         except ValueError:  # it has no value yet
             names[name] = None
     used, assigned = (
-        {n.argval for n in _steps(function) if n.opname in (f"{verb}_GLOBAL", f"{verb}_DEREF")}
+        {
+            n.argval
+            for n in _instructions(function)
+            if n.opname in (f"{verb}_GLOBAL", f"{verb}_DEREF")
+        }
         for verb in ("LOAD", "STORE")
     )
     defaults = function.__defaults__, tuple(sorted((function.__kwdefaults__ or {}).items()))
@@ -121,7 +127,7 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
-def _steps(function: Any) -> Iterator[dis.Instruction]:
+def _instructions(function: Any) -> Iterator[dis.Instruction]:
     codes = [function.__code__] if hasattr(function, "__code__") else []
     while codes:
         code = codes.pop()
@@ -130,29 +136,37 @@ def _steps(function: Any) -> Iterator[dis.Instruction]:
 
 
 def as_json(steps: Any) -> Any:
-    """A history holds a function where a value is costly to find."""
+    """A history as JSON. It calls the functions that stand for costly values, such as `content`."""
     return json.loads(json.dumps(steps, default=lambda find: find()))
 
 
-def changes(stored: Steps, now: Steps) -> list[str]:
-    """What only one side has was added by a later release, and isn't compared.
+class Change(NamedTuple):
+    text: str
+    of_input: bool = False  # of the input's or a mask's data, and not of a setting
 
-    Nor are `functions`, which may differ harmlessly, as by a rank's device.
+
+def changes(stored: Steps, now: Steps) -> list[Change]:
+    """The differences between a job's stored steps and today's.
+
+    A key that only one side has was added by a later release, and isn't compared. Nor are the
+    digests of functions, which may differ harmlessly, as when they name a rank's device.
     """
     before, after = ([step["step"] for step in steps] for steps in (stored, now))
     if before != after:
-        return [f"steps: were {before}, are now {after}"]
+        return [Change(f"steps: were {before}, are now {after}")]
     found = []
     for old, new in zip(stored, now, strict=True):
         for key in sorted(old.keys() & new.keys() - {"code", "values"}):
             title = f"{old['step']}, {key}"
             if key in ("probe", "means"):  # processors differ in their last digits
                 if not np.allclose(old[key], new[key], 1e-2, 1e-3 * np.abs(old[key]).max()):
-                    found.append(f"{old['step']}: the model or function gives other values")
+                    found.append(Change(f"{old['step']}: the model or function gives other values"))
             elif key == "mask" and old[key] and new[key]:
-                found += [f"{title}, {change}" for change in changes(old[key], new[key])]
+                inner = changes(old[key], new[key])
+                found += [Change(f"{title}, {text}", of_input) for text, of_input in inner]
             elif key == "source" and "content" in old and "content" in new:
                 continue  # the same content may lie elsewhere
             elif old[key] != new[key]:
-                found.append(f"{title}: was {old[key]}, is now {new[key]}")
+                text = f"{title}: was {old[key]}, is now {new[key]}"
+                found.append(Change(text, of_input=old["step"] == "read"))
     return list(dict.fromkeys(found))

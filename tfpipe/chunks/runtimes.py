@@ -35,7 +35,7 @@ def from_file(path: Path) -> Call:
 
 
 def from_keras(model: keras.Model) -> Call:
-    traced = tf.function(lambda batch: model(batch))
+    traced = tf.function(lambda batch: model(batch, training=False))
     # Keras would match a dict to a list of inputs by its order, where a name is wrong.
     given = getattr(model, "input", None) if isinstance(model, keras.Function) else None
     names = [tensor.name for tensor in given] if isinstance(given, list | tuple) else None

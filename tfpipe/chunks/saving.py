@@ -20,7 +20,7 @@ from tfpipe.parallel import threaded
 from tfpipe.storage.cache import PathLike
 from tfpipe.world import World, current_world
 
-AT_ONCE = 2  # chunks: one has the network while the other is written and its successor read
+AT_ONCE = 2  # chunks in progress: one uses the network while the other is read or written
 
 
 def save(
@@ -33,15 +33,20 @@ def save(
     attempts: int = 3,
     recipe: Any = None,
 ) -> None:
-    """Computes `volume` into NIfTI, Zarr or precomputed.
+    """Computes `volume` chunk by chunk, and writes it to `out` as NIfTI, Zarr or precomputed.
 
-    A store is shared among the ranks of `world`, and a rerun does only the chunks that it lacks.
+    The ranks of `world` share the chunks of a Zarr or precomputed output, and a rerun computes only
+    those that it lacks. A NIfTI file (`.nii` or `.nii.gz`) is written by one process.
 
-    Args:
-        format: "zarr"; "ome-zarr", which a name that ends in `.ome.zarr` also says; or
-            "precomputed", which `precomputed://` before the path does.
-        attempts: For each chunk. One that fails them all is set aside, and named at the end.
-        recipe: The command line's own account of the steps, for queue workers.
+    - `chunk` is the size of the box that is computed at a time: one side, or z, y and x.
+    - `format` is "zarr" (the default), "ome-zarr" or "precomputed". A name that ends in `.ome.zarr`
+      or starts with `precomputed://` needs none.
+    - `attempts` is how often a chunk is tried. One that always fails is set aside, and a
+      `DataError` names it once the others are done.
+    - `recipe` is for `tfpipe infer`, which stores its steps for queue workers.
+
+    It raises `UsageError` if `out` holds other data or another job, and `DataError` if the input
+    has changed since the job began.
     """
     check_choice("format", format, (None, *stores.FORMATS))
     check_int("attempts", attempts)
@@ -69,7 +74,7 @@ def save(
         return False
 
     if not all(_each(attempt, mine)):
-        # A launcher ends all ranks when one fails, so they must have finished.
+        # A launcher ends all ranks when one fails, so wait until the others have finished.
         while world.launcher and set(job.missing()) - job.ledger.numbers("failed"):
             time.sleep(1)
         job.ledger.check_failures()

@@ -18,11 +18,16 @@ _MOST_CLASSES = 256
 def evaluate(
     result: Any, labels: Any, *, threshold: float | None = None, channel: int | None = None
 ) -> dict[str, dict[str, float | None]]:
-    """Scores for "foreground", which is all but 0, and for each class if the result has classes.
+    """Scores a result against a label volume, a chunk at a time.
 
-    Several channels count by their arg max, unless `channel` picks one. Probabilities count above
-    `threshold`: 0.5 by default, or 127 for a uint8 result that isn't known to be labels. Labels
-    that are stored along other axes are turned, and those on another grid are a `DataError`.
+    It returns `{name: {"dice": ..., "precision": ..., "recall": ...}}`, with None for a score whose
+    denominator is 0. The names are "foreground", which is every value but 0, and each class number
+    if the result has classes.
+
+    Several channels count by their arg max, unless `channel` picks one. Probabilities count as
+    foreground above `threshold`: 0.5 by default, or 127 if they were saved with `output="uint8"`.
+    Labels that are stored along other axes are reoriented, and labels on another grid raise
+    `DataError`.
     """
     ours = open_volume(result)
     truth = _on_same_grid(open_volume(labels), ours)
@@ -68,7 +73,7 @@ def evaluate(
 
 
 def _on_same_grid(labels: Volume, result: Volume) -> Volume:
-    """It compares as much as both state: the affine, else voxel size and offset, else nothing."""
+    """`labels`, reoriented like `result`. It compares as much geometry as both state."""
     pair = labels, result
     if any(volume.affine is None and volume.voxel_size == UNKNOWN_SIZE for volume in pair):
         return labels

@@ -16,7 +16,13 @@ _RECENT = 40  # chunks that the speed is taken from
 
 
 def status(out: PathLike, png: PathLike | None = None) -> dict[str, Any]:
-    """Chunks done and set aside, speed, time left and time per step. `png` gets an overview."""
+    """Returns the progress of the job in `out`, which may still be running.
+
+    The dict has the numbers of `chunks` and of those `done`, a line for each `failed` chunk,
+    `voxels_per_second`, `seconds_left`, `seconds_per_chunk` for each step, and the share of
+    `repeated_patches`. `png` is a file to draw an overview into. It raises `UsageError` if `out`
+    holds no job.
+    """
     book = ledger.open_ledger(os.fspath(out))
     chunks = book.chunks()
     ends = {n: (int(key.rpartition("-")[2]) / 1e9, key) for n, key in book.done_keys().items()}

@@ -9,11 +9,14 @@ import numpy as np
 from tfpipe.chunks import recognising
 from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.reading import open_volume
-from tfpipe.imaging.volume import Box, Triple, Volume, describe, triple
+from tfpipe.imaging.volume import Box, Triple, Volume, describe, shifted, triple
 
 
 def cutout(volume: Any, box: Sequence[slice]) -> Volume:
-    """A box such as `np.s_[0:10, :, 64:128]`, counted from the volume's own corner."""
+    """Returns a box of `volume`, such as `np.s_[0:10, :, 64:128]`, counted from its own corner.
+
+    A box that doesn't lie in the volume raises `UsageError`.
+    """
     volume = open_volume(volume)
     spans = [
         (p.start or 0, n if p.stop is None else p.stop, n)
@@ -29,9 +32,7 @@ def cutout(volume: Any, box: Sequence[slice]) -> Volume:
     shift[:3, 3] = corner[::-1]
     return volume.then(
         {"step": "cutout", "box": [[int(start), int(stop)] for start, stop, _ in spans]},
-        lambda box: volume.read(
-            tuple(slice(p.start + c, p.stop + c) for p, c in zip(box, corner, strict=True))
-        ),
+        lambda box: volume.read(shifted(box, corner)),
         shape=(*(int(stop - start) for start, stop, _ in spans), volume.shape[3]),
         offset=tuple((corner + volume.offset).tolist()),
         within=(tuple((corner + before).tolist()), whole),
@@ -41,7 +42,10 @@ def cutout(volume: Any, box: Sequence[slice]) -> Volume:
 
 
 def crop(volume: Any, margin: int | Sequence[int]) -> Volume:
-    """Without `margin` voxels at each face."""
+    """Returns `volume` without `margin` voxels at each face: one number, or z, y and x.
+
+    A margin that leaves nothing raises `UsageError`.
+    """
     volume = open_volume(volume)
     return cutout(
         volume,
@@ -50,10 +54,10 @@ def crop(volume: Any, margin: int | Sequence[int]) -> Volume:
 
 
 def normalize(volume: Any, low: float | None = None, high: float | None = None) -> Volume:
-    """Stretches `low` to `high` over 0 to 1, and clips.
+    """Returns `volume` as float32, with `low` to `high` scaled to 0 to 1, and clipped.
 
     The defaults are the 1st and 99th percentile of 27 boxes spread over the volume, so that all
-    chunks are treated alike.
+    chunks are treated alike. It raises `DataError` unless `high` is above `low`.
     """
     volume = open_volume(volume)
     if low is None or high is None:
@@ -80,7 +84,10 @@ def normalize(volume: Any, low: float | None = None, high: float | None = None) 
 
 
 def as_mask(given: Any, volume: Volume) -> Volume:
-    """True or false for each voxel of `volume`. `given` may be coarser, and cover it uncut."""
+    """True or false for each voxel of `volume`.
+
+    `given` may be coarser. If `volume` is a cut-out, `given` may cover its whole source.
+    """
     coarse = open_volume(given)
     for corner, whole in filter(None, [volume.within, ((0, 0, 0), volume.shape[:3])]):
         factors = list(map(_factor, whole, coarse.shape))
@@ -107,14 +114,19 @@ def as_mask(given: Any, volume: Volume) -> Volume:
 
 
 def _factor(fine: int, coarse: int) -> int:
-    """Either rounding of the division counts, and pyramids halve. 0 if nothing fits."""
-    candidates = [fine // coarse] * (fine % coarse == 0) + [2**n for n in range(16)]
+    """The whole factor that shrinks `fine` to `coarse`, rounding either way; 0 if none does."""
+    candidates = [fine // coarse] * (fine % coarse == 0) + [
+        2**n for n in range(16)
+    ]  # as in pyramids
     candidates += [-(-fine // coarse), fine // coarse]
     return next((f for f in candidates if f and coarse in (fine // f, -(-fine // f))), 0)
 
 
 def mask(volume: Any, mask: Any) -> Volume:
-    """0 wherever `mask` is. The mask may have a lower resolution."""
+    """Returns `volume` with 0 wherever the volume `mask` is 0.
+
+    The mask may be coarser by a whole factor along each axis. Any other shape raises `DataError`.
+    """
     volume = open_volume(volume)
     inside = as_mask(mask, volume)
 
@@ -127,7 +139,7 @@ def mask(volume: Any, mask: Any) -> Volume:
 
 
 def threshold(volume: Any, level: float) -> Volume:
-    """1 above `level` and 0 elsewhere, as uint8."""
+    """Returns a uint8 volume that is 1 where `volume` is above `level`, and 0 elsewhere."""
     volume = open_volume(volume)
     step = {"step": "threshold", "level": float(level)}
     return volume.then(
@@ -139,7 +151,10 @@ def threshold(volume: Any, level: float) -> Volume:
 
 
 def downsample(volume: Any, factor: int | Sequence[int]) -> Volume:
-    """The mean of each block of `factor` voxels; for labels, its first voxel."""
+    """Returns `volume` shrunk by `factor`: one whole number, or z, y and x.
+
+    Each block of voxels becomes its mean, or its first voxel if the volume holds labels.
+    """
     volume, factors = open_volume(volume), triple("factor", factor)
     scale = np.diag([*factors[::-1], 1.0])
     scale[:3, 3] = 0 if volume.labels else (np.array(factors[::-1]) - 1) / 2
@@ -161,6 +176,7 @@ def downsample(volume: Any, factor: int | Sequence[int]) -> Volume:
 
 
 def shrink(block: np.ndarray, factors: Triple, labels: bool | None) -> np.ndarray:
+    """The mean of each block of `factors` voxels, or for labels its first voxel."""
     if labels:
         return block[tuple(slice(None, None, factor) for factor in factors)]
     mean = block
@@ -170,9 +186,8 @@ def shrink(block: np.ndarray, factors: Triple, labels: bool | None) -> np.ndarra
             total = fine[::factor].astype(np.result_type(block.dtype, np.float32))
             for shift in range(1, factor):
                 total[: len(fine[shift::factor])] += fine[shift::factor]
-            total /= np.bincount(np.arange(len(fine)) // factor).astype(total.dtype)[
-                :, None, None, None
-            ]
+            counts = np.bincount(np.arange(len(fine)) // factor).astype(total.dtype)
+            total /= counts[:, None, None, None]
             mean = np.moveaxis(total, 0, axis)
     return (mean if block.dtype.kind == "f" else np.rint(mean)).astype(block.dtype, copy=False)
 
@@ -180,10 +195,13 @@ def shrink(block: np.ndarray, factors: Triple, labels: bool | None) -> np.ndarra
 def apply(
     volume: Any, function: Callable[[np.ndarray], np.ndarray], halo: int | Sequence[int] = 0
 ) -> Volume:
-    """Your function of a `(z, y, x, channels)` block, which keeps z, y and x.
+    """Returns the volume that results from calling `function` on each block of `volume`.
 
-    Args:
-        halo: How far it looks from a voxel. With less, chunks leave seams.
+    `function` takes a `(z, y, x, channels)` array, and returns one with the same z, y and x.
+    Another shape raises `UsageError`. It is called once on a test block, to find the result's type.
+
+    `halo` is how far the function looks from a voxel. Each block gets that margin, mirrored at the
+    volume's faces. With too small a halo, the chunks leave seams.
     """
     volume, reach = open_volume(volume), triple("halo", halo, 0)
 

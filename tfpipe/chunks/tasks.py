@@ -19,106 +19,108 @@ _VERSION = 1  # of `place.json`, and of a task
 
 @dataclass(frozen=True)
 class Tasks:
-    book: Ledger
+    """One output's tasks, in a queue that other outputs may share."""
+
+    ledger: Ledger
     queue: Queue
-    name: str  # by which a task says that it is this output's
+    name: str  # each task's `job`, which marks it as this output's
 
     def put(self, numbers: Sequence[int]) -> None:
         self.queue.put([{"version": _VERSION, "job": self.name, "chunk": n} for n in numbers])
 
     def restore(self) -> None:
         """Queues the unsettled chunks, if no task is left for them."""
-        with _alone(self.book):
+        with _alone(self.ledger):
             if not self.queue.holds(self.name):
-                self.put(unsettled(self.book))
+                self.put(unsettled(self.ledger))
 
 
-def unsettled(book: Ledger) -> list[int]:
+def unsettled(ledger: Ledger) -> list[int]:
     """The chunks that are neither done nor set aside."""
-    return sorted(set(book.missing()) - book.numbers("failed"))
+    return sorted(set(ledger.missing()) - ledger.numbers("failed"))
 
 
-def assign(book: Ledger, queue: str | None) -> Tasks:
-    """Makes `queue` the output's. Without one it keeps its earlier one, or has one inside."""
-    with _alone(book):
+def assign(ledger: Ledger, queue: str | None) -> Tasks:
+    """Sets the output's queue. The default is its earlier one, or else a folder inside it."""
+    with _alone(ledger):
         queue = _located(queue) if queue else None
-        if _submitted_here(book):
-            queue = queue or book.get("queue.json")
-        elif not _in_bucket(book):
-            _inner(book).clear()
-        elif not queue and book.get("place.json") is None:
-            queue = book.get("queue.json")
-        if queue is None and _in_bucket(book):
+        if _submitted_here(ledger):
+            queue = queue or ledger.get("queue.json")
+        elif not _in_bucket(ledger):
+            _inner(ledger).clear()
+        elif not queue and ledger.get("place.json") is None:
+            queue = ledger.get("queue.json")
+        if queue is None and _in_bucket(ledger):
             raise UsageError("For an output in a bucket, name a queue: --queue sqs://NAME.")
-        return _record(book, queue)
+        return _record(ledger, queue)
 
 
-def find(book: Ledger) -> Tasks:
+def find(ledger: Ledger) -> Tasks:
     """The tasks that were submitted for this very output, or else new ones in a queue inside it."""
-    with _alone(book):
-        queue = book.get("queue.json")
-        if _submitted_here(book):
-            return _open(book, queue)
-        if _in_bucket(book):
-            if queue and book.get("place.json") is None:  # an older release submitted it
-                return Tasks(book, open_queue(queue), cache.digest(book.about()))
+    with _alone(ledger):
+        queue = ledger.get("queue.json")
+        if _submitted_here(ledger):
+            return _open(ledger, queue)
+        if _in_bucket(ledger):
+            if queue and ledger.get("place.json") is None:  # an older release submitted it
+                return Tasks(ledger, open_queue(queue), cache.digest(ledger.about()))
             raise UsageError(
-                f"{book.name} has no queue of its own. Submit it, with --queue sqs://NAME."
+                f"{ledger.name} has no queue of its own. Submit it, with --queue sqs://NAME."
             )
         if queue:
             warn(
-                f"{book.name} is a copy, was moved, or was submitted by an older release. "
+                f"{ledger.name} is a copy, was moved, or was submitted by an older release. "
                 f"Its workers use a queue inside it, and leave {queue} alone."
             )
-        if book.get("place.json") and book.numbers("tries") - book.numbers("failed"):
+        if ledger.get("place.json") and ledger.numbers("tries") - ledger.numbers("failed"):
             warn(
-                f"{book.name} is a copy with chunks under way. If its workers still ran while it "
+                f"{ledger.name} is a copy with chunks under way. If its workers still ran while it "
                 "was copied, chunks may count as done without their data: copy it again."
             )
-        _inner(book).clear()  # its leases are held by the original's workers
-        tasks = _record(book, None)
-        tasks.put(unsettled(book))
+        _inner(ledger).clear()  # its leases are held by the original's workers
+        tasks = _record(ledger, None)
+        tasks.put(unsettled(ledger))
         return tasks
 
 
-def _record(book: Ledger, queue: str | None) -> Tasks:
-    tasks = _open(book, queue)  # first, since the queue may not exist
-    book.put("queue.json", queue)
-    book.put("place.json", {"version": _VERSION, "place": _place(book, queue)})
+def _record(ledger: Ledger, queue: str | None) -> Tasks:
+    tasks = _open(ledger, queue)  # first, since the queue may not exist
+    ledger.put("queue.json", queue)
+    ledger.put("place.json", {"version": _VERSION, "place": _place(ledger, queue)})
     return tasks
 
 
-def _open(book: Ledger, queue: str | None) -> Tasks:
+def _open(ledger: Ledger, queue: str | None) -> Tasks:
     if queue is None:
-        return Tasks(book, _inner(book), cache.digest(book.about()))
+        return Tasks(ledger, _inner(ledger), cache.digest(ledger.about()))
     # Two outputs of the same steps may share this queue.
-    return Tasks(book, open_queue(queue), cache.digest([book.about(), _place(book, queue)]))
+    return Tasks(ledger, open_queue(queue), cache.digest([ledger.about(), _place(ledger, queue)]))
 
 
-def _submitted_here(book: Ledger) -> bool:
-    if (stored := book.get("place.json")) is None:
+def _submitted_here(ledger: Ledger) -> bool:
+    if (stored := ledger.get("place.json")) is None:
         return False
-    cache.check_version(book.name, stored["version"], _VERSION)
-    return stored["place"] == _place(book, book.get("queue.json"))
+    cache.check_version(ledger.name, stored["version"], _VERSION)
+    return stored["place"] == _place(ledger, ledger.get("queue.json"))
 
 
-def _place(book: Ledger, queue: str | None) -> list[Any]:
-    """Differs in a copy, also at the same path of another host, but not under another mount."""
-    if _in_bucket(book):
-        return [stores.location(book.name)]
-    status = os.stat(_folder(book) / "job.json")
+def _place(ledger: Ledger, queue: str | None) -> list[Any]:
+    """Identifies this output. A copy differs even at the same path, and another mount doesn't."""
+    if _in_bucket(ledger):
+        return [stores.location(ledger.name)]
+    status = os.stat(_folder(ledger) / "job.json")
     # A folder queue is known by its absolute path, and may have been moved with the output.
-    path = [os.path.realpath(_folder(book))] if queue and "://" not in queue else []
+    path = [os.path.realpath(_folder(ledger))] if queue and "://" not in queue else []
     return [status.st_ino, status.st_ctime_ns, *path]
 
 
 @contextmanager
-def _alone(book: Ledger) -> Iterator[None]:
+def _alone(ledger: Ledger) -> Iterator[None]:
     """Keeps workers that start together from each queuing every chunk."""
-    if _in_bucket(book):
+    if _in_bucket(ledger):
         yield
         return
-    with cache.taking_turns(_folder(book) / "queue.lock"):
+    with cache.taking_turns(_folder(ledger) / "queue.lock"):
         yield
 
 
@@ -126,13 +128,13 @@ def _located(queue: str) -> str:
     return queue if "://" in queue else stores.location(queue)
 
 
-def _inner(book: Ledger) -> Folder:
-    return Folder(str(_folder(book) / "queue"))
+def _inner(ledger: Ledger) -> Folder:
+    return Folder(str(_folder(ledger) / "queue"))
 
 
-def _in_bucket(book: Ledger) -> bool:
-    return "://" in stores.location(book.name)
+def _in_bucket(ledger: Ledger) -> bool:
+    return "://" in stores.location(ledger.name)
 
 
-def _folder(book: Ledger) -> Path:
-    return Path(stores.location(book.name), FOLDER)
+def _folder(ledger: Ledger) -> Path:
+    return Path(stores.location(ledger.name), FOLDER)

@@ -14,9 +14,11 @@ from tfpipe.imaging.ledger import open_ledger
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Volume
 
+_OVERLAY = "void main() { emitRGBA(vec4(1, 0.3, 0, toNormalized(getDataValue()))); }"
+
 
 class _Voxels:
-    """What Neuroglancer takes for an array. It has no float16 or float64."""
+    """A volume as the array that Neuroglancer reads, which can't be float16 or float64."""
 
     def __init__(self, volume: Volume) -> None:
         self.volume, self.shape = volume, volume.shape
@@ -65,7 +67,7 @@ def _source(name: str, volume: Volume, space: Any, kind: str) -> Any:
 
 
 def with_input(names: Sequence[str]) -> list[tuple[str, Volume]]:
-    """The volumes. A job's output alone comes after its input."""
+    """Opens the volumes. If the only one is a job's output, the job's input is put before it."""
     opened = [(name, open_volume(name, unfinished=True)) for name in names]
     about: Any = (
         len(names) == 1 and not os.path.isfile(names[0]) and open_ledger(names[0]).get("job.json")
@@ -101,9 +103,5 @@ def view(volumes: Sequence[tuple[str, Volume]], port: int = 0) -> Any:
             title += f" ({number + 1})" * (title in state.layers)
             state.layers[title] = layer(source=source)
             if number and kind == "image":  # drawn over the first
-                state.layers[
-                    title
-                ].shader = (
-                    "void main() { emitRGBA(vec4(1, 0.3, 0, toNormalized(getDataValue()))); }"
-                )
+                state.layers[title].shader = _OVERLAY
     return viewer

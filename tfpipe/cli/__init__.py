@@ -33,7 +33,7 @@ def _parse(words: list[str]) -> dict[str, Any]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 for bad data or a fault, 2 for wrong usage."""
+    """Runs a command, and returns its exit status. docs/commands.md lists the statuses."""
     options = _parse(list(sys.argv[1:] if argv is None else argv))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often have an ASCII locale

@@ -1,4 +1,4 @@
-"""convert, train, evaluate and predict."""
+"""The commands for X-rays: phantoms, convert, train, evaluate and predict."""
 
 import argparse
 from typing import Any
@@ -20,10 +20,19 @@ class _Models(tuple[str, ...]):
 
 
 def add_commands(commands: Any) -> None:
+    _add_phantoms(command(commands, "phantoms", phantoms))
     _add_convert(command(commands, "convert", convert))
     _add_train(command(commands, "train", train))
     _add_evaluate(command(commands, "evaluate", evaluate))
     _add_predict(command(commands, "predict", predict))
+
+
+def _add_phantoms(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", required=True, metavar="DIR", help="gets images/ and labels.csv")
+    add("--count", type=int, metavar="N", help="images, two for each patient (default: 600)")
+    add("--size", type=int, metavar="PIXELS", help="side of the images (default: 128)")
+    add("--seed", type=int, metavar="N", help="(default: 0)")
 
 
 def _add_convert(parser: argparse.ArgumentParser) -> None:
@@ -128,6 +137,15 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="FILE.py:FUNCTION", help=_OWN_MODEL)
     add("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
     add_backend(parser)
+
+
+def phantoms(out: str, **options: int) -> None:
+    """Draw synthetic X-rays and their label table, to try the other commands on."""
+    from tfpipe.chexnet.phantoms import draw
+
+    images, labels = draw(out, **options)
+    say(f"The images are in {images}, and their labels in {labels}.")
+    say("They are synthetic, with planted findings: results on them say nothing about patients.")
 
 
 def convert(**options: Any) -> None:

@@ -1,4 +1,4 @@
-"""infer and view."""
+"""The commands `infer` and `view`."""
 
 import argparse
 import json as jsonlib
@@ -17,6 +17,8 @@ _FOR_PATCHES = ("patch", "overlap", "batch_size", "skip_empty", "output", "chann
 
 
 class _Step(argparse.Action):
+    """Collects the steps' flags in `chain`, in the order given."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         vars(namespace).setdefault("chain", []).append([self.dest, values])
 
@@ -36,27 +38,27 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--queue", help="sqs://NAME, its URL, or a folder (default: inside OUT)")
 
     add = command(actions, "work", work).add_argument
-    add("--out", required=True, help="as it was submitted")
+    add("--out", required=True, help="the output that was submitted")
     add("--lease", type=int, metavar="SECONDS", help="until a dead worker's chunk returns (120)")
     add("--attempts", type=int, metavar="N", help="for each chunk, deaths included (default: 5)")
     add("--allow-code", action="store_true", help="run the job's --apply functions")
 
     add = command(actions, "status", status).add_argument
-    add("--out", required=True)
+    add("--out", required=True, help="the job's output")
     add("--png", metavar="FILE", help="draw an overview")
     add("--json", action="store_true", help="print the report as JSON")
 
     add = command(actions, "evaluate", evaluate).add_argument
     add("--out", required=True, help="the result")
     add("--labels", required=True, help="a volume, or the patients of a folder of results")
-    add("--key", help="of the patients' true masks (default: the first mask)")
+    add("--key", help="the key of the patients' true masks (default: the first mask)")
     add("--csv", metavar="FILE", help="write each patient's Dice and Hausdorff distance")
-    add("--threshold", type=float, help="for probabilities (default: a half)")
-    add("--channel", type=int, metavar="N", help="(default: the arg max)")
+    add("--threshold", type=float, help="for probabilities (default: 0.5)")
+    add("--channel", type=int, metavar="N", help="score this channel (default: the arg max)")
     add("--json", action="store_true", help="print the scores as JSON")
 
     add = command(commands, "view", view).add_argument
-    add("volumes", nargs="+", metavar="VOLUME", help="an output brings its input along")
+    add("volumes", nargs="+", metavar="VOLUME", help="a job's output is shown with its input")
     add("--port", type=int, help="on 127.0.0.1 (default: any that is free)")
 
 
@@ -69,38 +71,59 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="NAME[.ome].zarr, precomputed://PATH, NAME.nii[.gz], or the patients' folder",
     )
-    add("--format", choices=("zarr", "ome-zarr", "precomputed"), help="where the name doesn't tell")
-    add("--chunk", **size, help="z y x of a task (default: the one that repeats least)")
+    add("--format", choices=("zarr", "ome-zarr", "precomputed"), help="(default: by --out's name)")
+    add("--chunk", **size, help="z y x of a chunk (default: the size that repeats fewest patches)")
     add("--voxel-size", type=float, nargs=3, metavar=("Z", "Y", "X"), help="in nanometres")
 
     add = parser.add_argument_group("as in training; several models are averaged").add_argument
-    add("--like", action="extend", nargs="+", metavar="RUN", help="repeat its preparation")
+    add("--like", action="extend", nargs="+", metavar="RUN", help="prepare scans as this run did")
     add("--flip", nargs="?", const="x", metavar="AXES", help="average over mirror images (x)")
     add("--x", nargs="+", metavar="KEY", help="the model's inputs (default: as in training)")
 
     add = parser.add_argument_group("steps, which run in the order given").add_argument
     add("--box", action=_Step, metavar="Z0:Z1,Y0:Y1,X0:X1", help="cut this out")
-    add("--normalize", action=_Step, type=float, nargs="*", metavar="LOW HIGH", help="to 0 to 1")
+    add(
+        "--normalize",
+        action=_Step,
+        type=float,
+        nargs="*",
+        metavar="LOW HIGH",
+        help="scale this range to 0 to 1",
+    )
     add("--mask", action=_Step, metavar="VOLUME", help="set all outside it to 0")
     add("--model", action=_Step, metavar="FILE", help=".keras, a SavedModel, .pt2 or .onnx")
     add("--crop", action=_Step, **size, help="take a margin off each face")
-    add("--threshold", action=_Step, type=float, metavar="LEVEL")
-    add("--downsample", action=_Step, **size)
-    add("--apply", action=_Step, nargs="+", metavar=("FILE.py:FUNCTION", "HALO"))
+    add("--threshold", action=_Step, type=float, metavar="LEVEL", help="1 above it, else 0")
+    add("--downsample", action=_Step, **size, help="shrink by these factors")
+    add(
+        "--apply",
+        action=_Step,
+        nargs="+",
+        metavar=("FILE.py:FUNCTION", "HALO"),
+        help="run your function on each block",
+    )
 
     add = parser.add_argument_group("patches, for --model; sizes are z y x").add_argument
-    add("--patch", **size)
-    add("--overlap", **size, help="(default: a quarter)")
+    add("--patch", **size, help="the size of the model's input")
+    add("--overlap", **size, help="of neighbouring patches (default: a quarter)")
     add("--patch-crop", **size, help="discard this margin of each patch's output")
-    add("--batch-size", type=int, metavar="N", help="(default: 1)")
+    add("--batch-size", type=int, metavar="N", help="patches in each call (default: 1)")
     add("--only-in", metavar="MASK", help="skip patches outside it; it may be coarser")
     add("--skip-empty", action="store_true", help="skip patches that are all 0")
-    add("--output", choices=("float32", "float16", "uint8", "argmax"), help="(default: float32)")
-    add("--channels-first", action=argparse.BooleanOptionalAction, help="(default: .pt2, .onnx)")
+    add(
+        "--output",
+        choices=("float32", "float16", "uint8", "argmax"),
+        help="(default: float32; with --like, argmax)",
+    )
+    add(
+        "--channels-first",
+        action=argparse.BooleanOptionalAction,
+        help="the model takes channels first (default: for .pt2 and .onnx)",
+    )
 
 
 def _recipe(options: dict[str, Any]) -> dict[str, Any]:
-    """Takes its part out of `options`."""
+    """Removes the input and the steps from `options`, and returns them as a recipe."""
     from tfpipe import preparation
     from tfpipe.chunks import recipes
 

@@ -8,7 +8,7 @@ MODELS = ("densenet121", "resnet18", "resnet50", "small")
 
 
 def command(commands: Any, name: str, function: Callable[..., Any]) -> argparse.ArgumentParser:
-    """A command that calls `function` with the options given. The others keep its defaults."""
+    """Adds a command that calls `function`. Options that aren't given keep its defaults."""
     summary = (function.__doc__ or "").splitlines()[0]
     parser = commands.add_parser(
         name,

@@ -29,7 +29,7 @@ def examine(
     batch_size: int = 16,
     backend: str = "auto",
 ) -> dict[str, Any]:
-    """Every rank must call it, before any other use of TensorFlow. All get the report."""
+    """Returns the report on all ranks. Each must call it, before any other use of TensorFlow."""
     world = current_world()
     try:
         gpu = devices.claim(world)

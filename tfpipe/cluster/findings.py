@@ -1,4 +1,4 @@
-"""What is wrong with the places of a job's ranks, and which flag cures it."""
+"""Problems with where a job's ranks run, and the flags that cure them."""
 
 import itertools
 from collections.abc import Iterator, Sequence

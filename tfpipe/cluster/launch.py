@@ -12,7 +12,7 @@ from tfpipe.training import hardware
 from tfpipe.training.horovod_build import mpi_version
 from tfpipe.world import allocated_hosts, allowed_cores
 
-# Not CUDA_VISIBLE_DEVICES, which differs from host to host.
+# The variables that ranks inherit. CUDA_VISIBLE_DEVICES is left out: it differs between hosts.
 _FORWARDED = re.compile(
     r"PATH|LD_LIBRARY_PATH|PYTHONPATH|VIRTUAL_ENV|(TFPIPE|TF|XLA|KERAS|HOROVOD|NCCL|UCX|HF)_\w+"
 )
@@ -78,7 +78,7 @@ def _binding(
     total: int,
     version: str,
 ) -> list[str]:
-    """For `ranks` on each host, and `total` in all."""
+    """The binding options, for `ranks` ranks on each host and `total` in all."""
     sharing = -(-ranks // sockets)
     each = cores // sockets // sharing
     if not each:

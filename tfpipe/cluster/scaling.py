@@ -9,7 +9,10 @@ from tfpipe.storage.cache import PathLike
 
 
 def compare(runs: Sequence[PathLike], plot: PathLike) -> str:
-    """Each run counts by its last epoch. Efficiency is speed per rank, against the smallest run."""
+    """Draws the plot, and returns a table of each run's speed in its last epoch.
+
+    Efficiency is the speed per rank, relative to the run with the fewest ranks.
+    """
     last = sorted((run_folder.history(run)[-1] for run in runs), key=lambda epoch: epoch["ranks"])
     ranks = [int(epoch["ranks"]) for epoch in last]
     speeds = [epoch["examples_per_second"] for epoch in last]

@@ -16,7 +16,7 @@ _FLOATS = 7_000_000  # as many as DenseNet-121 has gradients
 
 
 def all_reduce() -> dict[str, Any]:
-    """The bandwidth is the tensor's size over the time, so a step's share follows from it."""
+    """Checks and times an all-reduce. The bandwidth is the tensor's size divided by the time."""
     world, device = job.init(), devices.current()
     with tf.device(device):
         tensor = tf.fill([_FLOATS], world.rank + 1.0)
@@ -41,7 +41,7 @@ def all_reduce() -> dict[str, Any]:
 
 
 def training() -> dict[str, Any]:
-    """`tfpipe.fit` under XLA, against plain Keras on the whole batches. The last is short."""
+    """Compares `tfpipe.fit` under XLA with plain Keras on the global batches. The last is short."""
     batch, random = 4 * job.init().size, np.random.default_rng(0)
     images = random.integers(256, size=(3 * batch + 3, 64, 64, 1), dtype=np.uint8)
     labels = random.integers(2, size=(len(images), 2)).astype(np.float32)

@@ -40,7 +40,7 @@ def feed(
         token = aligned_empty((), np.int64)
         token[()] = number = next(_tokens)
         _open[number] = start(), threading.Lock()
-        # TensorFlow keeps this very array for as long as the iterator lives.
+        # TensorFlow holds this array for as long as the iterator lives, and then frees it.
         weakref.finalize(token, _close, number).atexit = False
         return token
 
@@ -76,7 +76,7 @@ def feed_steps(
     spec: dict[str, tf.TensorSpec],
     prefetch: bool,
 ) -> tf.data.Dataset:
-    """Like `feed`, for blocks of steps whose shapes differ. A block crosses over in one call."""
+    """Like `feed`, for blocks of steps whose shapes differ. One call transfers a whole block."""
     fixed = {name: s.shape.as_list() for name, s in spec.items() if s.shape.is_fully_defined()}
     varying = [name for name in spec if name not in fixed]
     packed = {
@@ -127,7 +127,7 @@ def map_inline(dataset: tf.data.Dataset, function: Callable[..., object]) -> tf.
 
 
 def untuned() -> tf.data.Options:
-    """Closing an iterator waits for the autotuner's sleep, which grows with the iterator's age."""
+    """Turns autotuning off. Closing an iterator would wait for the autotuner's growing sleep."""
     options = tf.data.Options()
     options.autotune.enabled = False
     return options
@@ -146,11 +146,11 @@ def _close(token: int) -> None:
 
 
 @atexit.register
-def _settle() -> None:
-    """Ends every stream. A TensorFlow thread that calls a dying interpreter hangs the exit."""
+def _close_all() -> None:
+    """Closes every generator. If a TensorFlow thread calls Python during its exit, that hangs."""
     _exiting.set()
     for generator, lock in list(_open.values()):
         with lock:
             generator.close()
     if _open:
-        time.sleep(0.1)  # for calls that are on their way in or out
+        time.sleep(0.1)  # let calls from TensorFlow that are under way return

@@ -1,4 +1,4 @@
-"""A pipeline's work in the graph as a source, for joining pipelines whose work differs."""
+"""A pipeline with its parser and maps as a source, for joining pipelines that differ in those."""
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
@@ -19,7 +19,7 @@ from tfpipe.source import NESTING, Field, Source
 
 
 class Computed(Source):
-    """It runs the work on each step's rows of this part, so their number varies."""
+    """Runs the parser and maps on this part's rows of each step, whose number varies."""
 
     def __init__(self, data: Pipeline) -> None:
         def work(batch: Batch) -> Batch:
@@ -50,7 +50,7 @@ class Computed(Source):
         return self.inner.facts() | ({"parse": parser.describe()} if parser else {})
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        own = (replace(rows, shared=None) for rows in requests)  # the work comes before the join
+        own = (replace(rows, shared=None) for rows in requests)  # don't read into the joined batch
         with closing(answered(self.inner, own)) as blocks:
             for rows, block in blocks:
                 block = datasets.with_own_fields(self.data, rows, block)

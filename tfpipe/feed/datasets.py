@@ -62,7 +62,7 @@ def as_numpy(dataset: tf.data.Dataset) -> Generator[Any, None, None]:
 def spec_of(
     data: Pipeline, *lead: int | None, slots: int | None = None
 ) -> dict[str, tf.TensorSpec]:
-    """Of what is read for a batch, with the axes `lead` in place of its rows."""
+    """The spec of a batch as it is read, with the axes `lead` in place of its rows."""
     fields = {"index": Field((), np.int64), "valid": Field((), bool), **data.source.fields}
     if _seeded(data):
         fields[SEEDS] = Field((2,), np.int64)
@@ -71,6 +71,7 @@ def spec_of(
 
 
 def with_own_fields(data: Pipeline, rows: Rows, block: Block) -> Block:
+    """Adds `index`, `valid`, and the seeds if a `random_map` needs them."""
     seeds = {SEEDS: seed_pairs(rows.bits)} if _seeded(data) else {}
     return {**block, "index": rows.index, "valid": rows.valid, **seeds}
 
@@ -105,12 +106,13 @@ def _read(data: Pipeline, epochs: range, skip: int, background: bool) -> tf.data
 
 
 def _views(block: Batch) -> tf.data.Dataset:
-    """`unbatch` would copy each step. A slice of the first axis shares the block's memory."""
+    """Splits a block into steps that share its memory. `unbatch` would copy each step."""
     steps = tf.data.Dataset.range(tf.shape(block["index"], tf.int64)[0])
     return map_inline(steps, lambda step: {name: values[step] for name, values in block.items()})
 
 
 def with_work(data: Pipeline, batches: tf.data.Dataset, threads: int | None) -> tf.data.Dataset:
+    """Applies the builder's parser, and then the user's maps."""
     if data.parser:
         batches = data.parser(batches, data.source)
     if any(NESTING in name for name in batches.element_spec):
@@ -149,7 +151,7 @@ def _for_keras(batch: Batch, targets: tuple[Fields, Fields]) -> tuple[Any, Any, 
 
 
 def _weight_for(target: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-    """Keras would spread a weight per row along the last axis of a loss per pixel or token."""
+    """Adds axes to a weight per row. Keras would broadcast it along a loss's last axis."""
     rank = target.shape.rank or 1
     per_row = rank == 2 and (target.dtype.is_floating or target.shape[1] == 1)
     return weight if per_row else _widened(weight, rank)
@@ -162,7 +164,7 @@ def _widened(tensor: tf.Tensor, rank: int) -> tf.Tensor:
 def _options(background: bool) -> tf.data.Options:
     options = untuned()
     options.deterministic = True
-    if not background:  # some of them add a prefetch
+    if not background:  # some default optimizations add a prefetch
         options.experimental_optimization.apply_default_optimizations = False
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     # A read that waits for the disk must not hold one of the model's threads.

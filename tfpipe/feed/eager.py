@@ -1,7 +1,7 @@
 """A cheaper `next` for Python loops over a dataset.
 
-For each batch, TensorFlow's own converts the types and shapes and walks the structure again. That
-takes longer than the runtime needs to deliver a small batch.
+For each batch, TensorFlow's `next` converts the types and shapes and walks the structure again.
+That takes longer than the runtime needs to deliver a small batch.
 """
 
 import operator
@@ -15,7 +15,7 @@ from tensorflow.python.ops import gen_dataset_ops
 
 
 def quick(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """The same dataset. Functions that are traced, and datasets made from it, notice nothing."""
+    """The same dataset with the cheaper `next`. Tracing and derived datasets are unaffected."""
     specs = tf.nest.flatten(dataset.element_spec)
     plain = all(type(spec) is tf.TensorSpec and spec.shape.rank is not None for spec in specs)
     return _Dataset(dataset, dataset._variant_tensor) if plain else dataset

@@ -30,7 +30,7 @@ def _weights(batch: Any) -> list[Any]:
 
 
 def _real_rows(batch: Any, marked: bool) -> tf.Tensor:
-    """A bool for each row. Without marks, the rows that weigh nothing are taken for filler."""
+    """A bool for each row. Unless `marked`, any row of weight 0 counts as filler."""
     columns = []
     for weight in _weights(batch):
         weight = tf.reshape(tf.cast(weight, tf.float32), [tf.shape(weight)[0], -1])
@@ -56,7 +56,10 @@ def has_fixed_batch(model: keras.Model) -> bool:
 
 
 def stays(model: keras.Model, data: object) -> bool:
-    """Among packed rows, filler is only more padding, and cutting it would add a shape."""
+    """Whether filler rows must stay in the batches.
+
+    Among packed rows, filler is only more padding, and removing it would add a shape to trace.
+    """
     origin = origin_of(data)
     return bool(origin and origin.packed and origin.padded_labels) or has_fixed_batch(model)
 
@@ -89,7 +92,7 @@ def cut_dataset(data: Any, model: keras.Model, training: bool) -> Any:
     origin = origin_of(data)
     if not (origin and origin.supervised and _weights(data.element_spec)) or stays(model, data):
         return data
-    # Only with several ranks can a batch be all filler. Training counts on its step, so it stays.
+    # With several ranks, a batch can be all filler. In training it must still take its step.
     drop = can_drop_weights(model, data) and not (training and origin.ranks > 1)
     if origin.ranks > 1 and not training:
         data = data.filter(plain(lambda *batch: tf.reduce_any(_real_rows(batch, True))))

@@ -38,8 +38,11 @@ def distribute(optimizer: keras.Optimizer, methods: Mapping[str, Method]) -> Non
 
 
 def _wrap(owner: Any, name: str, around: Method) -> None:
-    """In `model.fit(data.supervised(...))`, Python has looked `fit` up before this runs. So where
-    Keras decorates a method, the function inside the decorator is replaced."""
+    """Replaces a method with `around(original, *args, **kwargs)`.
+
+    In `model.fit(data.supervised(...))`, Python has looked `fit` up before this runs. So where
+    Keras decorates a method, the function inside the decorator is replaced.
+    """
     method = getattr(owner, name)
     inner = getattr(method, "__wrapped__", None) if name in ("fit", "evaluate") else None
     cells = (
@@ -105,8 +108,11 @@ def _loss_scaler(original: Method, scaler: Any, /, *args: Any, **kwargs: Any) ->
 
 
 def _reduce_loss(original: Method, values: Any, sample_weight: Any = None, **kwargs: Any) -> Any:
-    """Weights of the shape (rows, 1, 1, 1) suit a loss for each pixel. With a loss for each row,
-    such as Dice, Keras would multiply every row's loss by every row's weight."""
+    """Fits the weights to the loss's shape, and averages padded labels by their weights.
+
+    Weights of the shape (rows, 1, 1, 1) suit a loss for each pixel. With a loss for each row, such
+    as Dice, Keras would multiply every row's loss by every row's weight.
+    """
     ranks = [getattr(tensor, "ndim", None) or 0 for tensor in (values, sample_weight)]
     extra = tuple(range(max(ranks[0], 1), ranks[1]))
     if len(extra) > 1 and all(sample_weight.shape[axis] == 1 for axis in extra):

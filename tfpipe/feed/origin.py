@@ -8,7 +8,7 @@ import tensorflow as tf
 
 @dataclass(frozen=True)
 class Origin:
-    """It is an attribute of the dataset that tfpipe returns.
+    """Describes a dataset that tfpipe returns, as an attribute of it.
 
     Attributes:
         rank, ranks: Whose share this is, and among how many the data is divided.
@@ -37,8 +37,10 @@ class Origin:
 
 
 def origin_of(data: object, planned: bool = True) -> Origin | None:
-    """That of `data`, or of a dataset that it was derived from. None for a user's own data, and
-    for data without a plan unless `planned` is false."""
+    """The origin of `data`, or of a dataset that it was derived from.
+
+    It is None for a user's own dataset, and for one without a plan unless `planned` is false.
+    """
     waiting = [data] if isinstance(data, tf.data.Dataset) else []
     while waiting:
         dataset = waiting.pop()

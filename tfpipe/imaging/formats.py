@@ -1,6 +1,7 @@
 """The one reader of stored volumes. Each format's own module gives a `Header`."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from tfpipe.imaging import itk, nifti, stacks, stores
 from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
 from tfpipe.imaging.ledger import open_ledger
 from tfpipe.imaging.volume import Box, Fetch
+from tfpipe.parallel import parsing_safely
 from tfpipe.storage import files
 from tfpipe.storage.cache import PathLike
 
@@ -68,14 +70,15 @@ def read_header(source: PathLike, *, z_first: bool = False, unfinished: bool = F
 
 
 def _npy(path: Path, z_first: bool) -> Header:
-    array = np.load(path, mmap_mode="r")
+    mapped = partial(parsing_safely, lambda: np.load(path, mmap_mode="r"))
+    array = mapped()
     check_type(array.dtype)
     if z_first and array.ndim not in (3, 4):
         raise ValueError(f"its shape is {array.shape}, not (Z, Y, X) or (Z, Y, X, channels)")
     shape = four_axes(array.shape)
 
     def fetch(box: Box) -> np.ndarray:
-        voxels = np.load(path, mmap_mode="r").reshape(shape, order="F")
+        voxels = mapped().reshape(shape, order="F")
         return (voxels if z_first else voxels.swapaxes(0, 2))[box]
 
     return Header(path, swapped(shape) if z_first else shape, (path,), lambda: fetch)

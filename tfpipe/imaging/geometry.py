@@ -1,4 +1,4 @@
-"""Voxel grids: their units, turning them to one orientation, and comparing them."""
+"""Voxel grids: their units, reorienting them, and comparing them."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from tfpipe.errors import import_extra
 from tfpipe.imaging.volume import Box, Fetch
 
 AXES = {"sagittal": 0, "coronal": 1, "axial": 2}
-_NOISE = 0.05  # of a voxel: grids that are closer are the same
+_TOLERANCE = 0.05  # of a voxel: grids that are closer are the same
 MILLIMETRES = {"meter": 1e3, "mm": 1.0, "micron": 1e-3, "unknown": 1.0}  # in NIfTI's units
 _NANOMETRES = {
     1e-3: ("pm", "picometer"),
@@ -25,7 +25,7 @@ _NANOMETRES = {
 
 
 def nanometres(unit: str) -> float:
-    """In a unit as OME and ImageJ name it."""
+    """The length of a unit, as OME and ImageJ name it."""
     for length, names in _NANOMETRES.items():
         if unit.casefold().replace("metre", "meter") in names:
             return length
@@ -34,11 +34,12 @@ def nanometres(unit: str) -> float:
 
 @dataclass(frozen=True)
 class Forms:
-    """How a NIfTI states its geometry. Programs differ in which of its two forms they trust, so a
-    result keeps both.
+    """The codes and the unit of a NIfTI header's two affines, the qform and the sform.
+
+    Programs differ in which of them they trust, so a result keeps both.
 
     Attributes:
-        to_qform: Takes a position by the affine to the same voxel's position by the qform.
+        to_qform: The matrix that gives the qform when it is multiplied by the affine.
     """
 
     qform_code: int = 1
@@ -52,13 +53,18 @@ def scaled(affine: np.ndarray, factor: float) -> np.ndarray:
 
 
 def in_unit_of(affine: np.ndarray, own: Forms | None, other: Forms | None) -> np.ndarray:
-    """Masks are often saved with their image's affine, but without its unit."""
+    """`affine`, in the unit of `other` if `own` states none.
+
+    Masks are often saved with their image's affine, but without its unit.
+    """
     unstated = own and other and own.unit == "unknown"
     return scaled(affine, MILLIMETRES[other.unit]) if unstated and other else affine
 
 
 @dataclass(frozen=True)
 class Grid:
+    """Where a volume's voxels lie: its shape, and the affine from voxels to RAS millimetres."""
+
     shape: tuple[int, ...]
     affine: np.ndarray
 
@@ -67,12 +73,12 @@ class Grid:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
     def corners(self) -> np.ndarray:
-        """Of the outermost voxels' faces, so that an axis of one voxel has a length too."""
+        """The corners of the outermost voxels' faces, so that one voxel has a length too."""
         ends = [(-0.5, size - 0.5) for size in self.shape]
         return (np.array(list(itertools.product(*ends, [1]))) @ self.affine.T)[:, :3]
 
     def centres(self) -> np.ndarray:
-        """Of the voxels at the corners."""
+        """The centres of the eight corner voxels."""
         voxels = np.array(list(itertools.product(*[(0, size - 1) for size in self.shape], [1])))
         return (voxels @ self.affine.T)[:, :3]
 
@@ -88,7 +94,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Turn:
-    """New axis `i` is old axis `order[i]`, reversed if `flip[i]`."""
+    """A reorientation: new axis `i` is old axis `order[i]`, reversed if `flip[i]`."""
 
     order: tuple[int, ...]
     flip: tuple[bool, ...]
@@ -133,12 +139,12 @@ def turn_towards(grid: Grid, target: Grid | None = None) -> Turn:
 
 
 def distance(grid: Grid, other: Grid) -> float:
-    """The millimetres between their corner voxels, at most."""
+    """The largest distance between matching corner voxels, in millimetres."""
     return float(np.linalg.norm(grid.centres() - other.centres(), axis=1).max())
 
 
 def same(grid: Grid, other: Grid) -> bool:
-    return grid.shape == other.shape and distance(grid, other) <= _NOISE * grid.spacing.min()
+    return grid.shape == other.shape and distance(grid, other) <= _TOLERANCE * grid.spacing.min()
 
 
 def difference(grid: Grid, other: Grid) -> str:

@@ -19,7 +19,7 @@ MAX_HELD = 2**31  # values that are decoded at once
 
 @dataclass(frozen=True, eq=False)
 class Header:
-    """Every format's reader gives one. It holds no voxels and no open file.
+    """A stored volume of any format. It holds no voxels and no open file.
 
     Attributes:
         shape: x, y, z and channels, in the file's own order.
@@ -27,8 +27,8 @@ class Header:
         open: Gives a function from a z, y, x box to its `(z, y, x, channels)` values.
         whole: Whether `open` decodes all voxels.
         affine: From voxels to RAS millimetres, if the format has an orientation.
-        voxel_size, offset: As in `Volume`.
-        content: Gives text that changes when a store's blocks do.
+        voxel_size, offset, labels: As in `Volume`.
+        content: Gives text that changes when a store's blocks do. Only stores have it.
     """
 
     path: Path
@@ -56,7 +56,7 @@ class Header:
 
     @property
     def name(self) -> str:
-        """As text. A `Path` makes one slash of a URL's two."""
+        """The path as text, with the two slashes of a URL, which `Path` reduces to one."""
         return re.sub(r"^(\w+):/", r"\1://", str(self.path))
 
     @property
@@ -73,7 +73,7 @@ class Header:
         return [[str(part.resolve()), *stamp] for part, stamp in pairs]
 
     def check_unchanged(self, planes: slice = slice(None)) -> None:
-        """Where each plane of z has a file, only those of `planes`."""
+        """Raises `DataError` if a file changed. With a file for each z, it checks only `planes`."""
         some = planes if len(self.parts) == self.shape[2] and self.path.is_dir() else slice(None)
         for part, stamp in zip(self.parts[some], self.stamps[some], strict=True):
             if cache.stamp(part) != stamp:
@@ -85,6 +85,7 @@ def changed(name: object) -> DataError:
 
 
 def check_held(shape: tuple[int, ...]) -> None:
+    """Raises `ValueError` if the shape is too large to decode at once."""
     if math.prod(shape) > MAX_HELD:
         raise ValueError(
             f"its shape {shape} is above the limit of {MAX_HELD:,} values that are read at once"
@@ -97,7 +98,7 @@ def check_type(dtype: np.dtype) -> None:
 
 
 def four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Whatever follows the third axis counts as channels."""
+    """A shape as three sides and channels. All axes after the third count as channels."""
     sizes = (*map(int, shape), 1, 1, 1)
     return (*sizes[:3], math.prod(sizes[3:]))
 

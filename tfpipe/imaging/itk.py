@@ -24,13 +24,13 @@ _OVERLAYS = ("RTDOSE", "SEG")  # modalities that have pixels, and lie beside the
 
 
 def file_header(path: Path) -> Header:
-    about = _about(path)
+    info = _read_info(path)
     parts = path, *_data_files(path)
-    return Header(path, _shape(about), parts, partial(_open, [path]), True, _affine(about))
+    return Header(path, _shape(info), parts, partial(_open, [path]), True, _affine(info))
 
 
 def series_header(folder: Path, files: list[Path]) -> Header:
-    # Hundreds of headers for each scan would slow every start.
+    # Cached, since reading hundreds of headers for each scan would slow every start.
     key = [cache.source_key(file) for file in files]
     order, shape, affine = cache.opened(
         "dicom-series-v1",
@@ -78,7 +78,15 @@ def is_dicom(path: Path) -> bool:
         return file.read(132)[128:] == b"DICM" or path.suffix.lower() in (".dcm", ".ima")
 
 
-def _about(path: Path) -> Any:
+def series_of(path: Path) -> str:
+    """The id of a DICOM file's series. A file without a readable one counts as its own series."""
+    try:
+        return _tag(_read_info(path), _SERIES) or str(path)
+    except ValueError:  # reading the scan will name the damaged file
+        return str(path)
+
+
+def _read_info(path: Path) -> Any:
     reader = import_extra("SimpleITK", "dicom").ImageFileReader()
     reader.SetFileName(str(path))
     try:
@@ -90,20 +98,20 @@ def _about(path: Path) -> Any:
     return reader
 
 
-def _tag(about: Any, tag: str) -> str:
-    return about.GetMetaData(tag).strip() if about.HasMetaDataKey(tag) else ""
+def _tag(info: Any, tag: str) -> str:
+    return info.GetMetaData(tag).strip() if info.HasMetaDataKey(tag) else ""
 
 
-def _shape(about: Any, components: int | None = None) -> tuple[int, ...]:
-    *grid, channels = four_axes(about.GetSize())
-    return (*grid, channels * (components or about.GetNumberOfComponents()))
+def _shape(info: Any, components: int | None = None) -> tuple[int, ...]:
+    *grid, channels = four_axes(info.GetSize())
+    return (*grid, channels * (components or info.GetNumberOfComponents()))
 
 
-def _affine(about: Any) -> np.ndarray:
-    count = about.GetDimension()
+def _affine(info: Any) -> np.ndarray:
+    count = info.GetDimension()
     axes, affine = min(count, 3), np.eye(4)
-    steps = np.reshape(about.GetDirection(), (count, count)) * about.GetSpacing()
-    affine[:axes, :axes], affine[:axes, 3] = steps[:axes, :axes], about.GetOrigin()[:axes]
+    steps = np.reshape(info.GetDirection(), (count, count)) * info.GetSpacing()
+    affine[:axes, :axes], affine[:axes, 3] = steps[:axes, :axes], info.GetOrigin()[:axes]
     return _TO_RAS @ affine
 
 
@@ -112,7 +120,7 @@ def _slices(files: list[Path]) -> dict[int, Any]:
     found = {}
     for number, path in enumerate(files):
         try:
-            found[number] = _about(path)
+            found[number] = _read_info(path)
         except ValueError:
             if _is_meant_as_image(path):
                 raise
@@ -122,7 +130,7 @@ def _slices(files: list[Path]) -> dict[int, Any]:
 
 
 def _is_meant_as_image(path: Path) -> bool:
-    """By its class, since a slice that was cut short has no pixels either."""
+    """Decides by the file's SOP class, since a truncated slice has no pixels either."""
     pydicom = import_extra("pydicom", "dicom")
     try:
         kind = pydicom.dcmread(path, stop_before_pixels=True, force=True).SOPClassUID
@@ -135,17 +143,17 @@ def _series(files: list[Path]) -> tuple[list[int], tuple[int, ...], list[list[fl
     """The files' order by position, the shape and the affine."""
     images = _slices(files)
     numbers, slices = np.array(list(images)), list(images.values())
-    series = Counter(_tag(about, _SERIES) for about in slices)
+    series = Counter(_tag(info, _SERIES) for info in slices)
     if len(series) > 1:
         listed = ", ".join(f"{uid} ({count} files)" for uid, count in list(series.items())[:3])
         raise ValueError(f"it mixes {len(series)} series: {listed}; give each a folder of its own")
     affines, shape = np.array(list(map(_affine, slices))), _shape(slices[0])
     if len(slices) == 1:
         return numbers.tolist(), shape, affines[0].tolist()
-    if shape[2] > 1 or not all(_tag(about, _POSITION) for about in slices):
+    if shape[2] > 1 or not all(_tag(info, _POSITION) for info in slices):
         raise ValueError("its files aren't single slices with positions; convert them to NIfTI")
     alike = np.allclose(affines[:, :3, :2], affines[0, :3, :2], atol=1e-3)
-    if not alike or any(_shape(about) != shape for about in slices):
+    if not alike or any(_shape(info) != shape for info in slices):
         raise ValueError("its slices differ in size or orientation; remove any localizer")
 
     affine, origins = affines[0].copy(), affines[:, :3, 3]

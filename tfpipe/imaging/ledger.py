@@ -33,6 +33,7 @@ class Ledger:
             return json.loads(self.files.read(key).result().value or "null")
 
     def put(self, key: str, value: Any) -> None:
+        """Writes `value` as JSON. None deletes the key."""
         try:
             self.files.write(key, None if value is None else json.dumps(value)).result()
         except ValueError as error:  # TensorStore's type for every failure
@@ -52,7 +53,7 @@ class Ledger:
             self._listed[number] = key
 
     def done_key(self, number: int) -> str | None:
-        """Of a done chunk's note. In version 1, other workers' chunks show after a delay."""
+        """The key of a done chunk's note. In version 1, others' chunks show after a delay."""
         if not self._flat:
             return max(self.keys(self.done_prefix(number)), default=None)
         if number not in self._listed and (start := time.monotonic()) > self._list_again:
@@ -64,7 +65,7 @@ class Ledger:
         return dict(self.all_done_keys())
 
     def all_done_keys(self) -> list[tuple[int, str]]:
-        """A chunk that was done twice has two."""
+        """Each done chunk's number and key. A chunk that was done twice has two keys."""
         return [(_number(key), key) for key in self.keys("done/")]
 
     def done_prefix(self, number: int) -> str:
@@ -75,6 +76,7 @@ class Ledger:
         return self.about()["version"] == 1
 
     def about(self) -> dict[str, Any]:
+        """The content of `job.json`."""
         about = self.get("job.json")
         if about is None:
             raise UsageError(f"{self.name} holds no job. Start one with `tfpipe infer`.")

@@ -64,7 +64,7 @@ def _open(proxy: Any, shape: tuple[int, ...], zipped: bool) -> Fetch:
     held = np.frombuffer(_inflate(proxy.file_like, size), np.uint8) if zipped else None
 
     def fetch(box: Box) -> np.ndarray:
-        # Mapped for each box, since the pages of a lasting map count as our memory.
+        # Mapped for each box, since a lasting map's pages count towards the process's memory.
         data = np.memmap(proxy.file_like, np.uint8, "r") if held is None else held
         if len(data) < size:
             raise ValueError("it is truncated")
@@ -78,13 +78,13 @@ def _open(proxy: Any, shape: tuple[int, ...], zipped: bool) -> Fetch:
 
 
 def _inflate(path: str, size: int) -> bytes:
-    """Inflating is most of a scan's cost, and libdeflate is five times as fast as zlib."""
+    """Decompresses with libdeflate where it can, since zlib would be most of a scan's cost."""
     packed, most = Path(path).read_bytes(), size + _MOST_TRAILING
     if size <= (stated := int.from_bytes(packed[-4:], "little")) < most:
         # NumPy asks for huge pages, which spares thousands of page faults.
         decode = import_extra("imagecodecs", "volumes").gzip_decode
         return decode(packed, out=np.empty(stated, np.uint8))
-    # It takes only one gzip member whose trailer states its size: not bgzip's, or one of 4 GiB.
+    # libdeflate needs one gzip member whose trailer states its size: not bgzip, or 4 GiB and more.
     data = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(most)
     if len(data) == most:
         raise ValueError("it inflates to far more than its header states")

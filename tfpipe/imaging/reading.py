@@ -18,11 +18,14 @@ from tfpipe.storage import cache, files
 def open_volume(
     source: Any, *, voxel_size: Sequence[float] | None = None, unfinished: bool = False
 ) -> Volume:
-    """An array, or a path: NIfTI, DICOM, NRRD, MHA, `.npy`, TIFF, sections, Zarr or precomputed.
+    """Returns a `Volume` for an array or a path, whose voxels are read on demand.
 
-    Args:
-        voxel_size: Nanometres along z, y and x, in place of the source's own geometry.
-        unfinished: Accept the output of a job that isn't done, whose missing chunks read as 0.
+    An array is `(Z, Y, X)` or `(Z, Y, X, channels)`. A path is NIfTI, DICOM, NRRD, MHA, `.npy`,
+    TIFF, a folder of sections, Zarr or precomputed. A source that is missing or unreadable raises
+    `DataError`.
+
+    - `voxel_size` is in nanometres along z, y and x, and replaces the source's own geometry.
+    - `unfinished=True` accepts the output of a job that isn't done. Its missing chunks read as 0.
     """
     if isinstance(source, Volume):
         volume = source
@@ -55,7 +58,7 @@ def on_grid_of(header: Header, fetch: Fetch, dtype: np.dtype, channels: int) -> 
 
 
 def read_step(header: Header) -> dict[str, Any]:
-    """What a job remembers of its input. A store's `content` is listed only when a job starts."""
+    """The input's entry in a history. A store's `content` is computed only when a job starts."""
     step = {"step": "read", "shape": swapped(header.shape)}
     if header.content:
         return step | {"source": header.name, "content": header.content}
@@ -83,6 +86,6 @@ def _array(array: Any) -> Volume:
         return total
 
     step = {"step": "read", "shape": shape, "source": str(zlib.crc32(sample.tobytes()))}
-    # A map, or another library's array, may be too large to read through.
+    # A memory map, or another library's array, may be too large to checksum.
     in_memory = {"content": content} if type(array) is np.ndarray else {}
     return Volume(shape, dtype, fetch, (step | in_memory,))

@@ -10,7 +10,7 @@ from tfpipe.imaging.volume import Box, Fetch, Triple
 
 
 def resized(read: Fetch, have: Triple, want: Triple, nearest: bool) -> Fetch:
-    """Reads boxes of the same field of view, divided into `want` voxels and not `have`.
+    """Reads boxes of the same field of view, resampled from the shape `have` to `want`.
 
     A box reads only what it needs, and its values are the same as in any larger box.
     """

@@ -26,7 +26,7 @@ PRECOMPUTED, OME = "neuroglancer_precomputed", "ome-zarr"
 FORMATS = ("zarr", OME, "precomputed")
 _DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "info": PRECOMPUTED}
 _GEOMETRY = "geometry.json"  # neither Zarr nor precomputed has a place for an orientation
-_MOST_STAMPS, _MOST_IN_BUCKET = 20_000, 64  # blocks whose dates or versions stand for a store
+_MOST_STAMPS, _MOST_IN_BUCKET = 20_000, 64  # blocks that are checked for a store's changes
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,13 @@ def library() -> Any:
 
 
 def location(name: str) -> str:
+    """An absolute path or a bucket's URL, without a format's prefix."""
     name = name.removeprefix("precomputed://").removeprefix("zarr://").removeprefix("file://")
     return name.rstrip("/") if "://" in name else os.path.abspath(name)
 
 
 def folder(name: str) -> Any:
+    """TensorStore's key-value store for a folder or a bucket."""
     where = location(name) + "/"
     with reading(name):
         # By default TensorStore writes through one lock file for each key, so two workers would
@@ -59,6 +61,11 @@ def folder(name: str) -> Any:
         local = {"driver": "file", "path": where, "file_io_locking": {"mode": "none"}}
         spec = where if "://" in where else local
         return library().KvStore.open(spec).result()
+
+
+def _spec(files: Any) -> Any:
+    """TensorStore before 0.1.75 opens no array from an open `KvStore`."""
+    return files.spec(retain_context=True)
 
 
 def is_store(path: Path) -> bool:
@@ -97,11 +104,12 @@ def _array(files: Any, attributes: dict[str, Any]) -> Store | None:
     driver = next((d for key, d in _DRIVERS.items() if files.read(key).result().value), None)
     if driver is None:
         return None
-    array = library().open({"driver": driver}, kvstore=files).result()
+    array = library().open({"driver": driver}, kvstore=_spec(files)).result()
     return _wrap(array, driver, _attributes(files) | attributes)
 
 
 def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
+    """Views an array of any axis order and origin as a `Store`."""
     ts = library()
     names = [name.lower() for name in attributes.get("_ARRAY_DIMENSIONS") or array.domain.labels]
     if not {"z", "y", "x"} <= set(names):
@@ -128,6 +136,7 @@ def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
         array = array[:, :, :, 0]
     array = array if array.rank == 4 else array[..., ts.newaxis]
     size, whole = tuple(map(float, size)), tuple(np.rint(offset).astype(int).tolist())
+    # An offset that isn't whole voxels is kept as an affine.
     between = None if np.allclose(offset, whole, 0, 1e-3) else placed(None, size, offset)
     return Store(array, driver, unit, size, whole, labels, between)
 
@@ -230,12 +239,12 @@ def create(files: Any, driver: str, like: Volume, unit: Triple, level: int = 0) 
             "attributes": {"labels": like.labels} if driver == OME else attributes,
         }
         spec = {"driver": "zarr3", "metadata": metadata}
-    array = library().open(spec, kvstore=files, create=True, open=True).result()
+    array = library().open(spec, kvstore=_spec(files), create=True, open=True).result()
     return _wrap(array, driver, attributes)
 
 
 def describe(files: Any, driver: str, like: Volume, levels: int) -> None:
-    """Writes what lies beside the arrays, once they all exist. What is there already stays."""
+    """Writes OME-Zarr's group and `geometry.json`, after the arrays. Existing files stay."""
     written = {"zarr.json": omezarr.group(like, levels)} if driver == OME else {}
     if like.affine is not None:
         forms = like.forms and dataclasses.asdict(like.forms)
@@ -249,7 +258,9 @@ def pyramid(files: Any) -> list[Store]:
     """All the levels of a store, from the finest."""
     if scales := _json(files, "info").get("scales"):
         specs = [{"driver": PRECOMPUTED, "scale_index": number} for number in range(len(scales))]
-        return [_wrap(library().open(s, kvstore=files).result(), PRECOMPUTED, {}) for s in specs]
+        return [
+            _wrap(library().open(s, kvstore=_spec(files)).result(), PRECOMPUTED, {}) for s in specs
+        ]
     if group := omezarr.levels(_attributes(files)):
         return [_in_group(files, *level) for level in group]
     folders = itertools.chain([files], (files / f"pyramid/{n}/" for n in itertools.count(1)))

@@ -31,6 +31,7 @@ def looks_like_mask(name: str) -> bool:
 
 
 def named(option: str, names: Iterable[str] | str, keys: Collection[str]) -> set[str]:
+    """Checks that an option names only existing keys, and returns those names."""
     chosen = {names} if isinstance(names, str) else set(names)
     for unknown in chosen - set(keys):
         raise UsageError(f"{option} names {unknown!r}, but the keys are {', '.join(keys)}.")
@@ -47,8 +48,14 @@ def mask_key(option: str, key: str | None, how: Mapping[str, Treatment]) -> str:
 
 
 def treatments(
-    keys: Collection[str], masks: Any, soft_masks: Any, window: Any, normalize: Any, nan: Any
+    keys: Collection[str],
+    masks: Any = None,
+    soft_masks: Any = (),
+    window: Any = None,
+    normalize: Any = None,
+    nan: Any = None,
 ) -> dict[str, Treatment]:
+    """Each key's treatment, from the builders' options of the same names."""
     hard = set(filter(looks_like_mask, keys)) if masks is None else named("masks", masks, keys)
     soft = named("soft_masks", soft_masks, keys)
     images = [key for key in keys if key not in hard | soft]
@@ -81,7 +88,7 @@ def _window(window: Any) -> tuple[float, ...] | None:
 def treat(
     voxels: np.ndarray, how: Treatment, name: str, scales: np.ndarray | None = None
 ) -> np.ndarray:
-    """float32, or for a mask the smaller of uint8 and int32 that holds it.
+    """Applies `how`. The result is float32, or for a mask uint8 if that holds it, else int32.
 
     Args:
         scales: What `measure` gave for the whole scan, if `voxels` are only a part of it.
@@ -134,15 +141,15 @@ def _whole(voxels: np.ndarray, name: str) -> np.ndarray:
 
 
 def _scales(blocks: Iterable[np.ndarray], how: str | None) -> np.ndarray:
-    notes: dict[int, list[tuple[Any, ...]]] = defaultdict(list)
+    summaries: dict[int, list[tuple[Any, ...]]] = defaultdict(list)
     for block in blocks:
         for number, channel in enumerate(np.moveaxis(block, 3, 0)):
             flat = channel.ravel("K")
-            notes[number] += (
-                _note(flat[at : at + _PIECE], how) for at in range(0, len(flat), _PIECE)
+            summaries[number] += (
+                _summary(flat[at : at + _PIECE], how) for at in range(0, len(flat), _PIECE)
             )
     found = []
-    for columns in (np.array(own).T for own in notes.values()):
+    for columns in (np.array(own).T for own in summaries.values()):
         if how == "minmax":
             shift, spread = columns[0].min(), columns[1].max() - columns[0].min()
         else:
@@ -153,8 +160,8 @@ def _scales(blocks: Iterable[np.ndarray], how: str | None) -> np.ndarray:
     return np.array(found, np.float32).T
 
 
-def _note(piece: np.ndarray, how: str | None) -> tuple[Any, ...]:
-    """Its least and greatest value; or its count, mean and sum of squares about that mean."""
+def _summary(piece: np.ndarray, how: str | None) -> tuple[Any, ...]:
+    """For minmax, the least and greatest value. Else count, mean and summed squared deviations."""
     if how == "minmax":
         return piece.min(), piece.max()
     wide = (piece[piece != 0] if how == "nonzero" else piece).astype(np.float64)

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,9 +13,9 @@ import numpy as np
 
 from tfpipe.errors import UsageError, check_int
 
-Box = tuple[slice, ...]
+Box = tuple[slice, ...]  # a slice for each spatial axis, with its start and stop
 Triple = tuple[int, ...]
-Fetch = Callable[[Box], np.ndarray]
+Fetch = Callable[[Box], np.ndarray]  # gives a box's voxels, with the channels last
 
 UNKNOWN_SIZE = (1.0, 1.0, 1.0)  # the voxel size of a source that states none
 
@@ -24,7 +24,13 @@ _clock = threading.local()
 
 @dataclass(frozen=True)
 class Volume:
-    """`(Z, Y, X, channels)`. `voxel_size` is in nanometres and `offset` in voxels, both z first."""
+    """A volume whose voxels are read or computed on demand.
+
+    `open_volume` and the steps of `tfpipe.chunks` return one. Its `shape` is `(Z, Y, X, channels)`.
+    `voxel_size` is in nanometres and `offset` in voxels, both along z, y and x. `affine` maps x, y,
+    z to RAS millimetres, if the source has an orientation. `labels` says whether the values are
+    classes, and is None where that is unknown.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -35,21 +41,30 @@ class Volume:
     labels: bool | None = None  # whether values are classes, which can't be averaged
     affine: np.ndarray | None = field(default=None, repr=False)  # from x, y, z to RAS millimetres
     within: tuple[Triple, Triple] | None = None  # a cut-out's corner, and its source's shape
-    grid: Any = field(default=None, repr=False)  # the patches behind the voxels
+    grid: Any = field(default=None, repr=False)  # a `grid.Axis` for z, y and x, after `infer`
     forms: Any = field(default=None, repr=False)  # the `geometry.Forms` of a NIfTI source
     cost: int = 1  # values in memory for each voxel while it is computed, if above the channels
 
     def read(self, box: Box | None = None) -> np.ndarray:
-        """The voxels of three slices, or of all. The result may be the source's own memory."""
+        """Returns the `(z, y, x, channels)` voxels of `box`, which is three slices, or of all.
+
+        The result may be the source's own memory, so copy it before you change it.
+        """
         bounds = zip(box or (slice(None),) * 3, self.shape[:3], strict=True)
         with timing(self.history[-1]["step"]):
             return self.fetch(tuple(slice(*part.indices(size)[:2]) for part, size in bounds))
 
     def then(self, step: dict[str, Any], fetch: Fetch, **changes: Any) -> "Volume":
+        """Returns the volume after a further step.
+
+        `fetch` computes a box of the new volume. `step` is a JSON dict with the step's name under
+        "step", and its settings; a resumed job compares it. `changes` are the attributes that
+        differ.
+        """
         return replace(self, fetch=fetch, history=(*self.history, step), **changes)
 
     def read_mirrored(self, box: Box) -> np.ndarray:
-        """Like `read`, for a box that may reach past the faces."""
+        """Like `read`, for a box that may reach past the faces, where the volume is mirrored."""
         places = [
             np.arange(part.start, part.stop) % (2 * n)
             for part, n in zip(box, self.shape, strict=False)
@@ -63,7 +78,7 @@ class Volume:
 
 
 def placed(affine: np.ndarray | None, voxel_size: Sequence[float], offset: Any) -> np.ndarray:
-    """`affine`. Without one, x, y and z count as right, anterior and superior."""
+    """`affine`, or else one from the voxel size and offset, with x, y and z counting as RAS."""
     if affine is None:
         affine = np.diag([*np.divide(voxel_size[::-1], 1e6), 1])
         affine[:3, 3] = affine[:3, :3] @ offset[::-1]
@@ -77,6 +92,7 @@ def all_of(shape: Sequence[int]) -> Box:
 def triple(
     name: str, value: int | Sequence[int], minimum: int = 1, order: str = "z, y and x"
 ) -> Triple:
+    """Checks an option that is one whole number or three, and returns three."""
     values = list(np.ravel(value).tolist())
     if len(values) not in (1, 3):
         raise UsageError(f"{name} is one number, or three for {order}; not {value!r}.")
@@ -89,8 +105,14 @@ def sides(box: Box) -> Triple:
     return tuple(part.stop - part.start for part in box)
 
 
+def shifted(box: Box, by: Iterable[int]) -> Box:
+    return tuple(slice(part.start + n, part.stop + n) for part, n in zip(box, by, strict=True))
+
+
 @dataclass(frozen=True)
 class Chunks(Sequence[Box]):
+    """The boxes of the size `chunk` that cover `shape`, numbered with the last axis fastest."""
+
     shape: Triple
     chunk: Triple
 
@@ -116,7 +138,7 @@ def describe(box: Box) -> str:
 
 @contextmanager
 def timing(step: str) -> Iterator[None]:
-    """Books this thread's time to `step`, without that of the steps inside it."""
+    """Adds this thread's time to `step`, without the time of the steps inside it."""
     spent = vars(_clock).setdefault("spent", defaultdict(float))
     start, inner = time.perf_counter(), sum(spent.values())
     try:
@@ -126,4 +148,5 @@ def timing(step: str) -> Iterator[None]:
 
 
 def take_timings() -> dict[str, float]:
+    """This thread's seconds for each step since the last call."""
     return dict(vars(_clock).pop("spent", {}))

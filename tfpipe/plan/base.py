@@ -1,4 +1,4 @@
-"""A full permutation each epoch, and what all other plans have in common with it."""
+"""The basic plan, a full permutation in each epoch, which all other plans subclass."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -13,9 +13,10 @@ from tfpipe.plan.randomness import AUGMENT, ORDER, RUNS, permutation, random_bit
 from tfpipe.plan.rows import Packs, Rows, spans
 from tfpipe.world import World
 
-FOREVER = 2**62  # as a count of epochs or examples
-_WINDOW = 2**21  # rows that are laid out at a time
-_MOST_WINDOWS = 64  # in an epoch, since each one hashes every example's number
+FOREVER = 2**62  # the count of epochs or examples that stands for no end
+_SMALL_WINDOW, _WINDOW = 2**17, 2**21  # rows that are laid out at a time: an eighth of an epoch
+_MOST_WINDOWS = 64  # per epoch, since each window hashes every example's number
+_STRETCH = 2**14  # a rank's rows that are taken from a window at a time
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,15 @@ class Layout:
     index: np.ndarray
     valid: np.ndarray
     bounds: np.ndarray
-    widths: np.ndarray | None = None  # of each step's sequences
+    widths: np.ndarray | None = None  # the length that each step's sequences are padded to
     packs: Packs | None = None  # the texts in each row
 
 
 class Cells(NamedTuple):
-    """Places in an epoch: each is `row` of the `rows` that one data set has in `step`."""
+    """The cells (a row of a step) that one data set fills in an epoch.
+
+    Cell `i` is in `step[i]`, where it is number `row[i]` of the data set's `rows[i]` rows.
+    """
 
     step: np.ndarray
     row: np.ndarray
@@ -38,16 +42,16 @@ class Cells(NamedTuple):
 
     @classmethod
     def of_batches(cls, count: int, rows: int) -> "Cells":
-        """The first `count` places of an epoch that one data set has to itself."""
+        """The first `count` cells of an epoch whose batches all belong to one data set."""
         return cls(*np.divmod(np.arange(count), rows), np.full(count, rows))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """It numbers its examples from 0, and knows nothing else about them.
+    """The order of examples that are numbered from 0. It knows nothing else about them.
 
-    A builder subclasses it where some examples are cheaper together. A plan that draws examples
-    (`DrawnPlan`) asks the builder's plan, its `base`, to `deal` them.
+    A builder subclasses it where some examples are cheaper to read together. A plan that draws
+    examples (`DrawnPlan`) asks the builder's plan, its `base`, to assign them to rows with `deal`.
     """
 
     num_examples: int
@@ -88,11 +92,12 @@ class Plan:
 
     @property
     def rows_vary(self) -> bool:
+        """Whether steps differ in their number of rows."""
         return False
 
     @property
     def slots(self) -> int | None:
-        """Where a row packs several examples: the length of fields with an entry for each."""
+        """If rows pack several examples, the length of fields that have an entry for each."""
         return None
 
     @property
@@ -112,7 +117,7 @@ class Plan:
         return {name: np.asarray(value).tolist() for name, value in held.items()}
 
     def count_together(self) -> None:
-        """All ranks call this at once, so that a plan without a length can share the counting."""
+        """Lets a stream's ranks share the counting of its steps. All ranks must call it at once."""
 
     def examples_in(self, epoch: int, steps: range) -> int:
         size, count = self.global_batch_size, self.num_examples
@@ -141,15 +146,15 @@ class Plan:
         return permutation(self.num_examples, ORDER, self.seed, epoch, start=start, stop=stop)
 
     def draws(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        """Like `order`, for examples that will be dealt. A stretch of them is cheap to read."""
+        """Like `order`, for a mixture to `deal`. Consecutive draws are cheap to read together."""
         return self.order(epoch, start, stop)
 
     def deal(self, examples: np.ndarray, cells: Cells, *key: int) -> np.ndarray:
-        """Rearranges examples, which were drawn in random order, for the cells that they fill."""
+        """Reorders randomly drawn examples among the `cells` that they fill, for cheap reading."""
         return examples
 
     def filler(self, order: np.ndarray, count: int) -> np.ndarray:
-        """The epoch's start again, so that filler rows are as varied as real ones."""
+        """`count` examples from the epoch's start, so that filler is as varied as real rows."""
         return np.resize(order[:count], count)
 
     def widths(self, index: np.ndarray, bounds: np.ndarray) -> np.ndarray | None:
@@ -179,21 +184,27 @@ class Plan:
 
         Args:
             skip: Steps to leave out at the start, which may be several epochs' worth.
-            numbers: What the source calls each of the plan's examples.
+            numbers: For a selection, each example's number in the source.
         """
+        stretch = block * max(1, _STRETCH * world.size // (block * self.global_batch_size))
 
         def lay_out(window: tuple[int, range, int]) -> Iterator[Rows]:
-            epoch, steps, first = window
-            layout = self.layout(epoch, steps)
-            sizes = np.diff(layout.bounds) // world.size
-            cells = spans(layout.bounds[:-1] + sizes * world.rank, sizes)
-            index = layout.index[cells] if numbers is None else numbers[layout.index[cells]]
-            bits = self.bits(epoch, index, cells + steps.start * self.global_batch_size)
-            packs = layout.packs and layout.packs.take(cells)
-            if packs and numbers is not None:
-                packs = replace(packs, texts=numbers[packs.texts])
-            rows = Rows(index, layout.valid[cells], bits, epoch, sizes, layout.widths, packs=packs)
-            return _in_blocks(rows, steps.start, first, block)
+            return requests(self.layout(*window[:2]), *window)
+
+        def requests(layout: Layout, epoch: int, steps: range, first: int) -> Iterator[Rows]:
+            for some in _cuts(range(first, steps.stop), stretch):
+                start, stop = some.start - steps.start, some.stop - steps.start
+                sizes = np.diff(layout.bounds[start : stop + 1]) // world.size
+                cells = spans(layout.bounds[start:stop] + sizes * world.rank, sizes)
+                index = layout.index[cells].astype(np.int64, copy=False)
+                packs = layout.packs and layout.packs.take(cells)
+                if numbers is not None:
+                    index = numbers[index]
+                    packs = packs and replace(packs, texts=numbers[packs.texts])
+                bits = self.bits(epoch, index, cells + steps.start * self.global_batch_size)
+                widths = None if layout.widths is None else layout.widths[start:stop]
+                rows = Rows(index, layout.valid[cells], bits, epoch, sizes, widths, packs=packs)
+                yield from _in_blocks(rows, some, block)
 
         windows = self._windows(epochs, skip)
         if not self.background:
@@ -203,9 +214,10 @@ class Plan:
             yield from (rows for window in ready for rows in window)
 
     def _windows(self, epochs: range, skip: int) -> Iterator[tuple[int, range, int]]:
-        """Each one's epoch and steps, and the first of them that is wanted."""
+        """For each window of steps: its epoch, its steps, and the first of them to yield."""
         total = self.steps_per_epoch
-        length = max(_WINDOW // self.global_batch_size, -(-total // _MOST_WINDOWS))
+        rows = min(max(self.num_examples // 8, _SMALL_WINDOW), _WINDOW)
+        length = max(rows // self.global_batch_size, -(-total // _MOST_WINDOWS))
         for epoch in epochs[skip // total :]:
             if self.windowed:
                 for start in range(skip % total, total, length):
@@ -215,13 +227,21 @@ class Plan:
             skip = 0
 
 
-def _in_blocks(rows: Rows, offset: int, first: int, block: int) -> Iterator[Rows]:
-    """`rows` begin at step `offset`. Blocks end at multiples of `block`, where runs end too."""
+def _cuts(steps: range, every: int) -> Iterator[range]:
+    """`steps`, cut at each multiple of `every`."""
+    for start in range(steps.start - steps.start % every, steps.stop, every) if steps else ():
+        yield range(max(start, steps.start), min(start + every, steps.stop))
+
+
+def _in_blocks(rows: Rows, steps: range, block: int) -> Iterator[Rows]:
+    """Cuts the `rows` of those steps into requests.
+
+    Requests end at multiples of `block` steps, so that they don't split a `RunPlan`'s runs.
+    """
     bounds = np.concatenate([[0], np.cumsum(rows.sizes)])
-    while (step := first - offset) < len(rows.sizes):
-        first += block - first % block
-        steps = slice(step, min(first - offset, len(rows.sizes)))
-        yield rows.some(slice(bounds[steps.start], bounds[steps.stop]), steps)
+    for some in _cuts(steps, block):
+        start, stop = some.start - steps.start, some.stop - steps.start
+        yield rows.some(slice(bounds[start], bounds[stop]), slice(start, stop))
 
 
 @dataclass(frozen=True)
@@ -241,7 +261,7 @@ class RunPlan(Plan):
         )
         order = np.arange(low, high)
         order[: len(runs) * length] = (runs[:, None] * length + np.arange(length)).ravel()
-        # Move the cuts between runs, so that the same examples don't always travel together.
+        # Shift the runs' boundaries in each epoch, so that runs hold different examples.
         order = (order + int(random_bits(np.zeros(1), RUNS, self.seed, epoch)[0]) % count) % count
         cell = np.arange(high - low)
         dealt = np.empty_like(order)

@@ -19,7 +19,7 @@ _LONGEST_CYCLE = 2**14  # steps after which the parts' numbers of rows repeat
 
 
 def joined(plans: Sequence[Plan], weights: Any) -> Plan:
-    """Without weights, all their examples once."""
+    """A mixture of the plans, or without weights their concatenation."""
     return concatenated(plans) if weights is None else mixed(plans, weights)
 
 
@@ -53,15 +53,18 @@ def _common_base(plans: Sequence[Plan]) -> Plan:
 
 @dataclass(frozen=True)
 class Part:
+    """One of the plans in a join."""
+
     plan: Plan
-    positions: range | np.ndarray  # of its examples, among those of all parts
+    positions: range | np.ndarray  # its examples' numbers in the joined plan
 
     def outer(self, own: np.ndarray) -> np.ndarray:
+        """Turns the part's own example numbers into those of the joined plan."""
         held = self.positions
         return own + held.start if isinstance(held, range) else held[own]
 
     def select(self, position: np.ndarray) -> "Part | None":
-        """`position` is each example's in the selection, or -1."""
+        """`position` has each joined example's position in the selection, or -1 if it is out."""
         new = position[self.outer(np.arange(self.plan.size))]
         own = np.flatnonzero(new >= 0)
         own = own[np.argsort(new[own])]
@@ -71,7 +74,7 @@ class Part:
 def parts_of(plans: Sequence[Plan]) -> list[Part]:
     parts, first = [], 0
     for number, plan in enumerate(plans):
-        # A seed of its own, or parts of one size would be shuffled alike.
+        # Give each part its own seed, or parts of equal size would be shuffled alike.
         seed = int(random_bits(np.array([number]), PARTS, plan.seed)[0])
         plan = replace(plan, seed=seed, remainder="pad")
         parts.append(Part(plan, range(first, first := first + plan.size)))
@@ -92,7 +95,7 @@ class _JoinedPlan(DrawnPlan):
 
 
 def selected(parts: Sequence[Part], positions: np.ndarray) -> dict[int, Part]:
-    """By their numbers, the parts that keep any example."""
+    """The parts that keep any example in a selection, by their numbers."""
     position = np.full(sum(part.plan.size for part in parts), -1)
     position[positions] = np.arange(len(positions))
     kept = enumerate(part.select(position) for part in parts)
@@ -106,7 +109,7 @@ def _chain(base: Plan, remainder: str, parts: Sequence[Part]) -> Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class ChainPlan(_JoinedPlan):
-    """An epoch of each part, shuffled together. It is needed only where a part draws."""
+    """An epoch of each part, shuffled together. Only parts that draw examples need it."""
 
     @property
     def windowed(self) -> bool:
@@ -124,8 +127,10 @@ class ChainPlan(_JoinedPlan):
 
 
 class Schedule:
-    """Which part each row belongs to. A part's rows are spread evenly over a batch, so that each
-    rank gets about the same shares too."""
+    """Which part of a mixture each row belongs to.
+
+    A part's rows are spread evenly over a batch, so that each rank gets about the same shares too.
+    """
 
     def __init__(self, weights: Sequence[Fraction], rows: int) -> None:
         counts = _cycle([rows * weight / sum(weights) for weight in weights], rows)
@@ -145,7 +150,7 @@ class Schedule:
         return cycles * self.before[-1] + self.before[rest]
 
     def place(self, part: int, draw: int) -> int:
-        """Where in the epoch a part's row of that number lies."""
+        """The position in the epoch of a part's row number `draw`."""
         cycles, rest = divmod(draw, int(self.before[-1, part]))
         step = int(np.searchsorted(self.before[:, part], rest, "right")) - 1
         pattern = self.patterns[self.kind[step]]
@@ -154,7 +159,10 @@ class Schedule:
 
 
 def _cycle(shares: list[Fraction], rows: int) -> np.ndarray:
-    """Each step's rows for each part. Spare rows go to the parts that are owed the most."""
+    """Each part's number of rows in each step, until the pattern repeats.
+
+    A part gets the whole rows of its share. Spare rows go to those with the most fractions carried.
+    """
     unit = math.lcm(*(share.denominator for share in shares))
     counts = np.tile([int(share) for share in shares], (min(unit, _LONGEST_CYCLE), 1))
     earns = {part: int(share % 1 * unit) for part, share in enumerate(shares) if share % 1}
@@ -168,6 +176,7 @@ def _cycle(shares: list[Fraction], rows: int) -> np.ndarray:
 
 
 def _spread(counts: np.ndarray) -> np.ndarray:
+    """Each row's part in a batch with `counts` rows of the parts, evenly interleaved."""
     places = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
     parts = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return parts[np.argsort(places, kind="stable")]
@@ -183,7 +192,7 @@ def _mix(base: Plan, remainder: str, parts: Sequence[Part], weights: Sequence[Fr
 
 @dataclass(frozen=True, kw_only=True)
 class MixPlan(_JoinedPlan):
-    """Each part goes through its own epochs, until the last has finished its first."""
+    """Each part repeats its own epochs, until every part has finished one."""
 
     weights: Sequence[Fraction] = field(repr=False)
     schedule: Schedule = field(repr=False, compare=False)
@@ -226,7 +235,7 @@ class MixPlan(_JoinedPlan):
         in_last = schedule.owners(range(last, last + 1))[0] == number
         total = int(schedule.drawn(last)[number] + in_last[:end].sum())
         wanted = np.arange(rows.sum()) + schedule.drawn(step)[number]
-        # Filler repeats the step before, whose examples are still in memory.
+        # Filler repeats the previous step's examples, which are still in memory.
         wanted[wanted >= total] = np.maximum(wanted[wanted >= total] - in_last.sum(), 0)
         if not len(wanted):
             return wanted

@@ -20,7 +20,7 @@ _TRIALS = 3  # epochs whose packing decides the number of rows
 
 @dataclass(frozen=True, kw_only=True)
 class _Packed(Plan, abc.ABC):
-    """Its examples are texts, as for `select` and `columns`."""
+    """`num_examples` and `select` count texts, and `of_rows` orders the packed rows."""
 
     pack: int
     lengths: np.ndarray = field(repr=False, compare=False)
@@ -36,7 +36,7 @@ class _Packed(Plan, abc.ABC):
 
     @abc.abstractmethod
     def packs(self, epoch: int) -> Packs:
-        """All rows, of which every epoch has as many."""
+        """The epoch's packed rows. Their number is the same in every epoch."""
 
     @abc.abstractmethod
     def _rows_plan(self) -> Plan:
@@ -76,8 +76,8 @@ class PackedPlan(_Packed):
 
     @property
     def slots(self) -> int:
-        # With a margin for later epochs. It is never the width, so that a shape tells outputs for
-        # each text from outputs for each token.
+        # Add a margin for later epochs. Never equal the width, so that an output's shape shows
+        # whether it is per text or per token.
         slots = self._room[1] + 1 + self._room[1] // 8
         return slots + (slots == self.pack)
 
@@ -92,7 +92,7 @@ class PackedPlan(_Packed):
         if not self.shuffle:
             return Packs(self._in_order, texts, offsets, lengths, self.pack, self.slots)
         order, bounds = self._packer.rows(self._fitting(epoch), self.seed, epoch)
-        # Rows that this packing doesn't need get a text each, so that none is empty.
+        # If this epoch needs fewer rows than the fixed number, split some, so that none is empty.
         begins = np.zeros(len(order) + 1, bool)
         begins[bounds] = True
         begins[np.flatnonzero(~begins)[: self._room[0] + 1 - len(bounds)]] = True
@@ -104,6 +104,7 @@ class PackedPlan(_Packed):
 
     @cached_property
     def _pieces(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each piece's text, offset and length, after long texts are cut to `pack` tokens."""
         counts = np.maximum(-(-self.lengths // self.pack), 1)
         texts = np.repeat(np.arange(len(counts)), counts)
         offsets = spans(np.zeros_like(counts), counts) * self.pack
@@ -128,7 +129,7 @@ class PackedPlan(_Packed):
         return rows, max(len(row) for patterns in trials for row in patterns)
 
     def _fitting(self, epoch: int) -> list[list[int]]:
-        """Patterns that fit the rows and slots. Those of a trial always do."""
+        """Patterns that fit the fixed rows and slots. If no attempt does, a trial epoch's."""
         for attempt in range(_TRIALS):
             patterns = self._packer.patterns(self.seed, epoch, attempt)
             rows = min(len(patterns) * self._packer.repeats, len(self._pieces[0]))
@@ -170,7 +171,7 @@ class _JoinedPacks(_Packed):
 
     @cached_property
     def examples_per_epoch(self) -> int:
-        """Of a mixture, in its first epoch: the rows that repeat differ between epochs."""
+        """For a mixture, this is the first epoch's count, since other rows repeat in each."""
         if self.of_rows is self.of_rows.base:
             return self.num_examples
         return self.examples_in(0, range(self.steps_per_epoch))

@@ -34,7 +34,7 @@ class Packer:
         self.groups = np.sort(lengths)[::-1][:: self.repeats].copy()
 
     def patterns(self, *key: int) -> list[list[int]]:
-        """The lengths in each row of groups."""
+        """The patterns: for each packed row of groups, the lengths in it."""
         return list(_Stock(self.groups, key).rows(self.width))
 
     def rows(self, patterns: list[list[int]], *key: int) -> tuple[np.ndarray, np.ndarray]:
@@ -64,7 +64,7 @@ class _Stock:
         self.reserve = int(np.sort(lengths)[len(lengths) // 2]) * 3 // 2
 
     def rows(self, width: int) -> Iterator[list[int]]:
-        """Each starts with the longest text, since that is the hardest to place later."""
+        """Each row starts with the longest text left, since that is the hardest to place later."""
         while self.longest:
             room = width - self.longest
             row = [self._take(self.longest)]

@@ -26,7 +26,7 @@ def _splitmix(state: np.ndarray, draws: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(256)
 def _state(key: tuple[int, ...]) -> np.ndarray:
-    """Keys that differ only in the epoch share the work on their other parts."""
+    """The generator's state for a key. Keys that differ only at the end share cached work."""
     if not key:
         return np.zeros(1, np.uint64)
     return _splitmix(_state(key[:-1]), np.array([int(key[-1]) % 2**64], np.uint64))
@@ -38,12 +38,12 @@ def random_bits(items: np.ndarray, *key: int) -> np.ndarray:
 
 
 def bits_before(bits: np.ndarray, distance: np.ndarray) -> np.ndarray:
-    """From what `random_bits` gave some items, what it gives those that are `distance` lower."""
+    """Given `random_bits(items, *key)`, returns `random_bits(items - distance, *key)`."""
     x = bits.astype(np.uint64)
     for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
         x ^= (x >> np.uint64(shift)) ^ (x >> np.uint64(2 * shift))
         x *= np.uint64(pow(factor, -1, 2**64))
-    return _splitmix(x, ~distance.astype(np.uint64))  # which adds 1, and so goes back by `distance`
+    return _splitmix(x, ~distance.astype(np.uint64))  # it adds 1, and ~d + 1 is -d
 
 
 def uniform(items: np.ndarray, *key: int) -> np.ndarray:
@@ -59,7 +59,11 @@ def permutation(count: int, *key: int, start: int = 0, stop: int | None = None) 
     """
     stop = count if stop is None else min(stop, count)
     if 2 * (stop - start) >= count or count <= _BLOCK:
-        return np.argsort(random_bits(np.arange(count), *key))[start:stop]
+        bits = np.empty(count, np.uint64)
+        for first in range(0, count, _BLOCK):
+            last = min(first + _BLOCK, count)
+            bits[first:last] = random_bits(np.arange(first, last), *key)
+        return np.argsort(bits)[start:stop]
     state, margin = _state(key), 2 * math.isqrt(count)  # at least four standard deviations
     while True:
         low = np.uint64(max(start - margin, 0) * 2**64 // count)

@@ -12,7 +12,9 @@ from tfpipe.blocks import SharedBlock, recycled
 def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The ranges [start, start + size), end to end."""
     ends = np.cumsum(sizes)
-    return np.repeat(starts - ends + sizes, sizes) + np.arange(ends[-1])
+    found = np.arange(ends[-1])
+    found += np.repeat(starts - ends + sizes, sizes)
+    return found
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,9 @@ class Packs:
 
     Attributes:
         texts: Each entry's text, by its number in the source.
-        offsets, lengths: Which of its tokens: all, unless it is split into pieces.
-        slots: No row of any epoch has as many entries.
-        first: The number that batches give to the source's text 0. A join counts on.
+        offsets, lengths: The range of the text's tokens, which is all unless it was cut in pieces.
+        slots: More than the number of entries in any row of any epoch.
+        first: The number that batches give to the source's text 0. It is above 0 in a join.
     """
 
     bounds: np.ndarray
@@ -72,18 +74,19 @@ class Rows:
     epoch: int
     sizes: np.ndarray
     widths: np.ndarray | None = None
-    shared: tuple[SharedBlock, np.ndarray] | None = None  # and these rows' places in it
+    shared: tuple[SharedBlock, np.ndarray] | None = None  # a join's block, and our rows in it
     packs: Packs | None = None
 
     def some(self, rows: slice, steps: slice) -> "Rows":
-        # Copies, so that a batch which is kept doesn't keep its whole window.
+        """The request for a slice of the steps, which have that slice of the rows."""
+        # Copy, so that a batch which the user keeps doesn't keep the whole window in memory.
         each = self.index[rows].copy(), self.valid[rows].copy(), self.bits[rows]
         widths = None if self.widths is None else self.widths[steps]
         packs = self.packs and self.packs.take(rows)
         return Rows(*each, self.epoch, self.sizes[steps], widths, packs=packs)
 
     def split(self) -> list["Rows"]:
-        """The first step, and the others if there are any."""
+        """One request for the first step, and one for the others if there are any."""
         first, rest = (slice(self.sizes[0]), slice(1)), (slice(self.sizes[0], None), slice(1, None))
         return [self.some(*first), self.some(*rest)] if len(self.sizes) > 1 else [self]
 

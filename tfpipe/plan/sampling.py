@@ -13,6 +13,7 @@ from tfpipe import seeding
 from tfpipe.errors import DataError, UsageError, check_int
 from tfpipe.plan.base import Cells, Plan
 from tfpipe.plan.randomness import AUGMENT, ORDER, RUNS, random_bits, uniform
+from tfpipe.plan.splitting import squeeze_classes
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,12 @@ class Weighted:
 
 
 def weighted(weights: Sequence[float] | np.ndarray, count: int | None = None) -> Weighted:
-    """A sampler that draws `count` items an epoch, with replacement, each by its weight."""
+    """Returns a sampler for `Pipeline.sample` that draws examples with replacement.
+
+    `weights` has a number for each example, and an example's chance is in proportion to it. An
+    epoch has `count` draws, by default as many as there are examples. It raises `UsageError` if a
+    weight is negative or not finite, or if all are 0.
+    """
     try:
         values = np.asarray(weights, float)
     except (TypeError, ValueError) as error:
@@ -35,12 +41,13 @@ def weighted(weights: Sequence[float] | np.ndarray, count: int | None = None) ->
 
 
 def balanced(labels: Sequence[Any] | np.ndarray, count: int | None = None) -> Weighted:
-    """A sampler that draws every class equally often.
+    """Returns a sampler for `Pipeline.sample` that draws every class equally often.
 
-    With a row of 0/1 flags for each item, a draw picks a class, and then an item that has it.
-    Having no flag counts as a class.
+    `labels` has a class for each example, or a row of 0/1 flags. With flags, a draw picks a class
+    and then an example that has it, and having no flag counts as a class. `count` is as in
+    `weighted`.
     """
-    values = np.asarray(labels)
+    values = squeeze_classes(np.asarray(labels))
     if values.ndim == 2:
         flags = np.column_stack([values > 0, ~(values > 0).any(axis=1)])
         return weighted((flags / np.maximum(flags.sum(axis=0), 1)).sum(axis=1), count)
@@ -74,13 +81,13 @@ class DrawnPlan(Plan):
     def _dealt(self, draws: np.ndarray, epoch: int) -> np.ndarray:
         """A whole epoch's draws, in the order that is cheapest to read."""
         size = self.global_batch_size
-        kept = min(len(draws), self.steps_per_epoch * size)  # so that "drop" spares no example
+        kept = min(len(draws), self.steps_per_epoch * size)  # drop at random, before dealing
         dealt = self.over.deal(draws[:kept], Cells.of_batches(kept, size), RUNS, self.seed, epoch)
         return np.concatenate([dealt, draws[kept:]])
 
 
 def drawn_from(base: Plan, remainder: str) -> dict[str, Any]:
-    """A `DrawnPlan`'s arguments. Its base drops nothing, and so may have less than a batch."""
+    """The arguments of a `DrawnPlan` over `base`, which may have less than a batch of examples."""
     common = {name: getattr(base, name) for name in ("global_batch_size", "seed", "shuffle")}
     return {"over": replace(base, remainder="pad"), "remainder": remainder, **common}
 
@@ -130,7 +137,7 @@ class WeightedPlan(DrawnPlan):
         return self.over.windowed
 
     def settings(self) -> dict[str, object]:
-        # In single precision, which weights that were computed on another machine still match.
+        # Compare in single precision, so that weights computed on another machine still match.
         first, shares = self._draws(0, 0, min(8, self.num_examples)), self.shares.astype("f4")
         return super().settings() | _settings(self.size, first, shares)
 
@@ -195,11 +202,11 @@ class SamplerPlan(DrawnPlan):
 
 
 def _ask(sampler: Any, base: Plan, epoch: int) -> np.ndarray:
-    """An epoch's order. It is the same on all ranks, since the global generators are seeded."""
+    """Asks a user's sampler for an epoch's order. Seeding makes it the same on all ranks."""
     with seeding.borrowed(_bits(base.seed, epoch)):
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
-        if getattr(sampler, "generator", None) is not None:  # its state would depend on the past
+        if getattr(sampler, "generator", None) is not None:  # its state depends on past epochs
             sampler = copy.copy(sampler)
             sampler.generator = None
         order = np.array(list(sampler(epoch) if callable(sampler) else sampler))

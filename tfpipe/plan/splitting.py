@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfpipe.errors import UsageError
-from tfpipe.plan.base import spans
 from tfpipe.plan.randomness import SPLIT, random_bits
+from tfpipe.plan.rows import spans
 
 _QUANTILES = 10  # classes for a column of measurements
 _MOST_CLASSES = 4096
@@ -28,7 +28,7 @@ def assign(
     group = np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
     if (total := int(group.max()) + 1) < len(shares):
         noun = "examples" if groups is None else "groups"
-        raise UsageError(f"{len(shares)} parts need as many {noun}, and there are {total}.")
+        raise UsageError(f"There are only {total} {noun}, so use at most {total} folds or shares.")
     kinds, kind = _kinds(group, total, labels)
     sizes = np.bincount(kind)
     quotas = _quotas(kinds, sizes, np.asarray(shares, float) / np.sum(shares), seed)
@@ -56,7 +56,7 @@ def _kinds(
     else:
         classes = classes_of(labels)
         width = int(classes.max()) + 1
-        if total == len(group):  # spares a table of examples by classes
+        if total == len(group):  # no groups, so avoid a table of examples by classes
             kinds = np.column_stack([np.ones(width, int), np.eye(width, dtype=int)])
             return kinds, classes[np.argsort(group)]
         counts = np.bincount(group * width + classes, minlength=total * width).reshape(total, width)
@@ -64,7 +64,15 @@ def _kinds(
     return kinds, kind.ravel()
 
 
+def squeeze_classes(labels: np.ndarray) -> np.ndarray:
+    """Drops the second axis of `(examples, 1)` labels that are classes, and not one 0/1 flag."""
+    if labels.shape[1:] == (1,) and (labels.dtype.kind not in "biuf" or (labels > 1).any()):
+        return labels[:, 0]
+    return labels
+
+
 def classes_of(labels: np.ndarray) -> np.ndarray:
+    """Each label's class number. Measurements are cut at their deciles."""
     distinct, classes = np.unique(labels, return_inverse=True)
     measured = labels.dtype.kind == "f" and (np.nan_to_num(distinct) % 1).any()
     if len(distinct) > _MOST_CLASSES and labels.dtype.kind not in "iuf":
@@ -84,15 +92,15 @@ def _quotas(kinds: np.ndarray, sizes: np.ndarray, shares: np.ndarray, seed: int)
     """
     quotas = np.zeros((len(kinds), len(shares)), np.int64)
     held, totals = quotas.T @ kinds, np.maximum(sizes @ kinds, 1)
-    # Large groups and those of rare classes go first, roughly, so that the seed still matters.
+    # Place large groups and rare classes first. Round to powers of 2, so the seed still matters.
     weight = np.frexp((kinds / totals).max(axis=1))[1]
     chance = random_bits(np.arange(len(kinds)), SPLIT, seed, 1)
     for kind in np.lexsort((chance, -weight)).tolist():
         row, count = kinds[kind], sizes[kind]
         relative = row / totals
-        # Not `@`, whose last digits depend on the processor: all ranks must break ties alike.
+        # Avoid `@`, whose last digits depend on the processor: all ranks must break ties alike.
         first, own = (2 * held * relative).sum(axis=1), (row * relative).sum()
-        added = first[:, None] + (2 * np.arange(count) + 1) * own  # by each part's next groups
+        added = first[:, None] + (2 * np.arange(count) + 1) * own  # the cost of each further group
         cheapest = np.argsort((added / shares[:, None]).ravel(), kind="stable")[:count]
         quotas[kind] = np.bincount(cheapest // count, minlength=len(shares))
         held += quotas[kind, :, None] * row

@@ -1,1 +1,1 @@
-"""TFRecord files."""
+"""Reading, writing and inspecting TFRecord files."""

@@ -21,8 +21,8 @@ from tfpipe.source import check_fields
 from tfpipe.storage.cache import PathLike
 from tfpipe.world import World, current_world
 
-_BLOCK_BYTES = 2**25  # per request: fewer hand-overs between threads
-_MAX_BLOCK = 16  # steps
+_BLOCK_BYTES = 2**25  # in a request; large ones mean fewer hand-overs between threads
+_MAX_BLOCK = 16  # steps in a request
 
 
 def from_records(
@@ -40,19 +40,28 @@ def from_records(
     columns: Sequence[str] = (),
     stage: PathLike | None = None,
 ) -> Pipeline:
-    """A pipeline over TFRecord files from any writer: plain, gzip or zlib.
+    """Returns a pipeline over TFRecord files from any writer: plain, gzip or zlib.
 
-    Args:
-        files: A pattern, or a list of files and patterns: paths, or `s3://`, `gs://` or `az://`.
-        parse: A feature spec, which is parsed a batch at a time; a function from one record to a
-            dict of tensors; or "auto", for the fields as they were written. With None, batches
-            hold the bytes as `record`.
-        run_length: Read this many neighbouring records at once. 1 is a full permutation; more
-            means fewer seeks and a coarser shuffle, and keeps that many batches per read.
-        parallel_reads: The least number of reads under way at once. Slow storage gets more.
-        cache_dir: Where indexes and inflated copies go, in place of the user's cache.
-        columns: Small features for `Pipeline.columns`, which reads them when it is first used.
-        stage: A folder on the node's own disk. The shards are copied there once, and read there.
+    `files` is a pattern, or a list of files and patterns. Each is a path, or an `s3://`, `gs://` or
+    `az://` URL. `parse` decides the batches' fields:
+
+    - None gives each record's bytes, as the field `record`.
+    - "auto" gives the fields as they were written, and needs no TensorFlow.
+    - A feature spec, as for `tf.io.parse_example`, gives its features. It may hold `RawFeature`s.
+    - A function from one record to a dict of tensors gives that dict's entries.
+
+    `global_batch_size`, `seed`, `shuffle`, `remainder` and `world` are as for every builder.
+
+    - `run_length`: How many neighbouring records are read together. 1 shuffles fully. More means
+      fewer seeks and a coarser shuffle, and each read holds that many batches in memory.
+    - `parallel_reads`: The least number of reads under way at once. Slow storage gets more.
+    - `cache_dir`: The folder for indexes and decompressed copies, in place of the user's cache.
+    - `columns`: The names of small features for `Pipeline.columns`, which reads them on first use.
+    - `stage`: A folder on the node's own disk. The shards are copied there once, and read there.
+
+    It raises `UsageError` for wrong arguments, and `DataError` if files are missing, truncated or
+    listed twice. A damaged record, or one that `parse` fails on, raises `DataError` when it is
+    read.
     """
     auto = isinstance(parse, str) and parse == "auto"
     if isinstance(parse, Mapping) and parse:

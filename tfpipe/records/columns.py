@@ -66,13 +66,9 @@ def _of_shard(shard: Shard, names: Sequence[str]) -> list[np.ndarray]:
                 raise DataError(f"{store.locate(number)} has no feature {name!r}. {_REMEDY}")
             kind, values = found[name]
             size = sum(map(len, values)) if kind == "bytes" else 4 * len(values)
-            if size > MAX_BYTES or first.setdefault(name, (kind, len(values))) != (
-                kind,
-                len(values),
-            ):
-                fault = (
-                    f"over {MAX_BYTES:,} bytes" if size > MAX_BYTES else "another type or length"
-                )
+            form, too_large = (kind, len(values)), size > MAX_BYTES
+            if too_large or first.setdefault(name, form) != form:
+                fault = f"over {MAX_BYTES:,} bytes" if too_large else "another type or length"
                 raise DataError(f"In {store.locate(number)}, {name!r} has {fault}. {_REMEDY}")
             texts = (value.decode(errors="backslashreplace") for value in values)
             rows[name].append(list(texts if kind == "bytes" else values))

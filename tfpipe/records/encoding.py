@@ -1,4 +1,4 @@
-"""A dict of numbers, text and arrays as a `tf.train.Example`."""
+"""Encodes a dict of numbers, text and arrays as a `tf.train.Example`."""
 
 import functools
 import os
@@ -9,8 +9,7 @@ import numpy as np
 
 from tfpipe.console import warn
 from tfpipe.errors import DataError
-from tfpipe.records import framing, raw, schema
-from tfpipe.records.examples import Example
+from tfpipe.records import examples, framing, raw, schema
 from tfpipe.records.features import Feature, Features, largest
 from tfpipe.source import NESTING, check_fields
 
@@ -21,7 +20,11 @@ class Encoded(NamedTuple):
 
 
 def encode(example: Any, where: str, last: str | None = None) -> Encoded:
-    """`last` is the array that ends the record: by default, the largest."""
+    """The record of `example`, and how its features are stored. `where` names it in errors.
+
+    `last` is the feature that ends the record, and so can be read without a copy. By default it is
+    the largest array.
+    """
     if not isinstance(example, Mapping) or not example:
         raise DataError(f"{where} must be a dict of numbers, text and arrays: {example!r:.100}")
     check_fields(example, where.lower())
@@ -39,9 +42,14 @@ def encode(example: Any, where: str, last: str | None = None) -> Encoded:
         features[name] = Feature(NESTING.join(path), encoding, array.shape, array.dtype)
 
     last = last or largest(features)
-    others = {name: _feature(features[name], a) for name, a in arrays.items() if name != last}
+    # protobuf before 6.30 takes no dict as a map's value.
+    others = {
+        n: examples.Feature(**_feature(features[n], a)) for n, a in arrays.items() if n != last
+    }
     if last is None:
-        record = Example(features={"feature": others}).SerializeToString(deterministic=True)
+        record = examples.Example(features={"feature": others}).SerializeToString(
+            deterministic=True
+        )
     elif features[last].nbytes <= framing.MAX_RECORD_BYTES:
         data = arrays[last].astype(features[last].stored_dtype, copy=False).tobytes()
         record = raw.serialize(others, last, data, floats=features[last].encoding == "float")
@@ -67,7 +75,7 @@ def _leaves(value: Any, path: tuple[str, ...], where: str) -> Iterator[tuple[tup
 
 
 def _array(value: Any, name: str) -> np.ndarray:
-    """Text is held as bytes. Python's floats become float32, as in TensorFlow."""
+    """`value` as an array. Text becomes bytes, and Python's floats float32, as in TensorFlow."""
     if isinstance(value, str | bytes | bytearray | os.PathLike):
         return np.array(_text(value), object)
     array = np.asarray(value)
@@ -102,7 +110,7 @@ def _text(value: Any) -> bytes:
 
 
 def _encoding(array: np.ndarray) -> str:
-    """Lists where they hold the values exactly, and aren't much larger or slower."""
+    """A protobuf list if that is exact and not much larger or slower. Otherwise "raw" bytes."""
     dtype = array.dtype
     if dtype.kind == "O":
         return "bytes"

@@ -9,6 +9,7 @@ _KIND = descriptor_pb2.FieldDescriptorProto
 
 
 def _classes(*names: str) -> list[Any]:
+    """Builds the named message classes, which are wire-compatible with TensorFlow's."""
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
 
     def add(message: Any, name: str, kind: str, many: bool = False, **more: Any) -> None:
@@ -41,7 +42,8 @@ def _classes(*names: str) -> list[Any]:
     add(sequence, "context", ".Features")
     add(sequence, "lists", ".FeatureLists")
 
-    # Examples end to end, read as one: protobuf joins the lists of a field that comes again.
+    # `Entries` parses many concatenated examples in one call. It declares the feature map as a
+    # single message, so protobuf merges all entries into one list of keys and one of values.
     joined = file.message_type.add(name="Joined")
     add(joined, "keys", "bytes", many=True)
     add(joined, "values", "bytes", many=True)
@@ -57,7 +59,7 @@ Example, Feature, Entries, _Sequence = _classes("Example", "Feature", "Entries",
 
 
 def features(record: bytes) -> dict[str, tuple[str, Any]]:
-    """Each feature's type ("bytes", "float" or "int64") and values. Another message has none."""
+    """Each feature's type ("bytes", "float" or "int64") and values. Empty if it's no Example."""
     return {name: values for name, own in _features(record).items() if (values := _values(own))}
 
 
@@ -66,7 +68,7 @@ def serialized_features(record: bytes) -> dict[str, bytes]:
 
 
 def feature_lists(record: bytes) -> dict[str, list[tuple[str, Any]]]:
-    """Of a `SequenceExample`: the type and values of each list's steps."""
+    """The type and values of each step in each feature list of a `SequenceExample`."""
     try:
         found = _Sequence.FromString(record).lists.feature
     except DecodeError:

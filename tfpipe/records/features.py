@@ -61,6 +61,7 @@ Features = Mapping[str, Feature]  # by their names in the record
 
 
 def floats(name: str, count: int) -> Feature:
+    """A feature of `count` float32 values."""
     return Feature(name, "float", (count,), np.dtype(np.float32))
 
 
@@ -80,7 +81,11 @@ def largest(features: Features) -> str | None:
 def read_last(
     opened: OpenStore, rows: Rows, name: str, feature: Feature
 ) -> tuple[list[bytes], np.ndarray]:
-    """The records without the feature `name`, and the array that it was read into."""
+    """Reads records whose last feature, `name`, goes straight from the file into an array.
+
+    It returns the records without that feature, and the array. A record in which the feature isn't
+    last is parsed the slow way.
+    """
     index, size, locate = rows.index, feature.nbytes, opened.store.locate
     for short in index[opened.store.sizes[index] < size + OVERHEAD][:1]:
         raise _fault(locate(short), name, feature)
@@ -107,7 +112,10 @@ def read_last(
 
 
 def _without(head: bytes, mark: bytes, size: int) -> bytes:
-    """An example without its last feature, which is `mark` and `size` bytes. Else nothing."""
+    """The example without its last feature, or b"" if it doesn't end with that feature.
+
+    `head` is the record without its last `size` bytes, and `mark` is what must precede those.
+    """
     whole, smaller = raw.example_openings(len(head) + size, len(mark) + size)
     fits = head.endswith(mark) and head.startswith(whole) and len(head) >= len(whole) + len(mark)
     return smaller + head[len(whole) : -len(mark)] if fits else b""
@@ -116,10 +124,11 @@ def _without(head: bytes, mark: bytes, size: int) -> bytes:
 def parse(
     records: Sequence[bytes], features: Features, locate: Callable[[int], str], only: bool
 ) -> Arrays:
-    """
+    """Parses `features` from each record, and returns the batch's arrays.
+
     Args:
-        locate: Names a record by its place in `records`.
-        only: Whether another feature in a record is an error.
+        locate: Names a record by its position in `records`.
+        only: Whether any other feature in a record is an error.
     """
     columns = _columns(records, features, only)
     if columns is None:
@@ -161,7 +170,7 @@ def parse(
 def _columns(
     records: Sequence[bytes], features: Features, only: bool
 ) -> dict[str, list[bytes]] | None:
-    """Each feature's serialized values from one parse, if all records have the same features."""
+    """Each feature's serialized values, from one parse. None if the records' features differ."""
     try:
         entries = examples.Entries.FromString(b"".join(records)).features.entries
     except DecodeError:
@@ -172,13 +181,13 @@ def _columns(
     names = [name.encode() for name in features]
     if not same or not set(names) <= set(first) or (only and len(first) > len(names)):
         return None
-    if keys and min(map(len, records)) <= 2:  # one is empty, and another has its features twice
+    if keys and min(map(len, records)) <= 2:  # an empty record, hidden by one with repeats
         return None
     return {name.decode(): values[first.index(name) :: len(first)] for name in names}
 
 
 def _together(values: Sequence[bytes], feature: Feature) -> np.ndarray | None:
-    """All rows at once, where their form shows that each has the right number of values."""
+    """A fast path that decodes all rows at once. None if it can't prove that each row fits."""
     count, joined = len(values), b"".join(values)
     if feature.nbytes:
         opening = raw.value_opening(feature.nbytes, floats=feature.encoding == "float")

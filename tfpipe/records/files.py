@@ -1,11 +1,10 @@
-"""From a pattern or a list to the shards that it means, and what is wrong with that set."""
+"""Finds the shards that a pattern or a list names, and checks that the set is complete."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from tfpipe.console import warn
-from tfpipe.errors import DataError, listing
+from tfpipe.errors import DataError, listing, several
 from tfpipe.storage import files as storage
 from tfpipe.storage.cache import PathLike
 from tfpipe.storage.files import File
@@ -19,8 +18,7 @@ def shard_name(prefix: str, number: int, total: int) -> str:
 
 
 def patterns_of(files: Files) -> list[str]:
-    patterns = [files] if isinstance(files, str | os.PathLike) else list(files)
-    if not patterns:
+    if not (patterns := several(files)):
         raise DataError("The list of files is empty. Pass at least one TFRecord file or pattern.")
     return list(map(storage.named, patterns))
 
@@ -34,7 +32,7 @@ def list_shards(files: Files) -> list[File]:
 
 
 def survey(files: Files) -> tuple[list[File], list[str]]:
-    """The shards, and the faults of the set that leave each of them readable."""
+    """The shards, and a message for each one that is missing from its set or comes twice."""
     patterns = patterns_of(files)
     shards, problems = [], []
     # A real name wins over its reading as a pattern.

@@ -20,7 +20,7 @@ crc32c = crc32.iscsi
 
 
 def masked(crc: Any) -> Any:
-    """Of a number, or of an array of uint32."""
+    """TFRecord's masked form of a CRC, for a number or an array of uint32."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -58,7 +58,7 @@ def not_records(name: str) -> DataError:
 
 
 def inflate(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
-    """A gzip or zlib file's contents in bounded pieces. Gzip members may follow one another."""
+    """Decompresses a gzip or zlib file in pieces of bounded size. It may have several members."""
     inflater, total = None, 0
     data = b""
     small = (big[at : at + 2**16] for big in compressed for at in range(0, len(big), 2**16))

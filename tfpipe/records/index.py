@@ -1,4 +1,4 @@
-"""The size and checksum of each record of a shard: how they are found, and how they are stored."""
+"""A shard's index, which lists each record's size and checksum: scanning, saving and loading."""
 
 import hashlib
 import io
@@ -29,13 +29,14 @@ _BYTES_PER_SECOND = 5e8
 
 @dataclass(frozen=True)
 class Index:
-    """
+    """The records of one shard.
+
     Attributes:
-        sizes: Of each record with its frame, as uint32.
+        sizes: Each record's size with its header and footer, as uint32.
         checksums: Each record's footer, as uint32.
-        digest: Of all headers and footers.
-        compression: If there is one, the rest describes the inflated file.
-        seen: In the cache, the state of the shard's file that this describes.
+        digest: The SHA-256 of all headers and footers.
+        compression: "GZIP", "ZLIB" or "". The other attributes describe the decompressed file.
+        seen: For an index in the cache, the size, time and version of the file that was indexed.
     """
 
     sizes: np.ndarray
@@ -66,10 +67,10 @@ def beside(shard: str, suffix: str) -> str | None:
 
 
 def scan(handle: Handle, at_once: int = 1) -> Index:
-    """Walks the headers. The data's own CRCs are checked when it is read.
+    """Indexes a shard by walking its headers. The data's own CRCs are checked when it is read.
 
     Args:
-        at_once: How many files share the bandwidth meanwhile.
+        at_once: How many files are being scanned at once, and share the bandwidth.
     """
     file, sizes, footers, at = handle.file, array("I"), bytearray(), 0
     began = time.perf_counter()
@@ -105,7 +106,7 @@ def _bad_frame(name: str, number: int, at: int, header: bytes) -> DataError:
 
 
 def save(file: IO[bytes], indexes: Mapping[str, Index]) -> None:
-    """One file for many shards, which it knows by name."""
+    """Writes the indexes of many shards, by name, into one file."""
     shards = [[name, len(i.sizes), i.digest, i.compression, i.seen] for name, i in indexes.items()]
     np.savez(
         file,
@@ -117,7 +118,7 @@ def save(file: IO[bytes], indexes: Mapping[str, Index]) -> None:
 
 
 def load(data: bytes) -> dict[str, Index]:
-    """What `save` wrote. Anything else raises ValueError."""
+    """Reads what `save` wrote. Anything else raises ValueError."""
     stored = _arrays(data, VERSION, {"shards", "sizes", "checksums"})
     if stored["sizes"].min(initial=OVERHEAD) < OVERHEAD:
         raise ValueError("a record is smaller than its frame")
@@ -129,7 +130,10 @@ def load(data: bytes) -> dict[str, Index]:
 
 
 def load_first_version(data: bytes, size: int) -> tuple[np.ndarray, str]:
-    """The offsets and digest of one shard of `size` bytes. Anything else raises ValueError."""
+    """The offsets and digest in a version 1 index of a shard of `size` bytes.
+
+    Anything else raises ValueError.
+    """
     stored = _arrays(data, 1, {"offsets", "digest"})
     offsets = stored["offsets"]
     if offsets[0] != 0 or offsets[-1] != size or (np.diff(offsets) < OVERHEAD).any():

@@ -23,16 +23,17 @@ from tfpipe.storage.ranges import OpenFiles, Part
 from tfpipe.world import World
 
 _KIND = f"record-index-v{index.VERSION}"
-_AT_ONCE = 32  # shards that a rank scans
-_PART = 256  # shards in a piece of work that is kept if the job is killed
+_AT_ONCE = 32  # shards that a rank scans at a time
+_PART = 256  # shards whose indexes are cached together, so a killed job keeps its finished parts
 
 
 @dataclass(frozen=True)
 class Shard:
-    """
+    """A shard with its index.
+
     Attributes:
-        file: What is read: the shard itself, or an inflated or staged copy under the shard's name.
-        index_file: The stored index that vouches for it, if that came with the data.
+        file: The file to read: the shard, or a decompressed or staged copy under the shard's name.
+        index_file: The index file that came with the data, if it matches this shard.
     """
 
     file: File
@@ -49,7 +50,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class _Written:
-    """What the writer's index says of a shard."""
+    """A shard's entry in the index that its writer stored, and that index's file."""
 
     index: Index
     file: File
@@ -58,6 +59,11 @@ class _Written:
 def open_shards(
     found: Sequence[File], world: World, cache_dir: PathLike | None = None
 ) -> list[Shard]:
+    """The shards with their indexes.
+
+    The writer's index is trusted if the shard is no newer than it. Otherwise the index comes from
+    the cache, or is made and cached.
+    """
     written = _written(found)
     indexes: dict[str, Index] = {}
     folders = defaultdict(list)
@@ -81,7 +87,8 @@ def open_shards(
         made = _make_all(missing, written, world, cache_dir)
         indexes |= made
         for folder in {os.path.dirname(path) for path in made} if not world.local_rank else ():
-            # Those of other sets in the folder stay. If a job's are lost, it makes them again.
+            # Keep the indexes of other sets in this folder. If two jobs write at once, one's
+            # entries are lost, and it makes them again next time.
             merged = stored[folder] | {file.path: indexes[file.path] for file in folders[folder]}
             with suppress(OSError), files.created(str(_cache_path(folder, cache_dir))) as out:
                 index.save(out, merged)
@@ -99,6 +106,7 @@ def _state(file: File, written: _Written | None) -> str:
 
 
 def _written(found: Sequence[File]) -> dict[str, _Written]:
+    """The writer's index of each shard that has one of the right size, by path."""
     places = {file.path: index.beside(file.path, ".npz") for file in found}
     names = sorted(set(filter(None, places.values())))
     sets = {}
@@ -169,6 +177,7 @@ def _make(
     at_once: int,
     cache_dir: PathLike | None,
 ) -> Index:
+    """One shard's index: the writer's if it still fits, an upgraded version 1, or a new scan."""
     with closing(handles.Handle(file)) as handle:
         # Copying makes a shard newer than its index. Every read still checks its own record.
         if written:
@@ -201,7 +210,7 @@ def _key(file: File) -> list[object]:
 def _first_version_finder(
     shards: Sequence[File], cache_dir: PathLike | None
 ) -> Callable[[File], File | None]:
-    """Version 1 has a file for each shard: `.index/SHARD.npz`, or one in the cache."""
+    """A function that finds a shard's version 1 index: `.index/SHARD.npz`, or one in the cache."""
     old_cache = cache.cache_root(cache_dir) / "record-index-v1"
     cached = old_cache.is_dir()
     beside = set()
@@ -220,7 +229,7 @@ def _first_version_finder(
 
 
 def _upgraded(file: File, stored: File | None) -> Index | None:
-    """Version 1 lacks the checksums, but says where they are. None if it doesn't fit the file."""
+    """Completes a version 1 index with the records' checksums. None if it doesn't fit the file."""
     if stored is None:
         return None
     try:
@@ -242,6 +251,7 @@ def _upgraded(file: File, stored: File | None) -> Index | None:
 
 
 def stale(index_file: str | None) -> str:
+    """The remedy for a shard that differs from its index."""
     if index_file is None:
         return "It changed while it was in use. Once it is written, start again."
     return f"Copy the right one back, or, to read it as it is now, delete {index_file}."

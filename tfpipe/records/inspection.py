@@ -1,4 +1,4 @@
-"""What a set of TFRecord files holds, and what is wrong with it."""
+"""`tfpipe inspect` for TFRecord files: what they hold, and what is wrong with them."""
 
 import glob
 import io
@@ -17,11 +17,12 @@ from tfpipe.console import progress, table
 from tfpipe.errors import DataError
 from tfpipe.plots import Findings
 from tfpipe.records import examples
-from tfpipe.records.files import gaps, survey
+from tfpipe.records.files import survey
 from tfpipe.records.framing import OVERHEAD
 from tfpipe.records.indexing import Shard, open_shards
 from tfpipe.records.store import Store, all_records, some_records
 from tfpipe.storage import files as storage
+from tfpipe.storage.patterns import gaps
 from tfpipe.world import World
 
 _SAMPLE, _SHOWN = 64, 16
@@ -68,7 +69,7 @@ def inspect(paths: Sequence[str]) -> Findings:
 
 
 def _shards_at(path: str) -> list[str]:
-    """A folder's files but for notes, where `path` is a folder. Else `path` itself."""
+    """The files in the folder `path`, except hidden ones and notes. `[path]` if it's no folder."""
     is_folder = path.endswith("/") or os.path.isdir(path)
     if not is_folder and storage.is_remote(path) and not glob.has_magic(path):
         is_folder = path.count("/") == 2 or not storage.stat(path)
@@ -78,7 +79,7 @@ def _shards_at(path: str) -> list[str]:
 
 
 def _indexed(found: Sequence[storage.File]) -> list[Shard | DataError]:
-    """Halves the set until each fault is down to one file."""
+    """Each file's shard, or its error. It halves the set until each error is down to one file."""
     try:
         return [*open_shards(found, World())]
     except DataError as error:

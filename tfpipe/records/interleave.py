@@ -5,20 +5,21 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from tfpipe.errors import DataError, check_int
+from tfpipe.errors import DataError, UsageError, check_int
 from tfpipe.feed.bridge import plain
 from tfpipe.feed.origin import Origin
 from tfpipe.parallel import threaded
 from tfpipe.pipeline import check_divides
 from tfpipe.records import framing
-from tfpipe.records.files import Files, dali_indexes, gaps, list_shards, listed_twice, patterns_of
+from tfpipe.records.files import Files, dali_indexes, list_shards, listed_twice, patterns_of
 from tfpipe.records.parse import parse_spec
 from tfpipe.records.raw import Parse
 from tfpipe.storage import cache
 from tfpipe.storage.files import is_remote
+from tfpipe.storage.patterns import gaps
 from tfpipe.world import World, current_world
 
-_END = bytes.fromhex("8e1f0c6b52d94a77b3a05de1c49f2768")  # stands for no record of a user's
+_END = bytes.fromhex("8e1f0c6b52d94a77b3a05de1c49f2768")  # a sentinel after a file's last record
 
 
 def interleave_records(
@@ -33,17 +34,25 @@ def interleave_records(
     shuffle_buffer: int = 1024,
     parallel_reads: int = 8,
 ) -> tf.data.Dataset:
-    """This rank's batches from local files, or from any remote path that TensorFlow reads.
+    """Returns this rank's batches as a plain dataset, made by the classic tf.data recipe.
 
-    Ranks get different files, so unequal files give them unequal work, and nothing can resume.
-    Prefer `from_records` wherever it reads the files.
+    It needs no index, and reads any path that TensorFlow can. But ranks get different files, so
+    unequal files give them unequal work, and a run can't resume. Batches have no `index` or
+    `valid`. Prefer `from_records` wherever that can read the files.
 
-    Args:
-        files, parse: As in `from_records`.
-        epochs: Passes over this rank's records; None repeats for ever.
-        shuffle_buffer: Records that are kept in memory to be shuffled.
-        parallel_reads: Files that are read at once.
+    - `files`, `parse`: As in `from_records`, except that `parse` can't be "auto".
+    - `epochs`: The number of passes over this rank's records. None repeats for ever.
+    - `shuffle_buffer`: The number of records that are kept in memory to be shuffled.
+    - `parallel_reads`: The number of files that are read at once.
+
+    It raises `UsageError` for wrong arguments, and `DataError` for files that are missing or
+    unreadable. A damaged record raises a TensorFlow error that names its file.
     """
+    if not (parse is None or callable(parse) or isinstance(parse, Mapping)):
+        raise UsageError(
+            f"parse must be a feature spec, a function or None, not {parse!r}. For 'auto', use "
+            "from_records."
+        )
     world = world or current_world()
     check_int("global_batch_size", global_batch_size)
     check_int("shuffle_buffer", shuffle_buffer)
@@ -77,7 +86,7 @@ def interleave_records(
         # Before repeat, so that one pass ends before the next begins.
         data = data.shuffle(shuffle_buffer, seed=seed * world.size + world.rank)
     data = data.repeat(epochs)
-    if epochs is None:  # only an empty share ever ends, and the other ranks would wait for it
+    if epochs is None:  # an empty share would end at once, and leave the other ranks waiting
         data = data.concatenate(_failure(f"Rank {world.rank} has no records in {names[:5]}."))
     if callable(parse):
         data = data.map(parse, num_parallel_calls=tf.data.AUTOTUNE)  # tf.data fuses it with batch
@@ -118,6 +127,8 @@ def _remote(pattern: str) -> list[str]:
 
 
 def _failure(message: str) -> tf.data.Dataset:
+    """A dataset that fails with `message` when it is read."""
+
     def fail(text: tf.Tensor) -> tf.Tensor:
         with tf.control_dependencies([tf.raw_ops.Assert(condition=text == "", data=[text])]):
             return tf.identity(text)
@@ -134,7 +145,7 @@ def _compression(name: str) -> str:
 
 
 def _named_records(name: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
-    """A file's records. TensorFlow's own error for a bad one doesn't say which file it is in."""
+    """A file's records. A bad one raises an error that, unlike TensorFlow's, names the file."""
 
     def intact(arrived: tf.Tensor, numbered: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
         number, record = numbered

@@ -1,4 +1,4 @@
-"""Parsing in the graph, with faults traced back to their record."""
+"""Parses records in TensorFlow's graph, and traces a failure back to its record."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class GraphParser:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, GraphParser):
             return False
-        # By their text, since `==` fails on features whose defaults are arrays.
+        # Compare the specs' text, since `==` fails on features whose defaults are arrays.
         return self.parse is other.parse or (
             isinstance(self.parse, Mapping) and repr(self.parse) == repr(other.parse)
         )
@@ -89,7 +89,7 @@ def _parse_batches(
 def _culprit(
     parse: Callable[[tf.Tensor], Batch], records: np.ndarray, names: list[str]
 ) -> DataError:
-    """Parses a failed batch again, eagerly and a record at a time."""
+    """Finds the bad record of a failed batch, by parsing each again eagerly."""
     first: Batch = {}
     for record, name in zip(records, names, strict=True):
         try:

@@ -1,4 +1,7 @@
-"""Features that hold an array's bytes, and the protobuf framing that lets us skip copying them."""
+"""Features that hold an array's bytes, and the protobuf framing to read them without a copy.
+
+An "opening" is the tags and lengths that precede a value on the wire.
+"""
 
 import functools
 import math
@@ -16,10 +19,14 @@ Parse = Mapping[str, Any] | Callable[[Any], Mapping[str, Any]] | None
 
 @dataclass(frozen=True)
 class RawFeature:
-    """In a feature spec: a bytes feature that holds a little-endian array of a fixed shape.
+    """Describes, in a feature spec, a bytes feature that holds a little-endian array.
 
-    Where it is the record's last feature, as in the files that tfpipe writes, it goes from the
-    file into the batch with no copy in between. `field` gives it another name in the batch.
+    `shape` is one example's shape, and `dtype` is a NumPy or TensorFlow type, or its name. `field`
+    gives the array another name in the batch. A record whose feature has another size raises
+    `DataError` when it is read.
+
+    If it is the record's last feature, as the largest array is in the files that tfpipe writes, it
+    goes from the file into the batch without a copy.
     """
 
     shape: tuple[int, ...]
@@ -28,15 +35,17 @@ class RawFeature:
 
     @property
     def numpy_dtype(self) -> np.dtype:
+        """`dtype` as a NumPy type."""
         name = getattr(self.dtype, "__name__", str(self.dtype))
         if re.fullmatch(r"(u?int|float)[0-9]+", name):
             return np.dtype(name)
-        import tensorflow as tf  # to which "float", for one, means float32
+        import tensorflow as tf  # its names differ from NumPy's: "float" is float32
 
         return np.dtype(tf.as_dtype(self.dtype).as_numpy_dtype)
 
     @property
     def nbytes(self) -> int:
+        """The size of one example's array, in bytes."""
         return math.prod(self.shape) * self.numpy_dtype.itemsize
 
 
@@ -62,7 +71,7 @@ def value_opening(size: int, floats: bool = False) -> bytes:
 
 @functools.lru_cache(256)
 def entry_opening(name: str, size: int, floats: bool = False) -> bytes:
-    """The same for its entry in `Features`."""
+    """What precedes such a value in the entry `name` of a `Features` message."""
     key, value = name.encode(), value_opening(size, floats)
     value = opening(1, len(key)) + key + opening(2, len(value) + size) + value
     return opening(1, len(value) + size) + value
@@ -72,7 +81,7 @@ def serialize(features: Mapping[str, Any], name: str, value: bytes, floats: bool
     """An ordinary `tf.train.Example` whose last feature is `value`.
 
     Args:
-        features: The others, each as in `{"float_list": {"value": [0.5]}}`.
+        features: The other features, each an `examples.Feature`.
     """
     others = Example(features={"feature": features}).features.SerializeToString(deterministic=True)
     others += entry_opening(name, len(value), floats)

@@ -48,17 +48,17 @@ def from_json(stored: Mapping[str, Any]) -> dict[str, Feature]:
 
 
 def save(shard: str, features: Features) -> None:
-    """Beside `shard`, for its whole set."""
+    """Writes the schema of the whole set that `shard` belongs to."""
     typed = {name: replace(f, encoding=f.encoding or "float") for name, f in features.items()}
     with files.created(str(index.beside(shard, SUFFIX))) as file:
         file.write(json.dumps({"version": VERSION, "features": as_json(typed)}, indent=2).encode())
 
 
 def merged(known: Features, new: Features, where: str) -> Features:
-    """Features that fit both. Only the first axis may differ.
+    """The features that describe both `known` and `new`. Only the first axis may differ.
 
     Args:
-        where: The place of `new`, for the error.
+        where: Names the origin of `new` in the `DataError` if they don't fit.
     """
     if not known or not new or known == new:
         return known or new
@@ -86,6 +86,7 @@ def _fitting_both(old: Feature, new: Feature, name: str, where: str) -> Feature:
 
 
 def of_shards(found: list[File], store: Store) -> Features:
+    """The features in the shards' schema files. If there are none, those of a sample of records."""
     names = sorted(set(filter(None, (index.beside(file.path, SUFFIX) for file in found))))
     features: Features = {}
     for file in filter(None, files.stat_all(names)):
@@ -108,7 +109,7 @@ def _inferred(store: Store) -> Features:
     for name in sorted(
         {name for record in records for name in examples.serialized_features(record)}
     ):
-        forms: dict[str, int] = {}  # each with a record that has it
+        forms: dict[str, int] = {}  # each type and length, with a record that has it
         for number, own in zip(numbers.tolist(), found, strict=True):
             kind, values = own.get(name, ("", ()))
             forms.setdefault(f"has {len(values)} of {kind}" if kind else "has no value", number)

@@ -1,4 +1,7 @@
-"""Writing a set of shards: each rank drafts its share, and rank 0 then gives them their names."""
+"""Writes a set of shards.
+
+Each rank writes its share as drafts, under temporary names. Rank 0 then renames them all.
+"""
 
 import json
 import os
@@ -30,10 +33,11 @@ class Planned:
 
     Attributes:
         path: Its final name.
-        key: Names its draft. It holds what is known beforehand of its contents.
-        numbers: Its examples.
-        read: Gives some of those. A text in place of one says why it is left out.
-        checked: Places in `numbers` that are compared before an earlier draft is kept.
+        key: Its draft's name, which includes a digest of what is known of its contents.
+        numbers: The numbers of its examples.
+        read: Encodes the examples with the given numbers. For one that is left out, it gives the
+            reason as a string.
+        checked: The positions in `numbers` that are compared before an earlier draft is kept.
     """
 
     path: str
@@ -47,7 +51,7 @@ class Planned:
 class Draft:
     index: Index
     features: Features
-    left_out: dict[int, str]  # by example
+    left_out: dict[int, str]  # the reason, by example number
 
 
 class _Stopped(Exception):
@@ -56,7 +60,7 @@ class _Stopped(Exception):
 
 @contextmanager
 def held(folder: str, team: Team) -> Iterator[None]:
-    """A second job that writes to `folder` is refused. A bucket has no such guard."""
+    """Locks `folder`, so that a second job that writes there fails. A bucket is not locked."""
     with ExitStack() as stack:
         if not files.is_remote(folder):
             team.first(lambda: stack.enter_context(cache.sole_writer(Path(folder))))
@@ -64,7 +68,7 @@ def held(folder: str, team: Team) -> Iterator[None]:
 
 
 def draft_share(folder: str, planned: Sequence[Planned], world: World, workers: int = 1) -> None:
-    """Writes this rank's shards into `folder`, unless an earlier try has. Progress is rank 0's."""
+    """Writes this rank's drafts into `folder`, except those that an earlier run has finished."""
     mine, stopped = planned[world.rank :: world.size], threading.Event()
 
     def one(shard: Planned) -> None:
@@ -150,7 +154,7 @@ def _load_draft(folder: str, shard: Planned) -> Draft | None:
 
 
 def drafts(folder: str, planned: Sequence[Planned]) -> list[Draft]:
-    """Those of all ranks, with the features that fit them all."""
+    """The finished drafts of all ranks, each with the features that fit the whole set."""
     found = []
     features: Features = {}
     loaded = threaded(lambda shard: _load_draft(folder, shard), planned, _AT_ONCE, name="write")
@@ -163,14 +167,14 @@ def drafts(folder: str, planned: Sequence[Planned]) -> list[Draft]:
 
 
 def existing(prefix: str) -> list[str]:
-    """The shards that were written with `prefix`, of any number."""
+    """The paths of the shards that have this prefix, whatever their total."""
     folder, start = os.path.split(prefix)
     found = filter(None, map(NUMBERED.fullmatch, files.inside(folder)))
     return [os.path.join(folder, f[0]) for f in found if f[1] == f"{start}-" and not f[5]]
 
 
 def remove(prefix: str) -> None:
-    """The set at `prefix`, with its index of either version and its schema."""
+    """Deletes the shards at `prefix`, with their index (of either version) and their schema."""
     old = existing(prefix)
     described = {index.beside(name, suffix) for name in old for suffix in (".npz", schema.SUFFIX)}
     place = os.path.join(os.path.dirname(prefix), index.FOLDER)
@@ -180,7 +184,10 @@ def remove(prefix: str) -> None:
 
 
 def publish(folder: str, planned: Sequence[Planned], done: Sequence[Draft]) -> None:
-    """Gives the drafts their names. Until the last has its own, readers report it as missing."""
+    """Renames the drafts, and writes the schema and the index.
+
+    Until the last shard has its name, a reader raises `DataError` for the missing one.
+    """
 
     def rename(shard: Planned) -> None:
         files.move(os.path.join(folder, shard.key), shard.path)

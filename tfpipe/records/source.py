@@ -18,13 +18,13 @@ from tfpipe.storage import cache
 
 
 class RecordSource(ThreadedSource):
-    """It reads the features that need no TensorFlow, and leaves the others as `record`.
+    """Reads and parses the features that need no TensorFlow. The others stay in the field `record`.
 
     Attributes:
-        own: The features that are read here.
-        direct: The one of them that goes from the file into the batch.
-        rest: What remains of the feature spec, for the graph.
-        complete: Whether the spec claims to name all the records' features.
+        own: The features that are parsed here.
+        direct: The name of the one that goes from the file into the batch without a copy.
+        rest: The remainder of the feature spec, which TensorFlow parses.
+        complete: Whether the spec should name all of a record's features, as with "auto".
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class RecordSource(ThreadedSource):
     def columns(self) -> Mapping[str, Any]:
         found = self._columns()
         listed = {k: f for k, f in self.own.items() if k in found and f.encoding != "raw"}
-        # They have the batches' shape, even with one value.
+        # Give a column the shape that its feature has in a batch, even if that is (1,).
         return found | {k: found[k].reshape(len(self), *f.shape) for k, f in listed.items()}
 
     def locate(self, number: int) -> str:
@@ -73,12 +73,10 @@ class RecordSource(ThreadedSource):
                 last = self.own[self.direct]
                 records, arrays[last.field] = features.read_last(opened, rows, self.direct, last)
             if small or self.complete:
-                arrays = (
-                    features.parse(
-                        records, small, lambda n: self.locate(rows.index[n]), self.complete
-                    )
-                    | arrays
+                parsed = features.parse(
+                    records, small, lambda n: self.locate(rows.index[n]), self.complete
                 )
+                arrays = parsed | arrays
             return {"record": np.array(records, object), **arrays} if self._whole else arrays
 
         with closing(OpenStore(self.store)) as opened:

@@ -23,7 +23,7 @@ def staged(shards: Sequence[Shard], folder: PathLike, world: World) -> list[Shar
         def make(path: Path) -> None:
             with open(path, "wb") as out:
                 out.writelines(handles.pieces(shard.file))
-            # A copy is known by its contents, so it must not be kept under another's digest.
+            # The copy is stored under the index's digest, so check that it has that digest.
             with closing(handles.Handle(File(shard.name, str(path), shard.file.size))) as copied:
                 digest = index.scan(copied).digest
             if digest != shard.index.digest:

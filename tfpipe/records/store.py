@@ -50,7 +50,10 @@ class OpenStore:
         self._files.close()
 
     def read(self, index: np.ndarray, epoch: int = 0, tails: Part | None = None) -> list[bytes]:
-        """The records. With `tails`, which has one size, each one's end goes there instead."""
+        """The records numbered `index`, after checking their CRCs.
+
+        With `tails`, the last `tails.size` bytes of each record are read into it, and not returned.
+        """
         store, count = self.store, len(index)
         file = store.ends.searchsorted(index, "right")
         lengths = store.sizes[index].astype(np.int64) - OVERHEAD

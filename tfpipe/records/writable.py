@@ -1,4 +1,4 @@
-"""What `write_records` takes, as examples that can be read by number."""
+"""Turns the first argument of `write_records` into examples that can be read by number."""
 
 import os
 from array import array
@@ -20,10 +20,11 @@ from tfpipe.world import World
 
 @dataclass(frozen=True)
 class Writable:
-    """
+    """Examples that can be read by number.
+
     Attributes:
-        in_memory: Whether reading costs little, and may happen on several threads.
-        facts: What else is known of the contents, as JSON values.
+        in_memory: Whether reading is cheap, and safe on several threads.
+        facts: JSON values that identify the contents, such as a pipeline's fingerprint.
     """
 
     count: int
@@ -33,7 +34,7 @@ class Writable:
 
 
 def of(examples: Any) -> Writable | Iterator[Encoded]:
-    """An iterator where the examples have no length."""
+    """The examples as a `Writable`, or as an iterator if they have no length."""
     check_not_a_path("write_records", examples)
     if isinstance(examples, Pipeline):
         return _of_pipeline(examples)

@@ -22,7 +22,7 @@ from tfpipe.team import Team, assembled
 from tfpipe.world import World, current_world, own_cores
 
 MAX_SHARDS = 99_999
-_PUBLISHING = "publishing"  # in the drafts' folder, once the old shards may be gone
+_PUBLISHING = "publishing"  # a marker among the drafts: the old shards may already be deleted
 
 
 def write_records(
@@ -34,19 +34,25 @@ def write_records(
     overwrite: bool = False,
     world: World | None = None,
 ) -> list[str]:
-    """Writes `PREFIX-00000-of-00008` and so on, in the examples' order, and returns those names.
+    """Writes examples to TFRecord shards, in their order, and returns the shards' names.
 
-    `from_records(f"{prefix}-*", "auto")` gives the fields back. The same call again finishes an
-    interrupted one. Under a launcher, every rank calls it with the same examples.
+    The shards are named `PREFIX-00000-of-00008` and so on. `from_records(f"{prefix}-*", "auto")`
+    gives the fields back. Repeating an interrupted call finishes it. Under a launcher, every rank
+    must call it with the same examples, and the ranks divide the shards.
 
-    Args:
-        examples: A list, dataset or iterable of dicts of numbers, text and arrays; a dict of
-            arrays; or a pipeline.
-        prefix: A path, or a URL in a bucket.
-        shards: At most one for each example. The default makes them about 128 MiB.
-        workers: Shards that a rank writes at once, on threads. The default is one for each core
-            for examples in memory, and else 1, since a dataset may not be safe on threads.
-        overwrite: Replace other shards that have this prefix, once the new ones are written.
+    - `examples`: A list, dataset or iterable of dicts of numbers, text and arrays; a dict of arrays
+      or a DataFrame; or a pipeline.
+    - `prefix`: A path, or a URL in a bucket, that ends in a name such as `train`.
+    - `shards`: The number of shards, at most one for each example. By default, each has about 128
+      MiB.
+    - `workers`: How many shards a rank writes at once, on threads. The default is one for each core
+      if the examples are in memory. Otherwise it is 1, since a dataset may not be thread-safe.
+    - `overwrite`: Replaces other shards that have this prefix, once the new ones are written.
+    - `world`: The ranks that write. `tfpipe.World()` writes on this rank alone.
+
+    It raises `DataError` if there are no examples, or if one can't be stored or differs from the
+    others in its fields. It raises `UsageError` for wrong arguments, and if the prefix already
+    holds other records.
     """
     for name, value in (("shards", shards), ("workers", workers)):
         check_int(name, 1 if value is None else value)
@@ -96,7 +102,7 @@ def _first(source: Writable | Iterator[Encoded]) -> Encoded:
 
 @contextmanager
 def _drafting(drafts: str, team: Team) -> Iterator[None]:
-    """After a fault, the folder stays if it has drafts."""
+    """Locks the drafts' folder, and removes it afterwards. After an error, its drafts are kept."""
     try:
         with shard_sets.held(drafts, team):
             yield
@@ -147,7 +153,7 @@ def _write(
 
 
 def _already_written(planned: list[Planned], prefix: str, world: World) -> bool:
-    """Compares every example of this rank's share."""
+    """Whether this rank's share of the existing shards holds exactly the planned examples."""
     if shard_sets.existing(prefix) != [shard.path for shard in planned]:
         return False
     mine = planned[world.rank :: world.size]

@@ -49,6 +49,7 @@ def recipe(source: str, voxel_size: Any, chain: list[list[Any]], options: dict[s
 
 
 def volume(recipe: dict[str, Any]) -> Volume:
+    """The volume that a `--like` recipe makes of one scan."""
     if is_for_patients(recipe["input"]):
         raise UsageError("A queue takes one volume. For patients, use `tfpipe infer run`.")
     return masks.of_scan(recipe["input"], **recipe["infer"])
@@ -72,6 +73,7 @@ def holds_results(out: str) -> bool:
 def score_all(
     out: str, json: bool, labels: str, key: str | None = None, csv: str | None = None, **others: Any
 ) -> None:
+    """Prints Dice and HD95 for each patient and class, and the means for each class."""
     if others:
         raise UsageError("--threshold and --channel are for one volume, without --key and --csv.")
     if is_for_patients(labels):

@@ -11,7 +11,7 @@ import numpy as np
 from tfpipe import team
 from tfpipe.chunks import inference, recognising, saving
 from tfpipe.errors import DataError, UsageError, check_choice
-from tfpipe.imaging import geometry
+from tfpipe.imaging import geometry, ledger
 from tfpipe.imaging.reading import read_step
 from tfpipe.imaging.volume import Box, Volume, describe
 from tfpipe.pipeline import Fields, Pipeline
@@ -42,20 +42,27 @@ def segment(
     channels_first: bool | None = None,
     world: World | None = None,
 ) -> dict[str, Path]:
-    """Writes `out/PATIENT.nii.gz`: each voxel's likeliest class, on the scan's own grid.
+    """Segments each patient into `out/PATIENT.nii.gz`, and returns `{patient: path}`.
 
-    Ranks share the patients. Those of a launcher wait for one another, and each returns all files.
-    A file is kept if the same model and settings made it from the same scans.
+    The scans are prepared as in training. Each file holds every voxel's likeliest class, on the
+    scan's own grid. A file is kept if the same model and settings made it from the same scans.
+    Ranks share the patients. Under a launcher, all ranks must call this; they wait for one another,
+    and each returns all files.
 
-    Args:
-        model: A callable on `(batch, X, Y, Z, channels)` or on slices, or a model's file. The
-            outputs of a list of them are averaged. None stands for the run's `model.keras`.
-        like: The training pipeline or its run's folder, or one for each model.
-        x: The model's input key, or a list of them. The default is that of `supervised`.
-        flip: Also average over mirror images: along X if True, or along axes such as "xyz".
-        overlap: Voxels that neighbouring patches share. The default is a quarter.
-        output: "float32" or "uint8" writes the model's channels in place of the class.
-        threshold: For a model with one channel. The default is 0.5, for outputs from 0 to 1.
+    - `model` is a callable on `(batch, X, Y, Z, channels)` or on slices, or a model's file. None
+      stands for the run's `model.keras`. The outputs of a list of models are averaged.
+    - `like` is the training pipeline or its run's folder, or a list with one for each model.
+    - `x` is the model's input key, or a list of them; by default, those given to `supervised`.
+    - `flip` also averages over mirror images: along X if True, or along axes such as "xyz".
+    - `overlap` is the voxels that neighbouring patches share along X, Y and Z; by default a
+      quarter.
+    - `batch_size` is the number of patches in each call of the model.
+    - `output="float32"` or `"uint8"` writes the model's channels in place of the class.
+    - `threshold` is for a model with one channel. The default is 0.5, for outputs from 0 to 1.
+    - `channels_first` is as for `chunks.infer`.
+
+    A bad patient doesn't stop the others: one `DataError` names them all at the end. A model that
+    fails on a test batch, or a training pipeline with a `hook`, raises `UsageError`.
     """
     first = like[0] if isinstance(like, list | tuple) and like else like
     world = world or (first.world if isinstance(first, Pipeline) else current_world())
@@ -88,9 +95,10 @@ def _write(
     threshold: float | None,
     path: Path,
 ) -> None:
+    """Segments one patient, unless the note beside its file shows that the file is current."""
     people = [member.patient(name, files) for member in ensemble]
     steps = recognising.as_json(history(ensemble, people, output, threshold))
-    note = path.parent / ".tfpipe" / f"{path.name}.json"
+    note = path.parent / ledger.FOLDER / f"{path.name}.json"
     if path.exists() and note.exists():
         kept = cache.read_json(note, _VERSION)
         same = recognising.functions(kept["steps"]) == recognising.functions(steps)
@@ -102,7 +110,7 @@ def _write(
 
 
 def _digest(path: Path) -> list[object]:
-    """Its size, and the end of the file, where gzip keeps a checksum."""
+    """The file's size and its last bytes, where gzip keeps a checksum."""
     with open(path, "rb") as file:
         size = file.seek(0, os.SEEK_END)
         return [size, os.pread(file.fileno(), 8, max(size - 8, 0)).hex()]
@@ -111,6 +119,7 @@ def _digest(path: Path) -> list[object]:
 def history(
     ensemble: list[Member], people: list[Patient], output: str, threshold: float | None
 ) -> tuple[dict[str, Any], ...]:
+    """The inputs and steps by which a result is recognised later."""
     headers = {s.header.name: s.header for p in people for own in p.scans.values() for s in own}
     last = {"step": "classes", "output": output, "threshold": threshold}
     return *map(read_step, headers.values()), *(member.step for member in ensemble), last
@@ -157,7 +166,7 @@ def result(
         fetch=fetch,
         history=history(ensemble, people, output, threshold),
         labels=labels,
-        cost=-(-max(part.cost for part in parts) // 4),  # a scan's chunk may take 1 GiB
+        cost=-(-max(part.cost for part in parts) // 4),  # so that a chunk may take 1 GiB
     )
 
 

@@ -17,7 +17,7 @@ from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, several
 from tfpipe.imaging.geometry import AXES, X_FIRST, Turn, centred
 from tfpipe.imaging.values import Treatment, looks_like_mask
-from tfpipe.imaging.volume import Box, Fetch, Volume, all_of, sides, triple
+from tfpipe.imaging.volume import Box, Fetch, Volume, all_of, shifted, sides, triple
 from tfpipe.pipeline import Fields, Pipeline
 from tfpipe.volumes.export import on_own_grid
 from tfpipe.volumes.manifest import Files
@@ -26,12 +26,12 @@ from tfpipe.volumes.patients import Patient, reader, survey
 
 @dataclass(frozen=True)
 class Member:
-    """A network that takes the chunk engine's batches, whether its model takes patches or slices.
+    """A model of patches or of slices, wrapped to take the batches of `inference.infer`.
 
     Attributes:
         like: The content of a `preparation.json`.
         inputs: The keys that the network gets, joined along the channels.
-        options: For the chunk engine, in the order of `turn`.
+        options: For `inference.infer`, in the order of `turn`.
         step: All that decides its results.
     """
 
@@ -89,11 +89,11 @@ class Member:
         blended = inference.infer(volume, self.network, **self.options)
 
         def unpadded(box: Box) -> np.ndarray:
-            return blended.read(_shifted(box, [part.start for part in place]))
+            return blended.read(shifted(box, [part.start for part in place]))
 
         upright = self.turn.inverse.reader(unpadded, shape)
         result = on_own_grid(patient, upright, blended.dtype, blended.shape[3])
-        # The engine's patches, as they lie on that grid. The size of chunks is chosen by them.
+        # The grid of patches, scaled to the scan's own grid, decides the default chunk size.
         axes = blended.grid
         for turn in (self.turn.inverse, patient.reference.turn.inverse, X_FIRST):
             axes = [axes[axis] for axis in turn.order]
@@ -123,19 +123,15 @@ class Member:
                 for a, b in zip(box, place, strict=True)
             )
             values = (with_neighbours if reach else read)(
-                _shifted(inside, [-p.start for p in place])
+                shifted(inside, [-p.start for p in place])
             )
             if sides(inside) == sides(box):
                 return values
             block = np.full((*sides(box), width), fill, np.float32)
-            block[_shifted(inside, [-part.start for part in box])] = values
+            block[shifted(inside, [-part.start for part in box])] = values
             return block
 
         return fetch
-
-
-def _shifted(box: Box, by: Sequence[int]) -> Box:
-    return tuple(slice(part.start + n, part.stop + n) for part, n in zip(box, by, strict=True))
 
 
 def _widths(like: Mapping[str, Any], keys: Sequence[str]) -> list[int]:
@@ -153,7 +149,7 @@ def members(
     batch_size: int = 1,
     channels_first: bool | None = None,
 ) -> list[Member]:
-    """`model` and `like` are each one or a list. A run's own model is its `model.keras`."""
+    """One `Member` for each model. `model` and `like` are each one or a list, as in `segment`."""
     likes, given = ([*a] if isinstance(a, list | tuple) else [a] for a in (like, model))
     if model is None:
         if not all(isinstance(run, str | os.PathLike) for run in likes):
@@ -231,7 +227,7 @@ def _member(
     if overlap is not None:
         along = [triple("overlap", overlap, 0, "X, Y and Z")[axis] for axis in turn.order]
         options["overlap"] = (0, *along[1:]) if slices else tuple(along)
-    wrapped = models.Network(call, "segment")
+    wrapped = models.unrecorded(call)  # `step` has the identity of the model inside
     sample = inference.probe(wrapped, (1, *options["patch"], sum(_widths(like, inputs))))
     step: dict[str, Any] = {
         "step": "segment",

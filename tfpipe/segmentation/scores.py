@@ -30,20 +30,23 @@ def evaluate(
     key: str | None = None,
     out: PathLike | None = None,
 ) -> list[dict[str, Any]]:
-    """A row for each patient and class: `patient`, `class`, `dice`, `hd95`, `found` and `true`.
+    """Scores found masks against true ones. Returns a dict for each patient and class.
 
-    `hd95` is in millimetres, and the last two count voxels. As in MONAI, `dice` is NaN where the
-    truth lacks the class, and `hd95` is infinite where one mask does and NaN where both do. Grids
-    that differ are a `DataError`.
+    Each dict has `patient`, `class`, `dice`, `hd95` (the 95% Hausdorff distance in millimetres),
+    and the voxel counts `found` and `true`. As in MONAI, `dice` is NaN where the true mask lacks
+    the class, and `hd95` is infinite where one mask lacks it and NaN where both do.
 
-    Args:
-        found: The folder that `segment` or `save_predictions` wrote, or what they returned.
-        key: The true masks' key. The default is the first that is named like a mask.
-        out: Also write the rows to this CSV file.
+    - `found` is the folder that `segment` or `save_predictions` wrote, or the dict that they
+      returned. Patients without a result are left out, with a warning.
+    - `key` is the key of the true masks; by default, the first that is named like a mask.
+    - `out` is a CSV file to write the rows to.
+
+    It raises `DataError` if a patient's two masks lie on different grids, or no patient has a
+    result.
     """
     files = read_patients(patients)
     keys = list(next(iter(files.values())))
-    how = values.treatments(keys, keys if len(keys) == 1 else None, (), None, None, None)
+    how = values.treatments(keys, masks=keys if len(keys) == 1 else None)
     if key is None and all(own.kind == "image" for own in how.values()):
         raise UsageError(
             f"Say which of {', '.join(keys)} holds the true masks, with key= or --key."
@@ -118,8 +121,8 @@ def summary(rows: Sequence[Mapping[str, Any]]) -> list[list[object]]:
     lines: list[list[object]] = []
     for number in sorted({row["class"] for row in rows}):
         own = [row for row in rows if row["class"] == number]
-        missed = sum(row["true"] > 0 == row["found"] for row in own)
-        invented = sum(row["found"] > 0 == row["true"] for row in own)
+        missed = sum(row["true"] > 0 and not row["found"] for row in own)
+        invented = sum(row["found"] > 0 and not row["true"] for row in own)
         lines.append(
             [number, f"{mean(own, 'dice'):.4f}", f"{mean(own, 'hd95'):.2f}", missed, invented]
         )

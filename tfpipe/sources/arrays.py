@@ -17,13 +17,13 @@ from tfpipe.sources.items import Kind
 from tfpipe.sources.nesting import leaves
 from tfpipe.storage import cache
 
-_FEW = 256  # values for each example, in an array that counts as a column
-_COMPARED_BYTES = 2**24  # of each array in memory, by a resume
-_COMPARED_ROWS = 64  # of any other
+_MAX_COLUMN_VALUES = 256  # for each example; a wider array is not offered as a column
+_COMPARED_BYTES = 2**24  # of each array in memory, in the fingerprint
+_COMPARED_ROWS = 64  # of each list, text array or array on disk
 
 
 class _Rows:
-    """The arrays as a dataset of dicts. Stored runs know this class by its name."""
+    """The arrays as a dataset of dicts. Don't rename it: stored fingerprints hold its name."""
 
     def __init__(self, arrays: dict[str, Any]) -> None:
         self.arrays = arrays
@@ -43,15 +43,19 @@ class _Rows:
         columns = {}
         for name, array in self.arrays.items():
             if isinstance(array, list | tuple) and np.isscalar(array[0]):
-                with suppress(ValueError):  # reading names the item that differs
+                with suppress(ValueError):  # shapes differ; the later read names the item
                     array = np.array(array, object if isinstance(array[0], str | bytes) else None)
-            if isinstance(array, np.ndarray) and array.ndim < 3 and np.size(array[0]) <= _FEW:
+            if (
+                isinstance(array, np.ndarray)
+                and array.ndim < 3
+                and np.size(array[0]) <= _MAX_COLUMN_VALUES
+            ):
                 columns[name.replace(NESTING, ".")] = array
         return columns
 
 
 def as_table(source: Any) -> _Rows | None:
-    """None unless the source is an array, or a dict or tuple of them."""
+    """The source as rows, if it is an array, or a dict or tuple of arrays. Otherwise None."""
     if type(source).__name__ == "TensorDataset":
         source = tuple(source.tensors)
 
@@ -111,6 +115,7 @@ class ArraySource(Source):
             yield {name: self._gather(name, rows.index) for name in self.table.arrays}
 
     def _spread(self, count: int) -> np.ndarray:
+        """The numbers of `count` evenly spaced examples."""
         return np.linspace(0, len(self) - 1, count).astype(int)
 
     def _gather(self, name: str, index: np.ndarray) -> np.ndarray:
@@ -119,12 +124,12 @@ class ArraySource(Source):
             some = [{name: array[number]} for number in index.tolist()]
             return items.stack(some, {name: kind}, index.tolist())[name]
         if type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.kind in "biuf":
-            # Into memory that TensorFlow takes over. "raise" would gather into a copy first.
+            # Gather into memory that TensorFlow takes over. mode="raise" would make a copy first.
             room = recycled((len(index), *array.shape[1:]), array.dtype)
             values = array.take(index, axis=0, out=room, mode="clip")
         elif isinstance(array, np.ndarray):
             values = array[index]
-        else:  # HDF5 takes only rising numbers
+        else:  # HDF5 takes only ascending indices
             distinct, back = np.unique(index, return_inverse=True)
             try:
                 values = np.asarray(array[distinct])[back]

@@ -1,4 +1,4 @@
-"""From some items to a block, with or without the user's `collate`."""
+"""Turns items into a block of batches, with or without the user's `collate`."""
 
 import itertools
 import sys
@@ -17,8 +17,11 @@ Collate = Callable[[list[Any]], Any]
 
 
 def failure(what: str) -> DataError:
-    """For an `except` block. Only text gets through a process's pipe and TensorFlow's graph."""
-    if isinstance(error := sys.exc_info()[1], DataError):  # it explains itself
+    """A `DataError` for the exception that is being handled, with its traceback in the message.
+
+    Only the message survives a worker's pipe and TensorFlow's graph.
+    """
+    if isinstance(error := sys.exc_info()[1], DataError):  # its message is enough
         return DataError(f"{what}: {error}")
     return DataError(f"{what}:\n{traceback.format_exc().rstrip()}")
 
@@ -36,10 +39,11 @@ class Batcher:
     kinds: dict[str, Kind] = field(default_factory=dict)
 
     def learn(self, item: Any) -> None:
+        """Takes the fields' shapes and types from the first item."""
         if self.collate:
             found = items.kinds_of(batch := self._collated([item], [0]), "What `collate` returned")
             for name, value in leaves(batch):
-                # With as many rows as entries, it would pass for a batch.
+                # If the batch size equalled the list's length, swapped axes would go unnoticed.
                 if isinstance(value, list) and len(value) > 1 and found[name].shape[1:2] == (1,):
                     raise DataError(
                         f"What `collate` returned, field {name!r}: the rows must be the first "
@@ -60,6 +64,7 @@ class Batcher:
         return {name: Ragged.of([step[name] for step in steps]) for name in self.kinds}
 
     def step(self, some: list[Any], index: list[int]) -> Arrays:
+        """One step's batch, made by `collate` and checked."""
         fields = dict(leaves(self._collated(some, index)))
         title = f"The batch of items {index}"
         if fields.keys() != self.kinds.keys():
@@ -73,4 +78,4 @@ class Batcher:
             result = self.collate(some)
         except Exception:
             raise failure(f"`collate` failed on the items {index}") from None
-        return tuple(result) if isinstance(result, list) else result  # as PyTorch's own gives
+        return tuple(result) if isinstance(result, list) else result  # PyTorch's gives a list

@@ -34,21 +34,28 @@ def from_source(
     sampler: Any = None,
     columns: Mapping[str, Any] | None = None,
 ) -> Pipeline:
-    """A pipeline over a PyTorch-style dataset, a list, an array, a dict or tuple of arrays, or a
-    `tfpipe.Source`.
+    """Returns a pipeline over any object with `__len__` and `__getitem__`, such as a `Dataset`.
 
-    Batches have an item's dict keys; a tuple gives `x` and `y`, and a single value `x`. An item
-    that is a list of dicts gives an example for each. The global generators of Python, NumPy and
-    PyTorch, and those that the dataset and its transforms hold, are seeded for each item and epoch.
+    `source` may also be an array, a dict or tuple of arrays, or a `tfpipe.Source`. An item that is
+    a dict gives a field for each key, a tuple gives `x` and `y`, and a single value gives `x`. An
+    item that is a list of dicts gives an example for each dict.
 
-    Args:
-        workers: Processes that fetch items ahead. With 0, they are fetched when they are needed.
-        threads: Make the workers threads. They share the generators, and don't seed them.
-        spec: A `tfpipe.Field` or `tf.TensorSpec` for one item's value of any field. The default
-            is the first item's.
-        collate: Makes a batch from a list of items, as `sources.pad` does.
-        sampler: As in `Pipeline.sample`. It draws items.
-        columns: `{name: a value for each item}`, for `select` and `split`.
+    The global random generators of Python, NumPy and PyTorch, and those that the dataset and its
+    transforms hold, are seeded for each item and epoch.
+
+    `global_batch_size`, `seed`, `shuffle`, `remainder` and `world` are as for every builder.
+
+    - `workers`: The number of processes that fetch items ahead. With 0, items are fetched when they
+      are needed.
+    - `threads`: Makes the workers threads. They share the generators, so nothing is seeded.
+    - `spec`: For any field, a `tfpipe.Field` or `tf.TensorSpec` with the shape and type of one
+      item's value. By default, the first item decides.
+    - `collate`: A function that makes a batch from a list of items, such as `tfpipe.sources.pad`.
+    - `sampler`: Draws each epoch's items. It takes the same values as `Pipeline.sample`.
+    - `columns`: `{name: a value for each item}`, for `select` and `split`.
+
+    It raises `UsageError` for wrong arguments, and `DataError` for an empty source. An item that
+    fails to load, or doesn't fit the fields, raises `DataError` when it is read.
     """
     check_int("workers", workers, 0)
     check_int("global_batch_size", global_batch_size)
@@ -90,7 +97,7 @@ def from_source(
         plan = samples.SamplePlan(len(ours), global_batch_size, seed, shuffle, sizes=sizes)
     if sampler is None:
         return Pipeline(replace(plan, remainder=remainder), world, ours)
-    # It may draw a whole batch from fewer items.
+    # `plan` keeps remainder="pad", since a sampler may draw a whole batch from fewer items.
     return Pipeline(sampling.sampled(plan, sampler, remainder), world, ours)
 
 

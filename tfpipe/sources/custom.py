@@ -1,4 +1,4 @@
-"""A user's own `Source`, with everything that it gives checked."""
+"""Wraps a user's own `Source`, and checks everything that it returns."""
 
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
@@ -26,7 +26,7 @@ class CustomSource(Source):
             if not isinstance(given, Field) or None in given.shape:
                 raise UsageError(f"fields[{name!r}] must be a tfpipe.Field of a fixed shape.")
         self.kinds = {k: Kind(f.shape, f.dtype, given=True) for k, f in inner.fields.items()}
-        self._one(0)  # which learns the fields, unless they are given
+        self._one(0)  # this read learns the fields, unless they are given
         check_fields(self.kinds, self.name)
         self.fields, self.columns = self.kinds, inner.columns
         self.identity = cache.digest([str(inner.identity) or self.name, len(inner)])

@@ -21,7 +21,7 @@ from tfpipe.storage import cache
 
 
 class DatasetSource(Source):
-    """Each item is one example, or a list of `count` of them."""
+    """Reads a dataset in which each item is one example, or a list of `count` examples."""
 
     def __init__(
         self, dataset: Any, workers: int, threads: bool, spec: fields.Spec, collate: Collate | None
@@ -53,8 +53,11 @@ class DatasetSource(Source):
 
     @cached_property
     def _samples(self) -> dict[str, object]:
-        """The dataset's own generators draw anew for each reading, so that the fields which they
-        change are left out. Stored runs have no digest of those."""
+        """Digests of a few items, for the fingerprint.
+
+        The dataset's own generators get a new seed for each reading, so the fields that they change
+        are left out. Stored runs have no digest of those fields.
+        """
         fetcher, readings = replace(self.fetcher, seeded=True), itertools.count()
 
         def read(number: int) -> Block:

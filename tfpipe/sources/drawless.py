@@ -1,7 +1,7 @@
-"""Tells from a dataset's code that it can't draw random numbers.
+"""Proves from a dataset's code that it can't draw random numbers, so that it needs no seeding.
 
-Seeding the global generators takes ten times as long as indexing an array. Finding out by trying
-would fetch an item twice, the first time with the wrong seed.
+Seeding the global generators takes much longer than indexing an array. Finding out by trial would
+fetch an item twice, the first time with the wrong seed.
 """
 
 import builtins
@@ -18,7 +18,7 @@ import numpy as np
 
 from tfpipe.sources import reach
 
-# Methods that run without being named.
+# Methods that Python calls implicitly, so that their names don't appear in the code.
 _IMPLIED = {
     *("__getitem__", "__getitems__", "__len__", "__call__", "__iter__", "__next__", "__enter__"),
     *("__getattr__", "__getattribute__", "__setattr__", "__missing__", "__get__", "__array__"),
@@ -34,7 +34,7 @@ _MOST_ROUNDS = 8
 
 
 def cannot_draw(dataset: Any) -> bool:
-    """True if all that its methods name is plain data, NumPy, or more code of that kind.
+    """True if the dataset's methods refer only to plain data, NumPy, or more code of that kind.
 
     False means only that it might draw.
     """
@@ -55,7 +55,10 @@ def cannot_draw(dataset: Any) -> bool:
 
 
 def _leads_to(value: Any, names: set[str]) -> Iterable[Any] | None:
-    """None for a value that might draw. A function's names are added to `names`."""
+    """The values to check next, or None if `value` might draw.
+
+    If `value` is a function, the names that it uses are added to `names`.
+    """
     kind, torch = type(value), sys.modules.get("torch")
     if issubclass(kind, reach.ATOMS) or kind in (MemberDescriptorType, np.ufunc):
         return ()
@@ -64,7 +67,7 @@ def _leads_to(value: Any, names: set[str]) -> Iterable[Any] | None:
     if torch and kind in (torch.Tensor, torch.dtype):
         return ()
     if kind in (list, tuple, dict):
-        return [entry for _, entry in itertools.islice(reach.entries(value), reach.LOOKED_AT)]
+        return [entry for _, entry in itertools.islice(reach.entries(value), reach.SAMPLED_ENTRIES)]
     if kind is FunctionType:
         return _used_by(value, names)
     if kind is MethodType:
@@ -76,7 +79,7 @@ def _leads_to(value: Any, names: set[str]) -> Iterable[Any] | None:
     if issubclass(kind, type):
         is_simple = getattr(builtins, value.__name__, None) is value
         return () if is_simple or issubclass(value, np.generic | np.ndarray) else None
-    # A method that is written in C has a `__call__` that is too, and that ends here.
+    # Code in C can't be inspected. Its `__call__` is a slot wrapper, for which this returns None.
     spaces = [reach.attributes(value), *map(vars, kind.__mro__[:-1])]
     found = [space[name] for space in spaces for name in names & space.keys()]
     return None if kind is type(object.__init__) else found
@@ -94,7 +97,7 @@ def _used_by(function: FunctionType, names: set[str]) -> list[Any] | None:
 
 @functools.lru_cache(256)
 def _names(function: CodeType) -> frozenset[str] | None:
-    """Texts count too, because of `getattr`. None if the function imports something."""
+    """The names and strings (for `getattr`) in a function. None if it imports something."""
     names: set[str] = set()
     for code in reach.codes(function):
         if any(step.opname == "IMPORT_NAME" for step in dis.get_instructions(code)):
@@ -104,11 +107,12 @@ def _names(function: CodeType) -> frozenset[str] | None:
 
 
 def _in_module(module: ModuleType, names: set[str]) -> tuple[()] | None:
+    """`()` if the module's members in `names` are known not to draw, and otherwise None."""
     used = {name: vars(module)[name] for name in names & vars(module).keys() - _IMPLIED}
     used.pop(module.__name__, None)  # `torch.torch` is the module itself
     if any(isinstance(value, ModuleType) for value in used.values()):
         return None
-    if module is sys.modules.get("torch"):  # what has a NumPy function's name draws as little
+    if module is sys.modules.get("torch"):  # functions that are named like NumPy's don't draw
         others = [value for name, value in used.items() if name not in (*_TORCH, *vars(np))]
         return () if all(type(value) is module.dtype for value in others) else None
     return () if module is np or module is math else None

@@ -1,4 +1,4 @@
-"""Getting items from a map-style source, each with its own seed. This runs in the workers."""
+"""Fetches a dataset's items, each with its own seed. This runs in the workers, if there are any."""
 
 import bisect
 import sys
@@ -15,8 +15,8 @@ from tfpipe.sources.batching import Batcher, failure, slices
 from tfpipe.sources.drawless import cannot_draw
 from tfpipe.sources.generators import Held, held_by
 
-ALL = -1  # in `hand`: all the task's items
-_FEW = 16  # items, which are seeded sooner than it is checked that none drew
+ALL = -1  # in `current`: all the task's items
+_MIN_UNSEEDED = 16  # items; seeding fewer is faster than checking that none of them drew
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,17 @@ class Task:
 
 @dataclass
 class Fetcher:
-    """Fetches items together, unseeded, until one of them is seen to draw, if the source has
-    `__getitems__` or code that can't draw. Otherwise it seeds the generators for each item.
+    """Turns a `Task` into a block, and seeds the random generators for each item.
+
+    If the source has `__getitems__`, or code that can't draw random numbers, it skips that seeding
+    until it sees a generator's state change.
 
     Attributes:
-        samples: How many each item is a list of; 0 if it is one example.
+        seeded: False on threads, which share the generators.
+        samples: The number of samples in each item; 0 if an item is one example.
+        draws: Whether the source has been seen to draw.
         salt: Changes the seeds of the generators that the source holds.
-        hand: Its entry is the item that is being fetched, for the report if the process dies.
+        current: Its first entry is the item being fetched, for the report if the process dies.
     """
 
     source: Any
@@ -44,8 +48,8 @@ class Fetcher:
     samples: int = 0
     draws: bool = False
     salt: int = 0
-    # These are found again in every copy, which may be in another process.
-    hand: Any = field(default_factory=lambda: [ALL], init=False)
+    # Every copy works these out for itself, since it may be in another process.
+    current: Any = field(default_factory=lambda: [ALL], init=False)
     held: Held = field(default_factory=Held, init=False)
     drawless: bool = field(default=False, init=False)
     epoch: int | None = field(default=None, init=False)
@@ -63,6 +67,7 @@ class Fetcher:
         return block
 
     def borrowed(self, bits: int, epoch: int) -> AbstractContextManager[None]:
+        """A context in which the generators are seeded with `bits`. It restores them afterwards."""
         if epoch != self.epoch:  # the program may have given the source other transforms
             self.held, self.epoch = held_by(self.source, self.batcher.collate), epoch
             self.drawless = cannot_draw(self.source)
@@ -87,7 +92,7 @@ class Fetcher:
         return self.batcher.block(steps)
 
     def _examples(self, index: list[int], seeds: list[int]) -> tuple[list[Any], list[int]]:
-        """With the numbers of their items."""
+        """The examples `index`, and the number of each one's item."""
         if not self.samples:
             return self.items(index, seeds), index
         some = samples.picked(self.items, index, seeds, self.samples)
@@ -95,10 +100,10 @@ class Fetcher:
 
     def items(self, index: Sequence[int], seeds: Sequence[int]) -> list[Any]:
         batched = _is_batched(self.source)
-        if not self.draws and (batched or (self.drawless and len(index) >= _FEW)):
+        if not self.draws and (batched or (self.drawless and len(index) >= _MIN_UNSEEDED)):
             before, own = seeding.state(), self.held.state()
             some = self._together(index, seeds) if batched else self._singly(index, None)
-            # A draw would depend on the batch mates, and so on the number of ranks.
+            # Unseeded draws would depend on the batch's other items, and so on the number of ranks.
             self.draws = self.seeded and (seeding.drawn_since(before) or self.held.drawn_since(own))
             if not self.draws:
                 return some
@@ -109,36 +114,39 @@ class Fetcher:
             some = list(self.source.__getitems__(list(index)))
         except Exception:
             fault = failure(f"The source failed on the items {list(index)}")
-            self._singly(index, seeds if self.seeded else None)  # names an item that is to blame
+            self._singly(index, seeds if self.seeded else None)  # raises for the item at fault
             raise fault from None
         if len(some) != len(index):
             raise DataError(f"__getitems__ gave {len(some)} items for {len(index)} numbers.")
         return some
 
     def _singly(self, index: Sequence[int], seeds: Sequence[int] | None) -> list[Any]:
-        source, hand, some = self.source, self.hand, []
+        source, current, some = self.source, self.current, []
         many = getattr(source, "__getitems__", None)
         try:
             for place, number in enumerate(index):
-                hand[0] = number
+                current[0] = number
                 if seeds:
                     self._seed(seeds[place], number)
                 some.append(many([number])[0] if many else source[number])
         except Exception:
             raise failure(f"The source failed on item {number}") from None
-        hand[0] = ALL
+        current[0] = ALL
         return some
 
 
 def _is_batched(source: Any) -> bool:
-    """PyTorch's `Subset` has `__getitems__` even where it can only loop over the items."""
+    """Whether the source really fetches many items at once.
+
+    PyTorch's `Subset` has `__getitems__` even where it can only loop over the items.
+    """
     if _is_stock(source, "Subset"):
         return _is_batched(source.dataset)
     return callable(getattr(source, "__getitems__", None))
 
 
 def _part(source: Any, number: int) -> Any:
-    """The dataset inside PyTorch's wrappers that has an item."""
+    """The dataset that holds item `number`, inside PyTorch's `Subset` and `ConcatDataset`."""
     if _is_stock(source, "Subset"):
         return _part(source.dataset, source.indices[number])
     if _is_stock(source, "ConcatDataset"):
@@ -149,4 +157,5 @@ def _part(source: Any, number: int) -> Any:
 
 
 def _is_stock(source: Any, name: str) -> bool:
+    """Whether `source` is exactly PyTorch's class `name`, and not a subclass."""
     return type(source) is getattr(sys.modules.get("torch.utils.data"), name, None)

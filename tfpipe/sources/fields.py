@@ -1,4 +1,4 @@
-"""What the first item tells about all: their fields, and how a resume recognises them."""
+"""Learns a source's fields from its first item, and samples its values for the fingerprint."""
 
 import functools
 import zlib
@@ -22,7 +22,7 @@ _SAMPLED, _READINGS = 5, 3
 
 
 def check_options(world: object, spec: object, collate: object) -> None:
-    """For the arguments that `from_source` and `from_iterable` share."""
+    """Checks the arguments that `from_source` and `from_iterable` share."""
     if world and not isinstance(world, World):
         raise UsageError(f"world is a tfpipe.World(rank, size), not {world!r:.100}.")
     if spec is not None and not isinstance(spec, Mapping):
@@ -32,6 +32,7 @@ def check_options(world: object, spec: object, collate: object) -> None:
 
 
 def learn(item: Any, collate: Collate | None, spec: Spec) -> Batcher:
+    """A `Batcher` for items like `item`. `spec` overrides the shapes and types that it shows."""
     batcher = Batcher(collate)
     batcher.learn(item)
     if not batcher.kinds:
@@ -70,7 +71,7 @@ def samples(read: Callable[[int], Block], size: int) -> dict[str, object]:
     """A digest of each field's values in a few examples.
 
     A field that changes from one reading to the next is left out: it is augmented by a generator
-    that isn't seeded, and comparing it would refuse a good resume.
+    that isn't seeded, and comparing it would make a valid resume fail.
     """
     numbers = np.unique(np.linspace(0, size - 1, _SAMPLED).astype(int)).tolist()
     stable: dict[str, object] = {}
@@ -87,7 +88,10 @@ def samples(read: Callable[[int], Block], size: int) -> dict[str, object]:
 
 
 def summary(values: Any) -> object:
-    """Of many numbers only a rounded mean, since decoders and processors differ in last digits."""
+    """A checksum of `values`, or a rounded weighted sum if they are floats or many numbers.
+
+    The sum is rounded because decoders and processors differ in the last digits.
+    """
     array = np.asarray(values).ravel()
     if array.dtype.kind not in "biuf" or (array.dtype.kind != "f" and array.size < 256):
         return zlib.crc32(repr(array.tolist()).encode())

@@ -1,4 +1,4 @@
-"""The random generators that a dataset holds, itself or in its transforms."""
+"""Finds and seeds the random generators that a dataset holds, itself or in its transforms."""
 
 import hashlib
 import itertools
@@ -17,10 +17,12 @@ import numpy as np
 from tfpipe import seeding
 from tfpipe.sources import reach
 
-_DEEPEST = 100  # references in a row
+_DEEPEST = 100  # the longest chain of references that is followed
 
 
 class Handle(NamedTuple):
+    """One interface to the generators of Python, NumPy and PyTorch."""
+
     seed: Callable[[int], object]
     state: Callable[[], Any]
     restore: Callable[[Any], object]
@@ -36,10 +38,11 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class Held:
-    """They are seeded in place, together with the global generators.
+    """The generators that a dataset holds. They are seeded in place.
 
     Attributes:
-        keys: 64 bits for each, which give it draws of its own.
+        keys: 64 bits for each generator, which are mixed into its seed so that they draw
+            differently.
     """
 
     found: Sequence[Found] = ()
@@ -51,7 +54,7 @@ class Held:
         return {each.path for each in self.found}
 
     def within(self, part: Any) -> "Held":
-        """Those that `part` can reach."""
+        """The generators that can be reached from `part`."""
         if id(part) not in self._parts:
             own = {id(each.generator) for each in _search((part,))}
             places = [n for n, each in enumerate(self.found) if id(each.generator) in own]
@@ -86,11 +89,14 @@ class Held:
 
 
 def held_by(*roots: Any, transforms_only: bool = False) -> Held:
-    """A generator's key comes from its path, which is the same in every process.
+    """The generators that can be reached from `roots`.
 
-    Generators in the same state share a key, since that is how people make an image's transform
-    and its mask's agree. Within one transform they don't: MONAI and Albumentations give all its
-    parts one seed, so whether it applies would decide how strongly.
+    A generator's key comes from its path of attributes, which is the same in every process.
+
+    Generators in the same state share a key, since people seed an image's transform and its mask's
+    alike to make them agree. Within one transform, they get different keys: MONAI and
+    Albumentations give all its parts one seed, which would tie whether it is applied to how
+    strongly.
     """
     with seeding.borrowed(0):  # so that no other pipeline has seeded them
         found = [f for f in _search(roots) if f.owner is not None or not transforms_only]
@@ -131,12 +137,12 @@ def _search(roots: tuple[Any, ...]) -> list[Found]:
             owner, role = owner or path, kind.__name__
         elif issubclass(kind, monai):
             own = (owner or path) if callable(value) else owner  # a dataset is no transform
-            below([("R", value.R)], own)  # which may be the class's
+            below([("R", value.R)], own)  # R may be an attribute of the class
             owner = owner if issubclass(kind, chain) else own
         below(reach.parts(value), owner)
         before, entries = len(found), reach.entries(value)
-        below(itertools.islice(entries, reach.LOOKED_AT), owner)
-        if len(found) > before:  # so these are datasets or transforms, and not data
+        below(itertools.islice(entries, reach.SAMPLED_ENTRIES), owner)
+        if len(found) > before:  # the entries are datasets or transforms, so search them all
             below(entries, owner)
 
     visit(roots, "", None, "", 0)
@@ -144,7 +150,7 @@ def _search(roots: tuple[Any, ...]) -> list[Found]:
 
 
 def _classes(module: str, *names: str) -> tuple[type, ...]:
-    """No class of a library that isn't loaded."""
+    """Those classes of `module`, or none if it isn't imported."""
     loaded = sys.modules.get(module)
     return tuple(getattr(loaded, name) for name in names if hasattr(loaded, name))
 

@@ -18,7 +18,11 @@ _MOST_AXES = 32
 
 
 def read_idx(path: PathLike) -> np.ndarray:
-    """A plain file as a read-only memory map, and a gzip file as an array. Both are big-endian."""
+    """Reads an IDX file, the format of MNIST, and returns its values as a big-endian array.
+
+    A plain file is returned as a read-only memory map. A gzip file is read into memory, and may
+    hold up to 8 GiB. It raises `DataError` if the file is missing, damaged or not an IDX file.
+    """
     try:
         with open(path, "rb") as file:
             if file.peek(2)[:2] == b"\x1f\x8b":
@@ -54,7 +58,7 @@ def _inflate(file: IO[bytes]) -> np.ndarray:
         raise ValueError(
             f"it claims {size:,} bytes, and gzip files may have {MAX_INFLATED_BYTES:,}"
         )
-    data = bytearray()  # grows with what is there, not with what is claimed
+    data = bytearray()  # not allocated up front, since a damaged header may claim any size
     while len(data) <= size and (piece := file.read(2**20)):
         data += piece
     _check_size(len(data), size)

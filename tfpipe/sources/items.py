@@ -1,4 +1,4 @@
-"""From items of any usual kind to the arrays of a batch, with no silent cast."""
+"""Converts the values in items to the arrays of a batch, without any silent cast."""
 
 import operator
 from collections.abc import Sequence
@@ -18,11 +18,13 @@ _DTYPE = operator.attrgetter("dtype")
 
 @dataclass(frozen=True)
 class Kind(Field):
-    given: bool = False  # by the user, who thereby allows casts that lose nothing
+    """A field's shape and type, and whether the user chose them."""
+
+    given: bool = False  # in `spec`, which allows casts that lose nothing
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Raises TypeError or ValueError for what no tensor can hold."""
+    """`value` as an array. It raises TypeError or ValueError if no tensor can hold it."""
     if type(value) is not np.ndarray:
         if hasattr(value, "detach"):  # a PyTorch tensor
             return _of_tensor(value)
@@ -69,6 +71,7 @@ def kinds_of(item: Any, title: str) -> dict[str, Kind]:
 
 
 def converted(value: Any, name: str, title: str) -> np.ndarray:
+    """Like `as_array`, but it raises a `DataError` that names the item (`title`) and the field."""
     try:
         return as_array(value)
     except (TypeError, ValueError) as error:
@@ -78,6 +81,7 @@ def converted(value: Any, name: str, title: str) -> np.ndarray:
 
 
 def fitted(value: Any, kind: Kind, name: str, title: str) -> np.ndarray:
+    """`value` as an array of `kind`. It raises `DataError` if the shape or type doesn't fit."""
     array = converted(value, name, title)
     sizes = zip(kind.shape, array.shape, strict=False)
     if array.ndim == len(kind.shape) and all(want in (None, have) for want, have in sizes):
@@ -98,7 +102,7 @@ def fitted(value: Any, kind: Kind, name: str, title: str) -> np.ndarray:
 def columns(
     items: Sequence[Any], names: Sequence[str], index: Sequence[int]
 ) -> list[Sequence[Any]]:
-    """The items' values, a field at a time."""
+    """For each of `names`, the items' values of that field. `index` numbers the items in errors."""
     if (
         set(map(type, items)) == {tuple}
         and list(names) == ["x", "y"]
@@ -130,6 +134,7 @@ def stack(
 
 
 def _stacked_if_alike(values: Sequence[Any], kind: Kind) -> np.ndarray | None:
+    """A fast path for values that already have the right shape and type. Otherwise None."""
     (first, *others) = set(map(type, values))
     if others or kind.dtype == object:
         return None
@@ -150,10 +155,15 @@ def _stacked_if_alike(values: Sequence[Any], kind: Kind) -> np.ndarray | None:
 
 
 def pad(items: Sequence[Any], value: float = 0) -> dict[str, np.ndarray]:
-    """A `collate` that pads every axis to the batch's longest.
+    """Makes a batch of items whose shapes differ. Pass it as `collate`.
 
-    Each field that has an axis gains `NAME_mask`, which is true along its first axis where there
-    is data. For another value, use `functools.partial(pad, value=-1)`.
+    Every axis of each field is padded with `value` to the largest size in the batch. Text is padded
+    with empty strings. For another value than 0, pass `functools.partial(pad, value=-1)`.
+
+    It returns a dict of arrays. Each field `NAME` that has an axis gains the field `NAME_mask`,
+    which is true along that first axis where there is data. If the items have a field of that name
+    themselves, theirs is kept instead. It raises `DataError` if the items differ in their fields,
+    types or numbers of axes.
     """
     names, batch = [name for name, _ in leaves(items[0])], {}
     for name, values in zip(names, columns(items, names, range(len(items))), strict=True):
@@ -168,5 +178,6 @@ def pad(items: Sequence[Any], value: float = 0) -> dict[str, np.ndarray]:
         batch[name] = np.full((len(arrays), *np.maximum(shapes.max(axis=0), 1)), fill, like.dtype)
         for row, array in zip(batch[name], arrays, strict=True):
             row[tuple(map(slice, array.shape))] = array
-        batch[f"{name}_mask"] = np.arange(batch[name].shape[1]) < shapes[:, :1]
+        if f"{name}_mask" not in names:  # the items' own field may be a segmentation mask
+            batch[f"{name}_mask"] = np.arange(batch[name].shape[1]) < shapes[:, :1]
     return batch

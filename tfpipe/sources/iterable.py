@@ -16,7 +16,7 @@ from tfpipe.sources import fields, items, samples, streams
 from tfpipe.sources.batching import Batcher, Collate
 from tfpipe.sources.nesting import leaves
 from tfpipe.sources.stream_plan import NO_LENGTH, ItemRows, StreamPlan
-from tfpipe.sources.streams import SPENT
+from tfpipe.sources.streams import RESTART_ADVICE
 from tfpipe.storage import cache
 from tfpipe.world import World, current_world
 
@@ -33,13 +33,19 @@ def from_iterable(
     spec: fields.Spec = None,
     collate: Collate | None = None,
 ) -> Pipeline:
-    """A pipeline over a stream of unknown length. Items are as in `from_source`.
+    """Returns a pipeline over a stream of unknown length.
 
-    Every rank reads the whole stream and keeps its rows, unless `factory` takes `world` and yields
-    that rank's share itself. It may also take `epoch`.
+    `factory` is a generator function, or an iterable such as an `IterableDataset`. It must start
+    anew, with the same items, each time that it is called or iterated. A function may take the
+    arguments `epoch` and `world`. If it takes `world`, it must yield only that rank's share.
+    Otherwise every rank reads the whole stream, and keeps its own rows.
 
-    Args:
-        shuffle_buffer: Items that are kept in memory to be shuffled.
+    `shuffle_buffer` is the number of items that are kept in memory to be shuffled. The items,
+    `spec` and `collate` are as in `from_source`. `global_batch_size`, `seed`, `shuffle`,
+    `remainder` and `world` are as for every builder.
+
+    It raises `UsageError` for wrong arguments, such as an iterator. It raises `DataError`
+    if the stream is empty, fails, or begins with another item the second time.
     """
     check_int("shuffle_buffer", shuffle_buffer)
     check_int("seed", seed, 0)
@@ -49,9 +55,9 @@ def from_iterable(
     stream = streams.as_stream(factory, samples.takes_samples(collate))
     starts = [list(itertools.islice(stream.items(seed, 0, World(), 1), 1)) for _ in range(2)]
     if not all(starts):
-        raise DataError(f"The stream is empty, or used up. {SPENT}")
+        raise DataError(f"The stream is empty, or used up. {RESTART_ADVICE}")
     if len({cache.digest(_contents(start[0])) for start in starts}) > 1:
-        raise DataError(f"The stream began with another item the second time. {SPENT}")
+        raise DataError(f"The stream began with another item the second time. {RESTART_ADVICE}")
     first, order = starts[0][0], (global_batch_size, seed, shuffle, remainder)
     plan = StreamPlan(
         FOREVER, *order, stream=stream, buffer=shuffle_buffer, world=world, spare=first
@@ -60,17 +66,19 @@ def from_iterable(
 
 
 def _contents(item: Any) -> list[str]:
+    """The start of each of an item's values, to tell whether two items are equal."""
+
     def array(name: str, value: Any) -> np.ndarray:
         try:
             return items.converted(value, name, "Item 0")
-        except DataError:  # which `collate` may be able to batch
+        except DataError:  # no array can hold it, but `collate` may handle it
             return np.array([str(value)])
 
     return [str(array(*leaf).ravel()[:4096].tolist()) for leaf in leaves(item)]
 
 
 class StreamSource(Source):
-    """A source without a length. Its plan hands it the items, which it makes into arrays."""
+    """A source without a length. Its plan reads the items, and it turns them into arrays."""
 
     background = False  # the stream draws from the global generators, and may talk to other ranks
 

@@ -1,4 +1,4 @@
-"""How an item divides into named values."""
+"""Flattens a nested item into named values."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -23,17 +23,17 @@ def is_samples(item: Any) -> bool:
 
 
 def _form(value: Any) -> Form | None:
-    """None for what no single array can hold: parts of several shapes, or text beside numbers."""
+    """The form of the array that would hold `value`.
+
+    None if no single array can: its parts differ in shape, or mix text and numbers.
+    """
     if isinstance(value, Mapping):
         return None
     if not is_sequence(value):
         if not hasattr(value, "shape"):
             value = np.asarray(value)
-        return tuple(value.shape), getattr(getattr(value, "dtype", 0), "kind", "") in (
-            "S",
-            "U",
-            "O",
-        )
+        kind = getattr(getattr(value, "dtype", None), "kind", "")
+        return tuple(value.shape), kind in ("S", "U", "O")
     if all(issubclass(kind, NUMBERS) for kind in set(map(type, value))):
         return (len(value),), False
     first, *others = set(map(_form, value))
@@ -57,7 +57,7 @@ def _children(value: Any, top: bool, lists: bool) -> Mapping[str, Any] | None:
 
 
 def leaves(item: Any, path: Path = (), lists: bool = True) -> Iterator[tuple[str, Any]]:
-    """Each single value, under its name.
+    """Yields the field name and the value of each leaf in `item`.
 
     Args:
         lists: False if a list is always one value, as a table's column is.

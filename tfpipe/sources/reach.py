@@ -17,9 +17,9 @@ import numpy as np
 Named = tuple[str, Any]
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic)
-LOOKED_AT = 1024  # entries of a long container, which stand for the rest
+SAMPLED_ENTRIES = 1024  # of a long container; the rest are assumed to be like them
 
-# Their objects are searched, but not their code, which would lead through the whole library.
+# These libraries' objects are searched. Their code is not: it would lead through the whole library.
 _LIBRARIES = sys.stdlib_module_names | {
     *("albumentations", "cv2", "datasets", "h5py", "jax", "keras", "monai", "nibabel", "numpy"),
     *("pandas", "PIL", "pyarrow", "scipy", "sklearn", "tensorflow", "torch", "torchio"),
@@ -36,12 +36,12 @@ def codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def names_in(function: FunctionType) -> list[str]:
-    """The globals and attributes that its code names."""
+    """The names of the globals and attributes that a function's code uses."""
     return sorted({name for code in codes(function.__code__) for name in code.co_names})
 
 
 def captured(function: FunctionType) -> Iterator[Named]:
-    """Its default arguments and its closure."""
+    """A function's default arguments and the variables in its closure."""
     yield from ((str(n), value) for n, value in enumerate(function.__defaults__ or ()))
     yield from (function.__kwdefaults__ or {}).items()
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -50,7 +50,7 @@ def captured(function: FunctionType) -> Iterator[Named]:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """An instance's own, from its `__dict__` and its slots."""
+    """An instance's own attributes, from its `__dict__` and its slots."""
     found = {}
     with suppress(AttributeError, TypeError):
         found.update(object.__getattribute__(value, "__dict__"))
@@ -75,7 +75,7 @@ def entries(value: Any) -> Iterator[Named]:
 
 
 def _is_data(values: Iterator[Any]) -> bool:
-    kinds = set(map(type, itertools.islice(values, LOOKED_AT)))
+    kinds = set(map(type, itertools.islice(values, SAMPLED_ENTRIES)))
     return all(issubclass(kind, ATOMS) for kind in kinds)
 
 

@@ -20,7 +20,7 @@ ITEM = "item"  # the column of each example's item
 
 
 def takes_samples(collate: Any) -> bool:
-    """A user's own `collate` gets the items as they are."""
+    """Whether `collate` gets single samples. A user's own function gets whole items instead."""
     function = getattr(collate, "func", collate)
     is_monai = str(getattr(function, "__module__", "")).startswith("monai.")
     return collate is None or function is pad or is_monai
@@ -31,7 +31,7 @@ def item_bits(rows: Rows, count: int) -> np.ndarray:
     if count == 1:
         return rows.bits
     item, sample = np.divmod(rows.index, count)
-    # Where bits go by a row's place, those of two items may be equal.
+    # With a sampler, bits depend on a row's position, so two items' may be equal. Mix the item in.
     return bits_before(rows.bits, sample) ^ random_bits(item, AUGMENT)
 
 
@@ -41,7 +41,7 @@ def picked(
     seeds: Sequence[int],
     count: int,
 ) -> list[Any]:
-    """The examples `index`, for which each item is fetched once."""
+    """Returns the samples numbered `index`, and fetches each of their items only once."""
     wanted = [(number // count, bits) for number, bits in zip(index, seeds, strict=True)]
     distinct = list(dict.fromkeys(wanted))
     fetched = fetch([item for item, _ in distinct], [bits for _, bits in distinct])
@@ -58,14 +58,14 @@ def picked(
 
 
 def whole_items(rows: int, batch_size: int, count: int) -> int:
-    """About `rows` rows for a request, so that few items are read for two requests."""
+    """Rounds a request's `rows` so that few items are divided between two requests."""
     both = math.lcm(batch_size, count)
     unit = both if both <= 4 * max(batch_size, count) else batch_size * -(-count // batch_size)
     return max(rows // unit, 1) * unit
 
 
 def sampler_of_samples(sampler: Any, items: Plan, count: int) -> Callable[[int], np.ndarray]:
-    """Gives all samples of each item that `sampler` draws."""
+    """Turns a sampler of items into one that draws all samples of each of those items."""
     drawn = sampling.sampled(items, sampler, "pad")
     return lambda epoch: (drawn.order(epoch)[:, None] * count + np.arange(count)).ravel()
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan import Plan, Rows
-from tfpipe.sources.streams import SPENT, Numbered, Stream
+from tfpipe.sources.streams import RESTART_ADVICE, Numbered, Stream
 from tfpipe.world import World, all_reduce, current_world
 
 Step = tuple[int, list[Numbered], list[bool]]  # the epoch, this rank's rows, and which are real
@@ -27,12 +27,15 @@ class ItemRows(Rows):
 
 @dataclass(frozen=True, kw_only=True)
 class StreamPlan(Plan):
-    """Counting an epoch's steps or examples reads it through, once: every rank's share of it."""
+    """Reads a stream, and cuts it into steps.
+
+    Counting an epoch's steps or examples reads all ranks' shares of that epoch, once.
+    """
 
     stream: Stream = field(repr=False)
     buffer: int = field(repr=False)
     world: World = field(repr=False)
-    spare: Any = field(repr=False)  # an item for the batches of a rank whose share is empty
+    spare: Any = field(repr=False)  # the filler for a rank whose share is empty
     counted: dict[int, np.ndarray] = field(default_factory=dict, repr=False)  # by epoch and share
 
     @property
@@ -41,7 +44,7 @@ class StreamPlan(Plan):
 
     @property
     def among_ranks(self) -> bool:
-        """Whether the other shares are read by running ranks, and not only imagined."""
+        """Whether other running ranks read the other shares. Not so for a `World` made by hand."""
         return len(self._shares) > 1 and self.world == current_world()
 
     @property
@@ -50,7 +53,7 @@ class StreamPlan(Plan):
 
     @property
     def examples_in_whole_batches(self) -> int:
-        """What the first release counted, and so what its checkpoints hold."""
+        """The examples in an epoch's batches. The first release's checkpoints hold this number."""
         spare = self._counts(0) % self._rows if self.remainder == "drop" else 0
         return int(np.sum(self._counts(0) - spare))
 
@@ -89,14 +92,17 @@ class StreamPlan(Plan):
                 yield ItemRows(index, valid, bits, epoch, sizes, items=[i for _, i in numbered])
 
     def _all_have_counted(self) -> bool:
-        """A rank that skipped epochs alone would miss the others' votes in them."""
+        """Whether every rank knows the length of an epoch, and so can skip whole epochs.
+
+        A rank that skipped them alone would miss the all-reduces that the others do in them.
+        """
         if self.among_ranks and (total := all_reduce()):
             return bool(total(np.array([0 in self.counted], np.int64))[0] == self.world.size)
         return 0 in self.counted
 
     @property
     def _shares(self) -> list[World]:
-        """Who reads a part of the stream that nobody else reads."""
+        """A `World` for each separate share of the stream: one, unless the factory shards."""
         size = self.world.size if self.stream.shards_itself else 1
         return [self.world if r == self.world.rank else World(r, size) for r in range(size)]
 
@@ -117,6 +123,7 @@ class StreamPlan(Plan):
         return self.stream.chunks(self, self.buffer, epoch, share)
 
     def _agreed(self, steps: Iterable[int]) -> int:
+        """The number of steps that all ranks take, given how many each share can fill."""
         return int(max(steps) if self.remainder == "pad" else min(steps))
 
     def _checked(self, epoch: int) -> Iterator[Step]:
@@ -125,7 +132,7 @@ class StreamPlan(Plan):
             steps += 1
             yield step
         if not steps:
-            raise DataError(f"The stream gave no whole batch in epoch {epoch}. {SPENT}")
+            raise DataError(f"The stream gave no whole batch in epoch {epoch}. {RESTART_ADVICE}")
         if 0 in self.counted and steps != self.steps_per_epoch:
             raise DataError(
                 f"Epoch {epoch} has {steps} steps, but steps_per_epoch is {self.steps_per_epoch}. "
@@ -133,18 +140,22 @@ class StreamPlan(Plan):
             )
 
     def _slices(self, epoch: int) -> Iterator[Step]:
+        """This rank's rows of each global batch, where every rank reads the whole stream."""
         size = self.global_batch_size // self.world.size
         rows = range(self.world.rank * size, (self.world.rank + 1) * size)
         for chunk in self._chunks(epoch, self.world):
             yield epoch, [chunk[row % len(chunk)] for row in rows], [r < len(chunk) for r in rows]
 
     def _own_share(self, epoch: int) -> Iterator[Step]:
-        """Ranks tell each other how many of the next steps they can fill. One that isn't
-        connected to the others reads their shares to find out."""
+        """This rank's steps, where each rank reads only its own share.
+
+        Ranks tell each other how many of the next steps they can fill. A rank that isn't connected
+        to the others reads their shares to find out.
+        """
         own, rows, last = self._chunks(epoch, self.world), range(self._rows), [(0, self.spare)]
         total = all_reduce() if self.among_ranks else None
         others = [] if total else [self._chunks(epoch, s) for s in self._shares if s != self.world]
-        # The first step is certain, so that one rank may look at a batch by itself.
+        # The first step needs no all-reduce, so one rank alone may look at the first batch.
         for window in itertools.chain([1] * (self.remainder == "pad"), itertools.repeat(_WINDOW)):
             chunks = list(itertools.islice(own, window))
             counts = [len(chunks), *(len(list(itertools.islice(o, window))) for o in others)]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe import seeding
-from tfpipe.errors import UsageError
+from tfpipe.errors import UsageError, in_fixed_order
 from tfpipe.plan import ORDER, RUNS, Plan, random_bits
 from tfpipe.sources.batching import failure
 from tfpipe.sources.generators import Held, held_by
@@ -17,21 +17,21 @@ from tfpipe.sources.nesting import is_samples
 from tfpipe.world import World
 
 Numbered = tuple[int, Any]
-SPENT = (
+RESTART_ADVICE = (
     "The factory must start the stream anew, with the same items, each time that it is called: "
     "open files inside it, and draw random numbers from the global generators."
 )
-_TURN = 256  # items that are read each time that the global generators are borrowed
+_ITEMS_PER_TURN = 256  # read each time that the global generators are borrowed
 
 
 class _NoStream(Exception):
-    """Tells a wrong factory from the errors of a stream's own code."""
+    """The factory returned no usable stream. This is a `UsageError`, unlike the stream's faults."""
 
 
 @dataclass(frozen=True)
 class Stream:
     factory: Callable[..., Iterable[Any]]
-    takes: dict[str, str]  # the factory's names for "world" and "epoch"
+    takes: tuple[str, ...]  # which of the arguments "world" and "epoch" the factory takes
     held: Held
     samples: bool  # whether a list of dicts is several items
 
@@ -39,8 +39,14 @@ class Stream:
     def shards_itself(self) -> bool:
         return "world" in self.takes
 
-    def items(self, seed: int, epoch: int, world: World, turn: int = _TURN) -> Iterator[Any]:
-        """The generators follow the seed and the epoch, so ranks see the same stream."""
+    def items(
+        self, seed: int, epoch: int, world: World, turn: int = _ITEMS_PER_TURN
+    ) -> Iterator[Any]:
+        """Yields the stream's items, with the random generators seeded from `seed` and `epoch`.
+
+        So all ranks see the same stream. It reads `turn` items at a time, and in between gives the
+        generators their own state back.
+        """
         bits = int(random_bits(np.array([world.rank]), ORDER, seed, epoch)[0])
         given, state, source = {"world": world, "epoch": epoch}, None, None
         for start in itertools.count(0, turn):
@@ -48,7 +54,7 @@ class Stream:
             with self.held.borrowed(bits):
                 try:
                     if source is None or state is None:
-                        source = self._start({n: given[k] for k, n in self.takes.items()})
+                        source = self._start({name: given[name] for name in self.takes})
                     else:
                         seeding.restore(state[0])
                         self.held.restore(state[1])
@@ -67,7 +73,7 @@ class Stream:
         made = self.factory(**arguments)
         if not (isinstance(made, Iterable) or hasattr(made, "__getitem__")):
             raise _NoStream(f"The factory must yield items, but it returned {made!r:.100}.")
-        for item in made:
+        for item in in_fixed_order(made):
             if self.samples and is_samples(item):
                 yield from item
             else:
@@ -90,8 +96,10 @@ class Stream:
 
 def as_stream(factory: Any, samples: bool) -> Stream:
     if isinstance(factory, Iterator):
-        raise UsageError(f"An iterator lasts one epoch. Pass the function that makes it. {SPENT}")
-    # Other generators may decide the order, which every rank's share must be cut from alike.
+        raise UsageError(
+            f"An iterator lasts one epoch. Pass the function that makes it. {RESTART_ADVICE}"
+        )
+    # Seed only transforms. Other generators may decide the order, which must be equal on all ranks.
     held = held_by(factory, transforms_only=True)
     if isinstance(factory, Iterable) and not inspect.isclass(factory):
 
@@ -100,7 +108,7 @@ def as_stream(factory: Any, samples: bool) -> Stream:
                 factory.set_epoch(epoch)
             return factory
 
-        return Stream(start, {"epoch": "epoch"}, held, samples)
+        return Stream(start, ("epoch",), held, samples)
     if not callable(factory):
         raise UsageError(
             f"from_iterable takes a generator function or an iterable, not {factory!r:.100}."
@@ -109,7 +117,7 @@ def as_stream(factory: Any, samples: bool) -> Stream:
         parameters = inspect.signature(factory).parameters
     except ValueError as error:
         raise UsageError(f"Call {factory!r:.100} in a function, and pass that.") from error
-    takes = {name: name for name in ("world", "epoch") if name in parameters}
+    takes = tuple(name for name in ("world", "epoch") if name in parameters)
     for name, parameter in parameters.items():
         needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
         if needed and name not in takes:
@@ -118,6 +126,7 @@ def as_stream(factory: Any, samples: bool) -> Stream:
 
 
 def _shuffled(source: Iterator[Any], size: int, key: tuple[int, ...]) -> Generator[Any, None, None]:
+    """Shuffles through a buffer of `size` items, as `tf.data.Dataset.shuffle` does."""
     blocks = (random_bits(np.arange(n, n + 1024), *key).tolist() for n in itertools.count(0, 1024))
     draws = itertools.chain.from_iterable(blocks)
     buffer = list(itertools.islice(source, size))

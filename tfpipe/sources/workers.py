@@ -25,7 +25,7 @@ from tfpipe.sources.fetching import ALL, Fetcher, Task
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _IDLE = -2  # in a task's slot while no worker has it
 _LISTED = 32  # item numbers of a task, in an error
-_held: list[Any] = []  # in a worker: its fetcher, pickled until the first task, and the slots
+_worker_state: list[Any] = []  # the fetcher (pickled until the first task), and the slots
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -47,7 +47,7 @@ def _global_generator(number: int) -> Any:
 class _Slots:
     """Shared memory with a number for each task under way: the item that is being fetched.
 
-    A worker that is started with this object gets its `values`.
+    It is unpickled in a worker as a view of the same `values`.
     """
 
     def __init__(self, count: int) -> None:
@@ -75,6 +75,7 @@ def pickled(fetcher: Fetcher) -> bytes:
 
 
 def fetch(fetcher: Fetcher, tasks: Iterable[Task], workers: int) -> Generator[Any, None, None]:
+    """Yields each task's block, in order. It raises `DataError` if a worker dies."""
     depth, given = 3 * workers, {}
     slots = _Slots(depth)
 
@@ -92,18 +93,18 @@ def fetch(fetcher: Fetcher, tasks: Iterable[Task], workers: int) -> Generator[An
     try:
         yield from ahead(pool, _work, numbered(), depth, cancel=False)
     except BrokenExecutor as error:
-        held = _in_hand(slots.values, given, fetcher.samples or 1)
+        held = _being_fetched(slots.values, given, fetcher.samples or 1)
         raise DataError(
-            f"A worker process died, with {held} in the "
-            f"workers' hands ({' '.join(str(error).split())}). If memory ran out, use fewer "
-            "workers. With workers=0, a crash shows its cause."
+            f"A worker process died, with {held} being fetched ({' '.join(str(error).split())}). "
+            "If memory ran out, use fewer workers. With workers=0, a crash shows its cause."
         ) from None
     finally:
         pool.shutdown(kill_workers=True)
         slots.file.close()
 
 
-def _in_hand(slots: memoryview, given: Mapping[int, Task], samples: int) -> str:
+def _being_fetched(slots: memoryview, given: Mapping[int, Task], samples: int) -> str:
+    """The items that the workers are fetching, in words."""
     found = []
     for slot, task in given.items():
         if slots[slot] == ALL:
@@ -117,8 +118,8 @@ def _in_hand(slots: memoryview, given: Mapping[int, Task], samples: int) -> str:
 
 def _start(payload: bytes, slots: memoryview, parent: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)  # the rank decides, and may want to save first
-    _held.extend([payload, slots])
+        signal.signal(number, signal.SIG_IGN)  # the rank handles these, and may save first
+    _worker_state.extend([payload, slots])
 
     def end_with_parent() -> None:
         while os.getppid() == parent:
@@ -129,13 +130,13 @@ def _start(payload: bytes, slots: memoryview, parent: int) -> None:
 
 
 def _work(numbered: tuple[int, Task]) -> Any:
-    if isinstance(_held[0], bytes):
+    if isinstance(_worker_state[0], bytes):
         try:
-            _held[0] = cloudpickle.loads(_held[0])
+            _worker_state[0] = cloudpickle.loads(_worker_state[0])
         except Exception:
             raise failure("A worker can't load the source. Make its module importable") from None
-    (fetcher, slots), (slot, task) = _held, numbered
-    fetcher.hand, slots[slot] = slots[slot:], ALL
+    (fetcher, slots), (slot, task) = _worker_state, numbered
+    fetcher.current, slots[slot] = slots[slot:], ALL
     try:
         return fetcher(task)
     finally:

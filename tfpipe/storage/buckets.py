@@ -19,7 +19,7 @@ SCHEMES = {
 }
 MAX_MOVED_BYTES = 5 * 2**30  # S3 copies no larger object in one request
 _VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
-_CUT_TRIES = 5
+_TRUNCATED_TRIES = 5  # for a response that ends early
 RETRIES = {"max_retries": 20, "retry_timeout": timedelta(minutes=3)}
 
 T = TypeVar("T")
@@ -44,9 +44,9 @@ def split(url: str) -> tuple[str, str]:
 
 @functools.lru_cache(16)
 def _client(bucket: str, *_: object) -> Any:
-    """One for each bucket, process and set of variables, so that connections are kept."""
-    # Plain HTTP is used only for an endpoint that the user named so. A read of any size may take
-    # its time, unless it stalls.
+    """The other arguments are only cache keys: a client is reused, to keep its connections."""
+    # Plain HTTP is used only if the user's endpoint starts with http://. A large read may take
+    # long, so time out mainly when no data arrives.
     options = {"allow_http": True, "read_timeout": "30s", "timeout": "1h"}
     stores = import_extra("obstore.store", "buckets")
     return stores.from_url(bucket, client_options=options, retry_config=RETRIES)
@@ -59,7 +59,7 @@ def _store(url: str) -> Any:
 
 def _request(url: str, verb: str, call: Callable[[Any, str], T], store: Any = None) -> T:
     """`call(store, key)`. A missing object is a `FileNotFoundError`, as a missing file is."""
-    for _ in range(_CUT_TRIES):
+    for _ in range(_TRUNCATED_TRIES):
         try:
             return call(store or _store(url), split(url)[1])
         except (Error, FileNotFoundError):
@@ -68,7 +68,7 @@ def _request(url: str, verb: str, call: Callable[[Any, str], T], store: Any = No
             if type(error).__name__ == "PreconditionError":
                 raise Changed from error
             reason = " ".join(str(error).partition("\n\nDebug source:")[0].split())
-        # obstore resumes an object that is cut short, but no other answer, such as a listing.
+        # obstore retries a truncated object, but not other truncated responses, such as a listing.
         if "response body" not in reason:
             break
     reason = re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", reason)  # a query may hold a token
@@ -83,7 +83,7 @@ def head(url: str) -> Meta:
 
 
 def listed(folder: str, deep: bool) -> dict[str, Meta]:
-    """The objects in `folder`, by URL. obstore asks for one page after another."""
+    """The objects in `folder`, by URL. With `deep`, also those in its subfolders."""
 
     def ask(store: Any, key: str) -> list[Meta]:
         return store.list(key).collect() if deep else store.list_with_delimiter(key)["objects"]

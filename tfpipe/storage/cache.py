@@ -17,6 +17,7 @@ from typing import IO, Any, TypeVar
 import platformdirs
 
 from tfpipe.errors import DataError, Error, UsageError
+from tfpipe.parallel import parsing_safely
 from tfpipe.storage import ownership
 
 T = TypeVar("T")
@@ -89,6 +90,7 @@ def atomic(path: PathLike, replace: bool = True) -> Iterator[Path]:
 
 
 def _keep_first(temporary: Path, path: Path) -> None:
+    """Gives the temporary file its name, unless another process has made that file first."""
     try:
         os.link(temporary, path)
     except OSError:
@@ -106,7 +108,8 @@ def remove_leftovers(folder: Path) -> None:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-_tidy = functools.cache(remove_leftovers)  # listing the cache for each new file is quadratic
+# Once for each folder, since listing it for each new file would take quadratic time.
+_remove_leftovers_once = functools.cache(remove_leftovers)
 
 
 @contextmanager
@@ -119,8 +122,8 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def taking_turns(lock: Path) -> Iterator[None]:
-    """Saves work where locks work. Elsewhere all enter at once, so no result may depend on it."""
-    # Unlike `flock`, this kind spans nodes on GPFS; unlike `lockf`, it also excludes threads.
+    """A lock that only saves work. Where locks fail, all enter, so no result may depend on it."""
+    # Unlike `flock`, an OFD lock spans nodes on GPFS. Unlike `lockf`, it also excludes threads.
     whole_file = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
     with open(lock, "ab") as file:
         with suppress(OSError):
@@ -151,7 +154,7 @@ def cached(
         path.parent.mkdir(parents=True, exist_ok=True)
         with taking_turns(path.with_suffix(".lock")):
             if again or not path.exists():
-                _tidy(path.parent)
+                _remove_leftovers_once(path.parent)
                 with atomic(path, replace=again) as temporary:
                     make(temporary)
     except OSError as error:
@@ -177,7 +180,7 @@ def opened(
 
 
 def read_npz(file: IO[bytes]) -> dict[str, Any]:
-    """All its arrays. Damage of any kind is a ValueError."""
+    """All arrays of an `.npz` file. Damage of any kind raises `ValueError`."""
     import numpy as np
 
     try:
@@ -186,8 +189,8 @@ def read_npz(file: IO[bytes]) -> dict[str, Any]:
             raise ValueError(f"the checksum of {bad} is wrong")
         file.seek(0)
         with np.load(file) as stored:
-            return dict(stored)
-    except Exception as error:  # zipfile has some ten types for it
+            return parsing_safely(lambda: dict(stored))
+    except Exception as error:  # zipfile raises about ten types for a damaged file
         raise ValueError(str(error)) from error
 
 
@@ -197,7 +200,7 @@ def write_json(path: PathLike, value: object) -> None:
 
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
-    """One of our versioned JSON files."""
+    """Reads one of tfpipe's JSON files, whose `version` may be up to `newest`."""
     return parse_json(path.read_bytes(), path, newest)
 
 

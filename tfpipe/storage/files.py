@@ -16,7 +16,7 @@ from tfpipe.errors import DataError
 from tfpipe.parallel import threaded
 from tfpipe.storage import buckets, cache
 
-_AT_ONCE = 32  # questions to a metadata server
+_AT_ONCE = 32  # concurrent requests to a metadata server
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def is_remote(name: str) -> bool:
 
 
 def named(path: cache.PathLike) -> str:
-    """As text. A `Path` makes one slash of a URL's two, and this restores it."""
+    """The path as text. `Path` collapses the two slashes of a URL, so this restores them."""
     return re.sub(rf"^({'|'.join(buckets.SCHEMES)}):/(?!/)", r"\1://", os.fspath(path))
 
 

@@ -13,7 +13,7 @@ _PIECE = 2**23
 
 
 class Handle:
-    """It raises `DataError` unless it reads the very file that was found. Threads may share it.
+    """Raises `DataError` if the file has changed since it was found. Threads may share it.
 
     Attributes:
         fd: The descriptor, or -1 for an object in a bucket.
@@ -37,7 +37,7 @@ class Handle:
             os.close(self.fd)
 
     def check(self) -> None:
-        """An open descriptor alone doesn't show that another file has taken its name."""
+        """Raises `DataError` if the file has changed, or another file has taken its name."""
         if self.fd >= 0:
             with self._faults():
                 self._compare(status := os.stat(self.file.path))
@@ -45,7 +45,7 @@ class Handle:
                     raise buckets.Changed
 
     def read(self, offset: int, size: int) -> bytearray:
-        """Fewer bytes only at the file's end."""
+        """Returns `size` bytes, or fewer at the file's end."""
         data = bytearray(max(0, min(size, self.file.size - offset)))
         self.read_into(offset, [memoryview(data)])
         return data
@@ -86,6 +86,7 @@ class Handle:
 
 
 def _after(views: Sequence[memoryview], count: int) -> list[memoryview]:
+    """What is left of `views` after their first `count` bytes."""
     rest = []
     for view in views:
         rest.append(view[count:])

@@ -40,7 +40,7 @@ def is_running(name: str) -> bool | None:
 
 
 def _machine() -> str:
-    """Process ids mean the same wherever this is the same."""
+    """An id that is equal wherever process ids mean the same: one boot and pid namespace."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     names = f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
     return hashlib.sha256(names.encode()).hexdigest()[:8]
@@ -116,6 +116,7 @@ def _claim(folder: Path) -> Path:
 
 
 def _check_dead(claim: Path, folder: Path) -> None:
+    """Raises `UsageError` if the claim's owner is alive. It may wait for a heartbeat."""
     running, first = is_running(claim.name), _read_heartbeat(claim)
     if running is False or not claim.exists():
         return
@@ -124,7 +125,7 @@ def _check_dead(claim: Path, folder: Path) -> None:
         f"Another job is writing to {folder}, from {host or 'some host'}. "
         "Wait for it, end it, or use another folder."
     )
-    if running and inode == str(folder.stat().st_ino):  # else the claim came with a copy
+    if running and inode == str(folder.stat().st_ino):  # a copied folder has another inode
         raise refusal
     say(f"A job on {host} held {folder}. Waiting up to {SILENCE:.0f} s to see whether it lives.")
     deadline = time.monotonic() + SILENCE
@@ -143,7 +144,7 @@ def _write_heartbeat(claim: Path, folder: Path) -> None:
 
 
 def _read_heartbeat(claim: Path) -> str:
-    """The content, since NFS caches a file's times, and nodes' clocks differ."""
+    """Its content, not its time: NFS caches a file's times, and nodes' clocks differ."""
     with suppress(OSError):
         return (claim / _HEARTBEAT).read_text()
     return ""

@@ -7,24 +7,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 MEMORY = 2**28  # bytes of the blocks that an iterator reads ahead
-_TASKS = resource.getrlimit(resource.RLIMIT_NPROC)[0]  # for the threads of all the user's ranks
+_TASKS = resource.getrlimit(resource.RLIMIT_NPROC)[0]  # the limit on all the user's threads
 MOST_IN_FLIGHT = 512 if _TASKS == resource.RLIM_INFINITY else max(1, min(512, _TASKS // 32))
 MOST_BLOCKS = 64
 _CACHED = 1e-4  # seconds; blocks that wait less came from memory, and say nothing of the storage
-_THREADS_PER_BLOCK = 8  # more would spend their time on hand-overs
-_READS_PER_SECOND, _BYTES_PER_SECOND = 50_000, 3e9  # the rates to keep enough in flight for
+_THREADS_PER_BLOCK = 8  # with more, switching threads would cost more than it saves
+_READS_PER_SECOND, _BYTES_PER_SECOND = 50_000, 3e9  # the rates that `in_flight` aims at
 
 
 @dataclass(eq=False)
 class Pace:
-    """What one source's reads have shown. Its threads update it without a lock: it is a guide.
+    """Timings of one source's reads. Threads update it without a lock, since estimates suffice.
 
     Attributes:
-        most: Reads in flight.
+        most: The limit on reads in flight.
         wait: Seconds that a read waits, over the last few blocks. None before the first read.
-        shortest: The least such wait, which had the fewest other reads in its way.
+        shortest: The shortest wait, which is closest to the storage's own latency.
         reads, size: The largest block's reads and bytes.
-        totals: Of `reads`, `bytes`, `waited` seconds and `reopened` files.
+        totals: The sums of `reads`, `bytes`, `waited` seconds and `reopened` files.
     """
 
     most: int = MOST_IN_FLIGHT
@@ -53,7 +53,7 @@ class Pace:
 
     @property
     def threads(self) -> int:
-        """Among how many to divide a block's reads. A block's sources are read in turn."""
+        """How many threads share a block's reads. A block's sources are read one after another."""
         wanted = min(self.in_flight * self._sources, MOST_IN_FLIGHT)
         return max(1, math.ceil(wanted / self._blocks))
 

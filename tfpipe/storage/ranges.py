@@ -25,12 +25,12 @@ except ImportError:  # installed without a compiler, or not on x86-64
     read_runs = None
 
 _GAP = 8192  # bytes between two ranges that are cheaper to read than to skip
-_SKIPPED = memoryview(bytearray(_GAP))  # where those go
+_SKIPPED = memoryview(bytearray(_GAP))  # receives those bytes, and is never read
 _MOST_RANGES = 200  # in one system call, which takes at most 1,024 buffers
-_MOST_BYTES = 2**26  # in one read, about, so that a repeated request loses little
+_MOST_BYTES = 2**26  # roughly, in one read, so that a retry repeats little
 _UNNOTICED = 2e-4  # seconds; from Python, a shorter wait can't be told from the read's own work
 
-# One for each process, however many sources it joins. Its threads end when the last lets go of it.
+# One pool for each process, shared by all sources. Its threads end when the last source closes.
 _pools: WeakValueDictionary[int, futures.Executor] = WeakValueDictionary()
 
 
@@ -61,12 +61,14 @@ class OpenFiles:
         self.files, self.pace, self._epoch = files, pace, -1
         self._handles: dict[int, Handle] = {}
         self._locks: dict[int, threading.Lock] = {}
-        self._checked: set[int] = set()  # in this epoch
-        self._fds = np.full(len(files), -1, np.int32)  # of those
+        self._checked: set[int] = set()  # files that were found unchanged in this epoch
+        self._fds = np.full(len(files), -1, np.int32)  # their descriptors, and -1 for the others
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        # A new descriptor has the lowest free number, so this counts the whole process's.
+        # Keep only descriptors up to this number open. A new one gets the lowest free number,
+        # so this limits the whole process.
         self._last_kept = limit * 5 // 8
-        self._passing = threading.Semaphore(max(1, limit // 8))  # other descriptors, and sockets
+        # Limits the descriptors and sockets that are open for a single read.
+        self._passing = threading.Semaphore(max(1, limit // 8))
         self._pool = _pools.setdefault(os.getpid(), threads(MOST_IN_FLIGHT, "ranges"))
 
     def close(self) -> None:
@@ -96,7 +98,7 @@ class OpenFiles:
         request, pace = self._request(file, offset, parts, order, summed), self.pace
         count, first = len(request.edges) - 1, 0
         pace.note_block(count, size := int(request.table[:, 3::2].sum()))
-        if pace.wait is None:  # one read tells how to do the others
+        if pace.wait is None:  # time one read, to choose the number of threads
             pace.note_wait(self._read_runs(request, 0, first := 1))
         shares = min(pace.threads, count - first)
         if shares > 1:
@@ -188,7 +190,7 @@ class OpenFiles:
                     total = crc32.iscsi(part[row], total)
                 sums.append(total)
         request.sums[edges[0] : edges[-1]] = sums
-        # A rare wait is for the interpreter's lock, and more threads would only lengthen it.
+        # If few reads waited, they waited for the GIL, and more threads would make that worse.
         return sum(waits) if np.count_nonzero(waits) > len(waits) / 10 else 0.0
 
     def _one_read(self, number: int, start: int, end: int, views: list[memoryview]) -> float:
@@ -197,7 +199,7 @@ class OpenFiles:
             whole = fd >= 0 and os.preadv(fd, views, start) == end - start
         except OSError:
             whole = False
-        if not whole:  # the handle reads on after a short read, and explains a fault
+        if not whole:  # the handle continues a short read, or raises a helpful error
             with self._opened(number) as handle:
                 began = time.perf_counter()
                 handle.read_into(start, views)

@@ -12,9 +12,9 @@ from tfpipe.tables.reading import key
 
 _WHOLE = re.compile(r"[-+]?[0-9]+")
 _PLAIN = re.compile(r"-?[0-9]{1,14}(?:\.[0-9]*)?")
-_LETTER = re.compile("[a-dg-hj-mo-su-xz]")  # one that no number has
+_LETTER = re.compile("[a-dg-hj-mo-su-xz]")  # any but those in 1e5 and infinity
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
-_FIXED_WIDTH = 64  # NumPy gives every text the room of the longest
+_FIXED_WIDTH = 64  # longer texts are objects, since NumPy pads every string to the longest
 
 
 class Columns(dict[str, np.ndarray]):
@@ -28,7 +28,7 @@ class Columns(dict[str, np.ndarray]):
 
 
 def distinct(names: Iterable[str]) -> list[str]:
-    """A name that is taken gets a number, as in `length_1`."""
+    """The names, made unique: one that is taken gets a number, as in `length_1`."""
     found: dict[str, None] = {}
     for name in names:
         tries = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
@@ -87,7 +87,7 @@ def _number(cell: str, decimal: str, thousands: str) -> float | None:
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """End to end. Numbers become text if another part has text."""
+    """Concatenates columns. Numbers become text if another part has text."""
     if all(part.dtype.kind in "biuf" for part in parts):
         return np.concatenate(parts)
     return np.concatenate([p.astype(str) if p.dtype.kind in "biuf" else p for p in parts])

@@ -15,7 +15,7 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 
 
 def holds(frame: Frame, condition: str) -> np.ndarray:
-    """A bool for each row."""
+    """For each row, whether it meets the condition."""
     parts = re.fullmatch(r"(.+?)(==?|!=|<=?|>=?)(.*)", condition, re.DOTALL)
     if not parts:
         raise UsageError(f"--where takes COLUMN=A,B, COLUMN!=A or COLUMN>=N, not {condition!r}.")
@@ -41,6 +41,6 @@ def _is_among(column: Column, listed: str) -> np.ndarray:
 
 
 def _form(cell: str) -> str:
-    """In one spelling, and with '-1.0' as '-1'."""
+    """The cell in one spelling, and with '-1.0' as '-1'."""
     text = spelling(cell).replace("\N{MINUS SIGN}", "-")
     return "-" * text.startswith("-") + identifier(text.removeprefix("-"))

@@ -25,7 +25,7 @@ def coded(values: Iterable[Hashable]) -> tuple[list[Any], np.ndarray]:
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Each distinct text is held once, which saves most of the memory and the parsing."""
+    """A column that holds each distinct text once, which saves memory and parsing."""
 
     title: str
     path: str

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tfpipe.errors import DataError
-from tfpipe.plan.base import spans
+from tfpipe.plan import spans
 from tfpipe.tables.frames import Column, Frame, coded
 from tfpipe.tables.reading import identifier, key
 
@@ -20,7 +20,7 @@ def join(
 
     Args:
         on: Pairs of key columns. An empty key matches nothing.
-        form: What is compared of a key's cell.
+        form: Normalises a key's cell before it is compared.
     """
     ours, theirs = _keys(on, form)
     order = np.argsort(theirs, kind="stable")

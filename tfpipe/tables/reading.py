@@ -55,7 +55,7 @@ def spelling(cell: str) -> str:
 
 
 def identifier(cell: str) -> str:
-    """An id as a spreadsheet may have changed it: '00000013', '13' and '13.0' are one."""
+    """Normalises an id that a spreadsheet may have changed: '0013' and '13.0' become '13'."""
     number = _WHOLE.fullmatch(cell.strip())
     return number[1] if number else cell.strip()
 
@@ -82,7 +82,7 @@ def rows(
         return (" ".join(line.split()) + "\n" for line in found) if separator == " " else found
 
     records = functools.partial(strays.records, source, separator)
-    # Each check reads the file again, so it waits for a sign that it is needed.
+    # These checks read the file again, so run them only once a row gives a reason to.
     check_quotes = functools.cache(lambda: strays.check_quotes(path, records, separator, prose))
     # Many TSV files don't quote at all, and their quotation marks are text.
     if quoted is None and separator == "\t" and not _parses(source(), separator):
@@ -155,6 +155,7 @@ def read(
 
 
 def _even(path: PathLike, header: list[str], body: Iterable[Row], prose: bool) -> Iterator[Row]:
+    """Pads short rows to the header's width, and leaves out repeated headers."""
     width = len(header)
     repeated = list(map(key, header)) if width > 1 and any(header) else None
     # `key` is too slow for every row, so a pattern rules most of them out first.
@@ -183,7 +184,7 @@ def _even(path: PathLike, header: list[str], body: Iterable[Row], prose: bool) -
 
 
 def _marks(cells: list[str]) -> list[str]:
-    """What tells the texts 'Question?' and 'Answer.' from the titles of their columns."""
+    """The punctuation, which tells the texts 'Question?' and 'Answer.' from column titles."""
     return _SENTENCE_MARK.findall("".join(cells))
 
 

@@ -11,7 +11,7 @@ _ENOUGH = 0.3  # the share of rows that must have one width
 
 
 def detect(path: PathLike, spaces: bool, prose: bool, quoted: bool) -> str:
-    """The one that gives the most rows the same width."""
+    """The separator that gives the most rows the same number of cells."""
     sample = list(itertools.islice(filter(str.strip, lines(path)), SAMPLE))
     by_suffix = "\t" if ".tsv" in str(path).lower()[-8:] else ","
 

@@ -120,7 +120,7 @@ def _sample(read: Records) -> tuple[list[Record], int]:
 
 
 def _terse_ends(sample: list[Record]) -> list[int]:
-    """Of the first and the last column, those that hold single words."""
+    """Those of the first (0) and last (-1) column that hold only single words."""
     return [at for at in (0, -1) if all(len(record.cells[at].split()) < 2 for record in sample)]
 
 

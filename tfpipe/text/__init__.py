@@ -1,4 +1,4 @@
-"""Token sequences, in batches of like length or packed into rows."""
+"""Text pipelines, and the functions that a model needs for packed texts."""
 
 from tfpipe.text.masks import attention_mask, pool
 

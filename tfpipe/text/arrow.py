@@ -17,11 +17,11 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class Data(NamedTuple):
-    """An open table.
+    """An open Arrow table.
 
     Attributes:
-        batches: Takes the names of the columns that are needed.
-        start: The number of rows before its first.
+        batches: Yields record batches, given the names of the columns that are needed.
+        start: The number of its first row in the whole dataset, from 0.
     """
 
     schema: Any
@@ -77,6 +77,7 @@ def items(name: str, opener: Opener, options: Options) -> Iterator[Item]:
 
 
 def classes(name: str, opener: Opener, options: Options) -> list[str] | None:
+    """The class names, from the columns of flags or a `ClassLabel` feature. Otherwise None."""
     with reading(name), opener() as data:
         if not (is_list(options.label) or _features(data.schema)):
             return None
@@ -85,7 +86,7 @@ def classes(name: str, opener: Opener, options: Options) -> list[str] | None:
 
 
 def _choose(name: str, data: Data, options: Options) -> fields.Fields | None:
-    """None for an empty shard, which may have been written without its columns."""
+    """The columns to read. None for an empty shard, which may have been written without any."""
     names = data.schema.names
     for title, count in Counter(names).items():
         if count > 1:
@@ -99,7 +100,7 @@ def _choose(name: str, data: Data, options: Options) -> fields.Fields | None:
 
 
 def _example(kind: Any) -> Any:
-    """A value that nests as this type's values do."""
+    """A stand-in value with the nesting of the Arrow type `kind`, for `fields.choose`."""
     types = library().types
     if types.is_struct(kind):
         return {inner.name: _example(inner.type) for inner in kind}
@@ -107,7 +108,7 @@ def _example(kind: Any) -> Any:
 
 
 def _is_plain(kind: Any) -> bool:
-    """Whether it is a number, a date or a text."""
+    """Whether the Arrow type is a number, a date or a text."""
     types = library().types
     if types.is_dictionary(kind):
         return _is_plain(kind.value_type)
@@ -125,12 +126,13 @@ def _rows(batch: Any, names: list[str]) -> Iterator[dict[str, Any]]:
 
 
 def _features(schema: Any) -> dict[str, Any]:
+    """The Hugging Face features that `datasets` stores in a schema's metadata."""
     about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     return about.get("info", {}).get("features") or {}
 
 
 def _class_names(schema: Any, chosen: fields.Fields) -> list[str] | None:
-    """Those of the label's `ClassLabel` feature, alone or in a list."""
+    """The names in the label's `ClassLabel` feature, which may be inside a list feature."""
     if chosen.flags or not chosen.labels:
         return None
     feature: Any = _features(schema)

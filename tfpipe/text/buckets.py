@@ -1,4 +1,4 @@
-"""The plan for sequences: which widths there are, and which examples share a batch."""
+"""The plan for padded texts: the batches' widths, and which texts share a batch."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -24,7 +24,10 @@ from tfpipe.plan import (
 
 @dataclass(frozen=True)
 class BucketPlan(Plan):
-    """Cuts the examples, longest first, into whole batches. So only the narrowest has filler."""
+    """Sorts the examples, longest first, and cuts them into whole batches.
+
+    So only the narrowest batch has filler rows.
+    """
 
     buckets: int | tuple[int, ...] | None = 16
     noise: float = 0.1
@@ -57,7 +60,7 @@ class BucketPlan(Plan):
 
     @property
     def sizes(self) -> np.ndarray:
-        """What a batch's widths must hold, for each example."""
+        """Each example's length. `PairPlan` has two for each."""
         return self.lengths
 
     @property
@@ -97,8 +100,11 @@ class BucketPlan(Plan):
         return replace(self, num_examples=len(lengths), lengths=lengths)
 
     def deal(self, examples: np.ndarray, cells: Cells, *key: int) -> np.ndarray:
-        """The steps are ranked at random, and the longest examples go to the first. The parts of
-        a mixture rank them alike, so that their long examples meet."""
+        """Arranges drawn examples so that those of similar length share a step.
+
+        The steps are ranked at random, and the longest examples go to the first. All parts of a
+        mixture use the same ranking, so their long examples land in the same batches.
+        """
         if not self.shuffle:
             return examples
         dealt = np.empty_like(examples)
@@ -108,7 +114,7 @@ class BucketPlan(Plan):
         return dealt
 
     def widths(self, index: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        """For batches that were drawn. They keep to the widths of this plan's own epochs."""
+        """The widths of a sampler's or a mixture's batches, chosen among this plan's own."""
         longest = np.maximum.reduceat(self.lengths[index], bounds[:-1])
         if self.buckets is None:
             return self._widths(longest)
@@ -125,22 +131,20 @@ class BucketPlan(Plan):
         else:
             rows = np.full(self.steps_per_epoch, self.global_batch_size)
         starts = np.cumsum(rows) - rows
-        order = permutation(self.num_examples, ORDER, self.seed, epoch)[: rows.sum()]
-        order = (
-            self._in_buckets(order, epoch)
-            if self._bucketed
-            else self._noisy(order, RUNS, self.seed, epoch)
-        )
-        filler = np.resize(order[starts[-1] :], rows.sum() - len(order))
-        index = np.concatenate([order, filler])
+        if self._bucketed:
+            index = self._in_buckets(int(rows.sum()), epoch)
+        else:
+            index = self._noisy(self._shuffled(int(rows.sum()), epoch), RUNS, self.seed, epoch)
+        count = len(index)
+        index = np.concatenate([index, np.resize(index[starts[-1] :], rows.sum() - count)])
         if not self._bucketed:
             widths = self._widths(np.maximum.reduceat(self.sizes[index], starts))
 
-        full = len(rows) - bool(len(filler))
+        full = len(rows) - (count < len(index))
         turn = np.append(permutation(full, BATCHES, self.seed, epoch), np.arange(full, len(rows)))
         cells = spans(starts[turn], rows[turn])
         bounds = np.concatenate([[0], np.cumsum(rows[turn])])
-        return Layout(index[cells], cells < len(order), bounds, widths[turn])
+        return Layout(index[cells], cells < count, bounds, widths[turn])
 
     @property
     def _bucketed(self) -> bool:
@@ -148,8 +152,10 @@ class BucketPlan(Plan):
 
     @cached_property
     def _steps(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each step's rows and width, widest first. They suit any epoch, since leaving examples
-        out can only move the others to wider batches."""
+        """Each step's rows and width, widest first.
+
+        They fit every epoch: dropping examples can only move the others to wider batches.
+        """
         size = self.global_batch_size
         needed = self._widths(np.sort(self.lengths)[::-1][::size])
         rows: list[int] = []
@@ -165,14 +171,21 @@ class BucketPlan(Plan):
         steps = len(rows) - (self.remainder == "drop" and taken > self.num_examples)
         return np.array(rows[:steps]), np.array(widths[:steps])
 
-    def _in_buckets(self, order: np.ndarray, epoch: int) -> np.ndarray:
+    def _shuffled(self, count: int, epoch: int) -> np.ndarray:
+        """The epoch's first `count` examples in random order. The others are dropped."""
+        order = permutation(self.num_examples, ORDER, self.seed, epoch)[:count]
+        return order.astype(np.int32) if self.num_examples < 2**31 else order
+
+    def _in_buckets(self, count: int, epoch: int) -> np.ndarray:
+        """At most `count` examples, sorted by bucket, widest first, and shuffled within each."""
         rows, widths = self._steps
-        order = order[np.argsort(-self.lengths[order], kind="stable")]
-        mixed = permutation(len(order), RUNS, self.seed, epoch)  # for new batch mates
-        return order[mixed[np.argsort(-np.repeat(widths, rows)[mixed], kind="stable")]]
+        order = self._shuffled(count, epoch)
+        order = order[np.argsort(~_narrow(self.lengths)[order], kind="stable")]
+        mixed = _narrow(permutation(len(order), RUNS, self.seed, epoch))
+        return order[mixed[np.argsort(~np.repeat(_narrow(widths), rows)[mixed], kind="stable")]]
 
     def _noisy(self, order: np.ndarray, *key: int) -> np.ndarray:
-        """Longest first, by lengths that `noise` varies."""
+        """Sorts `order` longest first, after varying each length at random by up to `noise`."""
         shift = 2 * uniform(order, *key) - 1
         total = self.sizes[order].reshape(len(order), -1).sum(axis=1) if len(order) else shift
         return order[np.argsort(-total * (1 + self.noise * shift), kind="stable")]
@@ -196,14 +209,20 @@ class BucketPlan(Plan):
         return allowed[np.searchsorted(allowed, needed)]
 
 
+def _narrow(numbers: np.ndarray) -> np.ndarray:
+    """In the smallest signed type, which saves memory and lets NumPy sort by radix."""
+    return numbers.astype(np.min_scalar_type(~int(numbers.max())))
+
+
 def best_widths(needed: np.ndarray, most: int) -> np.ndarray:
-    """At most `most` widths, rising, that give the least total when each need is rounded up."""
+    """The widths, at most `most` and ascending, that pad the `needed` widths the least."""
     distinct, counts = np.unique(needed, return_counts=True)
     if len(distinct) <= most:
         return distinct
     widths, before = distinct[::-1].tolist(), [0, *np.cumsum(counts[::-1]).tolist()]
-    # cost[j] covers the j widest needs. A last bucket from i adds widths[i] * (before[j] -
-    # before[i]), a line in before[j], so each round walks along the lines' lower envelope.
+    # Dynamic programming with the convex hull trick. Each round allows one more bucket, and cost[j]
+    # is the least total width of the batches that need the j largest widths. A last bucket from i
+    # adds widths[i] * (before[j] - before[i]), which is a line in before[j].
     cost = [widths[0] * count for count in before]
     origins = []
     for _ in range(most - 1):

@@ -54,31 +54,43 @@ def from_text(
     label_separator: str | None = None,
     quoted: bool | None = None,
 ) -> TextPipeline:
-    """Like `from_sequences`, for CSV, TSV, JSON Lines, Parquet, Arrow, CoNLL or plain lines.
+    """Reads and tokenizes texts, and returns a pipeline of padded or packed batches.
 
-    Args:
-        path: A file, a glob, a list of them, or a Hugging Face `Dataset`.
-        tokenizer: A Hugging Face name, folder or object; or a function from a text to its ids.
-        text, label: Columns by name, or by number from 0. Two text columns make a pair, and add
-            `segment_ids`. Several label columns are flags. The defaults are the usual names;
-            `label=False` reads none.
-        header: Whether a table has one. It is needed only where its names aren't known.
-        format: Needed only where the file's suffix doesn't tell.
-        pad_id: The default is the tokenizer's.
-        tokenizer_key: Lets a function's results be cached. Change it when the function changes.
-        target, answer: The column for `from_sequences`'s `targets` or `answers`.
-        end_id: Follows each answer, or each text with `next_token`. "auto" is the tokenizer's.
-        label_separator: Divides a cell into several labels.
-        quoted: Whether a table's quotation marks enclose cells. It is needed only if unclear.
+    `path` is a file, a pattern, a list of them, a Hugging Face `Dataset` or its folder, or a
+    `pyarrow.Table`. Files may be CSV, TSV, JSON Lines, Parquet, Arrow, CoNLL or plain lines.
+    `tokenizer` is a Hugging Face tokenizer (its name, its folder or the object), or a function from
+    a text to its ids.
+
+    The batches, and the options that are not listed here, are those of `from_sequences`.
+
+    - `text`, `label`: Columns, by name or by number from 0. By default, usual names such as `text`
+      and `label` are looked for. Two text columns make a pair. Several label columns are flags of 0
+      and 1. `label=False` reads no labels.
+    - `label_separator`: The text that divides a cell into several labels.
+    - `target`, `answer`: The column that holds what `from_sequences` takes as `targets` or
+      `answers`.
+    - `format`: "table", "jsonl", "parquet", "arrow", "conll", "conllu" or "lines". By default, the
+      file's suffix decides.
+    - `header`, `separator`, `quoted`: Whether a table has a header, the character between its
+      cells, and whether quotation marks enclose cells. By default, the file's content decides.
+    - `pad_id`: The id that pads. The default is the tokenizer's, or else 0.
+    - `end_id`: The token that follows each answer, or each text with `next_token`. "auto" is the
+      tokenizer's end token, and None adds none.
+    - `cache_dir`: The folder for the token ids, in place of the user's cache.
+    - `tokenizer_key`: A version name that lets a function's ids be cached. Change it when the
+      function changes.
+
+    It raises `DataError` for a file that is missing, damaged or ambiguous, and for a bad text or
+    label. It raises `UsageError` for wrong options, and for a tokenizer that can't be loaded.
     """
-    task = tasks.named(target, answer, next_token, label)
-    batching = Batching.of(locals())
-    choices, world = Choices(classes, ignore_labels), world or current_world()
+    task = tasks.choose(target, answer, next_token, label)
+    batching = Batching.of(locals())  # which takes `task` too
+    choices, world = Choices.of(classes, ignore_labels), world or current_world()
     output, label = answer if target is None else target, label if task == "plain" else False
     options = Options(text, label, header, separator, format, quoted, label_separator, output)
     given, ours = inputs.resolve(path, options), resolve(tokenizer, tokenizer_key)
     if task in ("next", "answer"):
-        stored = tasks.Task(task, end_id=tasks.end_of(ours, end_id))
+        stored = tasks.Task(task, end_id=tasks.end_token(ours, end_id))
     else:
         stored = tasks.Task(task, batching.longest, max_target_length and int(max_target_length))
     settings = None if ours.key is None else [asdict(options), asdict(stored), ours.key]

@@ -17,7 +17,7 @@ _TABS, _SPACES = re.compile(r" *\t[ \t]*"), re.compile(" +")
 
 
 def items(path: str, options: Options, universal: bool = False) -> Iterator[Item]:
-    """Reads CoNLL-U if `universal` is set, or the first word has its ten columns."""
+    """The file's sentences. It is CoNLL-U if `universal` is set, or if it has those ten columns."""
     universal = universal or _is_universal(path)
     width = text = 0
     label = None
@@ -72,6 +72,8 @@ def _sentences(path: str, universal: bool) -> Iterator[list[Row]]:
 def _columns(
     path: str, options: Options, first: list[Row], width: int, universal: bool
 ) -> tuple[int, int | None]:
+    """The numbers of the word's column and the label's. `first` is the first sentence."""
+
     def find(given: list[Column], default: int) -> int:
         column = given[0] if given else default
         if universal and str(column).lower() in _CONLLU:

@@ -1,4 +1,8 @@
-"""Token ids in a memory-mapped file: all of them end to end, then a directory and its size."""
+"""Token ids in a memory-mapped file.
+
+The file holds all ids end to end as int32, then an `.npz` with the lengths, checksums, columns and
+notes, and last the size of that `.npz` in 8 bytes.
+"""
 
 import io
 import itertools
@@ -20,25 +24,35 @@ from tfpipe.storage import cache
 
 MAX_TOKENS = 2**24  # in one sequence
 _BLOCK = 2**14  # tokens with one checksum
-_AT_ONCE = 2**10  # blocks that are checked on opening; the others are when they are first read
+_CHECKED_ON_OPENING = 2**10  # blocks; later ones are checked when they are first read
 
 
 @dataclass
 class Corpus:
+    """An open file of token ids.
+
+    Attributes:
+        columns: Arrays that were stored with the ids. Most have a value for each sequence.
+        notes: JSON values that were stored with them, such as the task and the label names.
+        checksums: The CRC of each block of ids.
+        watched: The path and `stat` of a file in the cache, which other processes could change.
+    """
+
     tokens: np.ndarray
     lengths: np.ndarray
-    columns: dict[str, np.ndarray]  # most have a value for each sequence
+    columns: dict[str, np.ndarray]
     notes: dict[str, Any]
     checksums: np.ndarray
-    watched: tuple[Path, os.stat_result] | None = None  # a file that others can reach
+    watched: tuple[Path, os.stat_result] | None = None
 
     def __post_init__(self) -> None:
-        self.starts = np.cumsum(self.lengths) - self.lengths
+        self.starts = np.cumsum(self.lengths)
+        self.starts -= self.lengths
         self.unchecked = np.full(len(self.checksums), self.watched is not None)
         self.damaged = False
 
     def at(self, cells: np.ndarray) -> np.ndarray:
-        """The tokens in those places. It raises `DataError` if the file is damaged."""
+        """The tokens at the offsets `cells`. It raises `DataError` if the file is damaged."""
         if self._may_be_damaged():
             blocks = cells // _BLOCK
             self._require(self.check(np.unique(blocks[self.unchecked[blocks]]).tolist()))
@@ -51,6 +65,7 @@ class Corpus:
             yield self.at(np.arange(start, min(start + 64 * _BLOCK, total)))
 
     def check(self, blocks: Iterable[int]) -> bool:
+        """Whether those blocks match their checksums."""
         for n in blocks:
             if zlib.crc32(self.tokens[n * _BLOCK :][:_BLOCK].data) != self.checksums[n]:
                 return False
@@ -70,6 +85,7 @@ class Corpus:
         return bool(self.unchecked.any())
 
     def _require(self, sound: bool) -> None:
+        """Unless `sound`, deletes the file, so that the next start makes it again, and raises."""
         if not sound and self.watched:
             self.damaged = True
             with suppress(OSError):
@@ -81,12 +97,17 @@ class Corpus:
 
 
 class Writer:
+    """Writes the file that a `Corpus` reads. Call `finish` last."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self.file, self.lengths, self.checksum = file, array("q"), 0
         self.checksums, self.written = array("L"), 0
 
     def add(self, sequences: Sequence[Any], name: str, numbers: Sequence[int]) -> np.ndarray:
-        """Returns their ids, end to end. `name` and its number say where a sequence came from."""
+        """Appends sequences, and returns their ids end to end.
+
+        An error names a bad sequence by `name` and its entry in `numbers`.
+        """
         ids, lengths = array("i"), []
         for number, sequence in zip(numbers, sequences, strict=True):
             try:
@@ -116,11 +137,11 @@ class Writer:
 
     def finish(self, columns: dict[str, Any], notes: dict[str, Any]) -> None:
         text = json.dumps({**notes, "checksum": self.checksum}).encode()
-        self.write(np.zeros(1, np.int32))  # so that even an empty last sequence starts in the map
+        self.write(np.zeros(1, np.int32))  # gives an empty last sequence a valid offset
         own: dict[str, Any] = {"lengths": self.lengths, "checksums": self.checksums}
         directory = io.BytesIO()
         np.savez(directory, notes=np.frombuffer(text, np.uint8), **own, **columns)
-        self.file.write(directory.getvalue() + directory.tell().to_bytes(8, "little"))
+        self.file.writelines([directory.getbuffer(), directory.tell().to_bytes(8, "little")])
         self.file.flush()
 
 
@@ -144,21 +165,22 @@ def _read(file: IO[bytes], path: Path | None) -> Corpus:
         raise ValueError("its size is wrong")
     tokens = np.asarray(np.memmap(file, np.int32, "r", shape=(end - size) // 4))
     watched = (path, os.fstat(file.fileno())) if path else None
-    return Corpus(tokens, lengths.astype(np.int64), columns, notes, checksums, watched)
+    return Corpus(tokens, np.asarray(lengths, np.int64), columns, notes, checksums, watched)
 
 
 def read(path: Path) -> Corpus:
-    """Of the cache, where a file's notes hold its name. Raises ValueError if it is damaged."""
+    """Opens a file in the cache. It raises ValueError if the file is damaged or was renamed."""
     with open(path, "rb") as file:
         found = _read(file, path)
     if found.notes.get("name") != path.name:
         raise ValueError("it holds other texts")
-    if not found.check(range(min(len(found.checksums), _AT_ONCE))):
+    if not found.check(range(min(len(found.checksums), _CHECKED_ON_OPENING))):
         raise ValueError("a checksum is wrong")
     return found
 
 
 def temporary(write: Callable[[Writer], object]) -> Corpus:
+    """The corpus that `write` writes, in a temporary file."""
     with tempfile.TemporaryFile() as file:
         write(Writer(file))
         return _read(file, None)

@@ -1,4 +1,4 @@
-"""Which columns of a row hold the text, the label and the output."""
+"""Finds the columns that hold the text, the label, and the target or answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,11 +20,12 @@ Field = tuple[Any, ...]  # a column's name or number, and then the names inside 
 
 @dataclass(frozen=True)
 class Fields:
-    """What is read from each row.
+    """The columns that are read from each row.
 
     Attributes:
-        labels: No column, one, or the columns of flags.
-        flags: The classes that the columns of flags stand for.
+        labels: No column, the label's column, or several columns of 0/1 flags.
+        output: The column of the target or the answer.
+        flags: The class name of each column of flags.
         words: Whether the text is a list of words.
     """
 
@@ -40,7 +41,7 @@ class Fields:
 
 
 def listed(columns: Any) -> list[Column]:
-    """The columns that an option gives."""
+    """The columns that an option such as `text` names, as a list."""
     if columns is None or isinstance(columns, bool):
         return []
     return list(columns) if is_list(columns) else [columns]
@@ -54,7 +55,7 @@ def choose(name: str, titles: Sequence[str], row: dict[Any, Any], options: Optio
     """The columns that the options give, or else those with the usual names.
 
     Args:
-        row: A value for each title, which shows the nested columns and the lists.
+        row: An example value for each title, which shows the columns that are nested or lists.
     """
     table, keys = Table(name, list(titles), iter(())), list(row)
 
@@ -74,7 +75,7 @@ def choose(name: str, titles: Sequence[str], row: dict[Any, Any], options: Optio
     output = None if options.output is None else find(options.output)
 
     def usual(candidates: Sequence[str], option: str) -> list[Field]:
-        # The first name is taken for granted, and two of the others are ambiguous.
+        # The first candidate wins over the others. Any other two are ambiguous.
         places = (at for title in candidates if (at := table.find(title)) is not None)
         found = [at for at in places if (keys[at],) != output]
         if len(found) > 1 and found[0] != table.find(candidates[0]):
@@ -107,7 +108,7 @@ def choose(name: str, titles: Sequence[str], row: dict[Any, Any], options: Optio
 
 
 def value(row: Any, field: Field) -> Any:
-    """None inside a null. A missing name is a `KeyError`."""
+    """A row's value of `field`, or None inside a null. A missing name raises `KeyError`."""
     row = row[field[0]]
     for name in field[1:]:
         row = row[name] if isinstance(row, dict) else None
@@ -115,6 +116,7 @@ def value(row: Any, field: Field) -> Any:
 
 
 def _nested(row: Any, dotted: str) -> Field | None:
+    """The path of keys that a name such as "translation.de" stands for in `row`, if any."""
     if not isinstance(row, dict):
         return None
     if dotted in row:

@@ -13,7 +13,7 @@ from tfpipe.tables import Row, columns, decoding, key
 from tfpipe.text import fields, rows
 from tfpipe.text.items import Item, Options
 
-_TITLE_ROWS = 10  # at most, above a header that is found by its names
+_TITLE_ROWS = 10  # the header is looked for in this many rows, since titles may stand above it
 
 
 def plain_lines(path: str, options: Options) -> Iterator[Item]:
@@ -76,6 +76,7 @@ def _open_table(path: str, options: Options) -> tuple[tables.Table, fields.Field
 
 
 def _header(path: str, options: Options, first: list[Row]) -> int | None:
+    """The header's position among the table's `first` rows, or None if it has no header."""
     if options.header is False:
         return None
     asked = map(fields.listed, (options.text, options.label, options.output))
@@ -83,7 +84,7 @@ def _header(path: str, options: Options, first: list[Row]) -> int | None:
     wanted = set(map(key, given or (*fields.usual_texts(options), *fields.LABEL))) - {""}
     names = [len(wanted & set(map(key, row.cells))) for row in first[:_TITLE_ROWS]]
     width = Counter(len(row.cells) for row in first).most_common(1)[0][0]
-    # Titles are narrower than the table, or have none of its column names.
+    # A title above the header has fewer cells than the table, or none of the column names.
     full = [at for at, row in enumerate(first) if len(row.cells) >= width]
     at = next((at for at in full if at < len(names) and names[at]), None)
     if options.header:
@@ -107,14 +108,14 @@ def _header(path: str, options: Options, first: list[Row]) -> int | None:
 
 
 def _recurs(row: Row, below: list[Row]) -> bool:
-    """Whether a cell that is no usual name comes again in its column, as a label does."""
+    """Whether `row` looks like an example: a cell of it comes again below, as labels do."""
     usual = {*fields.TEXT, *fields.LABEL, ""}
     own = {(at, cell) for at, cell in enumerate(row.cells) if key(cell) not in usual}
     return any(other.cells != row.cells and own & set(enumerate(other.cells)) for other in below)
 
 
 def _with_line_feeds(item: Item) -> Item:
-    """A line break inside a cell is the same text however the file was saved."""
+    """Turns CRLF inside the texts into LF, so that it doesn't matter how the file was saved."""
     line, text, label, others, output = item
     if isinstance(text, str):
         text = text.replace("\r\n", "\n")

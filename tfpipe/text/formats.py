@@ -1,4 +1,4 @@
-"""Which reader a file gets, and whether the options suit it."""
+"""Chooses the reader for a file, and checks that the options suit it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -53,6 +53,7 @@ def _are_columns(given: object) -> bool:
 
 
 def of(name: str, options: Options) -> str:
+    """The format of the file `name`: the one given, or else that of its suffix or the options."""
     suffix = name.lower().removesuffix(".gz").removesuffix(".zip").rpartition(".")[2]
     by_suffix = next((format for format, own in _SUFFIXES.items() if suffix in own), None)
     for_rows = options.output is not None or options.label_separator or is_list(options.label)
@@ -73,7 +74,7 @@ def of(name: str, options: Options) -> str:
     if format == "table" and options.separator == "\n":
         raise UsageError(f"{name} is read as a table, but separator='\\n' needs format='lines'.")
     if format in ARROW:
-        arrow.library()  # a missing extra is named before any work
+        arrow.library()  # report a missing pyarrow before any file is tokenized
     return format
 
 

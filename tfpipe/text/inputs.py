@@ -1,4 +1,4 @@
-"""What `from_text` is given, as a list of inputs."""
+"""Turns the first argument of `from_text` into a list of `Input`s."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from tfpipe.text.items import Input, Item, Options
 
 
 def resolve(given: Any, options: Options) -> list[Input]:
-    """For a path, a pattern, a list of them, a Hugging Face Dataset or a pyarrow Table."""
+    """The inputs of a path, a pattern, a list of them, a Hugging Face Dataset or an Arrow Table."""
     formats.check(options)
     if (tables := loaded.resolve(given, options)) is not None:
         return tables

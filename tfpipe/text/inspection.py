@@ -1,4 +1,4 @@
-"""A text file's lengths, and the widths that they are padded to."""
+"""`tfpipe inspect` for texts: their lengths, and the widths that they are padded to."""
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from tfpipe.text.pipeline import TextPipeline
 
 
 def describe(data: TextPipeline, plot: PathLike) -> str:
+    """Draws a histogram of the lengths in the file `plot`, and returns a summary."""
     lengths, widths = data.lengths, sorted({width for _, width in data.shapes})
     with plots.figure(plot, 9, 4.5) as figure:
         axes = figure.add_subplot(xlabel="Tokens", ylabel="Texts", yscale="log")
@@ -22,5 +23,5 @@ def describe(data: TextPipeline, plot: PathLike) -> str:
         f"{np.median(lengths):g}; {data.truncated:,} truncated; "
         f"{len(data.classes or ())} classes{unknown}.\n"
         f"In batches of {data.global_batch_size}: {data.padding_share:.1%} padding, at the widths "
-        f"{', '.join(map(str, widths))}.\nDrew the lengths and the cuts in {plot}."
+        f"{', '.join(map(str, widths))}.\nDrew the lengths and the widths in {plot}."
     )

@@ -1,4 +1,4 @@
-"""What a reader of texts is asked for, and what it gives."""
+"""The types that all text readers share: their options, their examples and their inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,12 +23,13 @@ class Options:
 
 
 class Item(NamedTuple):
-    """One example.
+    """One example, before it is tokenized.
 
     Attributes:
-        line: Its line or row, from 1.
-        label: A name, which may be empty; several names; or, for words, a name for each.
-        others: The other columns' names and values.
+        line: Its line or row number, from 1.
+        label: A name, which may be empty; several names; or, for words, a name for each word.
+        others: The names and values of the other columns.
+        output: The target or the answer.
     """
 
     line: int
@@ -44,8 +45,9 @@ class Input:
 
     Attributes:
         items: Reads it from its start.
-        key: A JSON value that changes when the data does, or None if nothing tells.
-        classes: Reads the names of the labels 0, 1, ..., where the data holds them.
+        key: A JSON value that changes when the data does. With None, it is not cached.
+        unit: What error messages call an item's position: "line" or "row".
+        classes: Reads the names of the labels 0, 1, ..., if the data holds them.
     """
 
     name: str

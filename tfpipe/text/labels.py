@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,17 @@ from tfpipe.plan import spans
 
 IGNORED = -100  # Hugging Face's mark for a token that has no label
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-Where = Callable[[int], str]  # the start of a message about that label
+Where = Callable[[int], str]  # says where label number n is, to start an error message
 
 
 @dataclass(frozen=True)
 class Labels:
-    """An ignored label has the value `IGNORED`.
+    """Encoded labels. An ignored label has the value `IGNORED`.
 
     Attributes:
-        counts: How many of `values` each text has, where it may have several.
-        kept: False for the texts whose one label is ignored.
+        per_token: Whether labels belong to tokens. `values` then ends with an extra `IGNORED`.
+        counts: How many of `values` belong to each text, if a text may have several labels.
+        kept: False for each text whose single label is ignored.
     """
 
     values: np.ndarray
@@ -34,7 +36,7 @@ class Labels:
     kept: np.ndarray | None = None
 
     def of(self, texts: np.ndarray) -> np.ndarray:
-        """Several labels become a flag for each class."""
+        """The labels of those texts. Several labels for a text become a flag for each class."""
         if self.counts is None:
             return self.values[texts]
         flags = np.zeros((len(texts), len(self.classes or ())), np.float32)
@@ -53,20 +55,41 @@ class Labels:
 class Choices:
     """The user's `classes` and `ignore_labels`."""
 
-    classes: Sequence[Any] | None
-    ignore: Sequence[Any] | None
+    classes: list[Any] | None
+    ignore: list[Any] | None
 
-    def __post_init__(self) -> None:
-        if isinstance(self.ignore, str) or not hasattr(self.ignore or (), "__iter__"):
-            raise UsageError(f"ignore_labels is a list, such as [-1], not {self.ignore!r}.")
+    @classmethod
+    def of(cls, classes: Any, ignore: Any) -> "Choices":
+        if isinstance(classes, Mapping) and any(
+            isinstance(number, Integral) and number != at
+            for at, number in enumerate(classes.values())
+        ):
+            raise UsageError(
+                "classes is a list of names in the order of their numbers. For a dict of numbers, "
+                "pass sorted(classes, key=classes.get)."
+            )
+        return cls(_as_list("classes", classes), _as_list("ignore_labels", ignore))
+
+
+def _as_list(option: str, given: Any) -> list[Any] | None:
+    if given is None:
+        return None
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(values, str) or not hasattr(values, "__iter__"):
+        raise UsageError(f"{option} is a list, such as [{given!r}], not {given!r}.")
+    if not isinstance(values, set | frozenset):
+        return list(values)
+    # A set's order differs between processes, and all ranks must number the classes alike.
+    return sorted(values, key=lambda v: (0, v) if isinstance(v, Real) else (1, str(v)))
 
 
 def from_values(labels: Any, lengths: np.ndarray, choices: Choices) -> Labels:
+    """Encodes the `labels` argument of `from_sequences`. `lengths` are the sequences'."""
     if len(labels) != len(lengths):
         raise DataError(f"There are {len(lengths):,} sequences but {len(labels):,} labels.")
     first = next(iter(labels))
     if not isinstance(first, Set) and np.ndim(first) == 0:
-        return _without(labels, choices, lambda row: f"Label {row}")
+        return _encode_ignoring(labels, choices, lambda row: f"Label {row}")
     sizes = np.array([len(x) if isinstance(x, Set) else np.size(x) for x in labels])
     if not isinstance(first, Set) and (sizes != lengths).any():
         if (sizes == sizes[0]).all() and choices.classes is None:
@@ -82,53 +105,60 @@ def from_values(labels: Any, lengths: np.ndarray, choices: Choices) -> Labels:
     # A set's order differs between processes.
     flat = [v for x in labels for v in (sorted(x, key=str) if isinstance(x, Set) else x)]
     ends = np.cumsum(sizes)
-    found = _without(
+    found = _encode_ignoring(
         flat, choices, lambda at: f"A label of row {ends.searchsorted(at, 'right')}", IGNORED
     )
     if isinstance(first, Set):
-        return _several(found, sizes)
+        return _multi_label(found, sizes)
     return Labels(np.append(found.values, found.values.dtype.type(IGNORED)), found.classes, True)
 
 
-def _several(found: Labels, counts: np.ndarray) -> Labels:
+def _multi_label(found: Labels, counts: np.ndarray) -> Labels:
     if not found.classes:
         raise DataError("Several labels for a text must be names, or class numbers from 0.")
     return Labels(found.values.astype(np.int64), found.classes, counts=counts)
 
 
 def from_lists(found: Labels, counts: np.ndarray) -> Labels:
-    """For a file's lists. Those of one length that can't be sets of classes are vectors."""
+    """Turns a file's lists of labels into vectors or sets of classes.
+
+    They are vectors if they are equally long lists of numbers that can't be sets of classes.
+    """
     named = any(isinstance(name, str) for name in found.classes or ())
     if not named and found.kept is None and counts.min() == counts.max() > 1:
         rows = found.values.reshape(len(counts), -1)
         repeats = (np.diff(np.sort(rows), axis=1) == 0).any()
         if repeats or not found.classes or len(found.classes) <= rows.shape[1]:
             return Labels(rows.astype(np.float32), None)
-    return _several(found, counts)
+    return _multi_label(found, counts)
 
 
 def from_names(
     names: Sequence[str], codes: np.ndarray | None, choices: Choices, where: Where, *also: int
 ) -> Labels:
-    """For files, in which all labels are text. It gives an entry for each of `codes`, which are
-    positions in `names`; without them, one for each name. `also` are labels to ignore."""
-    ignore = {_plain(str(label)) for label in (*(choices.ignore or ()), *also)}
-    used = [at for at, name in enumerate(names) if _plain(name) not in ignore]
+    """Encodes a file's labels, which are all read as text.
+
+    The result has an entry for each of `codes`, which are positions in `names`. Without `codes`, it
+    has one for each name. `also` are more labels to ignore.
+    """
+    ignore = {_comparable(str(label)) for label in (*(choices.ignore or ()), *also)}
+    used = [at for at, name in enumerate(names) if _comparable(name) not in ignore]
     counts = np.ones(len(names)) if codes is None else np.bincount(codes, minlength=len(names))
     values = _parsed([names[at] for at in used], counts[used], choices, lambda n: where(used[n]))
-    found = _spread(values, used, len(names), choices, where)
+    found = _encode_used(values, used, len(names), choices, where)
     if codes is None:
         return found
     kept = None if found.kept is None else found.kept[codes]
     return replace(found, values=found.values[codes], kept=kept)
 
 
-def _plain(name: str) -> object:
+def _comparable(name: str) -> object:
+    """Makes "-1" and "-1.0" equal."""
     return float(name) if _NUMBER.fullmatch(name) else name
 
 
 def _parsed(names: list[str], counts: np.ndarray, choices: Choices, where: Where) -> list[Any]:
-    """Numbers, if all names are."""
+    """The names as numbers, if all of them are. It raises `DataError` for likely typos."""
     if "" in names:
         raise DataError(
             f"{where(names.index('')).removesuffix(': the label')} has no label. Give it one, "
@@ -157,18 +187,18 @@ def _parsed(names: list[str], counts: np.ndarray, choices: Choices, where: Where
     return names
 
 
-def _without(labels: Any, choices: Choices, where: Where, *also: int) -> Labels:
+def _encode_ignoring(labels: Any, choices: Choices, where: Where, *also: int) -> Labels:
     if not (ignore := [*(choices.ignore or ()), *also]):
         return _encode(labels, choices, where)
     labels = list(labels)
     used = [at for at, label in enumerate(labels) if label not in ignore]
-    return _spread([labels[at] for at in used], used, len(labels), choices, where)
+    return _encode_used([labels[at] for at in used], used, len(labels), choices, where)
 
 
-def _spread(
+def _encode_used(
     labels: list[Any], used: list[int], size: int, choices: Choices, where: Where
 ) -> Labels:
-    """Encodes the labels of the places `used`, and marks the other places as ignored."""
+    """Encodes `labels`, which stand at the positions `used` of `size`. The rest are ignored."""
     found = _encode(labels, choices, lambda at: where(used[at]))
     if len(used) == size:
         return found
@@ -191,7 +221,7 @@ def _encode(labels: Any, choices: Choices, where: Where) -> Labels:
         if values.dtype.kind in "biu":
             numbered = len(values) and 0 <= values.min() <= values.max() < 2**20
             if not numbered and choices.ignore is None:
-                _check_no_mark(values, where)
+                _check_no_missing_marker(values, where)
             named = tuple(range(int(values.max()) + 1)) if numbered else None
             return Labels(values.astype(np.int64), named)
         for row, label in enumerate(labels):
@@ -210,7 +240,7 @@ def _encode(labels: Any, choices: Choices, where: Where) -> Labels:
     return Labels(np.array([position[label] for label in labels], np.int64), tuple(classes))
 
 
-def _check_no_mark(values: np.ndarray, where: Where) -> None:
+def _check_no_missing_marker(values: np.ndarray, where: Where) -> None:
     """One negative number among class numbers usually marks rows without a label."""
     distinct = np.unique(values)
     marks, classes = distinct[distinct < 0], distinct[distinct >= 0]

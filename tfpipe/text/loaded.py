@@ -18,7 +18,7 @@ ROWS_PER_INPUT = 100_000
 
 
 def resolve(given: Any, options: Options) -> list[Input] | None:
-    """None if `given` is no such table."""
+    """The inputs of a Table or a Dataset, or None if `given` is neither."""
     if _is(given, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise UsageError(
             f"from_text takes one split, such as data['train']. The splits: {', '.join(given)}."
@@ -53,14 +53,15 @@ def saved_files(folder: str) -> list[str] | None:
 
 
 def _is(given: Any, module: str, *names: str) -> bool:
-    """Without an import: whoever has such an object has imported its module."""
+    """`isinstance` without an import: if `given` is of such a class, its module is loaded."""
     return any(isinstance(given, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
 def _key(dataset: Any) -> object:
-    """Not its own fingerprint, which stays the same when `map` or `filter` gives other rows.
+    """A dataset's cache key: a hash of its values in memory, and of the files that hold the rest.
 
-    The hash covers the values that are in memory, and the paths of the others.
+    Its own fingerprint won't do, since that can stay the same when `map` or `filter` gives other
+    rows.
     """
     stored = dataset.data, dataset._indices
     with reading("The dataset"):
@@ -70,7 +71,7 @@ def _key(dataset: Any) -> object:
 
 
 def _inputs(name: str, table: Any, schema: Any, key: object, options: Options) -> list[Input]:
-    """Slices of `table` must be Arrow tables."""
+    """An input for each `ROWS_PER_INPUT` rows of `table`, whose slices must be Arrow tables."""
     if options.format is not None:
         raise UsageError(f"format={options.format!r} is for files. Leave it out for {name}.")
 

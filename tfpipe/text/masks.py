@@ -1,17 +1,18 @@
-"""What a model needs to keep packed texts apart. Both work on Keras, TensorFlow, PyTorch, JAX and
-NumPy values, and return the same kind."""
+"""The functions that a model needs to keep packed texts apart."""
 
 import importlib
 from typing import Any
 
 
 def attention_mask(sequence_ids: Any, causal: bool = False) -> Any:
-    """Bools `(rows, width, width)`, true where the token on axis 1 may attend to that on axis 2.
+    """Returns the attention mask that keeps the texts of a packed batch apart.
 
-    Padding attends to padding, since a token without any key would make a softmax NaN.
+    `sequence_ids` is the batch's field of that name. The result holds bools of shape `(rows, width,
+    width)`, which are true where the token on axis 1 may attend to the token on axis 2. With
+    `causal`, a token attends only to itself and to earlier tokens of its text. Padding attends to
+    padding, since a token that attends to nothing would make the softmax NaN.
 
-    Args:
-        causal: A token attends only to itself and to earlier ones.
+    It takes a Keras, TensorFlow, PyTorch, JAX or NumPy value, and returns the same kind.
     """
     mask = _equal(sequence_ids, sequence_ids)
     if causal:
@@ -22,9 +23,13 @@ def attention_mask(sequence_ids: Any, causal: bool = False) -> Any:
 
 
 def pool(values: Any, sequence_ids: Any, slot_ids: Any) -> Any:
-    """Each text's mean of `values` `(rows, width, features)`, as `(rows, slots, features)`.
+    """Returns the mean of `values` over the tokens of each text in a packed batch.
 
-    Empty slots get zeros.
+    `values` has the shape `(rows, width, features)`. `sequence_ids` and `slot_ids` are the batch's
+    fields of those names. The result has the shape `(rows, slots, features)`, with zeros for unused
+    slots and empty texts.
+
+    It takes Keras, TensorFlow, PyTorch, JAX or NumPy values, and returns the same kind.
     """
     ops = _ops(values)
     own = _equal(slot_ids, sequence_ids) & (slot_ids[:, :, None] >= 0)
@@ -39,6 +44,7 @@ def _equal(left: Any, right: Any) -> Any:
 
 
 def _ops(value: Any) -> Any:
+    """The module with the array functions for `value`."""
     if hasattr(value, "__array_namespace__"):
         return value.__array_namespace__()
     library = type(value).__module__.partition(".")[0]

@@ -1,4 +1,4 @@
-"""The plan for sources with targets, whose batches have two widths."""
+"""The plan for texts with targets, whose batches have two widths."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,23 +8,24 @@ from typing import NamedTuple
 import numpy as np
 
 from tfpipe.errors import UsageError
-from tfpipe.plan import ORDER, Plan, permutation
+from tfpipe.plan import Plan
 from tfpipe.text.buckets import BucketPlan
 
 
 class _Bucket(NamedTuple):
-    """Its examples are in the order in which the first `cut` would best be split off."""
+    """Some examples, sorted so that the best way to split them is after the first `cut`."""
 
     examples: np.ndarray
     cut: int
-    saving: int  # in places of padding
+    saving: int  # the padding tokens that this split saves
 
 
 @dataclass(frozen=True)
 class PairPlan(BucketPlan):
-    """Splits the examples by one length or the other, wherever that saves the most padding.
+    """Makes buckets by repeated splits, on the text's length or the target's.
 
-    Only the last bucket doesn't hold whole batches. So it has the filler, or loses the remainder.
+    Each split is the one that saves the most padding. All buckets but the last hold whole batches,
+    so the last one gets the filler rows, or loses the remainder.
     """
 
     targets: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
@@ -49,7 +50,7 @@ class PairPlan(BucketPlan):
         return self._widths(np.maximum.reduceat(self.sizes[index], bounds[:-1]))
 
     def _widths(self, longest: np.ndarray) -> np.ndarray:
-        """For batches that mix buckets: the smallest shape that holds each, else the widest."""
+        """For batches that mix buckets: the smallest shape that fits each, or else the widest."""
         if not isinstance(self.buckets, int):
             return self._rounded_up(longest)
         shapes = self._buckets[1]
@@ -59,7 +60,7 @@ class PairPlan(BucketPlan):
     def _rounded_up(self, sizes: np.ndarray) -> np.ndarray:
         if not isinstance(self.buckets, tuple):
             return self._rounded(sizes)
-        # With the longest of all, so that the width beyond the listed ones is always the same.
+        # Add the longest example, so that the width beyond the listed ones is always the same.
         both = np.vstack([sizes, self.sizes.max(axis=0)]).T
         return np.column_stack([BucketPlan._widths(self, side) for side in both])[:-1]
 
@@ -90,12 +91,13 @@ class PairPlan(BucketPlan):
             buckets += [number] * (whole + bool(rest))
         return np.array(rows), shapes[buckets]
 
-    def _in_buckets(self, order: np.ndarray, epoch: int) -> np.ndarray:
-        every = permutation(self.num_examples, ORDER, self.seed, epoch)
-        return every[np.argsort(self._buckets[0][every], kind="stable")][: len(order)]
+    def _in_buckets(self, count: int, epoch: int) -> np.ndarray:
+        every = self._shuffled(self.num_examples, epoch)
+        return every[np.argsort(self._buckets[0][every], kind="stable")][:count]
 
 
 def _best_cut(examples: np.ndarray, needed: np.ndarray, size: int) -> _Bucket:
+    """The split of `examples`, after a whole number of batches, that saves the most padding."""
     best, count = _Bucket(examples, 0, 0), len(examples)
     cuts = np.arange(size, count - size + 1, size)
     for side in (0, 1) if len(cuts) else ():

@@ -25,20 +25,21 @@ _MANY_UNKNOWN = 0.05
 
 
 class TextPipeline(Pipeline):
-    """A `Pipeline` that also reports on its tokens and padding."""
+    """The `Pipeline` of `from_text` and `from_sequences`. It also reports on tokens and padding."""
 
     @property
     def lengths(self) -> np.ndarray:
+        """Each text's number of tokens, after cutting, in the order of `index`."""
         return cast(BucketPlan, self.plan.base).lengths
 
     @property
     def truncated(self) -> int:
-        """How many examples were cut."""
+        """The number of examples whose text or target was cut."""
         return int(self._each(lambda source: source.truncated).sum())
 
     @property
     def unknown_share(self) -> float | None:
-        """Of the stored tokens, those that the vocabulary lacks. None if nothing marks them."""
+        """The share of tokens that the vocabulary lacks, or None if it has no unknown token."""
         if not all("unknown" in source.tokens.columns for source in _texts(self.source)):
             return None
         unknown = self._each(lambda source: source.tokens.columns["unknown"]).sum()
@@ -46,7 +47,10 @@ class TextPipeline(Pipeline):
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """The (rows, width) of the first epoch's global batches, and the targets' width if any."""
+        """The distinct `(rows, width)` of the first epoch's global batches.
+
+        With targets, each also has the targets' width.
+        """
         layout = self.plan.layout(0)
         assert layout.widths is not None
         found = np.unique(np.column_stack([np.diff(layout.bounds), layout.widths]), axis=0)
@@ -54,7 +58,7 @@ class TextPipeline(Pipeline):
 
     @property
     def padding_share(self) -> float:
-        """Of all places in the first epoch's batches, those without a token or in a filler row."""
+        """The share of the first epoch's batches that is padding or filler rows."""
         layout, rows = self.plan.layout(0), cast(BucketPlan, self.plan.base)
         assert layout.widths is not None
         if layout.packs:
@@ -64,6 +68,7 @@ class TextPipeline(Pipeline):
         return float(1 - tokens / np.sum(np.diff(layout.bounds) @ layout.widths))
 
     def _each(self, values: Callable[[TokenSource], np.ndarray]) -> np.ndarray:
+        """This pipeline's entries of `values(source)`, which has one for each text of a source."""
         return np.concatenate(list(map(values, _texts(self.source))))[self.index]
 
 
@@ -74,6 +79,7 @@ def _texts(source: Source) -> list[TokenSource]:
 
 
 def _stored(tokens: Corpus) -> np.ndarray:
+    """Each text's number of stored tokens, without the word numbers and labels after them."""
     return tokens.columns["second"] if tokens.notes["task"] == "words" else tokens.lengths
 
 
@@ -148,6 +154,7 @@ def build(
     start_id: int | None,
     table: Callable[[], Arrays] = dict,
 ) -> TextPipeline:
+    """The pipeline over `tokens`. `table` reads the files' other columns when they are needed."""
     start_id = pad_id if start_id is None else start_id
     check_int("pad_id", pad_id, -(2**31))
     check_int("start_id", start_id, -(2**31))
@@ -178,7 +185,9 @@ def _cut(tokens: Corpus, batching: Batching) -> tuple[np.ndarray, np.ndarray | N
     """The texts' and targets' lengths, and which examples have lost tokens."""
     task, second = tokens.notes["task"], tokens.columns.get("second", tokens.lengths)
     whole = second if task in ("target", "words") else tokens.lengths
-    lengths, targets = np.minimum(whole, batching.longest or MAX_TOKENS), None
+    longest, targets = batching.longest or MAX_TOKENS, None
+    uncut = whole is tokens.lengths and whole.max(initial=0) <= longest
+    lengths = whole if uncut else np.minimum(whole, longest)
     truncated = lengths < whole
     truncated[tokens.columns.get("truncated", [])] = True  # by the tokenizer
     if task == "target":

@@ -1,4 +1,7 @@
-"""Which token of which text belongs in each place of some rows, which lie end to end."""
+"""Works out which token of which text goes in each place of some rows.
+
+A place is one column of one row. The rows lie end to end in flat arrays.
+"""
 
 from typing import NamedTuple
 
@@ -8,12 +11,12 @@ from tfpipe.plan import Packs, spans
 
 
 class Places(NamedTuple):
-    """Each of `texts` has `sizes` places, its padding included.
+    """Text `texts[n]` takes the next `sizes[n]` places, its padding included.
 
     Attributes:
-        offsets: For each text, its first token that is wanted, unless all begin at 0.
-        position: For each place, counted from that token.
-        mask: For each place, whether it holds a token.
+        offsets: For each text, the first token to take. None if that is 0 for all of them.
+        position: For each place, its token, counted from the text's offset.
+        mask: For each place, whether it holds a token and not padding.
     """
 
     texts: np.ndarray
@@ -23,7 +26,7 @@ class Places(NamedTuple):
     mask: np.ndarray
 
     def spread(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each text to one for each place."""
+        """Repeats each text's value for each of its places."""
         return np.repeat(values, self.sizes)
 
     def in_text(self) -> np.ndarray:
@@ -33,7 +36,7 @@ class Places(NamedTuple):
 
 
 def padded(texts: np.ndarray, lengths: np.ndarray, widths: np.ndarray, left: bool) -> Places:
-    """A row for each text. `lengths` are those of all texts."""
+    """The places of a padded row for each of `texts`. `lengths` covers the whole source."""
     length = lengths[texts]
     position = spans(length - widths if left else np.zeros_like(length), widths)
     mask = position >= 0 if left else position < np.repeat(length, widths)
@@ -41,7 +44,7 @@ def padded(texts: np.ndarray, lengths: np.ndarray, widths: np.ndarray, left: boo
 
 
 def packed(packs: Packs, valid: np.ndarray) -> Places:
-    """A row's last text gets the row's padding. Filler rows are all padding."""
+    """The places of packed rows. A row's padding counts as part of its last text."""
     row, _, start = packs.places()
     sizes = np.diff(np.append(row * packs.width + start, len(valid) * packs.width))
     position = spans(np.zeros_like(sizes), sizes)

@@ -1,4 +1,4 @@
-"""From a row of named values to an item, alike for tables, JSON Lines and Arrow."""
+"""Turns rows of named values into items, for tables, JSON Lines and Arrow alike."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,13 +15,13 @@ Rows = Iterable[tuple[int, dict[Any, Any]]]  # each with its line or row number
 
 
 class _BadRow(Exception):
-    """Its text follows the row's place in a message."""
+    """A fault in a row. `items` puts the file and the row's number before its message."""
 
 
 def items(
     where: str, rows: Rows, fields: Fields, options: Options, classes: Sequence[str] | None = None
 ) -> Iterator[Item]:
-    """Checks each row.
+    """Yields an item for each row, and raises `DataError` for a bad one.
 
     Args:
         where: What comes before a row's number in a message, such as "a.csv, line".

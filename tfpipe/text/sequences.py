@@ -1,10 +1,10 @@
-"""`from_sequences`: lists of token ids, padded as little as a few shapes allow, or packed."""
+"""`from_sequences`: lists of token ids, in padded or packed batches."""
 
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tfpipe.errors import DataError, UsageError, check_not_a_path
+from tfpipe.errors import DataError, UsageError, check_not_a_path, in_fixed_order
 from tfpipe.text import corpus, tasks
 from tfpipe.text.labels import Choices, from_values
 from tfpipe.text.pipeline import Batching, TextPipeline, build
@@ -39,30 +39,46 @@ def from_sequences(
     start_id: int | None = None,
     ignore_labels: Sequence[Any] | None = None,
 ) -> TextPipeline:
-    """Batches of `token_ids`, `padding_mask` (true on real tokens) and `label`.
+    """Returns a pipeline of padded or packed batches of `sequences`, which are lists of token ids.
 
-    Args:
-        labels: For each sequence a class, a number, a vector, a set of classes, or a list with
-            one for each token.
-        buckets: At most this many shapes, chosen for the least padding; or a list of widths; or
-            None, to sort by length with `noise` and pad each batch to its longest.
-        shuffle: False keeps the source's order, at the cost of more padding.
-        classes: The class names in order. By default they are sorted.
-        max_length: Cut longer sequences at their end.
-        max_tokens: Give narrow batches more rows, up to this many tokens over all ranks.
-        pack: Put several sequences in each row of this width. Batches also get `sequence_ids`,
-            `positions`, `slot_ids` and `slot_starts`. Longer sequences are cut.
-        split_long: Split those into pieces instead.
-        targets: For each sequence, the ids that a decoder is to give. They become `label`, and,
-            after `start_id` (by default `pad_id`), `decoder_token_ids`.
-        answers: For each sequence, ids that follow it. `label` is the next token, and only the
-            answer's count.
-        next_token: `label` is the next token.
-        ignore_labels: Sequences with these labels are left out, and tokens get the weight 0.
+    A batch has `token_ids`, `padding_mask` (true on real tokens), and `label` if there are labels.
+    Where a row has several labels, `sample_weight` is 1 for the real ones. `global_batch_size`,
+    `seed`, `shuffle`, `remainder` and `world` are as for every builder. `shuffle=False` keeps the
+    source's order, which pads more.
+
+    Labels:
+
+    - `labels`: For each sequence, a class, a number, a vector, a set of classes, or a list with a
+      label for each token.
+    - `classes`: The class names, in the order of their numbers. By default they are sorted.
+    - `ignore_labels`: Sequences with these labels are left out, and tokens with them get the weight
+      0.
+    - `next_token`: Makes each token's label the token after it.
+    - `answers`: For each sequence, ids to append to it. Labels are as for `next_token`, but only
+      the answer's tokens count.
+    - `targets`: For each sequence, the ids that a decoder should produce. They become `label`.
+      `decoder_token_ids` holds them one place later, after `start_id` (by default `pad_id`).
+
+    Batching:
+
+    - `buckets`: The largest number of batch shapes, which are chosen for the least padding; or a
+      list of widths; or None, to sort by length and pad each batch to its longest sequence.
+    - `noise`: With `buckets=None`, the share by which lengths are varied for the sort.
+    - `max_length`, `max_target_length`: Longer sequences and targets are cut at their end.
+    - `max_tokens`: Gives narrow batches more rows, up to this many tokens over all ranks.
+    - `pad_id`, `padding_side`, `pad_to_multiple_of`: The id that pads; "right" or "left"; and the
+      number that all widths are multiples of.
+    - `pack`: Puts several sequences in each row of this width, and cuts longer ones. Batches also
+      get `sequence_ids`, `positions`, `slot_ids` and `slot_starts`.
+    - `split_long`: With `pack`, splits longer sequences into pieces instead of cutting them.
+
+    It raises `DataError` for a bad sequence or label, and `UsageError` for options that are wrong
+    or can't be combined.
     """
-    task = tasks.named(targets, answers, next_token, labels)
-    batching = Batching.of(locals())
-    choices, outputs = Choices(classes, ignore_labels), answers if targets is None else targets
+    task = tasks.choose(targets, answers, next_token, labels)
+    batching = Batching.of(locals())  # which takes `task` too
+    choices, outputs = Choices.of(classes, ignore_labels), answers if targets is None else targets
+    sequences, outputs = in_fixed_order(sequences), in_fixed_order(outputs)
     for given in (sequences, () if outputs is None else outputs):
         check_not_a_path("from_sequences", given)
         if not hasattr(given, "__iter__") and not hasattr(given, "__getitem__"):
@@ -84,7 +100,7 @@ def from_sequences(
 
 
 def _joined(sequences: Any, outputs: Any, task: str, second: list[int]) -> Iterable[list[int]]:
-    """Each sequence with its output after it. `second` gets the sequences' lengths."""
+    """Yields each sequence with its output appended, and adds the sequence's length to `second`."""
     for number, pair in enumerate(itertools.zip_longest(sequences, outputs)):
         try:
             first, rest = map(corpus.as_list, pair)

@@ -21,10 +21,10 @@ from tfpipe.text.places import Places
 
 @dataclass
 class TokenSource(Source):
-    """What `tokens` holds for each task is described in `tasks`.
+    """Reads batches from a `Corpus`. `tfpipe.text.tasks` describes what that holds for each task.
 
     Attributes:
-        lengths, target_lengths: After cutting.
+        lengths, target_lengths: The numbers of tokens, after cutting.
         truncated: Whether each text was cut.
         start_id: A decoder's first input.
         table: Reads the files' other columns.
@@ -45,14 +45,14 @@ class TokenSource(Source):
         self.task, self.padded = self.tokens.notes["task"], True
         labels, padding = self.labels, [int(self.pad_id), self.padding_side]
         self.fields = self._fields()
-        marks: list[Any] = [self.lengths, labels and labels.values]
+        arrays: list[Any] = [self.lengths, labels and labels.values]
         if labels and labels.counts is not None:
-            marks.append(labels.counts)
+            arrays.append(labels.counts)
         if self.task != "plain":
-            marks += [self.tokens.columns.get("second"), self.target_lengths]
-            marks += [np.array(self.start_id), np.array(self.task)]
-        marks = [None if mark is None else zlib.crc32(mark.tobytes()) for mark in marks]
-        self.identity = cache.digest([self.tokens.notes["checksum"], marks, *padding])
+            arrays += [self.tokens.columns.get("second"), self.target_lengths]
+            arrays += [np.array(self.start_id), np.array(self.task)]
+        crcs = [None if array is None else zlib.crc32(array.tobytes()) for array in arrays]
+        self.identity = cache.digest([self.tokens.notes["checksum"], crcs, *padding])
         self.classes, self.unit = labels.classes if labels else None, "texts"
         self.conventions = dict(zip(("pad_id", "padding_side"), padding, strict=True))
         if self.task == "target":
@@ -61,6 +61,7 @@ class TokenSource(Source):
             self.conventions["the tokenizer"] = tokenizer
 
     def _fields(self) -> dict[str, Field]:
+        """The fields' shapes and types, found by reading a batch of one row."""
         zero, one = np.zeros(1, np.int64), np.ones(1, np.int64)
         packs = Packs(np.arange(2), zero, zero, zero, self.pack, 1) if self.pack else None
         widths = np.ones((1, 2), np.int64) if self.task == "target" else one * (self.pack or 1)
@@ -88,7 +89,7 @@ class TokenSource(Source):
         yield from map(self._block, requests)
 
     def _block(self, rows: Rows) -> Block:
-        """All steps at once."""
+        """The fields of all steps in `rows`, computed together."""
         if rows.packs:
             return self._packed(rows, rows.packs)
         assert rows.widths is not None
@@ -141,7 +142,7 @@ class TokenSource(Source):
             counts = mask & (position + 1 < at.spread(self.lengths[at.texts]))
             return flat | _labelled(tokens.at(cells + counts), counts & (position + 1 >= second))
         if self.labels and self.labels.per_token:
-            if self.task == "words":  # the labels are those of the names, and of no name last
+            if self.task == "words":  # tokens hold a label name's code; -1 picks the last, IGNORED
                 cells = tokens.at(cells + 2 * second).astype(np.int64)
                 if "first_label" in tokens.columns:
                     cells += (cells >= 0) * at.spread(tokens.columns["first_label"][at.texts])
@@ -150,7 +151,7 @@ class TokenSource(Source):
         return flat
 
     def _targets(self, at: Places) -> Arrays:
-        """The decoder's input is the target, one place later."""
+        """The decoder's fields. Its input is the target, shifted right by one place."""
         tokens, later = self.tokens, at.mask & (at.position > 0)
         starts = tokens.starts[at.texts] + tokens.columns["second"][at.texts]
         cells = at.spread(starts) + at.in_text()

@@ -1,13 +1,14 @@
-"""What is learnt from a text, and so what is stored for it.
+"""The tasks that a model can learn from texts, and what is stored for each.
 
-An example is one sequence of numbers. Where it has two parts, `second` is the first's length:
+An example is stored as one sequence of numbers. If it has two parts, the column `second` says where
+the second part starts:
 
 | Task | First part | Second part |
 |---|---|---|
 | plain, next | The text, or a pair's first | A pair's second |
 | answer | The prompt | The answer |
 | target | The source | The target |
-| words | The pieces | Each piece's word, then each piece's label |
+| words | The tokens | Each token's word number, then each token's label |
 """
 
 import itertools
@@ -31,8 +32,8 @@ class Task:
     end_id: int | None = None
 
 
-def named(target: object, answer: object, next_token: bool, labels: object) -> str:
-    """Each argument is None or False where the user didn't give it."""
+def choose(target: object, answer: object, next_token: bool, labels: object) -> str:
+    """The name of the task. An argument is None or False if the user didn't give it."""
     given = {"target": target, "answer": answer, "next": next_token or None, "plain": labels}
     chosen = [name for name, value in given.items() if value is not None and value is not False]
     if len(chosen) > 1:
@@ -40,7 +41,8 @@ def named(target: object, answer: object, next_token: bool, labels: object) -> s
     return chosen[0] if chosen else "plain"
 
 
-def end_of(tokenizer: Tokenizer, end_id: Any) -> int | None:
+def end_token(tokenizer: Tokenizer, end_id: Any) -> int | None:
+    """The id that the user's `end_id` stands for, or None to add no end token."""
     if end_id is None:
         return None
     if end_id != "auto":
@@ -49,7 +51,7 @@ def end_of(tokenizer: Tokenizer, end_id: Any) -> int | None:
     if len(tokenizer.ends) > 1 or (tokenizer.vocabulary and not tokenizer.ends):
         found = ", ".join(f"{name} is {number}" for name, number in tokenizer.ends.items())
         raise UsageError(
-            f"It isn't plain which token ends a text ({found or 'none has a usual name'}). Give "
+            f"It isn't clear which token ends a text ({found or 'none has a usual name'}). Give "
             "its id as end_id=, or None to add none."
         )
     return next(iter(tokenizer.ends.values()), None)
@@ -57,10 +59,10 @@ def end_of(tokenizer: Tokenizer, end_id: Any) -> int | None:
 
 @dataclass
 class Names:
-    """Numbers the names of labels as they come."""
+    """Numbers the label names in the order in which they first appear."""
 
     codes: dict[str, int] = field(default_factory=dict)
-    lines: list[int] = field(default_factory=list)  # where each came first
+    lines: list[int] = field(default_factory=list)  # the line on which each name first appears
 
     def code(self, name: str, line: int) -> int:
         if name not in self.codes:
@@ -79,15 +81,15 @@ def encode(items: list[Item], task: Task, tokenizer: Tokenizer, names: Names) ->
     if task.name == "target":
         first = tokenizer.encode(texts, task.max_length)
         second = tokenizer.target(outputs, task.max_target_length)
-        return joined(first.ids, second.ids, [*first.truncated, *second.truncated])
-    # These are cut when they are read, so that a text which goes on has no end token.
+        return _joined(first.ids, second.ids, [*first.truncated, *second.truncated])
+    # These are stored whole and cut when they are read, so a text that is cut has no end token.
     ids = tokenizer.encode(texts, None).ids
     if task.name == "next":
         return Encoded([_ended(some, task.end_id) for some in ids])
-    return joined(ids, [_ended(some, task.end_id) for some in tokenizer.bare(outputs)])
+    return _joined(ids, [_ended(some, task.end_id) for some in tokenizer.bare(outputs)])
 
 
-def joined(first: Sequence[Any], second: Sequence[Any], truncated: Sequence[int] = ()) -> Encoded:
+def _joined(first: Sequence[Any], second: Sequence[Any], truncated: Sequence[int] = ()) -> Encoded:
     heads = list(map(as_list, first))
     ids = [head + as_list(tail) for head, tail in zip(heads, second, strict=True)]
     return Encoded(ids, list(map(len, heads)), truncated)
@@ -99,7 +101,7 @@ def _ended(ids: Any, end_id: int | None) -> list[int]:
 
 
 def _words(items: list[Item], most: int | None, tokenizer: Tokenizer, names: Names) -> Encoded:
-    """A word's label goes to its first piece. -1 stands for no word, and for no label."""
+    """Encodes lists of words. A word's label goes to its first token. -1 means no word or label."""
     distinct = list({word: None for item in items for word in item.text})
     pieces = dict(zip(distinct, map(as_list, tokenizer.words(distinct)), strict=True))
     before, after = _special_tokens(tokenizer)
@@ -119,7 +121,7 @@ def _words(items: list[Item], most: int | None, tokenizer: Tokenizer, names: Nam
 
 
 def _special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """Those that come before and after a text."""
+    """The ids that the tokenizer puts before a text, and those that it puts after it."""
     if tokenizer.vocabulary is None:
         return [], []
     whole, bare = tokenizer.encode(["a"], None).ids[0], tokenizer.bare(["a"])[0]

@@ -1,11 +1,11 @@
-"""One interface for Hugging Face's tokenizers, before and after their 1.0, and for functions."""
+"""One interface for Hugging Face tokenizers (before and after their 1.0) and for functions."""
 
+import functools
 import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache as remembered
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +20,27 @@ _ENDS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[SEP]", "<|im_end
 class Encoded:
     ids: list[Any]
     second: list[int] | None = None  # how many tokens belong to each pair's first text
-    truncated: Sequence[int] = ()  # the places of the texts that were cut
+    truncated: Sequence[int] = ()  # the positions in `ids` of the texts that were cut
 
 
-Encode = Callable[[list[Any], int | None], Encoded]  # texts or pairs, and the most tokens
+Encode = Callable[[list[Any], int | None], Encoded]  # takes texts or pairs, and a maximum length
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """Only a Hugging Face tokenizer cuts texts, since it knows how to keep their closing token.
+    """A user's tokenizer, as the functions and facts that tfpipe needs.
+
+    Only a Hugging Face tokenizer cuts texts here, since it can keep their closing token. A
+    function's ids are cut when they are read.
 
     Attributes:
-        bare: Encodes without special tokens.
-        words: Likewise, for words that stand apart, as after a space.
-        key: None if nothing tells when its results change.
-        vocabulary: A digest, where it is known.
-        ends: The tokens that may end a text, and their ids.
+        encode: Encodes texts or pairs, with special tokens.
+        target: The same for targets, which some tokenizers treat differently.
+        bare: Encodes texts without special tokens.
+        words: Encodes single words without special tokens, as if each followed a space.
+        key: A JSON value that changes when its results do. With None, they are not cached.
+        vocabulary: A digest of the vocabulary, if that is known.
+        ends: The tokens that may end a text, with their ids.
     """
 
     encode: Encode
@@ -112,11 +117,12 @@ def _load(name: str) -> Any:
 
 
 def _hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
+    """`saved` is the tokenizer's JSON."""
     library, settings = import_extra("tokenizers", "text"), json.loads(saved)
 
-    @remembered
+    @functools.cache
     def variant(most: int | None = None) -> Any:
-        # Some are stored with padding and truncation on, and neither may happen unasked.
+        # Some tokenizers are saved with padding or truncation on. Override both.
         cut = {"max_length": most, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
         changed = {"padding": None, "truncation": cut if most else None}
         tokenizer = library.Tokenizer.from_str(json.dumps(settings | changed))
@@ -135,7 +141,7 @@ def _hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
     def bare(texts: list[str]) -> list[Any]:
         return [result.ids for result in variant().encode_batch(texts, add_special_tokens=False)]
 
-    # In a byte-level vocabulary, a word's first piece holds the space before it.
+    # In a byte-level vocabulary, a word's first token holds the space before it.
     space = " " * ((settings.get("decoder") or {}).get("type") == "ByteLevel")
     model, to_id = settings["model"], variant().token_to_id
     known = [pad_id, (settings.get("padding") or {}).get("pad_id"), *map(to_id, _PADS)]

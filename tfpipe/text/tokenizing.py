@@ -1,4 +1,7 @@
-"""Inputs into one corpus. Each is cached by itself, so ranks share them and a restart resumes."""
+"""Tokenizes inputs into one corpus.
+
+Each input is cached separately, so that ranks can divide the work and a restart can resume it.
+"""
 
 import itertools
 from array import array
@@ -32,36 +35,42 @@ def tokenized(
     world: World,
     cache_dir: PathLike | None,
 ) -> Corpus:
-    """`settings` are all that decide an input's tokens, or None if something else may."""
+    """The corpus of all inputs, from the cache if it is there.
+
+    `settings` is a JSON value with every option that decides the tokens. With None, nothing is
+    cached.
+    """
     cached = settings is not None and all(one.key is not None for one in inputs)
 
     def stored(key: object, write: Write) -> Corpus:
         if not cached:
-            return corpus.temporary(partial(_whole, key, write))
-        return cache.opened(_KIND, key, partial(_make, key, write), corpus.read, cache_dir)
+            return corpus.temporary(partial(_write_corpus, key, write))
+        return cache.opened(_KIND, key, partial(_write_file, key, write), corpus.read, cache_dir)
 
     parts = [([one.key, settings], partial(_tokenize, one, task, tokenizer)) for one in inputs]
     if len(parts) == 1:
         return stored(*parts[0])
     key = [[one.key for one in inputs], settings]
     if cached and not (cache.cache_root(cache_dir) / _KIND / cache.digest(key)).exists():
-        # Its own share first. A rank then waits for the others' inputs, or does those not begun.
+        # A rank does its own share first. It then waits for the other inputs, and itself tokenizes
+        # any that no rank has begun.
         for own, write in itertools.chain(parts[world.rank :: world.size], reversed(parts)):
-            cache.cached(_KIND, own, partial(_make, own, write), cache_dir)
+            cache.cached(_KIND, own, partial(_write_file, own, write), cache_dir)
     return stored(key, lambda to: _merge(inputs, itertools.starmap(stored, parts), to))
 
 
-def _whole(key: object, write: Write, to: Writer) -> None:
+def _write_corpus(key: object, write: Write, to: Writer) -> None:
     columns, notes = write(to)
     to.finish(columns, notes | {"name": cache.digest(key)})
 
 
-def _make(key: object, write: Write, path: Path) -> None:
+def _write_file(key: object, write: Write, path: Path) -> None:
     with open(path, "wb") as file:
-        _whole(key, write, Writer(file))
+        _write_corpus(key, write, Writer(file))
 
 
 def _tokenize(one: Input, task: Task, tokenizer: Tokenizer, to: Writer) -> tuple[Any, Any]:
+    """Writes one input's ids, and returns the columns and notes to store with them."""
     names, kind, several = Names(), None, False
     columns: dict[str, array[int]] = defaultdict(partial(array, "q"))
     for chunk in corpus.chunks(one.items()):
@@ -111,6 +120,7 @@ def _kind(item: Item) -> str:
 def _encode(
     one: Input, chunk: list[Item], task: Task, tokenizer: Tokenizer, names: Names
 ) -> Encoded:
+    """If the tokenizer fails on a chunk, this tries each item alone, to name the bad one."""
     try:
         return tasks.encode(chunk, task, tokenizer, names)
     except Error:
@@ -124,7 +134,10 @@ def _encode(
 
 
 def _merge(inputs: Sequence[Input], parts: Iterable[Corpus], to: Writer) -> tuple[Any, Any]:
-    """One file needs one memory map, however many inputs there are. A name may now repeat."""
+    """Copies the inputs' corpora into one, so that any number of inputs needs one memory map.
+
+    Their lists of label names are concatenated, so a name may appear more than once.
+    """
     found: dict[str, list[np.ndarray]] = defaultdict(list)
     notes: dict[str, Any] = {}
     names: list[str] = []

@@ -12,7 +12,7 @@ from tfpipe.training import job, losses, replicas, state
 
 
 def about_data(data: object, prefix: str = "") -> dict[str, Any]:
-    """Nothing for data that tfpipe didn't divide, since its ranks may hold anything."""
+    """Facts about a pipeline's dataset. Other data has none, since its ranks may differ."""
     origin, world = origin_of(data, planned=False), job.init()
     if origin is None:
         return {}
@@ -33,7 +33,7 @@ def about_model(model: keras.Model) -> dict[str, Any]:
     optimizer = replicas.inner(model.optimizer)
     config = optimizer.get_config()
     facts: dict[str, Any] = {k: v for k, v in config.items() if isinstance(v, int | float | None)}
-    if optimizer.iterations.numpy():  # loaded on rank 0 alone, perhaps; a broadcast follows
+    if optimizer.iterations.numpy():  # it may be loaded on rank 0 alone, and is broadcast later
         facts["learning_rate"] = ...
     elif "learning_rate" in facts:
         facts["learning_rate"] = f"{facts['learning_rate']:.6g}"
@@ -72,7 +72,7 @@ def _length(given: dict[str, Any]) -> _Length:
 
 
 def about_fit(model: keras.Model, given: dict[str, Any]) -> dict[str, Any]:
-    """For the arguments of Keras's own `fit`."""
+    """Facts about the arguments of Keras's own `fit`."""
     validation = given.get("validation_data")
     return {
         "an epoch": _length(given),

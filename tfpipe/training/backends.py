@@ -23,14 +23,11 @@ _INSTEAD = "or use --backend tensorflow."
 
 @dataclass(frozen=True)
 class Backend:
-    """Each collective takes `(tensor, name, device)`, and works eagerly and in a graph.
+    """A library's collectives. Each takes `(tensor, name, device)`, eagerly or in a graph.
 
-    All ranks must call it with the same name, shape and type.
-
-    Attributes:
-        gather: Joins the ranks' tensors along their first axis.
-        broadcast: Gives rank 0's tensor.
-        nccl: Tensors on a GPU travel through NCCL, and not through host memory.
+    All ranks must call it with the same name, shape and type. `gather` joins the ranks' tensors
+    along their first axis, and `broadcast` gives rank 0's tensor. `nccl` says that tensors on a GPU
+    travel through NCCL, and not through host memory.
     """
 
     name: str
@@ -41,9 +38,10 @@ class Backend:
 
 
 def choose(name: str, world: World, on_gpus: bool) -> str:
+    """The back end that `name` means for this job. It resolves "auto"."""
     if name != "auto" or world.size == 1:
         return name
-    # Horovod's build links Open MPI, so under another launcher it would start jobs of one.
+    # Horovod's build links Open MPI, so under another launcher each rank would run alone.
     usable = world.launcher not in ("hydra", "torchrun") and can_start_mpi(world)
     if usable and world.launcher == "srun" and "PMIX_RANK" not in os.environ:
         usable = horovod_build.mpi_speaks_pmi2()
@@ -109,9 +107,10 @@ def tensorflow(world: World, patience: float = rendezvous.PATIENCE) -> Backend:
         raise Error("No network joins all hosts. Name one in TFPIPE_INTERFACE, such as ib0.")
     strategy = _start_servers(world, peers)
 
+    # The unused default argument keeps the strategy, and with it the servers, alive.
     def options(kind: str, tensor: tf.Tensor, name: str, device: str, _: object = strategy) -> Any:
         on_gpu = "GPU" in device
-        # An instance keeps the kind, shape and type of its first use.
+        # TensorFlow ties an instance key to the kind, shape and type of its first use.
         about = f"{kind} {name} {device} {tensor.shape} {tensor.dtype.name}"
         return {
             "group_size": world.size,

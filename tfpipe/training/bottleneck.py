@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from tfpipe.storage.pace import Pace
 
-SHARE, SECONDS = 0.1, 1.0  # of waiting, from which an epoch's report explains it
-_BUSY = 0.8  # of a rank's cores
-_QUEUED = 3  # times the shortest wait: reads that take this long wait for one another
-_STREAMING = 30e6  # bytes a second for one read, from which its size is what takes the time
+SHARE, SECONDS = 0.1, 1.0  # an epoch's wait for input is explained if it reaches both
+_BUSY = 0.8  # above this share of a rank's cores, the CPU is the limit
+_QUEUED = 3  # reads that take this many times the shortest wait are queueing
+_STREAMING = 30e6  # bytes/s. A read that is faster than this is limited by bandwidth.
 
 
 def totals(paces: Sequence[Pace]) -> Counter[str]:
-    """So far, with the process's `cpu_ns`. Subtract two, for `explain`."""
+    """The reads so far, and the process's `cpu_ns`. `explain` takes the difference of two."""
     found = Counter(cpu_ns=time.process_time_ns())
     for pace in dict.fromkeys(paces):  # a join may have one source twice
         found.update(dict(pace.totals))
@@ -21,9 +21,9 @@ def totals(paces: Sequence[Pace]) -> Counter[str]:
 
 
 def explain(used: Counter[str], shortest: float, seconds: float, cores: int) -> str:
-    """
-    Args:
-        shortest: The least that a read has waited, in seconds.
+    """What limited the input during `seconds`, and the remedy.
+
+    `used` is the growth of `totals`. `shortest` is the quickest read's wait, in seconds.
     """
     busy = used["cpu_ns"] / 1e9 / seconds / cores
     if busy >= _BUSY:
@@ -48,8 +48,10 @@ def explain(used: Counter[str], shortest: float, seconds: float, cores: int) -> 
             f"bandwidth: the storage gave this rank {used['bytes'] / seconds / 1e6:,.1f} MB/s. "
             f"{copy}, or make the examples smaller."
         )
-    reopened = f" Files were opened again {used['reopened']:,} times: raise `ulimit -n`."
-    return (
+    advice = (
         f"latency: a read of {size / 1024:,.0f} KiB waited {wait * 1e3:.3g} ms. {copy}, or read "
-        "records with run_length=16." + reopened * (used["reopened"] > used["reads"] / 10)
+        "records with run_length=16."
     )
+    if used["reopened"] > used["reads"] / 10:
+        advice += f" Files were opened again {used['reopened']:,} times: raise `ulimit -n`."
+    return advice

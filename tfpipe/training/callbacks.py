@@ -20,7 +20,7 @@ _WRITERS = (
 
 
 def for_this_rank(callbacks: Iterable[Any] | None) -> list[Any]:
-    """Only rank 0 keeps the callbacks that write, and lets the others print."""
+    """The callbacks for this rank. Only rank 0 keeps those that write, and only it prints."""
     world = job.init()
     callbacks = tf.nest.flatten(getattr(callbacks, "callbacks", callbacks) or [])
     for callback in callbacks:
@@ -32,7 +32,7 @@ def for_this_rank(callbacks: Iterable[Any] | None) -> list[Any]:
 
 
 def listens(callbacks: keras.callbacks.CallbackList, hook: str) -> bool:
-    """Whether any of them defines that hook. Keras reads a step's logs even if none does."""
+    """Whether any callback defines `hook`. Calling it anyway would wait for the step's logs."""
     names = {hook, hook.replace("_train", "")}  # `on_batch_end` is `on_train_batch_end` too
     return any(
         getattr(getattr(callback, name), "__func__", None)

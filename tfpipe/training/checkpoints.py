@@ -13,7 +13,7 @@ from tfpipe.storage import cache
 
 VERSION = 2  # adds the arrays `ranks`, and the state `unvalidated`; both are optional
 FOLDER = "checkpoints"
-# Each comes with one kind of order, so a run that lacks it has another.
+# Settings that change the order of examples. If only one side has one, the runs differ.
 _ORDERS = ("patients_in_memory", "sampler's first draws", "parts")
 
 
@@ -47,13 +47,14 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
     path = folder / f"step-{checkpoint.step:012}.npz"
     with cache.atomic(path) as temporary:
         np.savez(temporary, **entries)
-    # Only now, so that a full disk loses nothing. Later steps are damaged ones, and don't count.
+    # Delete old checkpoints only now, so that a full disk loses nothing. Files of later steps
+    # are damaged ones that the resume skipped, and don't count towards `keep`.
     for old in [other for other in _paths(folder) if other <= path][keep:]:
         old.unlink()
 
 
 def newest(folder: Path) -> Checkpoint | None:
-    """The newest checkpoint that is intact. The zip format's CRCs tell."""
+    """The newest checkpoint whose zip CRCs are right, or None if the folder has no files."""
     problems = []
     for path in _paths(folder):
         try:
@@ -82,6 +83,7 @@ def _load(path: Path) -> Checkpoint:
 
 
 def check_same_run(folder: Path, stored: dict[str, Any], identity: dict[str, Any]) -> None:
+    """Raises `UsageError` if the `stored` identity differs from this run's."""
     absent = dict.fromkeys(_ORDERS, "none")
     stored, now = absent | stored, absent | json.loads(json.dumps(identity))
     # Any other setting that one side lacks was added by a later release, or couldn't be sampled.

@@ -16,7 +16,7 @@ _PACKAGES = ("cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static", "cuda-dr
 
 
 def at_site(major: int) -> Path | None:
-    """A toolkit of that major version, which a variable or PATH points to."""
+    """An installed toolkit of that major version, found through the environment or PATH."""
     homes = [Path(os.environ[name]) for name in _HOMES if os.environ.get(name)]
     homes += [Path(nvcc).resolve().parents[1] for nvcc in [shutil.which("nvcc")] if nvcc]
     for home in dict.fromkeys([*homes, Path("/usr/local/cuda").resolve()]):

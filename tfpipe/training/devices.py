@@ -26,15 +26,14 @@ class Place(NamedTuple):
 
 
 def current() -> str:
-    """Where this rank's model is."""
+    """The device that holds this rank's model."""
     return "/GPU:0" if tf.config.get_visible_devices("GPU") else "/CPU:0"
 
 
 def assign_gpus(choices: Sequence[dict[str, bool]]) -> list[str | None]:
     """A GPU for each of a host's ranks, or None where none is left.
 
-    Args:
-        choices: For each rank, the GPUs that it sees, and whether each is on its socket.
+    `choices` has, for each rank, the GPUs that it sees, and whether each is on the rank's socket.
     """
     owners: dict[str, int] = {}
 
@@ -62,7 +61,7 @@ def choose_gpu(world: World, visible: Sequence[str]) -> str | None:
     own = {gpu: bool(cores.intersection(hardware.near(gpu)[1])) for gpu in visible}
     if world.local_size == 1:
         return assign_gpus([own])[0]
-    # Launchers deal ranks to sockets in different orders, so a rank can't work this out alone.
+    # Launchers assign ranks to sockets in different orders, so a rank can't work this out alone.
     choices = rendezvous.gather_on_host(world, own)
     chosen = assign_gpus(choices)
     if any(len(gpus) > 1 and gpu is None for gpus, gpu in zip(choices, chosen, strict=True)):
@@ -72,7 +71,7 @@ def choose_gpu(world: World, visible: Sequence[str]) -> str | None:
             f"GPU(s). Start one rank per GPU: --map-by ppr:{count}:node, or "
             f"--ntasks-per-node={count}. Check CUDA_VISIBLE_DEVICES too."
         )
-    # Workers of `infer` may share a single GPU. For training, `check_places` refuses that.
+    # Workers of `infer` may share a single GPU. In training, `check_places` raises for that.
     return chosen[world.local_rank] or next(iter(visible), None)
 
 
@@ -156,7 +155,7 @@ def gpu_problem() -> str | None:
 
 
 def check_places(places: Sequence[Place]) -> None:
-    """Refuses a job in which only some ranks have a GPU, or two have the same."""
+    """Raises `UsageError` if only some ranks have a GPU, or two ranks share one."""
     without = [rank for rank, place in enumerate(places) if not place.gpu]
     if 0 < len(without) < len(places):
         host, _, problem = places[without[0]]

@@ -30,8 +30,8 @@ from tfpipe.training.callbacks import listens
 from tfpipe.training.step import BAD_LOSS, SIGNALLED, STOPPING, Step
 from tfpipe.world import own_cores
 
-LAG = 2  # steps between a header's all-reduce and its reading, so that a GPU never runs dry
-_SKIPS = 5  # steps in a row whose loss overflows, after which a loss scaler can't be the cure
+LAG = 2  # a header is read this many steps later, so that the loop never waits for the GPU
+_SKIPS = 5  # with a loss scaler, this many non-finite losses in a row are an error
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,10 @@ class Saving:
 
 @dataclass
 class _Headers:
-    """The steps' headers are equal on all ranks, and all read them at the same step."""
+    """Reads the flags in the steps' headers (see `step.py`), a few steps after they were sent.
+
+    A header is equal on all ranks, and all ranks read it at the same step, so they stop together.
+    """
 
     allowed: int  # bad losses in a row
     unread: deque[tuple[int, Callable[[], np.ndarray]]] = field(default_factory=deque)
@@ -52,8 +55,9 @@ class _Headers:
     stopping: bool = False
     bad: int = 0
 
-    def read(self, but: int = 0) -> None:
-        while len(self.unread) > but:
+    def read(self, keep: int = 0) -> None:
+        """Reads all headers except the newest `keep`."""
+        while len(self.unread) > keep:
             step, value = self.unread.popleft()
             header = value().tolist()
             self.signalled |= header[SIGNALLED] > 0
@@ -72,6 +76,8 @@ def _not_finite(what: str) -> Error:
 
 @dataclass
 class Run:
+    """The state of one call of `fit`."""
+
     model: keras.Model
     train: Pipeline
     validation: tf.data.Dataset | None
@@ -83,7 +89,7 @@ class Run:
     step: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
     unvalidated: dict[str, Any] | None = None  # the logs of an epoch whose steps are all done
-    advice: str = ""  # on the last epoch's wait for input
+    advice: str = ""  # why the last epoch waited for input
 
     def all_epochs(self, stored: checkpoints.Checkpoint | None) -> None:
         model = self.model
@@ -93,7 +99,8 @@ class Run:
         if stored:
             self.resume(stored)
         scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
-        headers, data = _Headers(scaled * (_SKIPS - 1)), self.train.dataset(self.epochs, self.step)
+        headers = _Headers(allowed=_SKIPS - 1 if scaled else 0)
+        data = self.train.dataset(self.epochs, self.step)
         with closing(transfers.real_batches(model, iter(data), data)) as batches:
             while len(self.history) < self.epochs and (self.unvalidated or not model.stop_training):
                 self.one_epoch(batches, headers)
@@ -144,7 +151,7 @@ class Run:
         self.save(and_exit=bool(asked[0]) and not last)
 
     def begin_epoch(self, epoch: int) -> None:
-        """An epoch that is resumed has had its rate set, and a schedule must not act twice."""
+        """Calls the hook. A resumed epoch keeps its rate, so that no schedule acts twice."""
         optimizer = replicas.inner(self.model.optimizer)
         begun = self.step > epoch * self.train.steps_per_epoch
         rates = [v for v in optimizer.variables if v.name == "learning_rate" and begun]
@@ -153,7 +160,7 @@ class Run:
         replicas.assign(rates, before)
 
     def steps(self, batches: transfers.Batches, headers: _Headers, epoch: int) -> dict[str, float]:
-        """The rest of the epoch. Returns its speed, and the longest wait of any rank."""
+        """Runs the rest of the epoch. Returns its speed, and the longest wait of any rank."""
         model, hooks, alone = self.model, self.hooks, job.init().size == 1
         per_epoch, every = self.train.steps_per_epoch, self.saving and self.saving.every
         first = self.step - epoch * per_epoch
@@ -177,7 +184,7 @@ class Run:
                     hooks.on_train_batch_end(number, logs)
                 advance(1)
                 due = bool(every and self.step % every == 0)
-                headers.read(but=0 if due else LAG)
+                headers.read(keep=0 if due else LAG)
                 if headers.stopping or (alone and model.stop_training) or number + 1 == per_epoch:
                     break
                 if headers.signalled or due:
@@ -194,9 +201,9 @@ class Run:
             *job.gather((seconds, waited / seconds, examples, cause), "times"), strict=True
         )
         worst = waits.index(max(waits))
-        where = f" of rank {worst}" * (not alone)
+        where = "" if alone else f" of rank {worst}"
         self.advice = causes[worst] and f"\n  The input{where} is limited by {causes[worst]}"
-        if self.train.plan.slots:  # a row holds several
+        if self.train.plan.slots:  # a packed row holds several examples
             counts = (self.train.examples_in(epoch, range(first, self.step - epoch * per_epoch)),)
         return {
             "examples_per_second": sum(counts) / times[0],
@@ -219,7 +226,7 @@ class Run:
         return {f"val_{name}": value for name, value in (results or {}).items()}
 
     def check_weights(self) -> None:
-        """A gradient can overflow while its loss is finite."""
+        """Raises if a weight isn't finite: a gradient can overflow while the loss doesn't."""
         variables = self.model.trainable_weights + replicas.statistics(self.model)
         bad = not all(np.isfinite(array).all() for array in replicas.values(variables))
         if job.total(int(bad), "faults"):

@@ -23,7 +23,7 @@ def evaluate(
     steps: int | None = None,
     interrupted: Callable[[], bool] = lambda: False,
 ) -> dict[str, Any] | None:
-    """Like `model.evaluate`. It gives None if `interrupted()`, which is asked before each step."""
+    """Like `model.evaluate`. Returns None if `interrupted()` is true before any step."""
     replicas.average(model)
     step = _test_step(model, transfers.spec_for(model, data))
     report = listens(callbacks, "on_test_batch_end")

@@ -1,6 +1,7 @@
 """All of a step's gradients as one flat tensor, and their all-reduce.
 
-One tensor means one collective, whose latency is paid once. A small header travels at its end.
+One tensor means one collective, whose latency is paid once. The step's header, a few numbers that
+`step.py` defines, is appended to the tensor.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from tfpipe.training import devices, job, replicas
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each variable's gradient lies. A type of None stands for a variable without one."""
+    """Where each variable's gradient is in the flat tensor. The type is None if it has none."""
 
     variables: Sequence[keras.Variable]
     types: Sequence[tf.DType | None]
@@ -28,17 +29,17 @@ class Layout:
     def pack(self, tensors: Sequence[Any]) -> tf.Tensor:
         present = [tensor for tensor, kind in zip(tensors, self.types, strict=True) if kind]
         dense = (tf.cast(tf.convert_to_tensor(tensor), self.dtype) for tensor in present)
-        parts = zip(dense, self._sizes(), strict=True)
+        parts = zip(dense, self.sizes(), strict=True)
         return tf.concat([tf.reshape(part, [size]) for part, size in parts], 0)
 
     def unpack(self, flat: tf.Tensor) -> list[Any]:
-        parts = iter(tf.split(flat, self._sizes()))
+        parts = iter(tf.split(flat, self.sizes()))
         return [
             tf.cast(tf.reshape(next(parts), variable.shape), kind) if kind else None
             for variable, kind in zip(self.variables, self.types, strict=True)
         ]
 
-    def _sizes(self) -> list[int]:
+    def sizes(self) -> list[int]:
         shapes = (v.shape for v, kind in zip(self.variables, self.types, strict=True) if kind)
         return [tf.TensorShape(shape).num_elements() for shape in shapes]
 
@@ -63,7 +64,7 @@ def all_reduce(
     optimizer: keras.Optimizer, layout: Layout, sent: tf.Tensor, summed: bool = False
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The flat gradients for `optimizer` to apply, and the sum of the ranks' headers."""
-    size = sum(layout._sizes())
+    size = sum(layout.sizes())
     accumulating = bool(replicas.accumulators(optimizer))
     if not accumulating:
         sent = job.total(sent, "gradients", devices.current())
@@ -78,7 +79,7 @@ def _accumulate(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """For Keras's `gradient_accumulation_steps`: gradients stay on their rank until the update.
 
-    Only headers cross at every step, since Keras weighs each step by the whole batch's rows.
+    Only headers are exchanged at every step, since a step's weight depends on all ranks' rows.
     """
     inner, ranks = replicas.inner(optimizer), job.init().size
     overflow = tf.cast(~tf.reduce_all(tf.math.is_finite(flat)), flat.dtype)
@@ -102,6 +103,7 @@ def _accumulate(
 
 
 def weight_sample(variables: Sequence[keras.Variable]) -> tf.Tensor:
+    """A few of the weights, which are enough to tell whether the ranks' models are equal."""
     largest = max(variables, key=lambda variable: tf.TensorShape(variable.shape).num_elements())
     return tf.cast(tf.reshape(largest, [-1])[:16], tf.float32)
 

@@ -12,8 +12,8 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 def places() -> dict[int, tuple[int, int]]:
     """The socket and the physical core of each CPU."""
-    made_up = os.environ.get("HWLOC_SYNTHETIC", "").lower()  # Open MPI obeys it, so we do
-    if shape := re.fullmatch(r"(?:package|socket):(\d+) core:(\d+) pu:(\d+)", made_up):
+    synthetic = os.environ.get("HWLOC_SYNTHETIC", "").lower()  # Open MPI binds by this topology
+    if shape := re.fullmatch(r"(?:package|socket):(\d+) core:(\d+) pu:(\d+)", synthetic):
         sockets, cores, threads = map(int, shape.groups())
         return {cpu: divmod(cpu // threads, cores) for cpu in range(sockets * cores * threads)}
     found = {}
@@ -38,7 +38,7 @@ def gpus() -> list[str]:
 
 
 def has_gpus() -> bool:
-    """Also where CUDA can't start, or CUDA_VISIBLE_DEVICES hides them."""
+    """Whether the host has GPUs, even if CUDA can't start or the environment hides them."""
     with suppress(OSError, subprocess.TimeoutExpired):
         listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=60, check=False)
         if listed.stdout.startswith(b"GPU "):

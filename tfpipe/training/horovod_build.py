@@ -55,7 +55,7 @@ def mpi_version() -> str | None:
 
 
 def mpi_speaks_pmi2() -> bool:
-    """Open MPI 5 doesn't, nor do most builds of 4. Under `srun --mpi=pmi2` they abort."""
+    """Whether MPI can start under `srun --mpi=pmi2`. Open MPI 5 and most builds of 4 abort."""
     info = shutil.which("ompi_info", path=tool_path())
     if info is None:
         return True
@@ -65,9 +65,8 @@ def mpi_speaks_pmi2() -> bool:
 def install(gpu: bool | None = None) -> None:
     """Installs Horovod. The wheel is cached, so each combination of versions builds once.
 
-    Args:
-        gpu: Whether to build with NCCL. The default is yes on a host with a GPU, and where the
-            installed build has it, so that a login node doesn't undo that.
+    `gpu` says whether to build with NCCL. The default is yes on a host with a GPU. It is also yes
+    if the installed build has NCCL, so that running this on a login node doesn't remove it.
     """
     mpi = mpi_version()
     if mpi is None:
@@ -205,6 +204,7 @@ def built_for() -> str | None:
 
 
 def _note() -> dict[str, Any]:
+    """What `install` recorded about the installed build, or nothing."""
     try:
         return cache.read_json(_package("horovod") / _NOTE, 1)
     except FileNotFoundError:

@@ -24,14 +24,17 @@ _joined: tuple[World, backends.Backend] | None = None
 
 
 def init(backend: str = "auto") -> World:
-    """Joins the job that started this process: alone, under `mpirun` or under `srun`.
+    """Joins the job that started this process, alone or under a launcher, and returns its `World`.
 
-    Call it before any other use of TensorFlow. It gives this rank one GPU and threads for its
-    own cores, and makes an uncaught exception or a stall on one rank end them all.
+    Call it on every rank, before any other use of TensorFlow. It gives this rank one GPU and
+    threads for its own cores. From then on, an uncaught exception or a stall on one rank ends all
+    ranks. Calling it again returns the same `World`.
 
-    Args:
-        backend: "horovod", "tensorflow", or "auto" for Horovod wherever it can start. On GPUs,
-            "auto" takes Horovod only if it was built with NCCL.
+    `backend` is the library through which ranks communicate: "horovod", "tensorflow", or "auto" for
+    Horovod wherever it can start. On GPUs, "auto" takes Horovod only if it was built with NCCL.
+
+    Raises `UsageError` if the back end can't start, if the job was given GPUs that TensorFlow can't
+    use, or if some ranks have no GPU of their own while others do.
     """
     if _joined and backend == "auto":
         return _joined[0]
@@ -45,7 +48,7 @@ def init(backend: str = "auto") -> World:
     if world.size > 1:
         show = sys.excepthook
         sys.excepthook = lambda *fault: end_job(lambda: show(*fault))
-    watchdog.timeout()  # a wrong value is refused before anything waits
+    watchdog.timeout()  # raises for a wrong value, before any rank waits
     gpu, problem = devices.claim(world), devices.gpu_problem()
     if problem and (given := devices.given_gpus()):
         raise UsageError(f"This job was given GPUs ({given}), but {problem} {devices.USE_CPU}")
@@ -58,6 +61,7 @@ def init(backend: str = "auto") -> World:
 
 
 def join(world: World, backend: backends.Backend) -> None:
+    """Makes `backend` this process's back end, and starts the watchdog."""
     global _joined
     _joined = world, backend
     set_all_reduce(lambda array: total(array, "input").numpy())

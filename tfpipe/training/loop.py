@@ -42,20 +42,25 @@ def fit(
     verbose: bool = True,
     micro_batches: int = 1,
 ) -> keras.callbacks.History:
-    """Trains a compiled model on every rank, and returns the history of the whole run.
+    """Trains a compiled model on every rank, and returns Keras's `History` of the whole run.
 
-    With `run_dir`, the same call resumes where the last one ended, on any number of ranks that
-    divides the global batch. SIGTERM or SIGUSR1 to any rank then makes all of them save and raise
-    `SystemExit(75)`. A loss that isn't finite raises `tfpipe.Error` on all ranks.
+    It distributes the model's optimizer. With `run_dir`, the same call resumes where the last one
+    ended, on any number of ranks that divides the global batch. SIGTERM or SIGUSR1 to any rank then
+    makes all ranks save and raise `SystemExit(75)`.
 
-    Args:
-        train, validation: Pipelines that end in `supervised(x, y)`.
-        epochs: Counted from the run's start, not from the checkpoint.
-        callbacks: Keras callbacks. Their best scores and patience counters are checkpointed.
-        checkpoint_every: Steps between checkpoints, beside the one after each epoch.
-        settings: JSON values that a resume must not change, beside the data, seed and model.
-        micro_batches: Each rank computes its rows in this many pieces, to save memory. Their
-            gradients are added up, and all-reduced once.
+    - `train`, `validation`: pipelines that end in `supervised(x, y)`.
+    - `epochs`: counted from the run's start, not from the checkpoint.
+    - `run_dir`: the folder for checkpoints. Without it, none are written.
+    - `callbacks`: Keras callbacks. Checkpoints hold their best scores and patience counters.
+    - `checkpoint_every`: steps between checkpoints, in addition to the one after each epoch.
+    - `keep_checkpoints`: how many of the newest checkpoints are kept.
+    - `settings`: JSON values that a resume must not change, like the data, seed and model.
+    - `verbose`: show progress, and a line for each epoch.
+    - `micro_batches`: each rank computes its rows in this many pieces, to save memory. Their
+      gradients are added up, and all-reduced once.
+
+    Raises `UsageError` if the ranks' data or options differ, or if `run_dir` holds a different run.
+    Raises `DataError` for bad data, and `tfpipe.Error` if the loss or a weight isn't finite.
     """
     stock_fit.check_keras_backend()
     check_int("epochs", epochs)

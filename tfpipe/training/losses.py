@@ -1,4 +1,4 @@
-"""How the gradients of a batch's parts, on ranks or in micro-batches, make the whole batch's."""
+"""How to weigh the gradients of a batch's parts, which are ranks' rows or micro-batches."""
 
 from typing import Any
 

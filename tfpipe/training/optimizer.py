@@ -1,4 +1,4 @@
-"""The methods of a distributed optimizer, and how a training step listens in on them."""
+"""The methods of a distributed optimizer, and how a training step intercepts them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +17,8 @@ Apply = Callable[[keras.Optimizer, Sequence[Any], Any], Any]
 
 @dataclass
 class Listener:
+    """Receives the calls that a `train_step` makes to a distributed optimizer."""
+
     apply: Apply
     loss: tf.Tensor | None = None  # the last that went through `scale_loss`
 
@@ -48,12 +50,13 @@ def apply(optimizer: keras.Optimizer, grads: Sequence[Any], trainable_variables:
 
 
 def apply_as_given(optimizer: keras.Optimizer, grads: Sequence[Any], variables: Any) -> Any:
+    """Applies the gradients with Keras's own method, without an all-reduce."""
     with listening(Listener(apply_as_given)):  # for the optimizer inside a loss scaler
         return type(optimizer).apply(optimizer, grads, variables)
 
 
 def _apply_mean(optimizer: keras.Optimizer, grads: Sequence[Any], variables: Any) -> Any:
-    """In a user's own loop, where the ranks' gradients weigh the same."""
+    """Applies the mean of the ranks' gradients. This is for a user's own training loop."""
     if job.init().size == 1:
         return apply_as_given(optimizer, grads, variables)
     layout = gradients.layout_of(optimizer, grads, variables)

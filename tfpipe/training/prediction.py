@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -14,20 +15,24 @@ from tfpipe.pipeline import Fields, Pipeline, pick
 from tfpipe.plan import Packs
 from tfpipe.training import agreement, job
 
-# Some examples' numbers, the first token where they are pieces of texts, and their outputs.
+# Some examples' numbers, their offset in tokens if they are pieces of texts, and their outputs.
 Part = tuple[np.ndarray, int, list[np.ndarray]]
 
 
 def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = None) -> Any:
-    """One row for each example, in source order, without filler. Every rank gets all of it.
+    """Returns the model's outputs as NumPy arrays, with a row for each example and no filler.
 
-    A selection's rows are in the order of its `index` and `columns`. Packed rows are taken
-    apart into their texts.
+    Call it on every rank: the ranks divide the work, and each gets the whole result. The rows are
+    in the source's order, or for a selection in the order of its `index` and `columns`. Packed rows
+    are taken apart into their texts. Outputs whose width differs between batches are padded with
+    zeros. A model with several outputs gives the same structure of arrays.
 
-    Args:
-        model: A Keras model, or any function of a batch's inputs.
-        x: The model's input field, or a list of them. The default is that of `supervised`, else
-            the model's named inputs, else the builder's main field.
+    - `model`: a Keras model, or any function of a batch's inputs.
+    - `x`: the model's input field, or a list of fields. The default is that of `supervised`, else
+      the model's named inputs, else the builder's main field.
+
+    Raises `UsageError` if the input field is ambiguous or the ranks' data differs, and `DataError`
+    for bad data.
     """
     world = job.init()
     if data.world.size > 1 and (data.world.rank, data.world.size) != (world.rank, world.size):
@@ -38,7 +43,9 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = Non
     if data.world.size > 1:
         job.check_same(agreement.about_data(batches))
     fields = x or _inputs(model, batches.element_spec, data.source.added)
-    call = tf.function(lambda inputs: model(inputs), reduce_retracing=True)
+    # Without it, Keras's random augmentation layers are on.
+    options = {"training": False} if isinstance(model, keras.Layer) else {}
+    call = tf.function(lambda inputs: model(inputs, **options), reduce_retracing=True)
 
     parts: list[Part] = []
     plans = data.plan.rows(data.world, range(1), 0, 1, data.selection)

@@ -1,4 +1,4 @@
-"""Keeps the ranks' copies of a model alike."""
+"""Keeps the ranks' copies of a model equal."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,12 @@ def assign(variables: Sequence[keras.Variable], arrays: Sequence[Any]) -> None:
 
 
 def broadcast(model: keras.Model) -> None:
-    """Gives every rank the model and optimizer state of rank 0. Both kinds of `fit` call it."""
+    """Gives every rank the weights and optimizer state of rank 0's `model`.
+
+    Call it on every rank before `train_on_batch` or a training loop of your own. `tfpipe.fit`, and
+    `model.fit` with a distributed optimizer, call it themselves. Each rank's dropout gets a
+    different random state. With one rank, it does nothing.
+    """
     world = job.init()
     if world.size == 1:
         return
@@ -35,6 +40,7 @@ def broadcast(model: keras.Model) -> None:
 
 
 def random_states(model: keras.Model) -> list[keras.Variable]:
+    """The states of the seed generators: the model's variables that aren't weights."""
     weights = set(map(id, model.weights))
     return [variable for variable in model.variables if id(variable) not in weights]
 
@@ -50,7 +56,7 @@ def inner(optimizer: Any) -> Any:
 
 
 def accumulators(optimizer: keras.Optimizer | None) -> list[keras.Variable]:
-    """Between updates, each rank accumulates its own gradients. Their mean is the job's."""
+    """The optimizer's accumulated gradients, which differ between ranks until an update."""
     return getattr(inner(optimizer), "_accumulated_gradients", [])
 
 
@@ -70,7 +76,7 @@ def means(variables: Sequence[keras.Variable], name: str) -> list[np.ndarray]:
 
 
 def average(model: keras.Model) -> None:
-    """Makes the ranks alike again in what each has gathered from its own batches."""
+    """Averages BatchNorm's statistics and the accumulated gradients over the ranks."""
     if job.init().size > 1:
         variables = statistics(model) + accumulators(getattr(model, "optimizer", None))
         assign(variables, means(variables, "statistics"))

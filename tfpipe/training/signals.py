@@ -21,7 +21,7 @@ def catching() -> Iterator[None]:
     try:
         yield
     except SystemExit as stop:
-        if stop.code == STOPPED:  # once one rank has left, the launcher sends the others SIGTERM
+        if stop.code == STOPPED:  # once one rank has exited, the launcher sends the others SIGTERM
             before = [signal.SIG_IGN] * len(_SIGNALS)
         raise
     finally:

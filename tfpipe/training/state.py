@@ -25,11 +25,12 @@ _COUNTERS = (
 def identity(model: keras.Model, train: Pipeline, validation: Pipeline | None) -> dict[str, Any]:
     """What a resume must not change. Maps and targets may: no example is lost or repeated."""
     optimizer = replicas.inner(model.optimizer)
-    apart = "maps", "targets", "examples", "files or source", "selection"  # "data" has the last 3
+    # `_describe` covers the last three.
+    left_out = "maps", "targets", "examples", "files or source", "selection"
     return {
         "data": _describe(train),
         "validation data": _describe(validation) if validation else "none",
-        **{name: value for name, value in train.fingerprint.items() if name not in apart},
+        **{name: value for name, value in train.fingerprint.items() if name not in left_out},
         "model": describe_model(model),
         "optimizer": f"{type(optimizer).__name__}, {len(model.optimizer.variables)} variables",
     }
@@ -55,7 +56,7 @@ def _layers(layer: keras.Layer) -> Iterator[object]:
 
 
 def _named(callbacks: Sequence[Any]) -> dict[str, Any]:
-    """By class and count, so that adding another kind of callback moves no state."""
+    """Names each callback by class and count, so that adding another class renames none."""
     kinds = [type(callback).__name__ for callback in callbacks]
     return {f"{kinds[i]}-{kinds[:i].count(kinds[i])}": c for i, c in enumerate(callbacks)}
 
@@ -96,14 +97,14 @@ def _own_variables(model: keras.Model) -> list[keras.Variable]:
 
 
 def restore_rank(model: keras.Model, checkpoint: Checkpoint) -> None:
-    """On the same number of ranks, each goes on from its own statistics and random state."""
+    """On the same number of ranks, restores each rank's own statistics and random state."""
     world, stored = job.init(), checkpoint.arrays.get("ranks")
     if stored and len(stored[0]) == world.size:
         replicas.assign(_own_variables(model), [array[world.rank] for array in stored])
 
 
 def restore_metrics(model: keras.Model, checkpoint: Checkpoint) -> None:
-    """The stored totals are global, so one rank carries them."""
+    """The stored totals are sums over all ranks, so only rank 0 gets them."""
     stored, variables = checkpoint.arrays["metrics"], model.metrics_variables
     same_metrics = [a.shape for a in stored] == [tuple(v.shape) for v in variables]
     if job.init().rank == 0 and same_metrics:

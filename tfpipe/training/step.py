@@ -1,7 +1,10 @@
 """One training step on any number of ranks, with one collective in it.
 
 The all-reduce has no XLA kernel. So under XLA the step is split in three: the model's own
-`train_step` with the optimizer held back, the all-reduce, and the optimizer's update.
+`train_step` without its update, the all-reduce, and the optimizer's update.
+
+A step also sends a header of four numbers with its gradients: the weight of this rank's rows, and
+flags for a signal, for `stop_training` and for a loss that isn't finite.
 """
 
 import functools
@@ -26,9 +29,8 @@ Result = tuple[dict[str, Any], tf.Tensor]  # Keras's logs, and the header
 class Step:
     """Trains `model`, whose optimizer is distributed, on this rank's rows of a batch.
 
-    Args:
-        spec: Of the batches, where it is known.
-        micro_batches: Into how many pieces the rows are cut, to save memory.
+    `spec` is the batches' `element_spec`, if it is known. The rows are computed in `micro_batches`
+    pieces, to save memory.
     """
 
     def __init__(self, model: keras.Model, spec: Any = None, micro_batches: int = 1) -> None:
@@ -58,10 +60,9 @@ class Step:
     def __call__(
         self, batch: Any, real: bool = True, signalled: bool = False, stopping: bool = False
     ) -> Result:
-        """It doesn't wait for a GPU to compute the result.
+        """Starts the step, and doesn't wait for a GPU to finish it.
 
-        Args:
-            real: False if the batch is all filler. This rank then adds nothing to the update.
+        `real` is False if the batch is all filler. This rank then adds nothing to the update.
         """
         if self.run is None:
             self._build(batch)
@@ -120,7 +121,7 @@ class Step:
                 sent = gradients.weighted(layout.pack(grads), header)
                 flat, header = gradients.all_reduce(optimizer, layout, sent, self.summed)
                 grads = layout.unpack(flat)
-            if tf.compat.v1.get_default_graph() is graph:  # else it can't leave its `tf.cond`
+            if tf.compat.v1.get_default_graph() is graph:  # not inside a `tf.cond`
                 headers.append(header)
             return apply_as_given(optimizer, grads, variables)
 
@@ -152,7 +153,7 @@ class Step:
         apply_as_given(self.model.optimizer, self.layout.unpack(flat), self.layout.variables)
 
     def _header(self, batch: Any, flags: tf.Tensor, loss: Any, grads: Sequence[Any]) -> tf.Tensor:
-        """Where `train_step` doesn't call `scale_loss`, the gradients stand in for the loss."""
+        """Where `train_step` doesn't call `scale_loss`, the gradients are checked instead."""
         probes = [grad for grad in grads if grad is not None] if loss is None else [loss]
         sums = [tf.reduce_sum(tf.cast(getattr(p, "values", p), tf.float32)) for p in probes]
         bad = tf.where(tf.math.is_finite(tf.add_n(sums or [0.0])), 0.0, 1.0)
@@ -168,6 +169,6 @@ def _rows(batch: Any) -> Any:
 
 @functools.cache
 def _flags(real: bool, signalled: bool, stopping: bool) -> tf.Tensor:
-    """The factors of the header's entries. Nothing that filler computes counts."""
+    """The factors of the header's entries. An all-filler batch has no weight and no bad loss."""
     with tf.device(devices.current()):
         return tf.identity(np.array([real, signalled, stopping, real], np.float32))

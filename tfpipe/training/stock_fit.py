@@ -22,11 +22,14 @@ _fitting: dict[int, Any] = {}  # the training data of the models that are inside
 
 
 def distribute(optimizer: keras.Optimizer | str) -> keras.Optimizer:
-    """Makes `optimizer` step by the gradient of the global batch, and returns it.
+    """Makes `optimizer` apply the gradient of the global batch, and returns it.
 
-    With it, Keras's own `fit` starts from rank 0's weights, reports figures over all ranks,
-    averages BatchNorm's statistics after each epoch, and prints and writes on rank 0 alone.
-    It is saved as the plain optimizer, so call `distribute` again on a model that you load.
+    `optimizer` is a Keras optimizer, which is changed in place, or its name. With it, Keras's own
+    `fit` starts from rank 0's weights, reports metrics over all ranks, averages BatchNorm's
+    statistics after each epoch, and prints and writes on rank 0 alone. It is saved as the plain
+    optimizer, so call `distribute` again on the optimizer of a model that you load.
+
+    Raises `UsageError` for Horovod's `DistributedOptimizer`, or if Keras doesn't run on TensorFlow.
     """
     check_keras_backend()
     optimizer = keras.optimizers.get(optimizer)
@@ -53,7 +56,7 @@ def check_keras_backend() -> None:
 
 
 def build(model: keras.Model, data: Any) -> None:
-    """The model must exist before it can be compared and broadcast."""
+    """Creates the model's weights, so that they can be compared and broadcast."""
     if model.built and all(layer.built for layer in model.layers):
         return
     if isinstance(data, tf.data.Dataset):
@@ -127,7 +130,7 @@ class _TrainFunction:
         self.batches = transfers.real_batches(model, iterator, data)
 
     def _check_alike(self) -> None:
-        """`train_on_batch` has no beginning at which to broadcast."""
+        """Checks once that the ranks' weights are equal: `train_on_batch` broadcasts nothing."""
         if not self.checked and self.model.trainable_variables:
             sample = gradients.weight_sample(self.model.trainable_variables)
             gradients.assert_alike(sample, job.total(sample, "weights"))

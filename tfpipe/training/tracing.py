@@ -11,7 +11,7 @@ from tfpipe.training.optimizer import Listener, listening
 
 
 def function(model: keras.Model, body: Callable[..., Any], spec: Any, xla: bool) -> Any:
-    """Where `spec` is static, a short batch gets a trace of its own, so shapes stay static."""
+    """`body` as a `tf.function`. With a static `spec`, a short batch gets its own trace."""
     if model.run_eagerly:
         return body
     fields = tf.nest.flatten(spec)
@@ -20,7 +20,7 @@ def function(model: keras.Model, body: Callable[..., Any], spec: Any, xla: bool)
 
 
 def direct(traced: Any, *specs: Any) -> Callable[..., Any]:
-    """One trace, called without matching its arguments, which takes as long as a small step."""
+    """Calls one trace without matching its arguments, which takes as long as a small step."""
     concrete = traced.get_concrete_function(*specs)
     captured = concrete.captured_inputs
     return lambda *arguments: concrete._call_flat(

@@ -1,4 +1,4 @@
-"""Batches on their way to the device, and small results on their way back.
+"""Copies batches to the device, and small results back.
 
 On a GPU, a thread makes each copy, so that the loop never waits for one.
 """
@@ -32,8 +32,7 @@ def spec_for(model: keras.Model, data: tf.data.Dataset) -> Any:
 def real_batches(model: keras.Model, batches: Iterator[Any], data: object = None) -> Batches:
     """The batches without their filler, on the model's device.
 
-    Args:
-        data: What they come from. Without that, nothing is read ahead.
+    `data` is the dataset that they come from. Without it, nothing is read ahead.
     """
     origin = origin_of(data)
     marked = origin is None or origin.supervised
@@ -65,7 +64,7 @@ def _copied(field: Any) -> Any:
 
 
 def later(tensor: tf.Tensor) -> Callable[[], np.ndarray]:
-    """A function that gives the tensor's value, and waits only if the device isn't there yet."""
+    """A function that gives the tensor's value, and waits only if that isn't computed yet."""
     return tensor.numpy if devices.current() == job.CPU else _reader().submit(tensor.numpy).result
 
 

@@ -1,7 +1,7 @@
-"""Notices a rank that has died, frozen or gone another way, and ends the job.
+"""Ends the job if a rank has died, has frozen or waits in a different collective.
 
-Once a second, a thread on each rank tells rank 0 which collective that rank is in, and rank 0
-tells each about itself. So rank 0 watches all ranks, and all ranks watch rank 0.
+Once a second, a thread on each rank tells rank 0 which collective that rank is in, and rank 0 tells
+each rank about itself. So rank 0 watches all ranks, and all ranks watch rank 0.
 """
 
 import atexit
@@ -22,7 +22,7 @@ from tfpipe.world import World
 
 _TICK = 1.0  # seconds
 _FIRST_WARNING, _LATER_WARNINGS = 60.0, 300.0
-_CERTAIN = 5.0  # seconds after which a report can't still be on its way
+_CERTAIN = 5.0  # seconds after which a rank's last report can't just be delayed
 
 
 class State(NamedTuple):
@@ -60,7 +60,10 @@ def is_running() -> bool:
 
 @contextmanager
 def waiting(what: str, now: bool = True) -> Iterator[None]:
-    """Surrounds a collective, unless it is only being traced. Other threads' have no one order."""
+    """Reports that this rank is in the collective `what`. `now` is False while it is only traced.
+
+    Only the thread that joined the job counts: other threads' collectives have no fixed order.
+    """
     global _own
     if not now or threading.get_ident() != _watched_thread or _own.waits_in:
         yield
@@ -73,6 +76,7 @@ def waiting(what: str, now: bool = True) -> Iterator[None]:
 
 
 def start(world: World, lines: dict[int, socket.socket]) -> None:
+    """Starts watching. `lines` has a connection to each watched rank."""
     global _watched_thread
     _watched_thread = threading.get_ident()
     for line in lines.values():
@@ -101,7 +105,7 @@ def _watch(world: World, lines: dict[int, socket.socket]) -> None:
     peers = {rank: _Peer(State("an unknown host")) for rank in lines} | {world.rank: _Peer(_own)}
     limit, warned = timeout(), 0.0
     while lines or not _own.left:
-        # Ticks, and not the clock, so that a job that is suspended as a whole goes on afterwards.
+        # Count ticks, not clock time, so that suspending the whole job isn't taken for a stall.
         time.sleep(_TICK)
         _report(lines)
         for rank, peer in peers.items():
@@ -128,7 +132,7 @@ def _watch(world: World, lines: dict[int, socket.socket]) -> None:
 
 
 def _read(line: socket.socket, peer: _Peer) -> bool:
-    """Takes in what has arrived. False once the other end has closed."""
+    """Reads the reports that have arrived. Returns False once the other end has closed."""
     peer.silent += _TICK
     try:
         while data := line.recv(2**16):
@@ -144,7 +148,7 @@ def _read(line: socket.socket, peer: _Peer) -> bool:
 
 
 def _deadlock(peers: dict[int, _Peer]) -> str | None:
-    """Waits that can never end: for a rank that has left, or that is in another collective."""
+    """A message if a rank waits for one that has exited or is in another collective."""
     stuck = {r: p for r, p in peers.items() if p.waited >= _CERTAIN and p.silent < _CERTAIN}
     if not stuck:
         return None
@@ -162,7 +166,7 @@ def _deadlock(peers: dict[int, _Peer]) -> str | None:
 
 
 def _stall(peers: dict[int, _Peer], sees_all: bool) -> tuple[float, str, float]:
-    """For how long the job has been held up, by whom, and after how long that needs a warning."""
+    """The seconds that the job has stalled, a message, and the seconds until a first warning."""
     present = {rank: peer for rank, peer in peers.items() if not peer.state.left}
     silent = {rank: peer for rank, peer in present.items() if peer.silent >= 2 * _TICK}
     others = {rank: peer for rank, peer in present.items() if rank not in silent}

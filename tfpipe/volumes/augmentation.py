@@ -46,24 +46,28 @@ def augment(
     soft_masks: Iterable[str] = (),
     keep: Iterable[str] = (),
 ) -> Callable[[Batch, tf.Tensor], Batch]:
-    """A function for `random_map`. All slices or patches move alike, masks by nearest neighbour.
+    """Returns a function for `random_map` that augments slices or patches.
 
-    `flip`, `rotate`, `zoom` and `elastic` also take a number for each axis. A slice or patch that
-    can't move with the others raises `UsageError`.
+    All fields of an example move alike, masks by nearest neighbour. Only images change in
+    intensity. Each amount is drawn at random, up to the limit given. `flip`, `rotate`, `zoom` and
+    `elastic` also take a number for each axis.
 
-    Args:
-        flip: The chance of mirroring X, which is left and right except in sagittal slices.
-        rotate: At most this many degrees either way, about each axis of a patch. `(0, 0, 15)`
-            turns patches in the axial plane only. Slices take one angle.
-        zoom, intensity: At most this share more or less. Intensity is scaled, and shifted by that
-            share of the channel's standard deviation.
-        elastic: The largest shift of a smooth deformation along an axis, in voxels or in the units
-            of `spacing`. Above a tenth of the longest side, the image may fold over itself.
-        spacing: A voxel's sides, so that rotation is rigid where they differ.
-        noise: Gaussian noise of at most this share of the channel's standard deviation.
-        gamma: An exponent from `1 / (1 + gamma)` to `1 + gamma`, within the channel's own range.
-        soft_masks: Float fields whose values must stay, beside those named like masks.
-        keep: Fields that pass unchanged and without a warning, such as a matrix for each row.
+    - `flip` is the chance of mirroring X, which runs left to right except in sagittal slices.
+    - `rotate` is in degrees either way, about each axis of a patch. `(0, 0, 15)` rotates patches in
+      the axial plane only. Slices take one angle.
+    - `zoom` is the share by which an example grows or shrinks.
+    - `elastic` is the largest shift of a smooth deformation, in voxels or in the units of
+      `spacing`. Above a tenth of the longest side, the image may fold over itself.
+    - `spacing` gives a voxel's sides, so that rotation keeps shapes where the sides differ.
+    - `intensity` scales values by that share, and shifts them by that share of the channel's
+      standard deviation.
+    - `noise` adds Gaussian noise of that share of the channel's standard deviation.
+    - `gamma` applies an exponent from `1 / (1 + gamma)` to `1 + gamma`, within the channel's range.
+    - `soft_masks` names float fields to treat as masks, beside those that are named like masks.
+    - `keep` names fields that pass unchanged and without a warning, such as a matrix for each row.
+
+    An amount out of range, or a slice or patch that can't move with the others, raises
+    `UsageError`.
     """
     geometry = {"flip": flip, "rotate": rotate, "zoom": zoom, "elastic": elastic}
     _check(geometry, spacing, {"intensity": intensity, "noise": noise, "gamma": gamma})
@@ -153,7 +157,7 @@ def _spatial_fields(batch: Batch, same_size: bool) -> tuple[int, Batch]:
             )
     lead = max(found, key=lambda key: found[key].shape.rank)
     rank = found[lead].shape.rank
-    # Patches that have all lost their channels look like slices, but for their `corner`.
+    # Patches without a channel axis have the rank of slices. Their `corner` tells them apart.
     axes = 3 if rank > 4 or (rank == 4 and {"patient", "corner"} <= batch.keys()) else 2
     fields = {}
     for key, value in found.items():
@@ -166,7 +170,7 @@ def _spatial_fields(batch: Batch, same_size: bool) -> tuple[int, Batch]:
             continue
         if value.shape.rank not in (axes + 1, axes + 2):
             raise UsageError(problem)
-        # A smaller copy of a field turns alike about its own centre, but doesn't deform alike.
+        # A field of a proportional size rotates and zooms alike, but `elastic` needs one size.
         own, usual = _size(value, axes), _size(found[lead], axes)
         fits = [
             a == b if same_size else a * usual[0] == b * own[0]
@@ -239,7 +243,7 @@ def _one_row(fields: Batch, images: Collection[str], seed: tf.Tensor, amounts: _
             shared[grid] = positions(tf.shape(value)[:-1])
         moved = warping.sample(value, shared[grid], nearest=key not in images)
         if key in images:
-            # In float64, so that the order of the sum, which threads decide, doesn't show.
+            # In float64, so that the result doesn't depend on how threads order the sum.
             spread = tf.math.reduce_std(tf.cast(value, tf.float64), list(range(axes)))
             spread = tf.cast(spread, tf.float32)
             if amounts.gamma:

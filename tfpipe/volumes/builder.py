@@ -10,14 +10,12 @@ import numpy as np
 from tfpipe.blocks import Arrays
 from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, check_choice, check_int, listing
-from tfpipe.imaging import values
 from tfpipe.imaging.geometry import AXES
 from tfpipe.pipeline import Pipeline
-from tfpipe.plan import Plan
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.volumes import lanes, selection, stored
-from tfpipe.volumes.cohort import Cohort, gather, marks, unusual
+from tfpipe.volumes.cohort import Cohort, content_samples, gather, unusual
 from tfpipe.volumes.manifest import Patients
 from tfpipe.volumes.patients import Patient, load
 from tfpipe.volumes.slices import CachedSlices, LoadedSlices, Plane, SliceSource, Stacks
@@ -53,41 +51,47 @@ def from_volumes(
     label: str | None = None,
     classes: Sequence[Any] | None = None,
 ) -> Pipeline:
-    """Batches of a field `(rows, X, Y, channels)` for each key, `patient` and `slice`.
+    """Returns a pipeline of 2D slices of 3D scans.
 
-    All scans are turned to RAS, and slices are numbered in that orientation.
+    A batch has a field `(rows, X, Y, channels)` for each key, and the fields `patient` and `slice`.
+    All scans are reoriented to RAS (right, anterior, superior), and slices are numbered in that
+    orientation, after `spacing`.
 
-    Args:
-        patients: `{"P1": {"image": path, "mask": path}}`, a manifest table or a `dataset.json`.
-            A list of paths gives channels.
-        slices: All, a list, a list for each patient, or a `volumes.Foreground`.
-        cache_dir: Decode each scan once, into this folder. The order is then a full permutation.
-        size: Pad with `pad_value`, or crop, about the centre.
-        neighbours: Slices on each side that become channels of the images.
-        window: `(low, high)`, or a name such as "lung", scaled to 0 to 1. Or a dict by key.
-        normalize: "zscore", "nonzero" or "minmax", for each scan. Or a dict by key.
-        masks: The keys that come out as int32. By default, those named like "mask" or "label".
-        soft_masks: The keys that are masks of fractions.
-        nan: The value for NaNs, which are otherwise an error.
-        resample: Move a scan that lies on another grid onto the first image's.
-        hook: Changes a patient's `{key: (X, Y, Z, channels)}`, each time that it is loaded.
-        patients_in_memory: How many a batch mixes, over all ranks; as many again are loaded ahead.
-            The default is an eighth of the global batch, and at least 8.
-        workers: Threads that read. The default is one for each of this rank's cores.
-        spacing: Resample to these millimetres: one length, X, Y and Z with None for an axis that
-            stays, or the patients' "median". Slices are numbered after that.
-        label: A column of the manifest, which becomes a field with a value for each row.
-        classes: That column's names in order. By default they are sorted.
+    - `patients` is `{"P1": {"image": path, "mask": path}}`, a manifest table, a `dataset.json`, or
+      a folder in a known layout. A list of paths gives channels.
+    - `slices` chooses the examples: all slices, a list of numbers, a list for each patient, or a
+      `volumes.Foreground`.
+    - `cache_dir` is a folder into which each scan is decoded once. The order is then a full
+      shuffle, unless `patients_in_memory` or `hook` is given.
+    - `axis` is "axial", "coronal" or "sagittal".
+    - `size` pads each slice with `pad_value`, or crops it, about its centre.
+    - `neighbours` adds that many slices on each side as channels of the images.
+    - `window` is `(low, high)` or a name such as "lung". That range is scaled to 0 to 1.
+    - `normalize` is "zscore", "nonzero" or "minmax", over each whole scan. It and `window` may be
+      dicts by key.
+    - `masks` lists the keys that come out as int32; by default, those named like "mask" or "label".
+      `soft_masks` lists the keys that are masks of fractions.
+    - `nan` replaces NaN and infinity, which otherwise raise `DataError`.
+    - `resample=True` moves a scan that lies on another grid onto the first image's grid.
+    - `hook` changes a patient's `{key: (X, Y, Z, channels)}` each time that it is loaded.
+    - `patients_in_memory` is how many patients a batch mixes, over all ranks. As many again are
+      loaded ahead. The default is an eighth of the global batch size, and at least 8.
+    - `workers` is the number of reading threads; by default, one for each of this rank's cores.
+    - `spacing` resamples to that voxel size in millimetres: one length, X, Y and Z with None for an
+      axis that stays, or the patients' "median".
+    - `label` names a column of the manifest, which becomes a field. `classes` lists that column's
+      values in the order of their numbers; by default they are sorted.
+
+    It raises one `DataError` that lists all patients whose headers can't be used, and `UsageError`
+    for a wrong option.
     """
     check_choice("axis", axis, list(AXES))
     check_int("global_batch_size", global_batch_size)
     check_int("neighbours", neighbours, 0)
     along, count = AXES[axis], lanes.count(patients_in_memory, global_batch_size)
 
-    def treatments(keys: list[str]) -> dict[str, values.Treatment]:
-        return values.treatments(keys, masks, soft_masks, window, normalize, nan)
-
-    cohort = gather(patients, treatments, resample, spacing, label, classes, world, workers)
+    treatment = masks, soft_masks, window, normalize, nan
+    cohort = gather(patients, treatment, resample, spacing, label, classes, world, workers)
     how, keys = cohort.how, list(cohort.how)
     numbers = cohort.each("Choosing", selection.chooser(slices, how, along, cache_dir))
     chosen = [number for number, own in enumerate(numbers) if len(own)]
@@ -127,23 +131,24 @@ def from_volumes(
         return {key: dict(zip(wanted[key].tolist(), some[key], strict=True)) for key in wanted}
 
     owner = np.repeat(np.arange(len(people)), list(map(len, numbers)))
-    common = len(owner), global_batch_size, seed, shuffle, remainder
-    plan: Plan = (in_lanes := lanes.LanePlan(*common, count, owner))
+    plan = lanes.LanePlan(len(owner), global_batch_size, seed, shuffle, remainder, count, owner)
     source: SliceSource
     if cached and not hook:
         rows = global_batch_size // cohort.world.size
         source = CachedSlices(cached, rows, cohort, numbers, along, shape, planes)
-        plan = Plan(*common) if patients_in_memory is None else in_lanes
     else:
-        source = LoadedSlices(visit, in_lanes, cohort, numbers, along, shape, planes)
+        source = LoadedSlices(visit, plan, cohort, numbers, along, shape, planes)
 
     source.note_preparation(
         shape, pad_value, axis=axis, neighbours=int(neighbours), hook=bool(hook)
     )
     settings = [axis, shape, pad_value, neighbours, [dataclasses.asdict(h) for h in how.values()]]
-    each = [[p.name, own.tolist(), marks(p)] for p, own in zip(people, numbers, strict=True)]
+    each = [
+        [p.name, own.tolist(), content_samples(p)] for p, own in zip(people, numbers, strict=True)
+    ]
     source.identity = cache.digest([settings, each, *cohort.extras()])
-    return Pipeline(plan, cohort.world, source)
+    in_lanes = patients_in_memory is not None or isinstance(source, LoadedSlices)
+    return Pipeline(plan if in_lanes else plan.without_lanes(), cohort.world, source)
 
 
 def _warn_of_cropping(
@@ -190,6 +195,7 @@ def _common_size(people: list[Patient], axis: int, size: Any) -> tuple[int, ...]
 def _hooked(
     hook: Hook, patient: Patient, stacks: Arrays, axis: int, planes: dict[str, Plane] | None
 ) -> Arrays:
+    """Runs the hook on a patient, and checks its result against `planes`, if they are known."""
     volumes = {key: np.moveaxis(stack, 0, axis) for key, stack in stacks.items()}
     volumes = {k: v if v.dtype.kind == "f" else v.astype(np.int32) for k, v in volumes.items()}
     try:

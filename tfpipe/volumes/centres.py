@@ -12,13 +12,13 @@ from tfpipe.volumes.patients import BLOCK
 
 _LEAST, _MOST = 2**13, 2**18  # candidates of a class, by the scan's size
 _MOST_CLASSES = 1024
-_PATCH = 6  # a random stream beside those of the plan; stored runs depend on it
+_PATCH = 6  # the number of this random stream, beside the plan's; changing it moves all patches
 
 
 def candidates(mask: Fetch, shape: Triple, name: str) -> np.ndarray:
     """For each class in the scan, a row of its voxels' flat indices, evenly spread over them all.
 
-    A class is a label above 0 in one channel. In a soft mask, a voxel counts from a half.
+    A class is a label above 0 in one channel. In a soft mask, it is the values from 0.5 up.
     """
     blocks = Chunks(shape, BLOCK)
 
@@ -50,9 +50,8 @@ def candidates(mask: Fetch, shape: Triple, name: str) -> np.ndarray:
             ranks[kind] -= len(at)
             places = zip(np.unravel_index(at[own], sides(box), "F"), box, strict=True)
             chosen[kind].append(np.ravel_multi_index([i + part.start for i, part in places], shape))
-    return np.array([np.concatenate(parts) for parts in chosen.values()], np.int64).reshape(
-        -1, kept
-    )
+    rows = [np.concatenate(parts) for parts in chosen.values()]
+    return np.array(rows, np.int64).reshape(-1, kept)
 
 
 def draws(bits: np.ndarray) -> np.ndarray:

@@ -33,6 +33,7 @@ class Cohort:
     """All that a builder knows of its patients before it reads voxels.
 
     Attributes:
+        how: Each key's treatment.
         table: The manifest's other columns, with a cell for each patient.
         labels: The column that batches hold, with a value for each patient.
     """
@@ -48,6 +49,7 @@ class Cohort:
     workers: int
 
     def each(self, title: str, function: Callable[[Patient], B]) -> list[B]:
+        """`function` for every patient, on threads. `title` names the progress bar."""
         return _spread(title, function, self.people, self.world, self.workers)
 
     def only(self, numbers: list[int]) -> "Cohort":
@@ -69,13 +71,13 @@ class Cohort:
 
     def extras(self) -> list[object]:
         """What decides the batches, beyond the files and the builder's own settings."""
-        own = [[name, column.tolist()] for name, column in self.labels.items()]
-        return [*[self.spacing] * (self.spacing is not None), *own]
+        own: list[object] = [[name, column.tolist()] for name, column in self.labels.items()]
+        return own if self.spacing is None else [self.spacing, *own]
 
 
 def gather(
     patients: Patients,
-    treatments: Callable[[list[str]], dict[str, Treatment]],
+    treatment: tuple[Any, ...],
     resample: Any,
     spacing: Any,
     label: str | None,
@@ -83,6 +85,10 @@ def gather(
     world: World | None,
     workers: int | None,
 ) -> Cohort:
+    """Reads the manifest and all headers, and checks them.
+
+    `treatment` has the options of `values.treatments`, in its order.
+    """
     world = world or current_world()
     workers = own_cores(world) if workers is None else workers
     check_int("workers", workers)
@@ -96,7 +102,7 @@ def gather(
     persons = [getattr(own, "person", None) for own in files.values()]
     if any(persons):  # so that `split(by="person")` keeps a person's sessions together
         table = {"person": [a or b for a, b in zip(persons, files, strict=True)], **table}
-    how = treatments(list(next(iter(files.values()))))
+    how = values.treatments(list(next(iter(files.values()))), *treatment)
     own, names = {}, None
     if label is not None:
         own[label], names = labels.per_patient(files, table, label, classes)
@@ -105,7 +111,9 @@ def gather(
 
     def examine(name: str) -> Patient:
         patient = survey(name, files[name], how, bool(resample))
-        return patient if spacing is None else patient.at((None,) * 3)  # needs a voxel size
+        if spacing is not None:
+            patient.voxel_size()  # raises here, so that one error lists all patients without one
+        return patient
 
     people = _spread("Checking", examine, list(files), world, workers)
     if spacing is not None:
@@ -137,15 +145,21 @@ def _median(people: Sequence[Patient]) -> tuple[float, ...]:
 
 
 def median_spacing(patients: Patients) -> tuple[float, ...]:
-    """What `spacing="median"` stands for. Give it to a validation set too, whose own differs."""
+    """Returns the patients' median voxel size along X, Y and Z, in millimetres.
+
+    This is what `spacing="median"` stands for. Give it to both the training and the validation
+    pipeline, since their own medians differ. It reads headers only, and raises `DataError` for a
+    scan that is unreadable or states no voxel size.
+    """
     files = read_patients(patients)
-    how = values.treatments(list(next(iter(files.values()))), None, (), None, None, None)
+    how = values.treatments(list(next(iter(files.values()))))
     examine = partial(survey, how=how, resample=True)
     cores = len(allowed_cores())
     return _median(for_all("Checking", lambda name: examine(name, files[name]), [*files], cores))
 
 
 def _warn_of_masks(patient: Patient, how: Mapping[str, Treatment]) -> None:
+    """Warns if a key that is windowed or normalised seems to hold labels."""
     for key, own in how.items():
         if key != "image" and (own.normalize or own.window):
             header = patient.scans[key][0].header
@@ -192,16 +206,21 @@ def for_all(title: str, function: Callable[[A], B], items: Sequence[A], workers:
 def _spread(
     title: str, function: Callable[[A], B], items: Sequence[A], world: World, workers: int
 ) -> list[B]:
+    """`for_all`, with each rank starting at other patients, so that ranks share the caching."""
     return staggered(lambda some: for_all(title, function, some, workers), items, world)
 
 
 def unusual(people: Sequence[Patient], value: Callable[[Patient], object]) -> list[str]:
+    """A line for each patient whose `value` differs from the most common one."""
     usual = Counter(map(value, people)).most_common(1)[0][0]
     return [f"{p.name} has {value(p)}, not {usual}" for p in people if value(p) != usual]
 
 
-def marks(patient: Patient) -> list[object]:
-    """A sample of the files' contents, wherever they are stored. gzip's checksum is at the end."""
+def content_samples(patient: Patient) -> list[object]:
+    """Checksums of parts of the patient's files, which don't depend on their paths or dates.
+
+    They include each file's end, where gzip keeps a checksum of the whole.
+    """
     found: list[object] = []
     for header in (scan.header for scans in patient.scans.values() for scan in scans):
         if header.content:

@@ -18,11 +18,14 @@ from tfpipe.volumes.slices import SliceSource
 
 
 def file_of(folder: PathLike, patient: str) -> Path:
-    return Path(folder, f"{quote(patient, safe='')}.nii.gz")  # no id leads elsewhere
+    return Path(folder, f"{quote(patient, safe='')}.nii.gz")  # quoted, so an id can't be a path
 
 
 def on_own_grid(patient: Patient, read: Fetch, dtype: np.dtype, channels: int) -> Volume:
-    """Values on `patient.grid`, as the first image lies. Whole numbers aren't interpolated."""
+    """Moves values from `patient.grid` onto the grid of the first image's file.
+
+    Whole numbers take the nearest voxel.
+    """
     header, upright = patient.reference.header, patient.upright.shape
     read = resampling.resized(read, patient.grid.shape, upright, dtype.kind != "f")
     read = patient.reference.turn.inverse.reader(read, upright)
@@ -30,20 +33,20 @@ def on_own_grid(patient: Patient, read: Fetch, dtype: np.dtype, channels: int) -
 
 
 def as_nifti(patient: Patient, volume: Volume) -> Volume:
-    """A scan without geometry counts as RAS, with voxels of a millimetre."""
+    """Gives a scan without geometry the affine for RAS, with voxels of a millimetre."""
     known = patient.reference.header.placed is not None
     return volume if known else replace(volume, affine=patient.reference.own.affine)
 
 
 def save_predictions(data: Pipeline, predictions: np.ndarray, folder: PathLike) -> dict[str, Path]:
-    """Writes `folder/PATIENT.nii.gz`, with the shape and geometry of the patient's first image.
+    """Writes predicted slices to `folder/PATIENT.nii.gz`, and returns `{patient: path}`.
 
-    What wasn't predicted, having been cropped or left out, is 0. The ranks of a pipeline share
-    the writing, and each returns its own files.
+    `data` is a pipeline from `from_volumes`, or a selection of one. `predictions` has the shape
+    `(examples, X, Y)` or `(examples, X, Y, channels)`, in source order, as `tfpipe.predict` gives
+    it. Another pipeline or shape raises `UsageError`.
 
-    Args:
-        predictions: `(examples, X, Y)` or `(examples, X, Y, channels)`, in source order, as
-            `tfpipe.predict` gives them.
+    Each file has the shape and geometry of the patient's first image. Voxels that were cropped away
+    or left out are 0. The pipeline's ranks share the writing, and each returns its own files.
     """
     if not isinstance(examples := data.source, SliceSource):
         raise UsageError(

@@ -15,11 +15,13 @@ def split_patients(
     seed: int = 0,
     group: Callable[[str], Hashable] | None = None,
 ) -> list[tuple[dict[str, Files], dict[str, Files]]]:
-    """A `(train, test)` pair for each fold, ready for `from_volumes`. Each patient is tested once.
+    """Returns a `(train, test)` pair of patients for each fold. Each patient is tested once.
 
-    Args:
-        group: Gives the person behind an id, where one person has several. Ids that share a file
-            stay together anyway, as do a person's sessions in a BIDS or BraTS folder.
+    Both halves are dicts that `from_volumes` and `from_patches` accept. Ids that share a file stay
+    in one fold, as do a person's sessions in a BIDS or BraTS folder. If a person has several ids in
+    another way, give `group`, a function from an id to the person.
+
+    It raises `UsageError` if there are fewer unrelated patients than folds.
     """
     check_int("folds", folds, 2)
     check_int("seed", seed, 0)

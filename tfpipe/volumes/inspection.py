@@ -32,7 +32,7 @@ def inspect(patients: Patients) -> Findings:
     """Reads every voxel. It draws the first patients' axial slices with the most foreground."""
     files = read_patients(patients)
     names = list(files)
-    how = values.treatments(list(files[names[0]]), None, (), None, None, None)
+    how = values.treatments(list(files[names[0]]))
     image = next((key for key in how if how[key].kind == "image"), next(iter(how)))
     mask = next((key for key in how if how[key].kind == "mask"), None)
     problems, images, masks = {}, {}, {}
@@ -82,4 +82,5 @@ def _summary(read: Fetch, shape: tuple[int, ...]) -> tuple[float, float, np.ndar
 
 
 def _codes(order: tuple[int, ...], flip: tuple[bool, ...]) -> list[str]:
+    """The directions in which a file's axes run, such as L, P and S."""
     return [("RL", "AP", "SI")[new][flip[new]] for new in np.argsort(order)]

@@ -13,7 +13,7 @@ from tfpipe.errors import DataError, UsageError, is_list, listing
 from tfpipe.tables import columns
 from tfpipe.volumes.manifest import Files, Record
 
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}  # "none" is a usual grade
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}  # not "none", which is a common grade
 _NUMERAL = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?[0-9][0-9.,' ]*(e[-+]?[0-9]+)?", re.IGNORECASE)
 
 

@@ -1,4 +1,4 @@
-"""An order that mixes patients in every batch, and yet needs each for one stretch of steps only."""
+"""An order that mixes patients in every batch, yet needs each for one run of steps only."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 
 def count(patients_in_memory: int | None, global_batch_size: int) -> int:
+    """The number of lanes."""
     lanes = max(8, global_batch_size // 8) if patients_in_memory is None else patients_in_memory
     check_int("patients_in_memory", lanes)
     return lanes
@@ -25,10 +26,11 @@ def count(patients_in_memory: int | None, global_batch_size: int) -> int:
 
 @dataclass(frozen=True)
 class LanePlan(Plan):
-    """Shuffles patients and each one's slices, and cuts that sequence into lanes.
+    """Shuffles the patients and each one's examples, and cuts that sequence into lanes.
 
-    Neighbouring rows share a lane, so a rank needs only its own. With more lanes than rows, a
-    row takes turns among several.
+    A lane is a part of the sequence from which some rows of each batch draw in order. Neighbouring
+    rows share a lane, so a rank needs only its own lanes' patients. With more lanes than rows, a
+    row takes turns among several. `owner` gives each example's patient.
     """
 
     patients_in_memory: int = 8
@@ -43,8 +45,15 @@ class LanePlan(Plan):
     def windowed(self) -> bool:
         return False
 
+    def without_lanes(self) -> Plan:
+        """A full shuffle of the same examples, for a source that can read any of them cheaply."""
+        return Plan(
+            self.num_examples, self.global_batch_size, self.seed, self.shuffle, self.remainder
+        )
+
     def once(self) -> Plan:
-        return replace(self, shuffle=True, remainder="pad")  # in source order, ranks share scans
+        # Shuffled, since in source order every rank would read every scan.
+        return replace(self, shuffle=True, remainder="pad")
 
     def select(self, positions: np.ndarray) -> Plan:
         return replace(self, num_examples=len(positions), owner=self.owner[positions])
@@ -80,7 +89,7 @@ class LanePlan(Plan):
     def deal(self, examples: np.ndarray, cells: Cells, *key: int) -> np.ndarray:
         if not self.shuffle:
             return examples
-        # Not by `key` alone: an epoch of a mixture may deal the same patients several times.
+        # The step is part of the key, since a mixture may deal the same patients twice in an epoch.
         patients = random_bits(self.owner[examples], *key, cells.step[0])
         return self._in_lanes(examples[np.argsort(patients, kind="stable")], cells)
 
@@ -94,9 +103,11 @@ class LanePlan(Plan):
 
 @dataclass(frozen=True)
 class Visit:
+    """One load of a patient, which serves its `examples` from step `first` to step `last`."""
+
     patient: int
     examples: np.ndarray
-    places: np.ndarray  # of those, among the rows of all steps
+    places: np.ndarray  # of those examples, among the rows of all steps
     first: int
     last: int
 

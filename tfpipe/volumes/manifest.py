@@ -46,9 +46,12 @@ class Record(dict[str, tuple[Path, ...]]):
 
 
 def read_patients(patients: Patients) -> dict[str, Files]:
-    """`{patient: {key: (path, ...)}}`. A file's relative paths start from its own folder.
+    """Returns `{patient: {key: (path, ...)}}` for a dict, a manifest or a folder of patients.
 
-    Each patient's dict remembers its cells in the other columns, for the builder that gets it.
+    Relative paths in a manifest start from the manifest's folder. Each patient's dict also carries
+    the manifest's other columns, so a builder still has them after you filter the patients. It
+    raises `DataError` if the folder fits no layout, or a patient is incomplete or is listed twice
+    with different files.
     """
     return read_manifest(patients)[0]
 
@@ -102,7 +105,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _record(entry: Entry, base: Path, numeric: set[str]) -> tuple[Record, dict[str, str]]:
-    """The files, with what an earlier reading left on them, and the cells that are new."""
+    """An entry's files, with the cells that they already carry, and the entry's new cells."""
     record = entry.given.copy() if isinstance(entry.given, Record) else Record()
     record.clear()
     record.person = entry.person or record.person
@@ -141,7 +144,7 @@ def _paths(value: Any, base: Path) -> tuple[Path, ...]:
 
 
 def _is_url(path: PathLike) -> bool:
-    """Of a bucket. A `Path` keeps one of the two slashes, and `named` restores only a bucket's."""
+    """Whether it names a bucket. `named` restores the slash that `Path` drops from such a URL."""
     return is_remote(named(Path(path)))
 
 

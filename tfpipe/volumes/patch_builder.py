@@ -11,11 +11,10 @@ from tfpipe.errors import UsageError, check_int
 from tfpipe.imaging import values
 from tfpipe.imaging.volume import Fetch, triple
 from tfpipe.pipeline import Pipeline
-from tfpipe.plan import Plan
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.volumes import centres, lanes, stored
-from tfpipe.volumes.cohort import Cohort, gather, marks
+from tfpipe.volumes.cohort import Cohort, content_samples, gather
 from tfpipe.volumes.manifest import Patients
 from tfpipe.volumes.patches import DirectPatches, LoadedPatches, PatchSource, Sampling
 from tfpipe.volumes.patients import Patient, reader
@@ -49,52 +48,50 @@ def from_patches(
     patients_in_memory: int | None = None,
     workers: int | None = None,
 ) -> Pipeline:
-    """Batches of a field `(rows, X, Y, Z, channels)` for each key, `patient` and `corner`.
+    """Returns a pipeline of random 3D patches of scans.
 
-    An epoch has `per_patient` patches of each patient, in new places each time. `corner` is a
-    patch's first voxel, in the scan as turned to RAS and resampled to `spacing`. The options that
-    aren't listed here are those of `from_volumes`.
+    A batch has a field `(rows, X, Y, Z, channels)` for each key, and the fields `patient` and
+    `corner`. `corner` is a patch's first voxel, in the scan as reoriented to RAS and resampled to
+    `spacing`.
 
-    Args:
-        size: One side, or X, Y and Z. A smaller scan is padded at its end with `pad_value`.
-        foreground: The share of patches that are centred on a labelled voxel, as far as the scan's
-            faces allow. Each class that the scan has is as likely as another.
-        foreground_key: The mask that has those labels. The default is the first.
+    - `size` is one side, or X, Y and Z. A smaller scan is padded at its end with `pad_value`.
+    - `per_patient` is the number of patches from each patient in an epoch. They lie in new places
+      in each epoch.
+    - `foreground` is the share of patches that are centred on a labelled voxel, as far as the
+      scan's edges allow. Each of the scan's classes is picked equally often.
+    - `foreground_key` is the key of the mask with those labels; by default, the first mask.
+
+    The other options and the errors are those of `from_volumes`.
     """
     check_int("global_batch_size", global_batch_size)
     check_int("per_patient", per_patient)
-    sides, count = (
-        triple("size", size, order="X, Y and Z"),
-        lanes.count(patients_in_memory, global_batch_size),
-    )
+    sides = triple("size", size, order="X, Y and Z")
+    count = lanes.count(patients_in_memory, global_batch_size)
     if not (isinstance(foreground, Real) and 0 <= foreground <= 1):
         raise UsageError(f"foreground is a share from 0 to 1, not {foreground!r}.")
 
-    def treatments(keys: list[str]) -> dict[str, values.Treatment]:
-        return values.treatments(keys, masks, soft_masks, window, normalize, nan)
-
-    cohort = gather(patients, treatments, resample, spacing, label, classes, world, workers)
+    treatment = masks, soft_masks, window, normalize, nan
+    cohort = gather(patients, treatment, resample, spacing, label, classes, world, workers)
     mask = values.mask_key("foreground", foreground_key, cohort.how) if foreground else None
     sampling = Sampling(sides, int(per_patient), float(foreground), mask, float(pad_value))
 
     owner = np.repeat(np.arange(len(cohort.people)), per_patient)
-    common = len(owner), global_batch_size, seed, shuffle, remainder
-    plan: Plan = (in_lanes := lanes.LanePlan(*common, count, owner))
+    plan = lanes.LanePlan(len(owner), global_batch_size, seed, shuffle, remainder, count, owner)
     source: PatchSource
     if cache_dir or all(patient.in_parts(key) for patient in cohort.people for key in cohort.how):
-        ready = cohort.each("Caching", lambda patient: _ready(patient, cohort, mask, cache_dir))
+        ready = cohort.each("Caching", lambda patient: _prepare(patient, cohort, mask, cache_dir))
         source = DirectPatches(cohort, sampling, *zip(*ready, strict=True))
-        plan = Plan(*common) if patients_in_memory is None else in_lanes
     else:
-        source = LoadedPatches(cohort, sampling, in_lanes)
+        source = LoadedPatches(cohort, sampling, plan)
 
     settings = [dataclasses.asdict(each) for each in (sampling, *cohort.how.values())]
-    people = [[patient.name, marks(patient)] for patient in cohort.people]
+    people = [[patient.name, content_samples(patient)] for patient in cohort.people]
     source.identity = cache.digest([settings, people, cohort.extras()])
-    return Pipeline(plan, cohort.world, source)
+    in_lanes = patients_in_memory is not None or isinstance(source, LoadedPatches)
+    return Pipeline(plan if in_lanes else plan.without_lanes(), cohort.world, source)
 
 
-def _ready(
+def _prepare(
     patient: Patient, cohort: Cohort, mask: str | None, cache_dir: PathLike | None
 ) -> tuple[dict[str, Stored | Fetch], Stored | None]:
     """Where each key's boxes are read from, and the candidates for centres."""

@@ -22,7 +22,7 @@ from tfpipe.volumes.patients import reader
 from tfpipe.volumes.source import PatientSource
 from tfpipe.volumes.stored import Stored
 
-_READ_EVERY = 16
+_READ_EVERY = 16  # one patch in so many is read, and not mapped, to measure the storage
 Patch = tuple[np.ndarray, Mapping[str, Callable[[], np.ndarray]]]  # its corner, and its voxels
 
 
@@ -42,6 +42,8 @@ class Sampling:
 
 
 class PatchSource(PatientSource):
+    """Places patches and makes batches of them. Subclasses add the reading."""
+
     def __init__(self, cohort: Cohort, sampling: Sampling) -> None:
         owner = np.repeat(np.arange(len(cohort.people)), sampling.per_patient)
         voxels = {k: Field((*sampling.size, n), dtype) for k, (n, dtype) in cohort.kinds().items()}
@@ -54,7 +56,7 @@ class PatchSource(PatientSource):
     ) -> Patch:
         size, count = self.sampling.size, self.sampling.per_patient
         shape = self.cohort.people[self.owner[example]].grid.shape
-        # Each of a patient's patches has its own stretch of 0 to 1, so the share is met closely.
+        # Stratified: each of a patient's patches draws from its own part of 0 to 1.
         labelled = (example % count + draw[3]) / count < self.sampling.foreground
         corner = centres.corner(shape, size, draw, among if labelled else None)
         sides = zip(corner.tolist(), size, shape, strict=True)
@@ -72,20 +74,20 @@ class PatchSource(PatientSource):
                     target[...] = self.sampling.pad_value if how.kind == "image" else 0
                 _copy(values, target[all_of(values.shape)])
         corners = np.stack([corner for corner, _ in patches])
-        return {**arrays, **self.about(self.owner[rows.index]), "corner": corners}
+        return {**arrays, **self.patient_fields(self.owner[rows.index]), "corner": corners}
 
 
 def _copy(values: np.ndarray, target: np.ndarray) -> None:
     if abs(values.strides[0]) >= abs(values.strides[2]) or values.size < 2**16:
         target[...] = values
         return
-    # Axes change places. A few planes at a time stay in the processor's cache.
+    # This copy transposes. A few planes at a time stay in the processor's cache.
     for plane in range(0, values.shape[1], 4):
         target[:, plane : plane + 4] = values[:, plane : plane + 4]
 
 
 class DirectPatches(PatchSource, ThreadedSource):
-    """Any patch is as cheap to read as another.
+    """Reads each patch by itself, from the cache or a store, so any order is as cheap.
 
     Args:
         volumes: For each patient and key, its file in the cache or a reader of its store.
@@ -117,7 +119,7 @@ class DirectPatches(PatchSource, ThreadedSource):
             )
 
         def patch(example: int, draw: np.ndarray) -> Patch:
-            # Some patches are always read, which shows whether the storage makes reads wait.
+            # Map the file where reads are known not to wait. Some are still read, to check that.
             mapped = (
                 bool(next(count) % _READ_EVERY) and pace.wait is not None and pace.in_flight < 2
             )
@@ -145,7 +147,7 @@ class _Table:
 
 
 class LoadedPatches(PatchSource):
-    """Loads a patient once for all its patches. It keeps those or the scan, whichever is less."""
+    """Loads a patient once for all its patches, and keeps the smaller of those and the scan."""
 
     def __init__(self, cohort: Cohort, sampling: Sampling, plan: lanes.LanePlan) -> None:
         super().__init__(cohort, sampling)
@@ -166,19 +168,22 @@ class LoadedPatches(PatchSource):
             name = f"Patient {patient.name}: {sampling.mask!r}"
             among = centres.candidates(readers[sampling.mask], patient.grid.shape, name)
         few = len(bits) * math.prod(sampling.size) < math.prod(patient.grid.shape)
+        if not few:  # transpose the scan once, on this thread, and not each patch later
+            whole = all_of(patient.grid.shape)
+            readers = {key: _copied(read(whole))().__getitem__ for key, read in readers.items()}
         patches: dict[tuple[int, int], Patch] = {}
         rows = zip(visit.examples.tolist(), bits.tolist(), strict=True)
         for row, draw in zip(rows, centres.draws(bits), strict=True):
             corner, voxels = self.patch(row[0], draw, readers, among)
             patches[row] = (
                 corner,
-                {key: _kept(read()) if few else read for key, read in voxels.items()},
+                {key: _copied(read()) if few else read for key, read in voxels.items()},
             )
         return patches
 
 
-def _kept(view: np.ndarray) -> Callable[[], np.ndarray]:
-    """A copy, which lets the scan be freed."""
+def _copied(view: np.ndarray) -> Callable[[], np.ndarray]:
+    """A copy in the batch's axis order, which lets the scan as it was read be freed."""
     values = np.empty(view.shape, view.dtype)
     _copy(view, values)
     return lambda: values

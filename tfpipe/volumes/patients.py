@@ -18,12 +18,14 @@ from tfpipe.storage import cache
 from tfpipe.volumes.manifest import Files
 
 LARGE = 2**28  # values in a scan, above which it is read in parts if its format allows
-BLOCK = (256, 256, 256)  # of a pass over such a scan
+BLOCK = (256, 256, 256)  # the box that a pass over such a scan reads at a time
 Spacing = Sequence[float | None]
 
 
 @dataclass(frozen=True)
 class Scan:
+    """One file of a patient. `turn` reorients it, and `resampled` means it's on another grid."""
+
     header: Header
     own: Grid  # as the file has it
     turn: Turn
@@ -58,6 +60,7 @@ class Patient:
         return all(scan.in_parts for scan in self.scans[key])
 
     def voxel_size(self) -> np.ndarray:
+        """In millimetres along X, Y and Z. Raises `DataError` if the first image states none."""
         if self.reference.header.placed is None:
             raise DataError(
                 f"Patient {self.name}: {self.reference.header.name} states no voxel size, which "
@@ -66,6 +69,7 @@ class Patient:
         return self.upright.spacing
 
     def at(self, spacing: Spacing | None) -> "Patient":
+        """The same patient, with `grid` at that spacing."""
         if spacing is None:
             return self
         self.voxel_size()
@@ -73,7 +77,7 @@ class Patient:
 
 
 @contextmanager
-def _about(name: str) -> Iterator[None]:
+def _naming_patient(name: str) -> Iterator[None]:
     try:
         yield
     except DataError as error:
@@ -81,8 +85,11 @@ def _about(name: str) -> Iterator[None]:
 
 
 def survey(name: str, files: Files, how: Mapping[str, Treatment], resample: bool | None) -> Patient:
-    """Reads the headers alone. `resample` is None where that isn't on offer."""
-    with _about(name):
+    """Reads a patient's headers, and checks that the scans lie on one grid.
+
+    With `resample=None`, the error for another grid doesn't suggest `resample=True`.
+    """
+    with _naming_patient(name):
         headers = {key: list(map(formats.read_header, paths)) for key, paths in files.items()}
     ranked = [
         h for key in sorted(files, key=lambda k: how[k].kind != "image") for h in headers[key]
@@ -90,7 +97,7 @@ def survey(name: str, files: Files, how: Mapping[str, Treatment], resample: bool
     first = next((header for header in ranked if header.placed is not None), ranked[0])
     base = np.eye(4) if first.placed is None else first.placed
 
-    def own(header: Header) -> Grid:  # a bare array is taken to lie as its neighbour does
+    def own(header: Header) -> Grid:  # a scan without geometry takes that of `first`
         if header.placed is None:
             return Grid(header.shape[:3], base)
         return Grid(header.shape[:3], geometry.in_unit_of(header.placed, header.forms, first.forms))
@@ -126,7 +133,7 @@ def load(
         planes = slices if as_stored and scan.turn.order[axis] == 2 else None
         if planes is not None and scan.turn.flip[axis]:
             planes = scan.own.shape[2] - 1 - planes[::-1]
-        with _about(patient.name):
+        with _naming_patient(patient.name):
             voxels = formats.read_voxels(scan.header, planes)
             voxels = scan.turn.apply(treat(voxels, how, scan.header.name))
         if scan.resampled:
@@ -146,11 +153,11 @@ def reader(patient: Patient, key: str, how: Treatment) -> Fetch:
     """Gives boxes of what `load` gives. It holds the whole scan, unless that is read `in_parts`."""
     if not patient.in_parts(key):
         return load(patient, key, how).__getitem__
-    with _about(patient.name):
+    with _naming_patient(patient.name):
         readers = [_in_parts(scan, how) for scan in patient.scans[key]]
 
     def joined(box: Box) -> np.ndarray:
-        with _about(patient.name):
+        with _naming_patient(patient.name):
             parts = [read(box) for read in readers]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
 
@@ -168,6 +175,6 @@ def _in_parts(scan: Scan, how: Treatment) -> Fetch:
         return np.fromfile(path, np.float32).reshape(2, header.shape[3])
 
     scales = None
-    if how.normalize:  # it takes a pass over the whole scan, so it is kept
+    if how.normalize:  # cached, since it takes a pass over the whole scan
         scales = cache.opened("scales-v1", [header.cache_keys, asdict(how)], make, read)
     return scan.turn.reader(lambda box: treat(stored(box), how, header.name, scales), shape)

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from tfpipe import plan, tables
 from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.geometry import centred
 from tfpipe.imaging.values import Treatment, mask_key
-from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.volumes import stored
 from tfpipe.volumes.patients import Patient, load
@@ -20,9 +18,10 @@ from tfpipe.volumes.patients import Patient, load
 
 @dataclass(frozen=True)
 class Foreground:
-    """The slices in which a mask isn't all zero, and the share `empty` of the others.
+    """A choice of slices for `from_volumes`: those in which a mask isn't all zero.
 
-    The empty ones are the same in every epoch. `key` is the first mask by default.
+    `empty` adds that share of each patient's other slices, the same ones in every epoch. A share
+    outside 0 to 1 raises `UsageError`. `key` names the mask; by default it is the first.
     """
 
     empty: float = 0.0
@@ -39,6 +38,7 @@ Slices = Foreground | Mapping[Any, Iterable[int]] | Iterable[int] | None
 def chooser(
     slices: Slices, how: Mapping[str, Treatment], axis: int, cache_dir: PathLike | None
 ) -> Callable[[Patient], np.ndarray]:
+    """A function from a patient to the numbers of its chosen slices."""
     if slices is None:
         return lambda patient: np.arange(patient.grid.shape[axis])
     if isinstance(slices, Foreground):
@@ -72,17 +72,13 @@ def _listed(patient: Patient, chosen: Iterable[int] | None, axis: int) -> np.nda
 def _occupied(
     patient: Patient, key: str, how: Treatment, axis: int, cache_dir: PathLike | None
 ) -> np.ndarray:
-    """Whether each slice has foreground. It is kept, so that only the first start reads masks."""
+    """Whether each slice has foreground. It is cached, so only the first start reads masks."""
 
-    def make(path: Path) -> None:
-        stack = _stack(patient, key, how, axis, cache_dir)
-        path.write_bytes(bytes(bool(stack[n].any()) for n in range(stack.shape[0])))
-
-    def read(path: Path) -> np.ndarray:
-        return np.fromfile(path, bool).reshape(patient.grid.shape[axis])
+    def find() -> np.ndarray:
+        return np.array([own.any() for own in _stack(patient, key, how, axis, cache_dir)])
 
     identity = stored.identity(patient, key, how, axis)
-    return cache.opened("foreground-v1", identity, make, read, cache_dir)
+    return stored.kept("foreground-v2", identity, find, cache_dir).whole()
 
 
 def _stack(
@@ -101,7 +97,7 @@ def cropped_away(
     cache_dir: PathLike | None,
     patient: Patient,
 ) -> np.ndarray:
-    """How many of each slice's labelled voxels lie outside `size`. It is kept, too."""
+    """How many of each slice's labelled voxels lie outside `size`. The result is cached."""
 
     def count() -> np.ndarray:
         stack = _stack(patient, key, how, axis, cache_dir)

@@ -21,14 +21,14 @@ from tfpipe.volumes.cohort import Cohort
 from tfpipe.volumes.source import PatientSource
 from tfpipe.volumes.stored import Stored, scratch
 
-# Of a request to the cache, at most. More steps would delay reading ahead on slow storage.
+# The most in one request to the cache. More steps would delay reading ahead on slow storage.
 _BLOCK_BYTES, _BLOCK_STEPS = 24 * 2**20, 4
 Stacks = Mapping[str, Any]  # for each key, something that gives a slice for its number
 
 
 @dataclass(frozen=True)
 class Plane:
-    """One key's slices."""
+    """How one key's slices appear in a batch. `fill` is the value that pads them."""
 
     channels: int
     dtype: np.dtype
@@ -47,7 +47,7 @@ class Wanted(NamedTuple):
 
 
 class SliceSource(PatientSource):
-    """Subclasses add `read`.
+    """Makes batches of slices. Subclasses add `read`.
 
     Attributes:
         number: Each example's slice.
@@ -86,7 +86,7 @@ class SliceSource(PatientSource):
         for key, plane in self.planes.items():
             arrays[key], places = rows.room(key, self.shapes[key], plane.dtype)
             fill(Wanted(key, owners, self.around(owners, numbers, key), arrays[key], places))
-        return {**arrays, **self.about(owners), "slice": numbers}
+        return {**arrays, **self.patient_fields(owners), "slice": numbers}
 
     def place(self, wanted: Wanted, slices: Iterable[np.ndarray]) -> None:
         """Pads or crops `slices`, which has each row's neighbours in turn, into the batch."""
@@ -106,7 +106,7 @@ class SliceSource(PatientSource):
 
 
 class CachedSlices(SliceSource, ThreadedSource):
-    """Any slice is as cheap to read as another."""
+    """Reads each slice by itself from the cache, so any order is as cheap."""
 
     def __init__(self, stacks: Sequence[Stacks], batch_size: int, *examples: Any) -> None:
         super().__init__(*examples)

@@ -14,7 +14,7 @@ from tfpipe.volumes.cohort import Cohort
 
 
 class PatientSource(Source):
-    """Subclasses add `read`.
+    """A source whose examples each belong to a patient. Subclasses add `read`.
 
     Attributes:
         owner: Each example's patient.
@@ -45,12 +45,13 @@ class PatientSource(Source):
         others = [(name, columns.from_cells(name, cells)[self.owner]) for name, cells in table]
         return columns.named([("patient", names[self.owner]), *self.own_columns(), *others])
 
-    def about(self, owners: np.ndarray) -> Arrays:
+    def patient_fields(self, owners: np.ndarray) -> Arrays:
         """The fields that depend on the patient alone."""
         labels = {name: column[owners] for name, column in self.cohort.labels.items()}
         return {"patient": self._names[owners], **labels}
 
     def note_preparation(self, size: Sequence[int], pad_value: float, **of_slices: Any) -> None:
+        """Sets `preparation`, which a run stores so that `segment` can repeat it."""
         cohort, first = self.cohort, self.cohort.people[0]
         self.preparation = {
             "orientation": "RAS",

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tfpipe.errors import DataError
+from tfpipe.imaging import itk
 from tfpipe.volumes.layouts.bids import anatomy_folders, sessions
 from tfpipe.volumes.layouts.cases import brats, by_case, grade_folders
 from tfpipe.volumes.layouts.channels import from_json, images_folder, images_in, paired, plain
@@ -15,7 +16,6 @@ from tfpipe.volumes.layouts.contents import (
     has_sections,
     is_store,
     scan_files,
-    series_of,
     stem,
     subfolders,
     volumes_in,
@@ -46,7 +46,7 @@ def recognises(folder: Path) -> bool:
         if scan_files(inner) or is_store(inner):
             return True
         if dicom := dicom_below(inner):
-            series.add(series_of(dicom))
+            series.add(itk.series_of(dicom))
         elif has_sections(inner) or volumes_in(inner):
             return True
         if len(series) > 1:
@@ -55,7 +55,7 @@ def recognises(folder: Path) -> bool:
 
 
 def entries(folder: Path) -> list[Entry]:
-    """Raises `DataError` if the folder fits no layout, or several."""
+    """The folder's patients. Raises `DataError` if it fits no layout, or several."""
     if images := images_folder(folder):
         return paired(images, folder / images.name.replace("images", "labels"))
     if not recognises(folder):

@@ -28,6 +28,7 @@ _BRATS_VISIT = re.compile(r"(BraTS-[A-Za-z]+-[0-9]{5})-[0-9]{3}")
 
 
 def by_case(folder: Path, inner: Mapping[Path, list[Path]]) -> list[Entry]:
+    """A patient for each subfolder. `inner` has each subfolder's scans."""
     cases = {}
     for case in subfolders(folder):
         volumes = inner.get(case, [])
@@ -74,7 +75,7 @@ def grade_folders(folder: Path) -> list[Path]:
 
 
 def brats(folder: Path, inner: Mapping[Path, list[Path]]) -> list[Entry]:
-    """Empty unless a case has all four of BraTS's contrasts."""
+    """The patients of a BraTS folder. Empty unless a case has all four of BraTS's contrasts."""
     grades = grade_folders(folder)
     homes = {home: scans for home, scans in inner.items() if home not in grades}
     homes |= {home: scan_files(home) for grade in grades for home in subfolders(grade)}

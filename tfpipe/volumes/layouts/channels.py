@@ -21,11 +21,11 @@ from tfpipe.volumes.layouts.contents import (
 )
 
 _CHANNEL = re.compile(r"(.+)_([0-9]{4})")
-_MOST_CHANNELS = 16  # higher numbers at the end of a name count patients
+_MOST_CHANNELS = 16  # a higher number at the end of a name is a patient's, not a channel's
 
 
 def from_json(path: Path) -> list[Entry]:
-    """The `dataset.json` of the Decathlon, or of nnU-Net in either version."""
+    """The patients in the `dataset.json` of the Decathlon, or of nnU-Net 1 or 2."""
     try:
         about = json.loads("".join(tables.lines(path)))
         if "channel_names" in about and "training" not in about:
@@ -160,6 +160,7 @@ def _listed(base: Path, case: Mapping[str, Any], count: int) -> Entry:
 
 
 def plain(folder: Path) -> list[Entry]:
+    """A patient for each scan in the folder, or for each set of nnU-Net's channels."""
     scans = volumes_in(folder)
     names = list(map(stem, scans))
     if count := _plain_channels(folder.absolute(), names):
@@ -169,7 +170,7 @@ def plain(folder: Path) -> list[Entry]:
 
 
 def _plain_channels(folder: Path, names: Sequence[str]) -> int:
-    """A folder such as `imagesTs` is named as the training set beside it is."""
+    """The number of channels, or 0. A folder such as `imagesTs` follows `imagesTr` beside it."""
     if not (folder.name.startswith("images") and _numbered(names)):
         return _unlabelled_channels(folder, names, 0)
     training = folder.with_name("imagesTr")

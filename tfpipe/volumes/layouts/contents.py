@@ -18,7 +18,7 @@ SUFFIX = re.compile(
     r"\.((nii|hdr|img)(\.gz)?|mg[hz]|npy|nrrd|nhdr|mh[ad]|dcm|(ome\.)?(tiff?|zarr))/?$",
     re.IGNORECASE,
 )
-# In the order of the Decathlon's brain tumours, by their names until 2021 and from 2023.
+# BraTS's contrasts in the Decathlon's order: the name until 2021, and the name from 2023.
 BRATS = {"flair": "t2f", "t1": "t1n", "t1ce": "t1c", "t2": "t2w"}
 _MASK_WORDS = {"mask", "msk", "label", "seg", "segmentation", "gt", "truth", "gold"}
 REMEDY = "Give a manifest table instead."
@@ -45,6 +45,7 @@ class Entry:
 
 
 def stem(path: PathLike) -> str:
+    """A file's name without its scan format's suffix."""
     return SUFFIX.sub("", Path(path).name)
 
 
@@ -93,6 +94,7 @@ def _is_stack(path: Path) -> bool:
 
 
 def dicom_in(folder: Path) -> Path | None:
+    """One DICOM file that lies directly in the folder, if there is any."""
     files = [path for path in _children(folder) if path.name.upper() != "DICOMDIR"]
     for path in files:
         if path.suffix.lower() in (".dcm", ".ima") and path.is_file():
@@ -106,20 +108,11 @@ def dicom_in(folder: Path) -> Path | None:
 
 
 def dicom_below(folder: Path, depth: int = 4) -> Path | None:
+    """One DICOM file in the folder or up to `depth` folders below it, if there is any."""
     if (found := dicom_in(folder)) or not depth:
         return found
     inner = (p for p in subfolders(folder) if not is_store(p))
     return next(filter(None, (dicom_below(p, depth - 1) for p in inner)), None)
-
-
-def series_of(path: Path) -> str:
-    reader = import_extra("SimpleITK", "dicom").ImageFileReader()
-    reader.SetFileName(str(path))
-    try:
-        reader.ReadImageInformation()
-        return reader.GetMetaData("0020|000e").strip()
-    except RuntimeError:  # reading the scan will name the damaged file
-        return str(path)
 
 
 def words_of(name: str) -> list[str]:
@@ -131,6 +124,7 @@ def names_a_mask(name: str) -> bool:
 
 
 def by_name(named: Iterable[tuple[str, Path]]) -> dict[str, Path]:
+    """The pairs as a dict. Two files with one name raise `DataError`."""
     found: dict[str, Path] = {}
     for name, path in named:
         if found.setdefault(name, path) != path:
