@@ -14,7 +14,7 @@ from PIL import Image
 
 from tfpipe import chexnet, tables
 from tfpipe.bench import measure
-from tfpipe.bench.measure import Report, Target
+from tfpipe.bench.report import Report
 from tfpipe.chexnet import metrics, phantoms
 from tfpipe.chexnet.images import list_images, read_grey
 from tfpipe.chexnet.presets import CHEXPERT
@@ -35,37 +35,32 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         "chexnet",
         f"{'real' if data else 'synthetic'} X-rays, saved in each format and converted to "
         f"{SIZE}² on {len(allowed_cores())} threads; synthetic tables and scores; "
-        f"median of {rounds}",
+        f"{rounds} rounds",
     )
-    for name, (count, write, decode) in _formats().items():
+    for name, (count, write, decode) in _formats((320, 384) if quick else _LARGE).items():
         files = _files(work / "images", greys, write, 4 if quick else count)
         ways = {
-            "convert": partial(_convert, work),
-            "decoder": partial(_decode, decode, files),
-            "decoder and resize": partial(_decode, partial(_resized, decode), files),
+            "`convert`": partial(_convert, work, files),
+            "The decoder": partial(_decode, decode, files),
+            "The decoder and a resize": partial(_decode, partial(_resized, decode), files),
         }
-        rates = {way: len(files) / s for way, s in measure.medians(ways, rounds).items()}
-        report.add({f"{name}: {way}": rate for way, rate in rates.items()}, "images/s")
-        ratio = rates["convert"] / rates["decoder"]
-        report.targets.append(Target(f"{name}: convert ÷ decoder", ratio, 0.9))
+        rates = measure.medians(ways, rounds)
+        for way, rate in rates.items():
+            report.add("Images/s", way, {name: rate})
+        converted, decoded, _ = rates.values()
+        report.at_least(0.9, f"{name}: `convert` ÷ the decoder", converted / decoded)
 
     rows, images, draws = (2_000, 500, 20) if quick else (380_000, 25_000, 1_000)
-    seconds = measure.medians(
-        {
-            f"Reading and joining three tables of {rows:,} images": _tables(work, rows),
-            f"{draws:,} bootstrap draws of {images:,} images, 14 classes": _bootstrap(
-                images, draws
-            ),
-        },
-        rounds,
-    )
-    report.add(seconds, "s")
-    for (name, taken), limit in zip(seconds.items(), (10, 30), strict=True):
-        report.targets.append(Target(f"{name}, s", taken, limit, at_most=True))
+    timings = {"tables": _tables(work, rows), "bootstrap": _bootstrap(images, draws)}
+    joining, drawing = measure.medians(timings, rounds).values()
+    report.at_most(10, f"Seconds to read and join three tables of {rows:,} images", joining)
+    report.at_most(30, f"Seconds for {draws:,} bootstrap draws of {images:,} images", drawing)
     return report
 
 
-def _formats() -> dict[str, tuple[int, Callable[..., Any], Callable[[Path], Any]]]:
+def _formats(
+    large: tuple[int, int],
+) -> dict[str, tuple[int, Callable[..., Any], Callable[[Path], Any]]]:
     """For each: enough files for a few seconds, their writer, and our decoder alone."""
     codecs = import_extra("imagecodecs", "dicom")
 
@@ -73,11 +68,11 @@ def _formats() -> dict[str, tuple[int, Callable[..., Any], Callable[[Path], Any]
         Image.fromarray(pixels).save(path, "PNG")
 
     def jpeg(path: Path, grey: np.ndarray) -> None:
-        Image.fromarray(_large(grey, 8)).save(path, "JPEG", quality=95)
+        Image.fromarray(_enlarged(grey, large, 8)).save(path, "JPEG", quality=95)
 
     def deep_dicom(syntax: str, encode: Callable[..., Any], decode: Callable[..., Any]) -> Any:
         def write(path: Path, grey: np.ndarray) -> None:
-            _write_dicom(path, _large(grey, 12), syntax, encode)
+            _write_dicom(path, _enlarged(grey, large, 12), syntax, encode)
 
         return write, lambda path: decode(_frame(path))
 
@@ -85,7 +80,11 @@ def _formats() -> dict[str, tuple[int, Callable[..., Any], Callable[[Path], Any]
     jpeg_2000 = partial(codecs.jpeg2k_encode, codecformat="j2k", bitspersample=12, reversible=True)
     return {
         "PNG, 1024²": (600, png, _pillow),
-        "PNG, large, 12 bits": (48, lambda path, grey: png(path, _large(grey, 12)), _pillow),
+        "PNG, large, 12 bits": (
+            48,
+            lambda path, grey: png(path, _enlarged(grey, large, 12)),
+            _pillow,
+        ),
         "JPEG, large": (300, jpeg, _pillow),
         "DICOM, JPEG, 1024²": (
             1200,
@@ -101,9 +100,9 @@ def _formats() -> dict[str, tuple[int, Callable[..., Any], Callable[[Path], Any]
     }
 
 
-def _large(grey: np.ndarray, bits: int) -> np.ndarray:
+def _enlarged(grey: np.ndarray, size: tuple[int, int], bits: int) -> np.ndarray:
     """At a detector's size, and with its noise, which decides how long decoding takes."""
-    smooth = np.asarray(Image.fromarray(grey.astype(np.float32)).resize(_LARGE)) / 255
+    smooth = np.asarray(Image.fromarray(grey.astype(np.float32)).resize(size)) / 255
     noisy = np.clip(smooth + np.random.default_rng(0).normal(0, 0.004, smooth.shape), 0, 1)
     return np.rint(noisy * (2**bits - 1)).astype(np.uint8 if bits == 8 else np.uint16)
 
@@ -153,16 +152,16 @@ def _files(
     return files
 
 
-def _convert(work: Path) -> float:
+def _convert(work: Path, files: list[Path]) -> float:
     shutil.rmtree(work / "data", ignore_errors=True)
     given = work / "images", work / "labels.csv", work / "data"
     with contextlib.redirect_stdout(io.StringIO()):
-        return measure.timed(lambda: chexnet.convert(*given, size=SIZE))
+        return len(files) / measure.timed(lambda: chexnet.convert(*given, size=SIZE))
 
 
 def _decode(decode: Callable[[Path], Any], files: list[Path]) -> float:
-    threads = len(allowed_cores())
-    return measure.timed(lambda: measure.drain(threaded(decode, files, threads, name="decode")))
+    images = threaded(decode, files, len(allowed_cores()), name="decode")
+    return len(files) / measure.timed(lambda: measure.drain(images))
 
 
 def _tables(work: Path, count: int) -> Callable[[], float]:

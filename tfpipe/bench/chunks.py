@@ -1,6 +1,7 @@
 """Chunked inference: the cost of all but the network, beside MONAI's sliding window."""
 
 import math
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,14 +15,16 @@ from keras import layers
 import tfpipe
 from tfpipe import chunks
 from tfpipe.bench import measure, queue
-from tfpipe.bench.measure import Report, Target
+from tfpipe.bench.report import Report, Result
 from tfpipe.chunks import models
 from tfpipe.errors import import_extra
+
+Shape = tuple[int, ...]
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     """`data` is any volume, which is tiled to the sizes needed."""
-    scale, rounds = (8, 1) if quick else (1, 3)
+    scale, rounds = (8, 1) if quick else (1, 5)
     shape, patch, overlap = (
         (z, y // scale, y // scale) for z, y in ((120, 1024), (20, 256), (4, 64))
     )
@@ -32,7 +35,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     )
     volume = tile[np.ix_(*(np.arange(n) % m for n, m in zip(shape, tile.shape, strict=True)))]
     report = Report(
-        "chunks", f"identity network, {shape}, patch {patch}, overlap {overlap}, median of {rounds}"
+        "chunks", f"identity network, {shape}, patch {patch}, overlap {overlap}, {rounds} rounds"
     )
 
     def per_cpu_second(work: Callable[[], object]) -> float:
@@ -51,35 +54,38 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     ours = partial(
         tfpipe.infer_volume, lambda b: b, volume, patch=patch, overlap=overlap, chunk=shape
     )
-    ways: dict[str, Any] = {
-        "MONAI `sliding_window_inference`": monai,
-        "`infer_volume`, one chunk": ours,
-    }
-    rates = measure.medians(
-        {name: partial(per_cpu_second, way) for name, way in ways.items()}, rounds
-    )
-    report.add(rates, "Mvoxel per CPU second")
-    theirs, blended = rates.values()
+    ways: dict[str, Any] = {"`infer_volume`": ours, "MONAI `sliding_window_inference`": monai}
+    rates = measure.medians({k: partial(per_cpu_second, way) for k, way in ways.items()}, rounds)
+    report.add("Blending one chunk", "Mvoxel per CPU second", rates)
+    blended, theirs = rates.values()
+    report.at_least(2, "`infer_volume` ÷ MONAI", blended / theirs)
 
-    alone, inside = _with_network(
-        volume[:64, : 512 // scale, : 512 // scale], (16, 128 // scale, 128 // scale), rounds
-    )
-    report.add({"A U-Net alone": alone, "The U-Net in `infer_volume`": inside}, "patches/s")
-    peaks = [
-        measure.in_new_process(partial(_peak, work, n * 4, shape, patch))
-        for n in ((1,) if quick else (1, 10))
-    ]
-    report.add({"Peak memory, disk to disk": peaks[0], "At ten times the volume": peaks[-1]}, "MiB")
+    side = 128 // scale
+    rates = _with_network(volume[:64, : 4 * side, : 4 * side], (16, side, side), rounds)
+    report.add("A U-Net", "Patches/s", rates)
+    inside, alone = rates.values()
+    report.at_least(0.9, "Share of the U-Net's own rate", inside / alone)
+
+    chunk = (32, shape[1] // 2, shape[2] // 2)
+    ways = {
+        f"{depth:,} planes": partial(
+            _disk_to_disk, _stored(work, (depth, *shape[1:]), chunk), patch, chunk, quick
+        )
+        for depth in ((32, 64) if quick else (128, 1280))
+    }
+    rates, peaks = measure.several(ways, min(rounds, 3))
+    report.add("From disk to disk", "Mvoxel/s", rates)
+    report.add("From disk to disk", "Peak MiB", peaks)
+    (slow, fast), (small, large) = rates.values(), peaks.values()
+    report.at_least(0.9, "Rate, ten times the volume", fast / slow)
+    report.at_most(1.1, "Peak memory, ten times the volume", large / small)
+
     sizes = (20, 200) if quick else (10_000, 100_000)
-    costs = measure.medians({n: partial(queue.per_chunk, work, n) for n in sizes}, rounds)
-    report.add({f"A queue of {n:,} chunks": cost for n, cost in costs.items()}, "ms per chunk")
+    ways = {f"{size:,} chunks": partial(queue.per_chunk, work, size) for size in sizes}
+    costs = measure.medians(ways, min(rounds, 3))
+    report.add("A queue", "Milliseconds a chunk", costs)
     few, many = costs.values()
-    report.targets = [
-        Target("`infer_volume` ÷ MONAI", blended / theirs, 2),
-        Target("Share of the U-Net's own rate", inside / alone, 0.9),
-        Target("Peak memory, ten times the volume", peaks[-1] / peaks[0], 1.1, at_most=True),
-        Target("Cost per chunk, ten times the queue", many / few, 1.1, at_most=True),
-    ]
+    report.at_most(1.1, "Cost per chunk, ten times the queue", many / few)
     return report
 
 
@@ -99,26 +105,33 @@ def unet(filters: int = 8) -> keras.Model:
     )
 
 
-def _with_network(volume: np.ndarray, patch: tuple[int, ...], rounds: int) -> tuple[float, float]:
+def _with_network(volume: np.ndarray, patch: Shape, rounds: int) -> dict[str, Result]:
     network = models.load(unet(), None).call
     step = chunks.infer(volume, network, patch=patch)
     count, batch = math.prod(len(axis.starts) for axis in step.grid), np.ones((1, *patch, 1), "f4")
+    network(batch)  # traces it
+    inside = partial(tfpipe.infer_volume, network, volume, patch=patch)
     ways = {
-        "alone": lambda: count / measure.timed(lambda: [network(batch) for _ in range(count)]),
-        "inside": lambda: (
-            count / measure.timed(partial(tfpipe.infer_volume, network, volume, patch=patch))
-        ),
+        "In `infer_volume`": lambda: count / measure.timed(inside),
+        "Alone": lambda: count / measure.timed(lambda: [network(batch) for _ in range(count)]),
     }
-    alone, inside = measure.medians(ways, rounds).values()
-    return alone, inside
+    return measure.medians(ways, rounds)
 
 
-def _peak(work: Path, layers: int, shape: tuple[int, ...], patch: tuple[int, ...]) -> float:
-    chunk = (32, shape[1] // 2, shape[2] // 2)
+def _stored(work: Path, shape: Shape, chunk: Shape) -> Path:
     plane = np.random.default_rng(0).integers(64, size=shape[1:], dtype=np.uint8)
-    chunks.save(
-        np.broadcast_to(plane, (32 * layers, *shape[1:])), work / f"in-{layers}", chunk=chunk
-    )
-    result = chunks.infer(work / f"in-{layers}", lambda b: b / 64, patch=patch, output="uint8")
-    chunks.save(result, work / f"out-{layers}", chunk=chunk)
-    return measure.peak_memory()
+    chunks.save(np.broadcast_to(plane, shape), path := work / f"in-{shape[0]}", chunk=chunk)
+    return path
+
+
+def _disk_to_disk(path: Path, patch: Shape, chunk: Shape, quick: bool) -> tuple[float, float]:
+    with measure.apart(with_tensorflow=True, here=quick) as call:
+        return call(_saved, path, patch, chunk), call(measure.peak_memory)
+
+
+def _saved(path: Path, patch: Shape, chunk: Shape) -> float:
+    """Mvoxel a second."""
+    result = chunks.infer(path, lambda b: b / 64, patch=patch, output="uint8")
+    with tempfile.TemporaryDirectory(dir=path.parent) as out:
+        seconds = measure.timed(lambda: chunks.save(result, Path(out, "out"), chunk=chunk))
+    return math.prod(result.shape[:3]) / 1e6 / seconds

@@ -9,7 +9,7 @@ import numpy as np
 
 import tfpipe
 from tfpipe.bench import measure
-from tfpipe.bench.measure import Report, Target
+from tfpipe.bench.report import Report, Result
 from tfpipe.blocks import Block
 from tfpipe.errors import import_extra
 from tfpipe.plan import Rows
@@ -34,40 +34,38 @@ class Numbers(tfpipe.Source):
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     """All its data is synthetic."""
     count, seconds, rounds = (10**6, 0.02, 1) if quick else (10**8, 0.5, 15)
-    report = Report("core", f"synthetic data, batch {BATCH}, warm page cache, median of {rounds}")
-    with measure.apart() as call:
-        start, peak = call(_first_batch, count), call(measure.peak_memory)
-        pause = call(_pause, count, 6 * seconds)
-    report.targets = [
-        Target(f"Seconds to the first batch of {count:,}, mid-epoch", start, 5, at_most=True),
-        Target("The whole process's peak MiB", peak, 500, at_most=True),
-        Target(f"Wait at the epoch's end ÷ a step of {STEP * 1e3:g} ms", pause, 1, at_most=True),
-    ]
+    report = Report("core", f"synthetic data, batch {BATCH}, {rounds} rounds of {seconds:g} s")
+    found = [_huge(count, 6 * seconds) for _ in range(1 if quick else 5)]
+    start, peak, pause = map(Result.of, zip(*found, strict=True))
+    report.at_most(5, f"Seconds to the first batch of {count:,}, mid-epoch", start)
+    report.at_most(500, "That process's peak MiB", peak)
+    report.at_most(1, f"Wait at the epoch's end ÷ a step of {STEP * 1e3:g} ms", pause)
     for name, (a, b) in _pairs(work, quick).items():
         ways = {
-            "a part": a,
-            "a part with the field `source`": tfpipe.concat([a]),
+            "A part": a,
             "`select`": a.select(a.index // DEPTH % 4 != 1),
             "`concat`": tfpipe.concat([a, b]),
             "`mix`": tfpipe.mix([a, b], [2, 1]),
         }
-        timings = {k: partial(_rate, pipeline, seconds) for k, pipeline in ways.items()}
+        timings = {way: partial(_rate, pipeline, seconds) for way, pipeline in ways.items()}
         rates = measure.medians(timings, rounds)
-        report.add({f"{name}: {way}": rate for way, rate in rates.items()}, "examples/s")
-        for way in ("`select`", "`concat`", "`mix`"):
-            ratio = rates[way] / rates["a part"]
-            report.targets.append(Target(f"{name}: {way} ÷ a part", ratio, 0.9))
+        report.add("Alone", "Examples/s", {name: (alone := rates.pop("A part"))})
+        for way, rate in rates.items():
+            report.at_least(0.9, f"{name}: {way} ÷ alone", rate / alone)
     return report
 
 
-def _first_batch(count: int) -> float:
-    def work() -> None:
-        data = tfpipe.from_source(Numbers(count), global_batch_size=HUGE_BATCH)
-        batches.append(data.batches(None, int(3.5 * data.steps_per_epoch)))
-        next(batches[0])
+def _huge(count: int, seconds: float) -> tuple[float, float, float]:
+    with measure.apart() as call:
+        return call(_first_batch, count), call(measure.peak_memory), call(_pause, count, seconds)
 
-    batches: list[Iterator[object]] = []  # kept, so that closing isn't timed
-    return measure.timed(work)
+
+def _first_batch(count: int) -> float:
+    def resumed() -> Iterator[object]:
+        data = tfpipe.from_source(Numbers(count), global_batch_size=HUGE_BATCH)
+        return data.batches(None, int(3.5 * data.steps_per_epoch))
+
+    return measure.first_batch(resumed)
 
 
 def _pause(count: int, seconds: float) -> float:

@@ -1,10 +1,9 @@
-"""The texts and the model that the benchmarks of text share."""
+"""The texts that the benchmarks of text read, and the ways to batch them."""
 
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -13,6 +12,8 @@ from tfpipe.text.pipeline import TextPipeline
 
 BATCH = 32
 TOKENIZER = "google-bert/bert-base-multilingual-cased"
+OURS, NOISY = "`buckets=16`", "`buckets=None`, a noisy sort"
+STOCK, RANDOM, LONGEST = "`bucket_by_sequence_length`", "Random batches", "Padded to the longest"
 Texts = tuple[list[list[int]], list[int]]
 
 
@@ -48,42 +49,34 @@ def synthetic(count: int, seed: int) -> Texts:
     return [np.where(r % 3, r, label * 100 + r % 100).tolist() for r, label in pairs], labels
 
 
-def renumbered(train: Texts, test: Texts) -> tuple[int, Texts, Texts]:
-    """Only the pieces that occur get an embedding: updating one for each id would be most of a
-    step. Returns how many ids there are then."""
-    pieces = {piece: n for n, piece in enumerate(np.unique(np.concatenate(train[0])).tolist(), 1)}
-    train, test = (([[pieces.get(p, 0) for p in row] for row in x], y) for x, y in (train, test))
-    return len(pieces) + 1, train, test
+def bucketed(texts: Texts, seed: int, buckets: int | None = 16) -> tfpipe.Pipeline:
+    data = tfpipe.from_sequences(*texts, buckets, global_batch_size=BATCH, seed=seed)
+    return data.supervised(["token_ids", "padding_mask"], "label")
 
 
-def encoder(
-    pieces: int, classes: int, depth: int, packed: bool = False, width: int = 64
-) -> keras.Model:
-    layers, ops = keras.layers, keras.ops
-    names = ["sequence_ids", "positions", "slot_ids"] if packed else ["padding_mask"]
-    given = {
-        name: keras.Input((None,), dtype="bool" if name == "padding_mask" else "int32", name=name)
-        for name in ("token_ids", *names)
-    }
-    if packed:
-        place, attends = given["positions"], tfpipe.text.attention_mask(given["sequence_ids"])
-    else:
-        mask = given["padding_mask"]
-        place, attends = ops.cumsum(ops.cast(mask, "int32"), axis=1), ops.expand_dims(mask, 1)
-    x = layers.Embedding(pieces, width)(given["token_ids"]) + layers.Embedding(512, width)(place)
-    for _ in range(depth):
-        y = layers.LayerNormalization()(x)
-        x += layers.MultiHeadAttention(4, width // 4)(y, y, attention_mask=attends)
-        x += layers.Dense(width)(layers.Dense(4 * width, "relu")(layers.LayerNormalization()(x)))
-    x = layers.LayerNormalization()(x)
-    if packed:
-        x = tfpipe.text.pool(x, given["sequence_ids"], given["slot_ids"])
-    else:
-        x = layers.GlobalAveragePooling1D()(x, mask=mask)
-    return keras.Model(given, layers.Dense(classes, "softmax")(layers.Dropout(0.2)(x)))
+def epoch(way: str, texts: Texts, seed: int) -> tf.data.Dataset:
+    """One epoch, batched in that way, as Keras takes it."""
+    lengths = list(map(len, texts[0]))
+    if way in (OURS, NOISY):
+        return bucketed(texts, seed, 16 if way == OURS else None).epoch(0)
+    if way == STOCK:
+        return stock_buckets(texts, seed, np.quantile(lengths, np.arange(1, 16) / 16))
+    width = max(lengths) if way == LONGEST else None
+    return _for_keras(_stock_rows(texts, seed).padded_batch(BATCH, ([width], [], [])))
 
 
-def stock_rows(texts: Texts, seed: int) -> tf.data.Dataset:
+def stock_buckets(texts: Texts, seed: int, widths: Any, to_width: bool = False) -> tf.data.Dataset:
+    cuts = (np.unique(np.asarray(widths, int)) + 1).tolist()
+    batches = _stock_rows(texts, seed).bucket_by_sequence_length(
+        lambda ids, label, length: tf.cast(length, tf.int32),
+        cuts,
+        [BATCH] * (len(cuts) + 1),
+        pad_to_bucket_boundary=to_width,
+    )
+    return _for_keras(batches)
+
+
+def _stock_rows(texts: Texts, seed: int) -> tf.data.Dataset:
     """`(ids, label, length)`, cached as dense rows: the fastest source that stock tf.data has."""
     lengths = np.array(list(map(len, texts[0])))
     ragged = tf.RaggedTensor.from_row_lengths(np.concatenate(texts[0], dtype=np.int32), lengths)
@@ -91,17 +84,7 @@ def stock_rows(texts: Texts, seed: int) -> tf.data.Dataset:
     return rows.cache().shuffle(len(lengths), seed)
 
 
-def stock_buckets(rows: tf.data.Dataset, widths: Any, to_width: bool = False) -> tf.data.Dataset:
-    cuts = (np.unique(widths).astype(int) + 1).tolist()
-    return rows.bucket_by_sequence_length(
-        lambda ids, label, length: tf.cast(length, tf.int32),
-        cuts,
-        [BATCH] * (len(cuts) + 1),
-        pad_to_bucket_boundary=to_width,
-    )
-
-
-def for_keras(batches: tf.data.Dataset) -> tf.data.Dataset:
+def _for_keras(batches: tf.data.Dataset) -> tf.data.Dataset:
     def fields(ids: tf.Tensor, label: tf.Tensor, length: tf.Tensor) -> Any:
         mask = tf.sequence_mask(length, tf.shape(ids)[1])
         return {"token_ids": ids, "padding_mask": mask}, label, tf.ones_like(label, tf.float32)

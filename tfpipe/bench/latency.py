@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 from tfpipe.errors import Error
 
@@ -18,8 +19,19 @@ def build(folder: Path) -> Path:
     try:
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise Error(f"The storage benchmark needs a C compiler, as `cc` ({error}).") from error
+        raise Error(f"Simulating slow storage needs a C compiler, as `cc` ({error}).") from error
     return library
+
+
+@contextmanager
+def preloaded(work: Path) -> Iterator[None]:
+    """Processes that start inside this block can use `slow`."""
+    # The loader splits LD_PRELOAD at spaces and colons, which `work` may hold.
+    with (
+        open(build(work), "rb") as library,
+        mock.patch.dict(os.environ, LD_PRELOAD=f"/proc/{os.getpid()}/fd/{library.fileno()}"),
+    ):
+        yield
 
 
 @contextmanager

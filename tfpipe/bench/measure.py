@@ -1,84 +1,50 @@
-"""Timing, and the report that a benchmark returns."""
+"""Clocks, memory and fresh processes for the benchmarks."""
 
 import gc
 import multiprocessing
-import statistics
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 
-from tfpipe.console import import_tensorflow, progress, table
+from tfpipe.bench.report import Result
+from tfpipe.console import import_tensorflow, progress
 
 K = TypeVar("K")
+S = TypeVar("S", bound=tuple[Any, ...])
 
 
-@dataclass(frozen=True)
-class Figure:
-    way: str
-    value: float
-    unit: str
+def medians(ways: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, Result]:
+    """The ways take turns, so that a slow moment of the machine slows them alike."""
+    return {name: Result.of(values) for name, values in _in_turns(ways, rounds).items()}
 
 
-@dataclass(frozen=True)
-class Target:
-    what: str
-    value: float
-    limit: float
-    at_most: bool = False
-
-    @property
-    def met(self) -> bool:
-        return self.value <= self.limit if self.at_most else self.value >= self.limit
+def several(ways: Mapping[K, Callable[[], Sequence[float]]], rounds: int) -> list[dict[K, Result]]:
+    """`medians` for ways that return several figures. The list has an entry for each figure."""
+    found = _in_turns(ways, rounds)
+    columns = (map(Result.of, zip(*own, strict=True)) for own in found.values())
+    return [dict(zip(found, results, strict=True)) for results in zip(*columns, strict=True)]
 
 
-@dataclass
-class Report:
-    name: str
-    setting: str
-    figures: list[Figure] = field(default_factory=list)
-    targets: list[Target] = field(default_factory=list)
-
-    def add(self, values: Mapping[str, float], unit: str) -> None:
-        self.figures += [Figure(way, value, unit) for way, value in values.items()]
-
-    def __str__(self) -> str:
-        figures = [(f.way, _number(f.value), f.unit) for f in self.figures]
-        targets = [
-            (
-                t.what,
-                _number(t.value),
-                f"{'≥≤'[t.at_most]} {t.limit:g}",
-                "met" if t.met else "MISSED",
-            )
-            for t in self.targets
-        ]
-        parts = (
-            table(["Way", "Result", "Unit"], figures),
-            table(["Goal", "Result", "Target", ""], targets),
-        )
-        return "\n\n".join([f"{self.name}: {self.setting}", *parts])
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def medians(ways: Mapping[K, Callable[[], float]], rounds: int = 5) -> dict[K, float]:
-    """The ways take turns, so that a slow moment of the machine strikes them alike."""
-    results: dict[K, list[float]] = {name: [] for name in ways}
+def _in_turns(ways: Mapping[K, Callable[[], Any]], rounds: int) -> dict[K, list[Any]]:
+    found: dict[K, list[Any]] = {name: [] for name in ways}
     with progress("Measuring", rounds * len(ways), "runs") as advance:
         for _ in range(rounds):
             for name, way in ways.items():
                 gc.collect()
-                results[name].append(way())
+                found[name].append(way())
                 advance(1)
-    return {name: statistics.median(values) for name, values in results.items()}
+    return found
+
+
+def fastest(rate: Callable[..., float], settings: Sequence[S]) -> S:
+    """The arguments with which one trial of `rate` is highest."""
+    return settings[0] if len(settings) == 1 else max(settings, key=lambda own: rate(*own))
 
 
 def rate(batches: Iterable[object], batch_size: int, seconds: float, warm_up: int = 2) -> float:
@@ -94,14 +60,23 @@ def rate(batches: Iterable[object], batch_size: int, seconds: float, warm_up: in
 
 
 def timed(work: Callable[[], object]) -> float:
+    """Seconds. What `work` returns is freed afterwards, so closing an iterator isn't timed."""
     start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    kept = work()
+    seconds = time.perf_counter() - start
+    del kept
+    return seconds
 
 
-def drain(batches: Iterable[object]) -> None:
-    for _ in batches:
+def drain(batches: Iterable[object]) -> Iterator[object]:
+    for _ in (stream := iter(batches)):
         pass
+    return stream
+
+
+def first_batch(build: Callable[[], Iterable[object]]) -> float:
+    """Seconds to build a pipeline and take one batch."""
+    return timed(lambda: (stream := iter(build()), next(stream)))
 
 
 def memory() -> float:
@@ -117,13 +92,31 @@ def peak_memory() -> float:
 
 
 @contextmanager
-def apart(with_tensorflow: bool = False) -> Iterator[Callable[..., Any]]:
-    """Yields `call(function, *args)` for a fresh process. Peers need one, since they fork."""
+def sampled(read: Callable[[], float], every: float) -> Iterator[list[float]]:
+    """Yields a list, to which a thread adds `read()` every so many seconds."""
+    values, ended = [read()], threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(every):
+            values.append(read())
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield values
+    finally:
+        ended.set()
+        watcher.join()
+
+
+@contextmanager
+def apart(with_tensorflow: bool = False, here: bool = False) -> Iterator[Callable[..., Any]]:
+    """Yields `call(function, *args)` for a fresh process. PyTorch's loaders fork, and need one.
+
+    With `here`, the calls run in this process, which saves importing TensorFlow again.
+    """
+    if here:
+        yield lambda function, *args: function(*args)
+        return
     start = import_tensorflow if with_tensorflow else None
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start) as process:
         yield lambda *call: process.submit(*call).result()
-
-
-def in_new_process(work: Callable[[], float]) -> float:
-    with apart(with_tensorflow=True) as call:
-        return call(work)

@@ -1,6 +1,5 @@
 """TorchIO's and MONAI's loaders of patches. This module must not import TensorFlow."""
 
-import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -11,10 +10,11 @@ from typing import Any
 import psutil
 
 import tfpipe
+from tfpipe.bench import measure
 from tfpipe.errors import import_extra
 
 QUEUE, RAM = "TorchIO `Queue`", "MONAI `CacheDataset`"
-PLAIN, CACHED = "`from_patches`", "`from_patches`, cached"
+PLAIN, CACHED = "`from_patches`", "`from_patches` with `cache_dir`"
 PER_PATIENT = 16
 
 
@@ -28,29 +28,32 @@ class Job:
     work: Path
 
 
-def measured(name: str, job: Job, workers: int, rounds: int) -> tuple[list[float], float]:
-    """Patches a second in each round, and the peak MiB of this process and its workers.
+_epoch: Callable[[], Iterable[Any]]  # of the one loader that this process runs
 
-    Building caches, starting workers and a first epoch aren't timed.
-    """
-    peak, ended = 0.0, threading.Event()
 
-    def watch() -> None:
-        nonlocal peak
-        while not ended.wait(0.25):
-            peak = max(peak, _memory())
+def start(name: str, job: Job, workers: int) -> None:
+    """Builds the caches, starts the workers and runs a first epoch, none of which is timed."""
+    global _epoch
+    _epoch = {QUEUE: _torchio, RAM: _monai}.get(name, _ours)(name, job, workers)
+    measure.drain(_epoch())
 
-    epoch = {QUEUE: _torchio, RAM: _monai}.get(name, _ours)(name, job, workers)
-    (watcher := threading.Thread(target=watch)).start()
-    for _ in epoch():
-        peak = peak or _memory()
-    ended.set()  # watching costs time, so memory comes from the epoch that isn't timed
-    watcher.join()
-    rates = []
-    for _ in range(rounds):
-        start = time.perf_counter()
-        rates.append(sum(map(len, epoch())) / (time.perf_counter() - start))
-    return rates, max(peak, _memory())
+
+def trial(name: str, job: Job, workers: int) -> float:
+    start(name, job, workers)
+    return _rate()
+
+
+def rate_and_memory() -> tuple[float, float]:
+    """Patches a second, and the peak MiB of this process and its workers."""
+    # Reading the memory takes time, so it has an epoch of its own.
+    with measure.sampled(_memory, 0.1) as used:
+        measure.drain(_epoch())
+    return _rate(), max(used)
+
+
+def _rate() -> float:
+    begun = time.perf_counter()
+    return sum(map(len, _epoch())) / (time.perf_counter() - begun)
 
 
 def _memory() -> float:

@@ -1,5 +1,6 @@
 """Plain datasets, and other libraries' loaders for them. This module must not import TensorFlow."""
 
+import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,19 +33,25 @@ class Shifted(Digits):
         return self.images[number] + np.uint8(random.getrandbits(2)), int(self.labels[number])
 
 
-@dataclass
-class Table:
+class Table(Digits):
     """It is indexed by a whole batch's numbers."""
 
-    images: np.ndarray
-    labels: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, numbers: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    def __getitem__(self, numbers: Any) -> Any:
         index = np.array(numbers)
         return self.images.take(index, axis=0), self.labels[index]
+
+
+@dataclass
+class Blanks:
+    """Any number of items, in no memory."""
+
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
+        return np.zeros((28, 28), np.uint8), number
 
 
 @dataclass
@@ -57,6 +64,12 @@ class Pictures:
     def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
         with Image.open(self.paths[number % len(self.paths)]) as image:
             return np.array(image.convert("L")), number
+
+
+def bare(source: Any, seconds: float) -> float:
+    """Items a second, with no loader."""
+    order = np.random.default_rng().permutation(len(source)).tolist()
+    return rate(map(source.__getitem__, itertools.cycle(order)), 1, seconds)
 
 
 def data_loader(source: Any, workers: int, batch: int, seconds: float) -> float:
@@ -89,7 +102,7 @@ def grain_source(source: Any, workers: int, batch: int, seconds: float) -> float
     return rate(data.to_iter_dataset(grain.ReadOptions(workers, 0)), batch, seconds, 8)
 
 
-def grain_records(records: str, size: int, batch: int, seconds: float) -> float:
+def grain_records(records: str, size: int, batch: int, seconds: float, threads: int) -> float:
     """Raw pixels from an ArrayRecord file, Grain's own format, fully shuffled."""
     grain = import_extra("grain", "bench")
     data = (
@@ -102,7 +115,7 @@ def grain_records(records: str, size: int, batch: int, seconds: float) -> float:
         image = np.frombuffer(record, np.uint8, size * size).reshape(size, size, 1)
         return {"image": image, "label": np.frombuffer(record, np.float32, offset=size * size)}
 
-    batches = data.map(parse).batch(batch).to_iter_dataset(grain.ReadOptions(2, 4))
+    batches = data.map(parse).batch(batch).to_iter_dataset(grain.ReadOptions(threads, 2 * threads))
     return rate(batches, batch, seconds)
 
 

@@ -1,7 +1,8 @@
 """Python datasets: `from_source` beside `from_generator`, PyTorch's DataLoader and Grain."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 import tfpipe
 from tfpipe.bench import measure, peers
-from tfpipe.bench.measure import Report, Target
+from tfpipe.bench.report import Report
 from tfpipe.chexnet import phantoms
 from tfpipe.chexnet.images import list_images
 from tfpipe.errors import import_extra
@@ -36,64 +37,87 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     report = Report(
         "sources",
         f"{'MNIST' if data else 'synthetic digits'} in memory at batch {BATCH}, 1024² PNGs at "
-        f"batch {PNG_BATCH}, running workers, median of {rounds}",
+        f"batch {PNG_BATCH}, running workers, {rounds} rounds",
     )
 
     def ours(source: Any, workers: int = 0, batch: int = BATCH) -> Callable[[], float]:
         dataset = tfpipe.from_source(source, workers, global_batch_size=batch).dataset()
         return partial(measure.rate, dataset, batch, seconds * (1 + workers), 8)
 
-    spec = tf.TensorSpec((28, 28), tf.uint8), tf.TensorSpec((), tf.int64)
-    generator = tf.data.Dataset.from_generator(
-        lambda: map(digits.__getitem__, itertools.cycle(range(len(digits)))), output_signature=spec
-    )
-    stacked = tf.data.Dataset.from_generator(
-        partial(peers.whole_batches, digits, BATCH),
-        output_signature=tuple(tf.TensorSpec((BATCH, *s.shape), s.dtype) for s in spec),
-    )
     table = tfpipe.from_source((images, labels), global_batch_size=BATCH)
-    with measure.apart() as call:
+    ready = tf.data.Dataset.from_tensors((images[:BATCH], labels[:BATCH])).repeat()
+    # `from_generator` retunes malloc for its whole process, so it gets one of its own.
+    with (
+        measure.apart() as call,
+        measure.apart() as second,
+        measure.apart(with_tensorflow=True, here=quick) as generating,
+    ):
 
         def theirs(way: Callable[..., float], source: Any, workers: int, batch: int = BATCH) -> Any:
             return partial(call, way, source, workers, batch, seconds * (1 + workers))
 
-        ways = {
-            "DataLoader": theirs(peers.data_loader, digits, 0),
-            "DataLoader, 2 workers": theirs(peers.data_loader, digits, 2),
-            "DataLoader, a BatchSampler": theirs(
-                peers.batch_sampler, peers.Table(images, labels), 0
-            ),
-            "Grain": theirs(peers.grain_source, digits, 0),
-            "`from_source`, a class": ours(digits),
-            "`from_source`, a class, 2 workers": ours(digits, 2),
-            "`from_source`, a class that draws": ours(peers.Shifted(images, labels)),
-            "`from_source`, arrays": ours((images, labels)),
-            "`batches()`, arrays": lambda: measure.rate(table.batches(None), BATCH, seconds, 8),
-            "PNGs: DataLoader, 2 workers": theirs(peers.data_loader, pictures, 2, PNG_BATCH),
-            "PNGs: `from_source`, 2 workers": ours(pictures, 2, PNG_BATCH),
+        def decoding() -> float:
+            with ThreadPoolExecutor(2) as both:
+                return sum(both.map(lambda one: one(peers.bare, pictures, seconds), (call, second)))
+
+        ceiling = eager.quick(ready.with_options(untuned()))
+        tables: dict[str, dict[str, Callable[[], float]]] = {
+            "A class": {
+                "`from_source`": ours(digits),
+                "`from_source`, 2 workers": ours(digits, 2),
+                "`from_source`, a class that draws": ours(peers.Shifted(images, labels)),
+                "DataLoader": theirs(peers.data_loader, digits, 0),
+                "DataLoader, 2 workers": theirs(peers.data_loader, digits, 2),
+                "Grain": theirs(peers.grain_source, digits, 0),
+                "`from_generator` of batches": partial(
+                    generating, _generated, digits, True, seconds
+                ),
+                "`from_generator` of items": partial(
+                    generating, _generated, digits, False, seconds
+                ),
+            },
+            "Arrays": {
+                "`from_source`": ours((images, labels)),
+                "`batches()`": lambda: measure.rate(table.batches(None), BATCH, seconds, 8),
+                "DataLoader with a `BatchSampler`": theirs(
+                    peers.batch_sampler, peers.Table(images, labels), 0
+                ),
+                "tf.data's ceiling: one batch, repeated": partial(
+                    measure.rate, ceiling, BATCH, seconds
+                ),
+            },
+            "PNGs": {
+                "`from_source`, 2 workers": ours(pictures, 2, PNG_BATCH),
+                "DataLoader, 2 workers": theirs(peers.data_loader, pictures, 2, PNG_BATCH),
+                "The ceiling: two processes that only decode": decoding,
+            },
         }
+        ways = {(title, way): own[way] for title, own in tables.items() for way in own}
         rates = measure.medians(ways, rounds)
-    # Last, because `from_generator` retunes malloc for its whole process.
-    ready = tf.data.Dataset.from_tensors((images[:BATCH], labels[:BATCH])).repeat()
-    last = {
-        "`from_generator`": generator.batch(BATCH).prefetch(2),
-        "`from_generator`, whole batches": stacked.prefetch(2),
-        "The ceiling: one batch, repeated": eager.quick(ready.with_options(untuned())),
-    }
-    rates |= measure.medians(
-        {k: partial(measure.rate, d, BATCH, seconds) for k, d in last.items()}, rounds
-    )
-    report.add(rates, "items/s")
-    _, loader_2, sampled, _, plain, plain_2, _, arrays, numpy, loader_png, png, *rest = (
-        rates.values()
-    )
-    stock, whole, _ = rest
-    report.targets = [
-        Target("A class ÷ `from_generator`", plain / stock, 15),
-        Target("A class ÷ `from_generator` of whole batches", plain / whole, 1.2),
-        Target("Arrays ÷ DataLoader with a BatchSampler", arrays / sampled, 0.5),
-        Target("The same through `batches()`", numpy / sampled, 1),
-        Target("2 workers ÷ DataLoader's 2", plain_2 / loader_2, 1.5),
-        Target("The same on PNGs", png / loader_png, 1),
-    ]
+    found = {title: {way: rates[title, way] for way in own} for title, own in tables.items()}
+    for title, own in found.items():
+        report.add(title, "Items/s", own)
+
+    plain, plain_2, _, loader, loader_2, _, whole, single = found["A class"].values()
+    report.at_least(1, "A class ÷ DataLoader", plain / loader)
+    report.at_least(1.5, "A class, 2 workers ÷ DataLoader's 2", plain_2 / loader_2)
+    report.at_least(1.2, "A class ÷ `from_generator` of batches", plain / whole)
+    report.at_least(15, "A class ÷ `from_generator` of items", plain / single)
+    arrays, numpy, sampled, _ = found["Arrays"].values()
+    report.at_least(0.5, "Arrays ÷ DataLoader", arrays / sampled)
+    report.at_least(1, "Arrays, `batches()` ÷ DataLoader", numpy / sampled)
+    png, loader_png, _ = found["PNGs"].values()
+    report.at_least(1.1, "PNGs ÷ DataLoader", png / loader_png)
     return report
+
+
+def _generated(digits: peers.Digits, stacked: bool, seconds: float) -> float:
+    lead = (BATCH,) if stacked else ()
+    spec = tf.TensorSpec((*lead, 28, 28), tf.uint8), tf.TensorSpec(lead, tf.int64)
+
+    def items() -> Iterator[Any]:
+        return map(digits.__getitem__, itertools.cycle(range(len(digits))))
+
+    generate = partial(peers.whole_batches, digits, BATCH) if stacked else items
+    data = tf.data.Dataset.from_generator(generate, output_signature=spec)
+    return measure.rate((data if stacked else data.batch(BATCH)).prefetch(2), BATCH, seconds)

@@ -1,9 +1,6 @@
 """What `tfpipe.fit` adds to a training step, with a model that costs next to nothing."""
 
 import importlib.util
-import json
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,42 +11,40 @@ import numpy as np
 import tensorflow as tf
 
 import tfpipe
-from tfpipe.bench.measure import Report, Target, medians
-from tfpipe.errors import Error
-from tfpipe.storage import cache
+from tfpipe.bench import measure, ranks
+from tfpipe.bench.report import Report, Result
 from tfpipe.training import job
-from tfpipe.training.horovod_build import mpi_version
 
 BATCH = 32  # on each rank
-_BARE, _FIT = "a bare `tf.function` loop", "`tfpipe.fit`"
+_BARE, _FIT = "A bare `tf.function` loop", "`tfpipe.fit`"
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     steps, rounds = (5, 1) if quick else (1000, 9)
     report = Report(
-        "step", f"two dense layers, Adam, {BATCH} rows a rank, {steps} steps, median of {rounds}"
+        "step", f"two dense layers, Adam, {BATCH} rows a rank, {rounds} rounds of {steps:,} steps"
     )
     jobs = {"One rank": (1, "auto")}
-    if "Open" in (mpi_version() or ""):
+    if ranks.has_open_mpi():
         if importlib.util.find_spec("horovod"):
             jobs["Two ranks, Horovod"] = 2, "horovod"
-        jobs["Two ranks, TensorFlow"] = 2, "tensorflow"
+        if not quick or len(jobs) == 1:
+            jobs["Two ranks, TensorFlow"] = 2, "tensorflow"
     else:
         report.setting += "; two ranks need Open MPI's mpirun"
-    for name, (ranks, backend) in jobs.items():
-        out = work / f"{backend}.json"
-        command = [sys.executable, "-m", __name__, backend, str(steps), str(rounds), str(out)]
-        if ranks > 1:
-            launch = ["launch", "-np", str(ranks), "--oversubscribe", "--"]
-            command = [sys.executable, "-m", "tfpipe", *launch, *command]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise Error(f"{name} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-        times = json.loads(out.read_bytes())
-        report.add({f"{name}: {way}": value for way, value in times.items()}, "ms a step")
-        ratio = times[_FIT] / times[_BARE]
-        report.targets.append(Target(f"{name}: `fit` ÷ the bare loop", ratio, 1.25, at_most=True))
+    for name, (size, backend) in jobs.items():
+        times = ranks.call(work, size, backend, _measured, steps, rounds)
+        for way, result in times.items():
+            report.add("Milliseconds a step", way, {name: result})
+        report.at_most(1.25, f"{name}: `fit` ÷ the bare loop", times[_FIT] / times[_BARE])
     return report
+
+
+def _measured(steps: int, rounds: int) -> dict[str, Result]:
+    batch = BATCH * job.init().size
+    x = np.random.default_rng(0).random((steps * batch, 16), np.float32)
+    data = tfpipe.from_source({"x": x, "y": x[:, :1].copy()}, global_batch_size=batch)
+    return measure.medians({_FIT: _fit(data), _BARE: _bare_loop(data)}, rounds)
 
 
 def _model() -> keras.Model:
@@ -63,7 +58,7 @@ def _model() -> keras.Model:
 
 def _bare_loop(data: tfpipe.Pipeline) -> Callable[[], float]:
     """The least that trains: no metrics, flags or callbacks, and one flat all-reduce."""
-    model, ranks, loss = _model(), job.init().size, keras.losses.MeanSquaredError()
+    model, size, loss = _model(), job.init().size, keras.losses.MeanSquaredError()
     variables = model.trainable_variables
 
     @tf.function(autograph=False)
@@ -71,8 +66,8 @@ def _bare_loop(data: tfpipe.Pipeline) -> Callable[[], float]:
         with tf.GradientTape() as tape:
             value = loss(y, model(x, training=True))
         grads = tape.gradient(value, variables)
-        if ranks > 1:
-            flat = job.total(tf.concat([tf.reshape(g, [-1]) for g in grads], 0), "bare") / ranks
+        if size > 1:
+            flat = job.total(tf.concat([tf.reshape(g, [-1]) for g in grads], 0), "bare") / size
             parts = tf.split(flat, [g.shape.num_elements() for g in grads])
             grads = [tf.reshape(part, g.shape) for part, g in zip(parts, grads, strict=True)]
         model.optimizer.apply(grads, variables)
@@ -105,16 +100,3 @@ def _fit(data: tfpipe.Pipeline) -> Callable[[], float]:
         return 1e3 * clock.seconds / data.steps_per_epoch
 
     return epoch
-
-
-def _rank(backend: str, steps: int, rounds: int, out: str) -> None:
-    world = tfpipe.init(backend)
-    batch = BATCH * world.size
-    x = np.random.default_rng(0).random((steps * batch, 16), np.float32)
-    data = tfpipe.from_source({"x": x, "y": x[:, :1].copy()}, global_batch_size=batch)
-    times = medians({_BARE: _bare_loop(data), _FIT: _fit(data)}, rounds)
-    job.from_first(lambda: cache.write_json(out, times))
-
-
-if __name__ == "__main__":
-    _rank(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

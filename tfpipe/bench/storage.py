@@ -1,32 +1,24 @@
 """Records on storage that is slow to answer, and the start-up of a set of many shards."""
 
 import itertools
-import os
 import shutil
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 import tfpipe
 from tfpipe.bench import latency, measure
-from tfpipe.bench.measure import Report, Target
-from tfpipe.bench.records import BATCH, SIZE, hand_tuned
-
-PEER = "hand-tuned tf.data"
+from tfpipe.bench.report import Report
+from tfpipe.bench.xrays import BATCH, SIZE, hand_tuned
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     """All its data is synthetic."""
-    # The loader splits LD_PRELOAD at spaces and colons, which `work` may hold.
-    with open(latency.build(work), "rb") as library:
-        preload = {"LD_PRELOAD": f"/proc/{os.getpid()}/fd/{library.fileno()}"}
-        with mock.patch.dict(os.environ, preload), measure.apart(with_tensorflow=True) as call:
-            return call(_measured, work.absolute(), quick)
+    with latency.preloaded(work), measure.apart(with_tensorflow=True) as call:
+        return call(_measured, work.absolute(), quick)
 
 
 def _measured(work: Path, quick: bool) -> Report:
@@ -38,43 +30,33 @@ def _measured(work: Path, quick: bool) -> Report:
     report = Report(
         "storage",
         f"{shards * each:,} images of {SIZE} px in {shards} shards, batch {BATCH}, a delay for "
-        f"each open, stat and seek, median of {rounds}",
+        f"each open, stat and seek, {rounds} rounds of {seconds:g} s",
     )
+
+    def rate(way: Callable[[], tf.data.Dataset]) -> float:
+        """From the first batch on, so that what was read ahead during a warm-up doesn't count."""
+        return measure.rate(way(), BATCH, seconds, warm_up=1)
 
     load = partial(tfpipe.from_records, folder / "train-*", "auto", global_batch_size=BATCH)
     for delay in (2, 20):
         with latency.slow(folder, delay / 1e3):
-            tuned, settings = hand_tuned(names, seconds / 3, (8,) if quick else (16, 64, 256))
+            tuned, settings = hand_tuned(names, seconds / 3, (16, 64, 256), quick)
             ways = {
-                f"{PEER} ({settings})": tuned,
                 "`from_records`": lambda: load().dataset(),
                 "`from_records`, `run_length=16`": lambda: load(run_length=16).dataset(),
+                f"Hand-tuned tf.data ({settings})": tuned,
             }
-            rates = measure.medians(
-                {k: partial(_rate, w, seconds) for k, w in ways.items()}, rounds
+            rates, firsts = (
+                measure.medians({name: partial(clock, way) for name, way in ways.items()}, rounds)
+                for clock in (rate, measure.first_batch)
             )
-            firsts = measure.medians({k: partial(_first, way) for k, way in ways.items()}, rounds)
-        report.add({f"{delay} ms: {way}": rate for way, rate in rates.items()}, "images/s")
-        report.add({f"{delay} ms, first batch: {way}": s for way, s in firsts.items()}, "s")
+        report.add(f"A delay of {delay} ms", "Images/s", rates)
+        report.add(f"A delay of {delay} ms", "Seconds to the first batch", firsts)
         if delay == 2:
-            peer, default, _ = rates.values()
-            report.targets.append(Target(f"2 ms: `from_records` ÷ {PEER}", default / peer, 0.8))
+            default, _, peer = rates.values()
+            report.at_least(0.8, "2 ms: `from_records` ÷ hand-tuned tf.data", default / peer)
     _many_shards(report, work, 100 if quick else 10_000, rounds)
     return report
-
-
-def _rate(way: Callable[[], tf.data.Dataset], seconds: float) -> float:
-    """From the first batch on, so that what was read ahead during a warm-up doesn't count."""
-    return measure.rate(way(), BATCH, seconds, warm_up=1)
-
-
-def _first(way: Callable[[], tf.data.Dataset]) -> float:
-    """Seconds to build a pipeline and take a batch."""
-    start = time.perf_counter()
-    next(batches := iter(way()))
-    seconds = time.perf_counter() - start
-    del batches  # closing isn't timed
-    return seconds
 
 
 def _many_shards(report: Report, work: Path, most: int, rounds: int) -> None:
@@ -90,7 +72,7 @@ def _many_shards(report: Report, work: Path, most: int, rounds: int) -> None:
         files, own = work / f"many/{count}/s-*", cache or next(caches)
         load = partial(tfpipe.from_records, files, "auto", global_batch_size=BATCH, cache_dir=own)
         with latency.slow(work / "many", delay):
-            return _first(lambda: load().dataset())
+            return measure.first_batch(lambda: load().dataset())
 
     start(most, work / "warm")
     ways = {
@@ -100,9 +82,7 @@ def _many_shards(report: Report, work: Path, most: int, rounds: int) -> None:
         f"{most:,} shards, indexed, 2 ms": partial(start, most, work / "warm", 2e-3),
     }
     times = measure.medians(ways, rounds)
-    report.add({f"First batch: {way}": seconds for way, seconds in times.items()}, "s")
+    report.add("Many shards", "Seconds to the first batch", times)
     few, many, warm, _ = times.values()
-    report.targets += [
-        Target("Indexing four times the shards ÷ four times as long", many / few / 4, 1.25, True),
-        Target(f"Seconds to the first batch of {most:,} indexed shards", warm, 2, at_most=True),
-    ]
+    report.at_most(5, "Time to index four times the shards", many / few)
+    report.at_most(2, f"Seconds to the first batch of {most:,} indexed shards", warm)

@@ -11,9 +11,23 @@ from pathlib import Path
 import tensorflow as tf
 
 from tfpipe import plots
-from tfpipe.bench.measure import Report
+from tfpipe.bench import measure
+from tfpipe.bench.report import Report
+from tfpipe.errors import UsageError
 from tfpipe.storage import cache
 from tfpipe.world import allowed_cores
+
+# Where each benchmark finds its real data, when all of them share one folder.
+_FOLDERS = {
+    "records": "cxr/images",
+    "chexnet": "cxr/images",
+    "volumes": "volumes/ms_lesions",
+    "patches": "volumes/ms_lesions",
+    "chunks": "em/isbi2012/image",
+    "text": "text",
+    "packing": "text",
+    "sources": ".",
+}
 
 
 def run(
@@ -24,25 +38,43 @@ def run(
     plot: str | None,
     quick: bool,
 ) -> None:
+    paths = _folders(data) if data and len(names) > 1 else dict.fromkeys(names, data)
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = (
         f"{len(allowed_cores())} cores of {cpu[1] if cpu else platform.machine()}, "
         f"Python {platform.python_version()}, TensorFlow {tf.__version__}"
     )
-    print(machine + ("\nWith --quick, the figures mean nothing." if quick else ""))
+    print(machine)
+    print("With --quick, the figures mean nothing." if quick else "Medians (lowest to highest).")
     reports = []
     for name in names:
-        with tempfile.TemporaryDirectory(prefix="tfpipe-bench-", dir=work) as folder:
-            benchmark = importlib.import_module(f"tfpipe.bench.{name}")
-            reports.append(benchmark.run(Path(folder), data, quick))
+        # A process for each, since peers retune malloc and leave threads behind.
+        with (
+            tempfile.TemporaryDirectory(prefix="tfpipe-bench-", dir=work) as folder,
+            measure.apart(with_tensorflow=True, here=quick or len(names) == 1) as call,
+        ):
+            reports.append(call(_one, name, Path(folder), paths.get(name), quick))
         print(f"\n{reports[-1]}", flush=True)
-    if json:
-        listed = list(map(dataclasses.asdict, reports))
-        cache.write_json(
-            json, {"version": 1, "machine": machine, "quick": quick, "reports": listed}
-        )
+        if json:  # after each, so that a later failure loses nothing
+            listed = list(map(dataclasses.asdict, reports))
+            about = {"version": 1, "machine": machine, "quick": quick, "reports": listed}
+            cache.write_json(json, about)
     if plot:
         _plot(plot, reports)
+
+
+def _folders(data: Path) -> dict[str, Path | None]:
+    wanted = dict.fromkeys([*_FOLDERS.values(), "idx/mnist"])
+    if missing := [folder for folder in wanted if not (data / folder).is_dir()]:
+        raise UsageError(
+            f"For all benchmarks, {data} needs the folders {', '.join(missing)}. "
+            "Or name one benchmark, and give --data its own folder."
+        )
+    return {name: data / folder for name, folder in _FOLDERS.items()}
+
+
+def _one(name: str, work: Path, data: Path | None, quick: bool) -> Report:
+    return importlib.import_module(f"tfpipe.bench.{name}").run(work, data, quick)
 
 
 def _plot(path: str, reports: list[Report]) -> None:

@@ -9,6 +9,7 @@ from tfpipe.console import import_tensorflow
 from tfpipe.errors import DataError, UsageError, listing
 
 _BENCHMARKS = (
+    "train",
     "records",
     "storage",
     "volumes",
@@ -19,6 +20,7 @@ _BENCHMARKS = (
     "chunks",
     "step",
     "core",
+    "growth",
     "chexnet",
 )
 
@@ -42,9 +44,7 @@ def add_commands(commands: Any) -> None:
 
     add = command(commands, "bench", bench).add_argument
     add("name", nargs="?", default="all", choices=("all", *_BENCHMARKS), help="(default: all)")
-    add(
-        "--data", type=Path, metavar="PATH", help="real data for one benchmark (default: synthetic)"
-    )
+    add("--data", type=Path, metavar="PATH", help="real data (default: synthetic)")
     add("--work", metavar="DIR", help="for up to 3 GB of temporary files")
     add("--json", metavar="FILE", help="also write the figures to this file")
     add("--plot", metavar="PNG", help="also draw each result against its target")
@@ -98,8 +98,8 @@ def bench(
     quick: bool = False,
 ) -> None:
     """Measure tfpipe beside other ways to do the same job. Run it on a quiet machine."""
-    if data and (name == "all" or not data.exists()):
-        raise UsageError(f"--data needs a path that exists, and one of {', '.join(_BENCHMARKS)}.")
+    if data and not data.exists():
+        raise UsageError(f"--data {data} does not exist.")
     import_tensorflow()
     from tfpipe.bench import suite
 
