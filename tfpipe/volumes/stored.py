@@ -14,6 +14,7 @@ import numpy as np
 from tfpipe.errors import reading
 from tfpipe.imaging.values import Treatment
 from tfpipe.imaging.volume import Box, sides
+from tfpipe.parallel import parsing_safely
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.storage.files import File
@@ -26,7 +27,10 @@ _thread = threading.local()
 
 @dataclass(frozen=True)
 class Stored:
-    """It keeps no map, which would hold a file descriptor, and whose pages count as our memory."""
+    """An array in a `.npy` file of the cache.
+
+    It keeps no memory map, which would hold a file descriptor and count towards our memory.
+    """
 
     file: File
     offset: int
@@ -34,14 +38,13 @@ class Stored:
     dtype: np.dtype
 
     def whole(self) -> np.ndarray:
-        return np.load(self.file.path)
+        return np.fromfile(self.file.path, self.dtype, offset=self.offset).reshape(self.shape)
 
     def map_box(self, box: Box) -> np.ndarray:
         """Faster than `read_box` from the page cache, but it waits for each missing page."""
         with reading(self.file.name):
-            return np.asarray(np.memmap(self.file.path, self.dtype, "r", self.offset, self.shape))[
-                box
-            ]
+            mapped = np.memmap(self.file.path, self.dtype, "r", self.offset, self.shape)
+            return np.asarray(mapped)[box]
 
     def read_box(self, opened: OpenFiles, number: int, box: Box) -> np.ndarray:
         """Reads the rows that the box crosses: whole, or only its part of them if they are long.
@@ -49,7 +52,7 @@ class Stored:
         The result is valid until this thread's next call.
 
         Args:
-            number: This file's, in `opened`.
+            number: This file's position in `opened`.
         """
         strides = np.cumprod([self.dtype.itemsize, *self.shape[:0:-1]])[::-1]
         short = len(box) == 3 and strides[1] <= _LONG_ROW
@@ -65,7 +68,7 @@ class Stored:
 
 
 def scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """The same memory each time, which stays in the processor's cache."""
+    """This thread's reusable buffer, which stays in the processor's cache."""
     size = math.prod(shape) * dtype.itemsize
     if len(getattr(_thread, "memory", ())) < size:
         _thread.memory = np.empty(size, np.uint8)
@@ -81,6 +84,7 @@ def identity(patient: Patient, key: str, how: Treatment, axis: int) -> list[obje
 
 
 def store(patient: Patient, key: str, how: Treatment, axis: int, cache_dir: PathLike) -> Stored:
+    """One key's voxels as `load` gives them, from the cache."""
     voxels = partial(load, patient, key, how, axis)
     return kept("volumes-v1", identity(patient, key, how, axis), voxels, cache_dir)
 
@@ -94,7 +98,9 @@ def kept(
         with open(path, "wb") as file:
             np.save(file, np.ascontiguousarray(compute()))
 
-    return cache.opened(kind, key, make, _open, cache_dir)
+    return cache.opened(
+        kind, key, make, lambda path: parsing_safely(partial(_open, path)), cache_dir
+    )
 
 
 def _open(path: Path) -> Stored:

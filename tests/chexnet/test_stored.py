@@ -1,0 +1,90 @@
+"""Converted X-rays and a run of format version 2. The sample is synthetic. Never remake it."""
+
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+from tests.support import ROOT, column
+from tfpipe import chexnet
+from tfpipe.chexnet import run_folder, sets
+from tfpipe.records import index
+from tfpipe.training import checkpoints
+
+CLASSES = ["Mass", "Edema"]
+SETTINGS = {"global_batch_size": 4, "fold": "1/2"}
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(ROOT / "tests/stored/v2-xrays", tmp_path / "stored")
+
+
+def pixels(number):
+    return (np.arange(64, dtype=np.uint8) + np.uint8(5 * number)).reshape(8, 8, 1)
+
+
+def label(number):
+    return [np.nan if number % 5 == 0 else float(number % 3 == 0), number % 2]
+
+
+def numbers(names):
+    return [int(name.removesuffix(".png")) for name in names]
+
+
+def network(classes, size):
+    layers = keras.layers
+    hidden = [layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(classes, "sigmoid")]
+    return keras.Sequential([keras.Input((size, size, 1)), *hidden])
+
+
+def test_converted_x_rays(stored, monkeypatch):
+    monkeypatch.delattr(index, "scan")
+    about = chexnet.manifest(stored / "data")
+    assert (about["classes"], about["size"], about["preparation"]) == (CLASSES, 8, 2)
+    seen = []
+    for split, count in {"train": 20, "val": 4, "test": 6}.items():
+        data = chexnet.load(stored / "data", split, global_batch_size=4, shuffle=False)
+        steps, own = list(data.batches()), numbers(data.columns["image/filename"])
+        labels = np.array([label(n) for n in own])
+        np.testing.assert_array_equal(column(steps, "image"), [pixels(n) for n in own])
+        np.testing.assert_array_equal(column(steps, "label"), labels)
+        np.testing.assert_array_equal(data.columns["label"], labels)
+        np.testing.assert_array_equal(
+            data.columns["age"], [np.nan if n == 7 else 20 + n for n in own]
+        )
+        assert [*data.columns["patient"]] == [f"p{n // 2}" for n in own]
+        assert [*data.columns["sex"]] == ["FM"[n // 2 % 2] for n in own]
+        assert about["splits"][split]["ignored"] == np.isnan(labels).sum(axis=0).tolist()
+        assert len(own) == count
+        seen += own
+    assert sorted(seen) == list(range(30))
+
+
+def test_a_run_gives_its_figures_again(stored):
+    run = stored / "run"
+    earlier = json.loads((run / "metrics.json").read_text())["test"]
+    assert earlier["threshold"] == pytest.approx({"Mass": 0.53457, "Edema": 0.70209}, abs=1e-5)
+    assert chexnet.evaluate(run, stored / "data").items() >= earlier.items()
+    assert (run / "report-test.html").exists()  # so it knew the data as its own
+
+    found = sets.gather(stored / "data")
+    (fold,) = found.parts("val", run_folder.about(run)["fold"], global_batch_size=4)
+    own, validation = numbers(fold.columns["image/filename"]), run_folder.validation(run)
+    scores = run_folder.load_model(run)(np.array([pixels(n) for n in own]))
+    np.testing.assert_array_equal(validation.labels, [label(n) for n in own])
+    np.testing.assert_allclose(validation.scores, scores, atol=1e-5)
+
+
+def test_a_run_is_continued(stored, capsys):
+    run = stored / "run"
+    (first,), before = run_folder.history(run), checkpoints.newest(run / "checkpoints")
+    assert first["val_loss"] == pytest.approx(0.628322, abs=1e-6)
+    chexnet.train(stored / "data", run, model=network, epochs=2, **SETTINGS)
+    assert "Resuming at step 3, in epoch 2" in capsys.readouterr().out
+    history, after = run_folder.history(run), checkpoints.newest(run / "checkpoints")
+    assert len(history) == 2 and history[0].items() >= first.items()
+    # A callback whose class was renamed would lose its best score.
+    assert after.state["callbacks"].keys() >= before.state["callbacks"].keys()

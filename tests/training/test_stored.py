@@ -1,0 +1,86 @@
+"""Checkpoints of format version 2. The sample is synthetic. Never remake it.
+
+Two ranks of `common.train` wrote them: at step 4, and at step 6, where a signal interrupted the
+first epoch's validation.
+"""
+
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+import tfpipe
+from tests.support import ROOT, batches
+from tests.training.common import SPEC, distance, train
+from tfpipe.training import checkpoints, job, state
+
+POINTS, RUN = ROOT / "tests/stored/v1/points", ROOT / "tests/stored/v2-xrays/fit"
+
+
+def path(run, step):
+    return run / f"checkpoints/step-{step:012}.npz"
+
+
+def plain_model(step):
+    """Plain Keras, with the checkpoint's arrays."""
+    layers = keras.layers
+    hidden = [layers.Dense(8, "tanh"), layers.BatchNormalization(), layers.Dropout(0.3)]
+    model = keras.Sequential([keras.Input((4,)), *hidden, layers.Dense(1, "sigmoid")])
+    model.compile(keras.optimizers.Adam(), "binary_crossentropy")
+    model.optimizer.build(model.trainable_variables)
+    with np.load(path(RUN, step)) as arrays:
+        for name, owner in (("model", model), ("optimizer", model.optimizer)):
+            for number, variable in enumerate(owner.variables):
+                variable.assign(arrays[f"{name}/{number}"])
+    return model
+
+
+def real_rows(files, epoch=0):
+    data = tfpipe.from_records(files, SPEC, global_batch_size=8)
+    return [(b["x"][b["valid"]], b["y"][b["valid"]]) for b in batches(data.epoch(epoch))]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(POINTS, tmp_path / "points"), shutil.copytree(RUN, tmp_path / "run")
+
+
+def test_a_resume_inside_an_epoch(stored):
+    points, run = stored
+    path(run, 6).unlink()
+    resumed, model = train(points, run, epochs=1), plain_model(4)
+    total = 39.415138  # the loss of the first 32 rows
+    for x, y in real_rows(points / "train")[4:]:
+        model.reset_metrics()
+        total += len(x) * model.train_on_batch(x, y)
+    assert distance(resumed.get_weights(), model.get_weights()) < 1e-5
+    assert resumed.history.history["loss"] == pytest.approx([total / 43], abs=1e-5)
+
+
+def test_a_resume_at_an_interrupted_validation(stored):
+    points, run = stored
+    resumed, model = train(points, run, epochs=2), plain_model(6)
+    history = resumed.history.history
+    x, y = map(np.concatenate, zip(*real_rows(points / "val"), strict=True))
+    assert history["loss"][0] == pytest.approx(1.127221, abs=1e-6) and history["ranks"] == [2, 1]
+    assert history["val_loss"][0] == pytest.approx(model.test_on_batch(x, y), abs=1e-5)
+    for x, y in real_rows(points / "train", epoch=1):
+        model.train_on_batch(x, y)
+    assert distance(resumed.get_weights(), model.get_weights()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("rank", "mean", "variance"), [(0, 0.003462, 0.972498), (1, 0.002541, 0.970529)]
+)
+def test_each_rank_gets_its_own_statistics_and_random_state(
+    stored, monkeypatch, rank, mean, variance
+):
+    run, model = stored[1], plain_model(4)
+    path(run, 6).unlink()
+    monkeypatch.setattr(job, "init", lambda: tfpipe.World(rank=rank, size=2))
+    state.restore_rank(model, checkpoints.newest(run / "checkpoints"))
+    norm, dropout = model.layers[1:3]
+    assert norm.moving_mean.numpy()[0] == pytest.approx(mean, abs=1e-6)
+    assert norm.moving_variance.numpy()[0] == pytest.approx(variance, abs=1e-6)
+    assert dropout.seed_generator.state.numpy().tolist() == [906691060 + rank, 4]
