@@ -1,0 +1,51 @@
+"""What mkdocs takes from outside docs/: the README, its table of pages, and the public names."""
+
+import importlib
+import inspect
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mkdocs.structure.files import File
+
+ROOT = Path(__file__).parents[1]
+TOP_PAGES = {"index.md": "README.md", "CONTRIBUTING.md": "CONTRIBUTING.md"}
+
+
+def on_config(config: Any) -> None:
+    """The navigation follows the README's table of pages."""
+    rows = re.findall(r"^\| \[(.+?)\]\((.+?\.md)\) \|", _top_page("README.md"), re.MULTILINE)
+    config.nav = [{"Home": "index.md"}, *({title: page} for title, page in rows)]
+
+
+def on_files(files: Any, config: Any) -> None:
+    for page, name in TOP_PAGES.items():
+        files.append(File.generated(config, page, content=_top_page(name)))
+
+
+def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
+    if page.file.src_uri != "api.md":
+        return markdown
+    return "\n\n".join([markdown, *_reference("tfpipe")])
+
+
+def _top_page(name: str) -> str:
+    """A page at the top of the checkout, with its links as they are from inside docs/."""
+    return (ROOT / name).read_text("utf-8").replace("](docs/", "](")
+
+
+def _reference(name: str) -> Iterator[str]:
+    """A section with each name of a package's `__all__`, and then one for each subpackage."""
+    package = importlib.import_module(name)
+    public = {f"{name}.{own}": getattr(package, own) for own in package.__all__}
+    subpackages = [path for path, value in public.items() if inspect.ismodule(value)]
+    yield f"## {name}\n\n{inspect.getdoc(package)}"
+    for path, value in public.items():
+        if path not in subpackages:
+            # mkdocstrings would take the function `chunks.status` for the module of that name.
+            home = f"{value.__module__}.{value.__name__}" if find_spec(path) else path
+            yield f"::: {home}\n    options: {{heading: {path}, toc_label: {path}}}"
+    for path in subpackages:
+        yield from _reference(path)
