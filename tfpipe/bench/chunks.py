@@ -1,9 +1,11 @@
 """Chunked inference: the cost of all but the network, beside MONAI's sliding window."""
 
+import io
 import math
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -120,7 +122,8 @@ def _with_network(volume: np.ndarray, patch: Shape, rounds: int) -> dict[str, Re
 
 def _stored(work: Path, shape: Shape, chunk: Shape) -> Path:
     plane = np.random.default_rng(0).integers(64, size=shape[1:], dtype=np.uint8)
-    chunks.save(np.broadcast_to(plane, shape), path := work / f"in-{shape[0]}", chunk=chunk)
+    with redirect_stdout(io.StringIO()):
+        chunks.save(np.broadcast_to(plane, shape), path := work / f"in-{shape[0]}", chunk=chunk)
     return path
 
 
@@ -132,6 +135,6 @@ def _disk_to_disk(path: Path, patch: Shape, chunk: Shape, quick: bool) -> tuple[
 def _saved(path: Path, patch: Shape, chunk: Shape) -> float:
     """Mvoxel a second."""
     result = chunks.infer(path, lambda b: b / 64, patch=patch, output="uint8")
-    with tempfile.TemporaryDirectory(dir=path.parent) as out:
+    with tempfile.TemporaryDirectory(dir=path.parent) as out, redirect_stdout(io.StringIO()):
         seconds = measure.timed(lambda: chunks.save(result, Path(out, "out"), chunk=chunk))
     return math.prod(result.shape[:3]) / 1e6 / seconds
