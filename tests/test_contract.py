@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -29,10 +29,14 @@ class Subject:
     builder: str
     operation: str
     case: Case
+    built: dict = field(default_factory=dict)
 
     def build(self, **options):
-        data = self.case.build(**{"global_batch_size": BATCH, **options})
-        return OPERATIONS[self.operation](data)
+        """Tests that give the same options share a pipeline, which reading must not change."""
+        if (key := frozenset(options.items())) not in self.built:
+            data = self.case.build(**{"global_batch_size": BATCH, **options})
+            self.built[key] = OPERATIONS[self.operation](data)
+        return self.built[key]
 
     def noisy(self, **options):
         return self.build(**options).random_map(lambda batch, seeds: {**batch, "noise": seeds})
@@ -111,7 +115,7 @@ def test_any_rank_count(subject, whole):
     ranks = [subject.build(world=World(rank, 3)) for rank in range(3)]
     steps = [data.batches(epochs=2, start_step=len(whole[0])) for data in ranks]
     joined = [
-        {field: np.concatenate([part[field] for part in parts]) for field in parts[0]}
+        {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         for parts in zip(*steps, strict=True)
     ]
     assert_same(joined, whole[1], without="noise")
