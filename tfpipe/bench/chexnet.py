@@ -1,6 +1,5 @@
 """Converting X-rays of each format, reading label tables, and the bootstrap."""
 
-import contextlib
 import io
 import itertools
 import shutil
@@ -155,8 +154,7 @@ def _files(
 def _convert(work: Path, files: list[Path]) -> float:
     shutil.rmtree(work / "data", ignore_errors=True)
     given = work / "images", work / "labels.csv", work / "data"
-    with contextlib.redirect_stdout(io.StringIO()):
-        return len(files) / measure.timed(lambda: chexnet.convert(*given, size=SIZE))
+    return len(files) / measure.timed(lambda: chexnet.convert(*given, size=SIZE))
 
 
 def _decode(decode: Callable[[Path], Any], files: list[Path]) -> float:

@@ -122,8 +122,7 @@ def _with_network(volume: np.ndarray, patch: Shape, rounds: int) -> dict[str, Re
 
 def _stored(work: Path, shape: Shape, chunk: Shape) -> Path:
     plane = np.random.default_rng(0).integers(64, size=shape[1:], dtype=np.uint8)
-    with redirect_stdout(io.StringIO()):
-        chunks.save(np.broadcast_to(plane, shape), path := work / f"in-{shape[0]}", chunk=chunk)
+    chunks.save(np.broadcast_to(plane, shape), path := work / f"in-{shape[0]}", chunk=chunk)
     return path
 
 

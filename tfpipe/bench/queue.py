@@ -1,11 +1,10 @@
 """What a queue worker spends on each chunk, which must not grow with the job."""
 
-import io
 import json
 import shutil
 import tempfile
 import time
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +36,7 @@ def per_chunk(work: Path, count: int) -> float:
         job = jobs.start(open_volume(np.ones((count, 1, 1), np.uint8)), str(out), 1, None)
         _mark_done(job.ledger, out, count // 2)
         fleet.submit(job, None)
-        with suppress(_Enough), redirect_stdout(io.StringIO()):
+        with suppress(_Enough):
             fleet.work(Timed(**vars(job)))
     finally:
         shutil.rmtree(out)

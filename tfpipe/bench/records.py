@@ -1,8 +1,6 @@
 """X-rays from TFRecords: tfpipe beside the pipelines that people write by hand."""
 
-import contextlib
 import importlib.util
-import io
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -34,8 +32,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         data or phantoms.draw(work / "drawn", count // 32, 256 if quick else 1024)[0]
     )
     links, converted = xrays.repeat(originals, count, work), work / "converted"
-    with contextlib.redirect_stdout(io.StringIO()):
-        chexnet.convert(work / "links", work / "labels.csv", converted, shards=SHARDS)
+    chexnet.convert(work / "links", work / "labels.csv", converted, shards=SHARDS)
     raw = sorted(map(str, converted.glob("train-*")))
     png = [_png_shard(shard, links, work / f"png-{i}") for i, shard in enumerate(raw)]
     ours = chexnet.load(converted, global_batch_size=BATCH)

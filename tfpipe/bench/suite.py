@@ -2,10 +2,12 @@
 
 import dataclasses
 import importlib
+import io
 import platform
 import re
 import tempfile
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import tensorflow as tf
@@ -74,7 +76,8 @@ def _folders(data: Path) -> dict[str, Path | None]:
 
 
 def _one(name: str, work: Path, data: Path | None, quick: bool) -> Report:
-    return importlib.import_module(f"tfpipe.bench.{name}").run(work, data, quick)
+    with redirect_stdout(io.StringIO()):  # keeps the measured commands' messages out of the tables
+        return importlib.import_module(f"tfpipe.bench.{name}").run(work, data, quick)
 
 
 def _plot(path: str, reports: list[Report]) -> None:

@@ -1,7 +1,6 @@
 """CheXNet's loop from end to end, with a wait of fixed length in place of a GPU's work."""
 
 import contextlib
-import io
 import time
 from functools import partial
 from pathlib import Path
@@ -41,8 +40,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     count, rounds = (200, 1) if quick else (18_000, 3)
     xrays.repeat(sorted(phantoms.draw(work / "drawn", 16, SIZE)[0].iterdir()), count, work)
     folder = work.absolute() / "converted"
-    with contextlib.redirect_stdout(io.StringIO()):
-        chexnet.convert(work / "links", work / "labels.csv", folder, shards=2 if quick else 64)
+    chexnet.convert(work / "links", work / "labels.csv", folder, shards=2 if quick else 64)
     train = chexnet.manifest(folder)["splits"]["train"]
     report = Report(
         "train",

@@ -174,6 +174,7 @@ class BucketPlan(Plan):
     def _shuffled(self, count: int, epoch: int) -> np.ndarray:
         """The epoch's first `count` examples in random order. The others are dropped."""
         order = permutation(self.num_examples, ORDER, self.seed, epoch)[:count]
+        # Not `_narrow`: the layout keeps this type, and sums of 8 or 16 bits would overflow.
         return order.astype(np.int32) if self.num_examples < 2**31 else order
 
     def _in_buckets(self, count: int, epoch: int) -> np.ndarray:

@@ -90,8 +90,20 @@ def from_volumes(
     check_int("neighbours", neighbours, 0)
     along, count = AXES[axis], lanes.count(patients_in_memory, global_batch_size)
 
-    treatment = masks, soft_masks, window, normalize, nan
-    cohort = gather(patients, treatment, resample, spacing, label, classes, world, workers)
+    cohort = gather(
+        patients,
+        resample,
+        spacing,
+        label,
+        classes,
+        world,
+        workers,
+        masks=masks,
+        soft_masks=soft_masks,
+        window=window,
+        normalize=normalize,
+        nan=nan,
+    )
     how, keys = cohort.how, list(cohort.how)
     numbers = cohort.each("Choosing", selection.chooser(slices, how, along, cache_dir))
     chosen = [number for number, own in enumerate(numbers) if len(own)]

@@ -77,17 +77,17 @@ class Cohort:
 
 def gather(
     patients: Patients,
-    treatment: tuple[Any, ...],
     resample: Any,
     spacing: Any,
     label: str | None,
     classes: Sequence[Any] | None,
     world: World | None,
     workers: int | None,
+    **treatment: Any,
 ) -> Cohort:
     """Reads the manifest and all headers, and checks them.
 
-    `treatment` has the options of `values.treatments`, in its order.
+    `treatment` has the options of `values.treatments`.
     """
     world = world or current_world()
     workers = own_cores(world) if workers is None else workers
@@ -102,7 +102,7 @@ def gather(
     persons = [getattr(own, "person", None) for own in files.values()]
     if any(persons):  # so that `split(by="person")` keeps a person's sessions together
         table = {"person": [a or b for a, b in zip(persons, files, strict=True)], **table}
-    how = values.treatments(list(next(iter(files.values()))), *treatment)
+    how = values.treatments(list(next(iter(files.values()))), **treatment)
     own, names = {}, None
     if label is not None:
         own[label], names = labels.per_patient(files, table, label, classes)

@@ -70,8 +70,20 @@ def from_patches(
     if not (isinstance(foreground, Real) and 0 <= foreground <= 1):
         raise UsageError(f"foreground is a share from 0 to 1, not {foreground!r}.")
 
-    treatment = masks, soft_masks, window, normalize, nan
-    cohort = gather(patients, treatment, resample, spacing, label, classes, world, workers)
+    cohort = gather(
+        patients,
+        resample,
+        spacing,
+        label,
+        classes,
+        world,
+        workers,
+        masks=masks,
+        soft_masks=soft_masks,
+        window=window,
+        normalize=normalize,
+        nan=nan,
+    )
     mask = values.mask_key("foreground", foreground_key, cohort.how) if foreground else None
     sampling = Sampling(sides, int(per_patient), float(foreground), mask, float(pad_value))
 
