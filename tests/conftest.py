@@ -73,6 +73,15 @@ def points(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def unbroken_plain(points, tmp_path_factory):
+    """The model and the folder of a run on one rank, which any number of ranks must equal."""
+    from tests.training.common import train
+
+    folder = tmp_path_factory.mktemp("plain")
+    return train(points, folder, plain=True), folder
+
+
 @pytest.fixture(params=["C", "Python"])
 def inner_loop(request, monkeypatch):
     """Runs a test with the C extension, and as if it had not been built."""

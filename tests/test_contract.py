@@ -119,9 +119,6 @@ def test_any_rank_count(subject, whole):
         for parts in zip(*steps, strict=True)
     ]
     assert_same(joined, whole[1], without="noise")
-    # Through tf.data, which is slower to build: the middle rank's share, with its seeds.
-    middle = [{k: v[BATCH // 3 : -BATCH // 3] for k, v in batch.items()} for batch in whole[1]]
-    assert_same(batches(subject.noisy(world=World(1, 3)).epoch(1)), middle)
     assert ranks[2].fingerprint == json.loads(json.dumps(subject.build().fingerprint))
     with pytest.raises(tfpipe.UsageError, match="multiple of 5"):
         subject.build(world=World(0, 5))
@@ -129,9 +126,18 @@ def test_any_rank_count(subject, whole):
 
 def test_resume(subject, whole):
     data, steps = subject.build(), whole[0] + whole[1]
-    for start in (*range(len(whole[0]) + 2), len(steps)):
+    starts = [*range(len(whole[0]) + 2), len(steps)]
+    if "records" in subject.builder and subject.operation != "alone":  # each start builds a graph
+        starts = [1, len(whole[0]) - 1, len(whole[0]) + 1]
+    for start in starts:
         assert_same(data.batches(epochs=2, start_step=start), steps[start:], without="noise")
-    assert_same(batches(subject.noisy().dataset(epochs=2, start_step=2)), steps[2:])
+
+
+def test_a_resume_on_another_rank_count_keeps_the_seeds(subject, whole):
+    """Both at once, since a map goes through tf.data, which is slow to build."""
+    steps = (whole[0] + whole[1])[2:]
+    middle = [{k: v[BATCH // 3 : -BATCH // 3] for k, v in batch.items()} for batch in steps]
+    assert_same(batches(subject.noisy(world=World(1, 3)).dataset(epochs=2, start_step=2)), middle)
 
 
 def test_reproducible(subject, whole):

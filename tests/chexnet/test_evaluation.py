@@ -64,7 +64,10 @@ def test_train_on_one_half_and_report_on_the_other(tmp_path):
     there = converted_from(theirs, images, tmp_path / "there", 64, classes="Other,male=Male,AP")
     model, out = tmp_path / "run", tmp_path / "out"
     train = [ROOT / "scripts/train.py", "--data", here, "--out", model, "--model", "small"]
-    run([*mpirun(2, "--map-by", "socket"), PYTHON, *train, "--epochs", 12])
+    train += ["--backend", "horovod", "--weights", "none", "--epochs", 12, "--xla"]
+    printed = run([*mpirun(2, "--map-by", "socket"), PYTHON, *train])
+    assert "XLA on" in printed and "XLA is off" not in printed
+    assert printed.count("images/s") == printed.count("waiting for input") == 12
     own = {path: path.read_bytes() for path in model.iterdir() if path.is_file()}
     command = ["evaluate", "--run", model, "--data", there, "--split", "all", "--out", out]
     printed = run([*mpirun(2), PYTHON, "-m", "tfpipe", *command, "--by", "sex"])
@@ -77,6 +80,12 @@ def test_train_on_one_half_and_report_on_the_other(tmp_path):
         return network(
             np.stack([read_grey(images / name, 64) for name in names])[..., None]
         ).numpy()
+
+    test = chexnet.load(here, "test", global_batch_size=1).columns["image/filename"]
+    areas = reference.roc_auc_score(ours.loc[test, ["AP", "Male"]], scored(test), average=None)
+    figures = json.loads((model / "metrics.json").read_text())["test"]
+    assert figures["count"] == len(test)
+    np.testing.assert_allclose(list(figures["auroc"].values()), areas, atol=1e-3)
 
     figures, scores = results(out)
     assert sorted(scores.index) == sorted(theirs.index) and list(scores) == ["AP", "Male"]

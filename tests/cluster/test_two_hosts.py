@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import BACKENDS, program, require_ranks, run
-from tests.training.common import distance, train
+from tests.training.common import distance
 
 ADDRESSES = {"one": "10.213.0.1", "two": "10.213.0.2"}
 
@@ -33,7 +33,7 @@ def enter(namespace, tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_training_across_two_hosts(enter, points, tmp_path, backend):
+def test_training_across_two_hosts(enter, points, unbroken_plain, tmp_path, backend):
     require_ranks(backend)
     env = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "cable"}
     env |= {"OMPI_MCA_oob_tcp_if_include": "cable", "OMPI_MCA_plm_rsh_agent": str(enter)}
@@ -42,6 +42,6 @@ def test_training_across_two_hosts(enter, points, tmp_path, backend):
     command = [*program("resumable"), backend, points, tmp_path, "none", "plain"]
     printed = run([enter, ADDRESSES["one"], *launch, *command], env=env)
     assert printed.count("local_size=2") == 4 and "unnoticed" not in printed
-    alone = train(points, tmp_path / "alone", plain=True).get_weights()
+    alone = unbroken_plain[0].get_weights()
     for rank in range(4):
         assert distance(np.load(tmp_path / f"end-{rank}.npz").values(), alone) < 1e-5

@@ -5,7 +5,6 @@ Usage: memory.py FOLDER
 
 import ctypes
 import gc
-import itertools
 import json
 import sys
 from pathlib import Path
@@ -14,7 +13,14 @@ from tests.builders import BUILDERS, OPERATIONS, sequences
 from tfpipe.bench.measure import memory
 
 FEW, MANY = 2000, 26_000
-COMBINED = itertools.cycle(["sample", "fold of a selection of a mixture"])  # builders take turns
+# Each way to plan an epoch is also measured under an operation.
+COMBINED = {
+    "source": "sample",
+    "sequences": "fold of a selection of a mixture",
+    "volumes": "fold of a selection of a mixture",
+    "cached volumes": "sample",
+    "records": "fold of a selection of a mixture",
+}
 
 
 def growth(case, operation, then, batch):
@@ -32,6 +38,7 @@ def per_example(cases, operation, then=lambda dataset: dataset, batch=12):
 
 
 found = {}
+gc.freeze()  # or each collection would walk TensorFlow's modules
 for name, builder in BUILDERS.items():
     cases = []
     for count in (FEW // 2, FEW, MANY):
@@ -41,7 +48,7 @@ for name, builder in BUILDERS.items():
     growth(cases.pop(0), OPERATIONS["alone"], lambda dataset: dataset, 120)
     # Large batches are quick. But records would read further ahead than the few examples reach.
     batch = 12 if "records" in name else 120
-    for title in ["alone"] if name == "iterable" else ["alone", next(COMBINED)]:
+    for title in filter(None, ["alone", COMBINED.get(name)]):
         found[f"{name}, {title}"] = per_example(cases, OPERATIONS[title], batch=batch)
 packed = [sequences(None, count, pack=4096) for count in (FEW, MANY)]
 found["packed"] = per_example(packed, OPERATIONS["alone"])

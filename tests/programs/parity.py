@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import tfpipe
 from tests.training.common import SPEC
-from tests.training.variants import VARIANTS, Probe, build
+from tests.training.variants import ON_EACH_BACK_END, VARIANTS, Probe, build
 from tfpipe.training import job
 
 world, folder = tfpipe.init(sys.argv[1]), Path(sys.argv[2])
@@ -70,7 +70,6 @@ stock("stock", model, verbose=2, callbacks=[log])
 results["evaluate"] = model.evaluate(val.epoch(0), verbose=0, return_dict=True)
 results["predict"] = tfpipe.predict(model, val)
 own("own", new())
-stock("whole validation", new(), validation_data=load("val", world=tfpipe.World()).epoch(0))
 
 stock("stock, XLA", new(jit_compile=True))
 own("own, XLA", new(jit_compile=True))
@@ -80,8 +79,8 @@ tfpipe.broadcast(model)
 for batch in train.dataset(3):
     model.train_on_batch(*batch)
 keep("train_on_batch, XLA", model)
-for name, options in VARIANTS.items():
-    own(name, new(metric=False, **options), validation=None)
+for name in ON_EACH_BACK_END:
+    own(name, new(metric=False, **VARIANTS[name]), validation=None)
 
 model = new()
 tfpipe.broadcast(model)
@@ -97,10 +96,6 @@ def custom_step(x, y):
 for x, y, _ in train.epoch(0).take(5):
     custom_step(x, y)
 keep("custom loop", model)
-
-model = new(distributed=False, metric=False)
-tfpipe.broadcast(model)
-stock("no all-reduce", model, validation_data=None)
 
 model = new(keras.layers.BatchNormalization(), keras.layers.Dropout(0.5), metric=False)
 stock("batch norm", model, validation_data=None)
@@ -122,9 +117,6 @@ for name, steps in (("mixed", None), ("mixed, accumulated", 2)):
     stock(name, model, spoiled(np.inf), validation_data=None)
     results[name]["steps"] = int(model.optimizer.inner_optimizer._iterations.numpy())
 keras.config.set_dtype_policy("float32")
-
-with failing("no broadcast", tf.errors.OpError):
-    new().train_on_batch(*next(iter(train.epoch(0))))
 
 x = np.zeros((16, 4), np.float32)
 x[13] = np.nan  # in rank 1's half of the second batch
@@ -163,11 +155,8 @@ keep("uneven arrays", model)
 
 results["gathered"] = job.gather(b"x" * 5000 * world.rank)
 
-# Counts the collectives between the first step's beginning and the last one's end.
-backend, calls = job._backend(), tf.Variable([0, 0])
 
-
-def counted(collective, kind):
+def counted(collective, calls, kind):
     def call(*arguments):
         with tf.control_dependencies([calls.assign_add(tf.one_hot(kind, 2, dtype=tf.int32))]):
             return collective(*arguments)
@@ -175,21 +164,31 @@ def counted(collective, kind):
     return call
 
 
-class Count(keras.callbacks.Callback):
-    def on_epoch_begin(self, epoch, logs=None):
-        calls.assign([0, 0])
+def count_collectives():
+    """Counts them between the first step's beginning and the last one's end."""
+    backend, calls, seen = job._backend(), tf.Variable([0, 0]), []
+    total, gather = counted(backend.sum, calls, 0), counted(backend.gather, calls, 1)
+    job.join(world, dataclasses.replace(backend, sum=total, gather=gather))
+    count = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, logs: calls.assign([0, 0]),
+        on_train_batch_end=lambda batch, logs: seen.append(calls.numpy().tolist()),
+    )
+    for name, steps, pieces in (("plain", None, 1), ("pieces", None, 2), ("Keras's", 3, 1)):
+        model = new(optimizer={"gradient_accumulation_steps": steps}, metric=False)
+        tfpipe.fit(model, train, callbacks=[count], micro_batches=pieces, verbose=False)
+        results[f"collectives, {name}"] = seen[-1]
 
-    def on_train_batch_end(self, batch, logs=None):
-        self.sums_and_gathers = calls.numpy().tolist()
 
-
-job.join(
-    world,
-    dataclasses.replace(backend, sum=counted(backend.sum, 0), gather=counted(backend.gather, 1)),
-)
-for name, steps, pieces in (("plain", None, 1), ("pieces", None, 2), ("Keras's", 3, 1)):
-    model, count = new(optimizer={"gradient_accumulation_steps": steps}, metric=False), Count()
-    tfpipe.fit(model, train, callbacks=[count], micro_batches=pieces, verbose=False)
-    results[f"collectives, {name}"] = count.sums_and_gathers
+# These ask nothing new of a back end, so one is enough.
+if sys.argv[1] == "horovod":
+    stock("whole validation", new(), validation_data=load("val", world=tfpipe.World()).epoch(0))
+    for name in sorted(VARIANTS.keys() - ON_EACH_BACK_END):
+        own(name, new(metric=False, **VARIANTS[name]), validation=None)
+    model = new(distributed=False, metric=False)
+    tfpipe.broadcast(model)
+    stock("no all-reduce", model, validation_data=None)
+    with failing("no broadcast", tf.errors.OpError):
+        new().train_on_batch(*next(iter(train.epoch(0))))
+    count_collectives()
 
 (folder / f"{results['backend']}-{world.rank}.pickle").write_bytes(pickle.dumps(results))

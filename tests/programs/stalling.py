@@ -23,4 +23,4 @@ for step in range(4):
             sys.exit(0)
         elif fault == "stray":
             job.gather(0, "something_else")
-    job.total(1.0, "ones")
+    assert job.total(1.0, "ones") == world.size

@@ -29,10 +29,16 @@ def results(layout, micro_batches=1, **options):
     return [*figures, *model.get_weights()[0].ravel().tolist()]
 
 
+def in_each_layout():
+    return [
+        results({"buckets": [12], "global_batch_size": 10}),
+        results({"buckets": [60], "global_batch_size": 10}),
+        results({"buckets": [30], "global_batch_size": 10}, 2, jit_compile=True),
+        results({"pack": 16, "global_batch_size": 20}),
+    ]
+
+
 if __name__ == "__main__":
-    world = tfpipe.init(sys.argv[1])
-    found = [results({"buckets": [width], "global_batch_size": 10}) for width in (12, 30, 60)]
-    found.append(results({"buckets": [30], "global_batch_size": 10}, 2, jit_compile=True))
-    found.append(results({"pack": 16, "global_batch_size": 20}))
+    world, found = tfpipe.init(sys.argv[1]), in_each_layout()
     if world.rank == 0:
         print(json.dumps(found))

@@ -21,5 +21,5 @@ class Hiding:
 
 
 sys.meta_path.insert(0, Hiding)
-gc.set_threshold(50_000)  # imports make many objects and little garbage
+gc.set_threshold(1_000_000)  # imports make many objects and little garbage
 atexit.register(gc.freeze)

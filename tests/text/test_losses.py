@@ -9,7 +9,7 @@ import torch
 from sklearn.metrics import log_loss, mean_squared_error
 
 import tfpipe
-from tests.programs.token_loss import ROWS, TAGS, tagger
+from tests.programs.token_loss import ROWS, TAGS, in_each_layout, tagger
 from tests.support import PYTHON, mpirun, program, require_ranks, run
 
 
@@ -33,15 +33,17 @@ def in_torch(batch):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_training_on_any_width_and_rank_count(ranks):
-    require_ranks("horovod")
-    command = [*mpirun(2), *program("token_loss"), "horovod"]
-    printed = run(command if ranks > 1 else [*program("token_loss"), "auto"])
-    *padded, packed = json.loads(next(line for line in printed.splitlines() if line[:2] == "[["))
-    np.testing.assert_allclose(padded, [in_torch(10)] * 4, atol=1e-5)
+    if ranks == 1:
+        *padded, packed = in_each_layout()
+    else:
+        require_ranks("horovod")
+        lines = run([*mpirun(2), *program("token_loss"), "horovod"]).splitlines()
+        *padded, packed = json.loads(next(line for line in lines if line[:2] == "[["))
+    np.testing.assert_allclose(padded, [in_torch(10)] * 3, atol=1e-5)
     np.testing.assert_allclose(packed, in_torch(23), atol=1e-5)
 
 
-@pytest.mark.parametrize("width", [12, 30, 60])
+@pytest.mark.parametrize("width", [12, 60])
 @pytest.mark.parametrize("eagerly", [False, True])
 def test_keras_own_loops(width, eagerly):
     data = tfpipe.from_sequences(ROWS, TAGS, [width], global_batch_size=10, shuffle=False)

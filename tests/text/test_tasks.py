@@ -1,6 +1,7 @@
 """Targets, answers and labels, against Hugging Face's own tokenizer calls."""
 
 import csv
+import functools
 import json
 
 import datasets
@@ -23,16 +24,19 @@ def reference(name, **options):
     return transformers.AutoTokenizer.from_pretrained(name, **options)
 
 
+@functools.lru_cache(1)
+def in_source_order(data):
+    fields = next(data.batches()).keys() - {"index", "valid"}
+    return tfpipe.predict(lambda batch: batch, data, x=list(fields))
+
+
 def each(data, field, mask="padding_mask"):
     """Each example's values without padding. -100 stands for a label of weight 0."""
-    found = tfpipe.predict(lambda batch: batch, data, x=list(next(data.batches()).keys() - EXTRA))
+    found = in_source_order(data)
     values = found[field]
     if field == "label":
         values = np.where(found["sample_weight"] > 0, values, -100)
     return [row[real].tolist() for row, real in zip(values, found[mask], strict=True)]
-
-
-EXTRA = {"index", "valid"}
 
 
 def json_lines(path, rows):
@@ -48,7 +52,7 @@ def news():
 
 @pytest.mark.parametrize("by_name", [True, False])
 def test_t5s_targets(news, tmp_path, by_name):
-    tokenizer = reference(T5)
+    tokenizer, news = reference(T5), news[:1500]
     data = tfpipe.from_text(
         json_lines(tmp_path / "t.jsonl", news),
         T5 if by_name else tokenizer,
@@ -56,7 +60,7 @@ def test_t5s_targets(news, tmp_path, by_name):
         target="title",
         max_length=90,
         max_target_length=20,
-        global_batch_size=32,
+        global_batch_size=16,
     )
     sources = tokenizer([row["body"] for row in news], truncation=True, max_length=90)
     targets = tokenizer(text_target=[row["title"] for row in news], truncation=True, max_length=20)

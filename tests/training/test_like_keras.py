@@ -1,4 +1,4 @@
-"""On one rank, against plain Keras on NumPy arrays of the real rows."""
+"""On one rank, against plain Keras on the real rows."""
 
 import functools
 import inspect
@@ -48,11 +48,11 @@ def build(loss="mse", optimizer="sgd", middle=(), **options):
 def plain(model, target="dense", weights=None, validate=True, **options):
     # Built inside Keras's own trace, ScheduleFreeAdamW loses its starting point.
     model.optimizer.build(model.trainable_variables)
-    data = X, TARGETS[target], weights
-    options = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0, **options}
-    model.fit(
-        *data[:2], sample_weight=weights, validation_data=data if validate else None, **options
-    )
+    rows = keras.utils.pack_x_y_sample_weight(X, TARGETS[target], weights)
+    # Given arrays, Keras traces a pipeline, which takes longer than the training.
+    data = tf.data.Dataset.from_tensor_slices(rows).batch(4)
+    options = {"epochs": 2, "shuffle": False, "verbose": 0, **options}
+    model.fit(data, validation_data=data if validate else None, **options)
     return model
 
 
@@ -72,25 +72,24 @@ def compare(make, target="dense", weights=None, validate=True, **options):
 
 
 LOSSES = built_in(keras.losses, keras.losses.Loss)
-REDUCTIONS = ["mean", "mean_with_sample_weight", "sum", "none"]
+REDUCTIONS = ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none"]
 
 
-# Keras reduces all losses with one function, so they share the other reductions among them.
+# Keras reduces all losses with one function, so they share the reductions among them.
 @pytest.mark.parametrize(
-    ("name", "reduction"),
+    ("name", "reduction", "eager"),
     [
-        *((name, "sum_over_batch_size") for name in LOSSES),
-        *zip(LOSSES, itertools.cycle(REDUCTIONS), strict=False),
+        *zip(LOSSES, itertools.cycle(REDUCTIONS), itertools.repeat(False)),
+        *(("BinaryCrossentropy", reduction, True) for reduction in REDUCTIONS),
     ],
 )
-def test_every_loss_and_reduction(name, reduction):
+def test_every_loss_and_reduction(name, reduction, eager):
     special = {"CTC": "transcripts", "Circle": "per row"}
     special |= {"CategoricalGeneralizedCrossEntropy": "per row"}
     target = special.get(name, "sparse" if name.startswith("Sparse") else "dense")
     middle = [layers.Flatten] if target == "per row" else []
     loss = getattr(keras.losses, name)(reduction=reduction)
     rate = 1e-9 if "Percentage" in name else 1e-3 if name == "Circle" else 0.05
-    eager = reduction != "sum_over_batch_size"  # tracing them all would take minutes
     optimizer = functools.partial(keras.optimizers.SGD, rate)
     assert compare(lambda: build(loss, optimizer, middle, run_eagerly=eager), target) > 1e-5
 
@@ -124,9 +123,9 @@ TOGETHER = [
 ]
 
 
-def compare_optimizers(kind, options):
+def compare_optimizers(kind, options, eager=True):
     optimizer = functools.partial(kind, **{"learning_rate": 0.05, **options})
-    make = functools.partial(build, "mse", optimizer, run_eagerly=True)
+    make = functools.partial(build, "mse", optimizer, run_eagerly=eager)
     return compare(make, validate="use_ema" in options and kind is keras.optimizers.SGD)
 
 
@@ -140,13 +139,14 @@ def test_every_optimizer_with_every_option(name):
     assert {option for names in TOGETHER for option in names} == set(OPTIONS)
     kind = getattr(keras.optimizers, name)
     defaults = {k: p.default for k, p in inspect.signature(kind).parameters.items()}
-    switches = [{k: not v} for k, v in defaults.items() if isinstance(v, bool) and k != "use_ema"]
+    switches = {k: not v for k, v in defaults.items() if isinstance(v, bool) and k != "use_ema"}
     momentum = {"momentum": 0.9} if "momentum" in defaults else {}
-    together = [{k: v for name in names for k, v in OPTIONS[name].items()} for names in TOGETHER]
-    for options in [*together, *switches]:
-        assert compare_optimizers(kind, momentum | options)
-    in_a_graph = functools.partial(kind, learning_rate=0.05, **momentum)
-    assert compare(functools.partial(build, "mse", in_a_graph), validate=False)
+    first, second, third = (
+        momentum | {k: v for name in names for k, v in OPTIONS[name].items()} for names in TOGETHER
+    )
+    assert compare_optimizers(kind, first, eager=False)
+    assert compare_optimizers(kind, second)
+    assert compare_optimizers(kind, third | switches)
 
 
 @pytest.mark.parametrize("xla", [False, True])
@@ -225,7 +225,9 @@ def test_a_weight_made_from_valid_marks_filler_too():
 def test_arrays_and_steps_per_execution_with_a_distributed_optimizer():
     weights = np.tile(WEIGHTS[:, None], 4)
     model = build(optimizer=tfpipe.distribute("sgd"), steps_per_execution=3)
-    assert_same(plain(model, weights=weights), plain(build(), weights=weights))
+    arrays = X, TARGETS["dense"], weights
+    model.fit(*arrays[:2], 4, 2, 0, sample_weight=weights, validation_data=arrays, shuffle=False)
+    assert_same(model, plain(build(), weights=weights))
 
 
 def test_a_train_step_keeps_its_static_shapes_weights_and_python_branches():

@@ -21,12 +21,6 @@ def unbroken(points, tmp_path_factory):
     return train(points, folder), folder
 
 
-@pytest.fixture(scope="module")
-def unbroken_plain(points, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("plain")
-    return train(points, folder, plain=True), folder
-
-
 @pytest.fixture
 def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken[1], tmp_path / "run")
@@ -67,25 +61,22 @@ def test_two_ranks_stop_together_and_resume_on_others(
     assert len(second_epoch) == len(set(second_epoch)) == 43
 
 
-@pytest.fixture(scope="module")
-def unbroken_under_xla(points, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("xla")
-    run([*mpirun(2), *program("resumable"), "tensorflow", points, folder, "", "xla"])
-    return list(np.load(folder / "end-1.npz").values())
-
-
-@pytest.mark.parametrize(
-    ("backend", "fault", "status"), [("horovod", "kill=17", 137), ("tensorflow", "usr1=7", 75)]
-)
-def test_two_ranks_under_xla_resume_to_the_unbroken_weights(
-    points, unbroken_under_xla, tmp_path, backend, fault, status
-):
+def test_two_ranks_under_xla_resume_to_the_unbroken_weights(points, tmp_path):
     """With BatchNorm, dropout, gradients that are half accumulated, and a rank of filler."""
-    require_ranks(backend)
-    command = [*mpirun(2), *program("resumable"), backend, points]
-    assert "XLA is off" not in run([*command, tmp_path / "broken", fault, "xla"], status)
-    assert "Resuming at step" in run([*command, tmp_path / "broken", "", "xla"])
-    assert distance(np.load(tmp_path / "broken/end-1.npz").values(), unbroken_under_xla) < 1e-5
+    require_ranks("horovod")
+
+    def job(backend, name, fault="", status=0):
+        command = [*program("resumable"), backend, points, tmp_path / name, fault, "xla"]
+        printed = run([*mpirun(2), *command], status)
+        assert "XLA is off" not in printed
+        return printed
+
+    job("horovod", "unbroken")
+    job("tensorflow", "broken", "usr1=7", 75)
+    assert "Resuming at step 10" in job("horovod", "broken", "kill=17", 137)
+    assert "Resuming at step 16" in job("tensorflow", "broken")
+    ends = (np.load(tmp_path / name / "end-1.npz").values() for name in ("unbroken", "broken"))
+    assert distance(*ends) < 1e-5
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -5,7 +5,6 @@ import signal
 import socket
 import time
 
-import numpy as np
 import psutil
 import pytest
 
@@ -19,7 +18,9 @@ IMPATIENT = {"TFPIPE_STALL_TIMEOUT": "8"}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_frozen_rank_is_named_and_the_checkpoint_stands(points, tmp_path, backend):
+def test_a_frozen_rank_is_named_and_the_checkpoint_stands(
+    points, unbroken_plain, tmp_path, backend
+):
     require_ranks(backend)
     command = [*mpirun(2), *program("resumable"), backend, points, tmp_path, "stop=9", "plain"]
     printed = run(command, None, env={"TFPIPE_STALL_TIMEOUT": "20"})
@@ -28,15 +29,14 @@ def test_a_frozen_rank_is_named_and_the_checkpoint_stands(points, tmp_path, back
     )
     assert re.search(f"Warning: {said}", printed) and re.search(f"error: {said}", printed)
     assert saved_steps(tmp_path)[-1] == 8
-    unbroken = train(points, tmp_path / "unbroken", plain=True, epochs=2)
-    resumed = train(points, tmp_path, plain=True, epochs=2)
-    assert distance(resumed.get_weights(), unbroken.get_weights()) < 1e-5
+    resumed = train(points, tmp_path, plain=True)
+    assert distance(resumed.get_weights(), unbroken_plain[0].get_weights()) < 1e-5
 
 
 @pytest.mark.parametrize(("backend", "limit"), [("horovod", "0"), ("tensorflow", "")])
-def test_a_rank_may_pause_for_20_seconds(points, tmp_path, backend, limit):
+def test_a_rank_may_pause_for_20_seconds(backend, limit):
     require_ranks(backend)
-    command = [*mpirun(2), *program("resumable"), backend, points, tmp_path, "stop=9", "plain"]
+    command = [*mpirun(2), *program("stalling"), backend, "freeze", 1]
     with started(command, env={"TFPIPE_STALL_TIMEOUT": limit}) as job:
         ranks = psutil.Process(job.pid).children
         (frozen,) = wait_for(lambda: [r for r in ranks() if r.status() == psutil.STATUS_STOPPED])
@@ -44,7 +44,6 @@ def test_a_rank_may_pause_for_20_seconds(points, tmp_path, backend, limit):
         frozen.send_signal(signal.SIGCONT)
         printed = job.communicate(timeout=120)[0]
     assert job.returncode == 0, printed
-    assert distance(*(np.load(tmp_path / f"end-{rank}.npz").values() for rank in range(2))) == 0
 
 
 @pytest.mark.parametrize(

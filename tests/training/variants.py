@@ -58,3 +58,5 @@ VARIANTS = {
     "clipping train_step": {"kind": Clipping, "jit_compile": True},
     "eager": {"run_eagerly": True},
 }
+# Their collectives run in a condition, beside a compiled step, or eagerly.
+ON_EACH_BACK_END = ("accumulated", "accumulated and scaled", "eager")
