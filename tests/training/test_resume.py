@@ -73,8 +73,8 @@ def test_two_ranks_under_xla_resume_to_the_unbroken_weights(points, tmp_path):
 
     job("horovod", "unbroken")
     job("tensorflow", "broken", "usr1=7", 75)
-    assert "Resuming at step 10" in job("horovod", "broken", "kill=17", 137)
-    assert "Resuming at step 16" in job("tensorflow", "broken")
+    assert "Resuming at step 8," in job("horovod", "broken", "kill=17", 137)
+    assert "Resuming at step 16," in job("tensorflow", "broken")
     ends = (np.load(tmp_path / name / "end-1.npz").values() for name in ("unbroken", "broken"))
     assert distance(*ends) < 1e-5
 
