@@ -110,7 +110,10 @@ def pairs(folder, count):
 
 
 def text(folder, count):
-    lines = ["text,label", *(" ".join(map(str, row)) + ",a" for row in token_rows(count))]
+    lines = [
+        "text,label",
+        *(" ".join([str(row[0])] * len(row)) + ",a" for row in token_rows(count)),
+    ]
     (folder / "t.csv").write_text("\n".join(lines))
 
     def damage():

@@ -12,6 +12,7 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")  # milliseconds between its polls
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 pytest.register_assert_rewrite("tests.support")
 

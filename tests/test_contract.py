@@ -16,6 +16,12 @@ from tfpipe import World
 
 COUNT, BATCH = 53, 12
 PAIRS = [(b, o) for b in BUILDERS for o in OPERATIONS if b != "iterable" or o == "alone"]
+# These plan as "source" or "records" does, and the last operation holds most of the others.
+REPEATS = [
+    (builder, operation)
+    for builder in ("arrays in memory", "custom source", "written records")
+    for operation in ("select", "split", "sample", "mix")
+]
 # Stored runs depend on these orders. A new case adds a line, and no line ever changes.
 GOLDEN = {
     name: order
@@ -50,7 +56,7 @@ class Subject:
         return self.operation == "sample" or "mix" in self.operation
 
 
-@pytest.fixture(scope="module", params=PAIRS, ids=", ".join)
+@pytest.fixture(scope="module", params=[p for p in PAIRS if p not in REPEATS], ids=", ".join)
 def subject(request, tmp_path_factory):
     builder, operation = request.param
     return Subject(builder, operation, BUILDERS[builder](tmp_path_factory.mktemp("data"), COUNT))
@@ -70,6 +76,12 @@ def assert_same(steps, expected, without=None):
     assert len(steps) == len(expected)
     for batch, wanted in zip(steps, expected, strict=True):
         np.testing.assert_equal(batch, {k: v for k, v in wanted.items() if k != without})
+
+
+def assert_released_order(subject, epochs):
+    name = subject.builder + f", {subject.operation}" * (subject.operation != "alone")
+    order = json.dumps([column(steps, "index", valid_only=False).tolist() for steps in epochs])
+    assert (name, hashlib.sha256(order.encode()).hexdigest()[:16]) == (name, GOLDEN.get(name))
 
 
 def test_once(subject, whole):
@@ -146,9 +158,17 @@ def test_reproducible(subject, whole):
     noise = np.concatenate([column(steps, "noise") for steps in whole])
     assert len(np.unique(noise, axis=0)) == 2 * len(first)
     assert not np.array_equal(first, column(list(subject.build(seed=1).batches()), "index"))
-    name = subject.builder + f", {subject.operation}" * (subject.operation != "alone")
-    order = json.dumps([column(steps, "index", valid_only=False).tolist() for steps in whole])
-    assert (name, hashlib.sha256(order.encode()).hexdigest()[:16]) == (name, GOLDEN.get(name))
+    assert_released_order(subject, whole)
+
+
+@pytest.mark.parametrize(("builder", "operation"), REPEATS)
+def test_the_other_pairs_give_their_examples_in_the_released_order(builder, operation, tmp_path):
+    subject = Subject(builder, operation, BUILDERS[builder](tmp_path, COUNT))
+    data = subject.build()
+    steps = list(data.batches(epochs=2))
+    for batch in steps:
+        subject.assert_identified(batch)
+    assert_released_order(subject, (steps[: data.steps_per_epoch], steps[data.steps_per_epoch :]))
 
 
 def test_loud(subject, tmp_path):

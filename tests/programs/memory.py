@@ -13,6 +13,7 @@ from tests.builders import BUILDERS, OPERATIONS, sequences
 from tfpipe.bench.measure import memory
 
 FEW, MANY = 2000, 26_000
+ALIKE = {"noisy sequences", "written records"}  # these store and read as another builder does
 # Each way to plan an epoch is also measured under an operation.
 COMBINED = {
     "source": "sample",
@@ -40,6 +41,8 @@ def per_example(cases, operation, then=lambda dataset: dataset, batch=12):
 found = {}
 gc.freeze()  # or each collection would walk TensorFlow's modules
 for name, builder in BUILDERS.items():
+    if name in ALIKE:
+        continue
     cases = []
     for count in (FEW // 2, FEW, MANY):
         (folder := Path(sys.argv[1], f"{name}-{count}")).mkdir()

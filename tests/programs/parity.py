@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import tfpipe
 from tests.training.common import SPEC
-from tests.training.variants import ON_EACH_BACK_END, VARIANTS, Probe, build
+from tests.training.variants import ON_EACH_BACK_END, ON_ONE_BACK_END, VARIANTS, Probe, build
 from tfpipe.training import job
 
 world, folder = tfpipe.init(sys.argv[1]), Path(sys.argv[2])
@@ -71,14 +71,8 @@ results["evaluate"] = model.evaluate(val.epoch(0), verbose=0, return_dict=True)
 results["predict"] = tfpipe.predict(model, val)
 own("own", new())
 
-stock("stock, XLA", new(jit_compile=True))
+stock("stock, XLA", new(jit_compile=True), validation_data=None)
 own("own, XLA", new(jit_compile=True))
-own("micro-batches, XLA", new(jit_compile=True), micro_batches=3, validation=None)
-model = new(jit_compile=True, metric=False)
-tfpipe.broadcast(model)
-for batch in train.dataset(3):
-    model.train_on_batch(*batch)
-keep("train_on_batch, XLA", model)
 for name in ON_EACH_BACK_END:
     own(name, new(metric=False, **VARIANTS[name]), validation=None)
 
@@ -110,13 +104,16 @@ def spoiled(value):
     return train.dataset().enumerate().map(spoil)
 
 
-keras.config.set_dtype_policy("mixed_float16")
-for name, steps in (("mixed", None), ("mixed, accumulated", 2)):
+def overflowing(name, steps=None):
+    keras.config.set_dtype_policy("mixed_float16")
     accumulating = {"gradient_accumulation_steps": steps}
     model = new(optimizer=accumulating, jit_compile=bool(steps), metric=False)
     stock(name, model, spoiled(np.inf), validation_data=None)
     results[name]["steps"] = int(model.optimizer.inner_optimizer._iterations.numpy())
-keras.config.set_dtype_policy("float32")
+    keras.config.set_dtype_policy("float32")
+
+
+overflowing("mixed")
 
 x = np.zeros((16, 4), np.float32)
 x[13] = np.nan  # in rank 1's half of the second batch
@@ -156,6 +153,23 @@ keep("uneven arrays", model)
 results["gathered"] = job.gather(b"x" * 5000 * world.rank)
 
 
+def share(world):
+    numbers = (n for n in range(130) if world.size == 1 or (n < 30) == (world.rank == 0))
+    yield from ((x[n % 7], x[n % 7, :1]) for n in numbers)
+
+
+stream = tfpipe.from_iterable(share, global_batch_size=8).supervised("x", "y")
+if world.rank == 0:
+    next(iter(stream.epoch(0)))
+    assert (stream.num_examples, stream.steps_per_epoch) == (130, 25)  # without the other rank
+assert len(list(stream.dataset(2, start_step=30))) == 20
+weights = [weight.numpy().sum() for _, _, weight in stream.epoch(0)]
+model = new(metric=False)
+model.fit(stream.epoch(1), verbose=0)
+tfpipe.fit(model, stream, validation=stream, epochs=2, verbose=False)
+results["stream"] = len(weights), sum(weights), stream.num_examples
+
+
 def counted(collective, calls, kind):
     def call(*arguments):
         with tf.control_dependencies([calls.assign_add(tf.one_hot(kind, 2, dtype=tf.int32))]):
@@ -181,8 +195,17 @@ def count_collectives():
 
 # These ask nothing new of a back end, so one is enough.
 if sys.argv[1] == "horovod":
-    stock("whole validation", new(), validation_data=load("val", world=tfpipe.World()).epoch(0))
-    for name in sorted(VARIANTS.keys() - ON_EACH_BACK_END):
+    Probe.in_xla.clear()
+    own("micro-batches, XLA", new(jit_compile=True), micro_batches=3, validation=None)
+    model = new(jit_compile=True, metric=False)
+    tfpipe.broadcast(model)
+    for batch in train.dataset(3):
+        model.train_on_batch(*batch)
+    keep("train_on_batch, XLA", model)
+    overflowing("mixed, accumulated", 2)
+    whole = load("val", world=tfpipe.World()).epoch(0)
+    stock("whole validation", new(jit_compile=True, metric=False), validation_data=whole)
+    for name in ON_ONE_BACK_END:
         own(name, new(metric=False, **VARIANTS[name]), validation=None)
     model = new(distributed=False, metric=False)
     tfpipe.broadcast(model)

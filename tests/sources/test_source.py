@@ -17,7 +17,6 @@ from PIL import Image
 
 import tfpipe
 from tests.support import (
-    BACKENDS,
     PYTHON,
     batches,
     column,
@@ -194,13 +193,10 @@ def test_no_process_outlives_the_program(number):
     assert len(children) >= 2
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_torch_dataset_and_a_stream_on_two_ranks(backend):
-    require_ranks(backend)
-    epochs = 3 * (backend == "horovod")
-    printed = run([*mpirun(2), *program("digits"), backend, shared("idx/mnist"), epochs])
-    assert "stream 25 30 130" in printed and "stream 25 100 130" in printed
-    assert not epochs or float(re.search(r"accuracy (\S+)", printed)[1]) >= 0.95
+def test_a_torch_dataset_on_two_ranks():
+    require_ranks("horovod")
+    printed = run([*mpirun(2), *program("digits"), "horovod", shared("idx/mnist")])
+    assert float(re.search(r"accuracy (\S+)", printed)[1]) >= 0.95
 
 
 def draw():

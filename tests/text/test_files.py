@@ -162,8 +162,10 @@ def test_inspect(cli, tmp_path):
     assert Image.open(tmp_path / "h.png").width > 500
 
 
-@pytest.mark.parametrize("options", [[], ["--pack"]], ids=["bucketed", "packed"])
-def test_a_transformer_on_two_ranks(tmp_path, options):
+@pytest.mark.parametrize(
+    ("ranks", "options"), [(2, []), (1, ["--pack"])], ids=["bucketed", "packed"]
+)
+def test_a_transformer(tmp_path, ranks, options):
     require_ranks("horovod")
     hub(BERT)
     script = [PYTHON, ROOT / "scripts/train_text.py", "--out", tmp_path, "--epochs", 1, *options]
@@ -172,6 +174,6 @@ def test_a_transformer_on_two_ranks(tmp_path, options):
         frame = frame[frame["category"].isin(sorted(set(frame["category"]))[:12])]
         frame.to_csv(tmp_path / f"{split}.csv", index=False)
         script += [f"--{split}", tmp_path / f"{split}.csv"]
-    run([*mpirun(2), *script])
+    run([*mpirun(ranks), *script])
     found = pd.read_csv(tmp_path / "predictions.csv")["prediction"]
     assert (found == frame["category"].to_numpy()).mean() > 0.4

@@ -48,6 +48,7 @@ def build(loss="mse", optimizer="sgd", middle=(), **options):
 def plain(model, target="dense", weights=None, validate=True, **options):
     # Built inside Keras's own trace, ScheduleFreeAdamW loses its starting point.
     model.optimizer.build(model.trainable_variables)
+    model.jit_compile, model.run_eagerly = False, True  # a few steps take less than their trace
     rows = keras.utils.pack_x_y_sample_weight(X, TARGETS[target], weights)
     # Given arrays, Keras traces a pipeline, which takes longer than the training.
     data = tf.data.Dataset.from_tensor_slices(rows).batch(4)
@@ -156,7 +157,9 @@ def test_options_together_in_a_graph(xla):
     def scaled():
         return keras.optimizers.LossScaleOptimizer(keras.optimizers.AdamW(0.05, **options))
 
-    middle = [lambda: layers.Dense(3, kernel_regularizer="l2"), layers.BatchNormalization]
+    # A bias before BatchNorm has only rounding errors as its gradient, which Adam magnifies.
+    dense = functools.partial(layers.Dense, 3, use_bias=False, kernel_regularizer="l2")
+    middle = [dense, layers.BatchNormalization]
     assert compare(lambda: build("mse", scaled, middle, metrics=["mae"], jit_compile=xla))
 
 

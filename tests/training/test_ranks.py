@@ -1,6 +1,7 @@
 """Two real ranks, on each back end, against one process on the same global batches."""
 
 import functools
+import itertools
 import pickle
 
 import numpy as np
@@ -10,7 +11,12 @@ from sklearn.metrics import log_loss
 import tfpipe
 from tests.support import BACKENDS, PYTHON, batches, column, mpirun, program, require_ranks, run
 from tests.training.common import SPEC, distance
-from tests.training.variants import ON_EACH_BACK_END, VARIANTS, build
+from tests.training.variants import ON_EACH_BACK_END, ON_ONE_BACK_END, VARIANTS, build
+
+
+def cases(on_each, on_horovod):
+    return [*itertools.product(BACKENDS, on_each), *itertools.product(["horovod"], on_horovod)]
+
 
 on_each_back_end = pytest.mark.parametrize("backend", BACKENDS)
 on_horovod = pytest.mark.parametrize("backend", ["horovod"])
@@ -20,7 +26,7 @@ def plain_keras(points, steps=6, epochs=3, **options):
     """Nothing of ours but the order of the real rows."""
     data = tfpipe.from_records(points / "train", SPEC, global_batch_size=8).dataset(epochs)
     real = ((b["x"][b["valid"]], b["y"][b["valid"]]) for b in batches(data))
-    model = build(**options)
+    model = build(**options | {"jit_compile": False})
     model.fit(real, steps_per_epoch=steps, epochs=epochs, shuffle=False, verbose=0)
     return model
 
@@ -58,9 +64,11 @@ def ranks(job):
 
 
 @pytest.mark.parametrize(
-    "way", ["stock", "own", "stock, XLA", "own, XLA", "micro-batches, XLA", "train_on_batch, XLA"]
+    ("backend", "way"),
+    cases(
+        ["stock", "own", "stock, XLA", "own, XLA"], ["micro-batches, XLA", "train_on_batch, XLA"]
+    ),
 )
-@on_each_back_end
 def test_two_ranks_equal_one_process(ranks, alone, way):
     for rank in ranks:
         assert distance(rank[way]["weights"], alone.get_weights()) < 1e-5
@@ -76,10 +84,7 @@ def variant(points, name):
     return plain_keras(points, metric=False, **VARIANTS[name]).get_weights()
 
 
-@pytest.mark.parametrize(
-    ("backend", "name"),
-    [*(("horovod", name) for name in VARIANTS), *(("tensorflow", n) for n in ON_EACH_BACK_END)],
-)
+@pytest.mark.parametrize(("backend", "name"), cases(ON_EACH_BACK_END, ON_ONE_BACK_END))
 def test_so_do_other_reductions_optimizers_and_steps(ranks, points, name):
     expected = variant(points, name)
     assert all(distance(rank[name]["weights"], expected) < 1e-5 for rank in ranks)
@@ -132,6 +137,11 @@ def test_values_of_different_sizes_are_gathered(ranks):
     assert all(rank["gathered"] == [b"", b"x" * 5000] for rank in ranks)
 
 
+@on_each_back_end
+def test_ranks_with_unequal_shares_of_a_stream_take_the_same_steps(ranks):
+    assert [rank["stream"] for rank in ranks] == [(25, 30, 130), (25, 100, 130)]
+
+
 @on_horovod
 def test_that_fails_without_the_all_reduce(ranks, alone):
     assert all(distance(r["no all-reduce"]["weights"], alone.get_weights()) > 1e-2 for r in ranks)
@@ -146,6 +156,7 @@ def test_validation_is_global_and_has_no_filler(ranks, alone, points, backend):
     for rank in ranks:
         assert rank["stock"]["history"]["val_loss"][-1] == expected
         assert rank["own"]["history"]["val_loss"][-1] == expected
+        assert rank["own, XLA"]["history"]["val_loss"][-1] == expected
         if backend == "horovod":
             assert rank["whole validation"]["history"]["val_loss"][-1] == expected
         assert rank["evaluate"]["loss"] == expected
@@ -159,8 +170,7 @@ def test_batch_norm_is_averaged_and_dropout_is_not_shared(ranks):
     assert distance(*([rank["dropout"]] for rank in ranks)) > 0
 
 
-@pytest.mark.parametrize("name", ["mixed", "mixed, accumulated"])
-@on_each_back_end
+@pytest.mark.parametrize(("backend", "name"), cases(["mixed"], ["mixed, accumulated"]))
 def test_all_ranks_skip_a_step_that_overflows_on_one(ranks, name):
     assert distance(*(rank[name]["weights"] for rank in ranks)) == 0
     assert 10 < ranks[0][name]["steps"] == ranks[1][name]["steps"] < 18

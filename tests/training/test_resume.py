@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tfpipe
-from tests.support import BACKENDS, PYTHON, flip_byte, mpirun, program, require_ranks, run, started
+from tests.support import PYTHON, flip_byte, mpirun, program, require_ranks, run, started
 from tests.training.common import distance, saved_steps, train
 from tfpipe import DataError, Error, UsageError, chexnet
 from tfpipe.chexnet import phantoms
@@ -143,9 +143,11 @@ def test_skipped_steps_are_no_error_until_the_loss_stays_nan():
         fit(slice(10, None))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("fault", ["kill=3", "shard"])
+@pytest.mark.parametrize(
+    ("backend", "fault"), [("horovod", "shard"), ("tensorflow", "shard"), ("tensorflow", "kill=3")]
+)
 def test_one_failing_rank_ends_the_job(points, tmp_path, backend, fault):
+    """The tests of XLA and of mixtures kill a rank of Horovod's."""
     require_ranks(backend)
     for name in ("train", "val"):
         shutil.copy(points / name, tmp_path)
