@@ -229,7 +229,8 @@ def test_arrays_and_steps_per_execution_with_a_distributed_optimizer():
     weights = np.tile(WEIGHTS[:, None], 4)
     model = build(optimizer=tfpipe.distribute("sgd"), steps_per_execution=3)
     arrays = X, TARGETS["dense"], weights
-    model.fit(*arrays[:2], 4, 2, 0, sample_weight=weights, validation_data=arrays, shuffle=False)
+    options = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0}
+    model.fit(*arrays[:2], sample_weight=weights, validation_data=arrays, **options)
     assert_same(model, plain(build(), weights=weights))
 
 
