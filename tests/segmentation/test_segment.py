@@ -264,7 +264,7 @@ def test_a_3d_u_net_on_two_ranks(cli, tmp_path):
     require_ranks("horovod")
     folder = shared("volumes/hippocampus")
     script = [PYTHON, ROOT / "scripts/train_patches.py", "--patients", folder, "--out", tmp_path]
-    run([*mpirun(2), *script, "--epochs", 1, "--size", 16, 16, 16])
+    run([*mpirun(2), *script, "--epochs", 1, "--per-patient", 12, "--size", 16, 16, 16])
     rows = json.loads(
         cli(
             "infer", "evaluate", "--out", tmp_path / "found", "--labels", folder, "--json"

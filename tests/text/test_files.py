@@ -176,4 +176,4 @@ def test_a_transformer(tmp_path, ranks, options):
         script += [f"--{split}", tmp_path / f"{split}.csv"]
     run([*mpirun(ranks), *script])
     found = pd.read_csv(tmp_path / "predictions.csv")["prediction"]
-    assert (found == frame["category"].to_numpy()).mean() > 0.4
+    assert (found == frame["category"].to_numpy()).mean() > 0.7
