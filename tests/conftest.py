@@ -17,6 +17,12 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the workers finish together."""
+    longest = ("training", "cluster", "bench", "test_contract", "test_manual", "test_bounded")
+    items.sort(key=lambda item: not item.nodeid.removeprefix("tests/").startswith(longest))
+
+
 def pytest_collection_finish():
     """Collecting garbage would walk TensorFlow's and PyTorch's modules each time."""
     gc.freeze()

@@ -16,11 +16,13 @@ from tfpipe import World
 
 COUNT, BATCH = 53, 12
 PAIRS = [(b, o) for b in BUILDERS for o in OPERATIONS if b != "iterable" or o == "alone"]
-# These plan as "source" or "records" does, and the last operation holds most of the others.
+# These pairs get one short test, since others run the same code: "concat" and "mix" hold a
+# selection, a fold is one, and these builders plan as "source", "sequences" or "records" does.
+ALIKE = ("arrays in memory", "custom source", "text", "written records")
 REPEATS = [
-    (builder, operation)
-    for builder in ("arrays in memory", "custom source", "written records")
-    for operation in ("select", "split", "sample", "mix")
+    (b, o)
+    for b, o in PAIRS
+    if (o in ("select", "split") and b != "source") or (o in ("sample", "mix") and b in ALIKE)
 ]
 # Stored runs depend on these orders. A new case adds a line, and no line ever changes.
 GOLDEN = {
@@ -166,6 +168,8 @@ def test_the_other_pairs_give_their_examples_in_the_released_order(builder, oper
     subject = Subject(builder, operation, BUILDERS[builder](tmp_path, COUNT))
     data = subject.build()
     steps = list(data.batches(epochs=2))
+    if not subject.draws:
+        assert sorted(column(steps, "index")) == sorted([*data.index] * 2)
     for batch in steps:
         subject.assert_identified(batch)
     assert_released_order(subject, (steps[: data.steps_per_epoch], steps[data.steps_per_epoch :]))

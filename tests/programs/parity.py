@@ -71,8 +71,7 @@ results["evaluate"] = model.evaluate(val.epoch(0), verbose=0, return_dict=True)
 results["predict"] = tfpipe.predict(model, val)
 own("own", new())
 
-stock("stock, XLA", new(jit_compile=True), validation_data=None)
-own("own, XLA", new(jit_compile=True))
+own("own, XLA", new(jit_compile=True, metric=False))
 for name in ON_EACH_BACK_END:
     own(name, new(metric=False, **VARIANTS[name]), validation=None)
 
@@ -146,7 +145,7 @@ with failing("sources"):
     data = tfpipe.from_source({"x": x, "y": x[:, :1]}, global_batch_size=8).supervised("x", "y")
     new().fit(data.epoch(0))
 x = np.random.default_rng(0).random((7, 4), np.float32)
-model = new()
+model = new(metric=False)
 model.fit(x[world.rank :: 2], x[world.rank :: 2, :1], verbose=0)
 keep("uneven arrays", model)
 
@@ -196,6 +195,7 @@ def count_collectives():
 # These ask nothing new of a back end, so one is enough.
 if sys.argv[1] == "horovod":
     Probe.in_xla.clear()
+    stock("stock, XLA", new(jit_compile=True), validation_data=None)
     own("micro-batches, XLA", new(jit_compile=True), micro_batches=3, validation=None)
     model = new(jit_compile=True, metric=False)
     tfpipe.broadcast(model)

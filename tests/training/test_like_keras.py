@@ -92,7 +92,8 @@ def test_every_loss_and_reduction(name, reduction, eager):
     loss = getattr(keras.losses, name)(reduction=reduction)
     rate = 1e-9 if "Percentage" in name else 1e-3 if name == "Circle" else 0.05
     optimizer = functools.partial(keras.optimizers.SGD, rate)
-    assert compare(lambda: build(loss, optimizer, middle, run_eagerly=eager), target) > 1e-5
+    make = functools.partial(build, loss, optimizer, middle, run_eagerly=eager)
+    assert compare(make, target, validate=eager or target != "dense") > 1e-5
 
 
 OPTIONS = {

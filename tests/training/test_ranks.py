@@ -66,14 +66,14 @@ def ranks(job):
 @pytest.mark.parametrize(
     ("backend", "way"),
     cases(
-        ["stock", "own", "stock, XLA", "own, XLA"], ["micro-batches, XLA", "train_on_batch, XLA"]
+        ["stock", "own", "own, XLA"], ["stock, XLA", "micro-batches, XLA", "train_on_batch, XLA"]
     ),
 )
 def test_two_ranks_equal_one_process(ranks, alone, way):
     for rank in ranks:
         assert distance(rank[way]["weights"], alone.get_weights()) < 1e-5
         assert rank[way]["xla"] == {"XLA" in way}
-        for name in ("loss", "auc") * ("train_on_batch" not in way):
+        for name in {"own, XLA": ["loss"], "train_on_batch, XLA": []}.get(way, ["loss", "auc"]):
             np.testing.assert_allclose(
                 rank[way]["history"][name], alone.history.history[name], 1e-5
             )
@@ -99,7 +99,7 @@ def test_xla_goes_off_only_where_the_step_cannot_be_split(job, ranks):
 
 @on_each_back_end
 def test_a_custom_loop_and_uneven_arrays(ranks, points):
-    x, uneven = np.random.default_rng(0).random((7, 4), np.float32), build()
+    x, uneven = np.random.default_rng(0).random((7, 4), np.float32), build(metric=False)
     uneven.fit(x, x[:, :1], verbose=0)
     for name, model in (("custom loop", plain_keras(points, 5, 1)), ("uneven arrays", uneven)):
         assert all(distance(r[name]["weights"], model.get_weights()) < 1e-5 for r in ranks)

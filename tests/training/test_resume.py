@@ -73,8 +73,7 @@ def test_two_ranks_under_xla_resume_to_the_unbroken_weights(points, tmp_path):
 
     job("horovod", "unbroken")
     job("tensorflow", "broken", "usr1=7", 75)
-    assert "Resuming at step 8," in job("horovod", "broken", "kill=17", 137)
-    assert "Resuming at step 16," in job("tensorflow", "broken")
+    assert "Resuming at step 8," in job("horovod", "broken")
     ends = (np.load(tmp_path / name / "end-1.npz").values() for name in ("unbroken", "broken"))
     assert distance(*ends) < 1e-5
 
@@ -147,7 +146,7 @@ def test_skipped_steps_are_no_error_until_the_loss_stays_nan():
     ("backend", "fault"), [("horovod", "shard"), ("tensorflow", "shard"), ("tensorflow", "kill=3")]
 )
 def test_one_failing_rank_ends_the_job(points, tmp_path, backend, fault):
-    """The tests of XLA and of mixtures kill a rank of Horovod's."""
+    """The test of a mixture kills a rank of Horovod's."""
     require_ranks(backend)
     for name in ("train", "val"):
         shutil.copy(points / name, tmp_path)

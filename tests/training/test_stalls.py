@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from tests.support import BACKENDS, mpirun, program, require_ranks, run, started, wait_for
+from tests.support import mpirun, program, require_ranks, run, started, wait_for
 from tests.training.common import distance, saved_steps, train
 from tfpipe import UsageError
 from tfpipe.training import watchdog
@@ -17,12 +17,9 @@ HOST = socket.gethostname()
 IMPATIENT = {"TFPIPE_STALL_TIMEOUT": "8"}
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_frozen_rank_is_named_and_the_checkpoint_stands(
-    points, unbroken_plain, tmp_path, backend
-):
-    require_ranks(backend)
-    command = [*mpirun(2), *program("resumable"), backend, points, tmp_path, "stop=9", "plain"]
+def test_a_frozen_rank_is_named_and_the_checkpoint_stands(points, unbroken_plain, tmp_path):
+    require_ranks("horovod")
+    command = [*mpirun(2), *program("resumable"), "horovod", points, tmp_path, "stop=9", "plain"]
     printed = run(command, None, env={"TFPIPE_STALL_TIMEOUT": "20"})
     said = (
         rf"rank 1 on {HOST} has not answered for \d+ s. The others wait in the all-reduce of a tr"
@@ -50,6 +47,7 @@ def test_a_rank_may_pause_for_20_seconds(backend, limit):
     ("backend", "fault", "rank", "message"),
     [
         ("horovod", "freeze", 0, f"rank 0 on {HOST} has not answered"),
+        ("tensorflow", "freeze", 1, f"rank 1 on {HOST} has not answered"),
         ("horovod", "hang", 1, f"rank 1 on {HOST} has held the job up"),
         ("horovod", "stray", 1, f"of ones, but rank 1 on {HOST} in the gather of something"),
         ("tensorflow", "stray", 1, f"of ones, but rank 1 on {HOST} in the gather of something"),
