@@ -158,7 +158,6 @@ def test_a_warned_job_saves_and_is_requeued(slurm, converted, tmp_path, name):
     try:
         if limit:
             wait_for(lambda: "requeueing job" in log.read_text(), 200)
-            wait_for(lambda: "Restarts=0" not in slurm("scontrol", "show", "job", job))
             assert re.search(r"saved step [\d,]+\.", log.read_text())
         else:
             wait_for(lambda: "Epoch 2/" in log.read_text())
@@ -169,7 +168,7 @@ def test_a_warned_job_saves_and_is_requeued(slurm, converted, tmp_path, name):
             assert f"saved step {resumed[1]}." in log.read_text()
         assert "(status 75): requeueing" in log.read_text()
         assert "2 rank(s), back end horovod" in log.read_text()
-        assert "Restarts=0" not in slurm("scontrol", "show", "job", job)
+        wait_for(lambda: "Restarts=0" not in slurm("scontrol", "show", "job", job))
     finally:
         print(log.read_text()[-3000:])
         slurm("scancel", job)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tfpipe
-from tests.support import PYTHON, flip_byte, mpirun, program, require_ranks, run, started
+from tests.support import BACKENDS, PYTHON, flip_byte, mpirun, program, require_ranks, run, started
 from tests.training.common import distance, saved_steps, train
 from tfpipe import DataError, Error, UsageError, chexnet
 from tfpipe.chexnet import phantoms
@@ -73,7 +73,8 @@ def test_two_ranks_under_xla_resume_to_the_unbroken_weights(points, tmp_path):
 
     job("horovod", "unbroken")
     job("tensorflow", "broken", "usr1=7", 75)
-    assert "Resuming at step 8," in job("horovod", "broken")
+    assert "Resuming at step 8," in job("horovod", "broken", "kill=17", 128 + signal.SIGKILL)
+    assert "Resuming at step 16," in job("tensorflow", "broken")
     ends = (np.load(tmp_path / name / "end-1.npz").values() for name in ("unbroken", "broken"))
     assert distance(*ends) < 1e-5
 
@@ -142,11 +143,9 @@ def test_skipped_steps_are_no_error_until_the_loss_stays_nan():
         fit(slice(10, None))
 
 
-@pytest.mark.parametrize(
-    ("backend", "fault"), [("horovod", "shard"), ("tensorflow", "shard"), ("tensorflow", "kill=3")]
-)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("fault", ["kill=3", "shard"])
 def test_one_failing_rank_ends_the_job(points, tmp_path, backend, fault):
-    """The test of a mixture kills a rank of Horovod's."""
     require_ranks(backend)
     for name in ("train", "val"):
         shutil.copy(points / name, tmp_path)
