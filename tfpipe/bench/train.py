@@ -49,9 +49,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         f"a rank), second epochs, {rounds} rounds",
     )
     cases = _WITH_GOALS if quick else tuple(_CASES)
-    jobs = {"One rank": 1}
-    if ranks.has_open_mpi():
-        jobs = {"Two ranks": 2} if quick else jobs | {"Two ranks": 2}
+    jobs = {"One rank": 1} | ({"Two ranks": 2} if ranks.has_open_mpi() else {})
     for name, size in jobs.items():
         with latency.preloaded(work):
             rates, waits, cores = ranks.call(work, size, "auto", _measured, folder, cases, rounds)
