@@ -55,10 +55,10 @@ def test_a_jax_loop_resumes(without_tensorflow, converted, tmp_path):
     killed_after([*script, "--out", tmp_path / "a"], 4, without_tensorflow)
     step = int(np.load(tmp_path / "a/checkpoint.npz")["step"])
     for name, first in (("a", step + 1), ("b", 2)):
-        command = [*script, "--epochs", step // 3 + 100, "--out", tmp_path / name]
+        command = [*script, "--epochs", step // 3 + 300, "--out", tmp_path / name]
         saved = re.findall(r"step (\d+): loss (\S+)", run(command, env=without_tensorflow))
         assert first <= int(saved[0][0]) <= first + 1
-    assert np.mean([float(loss) for _, loss in saved[-20:]]) < 0.93 * float(saved[0][1])
+    assert float(saved[-1][1]) < 0.9 * float(saved[0][1])
     np.testing.assert_equal(*(dict(np.load(tmp_path / name / "checkpoint.npz")) for name in "ab"))
 
 

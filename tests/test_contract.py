@@ -15,14 +15,11 @@ from tests.support import ROOT, batches, column
 from tfpipe import World
 
 COUNT, BATCH = 53, 12
-PAIRS = [(b, o) for b in BUILDERS for o in OPERATIONS if b != "iterable" or o == "alone"]
-# These pairs get one short test, since others run the same code: "concat" and "mix" hold a
-# selection, a fold is one, and these builders plan as "source", "sequences" or "records" does.
-ALIKE = ("arrays in memory", "custom source", "text", "written records")
-REPEATS = [
-    (b, o)
-    for b, o in PAIRS
-    if (o in ("select", "split") and b != "source") or (o in ("sample", "mix") and b in ALIKE)
+PAIRS = [
+    pytest.param((b, o), marks=[] if o == "alone" or b == "source" else pytest.mark.thorough)
+    for b in BUILDERS
+    for o in OPERATIONS
+    if b != "iterable" or o == "alone"
 ]
 # Stored runs depend on these orders. A new case adds a line, and no line ever changes.
 GOLDEN = {
@@ -58,7 +55,7 @@ class Subject:
         return self.operation == "sample" or "mix" in self.operation
 
 
-@pytest.fixture(scope="module", params=[p for p in PAIRS if p not in REPEATS], ids=", ".join)
+@pytest.fixture(scope="module", params=PAIRS, ids=", ".join)
 def subject(request, tmp_path_factory):
     builder, operation = request.param
     return Subject(builder, operation, BUILDERS[builder](tmp_path_factory.mktemp("data"), COUNT))
@@ -133,6 +130,10 @@ def test_any_rank_count(subject, whole):
         for parts in zip(*steps, strict=True)
     ]
     assert_same(joined, whole[1], without="noise")
+    # Through tf.data: the middle rank's share, with its seeds, resumed in the first epoch.
+    rest = (whole[0] + whole[1])[2:]
+    middle = [{k: v[BATCH // 3 : -BATCH // 3] for k, v in batch.items()} for batch in rest]
+    assert_same(batches(subject.noisy(world=World(1, 3)).dataset(epochs=2, start_step=2)), middle)
     assert ranks[2].fingerprint == json.loads(json.dumps(subject.build().fingerprint))
     with pytest.raises(tfpipe.UsageError, match="multiple of 5"):
         subject.build(world=World(0, 5))
@@ -140,18 +141,9 @@ def test_any_rank_count(subject, whole):
 
 def test_resume(subject, whole):
     data, steps = subject.build(), whole[0] + whole[1]
-    starts = [*range(len(whole[0]) + 2), len(steps)]
-    if "records" in subject.builder and subject.operation != "alone":  # each start builds a graph
-        starts = [1, len(whole[0]) - 1, len(whole[0]) + 1]
-    for start in starts:
+    for start in (*range(len(whole[0]) + 2), len(steps)):
         assert_same(data.batches(epochs=2, start_step=start), steps[start:], without="noise")
-
-
-def test_a_resume_on_another_rank_count_keeps_the_seeds(subject, whole):
-    """Both at once, since a map goes through tf.data, which is slow to build."""
-    steps = (whole[0] + whole[1])[2:]
-    middle = [{k: v[BATCH // 3 : -BATCH // 3] for k, v in batch.items()} for batch in steps]
-    assert_same(batches(subject.noisy(world=World(1, 3)).dataset(epochs=2, start_step=2)), middle)
+    assert_same(batches(subject.noisy().dataset(epochs=2, start_step=2)), steps[2:])
 
 
 def test_reproducible(subject, whole):
@@ -161,18 +153,6 @@ def test_reproducible(subject, whole):
     assert len(np.unique(noise, axis=0)) == 2 * len(first)
     assert not np.array_equal(first, column(list(subject.build(seed=1).batches()), "index"))
     assert_released_order(subject, whole)
-
-
-@pytest.mark.parametrize(("builder", "operation"), REPEATS)
-def test_the_other_pairs_give_their_examples_in_the_released_order(builder, operation, tmp_path):
-    subject = Subject(builder, operation, BUILDERS[builder](tmp_path, COUNT))
-    data = subject.build()
-    steps = list(data.batches(epochs=2))
-    if not subject.draws:
-        assert sorted(column(steps, "index")) == sorted([*data.index] * 2)
-    for batch in steps:
-        subject.assert_identified(batch)
-    assert_released_order(subject, (steps[: data.steps_per_epoch], steps[data.steps_per_epoch :]))
 
 
 def test_loud(subject, tmp_path):

@@ -1,5 +1,5 @@
 import csv
-import functools
+import json
 import shutil
 import socket
 
@@ -7,11 +7,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras.src.applications import densenet
 from PIL import Image
+from sklearn.metrics import roc_auc_score
 
 import tfpipe
-from tests.support import PYTHON, run
+from tests.support import PYTHON, ROOT, batches, column, mpirun, require_ranks, run, shared
 from tests.training.common import distance
 from tfpipe import UsageError, chexnet
 from tfpipe.chexnet.images import read_grey
@@ -19,10 +19,25 @@ from tfpipe.chexnet.losses import balanced_loss
 from tfpipe.chexnet.maps import activation_maps
 
 
-def test_densenet_takes_steps_under_xla(monkeypatch):
-    """With one unit in each dense block. The other 54 are alike, and take a minute to compile."""
-    shallow = functools.partial(densenet.DenseNet, [1, 1, 1, 1], name="densenet121")
-    monkeypatch.setattr(keras.applications, "DenseNet121", shallow)
+def test_real_x_rays_on_two_ranks(tmp_path):
+    require_ranks("horovod")
+    images, labels = shared("cxr/images_64"), shared("cxr/view_labels_64.csv")
+    chexnet.convert(images, labels, tmp_path / "data", size=64)
+    command = [PYTHON, ROOT / "scripts/train.py", "--data", tmp_path / "data", "--out", tmp_path]
+    command += ["--backend", "horovod", "--model", "small", "--weights", "none", "--epochs", "12"]
+    printed = run([*mpirun(2, "--map-by", "socket"), *command, "--global-batch-size", 32, "--xla"])
+    assert "XLA on" in printed and "XLA is off" not in printed
+    assert printed.count("images/s") == printed.count("waiting for input") == 12
+
+    test = batches(chexnet.load(tmp_path / "data", "test", global_batch_size=50).epoch(0))
+    scores = keras.saving.load_model(tmp_path / "model.keras")(column(test, "image"))
+    expected = roc_auc_score(column(test, "label"), scores, average=None)
+    metrics = json.loads((tmp_path / "metrics.json").read_text())["test"]
+    assert metrics["count"] == len(scores) and metrics["auroc"]["AP"] >= 0.9
+    np.testing.assert_allclose(list(metrics["auroc"].values()), expected, atol=1e-3)
+
+
+def test_densenet_takes_steps_under_xla():
     keras.utils.set_random_seed(0)
     model = chexnet.build_model(2, 40, "densenet121", "none")
     descent = keras.optimizers.SGD(1e-6)  # BatchNorm over two images makes the loss very steep

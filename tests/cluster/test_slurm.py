@@ -157,15 +157,16 @@ def test_a_warned_job_saves_and_is_requeued(slurm, converted, tmp_path, name):
     job = submit(slurm, log, *SMALL, *limit, f"slurm/{name}.sbatch", *options)
     try:
         if limit:
-            wait_for(lambda: "requeueing job" in log.read_text(), 200)
-            assert re.search(r"saved step [\d,]+\.", log.read_text())
+            # On a busy machine, each later warning could come before the first epoch ends.
+            wait_for(lambda: "requeueing job" in log.read_text())
+            slurm("scontrol", "update", f"JobId={job}", "TimeLimit=30")
         else:
             wait_for(lambda: "Epoch 2/" in log.read_text())
             slurm("scancel", "--batch", "--signal=USR1", job)
-            resumed = wait_for(
-                lambda: re.search(r"Resuming at step ([\d,]+), .*\nEpoch", log.read_text()), 200
-            )
-            assert f"saved step {resumed[1]}." in log.read_text()
+        resumed = wait_for(
+            lambda: re.search(r"Resuming at step ([\d,]+), .*\nEpoch", log.read_text()), 200
+        )
+        assert f"saved step {resumed[1]}." in log.read_text()
         assert "(status 75): requeueing" in log.read_text()
         assert "2 rank(s), back end horovod" in log.read_text()
         wait_for(lambda: "Restarts=0" not in slurm("scontrol", "show", "job", job))

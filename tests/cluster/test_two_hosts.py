@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import program, require_ranks, run
+from tests.support import BACKENDS, program, require_ranks, run
 from tests.training.common import distance
 
 ADDRESSES = {"one": "10.213.0.1", "two": "10.213.0.2"}
@@ -32,16 +32,16 @@ def enter(namespace, tmp_path_factory):
         yield script
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [("horovod", 2), ("tensorflow", 4)])
-def test_training_across_two_hosts(enter, points, unbroken_plain, tmp_path, backend, ranks):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_training_across_two_hosts(enter, points, unbroken_plain, tmp_path, backend):
     require_ranks(backend)
     env = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "cable"}
     env |= {"OMPI_MCA_oob_tcp_if_include": "cable", "OMPI_MCA_plm_rsh_agent": str(enter)}
-    launch = ["tfpipe", "launch", "-np", ranks, "--hosts", ",".join(ADDRESSES.values())]
+    launch = ["tfpipe", "launch", "-np", 4, "--hosts", ",".join(ADDRESSES.values())]
     launch += ["--oversubscribe", "--cores", 1, "--"]
     command = [*program("resumable"), backend, points, tmp_path, "none", "plain"]
     printed = run([enter, ADDRESSES["one"], *launch, *command], env=env)
-    assert printed.count(f"local_size={ranks // 2}") == ranks and "unnoticed" not in printed
+    assert printed.count("local_size=2") == 4 and "unnoticed" not in printed
     alone = unbroken_plain[0].get_weights()
-    for rank in range(ranks):
+    for rank in range(4):
         assert distance(np.load(tmp_path / f"end-{rank}.npz").values(), alone) < 1e-5

@@ -5,6 +5,7 @@ Usage: memory.py FOLDER
 
 import ctypes
 import gc
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -13,15 +14,7 @@ from tests.builders import BUILDERS, OPERATIONS, sequences
 from tfpipe.bench.measure import memory
 
 FEW, MANY = 2000, 26_000
-ALIKE = {"noisy sequences", "written records"}  # these store and read as another builder does
-# Each way to plan an epoch is also measured under an operation.
-COMBINED = {
-    "source": "sample",
-    "sequences": "fold of a selection of a mixture",
-    "volumes": "fold of a selection of a mixture",
-    "cached volumes": "sample",
-    "records": "fold of a selection of a mixture",
-}
+COMBINED = itertools.cycle(["sample", "fold of a selection of a mixture"])  # builders take turns
 
 
 def growth(case, operation, then, batch):
@@ -41,8 +34,6 @@ def per_example(cases, operation, then=lambda dataset: dataset, batch=12):
 found = {}
 gc.freeze()  # or each collection would walk TensorFlow's modules
 for name, builder in BUILDERS.items():
-    if name in ALIKE:
-        continue
     cases = []
     for count in (FEW // 2, FEW, MANY):
         (folder := Path(sys.argv[1], f"{name}-{count}")).mkdir()
@@ -51,7 +42,7 @@ for name, builder in BUILDERS.items():
     growth(cases.pop(0), OPERATIONS["alone"], lambda dataset: dataset, 120)
     # Large batches are quick. But records would read further ahead than the few examples reach.
     batch = 12 if "records" in name else 120
-    for title in filter(None, ["alone", COMBINED.get(name)]):
+    for title in ["alone"] if name == "iterable" else ["alone", next(COMBINED)]:
         found[f"{name}, {title}"] = per_example(cases, OPERATIONS[title], batch=batch)
 packed = [sequences(None, count, pack=4096) for count in (FEW, MANY)]
 found["packed"] = per_example(packed, OPERATIONS["alone"])

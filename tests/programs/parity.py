@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import tfpipe
 from tests.training.common import SPEC
-from tests.training.variants import ON_EACH_BACK_END, ON_ONE_BACK_END, VARIANTS, Probe, build
+from tests.training.variants import VARIANTS, Probe, build
 from tfpipe.training import job
 
 world, folder = tfpipe.init(sys.argv[1]), Path(sys.argv[2])
@@ -70,10 +70,18 @@ stock("stock", model, verbose=2, callbacks=[log])
 results["evaluate"] = model.evaluate(val.epoch(0), verbose=0, return_dict=True)
 results["predict"] = tfpipe.predict(model, val)
 own("own", new())
+stock("whole validation", new(), validation_data=load("val", world=tfpipe.World()).epoch(0))
 
-own("own, XLA", new(jit_compile=True, metric=False))
-for name in ON_EACH_BACK_END:
-    own(name, new(metric=False, **VARIANTS[name]), validation=None)
+stock("stock, XLA", new(jit_compile=True))
+own("own, XLA", new(jit_compile=True))
+own("micro-batches, XLA", new(jit_compile=True), micro_batches=3, validation=None)
+model = new(jit_compile=True, metric=False)
+tfpipe.broadcast(model)
+for batch in train.dataset(3):
+    model.train_on_batch(*batch)
+keep("train_on_batch, XLA", model)
+for name, options in VARIANTS.items():
+    own(name, new(metric=False, **options), validation=None)
 
 model = new()
 tfpipe.broadcast(model)
@@ -89,6 +97,10 @@ def custom_step(x, y):
 for x, y, _ in train.epoch(0).take(5):
     custom_step(x, y)
 keep("custom loop", model)
+
+model = new(distributed=False, metric=False)
+tfpipe.broadcast(model)
+stock("no all-reduce", model, validation_data=None)
 
 model = new(keras.layers.BatchNormalization(), keras.layers.Dropout(0.5), metric=False)
 stock("batch norm", model, validation_data=None)
@@ -113,6 +125,10 @@ def overflowing(name, steps=None):
 
 
 overflowing("mixed")
+overflowing("mixed, accumulated", 2)
+
+with failing("no broadcast", tf.errors.OpError):
+    new().train_on_batch(*next(iter(train.epoch(0))))
 
 x = np.zeros((16, 4), np.float32)
 x[13] = np.nan  # in rank 1's half of the second batch
@@ -192,26 +208,5 @@ def count_collectives():
         results[f"collectives, {name}"] = seen[-1]
 
 
-# These ask nothing new of a back end, so one is enough.
-if sys.argv[1] == "horovod":
-    Probe.in_xla.clear()
-    stock("stock, XLA", new(jit_compile=True), validation_data=None)
-    own("micro-batches, XLA", new(jit_compile=True), micro_batches=3, validation=None)
-    model = new(jit_compile=True, metric=False)
-    tfpipe.broadcast(model)
-    for batch in train.dataset(3):
-        model.train_on_batch(*batch)
-    keep("train_on_batch, XLA", model)
-    overflowing("mixed, accumulated", 2)
-    whole = load("val", world=tfpipe.World()).epoch(0)
-    stock("whole validation", new(jit_compile=True, metric=False), validation_data=whole)
-    for name in ON_ONE_BACK_END:
-        own(name, new(metric=False, **VARIANTS[name]), validation=None)
-    model = new(distributed=False, metric=False)
-    tfpipe.broadcast(model)
-    stock("no all-reduce", model, validation_data=None)
-    with failing("no broadcast", tf.errors.OpError):
-        new().train_on_batch(*next(iter(train.epoch(0))))
-    count_collectives()
-
+count_collectives()
 (folder / f"{results['backend']}-{world.rank}.pickle").write_bytes(pickle.dumps(results))

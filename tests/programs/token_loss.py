@@ -31,8 +31,7 @@ def results(layout, micro_batches=1, **options):
 
 def in_each_layout():
     return [
-        results({"buckets": [12], "global_batch_size": 10}),
-        results({"buckets": [60], "global_batch_size": 10}),
+        *(results({"buckets": [width], "global_batch_size": 10}) for width in (12, 30, 60)),
         results({"buckets": [30], "global_batch_size": 10}, 2, jit_compile=True),
         results({"pack": 16, "global_batch_size": 20}),
     ]

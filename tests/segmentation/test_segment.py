@@ -264,7 +264,7 @@ def test_a_3d_u_net_on_two_ranks(cli, tmp_path):
     require_ranks("horovod")
     folder = shared("volumes/hippocampus")
     script = [PYTHON, ROOT / "scripts/train_patches.py", "--patients", folder, "--out", tmp_path]
-    run([*mpirun(2), *script, "--epochs", 1, "--per-patient", 12, "--size", 16, 16, 16])
+    run([*mpirun(2), *script, "--epochs", 1, "--size", 24, 24, 24], timeout=900)
     rows = json.loads(
         cli(
             "infer", "evaluate", "--out", tmp_path / "found", "--labels", folder, "--json"
@@ -278,9 +278,8 @@ def test_a_3d_u_net_on_two_ranks(cli, tmp_path):
 
 def test_a_network_trains_on_a_store_and_infers_over_it(cli, tmp_path):
     stack = {key: tmp_path / f"{key}.zarr" for key in ("image", "label")}
-    image, label = (chunks.cutout(shared(f"em/isbi2012/{key}"), np.s_[:6, :, :]) for key in stack)
-    chunks.save(image, stack["image"])
-    chunks.save(chunks.threshold(label, 127), stack["label"])
+    chunks.save(shared("em/isbi2012/image"), stack["image"])
+    chunks.save(chunks.threshold(shared("em/isbi2012/label"), 127), stack["label"])
     options = {"per_patient": 1200, "foreground": 0.5, "normalize": "zscore"}
     train = tfpipe.from_patches({"isbi": stack}, (32, 32, 2), global_batch_size=8, **options)
     keras.utils.set_random_seed(0)
@@ -298,4 +297,4 @@ def test_a_network_trains_on_a_store_and_infers_over_it(cli, tmp_path):
         chunks.open_volume(p).read() for p in (tmp_path / "out.ome.zarr", stack["label"])
     )
     membranes = ((found == 0) & (truth == 0)).sum() * 2 / ((found == 0).sum() + (truth == 0).sum())
-    assert found.shape == (6, 512, 512, 1) and membranes > 0.6
+    assert found.shape == (30, 512, 512, 1) and membranes > 0.6

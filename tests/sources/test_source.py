@@ -17,6 +17,7 @@ from PIL import Image
 
 import tfpipe
 from tests.support import (
+    BACKENDS,
     PYTHON,
     batches,
     column,
@@ -193,9 +194,10 @@ def test_no_process_outlives_the_program(number):
     assert len(children) >= 2
 
 
-def test_a_torch_dataset_on_two_ranks():
-    require_ranks("horovod")
-    printed = run([*mpirun(2), *program("digits"), "horovod", shared("idx/mnist")])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_torch_dataset_on_two_ranks(backend):
+    require_ranks(backend)
+    printed = run([*mpirun(2), *program("digits"), backend, shared("idx/mnist")])
     assert float(re.search(r"accuracy (\S+)", printed)[1]) >= 0.95
 
 

@@ -11,7 +11,6 @@ import pytest
 import tfpipe
 from tests import buckets
 from tests.support import PYTHON, ROOT, column, mpirun, require_ranks, run
-from tests.training.common import distance
 from tfpipe import DataError, UsageError, chexnet
 from tfpipe.records.framing import frame
 from tfpipe.storage import buckets as clients
@@ -182,11 +181,12 @@ def test_convert_and_inspect(cli, phantoms, converted, proxy, tmp_path):
 
 def test_chexnet_on_two_ranks_reaches_the_folders_weights(upload, converted, proxy, tmp_path):
     require_ranks("horovod")
-    chexnet.train(converted, tmp_path / "folder", model="small", epochs=2, global_batch_size=16)
-    proxy.fault = lambda number: {0: "503", 10: "cut"}.get(number % 20)
-    command = [PYTHON, ROOT / "scripts/train.py", "--data", upload(converted), "--model", "small"]
-    command += ["--out", tmp_path / "bucket", "--epochs", 2, "--global-batch-size", 16]
-    run([*mpirun(2, "--map-by", "socket"), *command, "--backend", "horovod"])
-    models = (keras.saving.load_model(tmp_path / n / "model.keras") for n in ("folder", "bucket"))
-    assert distance(*(model.get_weights() for model in models)) < 1e-4
+    weights = []
+    for number, data in enumerate([converted, upload(converted)]):
+        proxy.fault = lambda number: {0: "503", 10: "cut"}.get(number % 20)
+        command = [PYTHON, ROOT / "scripts/train.py", "--data", data, "--model", "small"]
+        command += ["--out", tmp_path / str(number), "--epochs", 2, "--global-batch-size", 16]
+        run([*mpirun(2, "--map-by", "socket"), *command, "--backend", "horovod"])
+        weights.append(keras.saving.load_model(tmp_path / f"{number}/model.keras").get_weights())
+    np.testing.assert_equal(*weights)
     assert len(proxy.requests) > 50

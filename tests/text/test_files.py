@@ -3,7 +3,7 @@ import functools
 import gzip
 import json
 
-import pandas as pd
+import numpy as np
 import pytest
 import tokenizers
 from PIL import Image
@@ -162,18 +162,13 @@ def test_inspect(cli, tmp_path):
     assert Image.open(tmp_path / "h.png").width > 500
 
 
-@pytest.mark.parametrize(
-    ("ranks", "options"), [(2, []), (1, ["--pack"])], ids=["bucketed", "packed"]
-)
-def test_a_transformer(tmp_path, ranks, options):
+@pytest.mark.parametrize("options", [[], ["--pack"]], ids=["bucketed", "packed"])
+def test_a_transformer_on_two_ranks(tmp_path, options):
     require_ranks("horovod")
     hub(BERT)
+    folder = shared("text/banking77")
     script = [PYTHON, ROOT / "scripts/train_text.py", "--out", tmp_path, "--epochs", 1, *options]
-    for split in ("train", "test"):
-        frame = pd.read_csv(shared(f"text/banking77/{split}.csv"))
-        frame = frame[frame["category"].isin(sorted(set(frame["category"]))[:12])]
-        frame.to_csv(tmp_path / f"{split}.csv", index=False)
-        script += [f"--{split}", tmp_path / f"{split}.csv"]
-    run([*mpirun(ranks), *script])
-    found = pd.read_csv(tmp_path / "predictions.csv")["prediction"]
-    assert (found == frame["category"].to_numpy()).mean() > 0.7
+    run([*mpirun(2), *script, "--train", folder / "train.csv", "--test", folder / "test.csv"])
+    with open(tmp_path / "predictions.csv") as ours, open(folder / "test.csv", newline="") as truth:
+        pairs = zip(csv.DictReader(ours), csv.DictReader(truth), strict=True)
+        assert np.mean([a["prediction"] == b["category"] for a, b in pairs]) > 0.4

@@ -39,11 +39,11 @@ def test_training_on_any_width_and_rank_count(ranks):
         require_ranks("horovod")
         lines = run([*mpirun(2), *program("token_loss"), "horovod"]).splitlines()
         *padded, packed = json.loads(next(line for line in lines if line[:2] == "[["))
-    np.testing.assert_allclose(padded, [in_torch(10)] * 3, atol=1e-5)
+    np.testing.assert_allclose(padded, [in_torch(10)] * 4, atol=1e-5)
     np.testing.assert_allclose(packed, in_torch(23), atol=1e-5)
 
 
-@pytest.mark.parametrize("width", [12, 60])
+@pytest.mark.parametrize("width", [12, 30, 60])
 @pytest.mark.parametrize("eagerly", [False, True])
 def test_keras_own_loops(width, eagerly):
     data = tfpipe.from_sequences(ROWS, TAGS, [width], global_batch_size=10, shuffle=False)

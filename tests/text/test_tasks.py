@@ -52,7 +52,7 @@ def news():
 
 @pytest.mark.parametrize("by_name", [True, False])
 def test_t5s_targets(news, tmp_path, by_name):
-    tokenizer, news = reference(T5), news[:1500]
+    tokenizer = reference(T5)
     data = tfpipe.from_text(
         json_lines(tmp_path / "t.jsonl", news),
         T5 if by_name else tokenizer,
@@ -60,7 +60,7 @@ def test_t5s_targets(news, tmp_path, by_name):
         target="title",
         max_length=90,
         max_target_length=20,
-        global_batch_size=16,
+        global_batch_size=32,
     )
     sources = tokenizer([row["body"] for row in news], truncation=True, max_length=90)
     targets = tokenizer(text_target=[row["title"] for row in news], truncation=True, max_length=20)

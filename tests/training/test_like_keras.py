@@ -48,7 +48,6 @@ def build(loss="mse", optimizer="sgd", middle=(), **options):
 def plain(model, target="dense", weights=None, validate=True, **options):
     # Built inside Keras's own trace, ScheduleFreeAdamW loses its starting point.
     model.optimizer.build(model.trainable_variables)
-    model.jit_compile, model.run_eagerly = False, True  # a few steps take less than their trace
     rows = keras.utils.pack_x_y_sample_weight(X, TARGETS[target], weights)
     # Given arrays, Keras traces a pipeline, which takes longer than the training.
     data = tf.data.Dataset.from_tensor_slices(rows).batch(4)
@@ -72,16 +71,18 @@ def compare(make, target="dense", weights=None, validate=True, **options):
     return distance(model.get_weights(), start)
 
 
+thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 LOSSES = built_in(keras.losses, keras.losses.Loss)
 REDUCTIONS = ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none"]
 
 
-# Keras reduces all losses with one function, so they share the reductions among them.
+# Keras reduces all losses with one function, so they share the other reductions among them.
 @pytest.mark.parametrize(
     ("name", "reduction", "eager"),
     [
-        *zip(LOSSES, itertools.cycle(REDUCTIONS), itertools.repeat(False)),
         *(("BinaryCrossentropy", reduction, True) for reduction in REDUCTIONS),
+        *(thorough(name, REDUCTIONS[0], False) for name in LOSSES),
+        *map(thorough, LOSSES, itertools.cycle(REDUCTIONS[1:]), itertools.repeat(False)),
     ],
 )
 def test_every_loss_and_reduction(name, reduction, eager):
@@ -93,7 +94,7 @@ def test_every_loss_and_reduction(name, reduction, eager):
     rate = 1e-9 if "Percentage" in name else 1e-3 if name == "Circle" else 0.05
     optimizer = functools.partial(keras.optimizers.SGD, rate)
     make = functools.partial(build, loss, optimizer, middle, run_eagerly=eager)
-    assert compare(make, target, validate=eager or target != "dense") > 1e-5
+    assert compare(make, target) > 1e-5
 
 
 OPTIONS = {
@@ -136,6 +137,7 @@ def test_every_option_alone(option):
     assert compare_optimizers(keras.optimizers.SGD, {"momentum": 0.9, **OPTIONS[option]})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_with_every_option(name):
     assert {option for names in TOGETHER for option in names} == set(OPTIONS)
@@ -147,8 +149,8 @@ def test_every_optimizer_with_every_option(name):
         momentum | {k: v for name in names for k, v in OPTIONS[name].items()} for names in TOGETHER
     )
     assert compare_optimizers(kind, first, eager=False)
-    assert compare_optimizers(kind, second)
-    assert compare_optimizers(kind, third | switches)
+    for options in (first, second, third, *(momentum | {k: v} for k, v in switches.items())):
+        assert compare_optimizers(kind, options)
 
 
 @pytest.mark.parametrize("xla", [False, True])

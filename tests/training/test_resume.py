@@ -61,22 +61,32 @@ def test_two_ranks_stop_together_and_resume_on_others(
     assert len(second_epoch) == len(set(second_epoch)) == 43
 
 
-def test_two_ranks_under_xla_resume_to_the_unbroken_weights(points, tmp_path):
+def under_xla(points, folder, backend, fault="", status=0):
     """With BatchNorm, dropout, gradients that are half accumulated, and a rank of filler."""
-    require_ranks("horovod")
+    require_ranks(backend)
+    printed = run(
+        [*mpirun(2), *program("resumable"), backend, points, folder, fault, "xla"], status
+    )
+    assert "XLA is off" not in printed
+    return printed
 
-    def job(backend, name, fault="", status=0):
-        command = [*program("resumable"), backend, points, tmp_path / name, fault, "xla"]
-        printed = run([*mpirun(2), *command], status)
-        assert "XLA is off" not in printed
-        return printed
 
-    job("horovod", "unbroken")
-    job("tensorflow", "broken", "usr1=7", 75)
-    assert "Resuming at step 8," in job("horovod", "broken", "kill=17", 128 + signal.SIGKILL)
-    assert "Resuming at step 16," in job("tensorflow", "broken")
-    ends = (np.load(tmp_path / name / "end-1.npz").values() for name in ("unbroken", "broken"))
-    assert distance(*ends) < 1e-5
+@pytest.fixture(scope="module")
+def unbroken_under_xla(points, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("xla")
+    under_xla(points, folder, "tensorflow")
+    return list(np.load(folder / "end-1.npz").values())
+
+
+@pytest.mark.parametrize(("backend", "other"), [BACKENDS, BACKENDS[::-1]])
+def test_two_ranks_under_xla_resume_to_the_unbroken_weights(
+    points, unbroken_under_xla, tmp_path, backend, other
+):
+    under_xla(points, tmp_path, other, "usr1=7", 75)
+    killed = under_xla(points, tmp_path, backend, "kill=17", 128 + signal.SIGKILL)
+    assert "Resuming at step 8," in killed
+    assert "Resuming at step 16," in under_xla(points, tmp_path, backend)
+    assert distance(np.load(tmp_path / "end-1.npz").values(), unbroken_under_xla) < 1e-5
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -5,10 +5,11 @@ import signal
 import socket
 import time
 
+import numpy as np
 import psutil
 import pytest
 
-from tests.support import mpirun, program, require_ranks, run, started, wait_for
+from tests.support import BACKENDS, mpirun, program, require_ranks, run, started, wait_for
 from tests.training.common import distance, saved_steps, train
 from tfpipe import UsageError
 from tfpipe.training import watchdog
@@ -17,9 +18,12 @@ HOST = socket.gethostname()
 IMPATIENT = {"TFPIPE_STALL_TIMEOUT": "8"}
 
 
-def test_a_frozen_rank_is_named_and_the_checkpoint_stands(points, unbroken_plain, tmp_path):
-    require_ranks("horovod")
-    command = [*mpirun(2), *program("resumable"), "horovod", points, tmp_path, "stop=9", "plain"]
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_frozen_rank_is_named_and_the_checkpoint_stands(
+    points, unbroken_plain, tmp_path, backend
+):
+    require_ranks(backend)
+    command = [*mpirun(2), *program("resumable"), backend, points, tmp_path, "stop=9", "plain"]
     printed = run(command, None, env={"TFPIPE_STALL_TIMEOUT": "20"})
     said = (
         rf"rank 1 on {HOST} has not answered for \d+ s. The others wait in the all-reduce of a tr"
@@ -31,9 +35,9 @@ def test_a_frozen_rank_is_named_and_the_checkpoint_stands(points, unbroken_plain
 
 
 @pytest.mark.parametrize(("backend", "limit"), [("horovod", "0"), ("tensorflow", "")])
-def test_a_rank_may_pause_for_20_seconds(backend, limit):
+def test_a_rank_may_pause_for_20_seconds(points, tmp_path, backend, limit):
     require_ranks(backend)
-    command = [*mpirun(2), *program("stalling"), backend, "freeze", 1]
+    command = [*mpirun(2), *program("resumable"), backend, points, tmp_path, "stop=9", "plain"]
     with started(command, env={"TFPIPE_STALL_TIMEOUT": limit}) as job:
         ranks = psutil.Process(job.pid).children
         (frozen,) = wait_for(lambda: [r for r in ranks() if r.status() == psutil.STATUS_STOPPED])
@@ -41,6 +45,7 @@ def test_a_rank_may_pause_for_20_seconds(backend, limit):
         frozen.send_signal(signal.SIGCONT)
         printed = job.communicate(timeout=120)[0]
     assert job.returncode == 0, printed
+    assert distance(*(np.load(tmp_path / f"end-{rank}.npz").values() for rank in range(2))) == 0
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,3 @@ VARIANTS = {
     "clipping train_step": {"kind": Clipping, "jit_compile": True},
     "eager": {"run_eagerly": True},
 }
-# Their collectives run in a condition, beside a compiled step, or eagerly.
-ON_EACH_BACK_END = ("accumulated", "accumulated and scaled", "eager")
-ON_ONE_BACK_END = [name for name in VARIANTS if name not in ON_EACH_BACK_END]

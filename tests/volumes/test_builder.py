@@ -191,7 +191,7 @@ def test_a_u_net_on_two_ranks(tmp_path):
     require_ranks("horovod")
     folder = shared("volumes/hippocampus")
     script = [PYTHON, ROOT / "scripts/train_slices.py", "--patients", folder, "--out", tmp_path]
-    run([*mpirun(2), *script, "--epochs", 1, "--global-batch-size", 8])
+    run([*mpirun(2), *script, "--epochs", 2])
     dice = []
     for path in (tmp_path / "predictions").iterdir():
         found, truth = nibabel.load(path), nibabel.load(folder / "labels" / path.name)
