@@ -10,6 +10,8 @@ import torch
 import tfpipe
 from tests.support import PYTHON, PYTHONPATH, ROOT, kill_tree, program, run, started
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def without_tensorflow(tmp_path_factory):

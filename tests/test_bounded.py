@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.support import program, run
+
+pytestmark = pytest.mark.memory
 
 
 def test_memory_grows_by_far_less_than_the_examples(tmp_path):

@@ -48,7 +48,7 @@ def test_a_column_that_is_nearly_numbers_says_why_it_is_text(capsys):
     from_cells("site", ["north", "south", "7"])
     from_cells("dose", ["2", "1,500"])
     first, second = capsys.readouterr().err.splitlines()
-    assert "'age' is text, since 'about 50'" in first and "comma in '1,500'" in second
+    assert "'age' is text, since 'about 50'" in first and "'1,500': its comma" in second
 
 
 def test_a_manifests_other_columns(tmp_path):

@@ -8,18 +8,19 @@ import pytest
 
 from tests.support import PYTHON, ROOT, require_ranks, run
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 # A comment on the line above a block says why it can't run here: <!-- needs a Slurm cluster -->
 BLOCK = re.compile(
     r"(<!-- needs [^\n]+ -->\n)?^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE
 )
-WITHOUT_EXAMPLES = {"CONTRIBUTING.md", "README.md", "api.md"}
+WITHOUT_EXAMPLES = {"CHANGELOG.md", "CONTRIBUTING.md", "README.md", "api.md"}
 
 
 def examples(page):
     return [(kind, code) for needs, kind, code in BLOCK.findall(page.read_text()) if not needs]
 
 
+@pytest.mark.docs
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     if page.name not in WITHOUT_EXAMPLES:

@@ -70,6 +70,7 @@ def test_two_iterators_are_independent(data):
     assert [int(next(stream)["n"][0]) for stream in (first, first, second)] == [0, 4, 0]
 
 
+@pytest.mark.system
 def test_a_program_ends_with_live_iterators(tmp_path):
     records(tmp_path, 3000)
     code = (

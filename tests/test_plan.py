@@ -106,6 +106,7 @@ def test_the_next_epoch_is_laid_out_before_it_is_asked_for(monkeypatch):
     rows.close()
 
 
+@pytest.mark.system
 def test_a_huge_epoch_is_never_laid_out_whole():
     code = (
         "import tfpipe; from tfpipe.bench.measure import peak_memory\n"

@@ -55,7 +55,7 @@ def test_a_wrong_selection(which, message):
     [
         ({"folds": 1}, UsageError, "folds must be"),
         ({"folds": 4, "by": "patient"}, UsageError, "only 3 groups"),
-        ({"folds": 10**12}, UsageError, "only 6 examples, so use at most 6 folds"),
+        ({"folds": 10**12}, UsageError, "only 3 groups, so use at most 3 folds"),
         ({"by": "person"}, UsageError, "no column 'person'. Columns: patient, age, site"),
         ({"by": [1, 2]}, UsageError, "each of 6"),
         ({"folds": 2, "by": "age"}, DataError, "Example 1 has no value"),

@@ -12,6 +12,8 @@ from tests.support import PYTHON, ROOT, run, started, wait_for
 from tfpipe import UsageError, chunks
 from tfpipe.storage import cache, ownership
 
+pytestmark = pytest.mark.system
+
 START = """
 import pathlib, socket, sys, time
 from tfpipe.storage import cache

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tfpipe.volumes.folds import split_patients
     from tfpipe.volumes.patch_builder import from_patches
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     **{package: package for package in ("chexnet", "chunks", "sources", "text", "volumes")},

@@ -60,6 +60,17 @@ def steps_of(field: np.ndarray | Ragged, sizes: np.ndarray) -> list[np.ndarray]:
     return [field[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
+def only_in(rows: np.ndarray, field: np.ndarray | Ragged) -> np.ndarray | Ragged:
+    """A copy of the field, with zeros in each row whose bool is false."""
+    values = (field.values if isinstance(field, Ragged) else field).copy()
+    if not isinstance(field, Ragged):
+        values[~rows] = 0
+        return values
+    row_sizes = np.repeat(field.shapes[:, 1:].prod(axis=1), field.shapes[:, 0])
+    values[np.repeat(~rows, row_sizes)] = 0
+    return Ragged(values, field.shapes)
+
+
 def each_step(block: Block, sizes: np.ndarray) -> Iterator[Arrays]:
     steps = zip(*(steps_of(field, sizes) for field in block.values()), strict=True)
     return (dict(zip(block, step, strict=True)) for step in steps)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfpipe import tables
 from tfpipe.blocks import Block, Ragged, SharedBlock, as_ragged, as_rows, steps_of
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan import Rows
@@ -106,6 +107,24 @@ class Joined(Source):
                     common.append((name, columns.joined(parts)))
         part = np.repeat(np.arange(len(own)), list(map(len, self.sources)))
         return columns.named([(PART, part), *common])
+
+    def groups(self) -> Mapping[str, np.ndarray]:
+        """An id is one person in all parts. Parts of the same data share their examples."""
+        own = [{_group_title(k): v for k, v in s.groups().items()} for s in self.sources]
+        found = {}
+        for title in dict.fromkeys(title for groups in own for title in groups):
+            parts = [
+                groups[title].reshape(-1) if title in groups else _singly(number, len(source))
+                for number, (source, groups) in enumerate(zip(self.sources, own, strict=True))
+            ]
+            found[title] = columns.joined(parts)
+        first_starts: dict[str, int] = {}
+        for source, start in zip(self.sources, self.starts, strict=True):
+            first_starts.setdefault(source.identity, start)
+        if len(first_starts) < len(self.sources):
+            numbers = [first_starts[s.identity] + np.arange(len(s)) for s in self.sources]
+            found["example"] = np.concatenate(numbers)
+        return found
 
     def facts(self) -> dict[str, object]:
         facts = enumerate(source.facts() for source in self.sources)
@@ -210,6 +229,16 @@ class Joined(Source):
                 piece = _padded(name, piece, wanted, self.sources[number].fields[name].fill)
             values[owner == number] = piece.values
         return Ragged(values, shapes)
+
+
+def _group_title(title: str) -> str:
+    """One title for `patient` and `Patient ID`."""
+    return tables.key(title).removesuffix("id")
+
+
+def _singly(part: int, count: int) -> np.ndarray:
+    """A group for each example of a part."""
+    return np.char.add(f"{part}\x1f", np.arange(count).astype(str))
 
 
 def _padded(name: str, piece: Ragged, shapes: np.ndarray, fill: object) -> Ragged:

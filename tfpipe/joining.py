@@ -72,4 +72,5 @@ def _joined(parts: list[Pipeline], plan: Plan) -> Pipeline:
     source, selection = Joined(sources), None
     if any(part.selection is not None for part in parts):
         selection = np.concatenate([p.index + n for p, n in zip(parts, source.starts, strict=True)])
-    return replace(first, plan=plan, source=source, parser=parser, maps=maps, selection=selection)
+    joined = replace(first, plan=plan, source=source, parser=parser, maps=maps, selection=selection)
+    return replace(joined, draws_places=any(part.draws_places for part in parts))

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import numpy as np
 
 from tfpipe import subsets
-from tfpipe.blocks import Block, each_step
+from tfpipe.blocks import Block, each_step, only_in
 from tfpipe.errors import UsageError, check_int
-from tfpipe.plan import FOREVER, Plan, Rows, sampling
+from tfpipe.plan import FOREVER, Plan, Rows, sampling, splitting
+from tfpipe.plan.base import check_start
 from tfpipe.reader import Reader
 from tfpipe.source import NESTING, Source, nested
-from tfpipe.tables.columns import Columns
+from tfpipe.tables.columns import Columns, names_a_person
 from tfpipe.world import World
 
 if TYPE_CHECKING:
@@ -33,6 +34,10 @@ class Parser(Protocol):
     """A builder's own work in the graph, which comes before the user's maps."""
 
     def __call__(self, batches: "tf.data.Dataset", source: Source) -> "tf.data.Dataset": ...
+
+    @property
+    def seeded(self) -> bool:
+        """Whether it needs the rows' seeds."""
 
     def describe(self) -> object:
         """A JSON value for the fingerprint."""
@@ -57,6 +62,7 @@ class Pipeline:
     targets: tuple[Fields, Fields] | None = None
     parser: Parser | None = field(default=None, repr=False)
     selection: np.ndarray | None = field(default=None, repr=False)  # numbers in the source
+    draws_places: bool = field(default=False, repr=False)  # as the source of patches does
 
     def __post_init__(self) -> None:
         check_divides(self.global_batch_size, self.world)
@@ -142,6 +148,8 @@ class Pipeline:
             "maps": ["random_map" if random else "map" for _, random in self.maps],
             "targets": self.targets and [t if isinstance(t, str) else [*t] for t in self.targets],
         }
+        if self._repeats_draws:
+            facts["places"] = "the same in every epoch"
         if self.parser:
             facts["parse"] = self.parser.describe()
         if self.selection is not None:
@@ -174,7 +182,9 @@ class Pipeline:
         fold. With `shares`, numbers that add up to 1, it returns a pipeline for each share.
 
         - `by`: a column's name, or a value for each example. Examples with equal values stay
-          together. An empty value raises `DataError`.
+          together, and an empty value raises `DataError`. By default, all that the source knows to
+          belong together stays together: a person's examples, or an item's samples. A column such
+          as `"patient"` does the same. `False` splits the examples singly.
         - `stratify`: a column's name, a list of names, or a value for each example. These classes,
           measurements or rows of 0/1 flags are spread evenly over the parts.
         - `seed`: decides the split. The pipeline's own seed doesn't.
@@ -182,13 +192,32 @@ class Pipeline:
         It raises `UsageError` for an unknown column, or if there are fewer groups than parts.
         """
         size = self.plan.size
-        groups = subsets.column("by", by, size, lambda: self.columns)
+        groups = self._groups(by)
         labels = subsets.column("stratify", stratify, size, lambda: self.columns)
         part = subsets.parts(size, folds, shares, seed, groups, labels)
+        subsets.report_lacking_classes(part, groups, self._classes() if labels is None else labels)
         numbers = range(part.max() + 1)
         if shares is not None:
             return [self.select(part == number) for number in numbers]
         return [(self.select(part != number), self.select(part == number)) for number in numbers]
+
+    def _groups(self, by: Any) -> np.ndarray | None:
+        """A value for each example, which is equal for those that `split` keeps together."""
+        if by is False:
+            return None
+        size = self.plan.size
+        given = [] if by is None else [by]
+        if by is None or (isinstance(by, str) and names_a_person(by)):
+            rows = slice(size) if self.selection is None else self.selection
+            given += [np.asarray(values)[rows] for values in self.source.groups().values()]
+        ties: list[Any] = [
+            subsets.column("by", values, size, lambda: self.columns) for values in given
+        ]
+        return splitting.connected(ties) if ties else None
+
+    def _classes(self) -> np.ndarray | None:
+        """Each example's class or flags, if a column has them."""
+        return self.columns.get("label", self.columns.get("y"))
 
     def sample(self: P, sampler: Any) -> P:
         """Returns a pipeline whose epochs `sampler` draws, in place of any earlier sampler or mix.
@@ -205,7 +234,8 @@ class Pipeline:
         """Returns a pipeline that replaces each batch with `fn(batch)`, in TensorFlow's graph.
 
         `fn` takes and returns a dict of tensors. The fields `index` and `valid` are kept whatever
-        it returns. After `supervised`, this raises `UsageError`.
+        it returns. After `supervised`, this raises `UsageError`. So does making a dataset, if `fn`
+        draws random numbers: use `random_map` for that.
         """
         return self._then(fn, random=False)
 
@@ -243,27 +273,38 @@ class Pipeline:
         """Returns a `tf.data.Dataset` from `start_step` to the end of `epochs` epochs.
 
         Both count from the run's start, so a resumed run passes the same `epochs`. If `epochs` is
-        None, the dataset has no end. Only a stream reads the steps before `start_step`.
+        None, the dataset has no end. Only a stream reads the steps before `start_step`. A
+        `start_step` past the end raises `UsageError`.
         """
-        return self._dataset(*_span(epochs, start_step))
+        return self._dataset(*self._span(epochs, start_step))
 
     def batches(self, epochs: int | None = 1, start_step: int = 0) -> Iterator[Any]:
         """Returns an iterator over the batches of `dataset`, as NumPy arrays. Text is bytes.
 
         TensorFlow is imported only for work in its graph: a map, `supervised` or a feature spec.
         """
-        span = _span(epochs, start_step)
+        span = self._span(epochs, start_step)
         if self.parser or self.maps or self.targets:
             from tfpipe.feed import datasets
 
             return datasets.as_numpy(self._dataset(*span))
         return self._steps(*span)
 
+    def _span(self, epochs: int | None, start_step: int) -> tuple[range, int]:
+        """The epochs to go through, and the number of steps to skip at their start."""
+        check_int("start_step", start_step, 0)
+        if epochs is None:
+            return range(FOREVER), int(start_step)
+        check_int("epochs", epochs, 0)
+        if start_step and (steps := self.plan.length(range(epochs), 0)) is not None:
+            check_start(start_step, steps)
+        return range(epochs), int(start_step)
+
     def _steps(self, epochs: range, skip: int) -> Generator[Batch, None, None]:
         flat = not any(NESTING in name for name in self.source.fields)
-        with closing(self._blocks(epochs, skip)) as blocks:
+        with closing(self._blocks(epochs, skip, self._steps_per_read)) as blocks:
             for rows, block in blocks:
-                steps = each_step({**block, "index": rows.index, "valid": rows.valid}, rows.sizes)
+                steps = each_step(with_rows(rows, block), rows.sizes)
                 yield from steps if flat else map(nested, steps)
 
     def _dataset(self, epochs: range, skip: int) -> "tf.data.Dataset":
@@ -275,35 +316,49 @@ class Pipeline:
     def _steps_per_read(self) -> int:
         return max(1, self.source.rows_per_read // self.batch_size)
 
-    def _blocks(self, epochs: range, skip: int) -> Generator[tuple[Rows, Block], None, None]:
-        planned = self.plan.rows(self.world, epochs, skip, self._steps_per_read, self.selection)
+    def _blocks(
+        self, epochs: range, skip: int, steps_per_read: int
+    ) -> Generator[tuple[Rows, Block], None, None]:
+        planned = self.plan.rows(self.world, epochs, skip, steps_per_read, self.selection)
         with closing(planned):
             # From storage, read the first step by itself, so that it needn't wait for its block.
             first = itertools.islice(planned, 1 if self.source.paces else 0)
             parts = [part for rows in first for part in rows.split()]
-            yield from answered(self.source, itertools.chain(parts, planned))
+            yield from answered(self.source, itertools.chain(parts, planned), self._as_asked)
+
+    @property
+    def _repeats_draws(self) -> bool:
+        """Whether the source's own draws are the same in every epoch. A sampler's never are."""
+        return self.draws_places and not self.plan.shuffle and self.plan.base is self.plan
+
+    def _as_asked(self, rows: Rows) -> Rows:
+        """The request for the source. A `random_map` keeps the seeds of the epoch."""
+        if not self._repeats_draws:
+            return rows
+        return replace(rows, bits=self.plan.bits(0, rows.index, rows.index))
 
 
-def answered(source: Source, requests: Iterator[Rows]) -> Generator[tuple[Rows, Block], None, None]:
+def with_rows(rows: Rows, block: Block) -> Block:
+    """Adds `index` and `valid`, and gives filler a `sample_weight` of 0."""
+    if "sample_weight" in block and not rows.valid.all():
+        block = {**block, "sample_weight": only_in(rows.valid, block["sample_weight"])}
+    return {**block, "index": rows.index, "valid": rows.valid}
+
+
+def answered(
+    source: Source, requests: Iterator[Rows], as_asked: Callable[[Rows], Rows] = lambda rows: rows
+) -> Generator[tuple[Rows, Block], None, None]:
     """Pairs each request with the block that the source read for it."""
     waiting: deque[Rows] = deque()
 
     def noted() -> Iterator[Rows]:
         for rows in requests:
             waiting.append(rows)
-            yield rows
+            yield as_asked(rows)
 
     with closing(source.read(noted())) as blocks:
         for block in blocks:
             yield waiting.popleft(), block
-
-
-def _span(epochs: int | None, start_step: int) -> tuple[range, int]:
-    """The epochs to go through, and the number of steps to skip at their start."""
-    check_int("start_step", start_step, 0)
-    if epochs is not None:
-        check_int("epochs", epochs, 0)
-    return range(FOREVER if epochs is None else epochs), int(start_step)
 
 
 def pick(batch: Batch, fields: Fields) -> Any:

@@ -3,12 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfpipe.storage import cache
+from tfpipe.storage import cache, outputs
 from tfpipe.storage.cache import PathLike
+
+_MARK = "Drawn by tfpipe"
+_MARKS: dict[str, dict[str, Any]] = {
+    ".png": {"metadata": {"Software": _MARK}},
+    ".svg": {"metadata": {"Creator": _MARK}},
+    ".pdf": {"metadata": {"Creator": _MARK}},
+    ".jpg": {"pil_kwargs": {"comment": _MARK}},
+    ".jpeg": {"pil_kwargs": {"comment": _MARK}},
+}
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,16 @@ class Findings:
     problems: list[str]
     images: dict[str, np.ndarray] = field(default_factory=dict)  # by title
     masks: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def check_output(path: PathLike, option: str) -> None:
+    """Raises `UsageError` if a figure would replace a file that is no earlier figure."""
+
+    def is_figure(path: Path) -> bool:
+        with open(path, "rb") as file:
+            return _MARK.encode() in file.read(2**26)
+
+    outputs.check([path], (), is_figure, remedy=f"Give {option} another name.")
 
 
 @contextmanager
@@ -32,7 +52,7 @@ def figure(path: PathLike, width: float, height: float) -> Iterator[Any]:
         drawn = Figure(figsize=(width, height), layout="constrained")
         yield drawn
         with cache.atomic(path) as temporary:
-            drawn.savefig(temporary, dpi=110)
+            drawn.savefig(temporary, dpi=110, **_MARKS.get(temporary.suffix.lower(), {}))
 
 
 def contact_sheet(path: PathLike, found: Findings) -> None:

@@ -1,5 +1,6 @@
 """How a pipeline prepares its scans, stored with a run so that inference can repeat it."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,30 @@ FILE, VERSION = "preparation.json", 1
 
 
 def of_pipeline(data: Pipeline) -> dict[str, Any]:
-    """The source's `preparation`, with the model's `inputs` and the number of `maps`."""
+    """The source's `preparation`, with the model's `inputs`, and how many `maps` change them."""
     if (own := data.source.preparation) is None:
         raise UsageError(
             "This needs a pipeline from from_patches or from_volumes. The parts of a concat or "
             "mix must all be prepared alike; otherwise, give one of them."
         )
     inputs = data.targets and data.targets[0]
-    maps = own.get("maps", 0) + sum(not random for _, random in data.maps)
     inputs = inputs if isinstance(inputs, str | None) else several(inputs)
+    maps = own.get("maps", 0)
+    if not all(random for _, random in data.maps):
+        from tfpipe.feed.datasets import changed_by_maps
+
+        images = [key for key, how in own["keys"].items() if how["kind"] == "image"]
+        maps += sum(
+            not changed.isdisjoint(several(inputs) or images) for changed in changed_by_maps(data)
+        )
     return {"version": VERSION, **own, "inputs": inputs, "maps": maps}
+
+
+def run_of(model: object) -> Path | None:
+    """The folder of the run on scans that a model's file lies in, if it does."""
+    if isinstance(model, str | os.PathLike) and (Path(model).parent / FILE).exists():
+        return Path(model).parent
+    return None
 
 
 def save_preparation(data: Pipeline, run_dir: PathLike) -> Path:

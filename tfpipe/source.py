@@ -15,6 +15,7 @@ from tfpipe.errors import UsageError
 from tfpipe.parallel import threaded
 from tfpipe.plan import Rows
 from tfpipe.storage.pace import MOST_BLOCKS, Pace, blocks_ahead
+from tfpipe.tables.columns import names_a_person, person_columns
 
 NESTING = "\x1f"  # joins the names of nested fields; users' own names may hold slashes and dots
 SEEDS = "_seeds"
@@ -113,6 +114,29 @@ class Source:
     def facts(self) -> dict[str, object]:
         """Returns JSON values that the fingerprint holds beside `identity`. It may read data."""
         return {}
+
+    def checked_among_ranks(self) -> dict[str, object]:
+        """Returns further JSON values that ranks compare before they train."""
+        return {}
+
+    def groups(self) -> Mapping[str, np.ndarray]:
+        """Returns what `split` keeps together: arrays with a value for each example.
+
+        Examples that have an equal value in any of them stay together. The default is the columns
+        that name a person, such as `patient`.
+        """
+        found = person_columns(self.columns)
+        paths = (name.rpartition(NESTING)[2] for name in self.fields)
+        if not found and (name := next(filter(names_a_person, paths), None)):
+            raise UsageError(
+                f"The examples have the field {name!r}, which is known only once they are read. "
+                "Give its values as columns= or by=, or split the examples singly with by=False."
+            )
+        return found
+
+    def masks(self) -> Mapping[str, bool | None]:
+        """Returns whether each field of scans is a mask. None if it only looks like one."""
+        return {name: is_mask for part in self.sources for name, is_mask in part.masks().items()}
 
     def locate(self, number: int) -> str:
         """Returns where example `number` is stored. Only tfpipe's own sources use it, in errors."""

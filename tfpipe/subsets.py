@@ -1,14 +1,17 @@
 """Checks the arguments of `select` and `split`, and turns them into positions of examples."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import DataError, UsageError, check_int, is_list
+from tfpipe.console import warn
+from tfpipe.errors import DataError, UsageError, check_int, is_list, listing
 from tfpipe.plan import splitting
+
+_MOST_REPORTED = 1000  # classes; more values are measurements or ids
 
 
 def positions(which: Any, size: int) -> np.ndarray:
@@ -72,7 +75,7 @@ def column(
         for place in np.flatnonzero(empty)[:1]:
             raise DataError(
                 f"Example {place} has no value to split by, so its group is unknown. Fill it in, "
-                "or select the examples that have one."
+                "select the examples that have one, or split them singly with by=False."
             )
     return values
 
@@ -125,3 +128,35 @@ def parts(
             f"shares must be two or more numbers above 0 that add up to 1, not {shares!r}."
         )
     return splitting.assign(size, shares, seed, groups, labels)
+
+
+def report_lacking_classes(
+    part: np.ndarray, groups: np.ndarray | None, labels: np.ndarray | None
+) -> None:
+    """Warns of each class that a fold or share lacks, although enough groups have it."""
+    if labels is None:
+        return
+    groups = np.arange(len(part)) if groups is None else groups
+    problems = [
+        f"{name} is missing from part {', '.join(map(str, parts))}"
+        for name, has in _examples_by_class(splitting.squeeze_classes(labels))
+        if len(parts := splitting.lacking(part, groups, has))
+    ]
+    if problems:
+        warn(
+            "Some folds or shares, counted from 0, lack a class. Try stratify=, another seed or "
+            f"fewer parts.{listing(problems, 5)}"
+        )
+
+
+def _examples_by_class(labels: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Each class's name, and a bool for each example. Measurements have no classes."""
+    if labels.dtype.kind == "f" and (np.nan_to_num(labels) % 1).any():
+        return
+    if labels.ndim == 2 and labels.dtype.kind in "biuf":
+        yield from ((f"flag {number}", flags > 0) for number, flags in enumerate(labels.T))
+    elif labels.ndim == 1:
+        labels = labels.astype(str) if labels.dtype == object else labels
+        distinct = np.unique(labels).tolist()
+        if len(distinct) <= _MOST_REPORTED:
+            yield from ((f"class {value!r}", labels == value) for value in distinct)

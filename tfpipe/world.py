@@ -13,6 +13,10 @@ from tfpipe.errors import UsageError, check_int
 # Slurm numbers its batch, extern and interactive steps from here; none of them is a parallel job.
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
 
+RANK_VARIABLES = (
+    *("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID", "HOROVOD_RANK"),
+)
+
 AllReduce = Callable[[Any], Any]
 _all_reduce: AllReduce | None = None
 

@@ -10,6 +10,7 @@ from tfpipe.bench.report import Report
 from tfpipe.cli.tools import _BENCHMARKS
 
 
+@pytest.mark.benchmarks
 @pytest.mark.parametrize("name", _BENCHMARKS)
 def test_it_runs_without_data(cli, tmp_path, name):
     out = ["--json", tmp_path / "b.json", "--plot", tmp_path / "b.png"]

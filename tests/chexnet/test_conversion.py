@@ -107,6 +107,7 @@ def test_an_interrupted_conversion_resumes(copy, converted, monkeypatch):
     assert contents(copy[2]) == contents(converted)
 
 
+@pytest.mark.ranks
 def test_ranks_divide_a_conversion(copy, converted):
     command = [*mpirun(2), PYTHON, "-m", "tfpipe", "convert", "--size", 32, "--shards", 3]
     command += ["--images", copy[0], "--labels", copy[1], "--out"]

@@ -52,6 +52,7 @@ def frame(phantoms):
     return pd.read_csv(phantoms[1], index_col=0)
 
 
+@pytest.mark.ranks
 def test_train_on_one_half_and_report_on_the_other(tmp_path):
     require_ranks("horovod")
     images, frame = (

@@ -1,3 +1,4 @@
+import functools
 import re
 import zipfile
 
@@ -11,6 +12,7 @@ from tfpipe.chexnet.names import locate
 VIEWS = [f"valid/patient{p}/study{s}/view1_frontal.jpg" for p in range(10) for s in (1, 2, 3)]
 IMAGES = "image,study_id,View,Age\na,1,PA,30\nb,1,LL,30\nc,2,AP,\nd,3,ap,71\n"
 STUDIES = "Study ID,Mass,Edema\n03,0,0\n1.0,1,0\n2,0,1\n9,1,1\n"
+read_labels = functools.partial(chexnet.read_labels, no_patients=True)
 
 
 @pytest.fixture
@@ -75,7 +77,7 @@ def test_names_find_their_files(tmp_path):
 
 def test_joins_and_conditions(write):
     paths = write(IMAGES), write(STUDIES, "studies.csv")
-    labels = chexnet.read_labels(paths[0], join=paths[1], classes=["Edema", "Tumour=mass"])
+    labels = read_labels(paths[0], join=paths[1], classes=["Edema", "Tumour=mass"])
     assert labels.classes == ("Edema", "Tumour") and "1 rows of" in str(labels)
     assert flags(labels) == {"a": (0, 1), "b": (0, 1), "c": (1, 0), "d": (0, 0)}
     np.testing.assert_array_equal(labels.columns["age"], [30, 30, np.nan, 71])
@@ -88,8 +90,8 @@ def test_joins_and_conditions(write):
         assert "".join(flags(chexnet.read_labels(paths[1], join=paths[0], where=where))) == kept
     renamed = write(STUDIES.replace("Study ID", "exam"), "exams.csv")
     with pytest.raises(UsageError, match="--join-on"):
-        chexnet.read_labels(paths[0], join=renamed)
-    again = chexnet.read_labels(paths[0], join=renamed, join_on="study_id=exam", classes="Edema")
+        read_labels(paths[0], join=renamed)
+    again = read_labels(paths[0], join=renamed, join_on="study_id=exam", classes="Edema")
     assert flags(again) == {"a": (0,), "b": (0,), "c": (1,), "d": (0,)}
     assert again.columns["mass"].tolist() == [1, 1, 0, 0]
 
@@ -107,7 +109,7 @@ def test_a_word_is_one_in_all_its_spellings(write):
     rows = (f"{at}.png,{word},{word},\"['a',\xa0'{word}']\"" for at, word in enumerate(words))
     path = write("\n".join(["image,view,finding,list", *rows]))
     for column, classes in {"finding": ("Œdème",), "list": ("a", "Œdème")}.items():
-        labels = chexnet.read_labels(path, findings_column=column, where="view=œdème")
+        labels = read_labels(path, findings_column=column, where="view=œdème")
         assert labels.classes == classes
         assert [*flags(labels).values()] == [(1,) * len(classes)] * len(words)
     with pytest.raises(DataError, match="is not a list"):
@@ -197,7 +199,7 @@ def test_changed_columns_are_noticed(write, tmp_path):
 )
 def test_mistakes_are_named(write, text, options, message):
     with pytest.raises(Error, match=re.escape(message)):
-        chexnet.read_labels(write(text), **options)
+        read_labels(write(text), **options)
 
 
 def test_joined_tables_must_agree(write):

@@ -21,7 +21,7 @@ FLAGS = "image,patient,B,A\na.png,1,1,0\nb.png,2,0,1\nc.png,3,0,0\n"
 def read(tmp_path):
     def call(text):
         (tmp_path / "labels.csv").write_bytes(text.encode())
-        return read_labels(tmp_path / "labels.csv")
+        return read_labels(tmp_path / "labels.csv", no_patients=True)
 
     return call
 

@@ -19,6 +19,7 @@ def test_the_command_draws_labelled_images(cli, tmp_path):
         assert (image.mode, image.size) == ("L", (16, 16))
 
 
+@pytest.mark.system
 def test_the_command_does_not_import_tensorflow(tmp_path):
     code = "import sys, tfpipe.cli; sys.exit(tfpipe.cli.main() or 'tensorflow' in sys.modules)"
     run([PYTHON, "-c", code, "phantoms", "--out", tmp_path, "--count", 1])

@@ -148,6 +148,7 @@ def test_balanced_sampling(phantoms, frame, fitted, tmp_path):
     assert labels.mean() == pytest.approx(0.5, abs=0.06)
 
 
+@pytest.mark.ranks
 def test_two_folders_mixed_by_weight_on_two_ranks(phantoms, frame, fitted, tmp_path):
     require_ranks("horovod")
     a = converted_from(frame[:70], phantoms[0], tmp_path / "a", classes="Cardiomegaly,Effusion")

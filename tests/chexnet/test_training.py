@@ -19,6 +19,7 @@ from tfpipe.chexnet.losses import balanced_loss
 from tfpipe.chexnet.maps import activation_maps
 
 
+@pytest.mark.ranks
 def test_real_x_rays_on_two_ranks(tmp_path):
     require_ranks("horovod")
     images, labels = shared("cxr/images_64"), shared("cxr/view_labels_64.csv")
@@ -37,6 +38,7 @@ def test_real_x_rays_on_two_ranks(tmp_path):
     np.testing.assert_allclose(list(metrics["auroc"].values()), expected, atol=1e-3)
 
 
+@pytest.mark.thorough
 def test_densenet_takes_steps_under_xla():
     keras.utils.set_random_seed(0)
     model = chexnet.build_model(2, 40, "densenet121", "none")
@@ -58,6 +60,7 @@ def test_the_small_model_resizes_as_tensorflow_does_and_compiles(size):
     np.testing.assert_allclose(tf.function(model, jit_compile=True)(images), x, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_accumulating_equals_the_larger_batch(cli, converted, tmp_path):
     common = ["train", "--data", converted, "--model", "small", "--epochs", 2, "--out"]
     cli(*common, tmp_path / "whole", "--batch-size", 32)
@@ -101,6 +104,7 @@ def test_class_weights_balance_each_class():
     assert losses[0] == pytest.approx(losses[1:].sum())
 
 
+@pytest.mark.system
 def test_imagenet_weights_that_cannot_be_fetched(converted, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -7,7 +7,6 @@ from scipy import ndimage
 from sklearn import metrics
 
 from tfpipe import DataError, UsageError, chunks, infer_volume
-from tfpipe.chunks import recognising
 from tfpipe.chunks.grid import Axis, default_chunk, repeated_share
 
 GRID = {"patch": (4, 8, 10), "overlap": (1, 3, 4)}
@@ -109,8 +108,7 @@ def test_the_share_of_repeats_is_the_real_one_and_low_by_default():
     assert np.prod(chunk) <= 2**26 and repeated_share(grid, chunk) < 0.3
 
 
-def test_a_result_in_memory_needs_no_digest_of_the_model(monkeypatch):
-    monkeypatch.delattr(recognising, "of_code")
+def test_a_result_in_memory_takes_channels_first():
     volume = noise(4, 8, 10, 2)
     result = infer_volume(lambda b: b[:, :1], volume, channels_first=True, **GRID)
     np.testing.assert_allclose(result, volume[..., :1], atol=1e-5)

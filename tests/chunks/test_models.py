@@ -96,10 +96,13 @@ def test_several_outputs_must_be_picked_from(tmp_path):
     )
 
 
-def test_onnx_warns_that_it_takes_the_first_output(tmp_path, capsys):
+def test_one_of_onnxs_outputs_must_be_picked(tmp_path):
     graph = "(float[n,c,y,x] a) => (float[n,c,y,x] p, float[n,c,y,x] q) { p = Neg(a) q = Abs(a) }"
-    assert np.array_equal(call(onnx_file(tmp_path, graph)), -BATCH)
-    assert "'p' is used, and not ['q']" in capsys.readouterr().err
+    path = onnx_file(tmp_path, graph)
+    with pytest.raises(UsageError, match=r"outputs \['p', 'q'\]. Pick one, as in .*onnx:p"):
+        call(path)
+    assert np.array_equal(call(f"{path}:p"), -BATCH)
+    assert np.array_equal(call(f"{path}:q"), abs(BATCH))
 
 
 def test_named_inputs(tmp_path):

@@ -4,15 +4,16 @@ import functools
 import os
 import shutil
 
+import keras
 import numpy as np
 import pytest
+import torch
 import zarr
 
-from tfpipe import DataError, World, chunks
+from tfpipe import DataError, UsageError, World, chunks
 from tfpipe.imaging import ledger
 
 VOXELS = np.random.default_rng(0).integers(1, 256, size=(40, 20, 20), dtype=np.uint8)
-LEVEL, LEVELS = 200, np.array([[0, 200], [220, 0]])
 
 
 @pytest.fixture
@@ -77,64 +78,76 @@ def test_a_file_that_is_rewritten_while_it_is_open_is_an_error(tmp_path):
         volume.read()
 
 
-def above(block, level):
-    return block > level
+STEPS = [chunks.apply, functools.partial(chunks.infer, patch=20)]
 
 
-def by_global(block):
-    return above(block, LEVEL)
+def saved(volume, out, **options):
+    """The done chunks' keys, which are new whenever a chunk is computed."""
+    chunks.save(volume, out, **{"chunk": 20, **options})
+    return set(ledger.open_ledger(str(out)).keys("done/"))
 
 
-class Above:
-    def __init__(self, level):
-        self.level, self.calls = level, 0
-
-    def __call__(self, block):
-        self.calls += 1
-        return block > self.level
-
-
-def with_global(level):
-    globals()["LEVEL"] = level
-    return by_global
-
-
-# No fixed trial reaches these levels, so only the functions themselves tell them apart.
-MAKERS = {
-    "constant": lambda level: eval(f"lambda block: block > {level}"),
-    "closure": lambda level: lambda block: block > level,
-    "default": lambda level: lambda block, level=level: block > level,
-    "array": lambda level: (lambda table: lambda block: block > table[0])(np.array([level])),
-    "transposed array": lambda level: (lambda table: lambda block: block > table[0, 1])(
-        LEVELS if level == 200 else LEVELS.T
-    ),
-    "partial": lambda level: functools.partial(above, level=level),
-    "object": Above,
-    "global": with_global,
-}
-
-
-@pytest.mark.parametrize("kind", MAKERS)
-@pytest.mark.parametrize("step", [chunks.apply, functools.partial(chunks.infer, patch=20)])
-def test_a_changed_function_is_computed_anew_and_the_same_one_is_not(tmp_path, kind, step):
-    def saved(function):
-        chunks.save(step(VOXELS, function), tmp_path, chunk=20)
-        return ledger.open_ledger(str(tmp_path)).keys("done/")
-
-    function = MAKERS[kind](200)
-    assert saved(function) == saved(function) == saved(MAKERS[kind](200))
-    for level in (220, 200):
-        assert len(saved(MAKERS[kind](level))) == 2
+@pytest.mark.parametrize("step", STEPS)
+def test_a_function_that_may_have_changed_is_computed_anew(tmp_path, step, capsys):
+    cfg = {}
+    for level in (200, 220, 200):
+        cfg["level"] = level
+        assert len(saved(step(VOXELS, lambda block: block > cfg["level"]), tmp_path)) == 2
         np.testing.assert_array_equal(chunks.open_volume(tmp_path).read()[..., 0], level < VOXELS)
+    assert "key=" in capsys.readouterr().out
 
 
-def test_ranks_whose_functions_name_their_own_device_share_a_job(tmp_path):
+@pytest.mark.parametrize("step", STEPS)
+def test_a_key_keeps_the_chunks_until_it_changes(tmp_path, step):
+    def with_key(key, level=200):
+        return saved(step(VOXELS, lambda block: block > level, key=key), tmp_path)
+
+    unnamed, first = with_key(None, 100), with_key("v1")
+    assert with_key("v1") == first and unnamed.isdisjoint(first)
+    assert with_key("v2", 220).isdisjoint(first)
+    np.testing.assert_array_equal(chunks.open_volume(tmp_path).read()[..., 0], VOXELS > 220)
+
+
+def test_a_librarys_function_needs_no_key(tmp_path):
+    first, second = (saved(chunks.apply(VOXELS, np.negative), tmp_path) for _ in range(2))
+    assert first == second
+
+
+def test_a_keras_model_is_known_by_its_weights_and_its_own_layers(tmp_path):
+    def with_layer(layer):
+        given = keras.Input((20, 20, 20, 1))
+        model = keras.Model(given, keras.layers.Activation("relu")(layer(given)))
+        return saved(chunks.infer(VOXELS, model, patch=20), tmp_path)
+
+    first = with_layer(keras.layers.Rescaling(2))
+    assert with_layer(keras.layers.Rescaling(2)) == first
+    assert with_layer(keras.layers.Rescaling(3)).isdisjoint(first)
+    np.testing.assert_allclose(chunks.open_volume(tmp_path).read()[..., 0], VOXELS * 3.0, 1e-5)
+
+    class Own(keras.Layer):
+        def call(self, inputs):
+            return inputs
+
+    for layer in (keras.layers.Lambda(lambda x: x), Own()):
+        assert with_layer(layer).isdisjoint(with_layer(layer))
+
+
+def test_a_module_with_other_weights_is_refused_whatever_its_key(tmp_path):
+    def run():
+        saved(chunks.infer(VOXELS, torch.nn.Conv3d(1, 1, 1), patch=20, key="v1"), tmp_path)
+
+    run()
+    with pytest.raises(UsageError, match="weights: was"):
+        run()
+
+
+def test_ranks_share_a_job_without_a_key(tmp_path):
     def run(rank):
-        volume = chunks.apply(VOXELS, lambda block: block if rank < 2 else None)
-        chunks.save(volume, tmp_path, chunk=10, world=World(rank, 2))
-        return sorted(ledger.open_ledger(str(tmp_path)).keys("done/"))
+        volume = chunks.apply(VOXELS, lambda block: block)
+        return saved(volume, tmp_path, chunk=10, world=World(rank, 2))
 
-    assert len(run(0)) == 8 and run(1) == run(0) == run(1) and len(run(0)) == 16
+    first, both = run(0), run(1)
+    assert len(first) == 8 and first < both and len(both) == 16
 
 
 def test_a_queue_worker_refuses_a_function_that_changed_since_submit(cli, tmp_path):

@@ -121,7 +121,8 @@ def test_a_rerun_does_what_is_missing_and_another_job_is_refused(tmp_path):
 
     def save(gain=1, patch=8, **options):
         calls.clear()
-        result = chunks.infer(VOXELS, lambda b: calls.append(1) or b * gain, patch=(12, patch, 45))
+        model = lambda b: calls.append(1) or b * gain  # noqa: E731
+        result = chunks.infer(VOXELS, model, patch=(12, patch, 45), key=f"gain {gain}")
         chunks.save(result, tmp_path, **options)
         return len(calls) - 1
 
@@ -133,9 +134,10 @@ def test_a_rerun_does_what_is_missing_and_another_job_is_refused(tmp_path):
         chunks.evaluate(tmp_path, VOXELS)
     assert save() > 0 and save() == 0
     np.testing.assert_allclose(stored(tmp_path)[..., 0], VOXELS, atol=1e-3)
-    for change, named in (({"gain": 2}, "other values"), ({"patch": 10}, "patch: was")):
-        with pytest.raises(UsageError, match=named):
-            save(**change)
+    with pytest.raises(UsageError, match="patch: was"):
+        save(patch=10)
+    assert save(gain=2) > 0
+    np.testing.assert_allclose(stored(tmp_path)[..., 0], 2.0 * VOXELS, atol=1e-3)
 
 
 def test_a_failing_chunk_is_set_aside_while_the_rest_finish(tmp_path):

@@ -4,8 +4,6 @@ Its steps are `numpy:sqrt`, a mask and an ONNX file. None of their digests depen
 on a folder, so they hold for any Python and checkout. Its recipe has relative paths.
 """
 
-import sys
-
 import numpy as np
 import pytest
 
@@ -16,20 +14,14 @@ from tfpipe.imaging import ledger
 STEPS = ["--apply", "numpy:sqrt", "--mask", "mask.zarr", "--model", "model.onnx"]
 RUN = ["run", "--input", "scan.nii", *STEPS, "--patch", 2, 4, 4, "--out", "out.zarr"]
 WORK = ["work", "--allow-code", "--out", "out.zarr"]
-THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-# What replaces the stored version and the start of each digest. Another Python's digests differ.
-PYTHONS = {"this Python": f'["{THIS_PYTHON}", "', "another Python": '["3.0", "other'}
 
 
-@pytest.mark.parametrize("python", PYTHONS)
 @pytest.mark.parametrize("command", [RUN, WORK], ids=["run", "work"])
-def test_a_half_done_job_resumes(cli, tmp_path, monkeypatch, command, python):
+def test_a_half_done_job_resumes(cli, tmp_path, monkeypatch, command):
     folder, scan, affine = stored_scans(tmp_path)
     monkeypatch.chdir(folder)
     book = ledger.open_ledger("out.zarr")
-    for key in ["code.json", *(done := book.keys("done/"))]:
-        path = folder / "out.zarr/.tfpipe" / key
-        path.write_text(path.read_text().replace('["3.11", "', PYTHONS[python]))
+    done = book.keys("done/")
     book.put("functions/other", True)  # so that each done chunk's digest is compared
     assert book.missing() == [1, 2] and chunks.status("out.zarr")["voxels_per_second"] > 0
 

@@ -80,7 +80,7 @@ def test_doubles_failures_and_strangers(tmp_path, queue):
             assert not (broken and z == 3), "bad chunk"
         return block
 
-    job = jobs.start(chunks.apply(VOXELS, function), str(tmp_path), (1, 4, 5), None)
+    job = jobs.start(chunks.apply(VOXELS, function, key="v1"), str(tmp_path), (1, 4, 5), None)
     assert fleet.submit(job, queue) == 6
     shared_queue = tasks.find(job.ledger).queue
     shared_queue.put([{"job": "another", "chunk": 1}])
@@ -108,7 +108,7 @@ def rows(out, fails=lambda number: False, error=RuntimeError):
             raise error("no device")
         return block
 
-    return jobs.start(chunks.apply(ROWS, function), str(out), (1, 2, 3), None)
+    return jobs.start(chunks.apply(ROWS, function, key="v1"), str(out), (1, 2, 3), None)
 
 
 def begun(out, done, queue=None):
@@ -329,6 +329,7 @@ def stack(tmp_path_factory):
     return [*options, "--patch", 8, 64, 64, "--chunk", 8, 64, 128], expected
 
 
+@pytest.mark.system
 def test_a_killed_worker_is_replaced(cli, stack, tmp_path):
     cli("infer", "submit", *stack[0], "--out", tmp_path)
     work, book = (
@@ -342,6 +343,7 @@ def test_a_killed_worker_is_replaced(cli, stack, tmp_path):
     assert "16 of 16 chunks done" in cli("infer", "status", "--out", tmp_path)
 
 
+@pytest.mark.ranks
 def test_ranks_share_the_chunks(stack, tmp_path):
     run([*mpirun(2), *INFER, *stack[0], "--out", f"precomputed://{tmp_path}"])
     np.testing.assert_allclose(chunks.open_volume(tmp_path).read(), stack[1], atol=1e-6)

@@ -9,6 +9,8 @@ from tests.support import PYTHON, ROOT, mpirun, require, require_ranks, run
 from tfpipe.cluster.findings import Rank, about_places
 from tfpipe.world import allowed_cores
 
+pytestmark = pytest.mark.system
+
 LAUNCH = ROOT / "scripts" / "launch"
 TWO_SOCKETS = {"HWLOC_THISSYSTEM": "1", "HWLOC_SYNTHETIC": "package:2 core:1 pu:1"}
 BIG = {"HWLOC_SYNTHETIC": "package:2 core:4 pu:1"}

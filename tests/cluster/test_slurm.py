@@ -13,6 +13,8 @@ import pytest
 from tests.support import PYTHON, ROOT, require, require_ranks, run, started, wait_for
 from tfpipe import chexnet, chunks
 
+pytestmark = pytest.mark.system
+
 CONFIG = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)

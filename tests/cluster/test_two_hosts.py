@@ -6,6 +6,8 @@ import pytest
 from tests.support import BACKENDS, program, require_ranks, run
 from tests.training.common import distance
 
+pytestmark = pytest.mark.system
+
 ADDRESSES = {"one": "10.213.0.1", "two": "10.213.0.2"}
 
 

@@ -71,7 +71,7 @@ def test_inspect_reports_a_missing_shard(cli, tmp_path):
         assert "3 records" in printed and printed.count("train-00000-of-00004") == 1
 
 
-def test_an_empty_shard_or_an_older_set_is_warned_of(tmp_path, capsys):
+def test_an_empty_shard_is_warned_of_and_an_older_set_refused(tmp_path, capsys):
     paths = shards(tmp_path, NAMES[0])
     read(tmp_path / "train-*")
     assert not capsys.readouterr().err
@@ -79,8 +79,9 @@ def test_an_empty_shard_or_an_older_set_is_warned_of(tmp_path, capsys):
     assert read(tmp_path / "train-*") == [0, 2, 3]
     assert f"0 bytes. Did their writing or copying fail?\n  {paths[1]}" in capsys.readouterr().err
     shards(tmp_path, ["train-00000-of-00001"])
-    read(tmp_path / "train-*")
-    assert "different numbers of shards" in capsys.readouterr().err
+    with pytest.raises(tfpipe.DataError, match="different numbers of shards"):
+        read(tmp_path / "train-*")
+    assert len(read([tmp_path / "train-*-of-00004", tmp_path / "train-*-of-00001"])) == 4
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])

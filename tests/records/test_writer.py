@@ -54,9 +54,9 @@ def test_python_values_give_from_sources_batches(tmp_path):
     )
 
 
-def test_floats_too_large_for_float32_are_warned_of(tmp_path, capsys):
-    tfpipe.write_records({"time": [1_700_000_001.0] * 3, "x": [0.1] * 3}, tmp_path / "s")
-    assert capsys.readouterr().err.count("'time'. Pass it as np.float64") == 1
+def test_floats_too_large_for_float32_are_refused(tmp_path):
+    with pytest.raises(tfpipe.DataError, match=r"'time'.* Pass it as np.float64"):
+        tfpipe.write_records({"time": [1_700_000_001.0] * 3, "x": [0.1] * 3}, tmp_path / "s")
 
 
 def test_tensorflow_alone_reads_them(tmp_path):
@@ -140,6 +140,7 @@ def test_other_records_are_replaced_only_on_request(tmp_path):
     assert len(list((tmp_path / ".index").iterdir())) == 4
 
 
+@pytest.mark.system
 def test_a_killed_writer_resumes(tmp_path):
     run([*program("writing"), tmp_path / "s", "killed"], status=9)
     assert not contents(tmp_path)
@@ -169,6 +170,7 @@ def test_an_interruption_while_renaming_leaves_no_readable_part(tmp_path, monkey
     assert column(read(tmp_path / "s"), "n").tolist() == [1, 2, 3]
 
 
+@pytest.mark.ranks
 def test_ranks_divide_the_shards(tmp_path):
     tfpipe.write_records({"n": range(40)}, tmp_path / "alone/s", shards=5)
     printed = run([*mpirun(2), *program("writing"), tmp_path / "ranks/s"])
@@ -179,6 +181,7 @@ def test_ranks_divide_the_shards(tmp_path):
         assert contents(tmp_path / name) == contents(tmp_path / "alone")
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("mode", "message"), [("bad", "Example 9, field 'n'"), ("different", "The ranks differ")]
 )

@@ -136,7 +136,7 @@ def test_the_command_gives_the_same_masks_in_every_format(trained, cli, tmp_path
         "--out",
         tmp_path / "p.nii",
     ]
-    assert "give --like" in cli("infer", "--input", people["A"]["image"], *plain)
+    assert "Preparing the input as in" in cli("infer", "--input", people["A"]["image"], *plain)
 
 
 def test_a_scan_stored_along_other_axes_gets_the_same_mask(trained, tmp_path):
@@ -154,9 +154,9 @@ def test_ranks_share_the_patients_and_only_stale_files_are_made_again(tmp_path):
     people = {name: scan(tmp_path, name) for name in "ABC"}
     train, out = like(people), tmp_path / "o"
 
-    def written(model=bright, **options):
+    def written(model=bright, key="v1", **options):
         before = {path: path.stat().st_mtime_ns for path in out.glob("*.gz")}
-        volumes.segment(model, people, **{"like": train, "out": out, **options})
+        volumes.segment(model, people, **{"like": train, "out": out, "key": key, **options})
         return "".join(
             sorted(p.name[0] for p in out.glob("*.gz") if p.stat().st_mtime_ns != before.get(p))
         )
@@ -166,8 +166,8 @@ def test_ranks_share_the_patients_and_only_stale_files_are_made_again(tmp_path):
     (out / "C.nii.gz").write_bytes(b"cut")
     assert written() == "BC"
     assert written(flip=True) == written(like=like(people, 7)) == "ABC"
-    assert written(lambda b: bright(b) > 5.0) == written(lambda b: bright(b) > 6.0) == "ABC"
-    with pytest.raises(UsageError, match="patients' own files"):
+    assert written(key="v2") == written(key=None) == written(key=None) == "ABC"
+    with pytest.raises(UsageError, match="one of the inputs"):
         written(out=tmp_path)
 
 
@@ -223,7 +223,12 @@ def test_what_cannot_be_repeated_is_said(tmp_path, capsys):
         tfpipe.mix([like(people).map(dict), like(people).map(lambda b: b)]), tmp_path
     )
     volumes.segment(bright, people, like=tmp_path, out=out)
-    assert "map(), which isn't repeated" in capsys.readouterr().err
+    doubled = like(people).map(lambda batch: {**batch, "image": 2 * batch["image"]})
+    volumes.save_preparation(tfpipe.mix([like(people), doubled]), tmp_path)
+    for wrong in (doubled, tmp_path):
+        with pytest.raises(UsageError, match=r"map\(\) of the model's input.*ignore_maps"):
+            volumes.segment(bright, people, like=wrong, out=out)
+        volumes.segment(bright, people, like=wrong, out=out, ignore_maps=True)
     two = {"Q": {"image": [people["P"]["image"]] * 2}, "R": {"image": people["P"]["image"]}}
     with pytest.raises(DataError, match="Q has 2 channel"):
         volumes.segment(bright, two, like=like(people), out=out)
@@ -260,6 +265,7 @@ def test_scores_are_monais(tmp_path):
         volumes.evaluate(tmp_path / "o", people)
 
 
+@pytest.mark.ranks
 def test_a_3d_u_net_on_two_ranks(cli, tmp_path):
     require_ranks("horovod")
     folder = shared("volumes/hippocampus")
@@ -276,6 +282,7 @@ def test_a_3d_u_net_on_two_ranks(cli, tmp_path):
     assert (voxels(tmp_path / name) != voxels(tmp_path / "found" / name)).mean() < 1e-4
 
 
+@pytest.mark.thorough
 def test_a_network_trains_on_a_store_and_infers_over_it(cli, tmp_path):
     stack = {key: tmp_path / f"{key}.zarr" for key in ("image", "label")}
     chunks.save(shared("em/isbi2012/image"), stack["image"])

@@ -38,12 +38,15 @@ def test_a_segmented_patient_is_kept_by_its_note(tmp_path):
     folder, scan, affine = stored_scans(tmp_path)
     result, patients = folder / "found/P.nii.gz", {"P": {"image": folder / "scan.nii"}}
 
-    def written():
-        volumes.segment(folder / "model.onnx", patients, like=folder / "patches", out=result.parent)
+    def written(**options):
+        like, out = folder / "patches", result.parent
+        volumes.segment(folder / "model.onnx", patients, like=like, out=out, **options)
         np.testing.assert_array_equal(nibabel.load(result).dataobj, scan >= 100)
         np.testing.assert_array_equal(nibabel.load(result).affine, affine)
         return result.stat().st_mtime != 10**9
 
     assert not written()
     (folder / "found/.tfpipe/P.nii.gz.json").unlink()
-    assert written()
+    with pytest.raises(tfpipe.UsageError, match="overwrite"):
+        written()
+    assert written(overwrite=True)

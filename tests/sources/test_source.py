@@ -178,6 +178,7 @@ def test_leaving_a_loop_ends_the_workers():
     wait_for(lambda: not workers(), 10)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_program(number):
     code = (
@@ -194,6 +195,7 @@ def test_no_process_outlives_the_program(number):
     assert len(children) >= 2
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_torch_dataset_on_two_ranks(backend):
     require_ranks(backend)

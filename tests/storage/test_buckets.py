@@ -15,6 +15,8 @@ from tfpipe import DataError, UsageError, chexnet
 from tfpipe.records.framing import frame
 from tfpipe.storage import buckets as clients
 
+pytestmark = pytest.mark.system
+
 EXAMPLES = [{"n": n, "x": np.full((64, 64), n, np.float32), "name": f"é{n}"} for n in range(60)]
 
 

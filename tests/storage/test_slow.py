@@ -9,6 +9,8 @@ from tests.support import program, run
 from tfpipe.bench import latency
 from tfpipe.training.bottleneck import explain
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def printed(tmp_path_factory):

@@ -14,7 +14,7 @@ from tfpipe import DataError
 
 BERT = "google-bert/bert-base-multilingual-cased"
 TEXTS = ['say "hi", then\ngo; now', "NA", "null", "你好", ""]
-NAMES = ["b", "NA", "b", "a", "a"]
+NAMES = ["b", "none", "b", "a", "a"]
 
 
 @functools.cache
@@ -87,8 +87,12 @@ def test_numbers_as_labels(tmp_path):
     [
         ("t.csv", "Frage,Art\nx,y\n", "no header with text.*line 1"),
         ("t.csv", "text,label\nx,a\ny,\n", "line 3 has no label"),
-        ("t.csv", "text,label\nx,1\ny,2\nz,NA\n", "line 4: the label is 'NA', among numbers"),
-        ("t.csv", "text;label\nx;0,5\n", "decimals take a point"),
+        (
+            "t.csv",
+            "text,label\nx,1\ny,2\nz,NA\n",
+            "line 4: the label is 'NA', which may mean no label",
+        ),
+        ("t.csv", "text;label\nx;0,5\n", "Write decimals with a point"),
         ("t.csv", "text,label\nx,a\nx, y,a\nx,a\n", "line 3 has 3 cells"),
         ("t.csv", "text,label\n", "no texts"),
         ("t.csv", "label\na\n", "which column"),
@@ -162,6 +166,7 @@ def test_inspect(cli, tmp_path):
     assert Image.open(tmp_path / "h.png").width > 500
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("options", [[], ["--pack"]], ids=["bucketed", "packed"])
 def test_a_transformer_on_two_ranks(tmp_path, options):
     require_ranks("horovod")

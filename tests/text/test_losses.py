@@ -33,6 +33,7 @@ def in_torch(batch):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_training_on_any_width_and_rank_count(ranks):
+    """The quick tier's training on two real ranks."""
     if ranks == 1:
         *padded, packed = in_each_layout()
     else:
@@ -52,6 +53,7 @@ def test_keras_own_loops(width, eagerly):
     np.testing.assert_allclose(found, in_torch(10)[:3], atol=1e-5)
 
 
+@pytest.mark.system
 def test_the_first_pipeline_may_be_made_inside_the_call():
     code = """
 import keras, tfpipe

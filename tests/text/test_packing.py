@@ -155,12 +155,15 @@ def test_real_texts_leave_little_padding(name, width, options):
 
 def test_long_texts_are_cut_or_split():
     rows = [list(range(1, 1 + n)) for n in (3, 8, 9, 20, 0)]
-    cut = packed(rows, pack=8)
+    for options in ({}, {"next_token": True, "split_long": False}):
+        with pytest.raises(tfpipe.DataError, match=r"2 texts are longer than pack=8.*max_length=8"):
+            packed(rows, pack=8, **options)
+    cut = packed(rows, pack=8, max_length=9)
     assert dict(texts_in(cut.batches())) == {n: row[:8] for n, row in enumerate(rows) if row}
     assert cut.truncated == 2 and packed(rows, pack=8, max_length=5).truncated == 3
     assert sorted(tfpipe.predict(tf.identity, cut, x="slot_ids")) == [0, 1, 2, 3, 4]
 
-    data = packed(rows, pack=8, split_long=True, next_token=True)
+    data = packed(rows, pack=8, next_token=True)
     pieces = [(n, row[at : at + 8]) for n, row in enumerate(rows) for at in range(0, len(row), 8)]
     assert sorted(texts_in(data.batches())) == pieces
     assert data.truncated == 0 and data.num_examples == 5

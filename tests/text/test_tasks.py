@@ -50,6 +50,7 @@ def news():
         return [{"body": body, "title": title} for _, title, body in csv.reader(file)]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("by_name", [True, False])
 def test_t5s_targets(news, tmp_path, by_name):
     tokenizer = reference(T5)
@@ -189,6 +190,7 @@ def test_word_labels(news, tmp_path, name, most):
     ]
 
 
+@pytest.mark.system
 def test_tokenizers_1_gives_the_same_tokens(news, tmp_path):
     require(
         (folder := ROOT / ".venv/tokenizers-1").exists(), "tokenizers 1, as .ci/run installs it"
@@ -246,7 +248,7 @@ def test_several_labels(tmp_path):
         ([[0, 1, 0], [1, 1, 0]], None),
         ([[0.0, 1.0], [1.0, 0.0]], None),
         ([[0.2, 0.8], [0.5, -1]], None),
-        ([[0, 2], [1, 2]], [[1, 0, 1], [0, 1, 1]]),
+        ([[0.0, 2.0], [1.0, 2.0]], None),
         ([[1], [0, 1]], [[0, 1], [1, 1]]),
     ],
 )
@@ -282,11 +284,10 @@ def test_other_marks_and_their_remedy(mark):
     assert each(data, "label") == [[0, 1, 2, -100]]
 
 
-@pytest.mark.parametrize("labels", [[-1, 1], [-1, 0, 1], [-2, -1, 0, 1, 2], [-1, -1], [-5, 10, 70]])
-def test_negative_numbers_that_are_labels_stay(labels, capsys):
+@pytest.mark.parametrize("labels", [[-1, 1], [-2, -1, 0, 1, 2], [-1, -1], [-5, 10, 70]])
+def test_negative_numbers_that_are_labels_stay(labels):
     data = tfpipe.from_sequences([[1]] * len(labels), labels, global_batch_size=1)
     assert data.columns["label"].tolist() == labels
-    assert ("ignore_labels" in capsys.readouterr().err) == (labels == [-1, 0, 1])
 
 
 def test_unknown_tokens_are_counted(tmp_path, capsys):

@@ -86,6 +86,7 @@ def test_tokenizing_resumes_by_file(folder):
     assert calls[33:] == [30]
 
 
+@pytest.mark.ranks
 def test_ranks_share_the_files(folder):
     require_ranks("horovod")
     run([*mpirun(2), *program("tokenizing"), folder])

@@ -40,6 +40,7 @@ def test_each_rank_gets_a_gpu_on_its_socket(choices, expected):
     assert assign_gpus(choices) == list(expected)
 
 
+@pytest.mark.ranks
 def test_real_ranks_under_map_by_socket_take_their_own_sockets_gpus(tmp_path):
     require({0, 1} <= allowed_cores(), "CPUs 0 and 1")
     for gpu, socket in SOCKETS.items():
@@ -84,6 +85,7 @@ def unusable_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", program(tmp_path, "nvidia-smi", "GPU 0: NVIDIA A100 (UUID: GPU-1)"))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("env", "status", "message"),
     [
@@ -118,6 +120,7 @@ def test_auto_prefers_nccl_on_gpus(monkeypatch, nccl, on_gpus, expected):
     assert backends.choose("auto", World(0, 2, launcher="openmpi"), on_gpus) == expected
 
 
+@pytest.mark.ranks
 def test_init_gives_each_rank_one_gpu_and_names_the_back_end():
     code = """
 import os, tensorflow as tf, tfpipe
@@ -134,6 +137,7 @@ tfpipe.init()
     assert printed.count("The GPUs all-reduce through NCCL, on the back end") == 1
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("flag", "has_gpu", "installed", "nccl"),
     [
@@ -159,6 +163,7 @@ def test_when_horovod_is_built_with_nccl(monkeypatch, flag, has_gpu, installed, 
     assert stopped.value.args == (nccl, "NCCL" if nccl else None)
 
 
+@pytest.mark.ranks
 def test_the_nccl_build_loads_and_all_reduces():
     require_ranks("horovod")
     require(horovod_build._note().get("nccl"), "tfpipe install-horovod --gpu")
@@ -174,6 +179,7 @@ print("reduced")
     assert run([*mpirun(2), PYTHON, "-c", code]).count("reduced") == 2
 
 
+@pytest.mark.system
 def test_the_sites_cuda_is_used_if_it_suits_tensorflow(tmp_path, monkeypatch, capsys):
     program(tmp_path, "nvcc", "Cuda compilation tools, release 9.4, V9.4.131")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
@@ -182,6 +188,7 @@ def test_the_sites_cuda_is_used_if_it_suits_tensorflow(tmp_path, monkeypatch, ca
     assert f"{tmp_path} is CUDA 9, and TensorFlow needs 8" in capsys.readouterr().out
 
 
+@pytest.mark.system
 def test_batches_reach_another_device_ahead_of_their_step():
     code = """
 import threading, keras, numpy as np, tensorflow as tf, tfpipe

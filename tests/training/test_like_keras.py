@@ -153,6 +153,7 @@ def test_every_optimizer_with_every_option(name):
         assert compare_optimizers(kind, options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("xla", [False, True])
 def test_options_together_in_a_graph(xla):
     options = OPTIONS["clipnorm"] | OPTIONS["ema_momentum"] | OPTIONS["gradient_accumulation_steps"]
@@ -285,11 +286,10 @@ def test_micro_batches_equal_the_whole_batch(xla, reduction):
 
 
 @pytest.mark.parametrize("loss", ["dice", keras.losses.Tversky(axis=(0, 1))])
-def test_a_loss_that_cannot_be_divided_is_named(loss, capsys):
+def test_a_loss_that_cannot_be_divided_is_refused(loss):
     tfpipe.fit(build(keras.losses.Dice(axis=(1, 2))), pipeline(), micro_batches=2)
-    assert "divided" not in capsys.readouterr().err
-    tfpipe.fit(build(loss), pipeline(), micro_batches=2)
-    assert "mixes a batch's rows" in capsys.readouterr().err
+    with pytest.raises(tfpipe.UsageError, match=r"mixes a batch's rows.*axis="):
+        tfpipe.fit(build(loss), pipeline(), micro_batches=2)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", lambda: tfpipe.distribute("sgd")])
@@ -306,6 +306,7 @@ def test_a_relative_run_dir_stays_where_it_was(tmp_path, monkeypatch):
     assert [path.parents[1] for path in tmp_path.rglob("step-*")] == [tmp_path / "run"]
 
 
+@pytest.mark.system
 def test_another_keras_back_end_is_refused_and_thread_counts_are_kept():
     code = """
 import keras, pytest, tensorflow as tf, tfpipe

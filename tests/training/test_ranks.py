@@ -12,6 +12,8 @@ from tests.support import BACKENDS, PYTHON, batches, column, mpirun, program, re
 from tests.training.common import SPEC, distance
 from tests.training.variants import VARIANTS, build
 
+pytestmark = pytest.mark.ranks
+
 
 def plain_keras(points, steps=6, epochs=3, **options):
     """Nothing of ours but the order of the real rows."""
@@ -95,7 +97,7 @@ def test_six_steps_make_six_collectives_and_one_all_reduce_for_each_update(ranks
         ("prediction", "examples: rank 0 has 43, and rank 1 has 19"),
         ("arrays", "rank 0 has 64 examples in 2 steps, and rank 1 has 96 examples in 3 steps"),
         ("sources", "examples: rank 0 has 64, and rank 1 has 96"),
-        ("nan", "loss is NaN or infinite at step 2."),
+        ("nan", "loss is NaN or infinite at step 1."),
     ],
 )
 def test_every_rank_gets_the_error(ranks, case, message):

@@ -30,6 +30,7 @@ def seen(folder):
     return sorted(line for path in folder.glob("seen-*") for line in path.read_text().splitlines())
 
 
+@pytest.mark.system
 def test_kills_at_several_points(points, unbroken, tmp_path):
     for fault, newest in (("kill=9", 8), ("kill-saving=16", 12), ("kill=19", 18)):
         run([*program("resumable"), "auto", points, tmp_path, fault], -signal.SIGKILL)
@@ -42,6 +43,7 @@ def test_kills_at_several_points(points, unbroken, tmp_path):
     assert saved_steps(tmp_path) == [24, 28, 30] and not list(tmp_path.glob("checkpoints/.tmp*"))
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(("backend", "fault"), [("horovod", "usr1=8"), ("tensorflow", "term=8")])
 def test_two_ranks_stop_together_and_resume_on_others(
     points, unbroken_plain, tmp_path, backend, fault
@@ -78,6 +80,7 @@ def unbroken_under_xla(points, tmp_path_factory):
     return list(np.load(folder / "end-1.npz").values())
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(("backend", "other"), [BACKENDS, BACKENDS[::-1]])
 def test_two_ranks_under_xla_resume_to_the_unbroken_weights(
     points, unbroken_under_xla, tmp_path, backend, other
@@ -89,6 +92,7 @@ def test_two_ranks_under_xla_resume_to_the_unbroken_weights(
     assert distance(np.load(tmp_path / "end-1.npz").values(), unbroken_under_xla) < 1e-5
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_signal_interrupts_validation(points, unbroken_plain, tmp_path, ranks):
     command = [*program("resumable"), "auto", points, tmp_path, "validating=1", "plain"]
@@ -127,8 +131,8 @@ class Spoil(keras.callbacks.Callback):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (Spoil(30, "on_train_batch_begin"), "loss is NaN or infinite at step 31"),
-        (Spoil(32, "on_train_batch_end"), "weights are NaN or infinite after step 32"),
+        (Spoil(30, "on_train_batch_begin"), "loss is NaN or infinite at step 30"),
+        (Spoil(32, "on_train_batch_end"), "weights are NaN or infinite after step 31"),
     ],
 )
 def test_nan_is_an_error_and_costs_no_checkpoint(points, copy, spoil, message):
@@ -149,10 +153,11 @@ def test_skipped_steps_are_no_error_until_the_loss_stays_nan():
         return int(model.optimizer.iterations.numpy())
 
     assert 0 < fit([12, 13]) < 18  # the first steps overflow too, at that scale
-    with pytest.raises(Error, match="at step 11"):
+    with pytest.raises(Error, match="at step 10"):
         fit(slice(10, None))
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("fault", ["kill=3", "shard"])
 def test_one_failing_rank_ends_the_job(points, tmp_path, backend, fault):
@@ -208,6 +213,7 @@ def test_another_run_is_refused(points, copy, change, named):
         train(points, copy, **change)
 
 
+@pytest.mark.system
 def test_a_second_live_job_is_refused(points, copy):
     hold = (
         "import sys, pathlib; from tfpipe.storage import cache\n"
@@ -231,6 +237,7 @@ def test_a_full_disk_loses_no_checkpoint(points, copy, monkeypatch):
     assert {path: path.read_bytes() for path in copy.glob("checkpoints/*")} == before
 
 
+@pytest.mark.ranks
 def test_a_mixture_is_killed_on_two_ranks_and_resumes_on_one(converted, tmp_path):
     require_ranks()
     other = tmp_path / "other"

@@ -18,6 +18,7 @@ HOST = socket.gethostname()
 IMPATIENT = {"TFPIPE_STALL_TIMEOUT": "8"}
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_frozen_rank_is_named_and_the_checkpoint_stands(
     points, unbroken_plain, tmp_path, backend
@@ -34,6 +35,7 @@ def test_a_frozen_rank_is_named_and_the_checkpoint_stands(
     assert distance(resumed.get_weights(), unbroken_plain[0].get_weights()) < 1e-5
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(("backend", "limit"), [("horovod", "0"), ("tensorflow", "")])
 def test_a_rank_may_pause_for_20_seconds(points, tmp_path, backend, limit):
     require_ranks(backend)
@@ -48,6 +50,7 @@ def test_a_rank_may_pause_for_20_seconds(points, tmp_path, backend, limit):
     assert distance(*(np.load(tmp_path / f"end-{rank}.npz").values() for rank in range(2))) == 0
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("backend", "fault", "rank", "message"),
     [

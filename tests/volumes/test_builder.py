@@ -187,6 +187,7 @@ def test_predictions_go_back_onto_the_scans_grid(tmp_path, axis):
     np.testing.assert_allclose(nibabel.load(path).affine, affine, atol=1e-6)
 
 
+@pytest.mark.ranks
 def test_a_u_net_on_two_ranks(tmp_path):
     require_ranks("horovod")
     folder = shared("volumes/hippocampus")

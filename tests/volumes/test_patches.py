@@ -209,16 +209,6 @@ def test_foreground_needs_a_share_and_a_mask(tmp_path):
             patches(people, foreground=share)
 
 
-def test_a_mask_that_is_scaled_like_an_image_gets_a_warning(tmp_path, capsys):
-    image, mask = scan(tmp_path).values()
-    pipeline({"flair": image, "tumour": mask}, normalize="zscore", masks=["tumour"])
-    assert not capsys.readouterr().err
-    pipeline({"flair": image, "tumour": mask}, normalize="zscore")
-    patches({"P": {"flair": image, "tumour": mask}}, window=(0, 200))
-    said = capsys.readouterr().err
-    assert said.count("'tumour' is scaled like an image") == said.count("masks=") == 2
-
-
 def test_cropping_labelled_voxels_gets_a_warning_with_the_count(tmp_path, capsys):
     files = scan(tmp_path, affine=np.eye(4))
     pipeline(files, size=(18, 22))

@@ -16,7 +16,7 @@ from tfpipe.bench.report import Report
 from tfpipe.chexnet import phantoms
 from tfpipe.chexnet.images import list_images
 from tfpipe.errors import import_extra
-from tfpipe.feed import eager
+from tfpipe.feed import tf_private
 from tfpipe.feed.bridge import untuned
 
 BATCH, PNG_BATCH = 64, 16
@@ -60,7 +60,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
             with ThreadPoolExecutor(2) as both:
                 return sum(both.map(lambda one: one(peers.bare, pictures, seconds), (call, second)))
 
-        ceiling = eager.quick(ready.with_options(untuned()))
+        ceiling = tf_private.quick(ready.with_options(untuned()))
         tables: dict[str, dict[str, Callable[[], float]]] = {
             "A class": {
                 "`from_source`": ours(digits),

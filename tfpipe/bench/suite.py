@@ -80,6 +80,11 @@ def _one(name: str, work: Path, data: Path | None, quick: bool) -> Report:
         return importlib.import_module(f"tfpipe.bench.{name}").run(work, data, quick)
 
 
+def is_report(path: Path) -> bool:
+    text = path.read_bytes()
+    return b'"reports"' in text and b'"targets"' in text
+
+
 def _plot(path: str, reports: list[Report]) -> None:
     margins = {
         f"{report.name}: {t.what}".replace("`", ""): (t.value / t.limit) ** (-1 if t.at_most else 1)

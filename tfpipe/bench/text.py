@@ -10,7 +10,7 @@ import tfpipe
 from tfpipe.bench import corpora, measure, text_training
 from tfpipe.bench.corpora import BATCH, LONGEST, NOISY, OURS, RANDOM, STOCK, Texts
 from tfpipe.bench.report import Report, Result
-from tfpipe.feed import eager
+from tfpipe.feed import tf_private
 from tfpipe.feed.bridge import untuned
 
 
@@ -49,7 +49,7 @@ def _input(report: Report, train: Texts, quick: bool) -> None:
     ways = {
         OURS: ours,
         STOCK: corpora.epoch(STOCK, train, 0).repeat(),
-        "The ceiling: one batch, repeated": eager.quick(ready.with_options(untuned())),
+        "The ceiling: one batch, repeated": tf_private.quick(ready.with_options(untuned())),
     }
     timings = {way: partial(measure.rate, data, BATCH, seconds) for way, data in ways.items()}
     rates = measure.medians(timings, rounds)

@@ -64,6 +64,7 @@ def convert(
     min_readers: int = 1,
     uncertain: str | None = None,
     blank: str | None = None,
+    no_patients: bool = False,
     unlabelled: str | None = None,
 ) -> dict[str, Any]:
     """Converts X-rays and their label table to TFRecord shards, and returns the manifest.
@@ -108,6 +109,7 @@ def convert(
         findings_column=findings_column,
         reader_column=reader_column,
         classes=classes,
+        no_patients=no_patients,
         merge_rows=merge_rows,
         min_readers=min_readers,
         uncertain=uncertain,
@@ -229,7 +231,7 @@ def _plan_shards(
 def _earlier(out: str, identity: dict[str, str]) -> dict[str, Any] | None:
     """The manifest, if `out` holds all of this conversion. Raises if it holds a different one.
 
-    An earlier release's manifest may lack a key of `identity`, which then counts as equal.
+    A manifest of tfpipe 0.1.0 may lack a key of `identity`, which then counts as equal.
     """
     there = {path for name in splits.SPLITS for path in shard_sets.existing(f"{out}/{name}")}
     if files.stat(os.path.join(out, dataset.MANIFEST)):

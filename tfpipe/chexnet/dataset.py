@@ -153,6 +153,7 @@ class _XRays(ThreadedSource):
         self.places = None if unchanged else np.array(places)
         self.fields = {**records.fields, LABEL: Field((len(classes),), np.float32)}
         self.identity = records.identity if unchanged else cache.digest([records.identity, places])
+        self.sources = [records]
         self.paces, self.workers = records.paces, records.workers
         self.rows_per_read = records.rows_per_read
 
@@ -165,6 +166,11 @@ class _XRays(ThreadedSource):
     @cached_property
     def columns(self) -> Mapping[str, Any]:
         return self._relabelled(dict(self._read_columns()))
+
+    def groups(self) -> Mapping[str, np.ndarray]:
+        if PATIENT in self.columns:
+            return {PATIENT: self.columns[PATIENT]}
+        return self.records.groups()
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], Block]]:

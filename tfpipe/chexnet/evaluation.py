@@ -80,6 +80,8 @@ def evaluate(
         raise UsageError("Several runs need --out, a folder for their results.")
     if out is not None and Path(out, run_folder.ABOUT).exists():
         raise UsageError(f"--out {out} holds a run, whose results would be lost. Use another.")
+    if out is not None:
+        result_files.check_folder(Path(out))
     members = runs.load(run, model)
     found, first = _sets(members, data, match), members[0].about
     is_own = len(members) == 1 and first.get("data") == found.digests()

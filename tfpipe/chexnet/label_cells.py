@@ -11,7 +11,7 @@ import numpy as np
 from tfpipe.chexnet.classes import plain
 from tfpipe.chexnet.presets import FINDINGS, NIH, Layout, is_id
 from tfpipe.errors import DataError, UsageError, listing
-from tfpipe.tables import key, spelling
+from tfpipe.tables.cells import flag, is_missing, key
 from tfpipe.tables.frames import Column, Frame
 
 # The codes of cells that are neither 0 nor 1.
@@ -22,7 +22,6 @@ _HEALTHY = {"nofinding", "nofindings", "normal"}
 _NO_CLASS = re.compile(
     r"followup|patientage|patientgender|patientsex|viewposition|unnamed\d*|index|"
 )
-_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0, "": BLANK, "nan": BLANK, "na": BLANK}
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,10 @@ def read(frame: Frame, layout: Layout, taken: Collection[Column | None]) -> Cell
 
 
 def _flag(cell: str) -> int:
-    text = spelling(cell).replace("\N{MINUS SIGN}", "-")
-    if not re.fullmatch(r"[-+]?[01]([.,]0*)?(e[-+]?[0-9]+)?", text):
-        return _WORDS.get(text, BAD) if text or not cell else BAD
-    number = float(text.replace(",", "."))
-    return int(number) if number in (-1, 0, 1) else BAD
+    if is_missing(cell):
+        return BLANK
+    value = flag(cell)
+    return BAD if value is None else value
 
 
 def _flag_columns(frame: Frame, layout: Layout, taken: Collection[Column | None]) -> dict[str, str]:
@@ -166,4 +164,4 @@ def _names(cell: str, single: bool) -> Iterator[str]:
         if not is_list or re.search(r"['\"]\s+['\"]", cell):
             raise ValueError(f"{cell!r:.100} is not a list such as ['mass', 'nodule']")
     cleaned = (" ".join(name.split()) for name in names)
-    return (name for name in cleaned if name.casefold() not in ("", "nan", "na", "n/a"))
+    return (name for name in cleaned if not is_missing(name))

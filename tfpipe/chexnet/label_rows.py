@@ -11,8 +11,9 @@ from tfpipe.chexnet.classes import plain
 from tfpipe.chexnet.label_cells import BAD, BLANK, UNCERTAIN, UNLABELLED, Cells
 from tfpipe.chexnet.presets import Layout
 from tfpipe.console import warn
-from tfpipe.errors import DataError
+from tfpipe.errors import DataError, UsageError
 from tfpipe.tables import columns, identifier, key
+from tfpipe.tables.cells import is_missing
 from tfpipe.tables.frames import Column, Frame, coded
 
 IGNORED = -1  # in `Example.label`
@@ -68,7 +69,7 @@ class ImageRows:
         self.names, self.group = coded(self.image.parsed(lambda name: name.replace("\\", "/")))
         self.first = np.unique(self.group, return_index=True)[1]
         self._fault(self.image.is_empty, self.image, "the image's name is empty")
-        self.patients = self._patients(layout.patient_pattern)
+        self.patients = self._patients(layout.patient_pattern, layout.no_patients)
         self._same(self.patients, "another patient")
         self.splits = np.full(len(rows), None)
         if roles.split:
@@ -95,22 +96,24 @@ class ImageRows:
             text = f"{self.image[row]} has {what} on line {self.image.lines[earlier[row]]}"
             self.problems.append((row, f"{self.image.place(row)}: {text}"))
 
-    def _patients(self, pattern: str | None) -> np.ndarray:
+    def _patients(self, pattern: str | None, no_patients: bool) -> np.ndarray:
         if self.roles.patient:
             column = self.roles.patient.take(self.rows)
             ids = patients.from_column(column)
-            self._fault(column.is_empty, column, "the patient id is empty")
-            rounded = (ids == "") & ~column.is_empty
+            missing = column.parsed(is_missing, bool)
+            self._fault(missing, column, "the patient id is empty")
+            rounded = (ids == "") & ~missing
             self._fault(rounded, column, "a spreadsheet has rounded the patient id to {}")
             return ids
         names = np.array(self.names, object)
         ids = patients.from_paths(names, pattern)
         if pattern:
             self._fault(ids[self.group] == "", self.image, "--patient-pattern finds nothing in {}")
-        elif (ids == "").any():
-            warn(
-                f"{self.image.path} names no patients, so each image counts as a patient of its "
-                "own. If it isn't, give --patient-column or --patient-pattern."
+        elif not no_patients and (unknown := list(filter(None, names[ids == ""]))):
+            raise UsageError(
+                f"{self.image.path} names no patient for {unknown[0]}, so one patient's images "
+                "could land in two splits. Give --patient-column or --patient-pattern. If each "
+                "image is of another patient, give --no-patients."
             )
         return np.where(ids == "", names, ids)[self.group]
 

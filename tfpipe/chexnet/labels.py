@@ -55,6 +55,7 @@ def read_labels(
     min_readers: int = 1,
     uncertain: str | None = None,
     blank: str | None = None,
+    no_patients: bool = False,
     unlabelled: str | None = None,
 ) -> Labels:
     """Reads a label table, without the images, and returns its `classes` and `examples`.
@@ -68,6 +69,7 @@ def read_labels(
     - `where`: conditions that a row must meet, such as `View=AP,PA` or `Age>=18`.
     - `image_column`, `patient_column`: the titles of the image names and of the patient ids.
     - `patient_pattern`: a regular expression that finds the patient id in an image's name.
+    - `no_patients`: an image whose patient isn't named counts as a patient of its own.
     - `split_column`: a column that holds `train`, `val` or `test`.
     - `findings_column`: a column that names one finding, or a list of them.
     - `reader_column`, `min_readers`: a finding counts if that many distinct readers saw it.
@@ -85,7 +87,7 @@ def read_labels(
     if patient_column and patient_pattern:
         raise UsageError("Give --patient-column or --patient-pattern, not both.")
     titles = image_column, patient_column, patient_pattern, split_column, findings_column
-    given = Layout("", *titles, reader_column, _renamed(classes), merge_rows, blank)
+    given = Layout("", *titles, reader_column, _renamed(classes), merge_rows, blank, no_patients)
     frame, unused = label_tables.read([path, *several(join)], given, several(join_on))
     layout = presets.completed(given, frame)
     roles = Roles.of(frame, layout)

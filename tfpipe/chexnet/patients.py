@@ -8,6 +8,8 @@ from tfpipe import tables
 from tfpipe.chexnet.presets import PATIENT_TITLES, Layout
 from tfpipe.errors import UsageError
 from tfpipe.storage import cache
+from tfpipe.tables.cells import is_missing
+from tfpipe.tables.columns import names_a_person
 from tfpipe.tables.frames import Column, Frame
 
 _IN_PATHS = re.compile(
@@ -31,16 +33,19 @@ def is_private(title: str) -> bool:
 def column(frame: Frame, layout: Layout) -> Column | None:
     if layout.patient_column:
         return frame.need(layout.patient_column, "--patient-column")
-    return None if layout.patient_pattern else frame.find(*PATIENT_TITLES)
+    if layout.patient_pattern:
+        return None
+    others = filter(names_a_person, (column.title for column in frame.columns))
+    return frame.find(*PATIENT_TITLES, *others)
 
 
 def from_column(ids: Column) -> np.ndarray:
-    """Each row's patient id. It is empty if the cell is, or if a spreadsheet has rounded it."""
+    """Each row's patient id. It is empty if that is missing, or a spreadsheet has rounded it."""
     private = is_private(ids.title)
 
     def patient(cell: str) -> str:
         own = tables.identifier(cell).casefold()
-        if not own or _ROUNDED.fullmatch(own):
+        if is_missing(own) or _ROUNDED.fullmatch(own):
             return ""
         return cache.digest(own)[:16] if private else own
 

@@ -13,9 +13,10 @@ from tfpipe import tables
 from tfpipe.chexnet import maps, run_folder
 from tfpipe.chexnet.images import list_images, read_grey
 from tfpipe.chexnet.model import Model
+from tfpipe.chexnet.result_files import is_scores
 from tfpipe.errors import DataError, UsageError, check_int, listing, several
 from tfpipe.sources.builder import from_source
-from tfpipe.storage import cache
+from tfpipe.storage import cache, outputs
 from tfpipe.storage.cache import PathLike
 from tfpipe.training import job, prediction
 from tfpipe.world import own_cores
@@ -33,6 +34,7 @@ def predict(
     batch_size: int = 16,
     backend: str = "auto",
     model: Model | None = None,
+    overwrite: bool = False,
 ) -> np.ndarray:
     """Applies a run's model to image files, and returns `(images, classes)` probabilities.
 
@@ -46,12 +48,16 @@ def predict(
     - `batch_size`: images in a step on each rank.
     - `backend`: as in `tfpipe.init`.
     - `model`: the function that built the model, if Keras alone can't load it.
+    - `overwrite`: lets `out` replace a file that holds no earlier scores, unless it is an input.
 
     Raises `DataError` if an image or the run can't be read, and `UsageError` for a wrong argument.
     """
     world = job.init(backend)
     check_int("batch_size", batch_size)
     paths = _expand(several(images))
+    if out is not None:
+        inputs = [*paths, *Path(run).glob("*.keras"), *Path(run).glob("*.json")]
+        outputs.check([out], inputs, is_scores, overwrite)
     network, about = run_folder.load_model(run, model), run_folder.about(run)
     classes, chosen = about["classes"], None
     if cam_class is not None:

@@ -39,6 +39,7 @@ class Layout:
     classes: Mapping[str, str] = field(default_factory=dict)
     merge_rows: bool = False
     blank: str | None = None
+    no_patients: bool = False
 
 
 def is_id(title: str) -> bool:
@@ -76,7 +77,13 @@ def _preset(frame: Frame) -> Layout:
         return Layout("RSNA", image_column="patientId", classes={"Pneumonia": "Target"})
     if has("image_id", "rad_id") or has("image_id", "class_name", "x_min"):
         findings, readers = title("class_name"), title("rad_id")
-        return Layout("VinDr-CXR", findings_column=findings, reader_column=readers, merge_rows=True)
+        return Layout(
+            "VinDr-CXR",
+            findings_column=findings,
+            reader_column=readers,
+            merge_rows=True,
+            no_patients=True,
+        )
     if has("ImageID", "Projection", "Labels"):
         return Layout("PadChest", findings_column="Labels")
     return Layout()

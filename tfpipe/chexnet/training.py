@@ -19,7 +19,7 @@ from tfpipe.errors import Error, UsageError, check_int
 from tfpipe.joining import mix
 from tfpipe.pipeline import Pipeline
 from tfpipe.plan import sampling
-from tfpipe.storage import cache
+from tfpipe.storage import cache, outputs
 from tfpipe.storage.cache import PathLike
 from tfpipe.training import checkpoints, devices, job
 from tfpipe.training.callbacks import Profile, WarmUp
@@ -188,7 +188,10 @@ def _check_sets(found: Sets, mix_weights: Sequence[float] | None) -> None:
         if theirs != [name]:
             say(f"The class {name} joins {' and '.join(theirs)}.")
     if len({about["preparation"] for about in found.manifests}) > 1:
-        warn("Two releases converted these folders. If the older has deep images, convert it anew.")
+        warn(
+            "tfpipe 0.1.0 converted some of these folders. If those have images of more than 8 "
+            "bits, convert them anew."
+        )
 
 
 def _sampled(parts: list[Pipeline], balanced: bool, weights: Sequence[float] | None) -> Pipeline:
@@ -213,6 +216,9 @@ def _earlier_run(out: Path) -> dict[str, Any] | None:
         return run_folder.about(out)
     if (out / run_folder.METRICS).exists():
         raise UsageError(f"{out} holds a finished run, without checkpoints. Use another folder.")
+    if not (out / run_folder.ABOUT).exists():
+        written = (out / name for name in (run_folder.MODEL, run_folder.HISTORY))
+        outputs.check(written, (), lambda _: False, remedy="Use another folder.")
     return None
 
 

@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from tfpipe.chunks import jobs, recognising, tasks
+from tfpipe.chunks import jobs, tasks
 from tfpipe.chunks.health import Fault, Health
 from tfpipe.chunks.queues import MAX_LEASE, Folder, Queue
 from tfpipe.chunks.saving import AT_ONCE
@@ -20,22 +20,21 @@ _BEGUN = "its workers died, perhaps for lack of memory"
 _KILLS = "it kills workers that do other chunks, perhaps for lack of memory"
 
 
-def submit(job: jobs.Job, queue: str | None) -> int:
+def submit(job: jobs.Job, queue: str | None, code: Mapping[str, str] | None = None) -> int:
     """Queues the chunks that aren't done, also those that were set aside. Returns how many."""
     own = tasks.assign(job.ledger, queue)
     for key in job.ledger.keys("failed/") + job.ledger.keys("tries/"):
         job.ledger.put(key, None)
     job.forget_stale(World())
-    job.ledger.put("code.json", recognising.functions(job.volume.history, ["code"]))
+    job.ledger.put("sources.json", code)
     missing = job.missing()
     own.put(missing)
     return len(missing)
 
 
-def check_code(job: jobs.Job) -> None:
-    """Raises `UsageError` if the job's `--apply` functions changed since it was submitted."""
-    now = recognising.functions(job.volume.history, ["code"])
-    if recognising.differ(job.ledger.get("code.json"), now):
+def check_code(job: jobs.Job, code: Mapping[str, str]) -> None:
+    """Raises `UsageError` if the `--apply` files' digests, `code`, changed since submission."""
+    if job.ledger.get("sources.json") not in (None, code):
         raise UsageError("The job's --apply function has changed. Submit the job again.")
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe import preparation
 from tfpipe.blocks import recycled
-from tfpipe.chunks import models, recognising, steps
+from tfpipe.chunks import models, steps
 from tfpipe.chunks.grid import Axis
 from tfpipe.chunks.saving import to_array
 from tfpipe.errors import DataError, UsageError, check_choice, check_int
@@ -37,7 +38,8 @@ def infer_volume(
     box that is computed at a time; it changes memory and speed, but never the result. The other
     arguments, the further `options` and the errors are those of `chunks.infer`.
     """
-    network = models.unrecorded(models.load(model, options.pop("channels_first", None)).call)
+    _check_prepared(model, options.pop("prepared", False))
+    network = models.Network(models.load(model, options.pop("channels_first", None)).call)
     return to_array(infer(volume, network, patch=patch, overlap=overlap, **options), chunk)
 
 
@@ -53,6 +55,8 @@ def infer(
     skip_empty: bool = False,
     output: str = "float32",
     channels_first: bool | None = None,
+    key: str | None = None,
+    prepared: bool = False,
 ) -> Volume:
     """Returns the `Volume` of `model`'s outputs, blended over overlapping patches.
 
@@ -69,6 +73,10 @@ def infer(
     - `output` is "float32", "float16", "uint8" (0 to 1 as 0 to 255), or the channels' "argmax".
     - `channels_first` says that the model takes `(batch, channels, z, y, x)`. That is the default
       for PyTorch and ONNX models.
+    - `key` names the version of a model that holds Python code, as for `apply`. Files, and Keras
+      models of Keras's own layers, need none.
+    - `prepared` says that `volume` is already prepared as in training. Without it, a model file in
+      the folder of a run on scans raises `UsageError`, since `volumes.segment` prepares them.
 
     The model is called once on a test batch. If it fails or gives a wrong shape, this raises
     `UsageError`. Computing the volume raises `DataError` for outputs that aren't finite or don't
@@ -76,6 +84,7 @@ def infer(
     """
     check_choice("output", output, OUTPUTS)
     check_int("batch_size", batch_size)
+    _check_prepared(model, prepared)
     volume, network = open_volume(volume), models.load(model, channels_first)
     patch, crop = triple("patch", patch), triple("crop", crop, 0)
     sample = probe(network, (1, *patch, volume.shape[3]))
@@ -91,7 +100,7 @@ def infer(
     runner = _Runner(volume, network, grid, patch, crop, batch_size, channels, inside, skip_empty)
 
     dtype = np.min_scalar_type(channels - 1) if output == "argmax" else np.dtype(output)
-    step = {"step": "infer", **identity(model, network, sample)}
+    step = {"step": "infer", **network.description(key)}
     step |= {"patch": patch, "overlap": overlap, "crop": crop, "output": output}
     step |= {"mask": inside and inside.history, "skip_empty": skip_empty}
     return volume.then(
@@ -101,21 +110,24 @@ def infer(
         dtype=dtype,
         labels=output == "argmax",
         grid=grid,
+        inputs=volume.inputs + (inside.inputs if inside else ()),
     )
 
 
-def identity(model: Any, network: models.Network, sample: np.ndarray) -> dict[str, Any]:
-    """What a job recognises a model by. `sample` is its `probe`."""
-    code = {} if network.digest else recognising.of_code(model)
-    return {"model": network.digest, **code, **recognising.of_results(sample)}
+def _check_prepared(model: Any, prepared: bool) -> None:
+    if not prepared and (run := preparation.run_of(model)):
+        raise UsageError(
+            f"{model} was trained on prepared scans. Use volumes.segment with like={str(run)!r}, "
+            "or pass prepared=True if this volume has their axes, spacing and values."
+        )
 
 
 def probe(network: models.Network, shape: tuple[int, ...]) -> np.ndarray:
-    """The network's output for a fixed batch of that shape. It is computed once."""
+    """The network's output for a test batch of that shape. It is computed once."""
     if shape in network.samples:
         return network.samples[shape]
     try:
-        sample = np.asarray(network.call(recognising.pattern(shape).astype(np.float32)), np.float32)
+        sample = np.asarray(network.call(steps.trial_block(shape, np.float32)), np.float32)
     except Exception as error:
         reason = " ".join(str(error).split())[-400:]
         raise UsageError(f"The model fails on a batch of shape {shape}: {reason}") from error

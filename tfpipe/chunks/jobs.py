@@ -13,6 +13,7 @@ from tfpipe.errors import DataError, UsageError, listing
 from tfpipe.imaging import stores
 from tfpipe.imaging.ledger import VERSION, Ledger, open_ledger
 from tfpipe.imaging.volume import Chunks, Triple, Volume, take_timings, timing, triple
+from tfpipe.storage import outputs
 from tfpipe.world import World
 
 _UNIT = (32, 128, 128)  # the block of a new store
@@ -44,26 +45,29 @@ class Job:
                 corner = [box[0].start, box[1].start >> level, box[2].start >> level]
                 part = tuple(slice(at, at + n) for at, n in zip(corner, block.shape, strict=False))
                 store.array[part].write(block, can_reference_source_data_indefinitely=True).result()
-        note = {"started": started, "seconds": take_timings()}
-        self.ledger.mark_done(
-            number, note | {"functions": recognising.functions(self.volume.history)}
-        )
+        note: dict[str, Any] = {"started": started, "seconds": take_timings()}
+        note[recognising.IDENTITY] = recognising.identity(self.volume.history)
+        self.ledger.mark_done(number, note)
 
     def forget_stale(self, world: World) -> None:
-        """Counts this rank's chunks as missing if other functions computed them."""
-        if not (now := recognising.functions(self.volume.history)):
-            return
-        self.ledger.put(own := f"functions/{now[1]}", True)
-        if self.ledger.keys("functions/") == [own]:  # no other function ever ran here
+        """Counts this rank's chunks as missing, unless the same functions are known to have run."""
+        now = recognising.identity(self.volume.history)
+        self.ledger.put(own := f"functions/{now or 'unknown'}", True)
+        if now and self.ledger.keys("functions/") == [own]:  # no other function ever ran here
             return
         stale = [
             key
             for number, key in self.ledger.all_done_keys()
             if number % world.size == world.rank
-            and recognising.differ((self.ledger.get(key) or {}).get("functions"), now)
+            and not (now and recognising.still_holds(self.ledger.get(key) or {}, now))
         ]
-        if stale:
+        if stale and now:
             say(f"The model or function has changed, so {len(stale):,} chunks are done anew.")
+        elif stale:
+            say(
+                f"The model or function may have changed, so {len(stale):,} chunks are done anew. "
+                "To keep finished chunks, name its version with key= (--key)."
+            )
         for key in stale:
             self.ledger.put(key, None)
 
@@ -71,6 +75,7 @@ class Job:
 def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any = None) -> Job:
     """Makes the job in `out`, or opens it if it is the same. Errors come before any write."""
     files, ledger = stores.folder(out), open_ledger(out)
+    outputs.check_not_inputs([stores.location(out)], volume.inputs)
     store = stores.find(files)
     _check_output(out, volume, store, ledger)
     earlier = ledger.get("job.json") and ledger.about()

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
 from pathlib import Path
@@ -13,9 +13,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.chunks import runtimes
+from tfpipe.chunks import recognising, runtimes
 from tfpipe.chunks.runtimes import Batch
 from tfpipe.errors import Error, UsageError
+from tfpipe.feed import tf_private
+from tfpipe.storage import cache
+
+_NOT_ARCHITECTURE = ("shared_object_id", "compile_config", "build_config", "build_input_shape")
 
 
 @dataclass(frozen=True)
@@ -24,41 +28,48 @@ class Network:
 
     Attributes:
         call: Its result may be read-only, and may be the batch's own memory.
-        digest: Of its files or weights. Without one, a job digests the model's code.
+        digest: Of its files or weights. A job refuses to go on with others.
+        torch_weights: The same for a module's weights, which stored jobs have no `digest` of.
+        code: What identifies the code that uses those weights, or None if that is unknown.
         samples: What `inference.probe` found for each input shape.
     """
 
     call: Callable[[Batch], np.ndarray]
     digest: str | None = None
+    code: str | None = None
+    torch_weights: str | None = None
     samples: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict, repr=False)
 
-
-def unrecorded(call: Callable[[Batch], np.ndarray]) -> Network:
-    """A network that no job has to recognise, which spares digesting its code and arrays."""
-    return Network(call, "unrecorded")
+    def description(self, key: str | None) -> dict[str, Any]:
+        """Its entries in a step, by which a job is recognised."""
+        weights = {"weights": self.torch_weights} if self.torch_weights else {}
+        identity = recognising.of_key(key) or self.code
+        return {"model": self.digest, **weights, recognising.IDENTITY: identity}
 
 
 def load(model: Any, channels_first: bool | None) -> Network:
     """Loads any model. By default, `channels_first` is true for PyTorch and ONNX."""
     if isinstance(model, Network):
         return model
-    digest, usually_first = None, False
+    digest, code, torch_weights, usually_first = None, None, None, False
     if isinstance(model, str | os.PathLike):
-        path = Path(model)
+        path, output = _path_and_output(model)
         if not path.exists():
             raise UsageError(f"The model {path} doesn't exist.")
         digest = _digest(sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path])
-        usually_first = path.suffix in (".pt2", ".onnx")
+        code, usually_first = f"in its file{output}", path.suffix in (".pt2", ".onnx")
         try:
-            model = runtimes.from_file(path)
+            model = runtimes.from_file(path, output)
         except Error:
             raise
         except Exception as error:  # each library has its own types for a bad file
             raise UsageError(f"The model {path} can't be loaded: {str(error)[:300]}") from error
     elif isinstance(model, keras.Model):
-        digest = hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest()
+        digest, code = _of_arrays(model.get_weights()), _architecture(model)
         model = runtimes.from_keras(model)
     elif (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        tensors = (t for t in model.state_dict().values() if isinstance(t, torch.Tensor))
+        torch_weights = _of_arrays(map(_array, tensors))
         model, usually_first = runtimes.from_module(model), True
     if not callable(model):
         raise UsageError(f"model is a file, a SavedModel's folder or a callable, not {model!r}.")
@@ -70,7 +81,45 @@ def load(model: Any, channels_first: bool | None) -> Network:
         output = _only_output(model(batch), batch)
         return _moved(output, 1, -1) if first else output
 
-    return Network(call, digest)
+    return Network(call, digest, code and f"{code}, channels first: {first}", torch_weights)
+
+
+def _path_and_output(model: str | os.PathLike[str]) -> tuple[Path, str]:
+    """Splits `FILE.onnx:OUTPUT`."""
+    file, colon, output = os.fspath(model).rpartition(".onnx:")
+    return (Path(f"{file}.onnx"), output) if colon else (Path(model), "")
+
+
+def _of_arrays(arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _architecture(model: keras.Model) -> str | None:
+    """A digest of the model's configuration, or None if it holds any code but Keras's own."""
+    names: dict[str, int] = {}
+
+    def plain(part: Any, role: str = "") -> Any:
+        """The same in every process: names, which Keras numbers, are replaced by their order."""
+        if isinstance(part, list | tuple):
+            return [plain(inner, role) for inner in part]
+        if not isinstance(part, dict):
+            is_name = role in ("name", "keras_history", "input_layers", "output_layers")
+            return names.setdefault(part, len(names)) if is_name and isinstance(part, str) else part
+        home, kind = part.get("module", "keras") or "", part.get("class_name")
+        is_activation = home == "builtins" and hasattr(keras.activations, str(part.get("config")))
+        if kind in ("Lambda", "__lambda__") or not (home.startswith("keras") or is_activation):
+            raise TypeError(kind)
+        return {k: plain(v, k) for k, v in part.items() if k not in _NOT_ARCHITECTURE}
+
+    try:
+        if not type(model).__module__.startswith("keras"):
+            return None
+        return cache.digest(plain(model.get_config()))
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def _digest(files: list[Path]) -> str:
@@ -129,7 +178,7 @@ def _array(output: Any) -> np.ndarray:
     if (torch := sys.modules.get("torch")) and isinstance(output, torch.Tensor):
         output = (output.float() if output.dtype == torch.bfloat16 else output).numpy(force=True)
     elif isinstance(output, tf.Tensor):
-        output = output._numpy()  # `numpy()` would copy
+        output = tf_private.array_view(output)
     array = np.asarray(output)
     if array.dtype.name == "bfloat16":
         return array.astype(np.float32)

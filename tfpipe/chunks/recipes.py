@@ -1,9 +1,12 @@
 """The command line's steps as JSON, from which any worker builds the same volume."""
 
+import hashlib
 import importlib
 import os
 import runpy
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tfpipe.chunks import steps
@@ -15,13 +18,16 @@ from tfpipe.imaging.volume import Volume
 
 
 def write(
-    source: str, voxel_size: Any, chain: list[list[Any]], options: dict[str, Any]
+    source: str, voxel_size: Any, chain: list[list[Any]], options: dict[str, Any], key: str | None
 ) -> dict[str, Any]:
     """The recipe for these steps. Paths become absolute, since workers start elsewhere."""
     if any(name == "model" for name, _ in chain) != ("patch" in options) or (
         options and "patch" not in options
     ):
         raise UsageError("--model needs --patch, and the options for patches need --model.")
+
+    if key and not any(name == "apply" for name, _ in chain):
+        raise UsageError("--key names the version of the --apply functions, and there are none.")
 
     def placed(name: str, value: Any) -> Any:
         if name == "apply" and value[0].rpartition(":")[0].endswith(".py"):
@@ -33,6 +39,7 @@ def write(
         "voxel_size": voxel_size,
         "steps": [[name, placed(name, value)] for name, value in chain],
         "infer": {name: placed(name, value) for name, value in options.items()},
+        "key": key,
     }
 
 
@@ -41,16 +48,26 @@ def runs_code(recipe: dict[str, Any]) -> list[str]:
     return [value[0] for name, value in recipe["steps"] if name == "apply"]
 
 
+def code_digests(recipe: dict[str, Any]) -> dict[str, str]:
+    """A digest of each `--apply` function's file. Call it after `build`, which imports them."""
+    digests = {}
+    for name in runs_code(recipe):
+        home = name.rpartition(":")[0]
+        path = home if home.endswith(".py") else getattr(sys.modules[home], "__file__", None)
+        digests[name] = hashlib.sha256(Path(path).read_bytes() if path else b"").hexdigest()
+    return digests
+
+
 def build(recipe: dict[str, Any]) -> Volume:
     known: dict[str, Callable[[Volume, Any], Volume]] = {
         "box": lambda volume, text: steps.cutout(volume, _box(text)),
         "normalize": _normalize,
         "mask": steps.mask,
-        "model": lambda volume, path: infer(volume, path, **recipe["infer"]),
+        "model": lambda volume, path: infer(volume, path, **recipe["infer"], prepared=True),
         "crop": steps.crop,
         "threshold": steps.threshold,
         "downsample": steps.downsample,
-        "apply": _apply,
+        "apply": lambda volume, words: _apply(volume, words, recipe.get("key")),
     }
     volume = open_volume(recipe["input"], voxel_size=recipe["voxel_size"])
     for name, value in recipe["steps"]:
@@ -72,7 +89,7 @@ def _normalize(volume: Volume, bounds: list[float]) -> Volume:
     return steps.normalize(volume, *bounds)
 
 
-def _apply(volume: Volume, words: list[str]) -> Volume:
+def _apply(volume: Volume, words: list[str], key: str | None) -> Volume:
     home, _, name = words[0].rpartition(":")
     try:
         names = (
@@ -83,4 +100,4 @@ def _apply(volume: Volume, words: list[str]) -> Volume:
         raise UsageError(
             f"--apply takes FILE.py:FUNCTION or MODULE:FUNCTION, and a halo ({error!r})."
         ) from error
-    return steps.apply(volume, function, halo)
+    return steps.apply(volume, function, halo, key=key)

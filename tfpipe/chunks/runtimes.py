@@ -24,13 +24,14 @@ _ONNX_FLOATS = {"tensor(float16)": "f2", "tensor(float)": "f4", "tensor(double)"
 _ONNX_GPU = "CUDAExecutionProvider"
 
 
-def from_file(path: Path) -> Call:
+def from_file(path: Path, output: str = "") -> Call:
+    """`output` names one of an ONNX model's outputs."""
     if path.is_dir():
         return _saved_model(path)
     if path.suffix == ".pt2":
         return _exported(path)
     if path.suffix == ".onnx":
-        return _onnx(path)
+        return _onnx(path, output)
     return from_keras(keras.saving.load_model(path, compile=False))
 
 
@@ -130,7 +131,7 @@ def _forward(module: Any, batch: Batch, device: Any, dtype: Any, positional: int
         return module(*[tensors.pop(name) for name in names[:positional]], **tensors)
 
 
-def _onnx(path: Path) -> Call:
+def _onnx(path: Path, output: str) -> Call:
     runtime, world = import_extra("onnxruntime", "onnx"), current_world()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = own_cores(world)
@@ -145,16 +146,15 @@ def _onnx(path: Path) -> Call:
         warn(
             f"{path} runs on the CPU. For the GPU, install onnxruntime-gpu in place of onnxruntime."
         )
-    first, *others = (output.name for output in session.get_outputs())
-    if others:
-        warn(
-            f"{path} has several outputs. {first!r} is used, and not {others}. For another, "
-            "save a model with that output alone."
-        )
+    names = [given.name for given in session.get_outputs()]
+    if (output or len(names) > 1) and output not in names:
+        raise UsageError(f"{path} has the outputs {names}. Pick one, as in {path}:{names[0]}.")
     dtypes = {given.name: _ONNX_FLOATS.get(given.type) for given in session.get_inputs()}
 
     def call(batch: Batch) -> Any:
         named = _named(batch, dtypes).items()
-        return session.run([first], {name: np.asarray(x, dtypes[name]) for name, x in named})[0]
+        return session.run(
+            [output or names[0]], {name: np.asarray(x, dtypes[name]) for name, x in named}
+        )[0]
 
     return call

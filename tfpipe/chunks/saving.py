@@ -17,6 +17,7 @@ from tfpipe.imaging import nifti, stores
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Chunks, Volume, triple
 from tfpipe.parallel import threaded
+from tfpipe.storage import outputs
 from tfpipe.storage.cache import PathLike
 from tfpipe.world import World, current_world
 
@@ -32,6 +33,7 @@ def save(
     world: World | None = None,
     attempts: int = 3,
     recipe: Any = None,
+    overwrite: bool = False,
 ) -> None:
     """Computes `volume` chunk by chunk, and writes it to `out` as NIfTI, Zarr or precomputed.
 
@@ -44,6 +46,7 @@ def save(
     - `attempts` is how often a chunk is tried. One that always fails is set aside, and a
       `DataError` names it once the others are done.
     - `recipe` is for `tfpipe infer`, which stores its steps for queue workers.
+    - `overwrite` lets a NIfTI file replace one that tfpipe didn't write. No input is ever replaced.
 
     It raises `UsageError` if `out` holds other data or another job, and `DataError` if the input
     has changed since the job began.
@@ -54,8 +57,11 @@ def save(
     if nifti.is_name(out):
         if world.size > 1:
             raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
+        outputs.check([out], volume.inputs, nifti.is_own, overwrite)
         forms = volume.forms and replace(volume.forms, unit="mm")
         return to_nifti(replace(volume, forms=forms), Path(out), chunk)
+    if overwrite:
+        raise UsageError("overwrite is for NIfTI files. To replace a store, delete it.")
     job = jobs.start(volume, out, chunk, format, recipe)
     job.forget_stale(world)
     mine = [number for number in job.missing() if number % world.size == world.rank]

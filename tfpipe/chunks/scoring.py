@@ -1,18 +1,49 @@
-"""Dice, precision and recall against a label volume, a chunk at a time."""
+"""The one scorer of masks: Dice, precision, recall and the 95% Hausdorff distance."""
 
-from collections import defaultdict
+import math
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tfpipe.chunks.grid import default_chunk
 from tfpipe.console import progress
-from tfpipe.errors import DataError, UsageError
+from tfpipe.errors import DataError, UsageError, import_extra
 from tfpipe.imaging.geometry import Grid, difference, in_unit_of, same, turn_towards
 from tfpipe.imaging.reading import open_volume
-from tfpipe.imaging.volume import UNKNOWN_SIZE, Chunks, Volume, placed
+from tfpipe.imaging.volume import UNKNOWN_SIZE, Box, Chunks, Volume, placed
 
-_MOST_CLASSES = 256
+FOREGROUND = "foreground"  # the name for every value but 0
+_MOST_CLASSES = 1024
+_MOST_HELD = 2**29  # voxels of a volume whose distances are measured, for which it is held whole
+
+Name = int | float | str
+
+
+@dataclass(frozen=True)
+class Score:
+    """One class's numbers of voxels, and its 95% Hausdorff distance. NaN is undefined."""
+
+    found: int = 0
+    true: int = 0
+    both: int = 0
+    hd95: float = math.nan
+
+    def figures(self) -> dict[str, float]:
+        """As in MONAI, a class that the true mask lacks has no Dice."""
+        return {
+            "dice": _share(2 * self.both, self.found + self.true) if self.true else math.nan,
+            "hd95": self.hd95,
+            "found": self.found,
+            "true": self.true,
+            "precision": _share(self.both, self.found),
+            "recall": _share(self.both, self.true),
+        }
+
+
+def _share(part: int, whole: int) -> float:
+    return part / whole if whole else math.nan
 
 
 def evaluate(
@@ -21,14 +52,32 @@ def evaluate(
     """Scores a result against a label volume, a chunk at a time.
 
     It returns `{name: {"dice": ..., "precision": ..., "recall": ...}}`, with None for a score whose
-    denominator is 0. The names are "foreground", which is every value but 0, and each class number
-    if the result has classes.
+    denominator is 0, and for the Dice of a class that the labels lack. The names are "foreground",
+    which is every value but 0, and each class number if the result has classes.
 
     Several channels count by their arg max, unless `channel` picks one. Probabilities count as
     foreground above `threshold`: 0.5 by default, or 127 if they were saved with `output="uint8"`.
     Labels that are stored along other axes are reoriented, and labels on another grid raise
     `DataError`.
     """
+    scores = {}
+    for name, score in of_volumes(result, labels, threshold, channel).items():
+        figures = score.figures()
+        scores[str(name)] = {
+            key: None if math.isnan(figures[key]) else figures[key]
+            for key in ("dice", "precision", "recall")
+        }
+    return scores
+
+
+def of_volumes(
+    result: Any,
+    labels: Any,
+    threshold: float | None = None,
+    channel: int | None = None,
+    distances: bool = False,
+) -> dict[Name, Score]:
+    """As `evaluate`. `distances` are measured if the volume has a scale and fits in memory."""
     ours = open_volume(result)
     truth = _on_same_grid(open_volume(labels), ours)
     if (*ours.shape[:3], 1) != truth.shape:
@@ -38,38 +87,102 @@ def evaluate(
     by_arg_max = ours.shape[3] > 1 and channel is None
     if by_arg_max and threshold is not None:
         raise UsageError("The result has several channels. Say which the threshold is for.")
-    if threshold is None and not by_arg_max:
-        scaled = ours.dtype == np.uint8 and ours.labels is False
-        threshold = 0.5 if ours.dtype.kind == "f" else 127 if scaled else None
-
-    counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3, np.int64))
     chunks = Chunks(
         ours.shape[:3], default_chunk((*ours.shape[:3], 4 * ours.shape[3]), None, (32, 128, 128))
     )
-    with progress("Scoring", len(chunks), "chunks") as advance:
-        for box in chunks:
-            block, true = ours.read(box), truth.read(box)[..., 0]
-            found = block.argmax(axis=3) if by_arg_max else block[..., channel or 0]
-            found = found if threshold is None else found > threshold
-            counts["foreground"] += _overlap(found != 0, true != 0)
-            for value in np.union1d(found, true).tolist() if threshold is None else ():
-                if len(counts) > _MOST_CLASSES:
-                    raise DataError(f"There are over {_MOST_CLASSES} classes. Give a threshold.")
-                if value:
-                    counts[f"{value:g}"] += _overlap(found == value, true == value)
-            advance(1)
+    if threshold is None and not by_arg_max:
+        threshold = _usual_threshold(ours, chunks)
 
-    def share(part: float, whole: float) -> float | None:
-        return float(part / whole) if whole else None
+    def masks(box: Box) -> tuple[np.ndarray, np.ndarray]:
+        block, true = ours.read(box), truth.read(box)[..., 0]
+        found = block.argmax(axis=3) if by_arg_max else block[..., channel or 0]
+        return (found, true) if threshold is None else (found > threshold, true != 0)
 
-    return {
-        name: {
-            "dice": share(2 * both, a + b),
-            "precision": share(both, a),
-            "recall": share(both, b),
-        }
-        for name, (both, a, b) in counts.items()
-    }
+    scale = next((v.voxel_size for v in (ours, truth) if v.voxel_size != UNKNOWN_SIZE), None)
+    if distances and scale and math.prod(ours.shape[:3]) <= _MOST_HELD:
+        found, true = _held(masks, chunks)
+        scores = of_masks(found, true, np.divide(scale, 1e6))
+    else:
+        overlap = _Overlap()
+        with progress("Scoring", len(chunks), "chunks") as advance:
+            for box in chunks:
+                overlap.add(*masks(box))
+                advance(1)
+        scores = overlap.scores()
+    return scores if threshold is None else {FOREGROUND: scores[FOREGROUND]}
+
+
+def _usual_threshold(result: Volume, chunks: Chunks) -> float | None:
+    """None for a result that holds classes."""
+    if result.dtype.kind != "f":
+        return 127 if result.dtype == np.uint8 and result.labels is False else None
+    may_be_classes = result.labels is not False and result.shape[3] == 1
+    whole = ((block % 1 == 0).all() for block in map(result.read, chunks))
+    return None if may_be_classes and all(whole) else 0.5
+
+
+def _held(masks: Any, chunks: Chunks) -> list[np.ndarray]:
+    whole: list[np.ndarray] = []
+    for box in chunks:
+        for number, block in enumerate(masks(box)):
+            if number == len(whole):
+                whole.append(np.empty(chunks.shape, block.dtype))
+            whole[number][box] = block
+    return whole
+
+
+def of_masks(
+    found: np.ndarray, true: np.ndarray, spacing: Any, foreground: bool = True
+) -> dict[Name, Score]:
+    """The scores of two arrays of classes. `spacing` has a voxel's sides, in millimetres."""
+    overlap = _Overlap()
+    overlap.add(found, true)
+    scores = overlap.scores()
+    if not foreground:
+        del scores[FOREGROUND]
+    for name, score in scores.items():
+        if score.found and score.true:
+            a, b = (mask != 0 if name == FOREGROUND else mask == name for mask in (found, true))
+            scores[name] = Score(score.found, score.true, score.both, _hd95(a, b, spacing))
+        elif score.found or score.true:
+            scores[name] = Score(score.found, score.true, score.both, math.inf)
+    return scores
+
+
+class _Overlap:
+    """Counts each class's voxels in the found mask, the true mask and both."""
+
+    def __init__(self) -> None:
+        self.counts: list[Counter[Name]] = [Counter(), Counter(), Counter()]
+
+    def add(self, found: np.ndarray, true: np.ndarray) -> None:
+        labelled = (found != 0) | (true != 0)
+        found, true = found[labelled], true[labelled]
+        for counts, values in zip(self.counts, (found, true, found[found == true]), strict=True):
+            classes, sizes = np.unique(values[values != 0], return_counts=True)
+            names = [value if value % 1 else int(value) for value in classes.tolist()]
+            counts.update(dict(zip(names, sizes.tolist(), strict=True)))
+            if len(counts) > _MOST_CLASSES + 1:
+                raise DataError(f"There are over {_MOST_CLASSES:,} classes. Give a threshold.")
+        either = found != 0, true != 0, (found != 0) & (true != 0)
+        for counts, mask in zip(self.counts, either, strict=True):
+            counts[FOREGROUND] += int(np.count_nonzero(mask))
+
+    def scores(self) -> dict[Name, Score]:
+        classes = sorted({name for counts in self.counts for name in counts} - {FOREGROUND})
+        names: list[Name] = [FOREGROUND, *classes]
+        return {name: Score(*(counts[name] for counts in self.counts)) for name in names}
+
+
+def _hd95(a: np.ndarray, b: np.ndarray, spacing: Any) -> float:
+    """The larger of the two 95th percentiles, of distances from one surface to the other."""
+    ndimage = import_extra("scipy.ndimage", "volumes")
+    tree = import_extra("scipy.spatial", "volumes").KDTree
+    (box,) = ndimage.find_objects((a | b).view(np.uint8))
+    surfaces = (mask ^ ndimage.binary_erosion(mask) for mask in (a[box], b[box]))
+    one, other = (np.argwhere(surface) * spacing for surface in surfaces)
+    pairs = (one, other), (other, one)
+    return max(float(np.percentile(tree(to).query(start)[0], 95)) for start, to in pairs)
 
 
 def _on_same_grid(labels: Volume, result: Volume) -> Volume:
@@ -96,7 +209,3 @@ def _on_same_grid(labels: Volume, result: Volume) -> Volume:
         )
     fetch = turn.reader(labels.read, theirs.shape)
     return labels.then({"step": "turn"}, fetch, shape=(*turned.shape, labels.shape[3]))
-
-
-def _overlap(found: np.ndarray, true: np.ndarray) -> list[int]:
-    return [int(np.count_nonzero(part)) for part in (found & true, found, true)]

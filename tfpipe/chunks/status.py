@@ -73,6 +73,7 @@ def _overview(book: ledger.Ledger, done: list[int], png: PathLike) -> None:
     z = (layer * chunks.chunk[0] + min((layer + 1) * chunks.chunk[0], chunks.shape[0])) // 2
     array = stores.pyramid(stores.folder(book.name))[-1].array
     step = max(1, max(array.shape[1:3]) // 1024)
+    plots.check_output(png, "--png")
     with plots.figure(png, 11, 5) as figure:
         left, right = figure.subplots(1, 2)
         extent = (0, chunks.shape[2], chunks.shape[1], 0)

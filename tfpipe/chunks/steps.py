@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tfpipe.chunks import recognising
 from tfpipe.errors import DataError, UsageError
@@ -135,7 +136,9 @@ def mask(volume: Any, mask: Any) -> Volume:
         empty = np.zeros((*keep.shape[:3], volume.shape[3]), volume.dtype)
         return np.where(keep, volume.read(box), zero) if keep.any() else empty
 
-    return volume.then({"step": "mask", "mask": inside.history}, fetch)
+    return volume.then(
+        {"step": "mask", "mask": inside.history}, fetch, inputs=volume.inputs + inside.inputs
+    )
 
 
 def threshold(volume: Any, level: float) -> Volume:
@@ -192,8 +195,18 @@ def shrink(block: np.ndarray, factors: Triple, labels: bool | None) -> np.ndarra
     return (mean if block.dtype.kind == "f" else np.rint(mean)).astype(block.dtype, copy=False)
 
 
+def trial_block(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Harmless values on which a function shows the shape and type of its result."""
+    scale = 1 if np.dtype(dtype).kind == "f" else 100
+    return (np.random.default_rng(0).random(shape, np.float32) * scale).astype(dtype)
+
+
 def apply(
-    volume: Any, function: Callable[[np.ndarray], np.ndarray], halo: int | Sequence[int] = 0
+    volume: Any,
+    function: Callable[[np.ndarray], np.ndarray],
+    halo: int | Sequence[int] = 0,
+    *,
+    key: str | None = None,
 ) -> Volume:
     """Returns the volume that results from calling `function` on each block of `volume`.
 
@@ -202,6 +215,9 @@ def apply(
 
     `halo` is how far the function looks from a voxel. Each block gets that margin, mirrored at the
     volume's faces. With too small a halo, the chunks leave seams.
+
+    `key` names the function's version, so that a rerun of `save` keeps the finished chunks. Change
+    it when the function, or anything that it reads, changes. Without it, a rerun computes them all.
     """
     volume, reach = open_volume(volume), triple("halo", halo, 0)
 
@@ -219,12 +235,10 @@ def apply(
             )
         )
 
-    shape = (*(8 + 2 * r for r in reach), volume.shape[3])
-    values = recognising.pattern(shape) * (1 if volume.dtype.kind == "f" else 100)
-    code, sample = recognising.of_code(function), call(values.astype(volume.dtype))
+    sample = call(trial_block((*(8 + 2 * r for r in reach), volume.shape[3]), volume.dtype))
     name = getattr(function, "__name__", type(function).__name__)
     step: dict[str, Any] = {"step": "apply", "function": name, "halo": reach}
-    step |= code | recognising.of_results(sample)
+    step[recognising.IDENTITY] = recognising.of_key(key) or recognising.of_library(function)
     labels = sample.dtype.kind != "f" and (volume.labels or None)
     return volume.then(
         step, fetch, shape=(*volume.shape[:3], sample.shape[3]), dtype=sample.dtype, labels=labels

@@ -62,14 +62,14 @@ def find(ledger: Ledger) -> Tasks:
         if _submitted_here(ledger):
             return _open(ledger, queue)
         if _in_bucket(ledger):
-            if queue and ledger.get("place.json") is None:  # an older release submitted it
+            if queue and ledger.get("place.json") is None:  # tfpipe 0.1.0 submitted it
                 return Tasks(ledger, open_queue(queue), cache.digest(ledger.about()))
             raise UsageError(
                 f"{ledger.name} has no queue of its own. Submit it, with --queue sqs://NAME."
             )
         if queue:
             warn(
-                f"{ledger.name} is a copy, was moved, or was submitted by an older release. "
+                f"{ledger.name} is a copy, was moved, or was submitted by tfpipe 0.1.0. "
                 f"Its workers use a queue inside it, and leave {queue} alone."
             )
         if ledger.get("place.json") and ledger.numbers("tries") - ledger.numbers("failed"):

@@ -2,13 +2,12 @@
 
 import argparse
 import json as jsonlib
-import os
 import re
 import signal
 from typing import Any
 
 from tfpipe.cli.common import command
-from tfpipe.console import import_tensorflow, say, table, warn
+from tfpipe.console import import_tensorflow, say
 from tfpipe.errors import UsageError
 from tfpipe.world import World, current_world
 
@@ -32,6 +31,9 @@ def add_commands(commands: Any) -> None:
     _add_job(parser)
     parser.add_argument("--share", metavar="I/N", help="do share I, from 0, of N: for job arrays")
     parser.add_argument("--attempts", type=int, metavar="N", help="for each chunk (default: 3)")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace NIfTI files that tfpipe didn't write"
+    )
 
     parser = command(actions, "submit", submit)
     _add_job(parser)
@@ -52,7 +54,9 @@ def add_commands(commands: Any) -> None:
     add("--out", required=True, help="the result")
     add("--labels", required=True, help="a volume, or the patients of a folder of results")
     add("--key", help="the key of the patients' true masks (default: the first mask)")
-    add("--csv", metavar="FILE", help="write each patient's Dice and Hausdorff distance")
+    add("--csv", metavar="FILE", help="also write the scores to this file")
+    add("--overwrite", action="store_true", help="even if that holds no earlier scores")
+    add("--mixed", action="store_true", help="accept masks that different models made")
     add("--threshold", type=float, help="for probabilities (default: 0.5)")
     add("--channel", type=int, metavar="N", help="score this channel (default: the arg max)")
     add("--json", action="store_true", help="print the scores as JSON")
@@ -77,6 +81,8 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("as in training; several models are averaged").add_argument
     add("--like", action="extend", nargs="+", metavar="RUN", help="prepare scans as this run did")
+    add("--no-like", action="store_true", help="don't, although --model lies in a run's folder")
+    add("--ignore-maps", action="store_true", help="go on although training mapped the input")
     add("--flip", nargs="?", const="x", metavar="AXES", help="average over mirror images (x)")
     add("--x", nargs="+", metavar="KEY", help="the model's inputs (default: as in training)")
 
@@ -102,6 +108,7 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
         metavar=("FILE.py:FUNCTION", "HALO"),
         help="run your function on each block",
     )
+    add("--key", help="names the --apply functions' version, so that a rerun keeps their chunks")
 
     add = parser.add_argument_group("patches, for --model; sizes are z y x").add_argument
     add("--patch", **size, help="the size of the model's input")
@@ -129,17 +136,24 @@ def _recipe(options: dict[str, Any]) -> dict[str, Any]:
 
     names = {name: name for name in _FOR_PATCHES} | {"patch_crop": "crop", "only_in": "mask"}
     infer = {ours: options.pop(name) for name, ours in names.items() if name in options}
-    like = {name: options.pop(name) for name in ("like", "flip", "x") if name in options}
+    of_run = "like", "flip", "x", "ignore_maps"
+    like = {name: options.pop(name) for name in of_run if name in options}
     source, size = options.pop("input"), options.pop("voxel_size", None)
-    chain = options.pop("chain", [])
+    chain, key = options.pop("chain", []), options.pop("key", None)
+    runs = [preparation.run_of(value) for name, value in chain if name == "model"]
+    if options.pop("no_like", False):
+        if "like" in like:
+            raise UsageError("Give --like or --no-like, not both.")
+    elif any(runs) and "like" not in like:
+        if not all(runs):
+            raise UsageError("Only some models lie in a run's folder. Give --like or --no-like.")
+        like["like"] = runs
+        say(f"Preparing the input as in {', '.join(map(str, runs))}.")
     if like:
         from tfpipe.segmentation import commands
 
-        return commands.recipe(source, size, chain, infer | like)
-    for model in (value for name, value in chain if name == "model"):
-        if os.path.exists(os.path.join(os.path.dirname(model), preparation.FILE)):
-            warn(f"{model} was trained on prepared scans. To repeat that, give --like its folder.")
-    return recipes.write(source, size, chain, infer)
+        return commands.recipe(source, size, chain, infer | like | ({"key": key} if key else {}))
+    return recipes.write(source, size, chain, infer, key)
 
 
 def _build(recipe: dict[str, Any]) -> Any:
@@ -183,12 +197,13 @@ def submit(
     if nifti.is_name(out):
         raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
     _prepare()
-    from tfpipe.chunks import fleet, jobs, saving
+    from tfpipe.chunks import fleet, jobs, recipes, saving
 
     recipe = _recipe(options)
     job = jobs.start(_build(recipe), out, chunk, format, recipe)
     saving.announce(job)
-    say(f"Queued {fleet.submit(job, queue):,}. Start workers with `tfpipe infer work --out`.")
+    queued = fleet.submit(job, queue, recipes.code_digests(recipe))
+    say(f"Queued {queued:,}. Start workers with `tfpipe infer work --out`.")
 
 
 def work(out: str, allow_code: bool = False, **options: Any) -> None:
@@ -202,7 +217,8 @@ def work(out: str, allow_code: bool = False, **options: Any) -> None:
         raise UsageError(f"The job in {out} was made in Python, and not by `tfpipe infer submit`.")
     if (functions := recipes.runs_code(recipe)) and not allow_code:
         raise UsageError(f"This job runs {', '.join(functions)}. To allow that, add --allow-code.")
-    fleet.check_code(job := jobs.start(_build(recipe), out, None, None))
+    job = jobs.start(_build(recipe), out, None, None)
+    fleet.check_code(job, recipes.code_digests(recipe))
     done = fleet.work(job, **options)
     print(f"The job is finished. This worker did {done:,} chunks.")
 
@@ -216,17 +232,12 @@ def status(json: bool = False, **options: Any) -> None:
     print(jsonlib.dumps(report) if json else describe(report))
 
 
-def evaluate(out: str, json: bool = False, **options: Any) -> None:
+def evaluate(**options: Any) -> None:
     """Score a result against a label volume, or a folder of results against the patients' masks."""
     import_tensorflow()
-    from tfpipe import chunks
     from tfpipe.segmentation import commands
 
-    if commands.holds_results(out) or options.keys() & {"key", "csv"}:
-        return commands.score_all(out, json, **options)
-    scores = chunks.evaluate(out, **options)
-    rows = [[k, *("-" if x is None else f"{x:.4f}" for x in v.values())] for k, v in scores.items()]
-    print(jsonlib.dumps(scores) if json else table(["class", "Dice", "precision", "recall"], rows))
+    commands.score(**options)
 
 
 def view(volumes: list[str], port: int = 0) -> None:

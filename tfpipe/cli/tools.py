@@ -63,6 +63,7 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
     from tfpipe.records import inspection as records
     from tfpipe.volumes import inspection as volumes
 
+    plots.check_output(out, "--out")
     first = Path(paths[0])
     if text:
         from tfpipe.text.builder import from_text
@@ -101,6 +102,12 @@ def bench(
     if data and not data.exists():
         raise UsageError(f"--data {data} does not exist.")
     import_tensorflow()
+    from tfpipe import plots
     from tfpipe.bench import suite
+    from tfpipe.storage import outputs
 
+    if plot:
+        plots.check_output(plot, "--plot")
+    if json:
+        outputs.check([json], (), suite.is_report, remedy="Give --json another name.")
     suite.run(_BENCHMARKS if name == "all" else [name], data, work, json, plot, quick)

@@ -18,6 +18,7 @@ def compare(runs: Sequence[PathLike], plot: PathLike) -> str:
     speeds = [epoch["examples_per_second"] for epoch in last]
     ideal = [speeds[0] * count / ranks[0] for count in ranks]
     efficiency = [speed / best for speed, best in zip(speeds, ideal, strict=True)]
+    plots.check_output(plot, "--out")
     with plots.figure(plot, 9, 4) as figure:
         left, right = figure.subplots(1, 2, subplot_kw={"xlabel": "Ranks", "xticks": ranks})
         left.plot(ranks, speeds, "o-", label="measured")

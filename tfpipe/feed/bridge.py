@@ -1,33 +1,44 @@
 """From Python generators to `tf.data.Dataset`s, at little cost per batch."""
 
 import atexit
+import functools
 import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
-from contextlib import closing
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.data.ops import map_op
 
 from tfpipe.blocks import Arrays, Block, aligned_empty, as_ragged, as_rows
 from tfpipe.errors import DataError, for_graph
+from tfpipe.feed.tf_private import map_inline
 from tfpipe.plan import Rows
 
 B = TypeVar("B")
 
+
+class Blocks(Protocol):
+    """Like a generator, but it may go on after an error."""
+
+    def __next__(self) -> tuple[Rows, Block]: ...
+
+    def close(self) -> None: ...
+
+
 _tokens = itertools.count()
-_open: dict[int, tuple[Generator[Arrays, None, None], threading.Lock]] = {}
+_open: dict[int, tuple[Blocks, threading.Lock]] = {}
 _exiting = threading.Event()
 
 
 def feed(
-    start: Callable[[], Generator[Arrays, None, None]], spec: dict[str, tf.TensorSpec]
+    start: Callable[[], Blocks],
+    as_element: Callable[[Rows, Block], Arrays],
+    spec: dict[str, tf.TensorSpec],
 ) -> tf.data.Dataset:
-    """A dataset of what `start()` yields. Each iterator has its own generator, and closes it.
+    """A dataset with an element for each block. Each iterator calls `start`, and closes the result.
 
     `Dataset.from_generator` is of no use here: it is slow per element, and it retunes malloc for
     the whole process, after which every large batch costs page faults.
@@ -50,7 +61,7 @@ def feed(
             with lock:
                 if _exiting.is_set():
                     return ended
-                arrays = next(generator)
+                arrays = as_element(*next(generator))
         except StopIteration:
             return ended
         except DataError as error:
@@ -72,9 +83,7 @@ def feed(
 
 
 def feed_steps(
-    start: Callable[[], Generator[tuple[Rows, Block], None, None]],
-    spec: dict[str, tf.TensorSpec],
-    prefetch: bool,
+    start: Callable[[], Blocks], spec: dict[str, tf.TensorSpec], prefetch: bool
 ) -> tf.data.Dataset:
     """Like `feed`, for blocks of steps whose shapes differ. One call transfers a whole block."""
     fixed = {name: s.shape.as_list() for name, s in spec.items() if s.shape.is_fully_defined()}
@@ -98,10 +107,6 @@ def feed_steps(
             arrays[f"size {name}"], arrays[f"shape {name}"] = sizes, field.shapes
         return arrays
 
-    def packs() -> Generator[Arrays, None, None]:
-        with closing(start()) as blocks:
-            yield from itertools.starmap(pack, blocks)
-
     def unpack(block: dict[str, tf.Tensor]) -> tf.data.Dataset:
         values = {name: block.pop(f"values {name}") for name in varying}
 
@@ -115,15 +120,18 @@ def feed_steps(
 
         return map_inline(tf.data.Dataset.from_tensor_slices(block), element)
 
-    blocks = feed(packs, packed)
+    blocks = feed(start, pack, packed)
     return (blocks.prefetch(1) if prefetch else blocks).flat_map(plain(unpack))
 
 
-def map_inline(dataset: tf.data.Dataset, function: Callable[..., object]) -> tf.data.Dataset:
-    """`map` for a few cheap operations. Handing them to a thread pool would cost 60 µs more."""
-    return map_op._MapDataset(
-        dataset, plain(function), use_inter_op_parallelism=False, preserve_cardinality=True
-    )
+def with_length(dataset: tf.data.Dataset, length: int | None) -> tf.data.Dataset:
+    """The same elements, with that cardinality. None stands for no end.
+
+    `assert_cardinality` would fail at every `next` once `ignore_errors` has left an element out.
+    """
+    nothing = dataset.take(0).filter(plain(lambda *_: False))
+    endless = dataset.concatenate(nothing.repeat())  # as far as TensorFlow can tell
+    return endless if length is None else endless.take(length)
 
 
 def untuned() -> tf.data.Options:
@@ -136,6 +144,20 @@ def untuned() -> tf.data.Options:
 def plain(function: Callable[..., B]) -> Callable[..., B]:
     """Skips AutoGraph, whose source rewriting takes longer than the rest of start-up."""
     return tf.autograph.experimental.do_not_convert(function)
+
+
+def with_autograph(function: Callable[..., B], *arguments: object) -> B:
+    """Calls a user's function, which may branch on tensors, from code that skips AutoGraph."""
+    return _converted_call()(function, arguments)
+
+
+def _call(function: Callable[..., B], arguments: tuple[object, ...]) -> B:
+    return function(*arguments)
+
+
+@functools.cache
+def _converted_call() -> Callable[..., Any]:
+    return tf.autograph.to_graph(_call)
 
 
 def _close(token: int) -> None:

@@ -45,6 +45,9 @@ class Computed(Source):
     def columns(self) -> Mapping[str, Any]:
         return self.inner.columns
 
+    def groups(self) -> Mapping[str, Any]:
+        return self.inner.groups()
+
     def facts(self) -> dict[str, object]:
         parser = self.data.parser
         return self.inner.facts() | ({"parse": parser.describe()} if parser else {})

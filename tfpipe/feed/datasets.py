@@ -1,22 +1,30 @@
 """A pipeline as a `tf.data.Dataset`, with its work in the graph."""
 
-from collections.abc import Generator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfpipe.blocks import Block, as_rows
-from tfpipe.errors import UsageError, data_errors
-from tfpipe.feed import eager, filler
-from tfpipe.feed.bridge import feed, feed_steps, map_inline, plain, untuned
-from tfpipe.feed.origin import Origin
-from tfpipe.pipeline import Batch, Fields, Maps, Pipeline, pick
+from tfpipe.errors import DataError, UsageError, data_errors
+from tfpipe.feed import filler, tf_private, unseeded
+from tfpipe.feed.bridge import feed, feed_steps, plain, untuned, with_autograph, with_length
+from tfpipe.feed.origin import Origin, origin_of
+from tfpipe.feed.tf_private import map_inline
+from tfpipe.pipeline import Batch, Fields, Pipeline, pick, with_rows
 from tfpipe.plan import FOREVER, Rows
 from tfpipe.plan.randomness import seed_pairs
-from tfpipe.source import NESTING, SEEDS, Field, nested, rows_in_a_mebibyte
+from tfpipe.source import NESTING, SEEDS, Field, Source, nested, rows_in_a_mebibyte
 from tfpipe.world import allowed_cores
+
+# While a map is traced, the source of its batches. It tells `augment` which fields are masks.
+mapped_source: ContextVar[Source | None] = ContextVar("mapped_source", default=None)
+
+_USE_SEEDS = "Take each row's seed with random_map(lambda batch, seeds: ...)"
 
 
 def build(data: Pipeline, epochs: range, skip: int) -> tf.data.Dataset:
@@ -29,23 +37,26 @@ def build(data: Pipeline, epochs: range, skip: int) -> tf.data.Dataset:
     )
     if targets:
         batches = map_inline(batches, lambda batch: _for_keras(batch, targets))
-    endless = epochs.stop == FOREVER
-    length = tf.data.INFINITE_CARDINALITY if endless else data.plan.length(epochs, skip)
-    if length is not None:
-        batches = batches.apply(tf.data.experimental.assert_cardinality(length))
+    if epochs.stop == FOREVER:
+        batches = with_length(batches, None)
+    elif (length := data.plan.length(epochs, skip)) is not None:
+        batches = with_length(batches, length)
     batches = (batches.prefetch(2) if background else batches).with_options(_options(background))
     before = data.plan.length(range(epochs.start), 0)
     start = f"epoch {epochs.start}, step {skip}" if before is None else before + skip
-    return Origin(
+    origin = Origin(
         data.world.rank,
         data.world.size,
-        data._facts() | {"start": start},
+        data._facts() | data.source.checked_among_ranks() | {"start": start},
         supervised=bool(targets),
         unit_weights=bool(targets) and not weighted,
         padded_labels=bool(targets) and padded,
         packed=bool(data.plan.slots),
         background=background,
-    ).attach(eager.quick(batches))
+        has_filler=data.plan.has_filler,
+        classes=None if data.maps else data.classes,  # a map may number them anew
+    )
+    return origin.attach(tf_private.quick(batches, origin.note if targets else None))
 
 
 def as_numpy(dataset: tf.data.Dataset) -> Generator[Any, None, None]:
@@ -54,9 +65,13 @@ def as_numpy(dataset: tf.data.Dataset) -> Generator[Any, None, None]:
     def array(value: Any) -> Any:
         return (tf.sparse.to_dense(value) if isinstance(value, tf.SparseTensor) else value).numpy()
 
+    origin = origin_of(dataset)
     with data_errors():
         for batch in dataset:
-            yield tf.nest.map_structure(array, batch)
+            arrays = tf.nest.map_structure(array, batch)
+            if origin and origin.supervised:
+                origin.note(arrays)
+            yield arrays
 
 
 def spec_of(
@@ -71,35 +86,62 @@ def spec_of(
 
 
 def with_own_fields(data: Pipeline, rows: Rows, block: Block) -> Block:
-    """Adds `index`, `valid`, and the seeds if a `random_map` needs them."""
+    """Adds `index`, `valid`, and the seeds if a `random_map` or the parser needs them."""
     seeds = {SEEDS: seed_pairs(rows.bits)} if _seeded(data) else {}
-    return {**block, "index": rows.index, "valid": rows.valid, **seeds}
+    return {**with_rows(rows, block), **seeds}
 
 
 def _seeded(data: Pipeline) -> bool:
-    return any(random for _, random in data.maps)
+    return any(random for _, random in data.maps) or bool(data.parser and data.parser.seeded)
+
+
+class _Blocks:
+    """A pipeline's blocks. If it is asked again after bad data, it leaves out only that step.
+
+    A generator would end there, and `ignore_errors` would lose the rest of the run.
+    """
+
+    def __init__(self, data: Pipeline, epochs: range, skip: int) -> None:
+        self.data, self.epochs, self.step = data, epochs, skip
+        self.steps_per_read = data._steps_per_read
+        self.blocks = data._blocks(epochs, skip, self.steps_per_read)
+
+    def __next__(self) -> tuple[Rows, Block]:
+        try:
+            rows, block = next(self.blocks)
+        except DataError:
+            self._start_again()
+            raise
+        self.step += len(rows.sizes)
+        return rows, with_own_fields(self.data, rows, block)
+
+    def _start_again(self) -> None:
+        if self.data.plan.num_examples == FOREVER:
+            return  # a stream would fail again on its way to the next step
+        if self.steps_per_read == 1:
+            self.step += 1
+        self.steps_per_read = 1  # which finds the bad step among those of a block
+        self.blocks = self.data._blocks(self.epochs, self.step, 1)
+
+    def close(self) -> None:
+        self.blocks.close()
 
 
 def _read(data: Pipeline, epochs: range, skip: int, background: bool) -> tf.data.Dataset:
     size, many = data.batch_size, data._steps_per_read > 1
+    blocks = partial(_Blocks, data, epochs, skip)
 
-    def blocks() -> Generator[tuple[Rows, Block], None, None]:
-        with closing(data._blocks(epochs, skip)) as read:
-            yield from ((rows, with_own_fields(data, rows, block)) for rows, block in read)
-
-    def stacked() -> Generator[Block, None, None]:
-        with closing(blocks()) as read:
-            for rows, block in read:
-                lead = (len(rows.sizes), size) if many else (size,)
-                whole = {name: as_rows(field) for name, field in block.items()}
-                yield {k: a.reshape(lead + a.shape[1:]) for k, a in whole.items()}
+    def stacked(rows: Rows, block: Block) -> Block:
+        lead = (len(rows.sizes), size) if many else (size,)
+        whole = {name: as_rows(field) for name, field in block.items()}
+        return {k: a.reshape(lead + a.shape[1:]) for k, a in whole.items()}
 
     if data.plan.rows_vary or any(None in f.shape for f in data.source.fields.values()):
         spec = spec_of(data, None if data.plan.rows_vary else size, slots=data.plan.slots)
         return feed_steps(blocks, spec, background)
     if not many:
-        return feed(stacked, spec_of(data, size))
-    several = feed(stacked, spec_of(data, None, size))
+        return feed(blocks, stacked, spec_of(data, size))
+    several = feed(blocks, stacked, spec_of(data, None, size))
     several = several.prefetch(1) if background else several
     large = size >= rows_in_a_mebibyte(data.source.fields, 2**20)
     return several.flat_map(plain(_views)) if large else several.unbatch()
@@ -115,22 +157,65 @@ def with_work(data: Pipeline, batches: tf.data.Dataset, threads: int | None) -> 
     """Applies the builder's parser, and then the user's maps."""
     if data.parser:
         batches = data.parser(batches, data.source)
+        if not data.maps and SEEDS in batches.element_spec:
+            batches = map_inline(batches, lambda b: {k: v for k, v in b.items() if k != SEEDS})
     if any(NESTING in name for name in batches.element_spec):
         batches = batches.map(plain(nested))
     if data.maps:
-        kept = ("index", "valid", *data.source.added)
-        batches = batches.map(lambda b: _apply(data.maps, b, kept), num_parallel_calls=threads)
+        batches = batches.map(plain(lambda batch: mapped(data, batch)), num_parallel_calls=threads)
+    if (data.parser or data.maps) and _is_dense(batches.element_spec.get("sample_weight")):
+        batches = map_inline(batches, _without_fillers_weight)
     return batches
 
 
-def _apply(maps: Maps, batch: Batch, kept: tuple[str, ...]) -> Batch:
+def _is_dense(spec: object) -> bool:
+    return isinstance(spec, tf.TensorSpec) and bool(spec.shape.rank) and spec.dtype != tf.string
+
+
+def _without_fillers_weight(batch: Batch) -> Batch:
+    weight = batch["sample_weight"]
+    valid = _widened(batch["valid"], weight.shape.rank)
+    return {**batch, "sample_weight": tf.where(valid, weight, tf.zeros((), weight.dtype))}
+
+
+def mapped(data: Pipeline, batch: Batch) -> Batch:
+    """The batch after the user's maps."""
+    batch = dict(batch)
     seeds = batch.pop(SEEDS, None)
-    own = {name: batch[name] for name in kept}
-    for fn, random in maps:
-        batch = {**as_fields(fn(batch, seeds) if random else fn(batch)), **own}
-        if random:  # each random_map gets seeds of its own
-            seeds = (seeds + tf.constant([0x9E3779B9, 0x7F4A7C15], tf.int64)) % 2**32
+    own = {name: batch[name] for name in ("index", "valid", *data.source.added)}
+    token = mapped_source.set(data.source)
+    try:
+        for fn, random in data.maps:
+            arguments = (batch, seeds) if random else (batch,)
+            batch = {**as_fields(unseeded.call(fn, arguments, "A map", _USE_SEEDS)), **own}
+            if random:  # each random_map gets seeds of its own
+                seeds = next_seeds(seeds)
+    finally:
+        mapped_source.reset(token)
     return batch
+
+
+def changed_by_maps(data: Pipeline) -> list[set[str]]:
+    """For each `map`, but no `random_map`, the fields that it makes or changes."""
+    changes: list[set[str]] = []
+
+    def watched(fn: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
+        @plain
+        def call(batch: Batch) -> Batch:
+            after = as_fields(with_autograph(fn, dict(batch)))
+            changes.append({name for name in after if after[name] is not batch.get(name)})
+            return after
+
+        return call
+
+    maps = tuple((fn if random else watched(fn), random) for fn, random in data.maps)
+    traced = tf.function(lambda batch: mapped(replace(data, maps=maps), batch), autograph=False)
+    traced.get_concrete_function(spec_of(data, data.batch_size))
+    return changes
+
+
+def next_seeds(seeds: tf.Tensor, steps: int = 1) -> tf.Tensor:
+    return (seeds + steps * tf.constant([0x9E3779B9, 0x7F4A7C15], tf.int64)) % 2**32
 
 
 @plain

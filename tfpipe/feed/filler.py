@@ -5,17 +5,21 @@ BatchNorm and in unweighted metrics. Real rows may weigh 0 too, and those must c
 weighs -0.0, which is 0 to any other reader.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfpipe.errors import UsageError
+from tfpipe.feed import keras_private, tf_private
 from tfpipe.feed.bridge import plain
-from tfpipe.feed.origin import origin_of
+from tfpipe.feed.origin import Origin, origin_of
 
 _MINUS_ZERO = np.float32(-0.0).view(np.int32)
 _GIVEN_WEIGHTS = ("train_step", "test_step", "compute_loss", "compute_metrics")
+_KEEPING_SIGN = ("Identity", "Cast", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "RealDiv")
 
 
 def mark(weight: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
@@ -52,15 +56,14 @@ def _take(batch: Any, keep: tf.Tensor) -> Any:
 
 def has_fixed_batch(model: keras.Model) -> bool:
     """A stateful RNN keeps a state for each row, so it can't take a shorter batch."""
-    return any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
+    return any(getattr(layer, "stateful", False) for layer in keras_private.all_layers(model))
 
 
-def stays(model: keras.Model, data: object) -> bool:
+def stays(model: keras.Model, origin: Origin | None) -> bool:
     """Whether filler rows must stay in the batches.
 
     Among packed rows, filler is only more padding, and removing it would add a shape to trace.
     """
-    origin = origin_of(data)
     return bool(origin and origin.packed and origin.padded_labels) or has_fixed_batch(model)
 
 
@@ -74,15 +77,68 @@ def can_drop_weights(model: keras.Model, data: object) -> bool:
     return bool(origin and origin.unit_weights) and not any(own) and not has_fixed_batch(model)
 
 
-def cut(batch: Any, marked: bool) -> tuple[Any, int]:
+def check_still_marked(data: Any) -> None:
+    """Raises `UsageError` if `data` comes from `supervised`, but no longer shows its filler."""
+    origin = origin_of(data)
+    if not (origin and origin.supervised and origin.has_filler):
+        return
+    places = _places(data)
+    if isinstance(places, tuple):
+        is_marked = bool(_weights(places)) and _marked(data).issuperset(_weights(places))
+    else:  # for a `train_step` of the user's own
+        is_marked = bool(_marked(data))
+    if not is_marked:
+        raise UsageError(
+            "A map after supervised() drops or rebuilds the weights, so filler rows would count as "
+            "examples. Pass the weights on, and set a `sample_weight` field with the pipeline's "
+            "own map(), before supervised(). Or use remainder='drop', which has no filler."
+        )
+
+
+def _places(data: tf.data.Dataset) -> Any:
+    """An element's structure, with each tensor's place among all of them."""
+    count = len(tf.nest.flatten(data.element_spec))
+    return tf.nest.pack_sequence_as(data.element_spec, list(range(count)))
+
+
+def _marked(data: tf.data.Dataset) -> set[int]:
+    """The places of an element's tensors that are still -0.0 on filler rows."""
+    if origin := getattr(data, "tfpipe_origin", None):
+        return set(_weights(_places(data))) if origin.supervised else set()
+    inputs = tf_private.inputs_of(data)
+    if function := tf_private.map_function(data):
+        marked = {function.inputs[place].name for place in _marked(inputs[0])}
+        return {at for at, tensor in enumerate(function.outputs) if _keeps_sign(tensor, marked)}
+    counts = [len(tf.nest.flatten(own.element_spec)) for own in (data, *inputs)]
+    if len(inputs) > 1 and sum(counts[1:]) == counts[0]:  # zip, or enumerate
+        starts = np.cumsum([0, *counts[1:]]).tolist()
+        return {
+            start + at for own, start in zip(inputs, starts, strict=False) for at in _marked(own)
+        }
+    if tf_private.has_function(data):
+        return set()
+    ours = [_marked(own) for own in inputs if origin_of(own)]
+    return set.intersection(*ours) if ours else set()
+
+
+def _keeps_sign(tensor: tf.Tensor, marked: set[str]) -> bool:
+    if tensor.name in marked:
+        return True
+    operands = {"Mul": 2, **dict.fromkeys(_KEEPING_SIGN, 1)}.get(tensor.op.type, 0)
+    return any(_keeps_sign(operand, marked) for operand in list(tensor.op.inputs)[:operands])
+
+
+def cut(batch: Any, origin: Origin | None) -> tuple[Any, int]:
     """The real rows, and their number. A batch of filler alone is returned whole.
 
-    Without weights there is no filler, and the number is given as 1.
+    Without weights or a pipeline there is no filler, and the number is given as 1.
     """
+    if origin is None:
+        return batch, 1
     arrays = [w.numpy() if isinstance(w, tf.Tensor) else np.asarray(w) for w in _weights(batch)]
     if all(array.all() for array in arrays):
         return batch, len(arrays[0]) if arrays and arrays[0].ndim else 1
-    keep = _real_rows(batch, marked)
+    keep = _real_rows(batch, origin.supervised)
     count = int(np.count_nonzero(keep))
     return (_take(batch, keep) if 0 < count < len(keep) else batch), count
 
@@ -90,7 +146,7 @@ def cut(batch: Any, marked: bool) -> tuple[Any, int]:
 def cut_dataset(data: Any, model: keras.Model, training: bool) -> Any:
     """`cut` in the graph, for Keras's own loops. Data that isn't a pipeline's passes through."""
     origin = origin_of(data)
-    if not (origin and origin.supervised and _weights(data.element_spec)) or stays(model, data):
+    if not (origin and origin.supervised and _weights(data.element_spec)) or stays(model, origin):
         return data
     # With several ranks, a batch can be all filler. In training it must still take its step.
     drop = can_drop_weights(model, data) and not (training and origin.ranks > 1)
@@ -103,4 +159,4 @@ def cut_dataset(data: Any, model: keras.Model, training: bool) -> Any:
         batch = batch[:2] if drop else batch
         return tf.cond(whole, lambda: batch, lambda: _take(batch, keep))
 
-    return data.map(plain(real))
+    return replace(origin, has_filler=False, unit_weights=False).attach(data.map(plain(real)))

@@ -1,98 +1,118 @@
-"""All that tfpipe changes in Keras. setup.cfg bounds the versions that this was tested on.
+"""All that tfpipe changes in Keras.
 
-Keras tells an optimizer nothing about its model, so methods of `keras.Model` are wrapped. The
-wrappers only pass a call on, unless the optimizer is distributed or the data is a pipeline's.
+Keras tells an optimizer nothing about its model, so methods of `keras.Model` are wrapped. Every
+wrapper only passes its call on, unless the optimizer is distributed or the data is a pipeline's.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import keras
-from keras.src.losses import loss as keras_loss
 
 from tfpipe.errors import UsageError, data_errors
-from tfpipe.feed import filler, padded_labels
-from tfpipe.feed.origin import origin_of
+from tfpipe.feed import filler, in_use, keras_private, padded_labels
+from tfpipe.feed.keras_private import Method, wrap
+from tfpipe.feed.origin import Origin, origin_of, origin_of_weights
 
-Method = Callable[..., Any]
-
-_MODEL_METHODS = ("fit", "evaluate", "make_train_function", "_get_metrics_result_or_logs")
+_LOOPS, _ON_BATCH = ("fit", "evaluate"), ("train_on_batch", "test_on_batch")
 _for_distributed: dict[str, Method] = {}
+_alone = ContextVar("alone", default=False)  # while a model that isn't distributed is in use
 
 
 def is_distributed(optimizer: object) -> bool:
-    return "apply" in getattr(optimizer, "__dict__", ())
+    return getattr(optimizer, "tfpipe_distributed", False)
 
 
 def distribute(optimizer: keras.Optimizer, methods: Mapping[str, Method]) -> None:
-    """Replaces the optimizer's `apply` and `scale_loss`, and `_MODEL_METHODS` of its models.
+    """Replaces the optimizer's `apply` and `scale_loss`, and other `methods` of its models.
 
-    The first two get the optimizer. The others get Keras's method, the model and its arguments.
+    The first two get the optimizer. `reduce_loss` and `moments` get Keras's function and its
+    arguments. The others get Keras's method, the model and a dict of the arguments.
     """
     install()
     _for_distributed.update(methods)
+    optimizer.tfpipe_distributed = True
     for name in ("apply", "scale_loss"):
         setattr(optimizer, name, functools.partial(methods[name], optimizer))
 
 
-def _wrap(owner: Any, name: str, around: Method) -> None:
-    """Replaces a method with `around(original, *args, **kwargs)`.
-
-    In `model.fit(data.supervised(...))`, Python has looked `fit` up before this runs. So where
-    Keras decorates a method, the function inside the decorator is replaced.
-    """
-    method = getattr(owner, name)
-    inner = getattr(method, "__wrapped__", None) if name in ("fit", "evaluate") else None
-    cells = (
-        [cell for cell in method.__closure__ or () if cell.cell_contents is inner] if inner else []
-    )
-    original = cells[0].cell_contents if cells else method
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    if cells:
-        cells[0].cell_contents = wrapper
-    else:
-        setattr(owner, name, wrapper)
-
-
 @functools.cache
 def install() -> None:
-    for name in _MODEL_METHODS:
+    for name in (*_LOOPS, *_ON_BATCH):
+        wrap(keras.Model, name, functools.partial(_on_data, name))
+    for name in ("make_train_function", keras_private.RESULTS_METHOD):
         if hasattr(keras.Model, name):
-            _wrap(keras.Model, name, functools.partial(_model_method, name))
-    _wrap(keras.optimizers.LossScaleOptimizer, "__init__", _loss_scaler)
-    _wrap(keras_loss, "reduce_weighted_values", _reduce_loss)
+            wrap(keras.Model, name, functools.partial(_if_distributed, name))
+    wrap(keras.optimizers.LossScaleOptimizer, "__init__", _loss_scaler)
+    keras_private.wrap_loss_reduction(_reduce_loss)
+    keras_private.wrap_moments(_moments)
 
 
-def _model_method(name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
-    distributed = is_distributed(getattr(args[0], "optimizer", None))
-    if not distributed and name not in ("fit", "evaluate"):
-        return original(*args, **kwargs)
+@contextmanager
+def using(model: keras.Model, origin: Origin | None, training: bool) -> Iterator[None]:
+    """Inside, the model trains or is evaluated on data of that origin."""
+    if origin and origin.padded_labels:
+        padded_labels.adopt(model)
+    token = _alone.set(not is_distributed(getattr(model, "optimizer", None)))
+    try:
+        with in_use.using(model, origin, training):
+            yield
+    finally:
+        _alone.reset(token)
+
+
+def _arguments(original: Method, args: Any, kwargs: Any) -> tuple[keras.Model, dict[str, Any]]:
     given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
     given |= given.pop("kwargs", {})
-    model, origin = given.pop("self"), origin_of(given.get("x"))
-    padded_labels.adopt(model, given.get("x"), given.get("validation_data"))
-    if origin and name == "fit":
+    return given.pop("self"), given
+
+
+def _if_distributed(name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_distributed(getattr(args[0], "optimizer", None)):
+        return original(*args, **kwargs)
+    return _for_distributed[name](original, *_arguments(original, args, kwargs))
+
+
+def _on_data(name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+    model, given = _arguments(original, args, kwargs)
+    distributed = is_distributed(getattr(model, "optimizer", None))
+    training = name in ("fit", "train_on_batch")
+    if name in _ON_BATCH:
+        origin = origin_of_weights(given.get("sample_weight"))
+        # A distributed step removes the filler itself, since a rank may have nothing else.
+        if origin and not (distributed and training) and not filler.stays(model, origin):
+            names = "x", "y", "sample_weight"
+            batch, _ = filler.cut(tuple(map(given.get, names)), origin)
+            given |= dict(zip(names, batch, strict=True))
+        with using(model, origin, training):
+            return original(model, **given)
+
+    origin = origin_of(given.get("x"))
+    for data in (given.get("x"), given.get("validation_data")):
+        filler.check_still_marked(data)
+    if origin and training:
         given["shuffle"] = False  # the plan has shuffled, and Keras would warn that it can't
         if origin.supervised and given.get("class_weight") is not None:
             raise UsageError(
                 "class_weight= can't be combined with a pipeline's own weights. Add a "
                 "`sample_weight` field with map(), before supervised(): it weighs each row."
             )
-    if distributed:
-        with data_errors():
-            return _for_distributed[name](original, model, given)
-    return original(model, **without_filler(model, given, name))
+        if held_out := origin_of(given.get("validation_data")):
+            in_use.check_same_classes(origin.classes, held_out.classes)
+    with using(model, origin, training):
+        if distributed:
+            with data_errors():
+                return _for_distributed[name](original, model, given)
+        return original(model, **without_filler(model, given, name))
 
 
 def without_filler(model: keras.Model, given: dict[str, Any], method: str) -> dict[str, Any]:
     """The arguments of `fit` or `evaluate`, for Keras's own loop."""
-    if given.get("_use_cached_eval_dataset"):  # `fit` validates on what it was given at its start
+    if keras_private.reuses_validation_data(given):
         return given
     return given | {
         key: filler.cut_dataset(given[key], model, training=(method, key) == ("fit", "x"))
@@ -113,13 +133,21 @@ def _reduce_loss(original: Method, values: Any, sample_weight: Any = None, **kwa
     Weights of the shape (rows, 1, 1, 1) suit a loss for each pixel. With a loss for each row, such
     as Dice, Keras would multiply every row's loss by every row's weight.
     """
-    ranks = [getattr(tensor, "ndim", None) or 0 for tensor in (values, sample_weight)]
-    extra = tuple(range(max(ranks[0], 1), ranks[1]))
-    if len(extra) > 1 and all(sample_weight.shape[axis] == 1 for axis in extra):
-        sample_weight = keras.ops.squeeze(sample_weight, extra)
+    if in_use.origin() or origin_of_weights(sample_weight):
+        ranks = [getattr(tensor, "ndim", None) or 0 for tensor in (values, sample_weight)]
+        extra = tuple(range(max(ranks[0], 1), ranks[1]))
+        if len(extra) > 1 and all(sample_weight.shape[axis] == 1 for axis in extra):
+            sample_weight = keras.ops.squeeze(sample_weight, extra)
     if padded_labels.computing() and kwargs.get("reduction") in padded_labels.MEANS:
         kwargs["reduction"] = "mean_with_sample_weight"
+    if of_a_part := _for_distributed.get("reduce_loss"):
+        return of_a_part(original, values, sample_weight, **kwargs)
     return original(values, sample_weight, **kwargs)
+
+
+def _moments(original: Method, *args: Any) -> Any:
+    of_all_ranks = _for_distributed.get("moments")
+    return of_all_ranks(original, *args) if of_all_ranks and not _alone.get() else original(*args)
 
 
 def check_not_horovods(optimizer: object) -> None:
@@ -137,4 +165,4 @@ def refuse_horovods_optimizer() -> None:
         return original(optimizer, *args, **kwargs)
 
     for name in ("__init__", "build"):  # `build`, for one that was made before `tfpipe.init`
-        _wrap(keras.Optimizer, name, check)
+        wrap(keras.Optimizer, name, check)

@@ -1,9 +1,13 @@
 """What a `tf.data.Dataset` can tell about the pipeline that it came from."""
 
+import weakref
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+
+from tfpipe.feed import tf_private
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Origin:
         padded_labels: A row has several labels, and the weights say which of them exist.
         packed: A row holds several examples, and filler rows hold none.
         background: Another thread may read it ahead.
+        has_filler: Some batch may hold filler rows.
+        classes: What the labels' numbers stand for.
     """
 
     rank: int
@@ -30,10 +36,33 @@ class Origin:
     padded_labels: bool = False
     packed: bool = False
     background: bool = True
+    has_filler: bool = False
+    classes: tuple[Any, ...] | None = None
 
     def attach(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         dataset.tfpipe_origin = self
         return dataset
+
+    def note(self, batch: Any) -> None:
+        """Lets `origin_of_weights` recognise a batch that a Python loop has taken."""
+        if type(batch) is tuple and len(batch) == 3:
+            weights = _first(batch[2])
+            if isinstance(weights, tf.Tensor | np.ndarray):
+                key = id(weights)
+                _taken[key] = self, weakref.ref(weights, lambda _: _taken.pop(key, None))
+
+
+_taken: dict[int, tuple[Origin, object]] = {}  # by the id of weights that are still alive
+
+
+def origin_of_weights(weights: Any) -> Origin | None:
+    """The origin of a single batch's weights. It is None for any that the user made."""
+    found = _taken.get(id(_first(weights)))
+    return found and found[0]
+
+
+def _first(weights: Any) -> Any:
+    return next(iter(weights.values()), None) if isinstance(weights, dict) else weights
 
 
 def origin_of(data: object, planned: bool = True) -> Origin | None:
@@ -46,7 +75,7 @@ def origin_of(data: object, planned: bool = True) -> Origin | None:
         dataset = waiting.pop()
         origin = getattr(dataset, "tfpipe_origin", None)
         if origin is None:
-            waiting += dataset._inputs()
+            waiting += tf_private.inputs_of(dataset)
         elif origin.planned or not planned:
             # A user's own `map` may have changed the weights.
             return origin if dataset is data else replace(origin, unit_weights=False)

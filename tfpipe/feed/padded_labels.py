@@ -11,11 +11,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfpipe.feed import in_use, keras_private
 from tfpipe.feed.bridge import plain
-from tfpipe.feed.origin import origin_of
 
 MEANS = ("sum_over_batch_size", "mean")
-_SUMS = ("sum", "none", None)
+SUMS = ("sum", "none", None)
 
 
 class _Step(threading.local):
@@ -32,26 +32,21 @@ def computing() -> bool:
     return _step.computing
 
 
-def adopted(model: keras.Model) -> bool:
-    return "call" in getattr(getattr(model, "_compile_loss", None), "__dict__", ())
-
-
-def adopt(model: keras.Model, *datasets: object) -> None:
-    """If a dataset has padded labels, patches the loss and metrics until the next `compile`."""
-    padded = any(origin and origin.padded_labels for origin in map(origin_of, datasets))
-    loss, metrics = (getattr(model, f"_compile_{name}", None) for name in ("loss", "metrics"))
-    if not padded or loss is None or adopted(model):
+def adopt(model: keras.Model) -> None:
+    """Patches the compiled loss and metrics. They change only while padded labels are in use."""
+    loss, metrics = keras_private.compiled_loss(model), keras_private.compiled_metrics(model)
+    if loss is None or "call" in vars(loss):
         return
-    loss.call = plain(partial(_loss, loss, model._loss_tracker))
+    loss.call = plain(partial(_loss, loss, keras_private.loss_tracker(model)))
     if metrics is not None:
         metrics.update_state = plain(partial(_metrics, metrics))
-    model.train_function = model.test_function = None
 
 
 def _label_weights(sample_weight: Any) -> Any:
     """The first output's weights if it has one for each label, and otherwise None."""
     first = next((w for w in tf.nest.flatten(sample_weight) if w is not None), None)
-    return first if first is not None and first.ndim >= 2 else None
+    for_each_label = first is not None and first.ndim >= 2
+    return first if for_each_label and in_use.has_padded_labels() else None
 
 
 def _loss(loss: Any, tracker: Any, y: Any, found: Any, sample_weight: Any = None) -> Any:
@@ -61,7 +56,7 @@ def _loss(loss: Any, tracker: Any, y: Any, found: Any, sample_weight: Any = None
     y, found = _with_last_axis(y, found, weights)
     if not loss.built:
         loss.build(y, found)
-    if not any(flat.loss.reduction in _SUMS for flat in loss._flat_losses):
+    if not any(reduction in SUMS for reduction in keras_private.reductions(loss)):
         _step.count = tf.reduce_sum(weights)
     for mean in (tracker, *loss.metrics):
         mean.update_state = plain(partial(_average, mean))
@@ -85,9 +80,7 @@ def _metrics(metrics: Any, y: Any, found: Any, sample_weight: Any = None) -> Non
     y, found = _with_last_axis(y, found, weights)
     if not metrics.built:
         metrics.build(y, found)
-    outputs = zip(metrics._flatten_y(y), metrics._flatten_y(found), strict=False)
-    lists = zip(metrics._flat_metrics, metrics._flat_weighted_metrics, outputs, strict=False)
-    for unweighted, weighted, (label, output) in lists:
+    for unweighted, weighted, label, output in keras_private.metrics_by_output(metrics, y, found):
         extra = [None] * (label.ndim - weights.ndim)
         weight = weights[(..., *extra)]
         if unweighted:

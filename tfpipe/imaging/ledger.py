@@ -20,7 +20,7 @@ class Ledger:
     """Small JSON files: `job.json`, `done/12xx/1234-TIME`, `tries/N` and `failed/N`.
 
     A folder of `done/` holds a hundred chunks, because looking for one lists its whole folder.
-    Jobs of version 1 keep their `done/N-TIME`, which workers of older releases read too.
+    Jobs of version 1 keep their `done/N-TIME`, which workers of tfpipe 0.1.0 read too.
     """
 
     name: str

@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import UsageError, import_extra
+from tfpipe.errors import DataError, UsageError, import_extra, reading
 from tfpipe.imaging.geometry import MILLIMETRES, Forms, scaled
 from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
 from tfpipe.imaging.volume import Box, Fetch, Volume, placed
@@ -22,6 +23,7 @@ from tfpipe.storage import cache
 _MOST_COMPRESSION = 1032  # deflate can do no better
 _MOST_TRAILING = 2**24  # bytes after the voxels, such as the footer of an .mgz
 _UNITS = {1: "meter", 2: "mm", 3: "micron"}  # by the lowest three bits of xyzt_units
+_MARK = b"tfpipe, CRC %08x"  # of the voxels, since an editor may keep the description
 
 
 def is_name(name: str) -> bool:
@@ -100,6 +102,9 @@ def write(path: Path, like: Volume, fill: Callable[[np.ndarray], object]) -> Non
         os.posix_fallocate(file.fileno(), 0, start + size)  # a full disk would be SIGBUS later
         voxels = np.memmap(file, like.dtype, "r+", start, (like.shape[3], *like.shape[:3]))
         fill(np.moveaxis(voxels, 0, 3))
+        header["descrip"] = _MARK % zlib.crc32(voxels.data)
+        file.seek(0)
+        header.write_to(file)
         file.seek(0)
         with open(final, "wb") as out:
             if path.suffix.lower() == ".gz":
@@ -107,6 +112,31 @@ def write(path: Path, like: Volume, fill: Callable[[np.ndarray], object]) -> Non
                     shutil.copyfileobj(file, packed)
             else:
                 shutil.copyfileobj(file, out)
+
+
+def is_own(path: Path, was_own: bool = False) -> bool:
+    """Whether `write` wrote this file, and nobody has edited its voxels since. Damage is no edit.
+
+    Args:
+        was_own: The answer for a file that is too damaged to tell.
+    """
+    try:
+        with reading(path):
+            image = import_extra("nibabel", "volumes").load(path)
+            mark = image.header["descrip"].item()
+            was_own = mark.startswith(_MARK[:6])
+            return was_own and mark == _MARK % _checksum(image)
+    except DataError:
+        return was_own
+
+
+def _checksum(image: Any) -> int:
+    checksum = 0
+    with image.file_map["image"].get_prepare_fileobj("rb") as file:
+        file.seek(image.dataobj.offset)
+        while piece := file.read(2**24):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
 
 
 def _header(like: Volume) -> Any:

@@ -54,7 +54,8 @@ def on_grid_of(header: Header, fetch: Fetch, dtype: np.dtype, channels: int) -> 
         steps = np.linalg.norm(header.affine[:3, 2::-1], axis=0)
         size = tuple(float(f"{step * 1e6:.6g}") for step in steps)
     shape, geometry = (*header.shape[2::-1], channels), (size, header.offset, None, header.affine)
-    return Volume(shape, dtype, fetch, (read_step(header),), *geometry, forms=header.forms)
+    volume = Volume(shape, dtype, fetch, (read_step(header),), *geometry, forms=header.forms)
+    return replace(volume, inputs=tuple(map(str, (header.path, *header.parts))))
 
 
 def read_step(header: Header) -> dict[str, Any]:

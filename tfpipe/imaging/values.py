@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import tables
 from tfpipe.errors import DataError, UsageError, check_choice
+from tfpipe.imaging.masks import is_mask_name
 
 WINDOWS = {"brain": (0, 80), "soft tissue": (-160, 240), "lung": (-1350, 150), "bone": (-500, 1300)}
 _NORMALISATIONS = (None, "zscore", "nonzero", "minmax")
 _PIECE = 2**16  # values that are summed at a time, which fit the processor's cache
-_MASK_ENDINGS = ("mask", "masks", "label", "labels", "seg", "segmentation", "groundtruth")
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,6 @@ class Treatment:
     window: tuple[float, ...] | None = None
     normalize: str | None = None
     nan: float | None = None
-
-
-def looks_like_mask(name: str) -> bool:
-    return tables.key(name) == "gt" or tables.key(name).endswith(_MASK_ENDINGS)
 
 
 def named(option: str, names: Iterable[str] | str, keys: Collection[str]) -> set[str]:
@@ -56,7 +51,7 @@ def treatments(
     nan: Any = None,
 ) -> dict[str, Treatment]:
     """Each key's treatment, from the builders' options of the same names."""
-    hard = set(filter(looks_like_mask, keys)) if masks is None else named("masks", masks, keys)
+    hard = set(filter(is_mask_name, keys)) if masks is None else named("masks", masks, keys)
     soft = named("soft_masks", soft_masks, keys)
     images = [key for key in keys if key not in hard | soft]
 

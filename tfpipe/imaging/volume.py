@@ -44,6 +44,7 @@ class Volume:
     grid: Any = field(default=None, repr=False)  # a `grid.Axis` for z, y and x, after `infer`
     forms: Any = field(default=None, repr=False)  # the `geometry.Forms` of a NIfTI source
     cost: int = 1  # values in memory for each voxel while it is computed, if above the channels
+    inputs: tuple[str, ...] = field(default=(), repr=False)  # the files that it is read from
 
     def read(self, box: Box | None = None) -> np.ndarray:
         """Returns the `(z, y, x, channels)` voxels of `box`, which is three slices, or of all.

@@ -91,6 +91,14 @@ class Plan:
         return whole + bool(rest and self.remainder == "pad")
 
     @property
+    def has_filler(self) -> bool:
+        """Whether any batch may hold filler rows."""
+        unknown = self.num_examples == FOREVER or self.slots or self.rows_vary
+        return self.remainder == "pad" and bool(
+            unknown or self.num_examples % self.global_batch_size
+        )
+
+    @property
     def rows_vary(self) -> bool:
         """Whether steps differ in their number of rows."""
         return False
@@ -225,6 +233,15 @@ class Plan:
             else:
                 yield epoch, range(total), skip % total
             skip = 0
+
+
+def check_start(start_step: int, steps: int) -> None:
+    """`steps` are those of all the epochs asked for. A finished run starts at their end."""
+    if start_step > steps:
+        raise UsageError(
+            f"start_step={start_step:,} lies past the end, after {steps:,} steps. `epochs` counts "
+            "from the run's start: raise it, or pass epochs=None."
+        )
 
 
 def _cuts(steps: range, every: int) -> Iterator[range]:

@@ -28,7 +28,10 @@ def assign(
     group = np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
     if (total := int(group.max()) + 1) < len(shares):
         noun = "examples" if groups is None else "groups"
-        raise UsageError(f"There are only {total} {noun}, so use at most {total} folds or shares.")
+        singly = "" if groups is None else " by=False would put a group on both sides."
+        raise UsageError(
+            f"There are only {total} {noun}, so use at most {total} folds or shares.{singly}"
+        )
     kinds, kind = _kinds(group, total, labels)
     sizes = np.bincount(kind)
     quotas = _quotas(kinds, sizes, np.asarray(shares, float) / np.sum(shares), seed)
@@ -41,6 +44,30 @@ def assign(
     shuffled = np.lexsort((random_bits(np.arange(total), SPLIT, seed), kind))
     found[shuffled] = part[np.lexsort((turn, own_kind))]
     return found[group]
+
+
+def connected(ties: Sequence[np.ndarray]) -> np.ndarray:
+    """Each example's group, if examples with an equal value in any of `ties` belong together.
+
+    Groups are numbered in the order of their lowest value in the first of `ties`.
+    """
+    codes = [np.unique(values, return_inverse=True)[1].ravel() for values in ties]
+    group, before = codes[0], np.zeros(0, int)
+    while len(codes) > 1 and not np.array_equal(group, before):
+        before = group
+        for code in codes:
+            lowest = np.full(code.max() + 1, len(group))
+            np.minimum.at(lowest, code, group)
+            group = lowest[code]
+    return group
+
+
+def lacking(part: np.ndarray, groups: np.ndarray, has: np.ndarray) -> np.ndarray:
+    """The parts without an example that `has` a class, if it has a group for each of them."""
+    counts = np.bincount(part[has], minlength=part.max() + 1)
+    if counts.all() or len(np.unique(groups[has])) < len(counts):
+        return np.zeros(0, int)
+    return np.flatnonzero(counts == 0)
 
 
 def _kinds(

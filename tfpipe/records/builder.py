@@ -48,7 +48,8 @@ def from_records(
     - None gives each record's bytes, as the field `record`.
     - "auto" gives the fields as they were written, and needs no TensorFlow.
     - A feature spec, as for `tf.io.parse_example`, gives its features. It may hold `RawFeature`s.
-    - A function from one record to a dict of tensors gives that dict's entries.
+    - A function from one record to a dict of tensors gives that dict's entries. If it takes
+      `(record, seed)`, it also gets a seed for `tf.random.stateless_*`.
 
     `global_batch_size`, `seed`, `shuffle`, `remainder` and `world` are as for every builder.
 
@@ -85,10 +86,10 @@ def from_records(
     plan = RunPlan(len(store), global_batch_size, seed, shuffle, remainder, run_length)
     spec = _check_spec(schema.of_shards(found, store)) if auto else parse
 
-    def read_columns() -> Arrays:
+    def read_columns(names: Sequence[str]) -> Arrays:
         return record_columns.read(store, names, own_world, cache_dir) if names else {}
 
-    source = RecordSource(store, spec, auto, parallel_reads, read_columns)
+    source = RecordSource(store, spec, auto, parallel_reads, names, read_columns)
     rows = max(1, global_batch_size // own_world.size)
     runs = int(np.clip(_BLOCK_BYTES / (store.sizes.mean() * rows), 1, _MAX_BLOCK)) // run_length
     source.rows_per_read = max(runs, 1) * run_length * rows

@@ -1,13 +1,11 @@
 """Encodes a dict of numbers, text and arrays as a `tf.train.Example`."""
 
-import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfpipe.console import warn
 from tfpipe.errors import DataError
 from tfpipe.records import examples, framing, raw, schema
 from tfpipe.records.features import Feature, Features, largest
@@ -34,7 +32,7 @@ def encode(example: Any, where: str, last: str | None = None) -> Encoded:
         if name in features:
             raise DataError(f"{where} has two fields that are both stored as {name!r}. Rename one.")
         try:
-            arrays[name] = array = _array(value, name)
+            arrays[name] = array = _array(value)
         except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
             raise DataError(f"{where}, field {name!r}, can't be stored: {error}.") from error
         untyped = isinstance(value, list | tuple) and not value
@@ -74,7 +72,7 @@ def _leaves(value: Any, path: tuple[str, ...], where: str) -> Iterator[tuple[tup
         yield from _leaves(inner, (*path, name), where)
 
 
-def _array(value: Any, name: str) -> np.ndarray:
+def _array(value: Any) -> np.ndarray:
     """`value` as an array. Text becomes bytes, and Python's floats float32, as in TensorFlow."""
     if isinstance(value, str | bytes | bytearray | os.PathLike):
         return np.array(_text(value), object)
@@ -91,14 +89,9 @@ def _array(value: Any, name: str) -> np.ndarray:
         with np.errstate(over="raise", under="ignore"):
             narrow = array.astype(np.float32)
         if ((np.abs(array) > 2**24) & (narrow != array)).any():
-            _warn_of_rounding(name)
+            raise ValueError("float32 would round away whole numbers. Pass it as np.float64")
         return narrow
     return array.astype(array.dtype.newbyteorder("<"), copy=False)
-
-
-@functools.cache  # once for each field
-def _warn_of_rounding(name: str) -> None:
-    warn(f"float32 can't tell whole numbers apart in the field {name!r}. Pass it as np.float64.")
 
 
 def _text(value: Any) -> bytes:

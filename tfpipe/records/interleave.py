@@ -12,7 +12,7 @@ from tfpipe.parallel import threaded
 from tfpipe.pipeline import check_divides
 from tfpipe.records import framing
 from tfpipe.records.files import Files, dali_indexes, list_shards, listed_twice, patterns_of
-from tfpipe.records.parse import parse_spec
+from tfpipe.records.parse import parse_spec, takes_seed
 from tfpipe.records.raw import Parse
 from tfpipe.storage import cache
 from tfpipe.storage.files import is_remote
@@ -88,6 +88,9 @@ def interleave_records(
     data = data.repeat(epochs)
     if epochs is None:  # an empty share would end at once, and leave the other ranks waiting
         data = data.concatenate(_failure(f"Rank {world.rank} has no records in {names[:5]}."))
+    if takes_seed(parse):
+        seeds = tf.data.Dataset.random(seed * world.size + world.rank).batch(2)
+        data = tf.data.Dataset.zip(data, seeds)
     if callable(parse):
         data = data.map(parse, num_parallel_calls=tf.data.AUTOTUNE)  # tf.data fuses it with batch
     data = data.batch(batch_size, drop_remainder=epochs is None)

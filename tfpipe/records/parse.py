@@ -1,5 +1,6 @@
 """Parses records in TensorFlow's graph, and traces a failure back to its record."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.errors import DataError, for_graph
+from tfpipe.feed import unseeded
 from tfpipe.feed.bridge import plain
-from tfpipe.feed.datasets import as_fields
+from tfpipe.feed.datasets import as_fields, next_seeds
 from tfpipe.pipeline import Batch
 from tfpipe.records.raw import RawFeature
-from tfpipe.source import Source, check_fields
+from tfpipe.source import SEEDS, Source, check_fields
+
+_USE_SEED = "Let it take (record, seed)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +31,29 @@ class GraphParser:
             isinstance(self.parse, Mapping) and repr(self.parse) == repr(other.parse)
         )
 
+    @property
+    def seeded(self) -> bool:
+        return takes_seed(self.parse)
+
     def describe(self) -> object:
         return sorted(self.parse) if isinstance(self.parse, Mapping) else "a function"
 
     def __call__(self, batches: tf.data.Dataset, source: Source) -> tf.data.Dataset:
         return _parse_batches(batches, self.parse, source.locate)
+
+
+def takes_seed(parse: Any) -> bool:
+    """Whether it is a function of `(record, seed)`."""
+    if not callable(parse):
+        return False
+    signature = inspect.signature(parse)
+    if list(signature.parameters)[1:2] == ["seed"]:
+        return True
+    try:
+        signature.bind("record")
+    except TypeError:
+        return True
+    return False
 
 
 def parse_spec(records: tf.Tensor, spec: Mapping[str, Any]) -> Batch:
@@ -51,32 +73,33 @@ def _parse_batches(
     """Replaces each batch's `record` by its parsed fields."""
     size = batches.element_spec["record"].shape[0]
 
-    def one(record: tf.Tensor) -> Batch:
+    def one(record: tf.Tensor, *seed: tf.Tensor) -> Batch:
         if isinstance(parse, Mapping):
             return parse_spec(record[None], parse)
-        return as_fields(parse(record))
+        return as_fields(unseeded.call(parse, (record, *seed), "`parse`", _USE_SEED))
 
-    def attempt(records: tf.Tensor) -> tf.data.Dataset:
+    def attempt(records: tf.Tensor, *seeds: tf.Tensor) -> tf.data.Dataset:
         if isinstance(parse, Mapping):
             return tf.data.Dataset.from_tensors(records).map(plain(lambda r: parse_spec(r, parse)))
-        rows = tf.data.Dataset.from_tensor_slices(records)
-        # tf.function turns AutoGraph on again: a user's function may branch on tensors.
-        rows = rows.map(tf.function(one), num_parallel_calls=size or 2)
+        rows = tf.data.Dataset.from_tensor_slices((records, *seeds))
+        rows = rows.map(plain(one), num_parallel_calls=size or 2)
         check_fields(rows.element_spec, "the parse function")
         return rows.batch(size or tf.size(records, tf.int64), drop_remainder=True).take(1)
 
-    def explain(records: np.ndarray, index: np.ndarray) -> None:
-        raise for_graph(_culprit(one, records, [locate(i) for i in index]))
+    def explain(index: np.ndarray, *columns: np.ndarray) -> None:
+        rows = list(zip(*columns, strict=True))
+        raise for_graph(_culprit(one, rows, [locate(i) for i in index]))
 
     def guarded(batch: Batch) -> tf.data.Dataset:
         # tf.data's try and except: a failed attempt yields nothing, so the second dataset runs.
-        records = batch.pop("record")
-        parsed = attempt(records)
+        columns = [batch.pop("record")]
+        if takes_seed(parse):
+            columns.append(next_seeds(batch[SEEDS], -1))  # others than any random_map's
+        parsed = attempt(*columns)
 
         def fail(_: tf.Tensor) -> Batch:
-            with tf.control_dependencies(
-                [tf.numpy_function(explain, [records, batch["index"]], [])]
-            ):
+            raising = tf.numpy_function(explain, [batch["index"], *columns], [])
+            with tf.control_dependencies([raising]):
                 return tf.experimental.Optional.empty(parsed.element_spec).get_value()
 
         failure = tf.data.Dataset.range(1).map(plain(fail))
@@ -86,14 +109,12 @@ def _parse_batches(
     return batches.interleave(plain(guarded), cycle_length=2, num_parallel_calls=2)
 
 
-def _culprit(
-    parse: Callable[[tf.Tensor], Batch], records: np.ndarray, names: list[str]
-) -> DataError:
+def _culprit(parse: Callable[..., Batch], rows: list[Any], names: list[str]) -> DataError:
     """Finds the bad record of a failed batch, by parsing each again eagerly."""
     first: Batch = {}
-    for record, name in zip(records, names, strict=True):
+    for arguments, name in zip(rows, names, strict=True):
         try:
-            fields = parse(tf.constant(record))
+            fields = parse(*map(tf.constant, arguments))
         except Exception as error:
             reason = getattr(error, "message", str(error)).split("}} ")[-1].split(" [Op:")[0]
             return DataError(

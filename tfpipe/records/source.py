@@ -1,6 +1,6 @@
 """Indexed shards as a source."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any
@@ -9,12 +9,13 @@ import numpy as np
 
 from tfpipe.blocks import Arrays, Block
 from tfpipe.plan import Rows
-from tfpipe.records import features
+from tfpipe.records import examples, features
 from tfpipe.records.features import Feature
 from tfpipe.records.raw import RawFeature
 from tfpipe.records.store import OpenStore, Store
 from tfpipe.source import Field, ThreadedSource
 from tfpipe.storage import cache
+from tfpipe.tables.columns import names_a_person, person_columns
 
 
 class RecordSource(ThreadedSource):
@@ -28,9 +29,16 @@ class RecordSource(ThreadedSource):
     """
 
     def __init__(
-        self, store: Store, spec: Any, complete: bool, workers: int, columns: Callable[[], Arrays]
+        self,
+        store: Store,
+        spec: Any,
+        complete: bool,
+        workers: int,
+        column_names: Sequence[str],
+        read_columns: Callable[[Sequence[str]], Arrays],
     ) -> None:
-        self.store, self.complete, self.workers, self._columns = store, complete, workers, columns
+        self.store, self.complete, self.workers = store, complete, workers
+        self._column_names, self._read_columns = column_names, read_columns
         self.identity = cache.digest([shard.index.digest for shard in store.shards])
         self.paces = [store.pace]
         named = spec if isinstance(spec, Mapping) else {}
@@ -53,10 +61,18 @@ class RecordSource(ThreadedSource):
 
     @cached_property
     def columns(self) -> Mapping[str, Any]:
-        found = self._columns()
+        found = self._read_columns(self._column_names)
         listed = {k: f for k, f in self.own.items() if k in found and f.encoding != "raw"}
         # Give a column the shape that its feature has in a batch, even if that is (1,).
         return found | {k: found[k].reshape(len(self), *f.shape) for k, f in listed.items()}
+
+    def groups(self) -> Mapping[str, np.ndarray]:
+        """The features that name a person, whether or not they are parsed or columns."""
+        with closing(OpenStore(self.store)) as opened:
+            (first,) = opened.read(np.zeros(1, np.int64), 0)
+        return person_columns(
+            self._read_columns([*filter(names_a_person, examples.features(first))])
+        )
 
     def locate(self, number: int) -> str:
         return self.store.locate(number)

@@ -10,13 +10,16 @@ from typing import Any
 
 from tfpipe.console import say
 from tfpipe.errors import DataError, UsageError, check_int
+from tfpipe.pipeline import Pipeline
 from tfpipe.records import indexing, schema, shard_sets, writable
 from tfpipe.records.encoding import Encoded
 from tfpipe.records.files import list_shards, shard_name
 from tfpipe.records.index import beside
 from tfpipe.records.shard_sets import Planned
+from tfpipe.records.source import RecordSource
 from tfpipe.records.writable import Writable
-from tfpipe.storage import cache, files
+from tfpipe.source import Source
+from tfpipe.storage import cache, files, outputs
 from tfpipe.storage.cache import PathLike
 from tfpipe.team import Team, assembled
 from tfpipe.world import World, current_world, own_cores
@@ -47,7 +50,8 @@ def write_records(
       MiB.
     - `workers`: How many shards a rank writes at once, on threads. The default is one for each core
       if the examples are in memory. Otherwise it is 1, since a dataset may not be thread-safe.
-    - `overwrite`: Replaces other shards that have this prefix, once the new ones are written.
+    - `overwrite`: Replaces other shards that have this prefix, once the new ones are written. It
+      never replaces those that `examples` is read from.
     - `world`: The ranks that write. `tfpipe.World()` writes on this rank alone.
 
     It raises `DataError` if there are no examples, or if one can't be stored or differs from the
@@ -65,6 +69,8 @@ def write_records(
     world, prefix = world or current_world(), files.absolute(given)
     drafts = os.path.join(os.path.dirname(prefix), f".writing-{name}")
     source = writable.of(examples)
+    if overwrite and isinstance(examples, Pipeline) and not files.is_remote(prefix):
+        outputs.check_not_inputs(shard_sets.existing(prefix), _shards_of(examples.source))
 
     with assembled(world, "write_records") as team, _drafting(drafts, team):
         first = _first(source)
@@ -91,6 +97,13 @@ def write_records(
         else:  # every rank would have to read all of it, so one does the work
             total = team.first(lambda: write_stream(source))
     return [shard_name(os.path.expanduser(given), number, total) for number in range(total)]
+
+
+def _shards_of(source: Source) -> list[str]:
+    """The files that a pipeline reads its records from."""
+    if isinstance(source, RecordSource):
+        return [shard.name for shard in source.store.shards]
+    return [name for part in source.sources for name in _shards_of(part)]
 
 
 def _first(source: Writable | Iterator[Encoded]) -> Encoded:

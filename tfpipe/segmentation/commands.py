@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tfpipe.chunks import scoring
 from tfpipe.console import say, table
 from tfpipe.errors import UsageError
 from tfpipe.imaging import formats, nifti, stores
@@ -16,7 +17,7 @@ from tfpipe.volumes.layouts import stem
 from tfpipe.world import World
 
 _FLAGS = {
-    "patch": "--patch",
+    "key": "--key",
     "crop": "--patch-crop",
     "mask": "--only-in",
     "skip_empty": "--skip-empty",
@@ -26,12 +27,13 @@ _FLAGS = {
 def recipe(source: str, voxel_size: Any, chain: list[list[Any]], options: dict[str, Any]) -> Any:
     """Like `recipes.write`, for a job whose steps are a run's."""
     if "like" not in options:
-        raise UsageError("--flip and --x need --like.")
+        raise UsageError("--flip, --x and --ignore-maps need --like.")
     others = [f"--{name}" for name, _ in chain if name not in ("model", "threshold")]
     others += [flag for name, flag in _FLAGS.items() if name in options]
     if others or voxel_size:
         raise UsageError(
-            f"--like gives all steps and sizes. Leave out {', '.join(others) or '--voxel-size'}."
+            f"The run gives all steps and sizes. Leave out {', '.join(others) or '--voxel-size'}, "
+            "or use its model without its preparation, with --no-like in place of --like."
         )
     own: dict[str, Any] = {"like": list(map(os.path.abspath, options["like"]))}
     own |= {"model": [os.path.abspath(path) for name, path in chain if name == "model"] or None}
@@ -40,6 +42,8 @@ def recipe(source: str, voxel_size: Any, chain: list[list[Any]], options: dict[s
         own["x"] = options["x"][0]
     if "overlap" in options:  # flags count z, y, x
         own["overlap"] = options["overlap"][::-1]
+    if "patch" in options:
+        own["size"] = options.pop("patch")[::-1]
     return {
         "input": stores.location(source),
         "voxel_size": None,
@@ -55,13 +59,16 @@ def volume(recipe: dict[str, Any]) -> Volume:
     return masks.of_scan(recipe["input"], **recipe["infer"])
 
 
-def segment_all(recipe: dict[str, Any], world: World, out: str, **others: Any) -> None:
+def segment_all(
+    recipe: dict[str, Any], world: World, out: str, overwrite: bool = False, **others: Any
+) -> None:
     if others or nifti.is_name(out) or "://" in out or out.rstrip("/").endswith(".zarr"):
         raise UsageError(
             "For patients, --out is a folder for their NIfTI files, and --format, --chunk and "
             "--attempts don't apply."
         )
-    written = masks.segment(patients=recipe["input"], out=out, world=world, **recipe["infer"])
+    options = recipe["infer"] | {"world": world, "overwrite": overwrite}
+    written = masks.segment(patients=recipe["input"], out=out, **options)
     say(f"{out} holds the results of {len(written):,} patient(s).")
 
 
@@ -70,21 +77,34 @@ def holds_results(out: str) -> bool:
     return not formats.recognises(Path(out)) and any(Path(out).glob("*.nii.gz"))
 
 
-def score_all(
-    out: str, json: bool, labels: str, key: str | None = None, csv: str | None = None, **others: Any
+def score(
+    out: str,
+    labels: str,
+    json: bool = False,
+    key: str | None = None,
+    csv: str | None = None,
+    mixed: bool = False,
+    overwrite: bool = False,
+    **of_volume: Any,
 ) -> None:
-    """Prints Dice and HD95 for each patient and class, and the means for each class."""
-    if others:
-        raise UsageError("--threshold and --channel are for one volume, without --key and --csv.")
-    if is_for_patients(labels):
-        rows = scores.evaluate(out, labels, key=key, out=csv)
-    else:
-        if holds_results(out):
+    """Prints the scores of each patient and class, and the means for each class."""
+    if holds_results(out) or is_for_patients(labels):
+        if of_volume:
+            raise UsageError("--threshold and --channel are for one volume.")
+        if not is_for_patients(labels):
             raise UsageError(
                 f"{out} holds patients' results. Give --labels their manifest or folder."
             )
-        name = stem(Path(out))
-        rows = scores.evaluate({name: out}, {name: {"mask": labels}}, out=csv)
+        rows = scores.evaluate(out, labels, key=key, out=csv, mixed=mixed, overwrite=overwrite)
+    else:
+        if key or mixed:
+            raise UsageError(f"--key and --mixed are for patients' results, and {out} has none.")
+        if csv:
+            scores.check_table(csv, [out, labels], overwrite)
+        found = scoring.of_volumes(out, labels, **of_volume, distances=True)
+        rows = scores.as_rows({stem(Path(out)): found})
+        if csv:
+            scores.write_table(csv, rows)
     if json:
         known = [
             {
@@ -95,10 +115,12 @@ def score_all(
         ]
         print(jsonlib.dumps(known))
         return
-    each = [[r["patient"], r["class"], f"{r['dice']:.4f}", f"{r['hd95']:.2f}"] for r in rows]
-    print(table(["patient", "class", "Dice", "HD95, mm"], each), end="\n\n")
-    print(
-        table(
-            ["class", "mean Dice", "mean HD95, mm", "missed", "falsely found"], scores.summary(rows)
-        )
-    )
+    figures = "dice", "precision", "recall"
+    each = [
+        [row["patient"], row["class"], *(f"{row[n]:.4f}" for n in figures), f"{row['hd95']:.2f}"]
+        for row in rows
+    ]
+    print(table(["patient", "class", "Dice", "precision", "recall", "HD95, mm"], each))
+    if len({row["patient"] for row in rows}) > 1:
+        titles = ["class", "mean Dice", "mean HD95, mm", "missed", "falsely found"]
+        print(f"\n{table(titles, scores.summary(rows))}")

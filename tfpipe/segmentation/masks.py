@@ -1,6 +1,6 @@
 """`segment`: a mask for each patient, prepared as the training data was."""
 
-import os
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,20 +11,19 @@ import numpy as np
 from tfpipe import team
 from tfpipe.chunks import inference, recognising, saving
 from tfpipe.errors import DataError, UsageError, check_choice
-from tfpipe.imaging import geometry, ledger
+from tfpipe.imaging import geometry
 from tfpipe.imaging.reading import read_step
 from tfpipe.imaging.volume import Box, Volume, describe
 from tfpipe.pipeline import Fields, Pipeline
-from tfpipe.segmentation.members import Member, members
-from tfpipe.storage import cache
+from tfpipe.segmentation import notes
+from tfpipe.segmentation.members import Member, Options, members
+from tfpipe.storage import outputs
 from tfpipe.storage.cache import PathLike
 from tfpipe.volumes.cohort import for_all
 from tfpipe.volumes.export import as_nifti, file_of
-from tfpipe.volumes.manifest import Files, Patients, read_patients
+from tfpipe.volumes.manifest import Patients, all_paths, read_patients
 from tfpipe.volumes.patients import Patient
 from tfpipe.world import World, current_world
-
-_VERSION = 1  # of a patient's note in OUT/.tfpipe/
 
 
 def segment(
@@ -41,11 +40,16 @@ def segment(
     threshold: float | None = None,
     channels_first: bool | None = None,
     world: World | None = None,
+    size: int | Sequence[int] | None = None,
+    key: str | None = None,
+    ignore_maps: bool = False,
+    overwrite: bool = False,
 ) -> dict[str, Path]:
     """Segments each patient into `out/PATIENT.nii.gz`, and returns `{patient: path}`.
 
     The scans are prepared as in training. Each file holds every voxel's likeliest class, on the
-    scan's own grid. A file is kept if the same model and settings made it from the same scans.
+    scan's own grid. A file is kept if the same model and settings are known to have made it from
+    the same scans.
     Ranks share the patients. Under a launcher, all ranks must call this; they wait for one another,
     and each returns all files.
 
@@ -59,7 +63,10 @@ def segment(
     - `batch_size` is the number of patches in each call of the model.
     - `output="float32"` or `"uint8"` writes the model's channels in place of the class.
     - `threshold` is for a model with one channel. The default is 0.5, for outputs from 0 to 1.
-    - `channels_first` is as for `chunks.infer`.
+    - `channels_first` and `key` are as for `chunks.infer`.
+    - `size` is that of the patches along X, Y and Z; by default, as in training.
+    - `ignore_maps` goes on although a `map` changed the model's input in training.
+    - `overwrite` replaces files that tfpipe didn't write, but never one of the patients' own.
 
     A bad patient doesn't stop the others: one `DataError` names them all at the end. A model that
     fails on a test batch, or a training pipeline with a `hook`, raises `UsageError`.
@@ -68,52 +75,30 @@ def segment(
     world = world or (first.world if isinstance(first, Pipeline) else current_world())
     files = read_patients(patients)
     paths = {name: file_of(out, name) for name in files}
-    theirs = {os.path.realpath(p) for own in files.values() for some in own.values() for p in some}
-    for path in (path for path in paths.values() if os.path.realpath(path) in theirs):
-        raise UsageError(f"{path} is one of the patients' own files. Use another folder for out.")
     mine = list(files)[world.rank :: world.size]
+    options = Options(x, flip, size, overlap, batch_size, channels_first, key, ignore_maps)
 
-    def work() -> None:
-        ensemble = members(model, like, x, flip, overlap, batch_size, channels_first)
-        for_all(
-            "Segmenting",
-            lambda name: _write(ensemble, name, files[name], output, threshold, paths[name]),
-            mine,
-            workers=1,
-        )
+    def check_outputs() -> None:
+        outputs.check((paths[name] for name in mine), all_paths(files), notes.is_own, overwrite)
+
+    def work(call: str) -> None:
+        ensemble = members(model, like, options)
+
+        def write(name: str) -> None:
+            people = [member.patient(name, files[name]) for member in ensemble]
+            steps = recognising.as_json(history(ensemble, people, output, threshold))
+            if not notes.is_current(paths[name], steps):
+                volume = result(ensemble, people, output, threshold)
+                saving.to_nifti(as_nifti(people[0], volume), paths[name], None)
+                notes.write(paths[name], steps, call)
+
+        for_all("Segmenting", write, mine, workers=1)
 
     with team.assembled(world if world.launcher else World(), "segment") as ranks:
-        ranks.each(work)
+        ranks.each(check_outputs)
+        call = ranks.first(lambda: uuid.uuid4().hex)
+        ranks.each(lambda: work(call))
     return paths if world.launcher else {name: paths[name] for name in mine}
-
-
-def _write(
-    ensemble: list[Member],
-    name: str,
-    files: Files,
-    output: str,
-    threshold: float | None,
-    path: Path,
-) -> None:
-    """Segments one patient, unless the note beside its file shows that the file is current."""
-    people = [member.patient(name, files) for member in ensemble]
-    steps = recognising.as_json(history(ensemble, people, output, threshold))
-    note = path.parent / ledger.FOLDER / f"{path.name}.json"
-    if path.exists() and note.exists():
-        kept = cache.read_json(note, _VERSION)
-        same = recognising.functions(kept["steps"]) == recognising.functions(steps)
-        if same and kept["file"] == _digest(path) and not recognising.changes(kept["steps"], steps):
-            return
-    volume = as_nifti(people[0], result(ensemble, people, output, threshold))
-    saving.to_nifti(volume, path, None)
-    cache.write_json(note, {"version": _VERSION, "steps": steps, "file": _digest(path)})
-
-
-def _digest(path: Path) -> list[object]:
-    """The file's size and its last bytes, where gzip keeps a checksum."""
-    with open(path, "rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        return [size, os.pread(file.fileno(), 8, max(size - 8, 0)).hex()]
 
 
 def history(
@@ -171,9 +156,14 @@ def result(
 
 
 def of_scan(
-    path: str, output: str = "argmax", threshold: float | None = None, **how: Any
+    path: str,
+    model: Any,
+    like: Any,
+    output: str = "argmax",
+    threshold: float | None = None,
+    **options: Any,
 ) -> Volume:
     """What `segment` writes for one scan, as a volume for the chunk engine."""
-    ensemble = members(**how)
+    ensemble = members(model, like, Options(**options))
     people = [member.patient(Path(path).name, {"image": (Path(path),)}) for member in ensemble]
     return result(ensemble, people, output, threshold)

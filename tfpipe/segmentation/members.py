@@ -13,10 +13,10 @@ import numpy as np
 from tfpipe import preparation
 from tfpipe.chunks import inference, models
 from tfpipe.chunks.grid import Axis
-from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, several
 from tfpipe.imaging.geometry import AXES, X_FIRST, Turn, centred
-from tfpipe.imaging.values import Treatment, looks_like_mask
+from tfpipe.imaging.masks import is_mask_name
+from tfpipe.imaging.values import Treatment
 from tfpipe.imaging.volume import Box, Fetch, Volume, all_of, shifted, sides, triple
 from tfpipe.pipeline import Fields, Pipeline
 from tfpipe.volumes.export import on_own_grid
@@ -44,7 +44,7 @@ class Member:
 
     def patient(self, name: str, files: Files) -> Patient:
         """Reads the headers of the files that the model needs."""
-        keys, images = self.like["keys"], [key for key in files if not looks_like_mask(key)]
+        keys, images = self.like["keys"], [key for key in files if not is_mask_name(key)]
         if len(self.inputs) == 1 and self.inputs[0] not in files and len(images) == 1:
             files = {self.inputs[0]: files[images[0]]}
         if lacking := [key for key in self.inputs if key not in files]:
@@ -140,15 +140,28 @@ def _widths(like: Mapping[str, Any], keys: Sequence[str]) -> list[int]:
     return [key["channels"] * (around if key["kind"] == "image" else 1) for key in own]
 
 
-def members(
-    model: Any,
-    like: Any,
-    x: Fields | None = None,
-    flip: bool | str = False,
-    overlap: Any = None,
-    batch_size: int = 1,
-    channels_first: bool | None = None,
-) -> list[Member]:
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `segment` that apply to each model."""
+
+    x: Fields | None = None
+    flip: bool | str = False
+    size: Any = None
+    overlap: Any = None
+    batch_size: int = 1
+    channels_first: bool | None = None
+    key: str | None = None
+    ignore_maps: bool = False
+
+    @property
+    def flips(self) -> list[int]:
+        axes = "x" if self.flip is True else self.flip or ""
+        if not (isinstance(axes, str) and set(axes.lower()) <= set("xyz")):
+            raise UsageError(f"flip is True, or some of the axes 'xyz'; not {self.flip!r}.")
+        return sorted(set(map("xyz".index, axes.lower())))
+
+
+def members(model: Any, like: Any, options: Options) -> list[Member]:
     """One `Member` for each model. `model` and `like` are each one or a list, as in `segment`."""
     likes, given = ([*a] if isinstance(a, list | tuple) else [a] for a in (like, model))
     if model is None:
@@ -157,15 +170,11 @@ def members(
         given = [Path(run, "model.keras") for run in likes]
     if not given or len(likes) not in (1, len(given)):
         raise UsageError(f"{len(given)} model(s) need one run or as many, not {len(likes)}.")
-    axes = "x" if flip is True else flip or ""
-    if not (isinstance(axes, str) and set(axes.lower()) <= set("xyz")):
-        raise UsageError(f"flip is True, or some of the axes 'xyz'; not {flip!r}.")
-    flips = sorted(set(map("xyz".index, axes.lower())))
-    pairs = zip(given, itertools.cycle(map(_preparation, likes)))
-    return [_member(*pair, x, flips, overlap, batch_size, channels_first) for pair in pairs]
+    preparations = [_preparation(like, options) for like in likes]
+    return [_member(*pair, options) for pair in zip(given, itertools.cycle(preparations))]
 
 
-def _preparation(like: Any) -> dict[str, Any]:
+def _preparation(like: Any, options: Options) -> dict[str, Any]:
     if not isinstance(like, Pipeline | str | os.PathLike):
         raise UsageError(f"like is a pipeline or a run's folder, not a {type(like).__name__}.")
     found = (
@@ -176,31 +185,28 @@ def _preparation(like: Any) -> dict[str, Any]:
             "The training pipeline has a hook, which can't be repeated here. Use tfpipe.predict "
             "and volumes.save_predictions."
         )
-    if found["maps"]:
-        warn(
-            "The training pipeline has a map(), which isn't repeated. If it changes the model's "
-            "input, make it a part of the model."
+    if found["maps"] and not options.ignore_maps:
+        raise UsageError(
+            "The training pipeline has a map() of the model's input, which can't be repeated here. "
+            "Make it a part of the model, and then pass ignore_maps=True (--ignore-maps)."
         )
-    return found
+    if options.size is None:
+        return found
+    if found["slices"]:
+        raise UsageError("This model takes slices, so size (--patch) doesn't apply.")
+    return found | {"size": list(triple("size", options.size, order="X, Y and Z"))}
 
 
-def _member(
-    model: Any,
-    like: dict[str, Any],
-    x: Fields | None,
-    flips: list[int],
-    overlap: Any,
-    batch_size: int,
-    channels_first: bool | None,
-) -> Member:
+def _member(model: Any, like: dict[str, Any], given: Options) -> Member:
+    flips, overlap = given.flips, given.overlap
     images = [key for key, own in like["keys"].items() if own["kind"] == "image"]
-    fields = x or like["inputs"] or (images[0] if len(images) == 1 else None)
+    fields = given.x or like["inputs"] or (images[0] if len(images) == 1 else None)
     if not fields or not set(inputs := several(fields)) <= like["keys"].keys():
         raise UsageError(
             f"Say which of the keys {', '.join(like['keys'])} the model takes, with x= or --x"
             + (f"; {fields!r} isn't among them." if fields else ".")
         )
-    slices, network = like["slices"], models.load(model, channels_first)
+    slices, network = like["slices"], models.load(model, given.channels_first)
     first = AXES[slices["axis"]] if slices else 0
     turn = Turn((first, *(axis for axis in range(3) if axis != first)), (False,) * 3)
     own_axes = turn.order[1:] if slices else turn.order
@@ -227,12 +233,12 @@ def _member(
     if overlap is not None:
         along = [triple("overlap", overlap, 0, "X, Y and Z")[axis] for axis in turn.order]
         options["overlap"] = (0, *along[1:]) if slices else tuple(along)
-    wrapped = models.unrecorded(call)  # `step` has the identity of the model inside
-    sample = inference.probe(wrapped, (1, *options["patch"], sum(_widths(like, inputs))))
+    wrapped = models.Network(call)  # `step` has the identity of the model inside
+    inference.probe(wrapped, (1, *options["patch"], sum(_widths(like, inputs))))
     step: dict[str, Any] = {
         "step": "segment",
         "preparation": like | {"inputs": inputs, "maps": 0},
         "flip": flips,
     }
-    step |= {"overlap": options.get("overlap"), **inference.identity(model, network, sample)}
-    return Member(wrapped, like, inputs, turn, options | {"batch_size": batch_size}, step)
+    step |= {"overlap": options.get("overlap"), **network.description(given.key)}
+    return Member(wrapped, like, inputs, turn, options | {"batch_size": given.batch_size}, step)

@@ -1,6 +1,5 @@
 """Arrays with an entry for each example, in memory or on disk, gathered a block at a time."""
 
-import zlib
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -93,7 +92,7 @@ class ArraySource(Source):
     def __init__(self, table: _Rows, spec: fields.Spec) -> None:
         self.table = table
         self.fields = self.kinds = fields.learn(table[0], None, spec).kinds
-        sample = [_checksum(self._gather(name, self._spread(4))) for name in table.arrays]
+        sample = [items.crc(self._gather(name, self._spread(4))) for name in table.arrays]
         self.identity = cache.digest(fields.identity(table, self.kinds) + sample)
         if all(type(array) is np.ndarray for array in table.arrays.values()):
             self.rows_per_read *= 4  # handing a block to TensorFlow costs more than gathering it
@@ -107,7 +106,7 @@ class ArraySource(Source):
             loaded = type(array) is np.ndarray and array.dtype.kind in "biuf"
             count = _COMPARED_BYTES // max(array[:1].nbytes, 1) if loaded else _COMPARED_ROWS
             sample = self._gather(name, self._spread(min(max(count, 2), len(self))))
-            facts[fields.sample_title(name)] = _checksum(sample)
+            facts[fields.sample_title(name)] = items.crc(sample)
         return facts
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
@@ -137,7 +136,3 @@ class ArraySource(Source):
                 raise failure(f"Reading {name!r} failed at the items {distinct}") from None
         whole = Kind((len(index), *kind.shape), kind.dtype, kind.given)
         return items.fitted(values, whole, name, "A block of items")
-
-
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())

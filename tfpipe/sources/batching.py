@@ -70,7 +70,8 @@ class Batcher:
         if fields.keys() != self.kinds.keys():
             raise DataError(f"{title} has the fields {list(fields)}, not {list(self.kinds)}.")
         kinds = {k: Kind((len(some), *v.shape), v.dtype, v.given) for k, v in self.kinds.items()}
-        return {name: items.fitted(fields[name], kind, name, title) for name, kind in kinds.items()}
+        # Copied, since `collate` may fill the same arrays again for the next step.
+        return {n: items.fitted(fields[n], kind, n, title).copy() for n, kind in kinds.items()}
 
     def _collated(self, some: list[Any], index: list[int]) -> Any:
         assert self.collate

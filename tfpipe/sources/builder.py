@@ -37,8 +37,8 @@ def from_source(
     """Returns a pipeline over any object with `__len__` and `__getitem__`, such as a `Dataset`.
 
     `source` may also be an array, a dict or tuple of arrays, or a `tfpipe.Source`. An item that is
-    a dict gives a field for each key, a tuple gives `x` and `y`, and a single value gives `x`. An
-    item that is a list of dicts gives an example for each dict.
+    a dict gives a field for each key, a tuple or a list of arrays gives `x` and `y`, and a single
+    value gives `x`. An item that is a list of dicts gives an example for each dict.
 
     The global random generators of Python, NumPy and PyTorch, and those that the dataset and its
     transforms hold, are seeded for each item and epoch.
@@ -106,6 +106,11 @@ def _length(source: Any) -> int:
         raise UsageError(f"Pass an instance, as in {source.__name__}(...), and not the class.")
     if hasattr(source, "iloc"):
         raise UsageError("A data frame's [0] is no row. Pass dict(frame), which is its columns.")
+    if any((k.__module__[:7], k.__name__) == ("torchio", "Queue") for k in type(source).__mro__):
+        raise UsageError(
+            "TorchIO's Queue ignores which item is asked for, so patches would be lost and "
+            "repeated. Use from_patches, or return a scan's patches as a list."
+        )
     # PyTorch's IterableDataset inherits a `__getitem__` that only raises.
     inherited = getattr(getattr(source, "__getitem__", None), "__qualname__", "")
     is_stream = inherited == "Dataset.__getitem__" and any(

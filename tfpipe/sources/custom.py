@@ -38,6 +38,11 @@ class CustomSource(Source):
     def __len__(self) -> int:
         return len(self.inner)
 
+    def groups(self) -> Mapping[str, np.ndarray]:
+        if type(self.inner).groups is Source.groups:
+            return super().groups()  # with the columns that were given to `from_source`
+        return self.inner.groups()
+
     def facts(self) -> dict[str, object]:
         return self.inner.facts() | ({} if self.inner.identity else self._samples)
 

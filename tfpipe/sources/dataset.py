@@ -1,7 +1,7 @@
 """A dataset with `__getitem__` as a source."""
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.blocks import Block
+from tfpipe.errors import UsageError
 from tfpipe.parallel import threaded
 from tfpipe.plan import AUGMENT, Rows, random_bits
 from tfpipe.source import Source, rows_in_a_mebibyte
@@ -30,6 +31,11 @@ class DatasetSource(Source):
         fetcher = Fetcher(dataset, Batcher(collate))
         with fetcher.borrowed(0, 0):
             first = fetcher.items([0], [0])[0]
+            if threads and workers > 1 and fetcher.refills():
+                raise UsageError(
+                    "The source fills one array for all its items, so threads would mix them up. "
+                    "Leave out threads=True."
+                )
             if is_samples(first) and samples.takes_samples(collate):
                 first, fetcher.samples = first[0], len(first)
             fetcher.batcher = fields.learn(first, collate, spec)
@@ -47,6 +53,11 @@ class DatasetSource(Source):
 
     def __len__(self) -> int:
         return self.size
+
+    def groups(self) -> Mapping[str, np.ndarray]:
+        if self.count == 1:
+            return super().groups()
+        return {f"item of {self.identity}": self.columns[samples.ITEM], **super().groups()}
 
     def facts(self) -> dict[str, object]:
         return self._samples

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.sources import reach
+from tfpipe.seeding import reach
 
 # Methods that Python calls implicitly, so that their names don't appear in the code.
 _IMPLIED = {

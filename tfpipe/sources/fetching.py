@@ -10,10 +10,12 @@ from typing import Any
 from tfpipe import seeding
 from tfpipe.blocks import Block
 from tfpipe.errors import DataError
+from tfpipe.seeding.held import Held, held_by
 from tfpipe.sources import samples
 from tfpipe.sources.batching import Batcher, failure, slices
 from tfpipe.sources.drawless import cannot_draw
-from tfpipe.sources.generators import Held, held_by
+from tfpipe.sources.items import contents
+from tfpipe.sources.nesting import copied
 
 ALL = -1  # in `current`: all the task's items
 _MIN_UNSEEDED = 16  # items; seeding fewer is faster than checking that none of them drew
@@ -109,6 +111,13 @@ class Fetcher:
                 return some
         return self._singly(index, seeds if self.seeded else None)
 
+    def refills(self) -> bool:
+        """Whether fetching another item changes one that was fetched before."""
+        first = self.source[0]
+        before = contents(first)
+        self.items([len(self.source) - 1], [0])
+        return contents(first) != before
+
     def _together(self, index: Sequence[int], seeds: Sequence[int]) -> list[Any]:
         try:
             some = list(self.source.__getitems__(list(index)))
@@ -128,7 +137,7 @@ class Fetcher:
                 current[0] = number
                 if seeds:
                     self._seed(seeds[place], number)
-                some.append(many([number])[0] if many else source[number])
+                some.append(copied(many([number])[0] if many else source[number]))
         except Exception:
             raise failure(f"The source failed on item {number}") from None
         current[0] = ALL

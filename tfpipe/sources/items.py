@@ -1,6 +1,7 @@
 """Converts the values in items to the arrays of a batch, without any silent cast."""
 
 import operator
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -78,6 +79,23 @@ def converted(value: Any, name: str, title: str) -> np.ndarray:
         raise DataError(
             f"{title}, field {name!r}: {error}. Convert it, or use collate=."
         ) from error
+
+
+def contents(item: Any) -> list[object]:
+    """A checksum of each of an item's values, to tell whether two items are equal."""
+
+    def checksum(name: str, value: Any) -> int:
+        try:
+            array = converted(value, name, "Item 0")
+        except DataError:  # no array can hold it, but `collate` may handle it
+            array = np.array([str(value)], object)
+        return crc(array)
+
+    return [checksum(*leaf) for leaf in leaves(item)]
+
+
+def crc(array: np.ndarray) -> int:
+    return zlib.crc32(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
 
 
 def fitted(value: Any, kind: Kind, name: str, title: str) -> np.ndarray:

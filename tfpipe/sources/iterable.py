@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any, cast
 
-import numpy as np
-
 from tfpipe import seeding
 from tfpipe.blocks import Block, as_rows
 from tfpipe.errors import DataError, UsageError, check_int, check_not_a_path
@@ -14,11 +12,14 @@ from tfpipe.plan import FOREVER, Rows
 from tfpipe.source import Source, rows_in_a_mebibyte
 from tfpipe.sources import fields, items, samples, streams
 from tfpipe.sources.batching import Batcher, Collate
-from tfpipe.sources.nesting import leaves
+from tfpipe.sources.own_share import as_another_rank
 from tfpipe.sources.stream_plan import NO_LENGTH, ItemRows, StreamPlan
 from tfpipe.sources.streams import RESTART_ADVICE
 from tfpipe.storage import cache
 from tfpipe.world import World, current_world
+
+_COMPARED = 4  # items at the stream's start
+_TAKE_WORLD = "If it takes its rank's share itself, pass `lambda world: dataset`."
 
 
 def from_iterable(
@@ -44,8 +45,9 @@ def from_iterable(
     `spec` and `collate` are as in `from_source`. `global_batch_size`, `seed`, `shuffle`,
     `remainder` and `world` are as for every builder.
 
-    It raises `UsageError` for wrong arguments, such as an iterator. It raises `DataError`
-    if the stream is empty, fails, or begins with another item the second time.
+    It raises `UsageError` for wrong arguments, such as an iterator, or a stream that depends on the
+    rank without taking `world`. It raises `DataError` if the stream is empty, fails, or begins
+    with another item the second time.
     """
     check_int("shuffle_buffer", shuffle_buffer)
     check_int("seed", seed, 0)
@@ -56,8 +58,10 @@ def from_iterable(
     starts = [list(itertools.islice(stream.items(seed, 0, World(), 1), 1)) for _ in range(2)]
     if not all(starts):
         raise DataError(f"The stream is empty, or used up. {RESTART_ADVICE}")
-    if len({cache.digest(_contents(start[0])) for start in starts}) > 1:
+    if len({cache.digest(items.contents(start[0])) for start in starts}) > 1:
         raise DataError(f"The stream began with another item the second time. {RESTART_ADVICE}")
+    if world.size > 1 and not stream.shards_itself:
+        _check_whole(stream, factory, seed, world)
     first, order = starts[0][0], (global_batch_size, seed, shuffle, remainder)
     plan = StreamPlan(
         FOREVER, *order, stream=stream, buffer=shuffle_buffer, world=world, spare=first
@@ -65,16 +69,18 @@ def from_iterable(
     return Pipeline(plan, world, StreamSource(plan, fields.learn(first, collate, spec)))
 
 
-def _contents(item: Any) -> list[str]:
-    """The start of each of an item's values, to tell whether two items are equal."""
+def _check_whole(stream: streams.Stream, factory: Any, seed: int, world: World) -> None:
+    """Raises `UsageError` if the stream would begin with other items on another rank."""
 
-    def array(name: str, value: Any) -> np.ndarray:
-        try:
-            return items.converted(value, name, "Item 0")
-        except DataError:  # no array can hold it, but `collate` may handle it
-            return np.array([str(value)])
+    def start() -> list[list[object]]:
+        some = stream.items(seed, 0, World(), _COMPARED)
+        return list(map(items.contents, itertools.islice(some, _COMPARED)))
 
-    return [str(array(*leaf).ravel()[:4096].tolist()) for leaf in leaves(item)]
+    own = start()
+    with as_another_rank(factory, world):
+        if start() == own:
+            return
+    raise UsageError(f"The stream depends on the rank, and would be divided twice. {_TAKE_WORLD}")
 
 
 class StreamSource(Source):
@@ -86,6 +92,7 @@ class StreamSource(Source):
         self.batcher, self.fields, self.first = batcher, batcher.kinds, plan.spare
         ranks = plan.stream.shards_itself and plan.world.size
         self.identity = cache.digest([plan.buffer, ranks, *map(str, self.fields.values())])
+        self.whole_on_each_rank = not plan.stream.shards_itself
         self.rows_per_read = 1 if plan.among_ranks else rows_in_a_mebibyte(self.fields, 1024)
 
     def __len__(self) -> int:
@@ -95,6 +102,11 @@ class StreamSource(Source):
         with seeding.borrowed(0):
             block = self.batcher([self.first], [0], [1])
         return {fields.sample_title(k): fields.summary(as_rows(v)) for k, v in block.items()}
+
+    def checked_among_ranks(self) -> dict[str, object]:
+        if not self.whole_on_each_rank:
+            return {}
+        return {f"the stream's first item ({_TAKE_WORLD})": cache.digest(self.facts())[:8]}
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         for rows in cast(Iterator[ItemRows], requests):

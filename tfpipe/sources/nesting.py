@@ -1,6 +1,7 @@
-"""Flattens a nested item into named values."""
+"""Nested items: their named values, and copies of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from tfpipe.errors import DataError
 from tfpipe.source import NESTING
 
 Path = tuple[str, ...]
-Form = tuple[tuple[int, ...], bool]  # an array's shape, and whether it holds text
+Form = tuple[tuple[int, ...], str]  # an array's shape, and its type: "" for plain numbers
 NUMBERS = (int, float, np.number, np.bool_)
+_UNCHANGING = {int, float, bool, str, bytes, *np.sctypeDict.values()} - {np.void}
 
 
 def is_sequence(value: Any) -> bool:
@@ -25,19 +27,28 @@ def is_samples(item: Any) -> bool:
 def _form(value: Any) -> Form | None:
     """The form of the array that would hold `value`.
 
-    None if no single array can: its parts differ in shape, or mix text and numbers.
+    None if no single array can: its parts differ in shape or type, or mix text and numbers.
     """
     if isinstance(value, Mapping):
         return None
     if not is_sequence(value):
         if not hasattr(value, "shape"):
             value = np.asarray(value)
-        kind = getattr(getattr(value, "dtype", None), "kind", "")
-        return tuple(value.shape), kind in ("S", "U", "O")
+        dtype = getattr(value, "dtype", None)
+        if getattr(dtype, "kind", "") in ("S", "U", "O"):
+            return tuple(value.shape), "text"
+        return tuple(value.shape), str(dtype).removeprefix("torch.") if len(value.shape) else ""
     if all(issubclass(kind, NUMBERS) for kind in set(map(type, value))):
-        return (len(value),), False
+        return (len(value),), ""
     first, *others = set(map(_form, value))
     return None if others or first is None else ((len(value), *first[0]), first[1])
+
+
+def _is_array(value: Any) -> bool:
+    """Whether it is an array or a tensor with an axis, or a picture."""
+    if hasattr(value, "shape"):
+        return len(value.shape) > 0
+    return hasattr(value, "__array_interface__")
 
 
 def _children(value: Any, top: bool, lists: bool) -> Mapping[str, Any] | None:
@@ -50,6 +61,8 @@ def _children(value: Any, top: bool, lists: bool) -> Mapping[str, Any] | None:
     if hasattr(value, "_asdict"):
         return value._asdict()
     is_record = isinstance(value, tuple) and (top or not all(map(np.isscalar, value)))
+    if top and lists and isinstance(value, list):
+        is_record = any(map(_is_array, value))  # as in [image, mask]
     if is_record or (lists and is_sequence(value) and _form(value) is None):
         first = ("x", "y") if top else ("0", "1")
         return dict(zip((*first, *map(str, range(2, len(value)))), value, strict=False))
@@ -67,3 +80,26 @@ def leaves(item: Any, path: Path = (), lists: bool = True) -> Iterator[tuple[str
         yield NESTING.join(path), item
     for name, part in (parts or {}).items():
         yield from leaves(part, (*path, name), lists)
+
+
+def copied(value: Any) -> Any:
+    """The item as it is now. A dataset may fill the same arrays or dict again for the next one."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.copy()
+    if kind is tuple or kind is list:
+        return kind([part if type(part) in _UNCHANGING else copied(part) for part in value])
+    if kind is dict:
+        return {k: part if type(part) in _UNCHANGING else copied(part) for k, part in value.items()}
+    if hasattr(value, "detach"):  # a PyTorch tensor
+        return value.clone()
+    if hasattr(value, "_make"):
+        return value._make(map(copied, value))
+    if isinstance(value, np.ndarray | np.void | bytearray) or hasattr(value, "getpixel"):
+        return value.copy()
+    if isinstance(value, MutableMapping):
+        own = copy.copy(value)
+        for name, part in value.items():
+            own[name] = copied(part)
+        return own
+    return value

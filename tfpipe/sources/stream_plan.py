@@ -9,6 +9,7 @@ import numpy as np
 
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan import Plan, Rows
+from tfpipe.plan.base import check_start
 from tfpipe.sources.streams import RESTART_ADVICE, Numbered, Stream
 from tfpipe.world import World, all_reduce, current_world
 
@@ -79,11 +80,14 @@ class StreamPlan(Plan):
     def rows(
         self, world: World, epochs: range, skip: int, block: int, numbers: np.ndarray | None = None
     ) -> Generator[Rows, None, None]:
+        skipped = 0
         if skip and self._all_have_counted() and self.steps_per_epoch:
-            passed, skip = divmod(skip, self.steps_per_epoch)
-            epochs = epochs[passed:]
+            passed = min(skip // self.steps_per_epoch, len(epochs))
+            epochs, skipped = epochs[passed:], passed * self.steps_per_epoch
         steps = itertools.chain.from_iterable(map(self._checked, epochs))
-        for epoch, group in itertools.groupby(itertools.islice(steps, skip, None), lambda s: s[0]):
+        skipped += sum(1 for _ in itertools.islice(steps, skip - skipped))
+        check_start(skip, skipped)
+        for epoch, group in itertools.groupby(steps, lambda step: step[0]):
             while some := list(itertools.islice(group, block)):
                 numbered = [row for step in some for row in step[1]]
                 index = np.array([number for number, _ in numbered], np.int64)

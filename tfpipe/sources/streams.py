@@ -11,9 +11,9 @@ import numpy as np
 from tfpipe import seeding
 from tfpipe.errors import UsageError, in_fixed_order
 from tfpipe.plan import ORDER, RUNS, Plan, random_bits
+from tfpipe.seeding.held import Held, held_by
 from tfpipe.sources.batching import failure
-from tfpipe.sources.generators import Held, held_by
-from tfpipe.sources.nesting import is_samples
+from tfpipe.sources.nesting import copied, is_samples
 from tfpipe.world import World
 
 Numbered = tuple[int, Any]
@@ -59,7 +59,7 @@ class Stream:
                         seeding.restore(state[0])
                         self.held.restore(state[1])
                     for item in itertools.islice(source, turn):
-                        some.append(item)
+                        some.append(copied(item))
                 except _NoStream as error:
                     raise UsageError(*error.args) from None
                 except Exception:

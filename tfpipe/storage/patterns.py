@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from tfpipe.console import warn
 from tfpipe.errors import DataError, listing
 from tfpipe.storage import files as storage
 from tfpipe.storage.files import File, is_remote
@@ -57,8 +56,8 @@ def gaps(names: Sequence[str], pattern: str) -> list[str]:
             )
     kinds = Counter((m[0][0], start, end) for (start, _, end), m in sets.items())
     for folder, start, _ in (kind for kind, count in kinds.items() if count > 1):
-        warn(
-            f"{os.path.join(folder, start)}* holds sets with different numbers of shards. If one "
-            "is an older copy, its records come twice."
+        problems.append(
+            f"{os.path.join(folder, start)}* holds sets with different numbers of shards, so one "
+            "may be an older copy. Delete it, or pass a list with a pattern for each set."
         )
     return problems

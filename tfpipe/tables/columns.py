@@ -2,19 +2,16 @@
 
 import itertools
 import re
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from tfpipe.console import warn
-from tfpipe.tables.reading import key
+from tfpipe.tables import cells
+from tfpipe.tables.cells import key
 
-_WHOLE = re.compile(r"[-+]?[0-9]+")
-_PLAIN = re.compile(r"-?[0-9]{1,14}(?:\.[0-9]*)?")
-_LETTER = re.compile("[a-dg-hj-mo-su-xz]")  # any but those in 1e5 and infinity
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _FIXED_WIDTH = 64  # longer texts are objects, since NumPy pads every string to the longest
+_PERSON = re.compile(r"(patient|person)(id)?|(subject|participant)id|mrn")
 
 
 class Columns(dict[str, np.ndarray]):
@@ -25,6 +22,15 @@ class Columns(dict[str, np.ndarray]):
         if len(alike) != 1:
             raise KeyError(f"There is no column {name!r}. Columns: {', '.join(self) or 'none'}.")
         return self[alike[0]]
+
+
+def names_a_person(title: str) -> bool:
+    """Whether such a column says whose row it is, as `Patient ID` and `image/patient` do."""
+    return bool(_PERSON.fullmatch(key(re.split("[/.]", title)[-1])))
+
+
+def person_columns(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {title: values for title, values in columns.items() if names_a_person(title)}
 
 
 def distinct(names: Iterable[str]) -> list[str]:
@@ -45,45 +51,34 @@ def from_texts(texts: Sequence[str]) -> np.ndarray:
     return np.array(texts, str if max(map(len, texts), default=0) <= _FIXED_WIDTH else object)
 
 
-def from_cells(name: str, cells: Sequence[str]) -> np.ndarray:
-    """int64 or float64 if all cells are numbers, with NaN for missing ones. Else text."""
-    cells = [cell.strip() for cell in cells]
-    if cells and all(map(_PLAIN.fullmatch, cells)):
-        numbers = np.fromiter(map(float, cells), float)
-        return numbers if "." in "".join(cells) else numbers.astype(np.int64)
-    known = [cell for cell in dict.fromkeys(cells) if cell.casefold() not in _MISSING]
-    points = commas = [float(c) if _PLAIN.fullmatch(c) else _number(c, ".", ",") for c in known]
-    if None in points or any("," in cell for cell in known):
-        commas = [_number(cell, ",", ".") for cell in known]
-    values = commas if None in points else points
-    if not known or any(len(cell) > 15 and _WHOLE.fullmatch(cell) for cell in known):
-        return from_texts(cells)  # an id, whose last digits a float would lose
+def from_cells(name: str, texts: Sequence[str], measured: bool = False) -> np.ndarray:
+    """int64 or float64 if all cells are numbers, with NaN for missing ones. Else text.
+
+    Args:
+        measured: The cells are known to be measurements, so `1.1` and `1.10` are no two codes.
+    """
+    texts = [text.strip() for text in texts]
+    known = [text for text in dict.fromkeys(texts) if not cells.is_missing(text)]
+    if not known or any(len(text) > 15 and cells.is_whole(text) for text in known):
+        return from_texts(texts)  # an id, whose last digits a float would lose
+    try:
+        values = cells.numbers(known)
+        if None not in values and not measured:
+            cells.check_not_codes(known, values)
+    except cells.AmbiguousError as error:
+        warn(
+            f"The column {name!r} is text because of {known[error.place]!r}: {error}. Save numbers "
+            "with a decimal point, without separators, and each in one way."
+        )
+        return from_texts(texts)
     if None in values:
-        values = min(points, commas, key=lambda found: found.count(None))
         if 2 * values.count(None) < len(values):
             warn(f"The column {name!r} is text, since {known[values.index(None)]!r} is no number.")
-        return from_texts(cells)
-    if None not in commas and values is points and (unclear := [c for c in known if "," in c]):
-        warn(
-            f"The column {name!r} is text, since the comma in {unclear[0]!r} may mark decimals or "
-            "thousands. Save the numbers with a decimal point, and without separators."
-        )
-        return from_texts(cells)
+        return from_texts(texts)
     value = dict(zip(known, values, strict=True))
-    numbers = np.array([value.get(cell, np.nan) for cell in cells])
-    whole = all(map(_WHOLE.fullmatch, known)) and not np.isnan(numbers).any()
+    numbers = np.array([value.get(text, np.nan) for text in texts])
+    whole = all(map(cells.is_whole, known)) and not np.isnan(numbers).any()
     return numbers.astype(np.int64) if whole else numbers
-
-
-def _number(cell: str, decimal: str, thousands: str) -> float | None:
-    text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").casefold()
-    if _LETTER.search(text):
-        return None
-    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}([{thousands} '][0-9]{{3}})+"
-    digits = rf"({whole})([{decimal}][0-9]*)?|[{decimal}][0-9]+"
-    if not re.fullmatch(rf"[-+]?(({digits})(e[-+]?[0-9]+)?|inf|infinity)", text):
-        return None
-    return float(re.sub(f"[{thousands} ']", "", text).replace(decimal, "."))
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -52,10 +52,10 @@ class Column:
         """`function` of each row's text. It is called once for each distinct one."""
         return np.fromiter(map(function, self.texts), dtype, len(self.texts))[self.codes]
 
-    def typed(self) -> np.ndarray:
+    def typed(self, measured: bool = False) -> np.ndarray:
         """Numbers if all cells are, and else text."""
         texts, places = self.used()
-        return from_cells(self.title, texts)[places]
+        return from_cells(self.title, texts, measured)[places]
 
     def place(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"

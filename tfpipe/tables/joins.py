@@ -7,8 +7,8 @@ import numpy as np
 
 from tfpipe.errors import DataError
 from tfpipe.plan import spans
+from tfpipe.tables.cells import comparable, key
 from tfpipe.tables.frames import Column, Frame, coded
-from tfpipe.tables.reading import identifier, key
 
 MOST_ROWS = 20_000_000
 
@@ -69,10 +69,7 @@ def _keys(
 
 
 def _check_equal(ours: Column, theirs: Column) -> None:
-    def form(cell: str) -> str:
-        return identifier(cell).casefold()
-
-    differs = (ours.parsed(form) != theirs.parsed(form)) & (theirs.lines > 0)
+    differs = (ours.parsed(comparable) != theirs.parsed(comparable)) & (theirs.lines > 0)
     for row in np.flatnonzero(differs)[:1].tolist():
         raise DataError(
             f"{ours.title} is {ours[row]!r} in {ours.place(row)}, but {theirs[row]!r} in "

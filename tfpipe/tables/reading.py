@@ -4,7 +4,6 @@ import csv
 import functools
 import itertools
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,10 +13,10 @@ from tfpipe.errors import DataError
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.tables import separators, strays
+from tfpipe.tables.cells import key
 from tfpipe.tables.decoding import MAX_LINE, SAMPLE, lines
 
 _SENTENCE_MARK = re.compile("[.,:;!?]")
-_WHOLE = re.compile(r"0*([0-9]+)(?:[.,]0*)?")
 
 
 class Row(NamedTuple):
@@ -34,7 +33,7 @@ class Table:
     rows: Iterator[Row]
 
     def find(self, *names: str) -> int | None:
-        """The column with the first of these names that is there."""
+        """The column with the first of these names that is there, in any case or spacing."""
         for name in names:
             found = [i for i, title in enumerate(self.header) if key(title) == key(name)]
             if len(found) > 1:
@@ -42,22 +41,6 @@ class Table:
             if found:
                 return found[0]
         return None
-
-
-def key(name: str) -> str:
-    """What is left of a name without its case, spaces and punctuation."""
-    return "".join(filter(str.isalnum, name.casefold()))
-
-
-def spelling(cell: str) -> str:
-    """One form for a word's usual spellings: its case, spacing, Unicode form and a final period."""
-    return " ".join(unicodedata.normalize("NFKC", cell).casefold().split()).removesuffix(".")
-
-
-def identifier(cell: str) -> str:
-    """Normalises an id that a spreadsheet may have changed: '0013' and '13.0' become '13'."""
-    number = _WHOLE.fullmatch(cell.strip())
-    return number[1] if number else cell.strip()
 
 
 def rows(

@@ -43,7 +43,7 @@ def from_text(
     cache_dir: PathLike | None = None,
     tokenizer_key: str | None = None,
     pack: int | None = None,
-    split_long: bool = False,
+    split_long: bool | None = None,
     target: Column | None = None,
     answer: Column | None = None,
     next_token: bool = False,
@@ -124,4 +124,7 @@ def _labels(tokens: Corpus, given: Sequence[Input], choices: Choices) -> Labels 
         return None
     found = labels.from_names(names, columns["label"].astype(np.int64), choices, where)
     counts = columns.get("label_counts")
-    return found if counts is None else labels.from_lists(found, counts)
+    if counts is None:
+        return found
+    pointed = any("." in name for name in names)
+    return labels.from_lists(found, counts, choices.classes is None, pointed)

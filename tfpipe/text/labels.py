@@ -1,8 +1,6 @@
 """Labels as arrays: a class, a number, a vector or several classes, or one for each token."""
 
-import re
-import unicodedata
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral, Real
@@ -10,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan import spans
+from tfpipe.tables import cells
+from tfpipe.tables.classes import Where, places_in, values_of
 
 IGNORED = -100  # Hugging Face's mark for a token that has no label
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-Where = Callable[[int], str]  # says where label number n is, to start an error message
 
 
 @dataclass(frozen=True)
@@ -119,18 +116,26 @@ def _multi_label(found: Labels, counts: np.ndarray) -> Labels:
     return Labels(found.values.astype(np.int64), found.classes, counts=counts)
 
 
-def from_lists(found: Labels, counts: np.ndarray) -> Labels:
+def from_lists(found: Labels, counts: np.ndarray, may_be_vectors: bool, pointed: bool) -> Labels:
     """Turns a file's lists of labels into vectors or sets of classes.
 
-    They are vectors if they are equally long lists of numbers that can't be sets of classes.
+    Args:
+        may_be_vectors: False if the user has said that they are classes.
+        pointed: Whether the file writes any of them with a decimal point.
     """
     named = any(isinstance(name, str) for name in found.classes or ())
-    if not named and found.kept is None and counts.min() == counts.max() > 1:
-        rows = found.values.reshape(len(counts), -1)
-        repeats = (np.diff(np.sort(rows), axis=1) == 0).any()
-        if repeats or not found.classes or len(found.classes) <= rows.shape[1]:
-            return Labels(rows.astype(np.float32), None)
-    return _multi_label(found, counts)
+    equally_long = counts.min() == counts.max() > 1
+    if named or not (may_be_vectors and equally_long and found.kept is None):
+        return _multi_label(found, counts)
+    rows = found.values.reshape(len(counts), -1)
+    repeats = (np.diff(np.sort(rows), axis=1) == 0).any()
+    if pointed or repeats or not found.classes or len(found.classes) <= rows.shape[1]:
+        return Labels(rows.astype(np.float32), None)
+    raise DataError(
+        f"Each label is a list such as {rows[0].tolist()}, which may be several classes or one "
+        f"vector. For classes, pass classes=range({len(found.classes)}). For vectors, write the "
+        "numbers with a decimal point."
+    )
 
 
 def from_names(
@@ -141,8 +146,8 @@ def from_names(
     The result has an entry for each of `codes`, which are positions in `names`. Without `codes`, it
     has one for each name. `also` are more labels to ignore.
     """
-    ignore = {_comparable(str(label)) for label in (*(choices.ignore or ()), *also)}
-    used = [at for at, name in enumerate(names) if _comparable(name) not in ignore]
+    ignore = {cells.identifier(str(label)) for label in (*(choices.ignore or ()), *also)}
+    used = [at for at, name in enumerate(names) if cells.identifier(name) not in ignore]
     counts = np.ones(len(names)) if codes is None else np.bincount(codes, minlength=len(names))
     values = _parsed([names[at] for at in used], counts[used], choices, lambda n: where(used[n]))
     found = _encode_used(values, used, len(names), choices, where)
@@ -152,39 +157,29 @@ def from_names(
     return replace(found, values=found.values[codes], kept=kept)
 
 
-def _comparable(name: str) -> object:
-    """Makes "-1" and "-1.0" equal."""
-    return float(name) if _NUMBER.fullmatch(name) else name
-
-
 def _parsed(names: list[str], counts: np.ndarray, choices: Choices, where: Where) -> list[Any]:
-    """The names as numbers, if all of them are. It raises `DataError` for likely typos."""
+    """The names as numbers, or as `choices.classes` has them."""
     if "" in names:
         raise DataError(
             f"{where(names.index('')).removesuffix(': the label')} has no label. Give it one, "
             "leave such rows out with ignore_labels=[''], or pass label=False."
         )
-    numbers = [bool(_NUMBER.fullmatch(name)) for name in names]
-    if all(numbers) and not any(isinstance(name, str) for name in choices.classes or ()):
-        values = list(map(float, names))
-        return list(map(int, values)) if all(v.is_integer() for v in values) else values
-    if choices.classes is None:
-        commas = [bool(_NUMBER.fullmatch(name.replace(",", "."))) for name in names]
-        if all(commas) or 2 * counts[numbers].sum() > counts.sum():
-            odd = numbers.index(False)
+    if choices.classes is not None:
+        places = zip(names, places_in(choices.classes, names), strict=True)
+        return [_as_given(name) if at is None else choices.classes[at] for name, at in places]
+    values = values_of(names, counts.tolist(), where)
+    for place, (name, value) in enumerate(zip(names, values, strict=True)):
+        if "," in name and not isinstance(value, str):
             raise DataError(
-                f"{where(odd)} is {names[odd]!r}, among numbers. Correct it (decimals take a "
-                "point), or list all names in classes=."
+                f"{where(place)} is {name!r}, which may be a number or several labels. Write "
+                "decimals with a point, pass label_separator=',', or list all names in classes=."
             )
-        spellings: dict[str, str] = {}
-        for at, name in enumerate(names):
-            plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-            if (first := spellings.setdefault(plain, name)) != name:
-                raise DataError(
-                    f"{where(at)} is {name!r}, and an earlier one {first!r}. Spell them alike, "
-                    "or list both in classes=."
-                )
-    return names
+    return values
+
+
+def _as_given(name: str) -> Any:
+    """A label as the user would write it in an option."""
+    return int(name) if cells.is_whole(name) else name
 
 
 def _encode_ignoring(labels: Any, choices: Choices, where: Where, *also: int) -> Labels:
@@ -246,11 +241,8 @@ def _check_no_missing_marker(values: np.ndarray, where: Where) -> None:
     marks, classes = distinct[distinct < 0], distinct[distinct >= 0]
     if len(marks) != 1 or len(classes) < 2 or 2 * len(classes) <= classes[-1]:
         return
-    message = (
+    raise DataError(
         f"{where(int((values < 0).argmax()))} is {marks[0]}, and the others are class numbers from "
         f"{classes[0]} to {classes[-1]}. If it means no label, pass ignore_labels=[{marks[0]}]. "
         "To keep it as it is, pass ignore_labels=[]."
     )
-    if distinct.tolist() != [-1, 0, 1]:
-        raise DataError(message)
-    warn(message)  # these are also the usual numbers for negative, neutral and positive

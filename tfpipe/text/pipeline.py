@@ -99,7 +99,7 @@ class Batching:
     max_length: int | None
     max_target_length: int | None
     pack: int | None
-    split_long: bool
+    split_long: bool | None
     task: str
 
     @classmethod
@@ -109,7 +109,7 @@ class Batching:
     def __post_init__(self) -> None:
         Plan(FOREVER, self.global_batch_size, self.seed, self.shuffle, self.remainder)
         check_choice("padding_side", self.padding_side, ("right", "left"))
-        check_choice("split_long", self.split_long, (True, False))
+        check_choice("split_long", self.split_long, (True, False, None))
         check_int("pad_to_multiple_of", self.pad_to_multiple_of)
         for name in ("max_length", "max_target_length", "pack"):
             if getattr(self, name) is not None:
@@ -131,9 +131,14 @@ class Batching:
             raise UsageError(f"pack is at most {MAX_TOKENS:,}, not {self.pack:,}.")
 
     @property
+    def splits(self) -> bool:
+        """Whether texts that are longer than `pack` are split."""
+        return self.task == "next" if self.split_long is None else self.split_long
+
+    @property
     def longest(self) -> int | None:
-        """The length at which texts are cut."""
-        limits = self.max_length, None if self.split_long else self.pack
+        """The length at which texts are cut. Without `max_length`, such a text is refused."""
+        limits = self.max_length, None if self.splits else self.pack
         return min((int(limit) for limit in limits if limit), default=None)
 
     def plan(self, lengths: np.ndarray, targets: np.ndarray | None) -> Plan:
@@ -190,9 +195,19 @@ def _cut(tokens: Corpus, batching: Batching) -> tuple[np.ndarray, np.ndarray | N
     lengths = whole if uncut else np.minimum(whole, longest)
     truncated = lengths < whole
     truncated[tokens.columns.get("truncated", [])] = True  # by the tokenizer
+    if batching.pack and not (batching.splits or batching.max_length):
+        _check_fit(int(truncated.sum()), batching.pack)
     if task == "target":
         targets = np.minimum(tokens.lengths - second, batching.max_target_length or MAX_TOKENS)
         truncated |= targets < tokens.lengths - second
     if task == "answer" and (lost := np.count_nonzero(truncated & (lengths <= second))):
         warn(f"{lost:,} prompts leave no room for their answers in {batching.longest} tokens.")
     return lengths, targets, truncated
+
+
+def _check_fit(too_long: int, pack: int) -> None:
+    if too_long:
+        raise DataError(
+            f"{too_long:,} texts are longer than pack={pack}. Raise it, cut them with "
+            f"max_length={pack}, or split them with split_long=True."
+        )

@@ -6,10 +6,9 @@ from decimal import Decimal
 from typing import Any
 
 from tfpipe.errors import DataError
+from tfpipe.tables import cells
 from tfpipe.text.fields import Field, Fields, value
 from tfpipe.text.items import Item, Options, Text
-
-_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 Rows = Iterable[tuple[int, dict[Any, Any]]]  # each with its line or row number
 
@@ -93,9 +92,9 @@ def _name(label: Any, classes: Sequence[str] | None = None) -> str:
 
 
 def _is_set(flag: Any, field: Field) -> bool:
-    if (found := _FLAGS.get(_name(flag).lower())) is None:
+    if (found := cells.flag(_name(flag))) not in (0, 1):
         raise _wrong(field, "0 or 1", flag)
-    return found
+    return bool(found)
 
 
 def _check_one_each(words: Text, label: str | list[str]) -> None:

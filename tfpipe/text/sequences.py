@@ -1,5 +1,6 @@
 """`from_sequences`: lists of token ids, in padded or packed batches."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -31,7 +32,7 @@ def from_sequences(
     padding_side: str = "right",
     noise: float = 0.1,
     pack: int | None = None,
-    split_long: bool = False,
+    split_long: bool | None = None,
     targets: Iterable[Sequence[int]] | None = None,
     answers: Iterable[Sequence[int]] | None = None,
     next_token: bool = False,
@@ -68,9 +69,11 @@ def from_sequences(
     - `max_tokens`: Gives narrow batches more rows, up to this many tokens over all ranks.
     - `pad_id`, `padding_side`, `pad_to_multiple_of`: The id that pads; "right" or "left"; and the
       number that all widths are multiples of.
-    - `pack`: Puts several sequences in each row of this width, and cuts longer ones. Batches also
-      get `sequence_ids`, `positions`, `slot_ids` and `slot_starts`.
-    - `split_long`: With `pack`, splits longer sequences into pieces instead of cutting them.
+    - `pack`: Puts several sequences in each row of this width. Batches also get `sequence_ids`,
+      `positions`, `slot_ids` and `slot_starts`. A longer sequence raises `DataError`, unless it is
+      split, or `max_length` cuts it.
+    - `split_long`: With `pack`, splits longer sequences into pieces. By default it does so with
+      `next_token`.
 
     It raises `DataError` for a bad sequence or label, and `UsageError` for options that are wrong
     or can't be combined.
@@ -87,7 +90,7 @@ def from_sequences(
     def write(writer: corpus.Writer) -> None:
         second: list[int] = []
         rows = sequences if outputs is None else _joined(sequences, outputs, task, second)
-        for chunk in corpus.chunks(rows):
+        for chunk in corpus.chunks(map(copy.copy, rows)):  # a generator may refill one array
             done = len(writer.lengths)
             writer.add(chunk, "Sequence", range(done, done + len(chunk)))
         writer.finish({} if outputs is None else {"second": second}, {"task": task})

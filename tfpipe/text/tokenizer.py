@@ -1,5 +1,6 @@
 """One interface for Hugging Face tokenizers (before and after their 1.0) and for functions."""
 
+import copy
 import functools
 import hashlib
 import json
@@ -80,7 +81,8 @@ def _function(given: Any, key: str | None, pad_id: int) -> Tokenizer:
     no_specials = {"add_special_tokens": False} if hasattr(given, "all_special_ids") else {}
 
     def ids(result: Any) -> Any:
-        return getattr(result, "ids", getattr(result, "input_ids", result))
+        # Copied, since the function may refill one array.
+        return copy.copy(getattr(result, "ids", getattr(result, "input_ids", result)))
 
     def encode(texts: list[Any], most: int | None) -> Encoded:
         return Encoded([ids(function(t) if isinstance(t, str) else function(*t)) for t in texts])

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from tfpipe import rendezvous
 from tfpipe.errors import Error, UsageError
+from tfpipe.feed import tf_private
 from tfpipe.training import horovod_build, watchdog
 from tfpipe.world import World, can_start_mpi
 
@@ -152,9 +152,7 @@ def _start_servers(world: World, peers: list[str]) -> object:
         rpc_layer="grpc",
     )
     # TensorFlow would end the job when a rank pauses for 10 s. The watchdog decides that.
-    context.context().configure_coordination_service(
-        "standalone", "/job:worker/task:0", heartbeat_timeout_in_ms=365 * 24 * 3600 * 1000
-    )
+    tf_private.set_heartbeat_timeout(365 * 24 * 3600)
     try:
         # Made only to start the servers: Keras 3 can't train inside a strategy's scope.
         return tf.distribute.MultiWorkerMirroredStrategy(resolver)

@@ -15,6 +15,8 @@ import tensorflow as tf
 
 from tfpipe.console import progress, say
 from tfpipe.errors import Error
+from tfpipe.feed import keras_patches
+from tfpipe.feed.origin import origin_of
 from tfpipe.pipeline import Pipeline
 from tfpipe.training import (
     bottleneck,
@@ -38,6 +40,7 @@ _SKIPS = 5  # with a loss scaler, this many non-finite losses in a row are an er
 class Saving:
     folder: Path
     identity: dict[str, Any]
+    settings: dict[str, Any]  # those that a resume may change
     every: int | None
     keep: int
 
@@ -100,7 +103,7 @@ class Run:
             self.resume(stored)
         scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
         headers = _Headers(allowed=_SKIPS - 1 if scaled else 0)
-        data = self.train.dataset(self.epochs, self.step)
+        data = self.train.dataset(max(self.epochs, len(self.history) + 1), self.step)
         with closing(transfers.real_batches(model, iter(data), data)) as batches:
             while len(self.history) < self.epochs and (self.unvalidated or not model.stop_training):
                 self.one_epoch(batches, headers)
@@ -178,8 +181,8 @@ class Run:
                 logs, header = self.train_step(
                     batch, real > 0, signalled, bool(model.stop_training)
                 )
-                self.step, examples = self.step + 1, examples + real
                 headers.unread.append((self.step, transfers.later(header)))
+                self.step, examples = self.step + 1, examples + real
                 if ends:
                     hooks.on_train_batch_end(number, logs)
                 advance(1)
@@ -217,9 +220,10 @@ class Run:
 
         if self.validation is None:
             return {}
-        results = evaluation.evaluate(
-            self.model, self.validation, self.hooks, interrupted=signalled
-        )
+        with keras_patches.using(self.model, origin_of(self.validation), training=False):
+            results = evaluation.evaluate(
+                self.model, self.validation, self.hooks, interrupted=signalled
+            )
         if results is None:
             self.model.reset_metrics()
             self.save(and_exit=True)
@@ -230,7 +234,7 @@ class Run:
         variables = self.model.trainable_weights + replicas.statistics(self.model)
         bad = not all(np.isfinite(array).all() for array in replicas.values(variables))
         if job.total(int(bad), "faults"):
-            raise _not_finite(f"The weights are NaN or infinite after step {self.step:,}.")
+            raise _not_finite(f"The weights are NaN or infinite after step {self.step - 1:,}.")
 
     def save(self, and_exit: bool) -> None:
         saving = self.saving
@@ -240,6 +244,7 @@ class Run:
         counters, arrays = state.capture(self.model, self.hooks.callbacks)
         held = {
             "callbacks": counters,
+            "settings": saving.settings,
             "history": self.history,
             "unvalidated": self.unvalidated,
             "epochs": self.epochs,

@@ -6,14 +6,17 @@ from contextlib import closing
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfpipe.errors import data_errors
-from tfpipe.training import replicas, tracing, transfers
+from tfpipe.feed import in_use, keras_private
+from tfpipe.training import job, parts, replicas, tracing, transfers
 from tfpipe.training.callbacks import listens
 
-_steps: "weakref.WeakKeyDictionary[keras.Model, tuple[object, object, Callable[..., Any]]]"
+_steps: "weakref.WeakKeyDictionary[keras.Model, _TestStep]"
 _steps = weakref.WeakKeyDictionary()
+_REAL = {False: np.zeros((), np.float32), True: np.ones((), np.float32)}
 
 
 def evaluate(
@@ -36,10 +39,12 @@ def evaluate(
                 callbacks.on_test_end({})
                 return None
             callbacks.on_test_batch_begin(number)
-            logs = step(batch) if real else {}
-            if not real and number == 0:  # all ranks need the metrics' variables
-                step(batch)
-                model.reset_metrics()
+            if real:
+                logs = step(batch, True)
+            else:  # it still has to create the metrics, and to take part in any exchange
+                with parts.leaving_no_trace(model):
+                    step(batch, False)
+                logs = {}
             if report:
                 callbacks.on_test_batch_end(number, logs)
     replicas.pool_metrics(model)
@@ -48,13 +53,44 @@ def evaluate(
     return results
 
 
-def _test_step(model: keras.Model, spec: Any) -> Callable[..., Any]:
+class _TestStep:
+    """A model's `test_step` on this rank's rows. It turns XLA off if ranks must exchange counts."""
+
+    def __init__(self, model: keras.Model, spec: Any) -> None:
+        self.model, self.spec = weakref.proxy(model), spec
+        self.traced_for = keras_private.compile_token(model), in_use.kind()
+        self.divided = job.init().size > 1
+        self._trace(xla=bool(model.jit_compile))
+
+    def _trace(self, xla: bool) -> None:
+        def step(batch: Any, real: tf.Tensor) -> Any:
+            if not self.divided:
+                return tracing.test_step(self.model, batch)
+            with parts.computing(self.model, batch, real, exchanges=not xla) as part:
+                logs = tracing.test_step(self.model, batch)
+            if any(denominator is not None for denominator in part.denominators):
+                raise parts.NeedsExchange
+            return logs
+
+        self.run = tracing.function(self.model, step, self.spec, xla)
+
+    def __call__(self, batch: Any, real: bool) -> Any:
+        try:
+            return self.run(batch, _REAL[real])
+        except parts.NeedsExchange:
+            self._trace(xla=False)
+            return self(batch, real)
+
+
+def _test_step(model: keras.Model, spec: Any) -> _TestStep:
     """Traced once for each `compile`, not for each epoch."""
-    config, known = model._compile_config, _steps.get(model)
-    if known is None or known[0] is not config or known[1] != spec:
-        proxy = weakref.proxy(model)
-        step = tracing.function(
-            model, lambda b: tracing.test_step(proxy, b), spec, model.jit_compile
-        )
-        known = _steps[model] = config, spec, step
-    return known[2]
+    known = _steps.get(model)
+    token, kind = known.traced_for if known else (None, None)
+    if (
+        known
+        and token is keras_private.compile_token(model)
+        and (known.spec, kind) == (spec, in_use.kind())
+    ):
+        return known
+    _steps[model] = step = _TestStep(model, spec)
+    return step

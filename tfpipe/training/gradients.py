@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from tfpipe.errors import UsageError
+from tfpipe.feed import keras_private
 from tfpipe.training import devices, job, replicas
 
 
@@ -47,7 +48,7 @@ class Layout:
 def layout_of(optimizer: keras.Optimizer, grads: Sequence[Any], variables: Any) -> Layout:
     if all(grad is None for grad in grads):
         raise UsageError("No variable has a gradient. Check that the loss depends on the model.")
-    variables = list(variables or optimizer._trainable_variables)
+    variables = list(variables or keras_private.optimized_variables(optimizer))
     if not optimizer.built:
         with tf.init_scope():
             optimizer.build(variables)
@@ -89,8 +90,7 @@ def _accumulate(
     skipped = (overflows[0] > 0) & (inner is not optimizer)
     own = (flat if summed else tf.math.divide_no_nan(flat, header[0])) * ranks
     own = tf.where(skipped, tf.constant(float("nan"), own.dtype), own)
-    held = replicas.accumulators(optimizer)
-    held = [held[inner._get_variable_index(variable)] for variable in layout.variables]
+    held = [keras_private.accumulator_of(inner, variable) for variable in layout.variables]
 
     def update() -> tf.Tensor:
         earlier = type(optimizer).scale_loss(optimizer, layout.pack(held))
@@ -98,7 +98,7 @@ def _accumulate(
             accumulator.assign(tf.zeros_like(accumulator))
         return job.total(own + tf.cast(earlier, own.dtype), "gradients", devices.current()) / ranks
 
-    due = tf.equal((inner._iterations + 1) % inner.gradient_accumulation_steps, 0)
+    due = tf.equal((keras_private.steps_taken(inner) + 1) % inner.gradient_accumulation_steps, 0)
     return tf.cond(due & ~skipped, update, lambda: own), header
 
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import keras
 
 from tfpipe import preparation
-from tfpipe.console import warn
 from tfpipe.errors import UsageError, check_int, data_errors
-from tfpipe.feed import padded_labels
+from tfpipe.feed import in_use, keras_patches
+from tfpipe.feed.origin import origin_of
 from tfpipe.pipeline import Pipeline
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
@@ -18,6 +19,7 @@ from tfpipe.training import (
     checkpoints,
     job,
     replicas,
+    retuning,
     signals,
     state,
     stock_fit,
@@ -46,7 +48,8 @@ def fit(
 
     It distributes the model's optimizer. With `run_dir`, the same call resumes where the last one
     ended, on any number of ranks that divides the global batch. SIGTERM or SIGUSR1 to any rank then
-    makes all ranks save and raise `SystemExit(75)`.
+    makes all ranks save and raise `SystemExit(75)`. A resume takes the optimizer's settings from
+    this call, and prints those that have changed. An unchanged rate stays as far as it had decayed.
 
     - `train`, `validation`: pipelines that end in `supervised(x, y)`.
     - `epochs`: counted from the run's start, not from the checkpoint.
@@ -81,7 +84,7 @@ def fit(
             stack.enter_context(signals.catching())
         stock_fit.distribute(model.optimizer)
         data, held_out = train.dataset(), validation.epoch(0) if validation else None
-        padded_labels.adopt(model, data, held_out)
+        stack.enter_context(keras_patches.using(model, origin_of(data), training=True))
         stock_fit.build(model, data)
         if job.init().size > 1:
             job.check_same(
@@ -97,11 +100,17 @@ def fit(
             model.optimizer.build(model.trainable_variables)
         step = Step(model, transfers.spec_for(model, data), micro_batches)
         step.trace()  # which creates the variables that a checkpoint fills
-        identity = state.identity(model, train, validation) | dict(settings or {}) if folder else {}
         stored = job.from_first(lambda: checkpoints.newest(folder)) if folder else None
-        if folder and stored:
-            checkpoints.check_same_run(folder, stored.identity, identity)
-            state.restore_model(model, stored)
+        train, saving = _as_stored(train, stored), None
+        if not stored:  # a stored run goes on as it began
+            _check_spacings(pipelines)
+        if folder:
+            identity = state.identity(model, train, validation) | dict(settings or {})
+            tuning = retuning.settings(model, train, callbacks)
+            if stored:
+                checkpoints.check_same_run(folder, stored.identity, identity)
+                tuning = retuning.restore(model, stored, tuning)
+            saving = Saving(folder, identity, tuning, checkpoint_every, keep_checkpoints)
         replicas.broadcast(model)
         if run_dir is not None and train.source.preparation:
             job.from_first(lambda: preparation.save_preparation(train, run_dir))
@@ -117,7 +126,6 @@ def fit(
             epochs=epochs,
             steps=train.steps_per_epoch,
         )
-        saving = Saving(folder, identity, checkpoint_every, keep_checkpoints) if folder else None
         Run(model, train, held_out, epochs, hooks, step, verbose, saving).all_epochs(stored)
     return model.history
 
@@ -131,15 +139,20 @@ def _check_inputs(model: keras.Model, pipelines: list[Pipeline]) -> None:
             raise UsageError("fit takes pipelines that end in supervised(x, y), not datasets.")
         if (data.world.rank, data.world.size) != (world.rank, world.size):
             raise UsageError(f"A pipeline was built for {data.world}, but this is {world}.")
-    sources = pipelines[0].source, pipelines[-1].source
-    spacings = [source.preparation["spacing"] for source in sources if source.preparation]
+    in_use.check_same_classes(pipelines[0].classes, pipelines[-1].classes)
+
+
+def _check_spacings(pipelines: list[Pipeline]) -> None:
+    spacings = [data.source.preparation["spacing"] for data in pipelines if data.source.preparation]
     if spacings and spacings[0] != spacings[-1]:
-        warn(
+        raise UsageError(
             f"Training has the spacing {spacings[0]}, and validation {spacings[-1]}. Give both "
             "spacing=volumes.median_spacing(patients), or the same numbers."
         )
-    first, last = (source.classes for source in sources)
-    if first and last and any(a != b for a, b in zip(first, last, strict=False)):
-        raise UsageError(
-            "The validation set numbers its classes otherwise: pass it classes=train.classes."
-        )
+
+
+def _as_stored(data: Pipeline, stored: checkpoints.Checkpoint | None) -> Pipeline:
+    """A run that tfpipe 0.2.0 began keeps its new patches in every epoch, also when unshuffled."""
+    if stored is None or "places" in stored.identity:
+        return data
+    return replace(data, draws_places=False)

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfpipe.feed import keras_private
 from tfpipe.training import job
 
 
@@ -57,7 +58,7 @@ def inner(optimizer: Any) -> Any:
 
 def accumulators(optimizer: keras.Optimizer | None) -> list[keras.Variable]:
     """The optimizer's accumulated gradients, which differ between ranks until an update."""
-    return getattr(inner(optimizer), "_accumulated_gradients", [])
+    return keras_private.accumulators(inner(optimizer))
 
 
 def sums(arrays: Sequence[np.ndarray], name: str) -> list[np.ndarray]:

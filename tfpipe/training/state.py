@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfpipe.feed import keras_private
 from tfpipe.pipeline import Pipeline
 from tfpipe.storage import cache
 from tfpipe.training import job, replicas
@@ -18,7 +19,7 @@ _COUNTERS = (
     "wait",
     "cooldown_counter",
     "stopped_epoch",
-    "_ema_weights_in_model",
+    keras_private.EMA_SWAPPED,
 )
 
 
@@ -115,7 +116,7 @@ def restore_callbacks(callbacks: Sequence[Any], checkpoint: Checkpoint) -> None:
     for name, callback in _named(callbacks).items():
         # Keras picks a direction at the first epoch's end, and older versions reset `best` then.
         if getattr(callback, "monitor_op", True) is None:
-            callback._set_monitor_op()
+            keras_private.choose_direction(callback)
         for key, value in checkpoint.state["callbacks"].get(name, {}).items():
             setattr(callback, key, value)
         if name in checkpoint.arrays:

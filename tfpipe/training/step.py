@@ -3,10 +3,11 @@
 The all-reduce has no XLA kernel. So under XLA the step is split in three: the model's own
 `train_step` without its update, the all-reduce, and the optimizer's update.
 
-A step also sends a header of four numbers with its gradients: the weight of this rank's rows, and
-flags for a signal, for `stop_training` and for a loss that isn't finite.
+A step also sends a header of numbers with its gradients: the weight of this rank's rows, flags for
+a signal, for `stop_training` and for a loss that isn't finite, and what the reported loss needs.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,8 @@ import tensorflow as tf
 
 from tfpipe.console import warn
 from tfpipe.errors import UsageError
-from tfpipe.training import devices, gradients, job, losses, replicas, tracing, watchdog
+from tfpipe.feed import in_use, keras_private, tf_private
+from tfpipe.training import devices, gradients, job, losses, parts, tracing, watchdog
 from tfpipe.training.optimizer import Listener, apply_as_given, listening
 
 # The entries of a step's header. Each is summed over the ranks.
@@ -36,7 +38,7 @@ class Step:
     def __init__(self, model: keras.Model, spec: Any = None, micro_batches: int = 1) -> None:
         self.model, self.spec, self.micro_batches = model, spec, micro_batches
         self.divided = job.init().size > 1 or micro_batches > 1
-        self.summed = losses.is_summed(model)
+        self.summed = self.corrects_loss = False  # until a trace shows otherwise
         self.rows = None if spec is None else _rows(spec)
         self.run: Any = None
         self.usual: Any = None  # `run` for batches that fit `spec`
@@ -45,13 +47,26 @@ class Step:
     def trace(self) -> None:
         """Creates the variables that a step needs, and changes none."""
         self._build(self.spec)
-        if self.model.run_eagerly:
-            return
+        if not self.model.run_eagerly:
+            self._with_exchange_if_needed(self._trace, self.spec)
+
+    def _trace(self) -> None:
         if self.micro_batches == 1:
-            self.usual = tracing.direct(self.run, self.spec, _flags(True, False, False))
+            self.usual = tf_private.direct_call(self.run, self.spec, _flags(True, False, False))
         else:
             piece = tf.nest.map_structure(self._piece_spec, self.spec)
             self.gradients.get_concrete_function(piece, _flags(True, False, False))
+
+    def _with_exchange_if_needed(self, traces: Callable[[], Any], batch: Any) -> Any:
+        """Only a trace shows whether the model needs a collective inside the step."""
+        try:
+            return traces()
+        except parts.NeedsExchange as need:
+            if self.micro_batches > 1:
+                raise UsageError(f"With {need}, micro_batches must be 1.") from None
+            warn(f"XLA is off for this model, since ranks exchange numbers for {need}.")
+            self._build(batch, xla_allowed=False)
+            return traces()
 
     def _piece_spec(self, field: tf.TensorSpec) -> tf.TensorSpec:
         rows, *rest = field.shape
@@ -67,13 +82,11 @@ class Step:
         if self.run is None:
             self._build(batch)
         flags, model = _flags(real, signalled, stopping), self.model
+        run = functools.partial(self._run_pieces, batch, flags)
         if real:
-            return self._run_pieces(batch, flags)
-        statistics = replicas.statistics(model)
-        kept = {id(v): np.array(v.numpy()) for v in statistics + model.metrics_variables}
-        logs, header = self._run_pieces(batch, flags)
-        for variable in statistics + model.metrics_variables:  # a first step creates the metrics
-            variable.assign(kept.get(id(variable), np.zeros(variable.shape)))
+            return self._with_exchange_if_needed(run, batch)
+        with parts.leaving_no_trace(model):
+            logs, header = self._with_exchange_if_needed(run, batch)
         results = model.get_metrics_result()
         return {name: results.get(name, value) for name, value in logs.items()}, header
 
@@ -90,10 +103,10 @@ class Step:
                 sent += part
             return logs, self.finish(sent)
 
-    def _build(self, batch: Any) -> None:
-        model, xla = self.model, bool(self.model.jit_compile)
+    def _build(self, batch: Any, xla_allowed: bool = True) -> None:
+        model, xla = self.model, xla_allowed and bool(self.model.jit_compile)
         if self.divided:
-            losses.warn_if_indivisible(model)
+            losses.check_divisible(model)
         split = self.micro_batches > 1 or (xla and self.divided)
         if split and not tracing.applies_last(model, batch):
             why = "train_step must apply the model's optimizer once, and not use its weights after"
@@ -109,27 +122,32 @@ class Step:
         self.finish = traced(self._finish, xla=False)
         self.run = traced(self._split, xla=False) if split else traced(self._whole, xla)
 
+    def _part(self, batch: Any, flags: tf.Tensor, exchanges: bool) -> Any:
+        if not self.divided:
+            return contextlib.nullcontext()
+        return parts.computing(self.model, batch, flags[0], exchanges)
+
     def _whole(self, batch: Any, flags: tf.Tensor) -> Result:
         """The all-reduce happens wherever `train_step` applies a distributed optimizer."""
         headers: list[tf.Tensor] = []
         graph = tf.compat.v1.get_default_graph()
 
         def apply(optimizer: keras.Optimizer, grads: Sequence[Any], variables: Any) -> Any:
-            header = self._header(batch, flags, listener.loss, grads)
+            header = _header(part.share if part else 1.0, flags, listener.loss, grads)
             if self.divided:
                 layout = gradients.layout_of(optimizer, grads, variables)
                 sent = gradients.weighted(layout.pack(grads), header)
-                flat, header = gradients.all_reduce(optimizer, layout, sent, self.summed)
+                flat, header = gradients.all_reduce(optimizer, layout, sent)
                 grads = layout.unpack(flat)
             if tf.compat.v1.get_default_graph() is graph:  # not inside a `tf.cond`
                 headers.append(header)
             return apply_as_given(optimizer, grads, variables)
 
-        with listening(Listener(apply)) as listener:
+        with listening(Listener(apply)) as listener, self._part(batch, flags, True) as part:
             logs = tracing.train_step(self.model, batch)
         if headers:
             return logs, headers[-1]
-        return logs, job.total(self._header(batch, flags, None, []), "header", devices.current())
+        return logs, job.total(_header(1.0, flags, None, []), "header", devices.current())
 
     def _split(self, batch: Any, flags: tf.Tensor) -> Result:
         logs, sent = self.gradients(batch, flags)
@@ -137,28 +155,44 @@ class Step:
 
     def _gradients(self, batch: Any, flags: tf.Tensor) -> Result:
         calls: list[Any] = []
-        with listening(Listener(lambda *call: calls.append(call))) as listener:
+
+        def note(*call: Any) -> None:
+            calls.append((*call, *parts.other_share(part)))  # now, before any metric calls a loss
+
+        with listening(Listener(note)) as listener, self._part(batch, flags, False) as part:
             logs = tracing.train_step(self.model, batch)
-        ((optimizer, grads, variables),) = calls
+        ((optimizer, grads, variables, share, self.summed),) = calls
         self.layout = gradients.layout_of(optimizer, grads, variables)
-        header = self._header(batch, flags, listener.loss, grads)
+        header = _header(part.share if share is None else share, flags, listener.loss, grads)
+        # Keras averages the parts' losses by their rows, which isn't the batch's loss then.
+        by_rows = self.summed or not in_use.has_padded_labels()
+        self.corrects_loss = share is not None and listener.loss is not None and by_rows
+        if self.corrects_loss:
+            loss = tf.cast(tf.reduce_mean(listener.loss), tf.float32)
+            sums = tf.stack([loss * share, loss * part.rows, part.rows])
+            header = tf.concat([header, tf.math.multiply_no_nan(sums, flags[0])], 0)
         return logs, gradients.weighted(self.layout.pack(grads), header)
 
     def _finish(self, sent: tf.Tensor) -> tf.Tensor:
         flat, header = gradients.all_reduce(self.model.optimizer, self.layout, sent, self.summed)
         self.update(flat)
+        tracker = keras_private.loss_tracker(self.model)
+        if self.corrects_loss and tracker is not None:
+            loss = header[-3] if self.summed else tf.math.divide_no_nan(header[-3], header[SHARE])
+            counted, rows = sent[-2], sent[-1]  # this rank's own
+            tracker.total.assign_add(tf.cast(rows * loss - counted, tracker.total.dtype))
         return header
 
     def _update(self, flat: tf.Tensor) -> None:
         apply_as_given(self.model.optimizer, self.layout.unpack(flat), self.layout.variables)
 
-    def _header(self, batch: Any, flags: tf.Tensor, loss: Any, grads: Sequence[Any]) -> tf.Tensor:
-        """Where `train_step` doesn't call `scale_loss`, the gradients are checked instead."""
-        probes = [grad for grad in grads if grad is not None] if loss is None else [loss]
-        sums = [tf.reduce_sum(tf.cast(getattr(p, "values", p), tf.float32)) for p in probes]
-        bad = tf.where(tf.math.is_finite(tf.add_n(sums or [0.0])), 0.0, 1.0)
-        share = losses.share(self.model, batch) if self.divided else 1.0
-        return tf.stack([share, 1.0, 1.0, bad]) * flags
+
+def _header(share: Any, flags: tf.Tensor, loss: Any, grads: Sequence[Any]) -> tf.Tensor:
+    """Where `train_step` doesn't call `scale_loss`, the gradients are checked instead."""
+    probes = [grad for grad in grads if grad is not None] if loss is None else [loss]
+    sums = [tf.reduce_sum(tf.cast(getattr(p, "values", p), tf.float32)) for p in probes]
+    bad = tf.where(tf.math.is_finite(tf.add_n(sums or [0.0])), 0.0, 1.0)
+    return tf.stack([share, 1.0, 1.0, bad]) * flags
 
 
 def _rows(batch: Any) -> Any:

@@ -11,9 +11,9 @@ import keras
 import tensorflow as tf
 
 from tfpipe.errors import UsageError
-from tfpipe.feed import filler, keras_patches
+from tfpipe.feed import filler, keras_patches, keras_private
 from tfpipe.feed.origin import origin_of
-from tfpipe.training import agreement, evaluation, gradients, job, replicas, transfers
+from tfpipe.training import agreement, evaluation, gradients, job, parts, replicas, transfers
 from tfpipe.training.callbacks import for_this_rank
 from tfpipe.training.optimizer import apply, scale_loss
 from tfpipe.training.step import Step
@@ -41,7 +41,9 @@ def distribute(optimizer: keras.Optimizer | str) -> keras.Optimizer:
         "fit": _fit,
         "evaluate": _evaluate,
         "make_train_function": _make_train_function,
-        "_get_metrics_result_or_logs": _results,
+        keras_private.RESULTS_METHOD: _results,
+        "reduce_loss": parts.reduce_loss,
+        "moments": parts.moments,
     }
     keras_patches.distribute(optimizer, methods)
     return optimizer
@@ -176,7 +178,9 @@ def _evaluate(original: Callable[..., Any], model: keras.Model, given: dict[str,
             steps=steps or (int(data.cardinality()) if data.cardinality() > 0 else None),
         )
     results = evaluation.evaluate(model, data, callbacks, steps)
-    return results if given.get("return_dict") else model._flatten_metrics_in_order(results)
+    return (
+        results if given.get("return_dict") else keras_private.as_evaluate_returns(model, results)
+    )
 
 
 def _results(original: Callable[..., Any], model: keras.Model, given: dict[str, Any]) -> Any:

@@ -1,12 +1,13 @@
 """Turning a model's own `train_step` and `test_step` into graphs."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfpipe.feed.bridge import with_autograph
+from tfpipe.feed.keras_private import is_keras_own
 from tfpipe.training.optimizer import Listener, listening
 
 
@@ -19,32 +20,10 @@ def function(model: keras.Model, body: Callable[..., Any], spec: Any, xla: bool)
     return tf.function(body, autograph=False, reduce_retracing=not static, jit_compile=xla)
 
 
-def direct(traced: Any, *specs: Any) -> Callable[..., Any]:
-    """Calls one trace without matching its arguments, which takes as long as a small step."""
-    concrete = traced.get_concrete_function(*specs)
-    captured = concrete.captured_inputs
-    return lambda *arguments: concrete._call_flat(
-        tf.nest.flatten(arguments, expand_composites=True), captured
-    )
-
-
-def _call(method: Callable[[Any], Any], batch: Any) -> Any:
-    return method(batch)
-
-
-@functools.cache
-def _call_with_autograph() -> Callable[..., Any]:
-    return tf.autograph.to_graph(_call)
-
-
 def _step(method: Callable[[Any], Any], batch: Any) -> Any:
     """A user's method may branch on tensors, so it alone goes through AutoGraph."""
     as_written = tf.executing_eagerly() or is_keras_own(method)
-    return method(batch) if as_written else _call_with_autograph()(method, batch)
-
-
-def is_keras_own(method: Callable[..., Any]) -> bool:
-    return getattr(method, "__module__", "").startswith("keras.src.")
+    return method(batch) if as_written else with_autograph(method, batch)
 
 
 def train_step(model: keras.Model, batch: Any) -> Any:

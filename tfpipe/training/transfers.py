@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.feed import filler
+from tfpipe.feed import filler, in_use
 from tfpipe.feed.origin import origin_of
 from tfpipe.parallel import threaded, threads
 from tfpipe.training import devices, job
@@ -34,13 +34,12 @@ def real_batches(model: keras.Model, batches: Iterator[Any], data: object = None
 
     `data` is the dataset that they come from. Without it, nothing is read ahead.
     """
-    origin = origin_of(data)
-    marked = origin is None or origin.supervised
-    whole, unweighted = filler.stays(model, data), filler.can_drop_weights(model, data)
+    origin = in_use.origin() if data is None else origin_of(data)
+    whole, unweighted = filler.stays(model, origin), filler.can_drop_weights(model, data)
     device = devices.current()
 
     def prepare(batch: Any) -> tuple[Any, int]:
-        cut, real = filler.cut(batch, marked)
+        cut, real = filler.cut(batch, origin)
         batch = batch if whole else cut
         return batch[:2] if unweighted else batch, real
 

@@ -12,7 +12,8 @@ import tensorflow as tf
 from tfpipe.console import warn
 from tfpipe.errors import UsageError, is_list, several
 from tfpipe.feed.bridge import plain
-from tfpipe.imaging.values import looks_like_mask
+from tfpipe.feed.datasets import mapped_source
+from tfpipe.imaging import masks
 from tfpipe.pipeline import Batch
 from tfpipe.volumes import warping
 
@@ -63,7 +64,8 @@ def augment(
       standard deviation.
     - `noise` adds Gaussian noise of that share of the channel's standard deviation.
     - `gamma` applies an exponent from `1 / (1 + gamma)` to `1 + gamma`, within the channel's range.
-    - `soft_masks` names float fields to treat as masks, beside those that are named like masks.
+    - `soft_masks` names float fields to treat as masks, beside those that the builder took
+      for masks. For other fields, the name decides.
     - `keep` names fields that pass unchanged and without a warning, such as a matrix for each row.
 
     An amount out of range, or a slice or patch that can't move with the others, raises
@@ -89,7 +91,7 @@ def augment(
         images = [
             key
             for key, value in fields.items()
-            if value.dtype.is_floating and key not in soft and not looks_like_mask(key)
+            if value.dtype.is_floating and key not in soft and not _is_mask(key)
         ]
         if (noise or gamma) and not images:
             raise UsageError(
@@ -109,6 +111,15 @@ def augment(
         return {**batch, **{key: _like(batch[key], value) for key, value in changed.items()}}
 
     return apply
+
+
+def _is_mask(key: str) -> bool:
+    """What the pipeline's builder decided, or else what the field's name says."""
+    source = mapped_source.get()
+    is_mask = (source.masks() if source else {}).get(key, masks.is_mask_name(key))
+    if is_mask is None:
+        raise UsageError(masks.unnamed(key))
+    return is_mask
 
 
 def _numbers(value: Any) -> list[Any]:
@@ -188,7 +199,7 @@ def _spatial_fields(batch: Batch, same_size: bool) -> tuple[int, Batch]:
 def _is_bare_slice(value: tf.Tensor, lead: tf.Tensor, axes: int, key: str) -> bool:
     """Whether a matrix for each row is a slice without channels, and no affine or list of boxes."""
     alike = axes == 2 and value.shape[1:].is_compatible_with(lead.shape[1:3])
-    return alike or looks_like_mask(key)
+    return alike or _is_mask(key)
 
 
 def _is_spatial(value: Any) -> bool:

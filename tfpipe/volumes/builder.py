@@ -12,16 +12,16 @@ from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, check_choice, check_int, listing
 from tfpipe.imaging.geometry import AXES
 from tfpipe.pipeline import Pipeline
+from tfpipe.plan import AUGMENT, random_bits
 from tfpipe.storage import cache
 from tfpipe.storage.cache import PathLike
 from tfpipe.volumes import lanes, selection, stored
 from tfpipe.volumes.cohort import Cohort, content_samples, gather, unusual
+from tfpipe.volumes.hooks import Hook, Hooked
 from tfpipe.volumes.manifest import Patients
 from tfpipe.volumes.patients import Patient, load
 from tfpipe.volumes.slices import CachedSlices, LoadedSlices, Plane, SliceSource, Stacks
 from tfpipe.world import World
-
-Hook = Callable[[Arrays], Mapping[str, np.ndarray]]
 
 
 def from_volumes(
@@ -70,10 +70,12 @@ def from_volumes(
     - `normalize` is "zscore", "nonzero" or "minmax", over each whole scan. It and `window` may be
       dicts by key.
     - `masks` lists the keys that come out as int32; by default, those named like "mask" or "label".
+      Without it, another key that looks like a mask raises `UsageError` if it would be blended.
       `soft_masks` lists the keys that are masks of fractions.
     - `nan` replaces NaN and infinity, which otherwise raise `DataError`.
     - `resample=True` moves a scan that lies on another grid onto the first image's grid.
-    - `hook` changes a patient's `{key: (X, Y, Z, channels)}` each time that it is loaded.
+    - `hook` changes a patient's `{key: (X, Y, Z, channels)}` each time that it is loaded. Its
+      random generators are seeded for the patient and the epoch.
     - `patients_in_memory` is how many patients a batch mixes, over all ranks. As many again are
       loaded ahead. The default is an eighth of the global batch size, and at least 8.
     - `workers` is the number of reading threads; by default, one for each of this rank's cores.
@@ -125,22 +127,23 @@ def from_volumes(
             return {key: stack.whole() for key, stack in cached[number].items()}
         return {key: load(people[number], key, how[key], along) for key in keys}
 
-    if hook:
-        sample = _hooked(hook, people[0], whole(0), along, None)
+    hooked = Hooked(hook, along) if hook else None
+    if hooked:
+        sample = hooked.first(people[0], whole(0))
         kinds = {key: (stack.shape[3], stack.dtype) for key, stack in sample.items()}
     planes = {}
     for key, (channels, dtype) in kinds.items():
         is_image = how[key].kind == "image" if key in how else dtype.kind == "f"
         planes[key] = Plane(channels, dtype, neighbours * is_image, pad_value * is_image)
 
-    def visit(number: int, wanted: Arrays) -> Stacks:
+    def visit(number: int, wanted: Arrays, epoch: int) -> Callable[[], Stacks]:
         patient = people[number]
-        if hook:
-            stacks = _hooked(hook, patient, whole(number), along, planes)
-            some = {key: stacks[key][slices] for key, slices in wanted.items()}
-        else:
+        if not hooked:
             some = {k: load(patient, k, how[k], along, slices) for k, slices in wanted.items()}
-        return {key: dict(zip(wanted[key].tolist(), some[key], strict=True)) for key in wanted}
+            return partial(_by_number, wanted, some)
+        bits = int(random_bits(np.array([number]), AUGMENT, seed, epoch if shuffle else 0)[0])
+        result = hooked.start(patient, whole(number), planes, wanted, bits)
+        return lambda: _by_number(wanted, result())
 
     owner = np.repeat(np.arange(len(people)), list(map(len, numbers)))
     plan = lanes.LanePlan(len(owner), global_batch_size, seed, shuffle, remainder, count, owner)
@@ -150,6 +153,7 @@ def from_volumes(
         source = CachedSlices(cached, rows, cohort, numbers, along, shape, planes)
     else:
         source = LoadedSlices(visit, plan, cohort, numbers, along, shape, planes)
+    source.background = not (hooked and hooked.draws)
 
     source.note_preparation(
         shape, pad_value, axis=axis, neighbours=int(neighbours), hook=bool(hook)
@@ -161,6 +165,10 @@ def from_volumes(
     source.identity = cache.digest([settings, each, *cohort.extras()])
     in_lanes = patients_in_memory is not None or isinstance(source, LoadedSlices)
     return Pipeline(plan if in_lanes else plan.without_lanes(), cohort.world, source)
+
+
+def _by_number(numbers: Arrays, slices: Arrays) -> Stacks:
+    return {key: dict(zip(numbers[key].tolist(), slices[key], strict=True)) for key in numbers}
 
 
 def _warn_of_cropping(
@@ -202,32 +210,3 @@ def _common_size(people: list[Patient], axis: int, size: Any) -> tuple[int, ...]
             f"nothing.{listing(others, 10)}"
         )
     return people[0].slice_shape(axis)
-
-
-def _hooked(
-    hook: Hook, patient: Patient, stacks: Arrays, axis: int, planes: dict[str, Plane] | None
-) -> Arrays:
-    """Runs the hook on a patient, and checks its result against `planes`, if they are known."""
-    volumes = {key: np.moveaxis(stack, 0, axis) for key, stack in stacks.items()}
-    volumes = {k: v if v.dtype.kind == "f" else v.astype(np.int32) for k, v in volumes.items()}
-    try:
-        result = hook(volumes)
-    except Exception as error:
-        raise DataError(f"The hook failed on patient {patient.name}: {error!r}") from error
-    if not isinstance(result, Mapping) or (planes and result.keys() != planes.keys()):
-        raise DataError(
-            f"The hook must return a dict with the same keys for patient {patient.name}."
-        )
-    stacks = {}
-    for key, volume in result.items():
-        volume = np.asarray(volume)
-        volume = volume.astype(np.float32 if volume.dtype.kind == "f" else np.int32, copy=False)
-        volume = volume[..., None] if volume.ndim == 3 else volume
-        like = planes[key] if planes else Plane(volume.shape[-1], volume.dtype, 0, 0)
-        if (volume.shape, volume.dtype) != ((*patient.grid.shape, like.channels), like.dtype):
-            raise DataError(
-                f"The hook gave patient {patient.name} a {key!r} of {volume.dtype} {volume.shape}. "
-                f"It must be {like.dtype} {(*patient.grid.shape, like.channels)}."
-            )
-        stacks[key] = np.moveaxis(volume, axis, 0)
-    return stacks

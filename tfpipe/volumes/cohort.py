@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -11,21 +11,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tfpipe.console import progress, warn
+from tfpipe.console import progress
 from tfpipe.errors import DataError, UsageError, check_int, is_list, listing
-from tfpipe.imaging import formats, values
+from tfpipe.imaging import formats, masks, values
 from tfpipe.imaging.header import Header
 from tfpipe.imaging.values import Treatment
 from tfpipe.imaging.volume import Box
 from tfpipe.parallel import staggered, threaded
 from tfpipe.volumes import labels
-from tfpipe.volumes.manifest import Patients, read_manifest, read_patients
+from tfpipe.volumes.manifest import Files, Patients, read_manifest, read_patients
 from tfpipe.volumes.patients import Patient, Spacing, survey
 from tfpipe.world import World, allowed_cores, current_world, own_cores
 
 A = TypeVar("A")
 B = TypeVar("B")
-_FEW_VALUES = 8  # a volume with no more distinct values, all whole, looks like a mask
+_MOST_EMPTY = 16  # patients whose scan may be blank before one shows what a key holds
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,15 @@ class Cohort:
 
     Attributes:
         how: Each key's treatment.
+        masks_by_name: Whether the keys' names decided which are masks, and not the user.
         table: The manifest's other columns, with a cell for each patient.
         labels: The column that batches hold, with a value for each patient.
     """
 
     people: list[Patient]
+    files: dict[str, Files]
     how: dict[str, Treatment]
+    masks_by_name: bool
     table: dict[str, list[str]]
     labels: dict[str, np.ndarray]
     classes: tuple[Any, ...] | None
@@ -68,6 +71,17 @@ class Cohort:
             key: (self.people[0].channels(key), np.dtype("i4" if how.kind == "mask" else "f4"))
             for key, how in self.how.items()
         }
+
+    def may_be_mask(self, key: str) -> bool:
+        """Whether a key counts as an image by its name alone, and its voxels look like labels."""
+        if key == "image" or self.how[key].kind != "image" or not self.masks_by_name:
+            return False
+        for patient in self.people[:_MOST_EMPTY]:
+            header = patient.scans[key][0].header
+            voxels = formats.opened(header)(_middle(header, 256))
+            if voxels.min() < voxels.max():
+                return masks.look_like_labels(voxels)
+        return not voxels.any()
 
     def extras(self) -> list[object]:
         """What decides the batches, beyond the files and the builder's own settings."""
@@ -119,8 +133,11 @@ def gather(
     if spacing is not None:
         wanted = wanted or _median(people)
         people = [patient.at(wanted) for patient in people]
-    _warn_of_masks(people[0], how)
-    return Cohort(people, how, table, own, names, wanted, bool(resample), world, workers)
+    by_name = treatment.get("masks") is None
+    known = table, own, names, wanted, bool(resample)
+    cohort = Cohort(people, files, how, by_name, *known, world, workers)
+    _check_masks(cohort)
+    return cohort
 
 
 def _checked_spacing(spacing: Any) -> Spacing | None:
@@ -158,20 +175,16 @@ def median_spacing(patients: Patients) -> tuple[float, ...]:
     return _median(for_all("Checking", lambda name: examine(name, files[name]), [*files], cores))
 
 
-def _warn_of_masks(patient: Patient, how: Mapping[str, Treatment]) -> None:
-    """Warns if a key that is windowed or normalised seems to hold labels."""
-    for key, own in how.items():
-        if key != "image" and (own.normalize or own.window):
-            header = patient.scans[key][0].header
-            block = formats.opened(header)(_middle(header, 256))
-            found = np.unique(block[len(block) // 2])  # one plane tells most images apart
-            found = found if len(found) > _FEW_VALUES else np.unique(block)
-            if len(found) <= _FEW_VALUES and (found % 1 == 0).all():
-                warn(
-                    f"{key!r} is scaled like an image, but patient {patient.name} has only the "
-                    f"values {', '.join(f'{n:g}' for n in found)} there. If it is a mask, name it "
-                    "in masks=."
-                )
+def _check_masks(cohort: Cohort) -> None:
+    """Raises if a key that would be scaled or interpolated seems to hold labels."""
+    for key, how in cohort.how.items():
+        moved = (
+            patient.grid.shape != patient.upright.shape
+            or any(scan.resampled for scan in patient.scans[key])
+            for patient in cohort.people
+        )
+        if (how.normalize or how.window or any(moved)) and cohort.may_be_mask(key):
+            raise UsageError(masks.unnamed(key))
 
 
 def _middle(header: Header, side: int) -> Box:

@@ -12,7 +12,9 @@ from tfpipe.imaging import geometry, nifti, resampling
 from tfpipe.imaging.reading import on_grid_of
 from tfpipe.imaging.volume import Fetch, Volume
 from tfpipe.pipeline import Pipeline
+from tfpipe.storage import outputs
 from tfpipe.storage.cache import PathLike
+from tfpipe.volumes.manifest import all_paths
 from tfpipe.volumes.patients import Patient
 from tfpipe.volumes.slices import SliceSource
 
@@ -38,7 +40,9 @@ def as_nifti(patient: Patient, volume: Volume) -> Volume:
     return volume if known else replace(volume, affine=patient.reference.own.affine)
 
 
-def save_predictions(data: Pipeline, predictions: np.ndarray, folder: PathLike) -> dict[str, Path]:
+def save_predictions(
+    data: Pipeline, predictions: np.ndarray, folder: PathLike, *, overwrite: bool = False
+) -> dict[str, Path]:
     """Writes predicted slices to `folder/PATIENT.nii.gz`, and returns `{patient: path}`.
 
     `data` is a pipeline from `from_volumes`, or a selection of one. `predictions` has the shape
@@ -47,6 +51,9 @@ def save_predictions(data: Pipeline, predictions: np.ndarray, folder: PathLike) 
 
     Each file has the shape and geometry of the patient's first image. Voxels that were cropped away
     or left out are 0. The pipeline's ranks share the writing, and each returns its own files.
+
+    A file that tfpipe didn't write raises `UsageError`, unless you pass `overwrite`. One of the
+    patients' own files always does.
     """
     if not isinstance(examples := data.source, SliceSource):
         raise UsageError(
@@ -64,14 +71,17 @@ def save_predictions(data: Pipeline, predictions: np.ndarray, folder: PathLike) 
     small = rows.dtype.kind != "f" and 0 <= rows.min() <= rows.max() < 256
     dtype = np.dtype(np.uint8 if small else np.float32 if rows.dtype.kind == "f" else np.int32)
 
-    written = {}
-    for number in np.unique(owner)[data.world.rank :: data.world.size].tolist():
+    numbers = np.unique(owner)[data.world.rank :: data.world.size].tolist()
+    written = {
+        name: file_of(folder, name) for name in (examples.cohort.people[n].name for n in numbers)
+    }
+    outputs.check(written.values(), all_paths(examples.cohort.files), nifti.is_own, overwrite)
+    for number in numbers:
         patient, mine = examples.cohort.people[number], owner == number
         values = np.zeros((*patient.grid.shape, rows.shape[3]), dtype)
         inside, kept = geometry.centred(patient.slice_shape(examples.axis), examples.size)
         stack = np.moveaxis(values, examples.axis, 0)
         stack[slices[mine], inside[0], inside[1]] = rows[mine, kept[0], kept[1]]
         volume = as_nifti(patient, on_own_grid(patient, values.__getitem__, dtype, rows.shape[3]))
-        written[patient.name] = path = file_of(folder, patient.name)
-        nifti.write(path, volume, partial(np.copyto, src=volume.read()))
+        nifti.write(written[patient.name], volume, partial(np.copyto, src=volume.read()))
     return written

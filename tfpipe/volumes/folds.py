@@ -1,10 +1,16 @@
-"""Cross-validation folds that share no patient."""
+"""Which ids are one person's, and cross-validation folds that share no person."""
 
 import os
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+
+import numpy as np
 
 from tfpipe.errors import UsageError, check_int
 from tfpipe.plan import splitting
+from tfpipe.tables import columns, key
+from tfpipe.tables.cells import comparable, is_missing
+from tfpipe.tables.frames import coded
 from tfpipe.volumes.manifest import Files, Patients, read_patients
 
 
@@ -17,42 +23,66 @@ def split_patients(
 ) -> list[tuple[dict[str, Files], dict[str, Files]]]:
     """Returns a `(train, test)` pair of patients for each fold. Each patient is tested once.
 
-    Both halves are dicts that `from_volumes` and `from_patches` accept. Ids that share a file stay
-    in one fold, as do a person's sessions in a BIDS or BraTS folder. If a person has several ids in
-    another way, give `group`, a function from an id to the person.
+    Both halves are dicts that `from_volumes` and `from_patches` accept. A person's ids stay in one
+    fold: those that share a file, a cell of the manifest's `person` column, or a BIDS or BraTS
+    subject. If a person has several ids in another way, give `group`, a function from an id to the
+    person.
 
     It raises `UsageError` if there are fewer unrelated patients than folds.
     """
     check_int("folds", folds, 2)
     check_int("seed", seed, 0)
     files = read_patients(patients)
-    leader = {name: name for name in files}
-
-    def find(name: str) -> str:
-        while leader[name] != name:
-            name = leader[name]
-        return name
-
-    holders: dict[Hashable, str] = {}
-    for name in files:
-        ties: list[Hashable] = [
-            os.path.realpath(p) for paths in files[name].values() for p in paths
-        ]
-        if person := getattr(files[name], "person", None):
-            ties.append(("person", person))
-        for tie in ties + ([("group", group(name))] if group else []):
-            first, second = sorted((find(name), find(holders.setdefault(tie, name))))
-            leader[second] = first
-    people = sorted({find(name) for name in files})
-    if len(people) < folds:
-        raise UsageError(
-            f"{folds} folds need as many unrelated patients, and there are {len(people)}."
-        )
-    fold = dict(zip(people, splitting.assign(len(people), [1] * folds, seed), strict=True))
+    names = sorted(files)
+    ties = [*relations({name: files[name] for name in names}).values()]
+    if group:
+        ties.append(coded(map(group, names))[1])
+    people = splitting.connected([np.arange(len(names)), *ties])
+    firsts, person = np.unique(people, return_inverse=True)
+    if (count := len(firsts)) < folds:
+        raise UsageError(f"{folds} folds need as many unrelated patients, and there are {count}.")
+    fold = dict(zip(names, splitting.assign(count, [1] * folds, seed)[person], strict=True))
     return [
         (
-            {name: files[name] for name in files if fold[find(name)] != number},
-            {name: files[name] for name in files if fold[find(name)] == number},
+            {name: files[name] for name in files if fold[name] != number},
+            {name: files[name] for name in files if fold[name] == number},
         )
         for number in range(folds)
     ]
+
+
+def relations(patients: Mapping[str, Files]) -> dict[str, np.ndarray]:
+    """Arrays with a value for each id. Ids with an equal value in any of them are one person's."""
+    persons = [_persons(files) for files in patients.values()]
+    found = {}
+    for title in dict.fromkeys(title for own in persons for title in own):
+        values = (own.get(title, name) for name, own in zip(patients, persons, strict=True))
+        found[title] = columns.from_texts(list(map(comparable, values)))
+    return found | {"file": _shared_files(patients)}
+
+
+def _persons(files: Files) -> dict[str, str]:
+    """Who a patient is, according to the layout and to each column that says so."""
+    found = {
+        title: cell.text
+        for title, cell in getattr(files, "cells", {}).items()
+        if (columns.names_a_person(title) or key(title) == "subject") and not is_missing(cell.text)
+    }
+    if person := getattr(files, "person", None):
+        found["person in the layout"] = person
+    return found
+
+
+def _shared_files(patients: Mapping[str, Files]) -> np.ndarray:
+    """For each id, the first file of the first id that shared files link it with."""
+    paths = [
+        [os.path.realpath(path) for some in files.values() for path in some]
+        for files in patients.values()
+    ]
+    holders = Counter(path for own in paths for path in set(own))
+    # A further file that everybody has is an atlas or a template, and no person's.
+    paths = [own[:1] + [path for path in own[1:] if holders[path] < len(paths)] for own in paths]
+    counts = np.array(list(map(len, paths)))
+    holder = np.repeat(np.arange(len(paths)), counts)
+    first_holder = splitting.connected([holder, coded(p for own in paths for p in own)[1]])
+    return np.array([paths[first][0] for first in first_holder[np.cumsum(counts) - counts]], object)

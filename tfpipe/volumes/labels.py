@@ -1,6 +1,5 @@
 """A label for each patient, from a column of the manifest."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from tfpipe import tables
-from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, is_list, listing
-from tfpipe.tables import columns
+from tfpipe.tables.cells import is_missing, is_whole
+from tfpipe.tables.classes import places_in, values_of
 from tfpipe.volumes.manifest import Files, Record
-
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}  # not "none", which is a common grade
-_NUMERAL = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?[0-9][0-9.,' ]*(e[-+]?[0-9]+)?", re.IGNORECASE)
 
 
 def per_patient(
@@ -40,7 +36,7 @@ def per_patient(
     if classes is not None:
         return _numbered(title, cells, _checked(classes))
 
-    if empty := [name for name, cell in cells.items() if tables.spelling(cell) in _MISSING]:
+    if empty := [name for name, cell in cells.items() if is_missing(cell)]:
         raise DataError(
             f"These patients have no {title!r}. Fill it in, or leave them out. If their cell is a "
             f"class, give classes=.{listing([f'{name}: {cells[name]!r}' for name in empty])}"
@@ -48,16 +44,12 @@ def per_patient(
     origins = {id(c.column): c.column for r in records.values() if (c := r.cells.get(title))}
     whole = Counter(cell.strip() for column in origins.values() for cell in column)
     whole.update(set(cells.values()) - set(whole))
-    known = [cell for cell in whole if tables.spelling(cell) not in _MISSING]
-    if any(map(_NUMERAL.fullmatch, known)):
-        value = _numbers(title, known)
-        return np.array([value[cell] for cell in cells.values()]), None
-
-    usual: dict[str, str] = {}
-    for cell in sorted(known, key=lambda cell: (-whole[cell], cell)):
-        if (first := usual.setdefault(tables.spelling(cell), cell)) != cell:
-            warn(f"In {title!r}, {cell!r} counts as {first!r}. To tell them apart, give classes=.")
-    return _numbered(title, cells, tuple(usual[spelled] for spelled in sorted(usual)))
+    known = [cell for cell in whole if not is_missing(cell)]
+    values = values_of(known, [whole[cell] for cell in known], lambda _: f"A cell of {title!r}")
+    if isinstance(values[0], str):
+        return _numbered(title, cells, tuple(sorted(known, key=tables.spelling)))
+    value = dict(zip(known, _as_array(title, known, values), strict=True))
+    return np.array([value[cell] for cell in cells.values()]), None
 
 
 def _title(table: dict[str, list[str]], label: str) -> str:
@@ -76,40 +68,26 @@ def _checked(classes: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(classes.tolist() if isinstance(classes, np.ndarray) else classes)
 
 
-def _numbers(title: str, known: list[str]) -> dict[str, np.generic]:
-    if words := [cell for cell in known if not _NUMERAL.fullmatch(cell)]:
+def _as_array(title: str, known: list[str], values: list[Any]) -> np.ndarray:
+    numbers = np.array(values)
+    if np.abs(numbers).max() >= 2**31:
         raise DataError(
-            f"The column {title!r} holds numbers, and text such as {words[0]!r}. Correct it, or "
-            "list its values in classes=."
+            f"The column {title!r} holds numbers that are too large for a label, such as "
+            f"{known[np.abs(numbers).argmax()]!r}. List them in classes=."
         )
-    numbers = columns.from_cells(title, known)
-    if numbers.dtype.kind not in "if" or np.abs(numbers).max() >= 2**31:
-        raise DataError(
-            f"The column {title!r} holds numbers that are ambiguous or too large for a label, "
-            f"among {', '.join(map(repr, known[:5]))}. Write them with a decimal point and no "
-            "separators, or list them in classes=."
-        )
-    if numbers.dtype.kind == "i" and numbers.min() < 0:
+    if numbers.min() < 0 and all(map(is_whole, known)):
         raise DataError(
             f"The column {title!r} holds {numbers.min()}, but class numbers start at 0. List the "
             "values in classes=, or write them with a decimal point if they are measurements."
         )
-    counts = numbers.min() >= 0 and not (numbers % 1).any()
-    return dict(zip(known, numbers.astype(np.int32 if counts else np.float32), strict=True))
+    counts = numbers.dtype.kind == "i" and numbers.min() >= 0
+    return numbers.astype(np.int32 if counts else np.float32)
 
 
 def _numbered(
     title: str, cells: dict[str, str], classes: tuple[Any, ...]
 ) -> tuple[np.ndarray, tuple[Any, ...]]:
-    def form(text: str) -> str:
-        spelled = tables.identifier(tables.spelling(text))
-        return {"false": "0", "true": "1"}.get(spelled, spelled)
-
-    # An exact match comes first, for classes that differ only in their case.
-    exact = {str(name): number for number, name in enumerate(classes)}
-    forms = Counter(map(form, exact))
-    loose = {form(name): number for name, number in exact.items() if forms[form(name)] == 1}
-    numbers = {name: exact.get(cell, loose.get(form(cell))) for name, cell in cells.items()}
+    numbers = dict(zip(cells, places_in(classes, list(cells.values())), strict=True))
     if unknown := [f"{name}: {cells[name]!r}" for name, n in numbers.items() if n is None]:
         raise DataError(
             f"These patients' {title!r} is none of the classes {', '.join(map(repr, classes))}. "

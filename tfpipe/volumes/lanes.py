@@ -110,9 +110,10 @@ class Visit:
     places: np.ndarray  # of those examples, among the rows of all steps
     first: int
     last: int
+    epoch: int
 
 
-def visits(steps: Sequence[np.ndarray], owner: np.ndarray, gap: int) -> list[Visit]:
+def visits(steps: Sequence[np.ndarray], owner: np.ndarray, gap: int, epoch: int = 0) -> list[Visit]:
     """The stretches of `steps` for which a patient must be in memory, in the order they begin.
 
     `owner` gives each example's patient. A patient unused for over `gap` steps is dropped.
@@ -124,7 +125,7 @@ def visits(steps: Sequence[np.ndarray], owner: np.ndarray, gap: int) -> list[Vis
     cuts = np.flatnonzero((np.diff(owner[index]) != 0) | (np.diff(step) > gap)) + 1
     parts = zip(*(np.split(values, cuts) for values in (index, order, step)), strict=True)
     found = [
-        Visit(int(owner[examples[0]]), examples, places, int(when[0]), int(when[-1]))
+        Visit(int(owner[examples[0]]), examples, places, int(when[0]), int(when[-1]), epoch)
         for examples, places, when in parts
     ]
     return sorted(found, key=lambda visit: visit.first)
@@ -134,20 +135,21 @@ def batches(
     requests: Iterator[Rows],
     plan: LanePlan,
     cohort: Cohort,
-    load: Callable[[Visit, np.ndarray], T],
+    load: Callable[[Visit, np.ndarray], Callable[[], T]],
     batch: Callable[[Rows, Mapping[int, T]], Block],
 ) -> Generator[Block, None, None]:
     """Holds each patient from its first step to its last, while the next ones are loaded.
 
     Args:
-        load: Gives what a visit needs, from the visit and its rows' random bits.
+        load: Runs on a thread, with the visit and its rows' random bits. Its result is called on
+            the reader's own thread, and gives what the visit needs.
         batch: Makes a step's block from what is held of each patient.
     """
 
     def epochs() -> Iterator[tuple[list[Rows], list[Visit], np.ndarray]]:
-        for _, group in itertools.groupby(requests, lambda rows: rows.epoch):
+        for epoch, group in itertools.groupby(requests, lambda rows: rows.epoch):
             steps = list(group)
-            found = visits([rows.index for rows in steps], plan.owner, plan.turns)
+            found = visits([rows.index for rows in steps], plan.owner, plan.turns, epoch)
             yield steps, found, np.concatenate([rows.bits for rows in steps])
 
     now, later = itertools.tee(epochs())
@@ -162,7 +164,7 @@ def batches(
             for step, rows in enumerate(steps):
                 while waiting and waiting[-1].first == step:
                     visit = waiting.pop()
-                    held[visit.patient], until[visit.patient] = next(loaded), visit.last
+                    held[visit.patient], until[visit.patient] = next(loaded)(), visit.last
                 block = batch(rows, held)
                 held = {patient: held[patient] for patient in held if until[patient] > step}
                 yield block

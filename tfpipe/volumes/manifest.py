@@ -100,6 +100,10 @@ def read_manifest(patients: Patients) -> tuple[dict[str, Files], dict[str, list[
     return dict(found), _columns(found, cells)
 
 
+def all_paths(patients: Mapping[str, Files]) -> list[Path]:
+    return [path for files in patients.values() for paths in files.values() for path in paths]
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real | np.bool_)
 

@@ -56,7 +56,7 @@ def from_patches(
 
     - `size` is one side, or X, Y and Z. A smaller scan is padded at its end with `pad_value`.
     - `per_patient` is the number of patches from each patient in an epoch. They lie in new places
-      in each epoch.
+      in each epoch, unless `shuffle` is false.
     - `foreground` is the share of patches that are centred on a labelled voxel, as far as the
       scan's edges allow. Each of the scan's classes is picked equally often.
     - `foreground_key` is the key of the mask with those labels; by default, the first mask.
@@ -100,7 +100,9 @@ def from_patches(
     people = [[patient.name, content_samples(patient)] for patient in cohort.people]
     source.identity = cache.digest([settings, people, cohort.extras()])
     in_lanes = patients_in_memory is not None or isinstance(source, LoadedPatches)
-    return Pipeline(plan if in_lanes else plan.without_lanes(), cohort.world, source)
+    return Pipeline(
+        plan if in_lanes else plan.without_lanes(), cohort.world, source, draws_places=True
+    )
 
 
 def _prepare(

@@ -160,7 +160,9 @@ class LoadedPatches(PatchSource):
 
         return lanes.batches(requests, self.plan, self.cohort, self._visit, batch)
 
-    def _visit(self, visit: lanes.Visit, bits: np.ndarray) -> dict[tuple[int, int], Patch]:
+    def _visit(
+        self, visit: lanes.Visit, bits: np.ndarray
+    ) -> Callable[[], dict[tuple[int, int], Patch]]:
         patient, sampling = self.cohort.people[visit.patient], self.sampling
         readers = {key: reader(patient, key, how) for key, how in self.cohort.how.items()}
         among = None
@@ -179,7 +181,7 @@ class LoadedPatches(PatchSource):
                 corner,
                 {key: _copied(read()) if few else read for key, read in voxels.items()},
             )
-        return patches
+        return lambda: patches
 
 
 def _copied(view: np.ndarray) -> Callable[[], np.ndarray]:

@@ -158,11 +158,14 @@ class LoadedSlices(SliceSource):
     """Loads a patient once for all its slices.
 
     Args:
-        load: Gives a patient's wanted slices, by key.
+        load: Loads a patient's wanted slices for an epoch. Its result gives them, by key.
     """
 
     def __init__(
-        self, load: Callable[[int, Arrays], Stacks], plan: lanes.LanePlan, *examples: Any
+        self,
+        load: Callable[[int, Arrays, int], Callable[[], Stacks]],
+        plan: lanes.LanePlan,
+        *examples: Any,
     ) -> None:
         super().__init__(*examples)
         self.load, self.plan = load, plan
@@ -177,7 +180,7 @@ class LoadedSlices(SliceSource):
         rows = zip(wanted.owners.tolist(), wanted.numbers.tolist(), strict=True)
         self.place(wanted, (held[owner][wanted.key][n] for owner, near in rows for n in near))
 
-    def _fetch(self, visit: lanes.Visit, _: np.ndarray) -> Stacks:
+    def _fetch(self, visit: lanes.Visit, _: np.ndarray) -> Callable[[], Stacks]:
         numbers = self.number[visit.examples]
         wanted = {key: np.unique(self.around(visit.patient, numbers, key)) for key in self.planes}
-        return self.load(visit.patient, wanted)
+        return self.load(visit.patient, wanted, visit.epoch)

@@ -10,6 +10,7 @@ import numpy as np
 from tfpipe.blocks import Arrays
 from tfpipe.source import Field, Source, check_fields
 from tfpipe.tables import columns
+from tfpipe.volumes import folds
 from tfpipe.volumes.cohort import Cohort
 
 
@@ -44,6 +45,23 @@ class PatientSource(Source):
         table = self.cohort.table.items()
         others = [(name, columns.from_cells(name, cells)[self.owner]) for name, cells in table]
         return columns.named([("patient", names[self.owner]), *self.own_columns(), *others])
+
+    def groups(self) -> Mapping[str, np.ndarray]:
+        names = [patient.name for patient in self.cohort.people]
+        related = folds.relations({name: self.cohort.files[name] for name in names})
+        each = {"patient": columns.from_texts(names)}
+        each |= {f"related by {title}": values for title, values in related.items()}
+        return {title: values[self.owner] for title, values in each.items()}
+
+    def masks(self) -> Mapping[str, bool | None]:
+        return self._masks
+
+    @cached_property
+    def _masks(self) -> dict[str, bool | None]:
+        found: dict[str, bool | None] = {}
+        for key, how in self.cohort.how.items():
+            found[key] = None if self.cohort.may_be_mask(key) else how.kind != "image"
+        return found
 
     def patient_fields(self, owners: np.ndarray) -> Arrays:
         """The fields that depend on the patient alone."""

@@ -7,16 +7,14 @@ from pathlib import Path
 from tfpipe import tables
 from tfpipe.console import warn
 from tfpipe.errors import DataError
-from tfpipe.imaging.values import looks_like_mask
+from tfpipe.imaging.masks import is_mask_name
 from tfpipe.volumes.layouts.cases import common_keys
 from tfpipe.volumes.layouts.contents import (
     Entry,
     by_name,
-    names_a_mask,
     scan_files,
     stem,
     subfolders,
-    words_of,
 )
 
 
@@ -32,9 +30,7 @@ def sessions(folder: Path, anatomies: Sequence[Path]) -> list[Entry]:
 
     def mask_key(path: Path) -> str | None:
         last = key(path).rpartition("_")[2]
-        if last == "probseg" or not (names_a_mask(last) or {"roi", "lesion"} & {*words_of(last)}):
-            return None
-        return key(path) if looks_like_mask(key(path)) else f"{key(path)}_mask"
+        return key(path) if last != "probseg" and is_mask_name(last) else None
 
     derivatives = folder / "derivatives"
     pipelines = [derivatives, *(p for p in subfolders(derivatives) if p.name[:4] != "sub-")]

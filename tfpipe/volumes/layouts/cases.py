@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tfpipe.console import warn
 from tfpipe.errors import DataError, listing
+from tfpipe.imaging.masks import CONTRASTS, mentions_mask
 from tfpipe.volumes.layouts.contents import (
     BRATS,
-    CONTRASTS,
     REMEDY,
     Entry,
     by_name,
@@ -17,7 +17,6 @@ from tfpipe.volumes.layouts.contents import (
     dicom_in,
     has_sections,
     is_store,
-    names_a_mask,
     scan_files,
     stem,
     subfolders,
@@ -42,7 +41,7 @@ def by_case(folder: Path, inner: Mapping[Path, list[Path]]) -> list[Entry]:
     keys = {key for files in cases.values() for key in files}
     alone = all(len(files) == 1 for files in cases.values())
     contrasts = CONTRASTS & {key.lower() for key in keys}
-    if alone and len(keys) > 1 and len(contrasts) < 2 and not any(map(names_a_mask, keys)):
+    if alone and len(keys) > 1 and len(contrasts) < 2 and not any(map(mentions_mask, keys)):
         cases = {name: {"image": next(iter(files.values()))} for name, files in cases.items()}
     return [Entry(name, files) for name, files in common_keys(folder, cases).items()]
 
@@ -58,7 +57,7 @@ def common_keys(
 ) -> dict[str, dict[str, Path | None]]:
     """Leaves out the images that most cases lack. Any other gap is None, and an error later."""
     counts = Counter(key for files in cases.values() for key in files)
-    rare = [key for key, n in counts.items() if 2 * n < len(cases) and not names_a_mask(key)]
+    rare = [key for key, n in counts.items() if 2 * n < len(cases) and not mentions_mask(key)]
     keys = [key for key in counts if key not in rare]
     if not keys or max(counts.values()) == 1 < len(cases):
         raise DataError(

@@ -10,8 +10,8 @@ from typing import Any
 
 from tfpipe.errors import DataError, import_extra, reading
 from tfpipe.imaging import itk, stores
+from tfpipe.imaging.masks import CONTRASTS, mentions_mask
 from tfpipe.imaging.stacks import SECTIONS, TIFFS
-from tfpipe.imaging.values import looks_like_mask
 from tfpipe.storage.cache import PathLike
 
 SUFFIX = re.compile(
@@ -20,9 +20,7 @@ SUFFIX = re.compile(
 )
 # BraTS's contrasts in the Decathlon's order: the name until 2021, and the name from 2023.
 BRATS = {"flair": "t2f", "t1": "t1n", "t1ce": "t1c", "t2": "t2w"}
-_MASK_WORDS = {"mask", "msk", "label", "seg", "segmentation", "gt", "truth", "gold"}
 REMEDY = "Give a manifest table instead."
-CONTRASTS = {*BRATS, *BRATS.values(), "t1w", "pd", "dwi", "adc", "ct", "pet"}
 _PARTS = {"image", "images", "img", "train", "training", "val", "validation", "test", "testing"}
 
 
@@ -119,10 +117,6 @@ def words_of(name: str) -> list[str]:
     return re.findall("[a-z0-9]+", name.lower()) or [""]
 
 
-def names_a_mask(name: str) -> bool:
-    return looks_like_mask(name) or not _MASK_WORDS.isdisjoint(words_of(name))
-
-
 def by_name(named: Iterable[tuple[str, Path]]) -> dict[str, Path]:
     """The pairs as a dict. Two files with one name raise `DataError`."""
     found: dict[str, Path] = {}
@@ -134,7 +128,7 @@ def by_name(named: Iterable[tuple[str, Path]]) -> dict[str, Path]:
 
 def check_patients(folder: Path, names: Sequence[str]) -> None:
     """Raises `DataError` if these are kinds of scans or parts of a data set, and not patients."""
-    masks = list(filter(names_a_mask, names))
+    masks = list(filter(mentions_mask, names))
     suspects = [masks[0]] if 0 < len(masks) < len(names) else []
     suspects += [name for name in names if name.lower() in _PARTS and len(names) > 1]
     contrasts = defaultdict(list)

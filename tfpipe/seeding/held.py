@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfpipe import seeding
-from tfpipe.sources import reach
+from tfpipe.seeding import reach
 
 _DEEPEST = 100  # the longest chain of references that is followed
 

@@ -1,0 +1,154 @@
+"""Every use of TensorFlow's private names. setup.cfg bounds the versions that it was tested on.
+
+Most of them only save time. For each batch, TensorFlow's own `next` converts the types and shapes
+and walks the structure again, which takes longer than the runtime needs to deliver a small batch.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.data.ops import dataset_ops, iterator_ops, map_op
+from tensorflow.python.eager import context
+from tensorflow.python.ops import gen_dataset_ops
+
+_DERIVING = ("apply", "cache", "filter", "map", "prefetch", "repeat", "shuffle", "skip", "take")
+
+
+def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """The datasets that `dataset` was made from."""
+    return dataset._inputs()
+
+
+def map_function(dataset: tf.data.Dataset) -> Any:
+    """The traced function of a dataset that `map` made, or else None."""
+    is_map = isinstance(dataset, map_op._MapDataset | map_op._ParallelMapDataset)
+    return dataset._map_func.function if is_map else None
+
+
+def has_function(dataset: tf.data.Dataset) -> bool:
+    """Whether a function makes its elements, as in `flat_map` and `scan`, but not in `filter`."""
+    return hasattr(dataset, "_map_func") or hasattr(dataset, "_scan_func")
+
+
+def map_inline(dataset: tf.data.Dataset, function: Callable[..., object]) -> tf.data.Dataset:
+    """`map` for a few cheap operations. Handing them to a thread pool would cost 60 µs more."""
+    as_written = tf.autograph.experimental.do_not_convert(function)
+    return map_op._MapDataset(
+        dataset, as_written, use_inter_op_parallelism=False, preserve_cardinality=True
+    )
+
+
+def direct_call(traced: Any, *specs: Any) -> Callable[..., Any]:
+    """Calls one trace without matching its arguments, which takes as long as a small step."""
+    concrete = traced.get_concrete_function(*specs)
+    captured = concrete.captured_inputs
+    return lambda *arguments: concrete._call_flat(
+        tf.nest.flatten(arguments, expand_composites=True), captured
+    )
+
+
+def array_view(tensor: tf.Tensor) -> np.ndarray:
+    """The tensor's memory. `numpy()` would copy it."""
+    return tensor._numpy()
+
+
+def set_heartbeat_timeout(seconds: int) -> None:
+    """How long a rank may be silent before TensorFlow's servers end the job."""
+    context.context().configure_coordination_service(
+        "standalone", "/job:worker/task:0", heartbeat_timeout_in_ms=1000 * seconds
+    )
+
+
+def quick(dataset: tf.data.Dataset, seen: Callable[[Any], Any] | None = None) -> tf.data.Dataset:
+    """The same dataset with the cheaper `next`. Tracing is unaffected.
+
+    `seen` gets each element that a Python loop takes from it, or from a dataset that one of
+    `_DERIVING` makes of it.
+    """
+    specs = tf.nest.flatten(dataset.element_spec)
+    plain = all(type(spec) is tf.TensorSpec and spec.shape.rank is not None for spec in specs)
+    if not plain:
+        return dataset
+    result = _Dataset(dataset, dataset._variant_tensor)
+    result.seen = seen
+    return result
+
+
+class _Dataset(dataset_ops.UnaryUnchangedStructureDataset):
+    seen: Callable[[Any], Any] | None
+
+    def as_numpy_iterator(self) -> Iterator[Any]:
+        return super().as_numpy_iterator() if self.seen is None else _NumpyIterator(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not tf.executing_eagerly():
+            return super().__iter__()
+        with tf.device(self._variant_tensor.device):
+            iterator = _Iterator(self)
+        specs, pack = tf.nest.flatten(self.element_spec), _packer(self.element_spec)
+        types = [spec.dtype.as_datatype_enum for spec in specs]
+        shapes = [spec.shape.as_list() for spec in specs]
+        iterator.seen = self.seen
+        iterator.take = lambda handle: pack(
+            gen_dataset_ops.iterator_get_next(handle, types, shapes)
+        )
+        return iterator
+
+
+def _deriving(name: str) -> Callable[..., tf.data.Dataset]:
+    def method(dataset: _Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        derived = getattr(tf.data.Dataset, name)(dataset, *args, **kwargs)
+        return derived if dataset.seen is None else quick(derived, dataset.seen)
+
+    return method
+
+
+for _name in _DERIVING:
+    setattr(_Dataset, _name, _deriving(_name))
+
+
+class _NumpyIterator(dataset_ops.NumpyIterator):
+    def __init__(self, dataset: _Dataset) -> None:
+        super().__init__(dataset)
+        self.seen: Any = dataset.seen
+
+    def __next__(self) -> Any:
+        self.seen(batch := super().__next__())
+        return batch
+
+
+class _Iterator(iterator_ops.OwnedIterator):
+    take: Callable[[tf.Tensor], Any]
+    seen: Callable[[Any], Any] | None
+
+    def __next__(self) -> Any:
+        # In the asynchronous mode, the end of the data would be reported too late.
+        if not tf.executing_eagerly() or context.is_async():
+            return super().__next__()
+        try:
+            batch = self.take(self._iterator_resource)
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
+        if self.seen:
+            self.seen(batch)
+        return batch
+
+
+def _packer(spec: Any) -> Callable[[list[tf.Tensor]], Any]:
+    """Gives flat tensors the structure of `spec`."""
+
+    def of(places: Any) -> Callable[[list[tf.Tensor]], Any]:
+        if type(places) is dict:
+            named = {name: of(part) for name, part in places.items()}
+            return lambda flat: {name: part(flat) for name, part in named.items()}
+        if type(places) is tuple:
+            parts = list(map(of, places))
+            return lambda flat: tuple([part(flat) for part in parts])
+        if isinstance(places, int):
+            return operator.itemgetter(places)
+        return lambda flat: tf.nest.map_structure(flat.__getitem__, places)
+
+    return of(tf.nest.pack_sequence_as(spec, list(range(len(tf.nest.flatten(spec))))))

@@ -1,0 +1,71 @@
+"""The note beside a patient's mask, which says what made it."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tfpipe.chunks import recognising
+from tfpipe.errors import DataError, listing
+from tfpipe.imaging import ledger, nifti
+from tfpipe.storage import cache
+
+_VERSION = 1
+
+
+def write(mask: Path, steps: recognising.Steps, call: str) -> None:
+    """`call` names this call of `segment`, which is all that identifies an unknown function."""
+    note = {"version": _VERSION, "steps": steps, "file": _digest(mask)}
+    cache.write_json(_place(mask), note | {"identity": recognising.identity(steps) or call})
+
+
+def read(mask: Path) -> dict[str, Any] | None:
+    """The mask's note, unless it has none or has been changed since."""
+    if not (mask.is_file() and _place(mask).exists()):
+        return None
+    note = cache.read_json(_place(mask), _VERSION)
+    return note if note["file"] == _digest(mask) else None
+
+
+def is_own(mask: Path) -> bool:
+    return read(mask) is not None or nifti.is_own(mask, was_own=_place(mask).exists())
+
+
+def is_current(mask: Path, steps: recognising.Steps) -> bool:
+    """Whether these steps are known to have made the mask."""
+    note = read(mask)
+    if note is None or recognising.changes(note["steps"], steps):
+        return False
+    return recognising.still_holds(note, recognising.identity(steps))
+
+
+def check_one_model(masks: Iterable[Path]) -> None:
+    """Raises `DataError` if different models or settings made these masks."""
+    notes = {mask.name: read(mask) for mask in masks}
+    (first, expected), *others = notes.items()
+    differing = [name for name, note in others if _differ(expected, note)]
+    if differing:
+        raise DataError(
+            f"These masks aren't known to come from the same model and settings as {first}. "
+            "Segment all patients again. If the mixture is meant, as with one model for each fold, "
+            f"pass mixed=True (--mixed).{listing(differing, 10)}"
+        )
+
+
+def _differ(one: dict[str, Any] | None, other: dict[str, Any] | None) -> bool:
+    if one is None or other is None:
+        return one is not other
+    identities = {note["identity"] for note in (one, other) if "identity" in note}
+    steps = ([step for step in note["steps"] if step["step"] != "read"] for note in (one, other))
+    return len(identities) > 1 or bool(recognising.changes(*steps))
+
+
+def _place(mask: Path) -> Path:
+    return mask.parent / ledger.FOLDER / f"{mask.name}.json"
+
+
+def _digest(path: Path) -> list[object]:
+    """The file's size and its last bytes, where gzip keeps a checksum."""
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        return [size, os.pread(file.fileno(), 8, max(size - 8, 0)).hex()]

@@ -1,0 +1,42 @@
+"""The rule for every result that tfpipe writes: which existing file it may replace."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from tfpipe.errors import UsageError
+from tfpipe.storage.cache import PathLike
+
+OVERWRITE = "Use another name, or overwrite=True (--overwrite)."
+
+
+def check(
+    outputs: Iterable[PathLike],
+    inputs: Iterable[PathLike],
+    is_own: Callable[[Path], bool],
+    overwrite: bool = False,
+    remedy: str = OVERWRITE,
+) -> None:
+    """Raises `UsageError` if writing `outputs` would destroy anything of the user's.
+
+    An input is never replaced, under any name. Another file is, if `is_own` recognises it as
+    tfpipe's earlier result, or with `overwrite`.
+    """
+    existing = [Path(path) for path in outputs if os.path.exists(path)]
+    check_not_inputs(existing, inputs)
+    for path in existing:
+        if not (overwrite or (path.is_file() and (not path.stat().st_size or is_own(path)))):
+            raise UsageError(f"{path} is no result of tfpipe's, and would be lost. {remedy}")
+
+
+def check_not_inputs(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) -> None:
+    existing = [path for path in outputs if os.path.exists(path)]
+    read = {_inode(path) for path in inputs if os.path.exists(path)} if existing else set()
+    for path in existing:
+        if _inode(path) in read:
+            raise UsageError(f"{path} is one of the inputs, and would be lost. Use another name.")
+
+
+def _inode(path: PathLike) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
