@@ -11,6 +11,8 @@ from PIL import Image
 import tfpipe
 from tests.support import column
 from tfpipe import UsageError, World
+from tfpipe.bench.peers import Digits
+from tfpipe.sources.drawless import cannot_draw, cannot_refill
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -52,6 +54,43 @@ def test_one_array_for_all_items(form):
         assert firsts(data) == list(range(12))
     with pytest.raises(UsageError, match="threads=True"):
         tfpipe.from_source(dataset, 2, threads=True, global_batch_size=4)
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        "self.array[:] = n",
+        "self.array.fill(n)",
+        "array = self.array; array *= 0; array += n",
+        "np.copyto(self.array, n)",
+        "np.add(n, 0, self.array)",
+        "add(n, 0, self.array)",
+        "self.rows.take(n, 0, self.array)",
+        "self.helper(n)",
+    ],
+)
+def test_code_that_cannot_draw_may_still_refill(fill):
+    names = {"np": np, "add": np.add}
+    exec(f"def item(self, n): {fill}; return self.array", names)
+
+    class Plain:
+        __getitem__ = names["item"]
+
+        def __init__(self):
+            self.array, self.rows = np.zeros(1, np.int64), np.arange(40)[:, None]
+
+        def __len__(self):
+            return 40
+
+        def helper(self, n):
+            self.array[0] = n
+
+    assert cannot_draw(Plain()) and not cannot_refill(Plain())
+    assert firsts(tfpipe.from_source(Plain(), global_batch_size=20)) == list(range(40))
+
+
+def test_code_that_only_indexes_is_spared_the_copy():
+    assert cannot_refill(Digits(np.zeros((3, 2)), np.zeros(3)))
 
 
 def test_one_array_for_all_batches_texts_or_tokens(tmp_path):

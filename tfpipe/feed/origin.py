@@ -1,10 +1,10 @@
 """What a `tf.data.Dataset` can tell about the pipeline that it came from."""
 
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfpipe.feed import tf_private
@@ -47,8 +47,8 @@ class Origin:
         """Lets `origin_of_weights` recognise a batch that a Python loop has taken."""
         if type(batch) is tuple and len(batch) == 3:
             weights = _first(batch[2])
-            if isinstance(weights, tf.Tensor | np.ndarray):
-                key = id(weights)
+            key = id(weights)
+            with suppress(TypeError):  # a map may have made them anything
                 _taken[key] = self, weakref.ref(weights, lambda _: _taken.pop(key, None))
 
 

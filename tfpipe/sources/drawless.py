@@ -1,7 +1,7 @@
-"""Proves from a dataset's code that it can't draw random numbers, so that it needs no seeding.
+"""Proves from a dataset's code that its items need no seeding, or no copying.
 
-Seeding the global generators takes much longer than indexing an array. Finding out by trial would
-fetch an item twice, the first time with the wrong seed.
+Seeding the global generators, or copying an item, takes longer than indexing an array. Finding out
+by trial would fetch an item twice, the first time with the wrong seed.
 """
 
 import builtins
@@ -30,6 +30,12 @@ _UNSAFE = {
     *("log_normal_", "exponential_", "geometric_", "cauchy_"),
 }
 _TORCH = ("as_tensor", "cat", "from_numpy", "is_tensor", "permute", "tensor", "unsqueeze")
+# Functions and methods that have no way to write into an existing array.
+_READING = {
+    *("int", "float", "bool", "len", "tuple", "dict", "array", "asarray", "astype", "copy"),
+    *("reshape", "transpose", "T", "shape", "item", "tolist", "uint8", "int32", "int64", "float32"),
+    *("as_tensor", "from_numpy", "tensor", "permute", "unsqueeze", "long"),
+}
 _MOST_ROUNDS = 8
 
 
@@ -38,6 +44,38 @@ def cannot_draw(dataset: Any) -> bool:
 
     False means only that it might draw.
     """
+    return _reached(dataset) is not None
+
+
+def cannot_refill(dataset: Any) -> bool:
+    """True if the dataset's methods only read and compute, and so can't change an earlier item."""
+    if (reached := _reached(dataset)) is None or any(type(v) is np.ufunc for v in reached):
+        return False
+    functions = [value for value in reached if type(value) is FunctionType]
+    instances = (value for value in reached if not issubclass(type(value), ModuleType | type))
+    known = {name for value in instances for name in reach.attributes(value)}
+    known |= {function.__name__ for function in functions} | _READING
+    return all(
+        _only_reads(code, known | function.__globals__.keys())
+        for function in functions
+        for code in reach.codes(function.__code__)
+    )
+
+
+def _only_reads(code: CodeType, known: set[str]) -> bool:
+    for step in dis.get_instructions(code):
+        stores = step.opname.startswith(("STORE_", "DELETE_")) and "_FAST" not in step.opname
+        in_place = step.opname.startswith("INPLACE_") or (
+            step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+        )
+        if stores or in_place:
+            return False
+    keywords = (names for names in code.co_consts if isinstance(names, tuple))
+    return known.issuperset(code.co_names) and not any("out" in names for names in keywords)
+
+
+def _reached(dataset: Any) -> list[Any] | None:
+    """All that the dataset's methods can refer to, or None if any of it might draw."""
     names = set(_IMPLIED)
     for _ in range(_MOST_ROUNDS):
         # An object may be passed to any function, so every name is tried on every object.
@@ -47,11 +85,11 @@ def cannot_draw(dataset: Any) -> bool:
             if id(value) not in seen:
                 seen[id(value)] = value
                 if (more := _leads_to(value, names)) is None or names & _UNSAFE:
-                    return False
+                    return None
                 waiting += more
         if names == known:
-            return True
-    return False
+            return list(seen.values())
+    return None
 
 
 def _leads_to(value: Any, names: set[str]) -> Iterable[Any] | None:

@@ -13,7 +13,7 @@ from tfpipe.errors import DataError
 from tfpipe.seeding.held import Held, held_by
 from tfpipe.sources import samples
 from tfpipe.sources.batching import Batcher, failure, slices
-from tfpipe.sources.drawless import cannot_draw
+from tfpipe.sources.drawless import cannot_draw, cannot_refill
 from tfpipe.sources.items import contents
 from tfpipe.sources.nesting import copied
 
@@ -54,6 +54,7 @@ class Fetcher:
     current: Any = field(default_factory=lambda: [ALL], init=False)
     held: Held = field(default_factory=Held, init=False)
     drawless: bool = field(default=False, init=False)
+    copies: bool = field(default=True, init=False)
     epoch: int | None = field(default=None, init=False)
 
     def __call__(self, task: Task) -> Block:
@@ -73,6 +74,7 @@ class Fetcher:
         if epoch != self.epoch:  # the program may have given the source other transforms
             self.held, self.epoch = held_by(self.source, self.batcher.collate), epoch
             self.drawless = cannot_draw(self.source)
+            self.copies = not (self.drawless and cannot_refill(self.source))
         return self.held.borrowed(bits)
 
     def _seed(self, bits: int, number: int | None = None) -> None:
@@ -131,13 +133,14 @@ class Fetcher:
 
     def _singly(self, index: Sequence[int], seeds: Sequence[int] | None) -> list[Any]:
         source, current, some = self.source, self.current, []
-        many = getattr(source, "__getitems__", None)
+        many, copies = getattr(source, "__getitems__", None), self.copies
         try:
             for place, number in enumerate(index):
                 current[0] = number
                 if seeds:
                     self._seed(seeds[place], number)
-                some.append(copied(many([number])[0] if many else source[number]))
+                item = many([number])[0] if many else source[number]
+                some.append(copied(item) if copies else item)
         except Exception:
             raise failure(f"The source failed on item {number}") from None
         current[0] = ALL
