@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import tfpipe
-from tests.volumes.common import save
+from tests.volumes.common import two_patients
 from tfpipe import UsageError, chexnet, chunks, volumes
 
 MASK = np.zeros((8, 8, 6), np.uint8)
@@ -18,10 +18,7 @@ MASK[2:6, 2:6, 1:4] = 1
 def folder(tmp_path, monkeypatch):
     """Two patients in d/, and a run with its model."""
     monkeypatch.chdir(tmp_path)
-    for kind, voxels in (("images", MASK * np.float32(9) + 0.5), ("labels", MASK)):
-        (tmp_path / "d" / kind).mkdir(parents=True)
-        for name in "AB":
-            save(tmp_path / f"d/{kind}/{name}.nii.gz", voxels)
+    two_patients(tmp_path / "d", MASK * np.float32(9) + 0.5, MASK)
     volumes.save_preparation(tfpipe.from_patches("d", 4, global_batch_size=2), "run")
     keras.Sequential([keras.Input((4, 4, 4, 1)), keras.layers.Rescaling(0.1)]).save(
         "run/model.keras"

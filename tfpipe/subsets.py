@@ -139,7 +139,7 @@ def report_lacking_classes(
     groups = np.arange(len(part)) if groups is None else groups
     problems = [
         f"{name} is missing from part {', '.join(map(str, parts))}"
-        for name, has in _examples_by_class(splitting.squeeze_classes(labels))
+        for name, has in _rare_classes(splitting.squeeze_classes(labels), part)
         if len(parts := splitting.lacking(part, groups, has))
     ]
     if problems:
@@ -149,14 +149,18 @@ def report_lacking_classes(
         )
 
 
-def _examples_by_class(labels: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Each class's name, and a bool for each example. Measurements have no classes."""
+def _rare_classes(labels: np.ndarray, part: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Classes that some part may lack: each one's name, and a bool for each example."""
     if labels.dtype.kind == "f" and (np.nan_to_num(labels) % 1).any():
-        return
+        return  # measurements
     if labels.ndim == 2 and labels.dtype.kind in "biuf":
         yield from ((f"flag {number}", flags > 0) for number, flags in enumerate(labels.T))
     elif labels.ndim == 1:
         labels = labels.astype(str) if labels.dtype == object else labels
-        distinct = np.unique(labels).tolist()
-        if len(distinct) <= _MOST_REPORTED:
-            yield from ((f"class {value!r}", labels == value) for value in distinct)
+        distinct, number = np.unique(labels, return_inverse=True)
+        if len(distinct) > _MOST_REPORTED:
+            return
+        present = np.zeros((len(distinct), part.max() + 1), bool)
+        present[number, part] = True
+        for rare in np.flatnonzero(~present.all(axis=1)):
+            yield f"class {distinct[rare].item()!r}", number == rare

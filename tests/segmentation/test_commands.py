@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tfpipe
-from tests.volumes.common import save
+from tests.volumes.common import save, two_patients
 from tfpipe import DataError, UsageError, chunks, volumes
 
 TRUE = np.zeros((12, 10, 8), np.uint8)
@@ -25,10 +25,7 @@ def above(level):
 @pytest.fixture
 def people(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for kind, voxels in (("images", TRUE * np.float32(100) + 500), ("labels", TRUE)):
-        (tmp_path / "d" / kind).mkdir(parents=True)
-        for name in "AB":
-            save(tmp_path / f"d/{kind}/{name}.nii.gz", voxels)
+    two_patients(tmp_path / "d", TRUE * np.float32(100) + 500, TRUE)
     train = tfpipe.from_patches("d", (6, 4, 4), normalize="zscore", global_batch_size=2)
     volumes.save_preparation(train, "run")
     above(1).save("run/model.keras")

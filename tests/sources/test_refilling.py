@@ -10,7 +10,7 @@ from PIL import Image
 
 import tfpipe
 from tests.support import column
-from tfpipe import UsageError, World
+from tfpipe import UsageError
 from tfpipe.bench.peers import Digits
 from tfpipe.sources.drawless import cannot_draw, cannot_refill
 
@@ -157,15 +157,18 @@ def test_a_stream_that_takes_its_own_share_must_say_so(monkeypatch, make):
     assert sorted(whole) == list(range(40))
 
 
-def test_with_world_it_gives_all_items(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    found = []
-    for rank in range(2):
+@pytest.mark.parametrize("make", [ByVariable, ByAttribute])
+def test_with_world_it_gives_all_items_in_equally_many_steps(monkeypatch, make):
+    def steps(rank):
         monkeypatch.setenv("RANK", str(rank))
-        dataset, world = ByVariable(), World(rank, 2)
-        data = tfpipe.from_iterable(lambda world, d=dataset: d, global_batch_size=4, world=world)
-        found += column(list(data.batches()), "x").tolist()
-    assert sorted(found) == list(range(40))
+        dataset = make()
+        return list(tfpipe.from_iterable(lambda world: dataset, global_batch_size=3).batches())
+
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    ranks = list(map(steps, range(3)))
+    expected = {ByVariable: (40, 14), ByAttribute: (60, 20)}[make]
+    assert sorted(n for own in ranks for n in column(own, "x")) == list(range(expected[0]))
+    assert list(map(len, ranks)) == [expected[1]] * 3
 
 
 def test_torchios_queue_is_refused():

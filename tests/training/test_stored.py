@@ -84,3 +84,11 @@ def test_each_rank_gets_its_own_statistics_and_random_state(
     assert norm.moving_mean.numpy()[0] == pytest.approx(mean, abs=1e-6)
     assert norm.moving_variance.numpy()[0] == pytest.approx(variance, abs=1e-6)
     assert dropout.seed_generator.state.numpy().tolist() == [906691060 + rank, 4]
+
+
+def test_a_changed_rate_is_noticed_in_a_checkpoint_without_settings(stored, monkeypatch, capsys):
+    points, run = stored
+    adam = keras.optimizers.Adam
+    monkeypatch.setattr(keras.optimizers, "Adam", lambda rate, **options: adam(1e-5, **options))
+    assert train(points, run, epochs=2).history.history["learning_rate"][1] == pytest.approx(1e-5)
+    assert "learning_rate was 0.05, and is now 1e-05" in capsys.readouterr().out

@@ -18,6 +18,14 @@ def save(path, voxels, affine=None):
     return path
 
 
+def two_patients(folder, image, mask):
+    """A and B, in images/ and labels/."""
+    for kind, voxels in (("images", image), ("labels", mask)):
+        (folder / kind).mkdir(parents=True)
+        for name in "AB":
+            save(folder / kind / f"{name}.nii.gz", voxels)
+
+
 def pipeline(files, *args, **options):
     options = {"global_batch_size": 5, "shuffle": False, **options}
     return tfpipe.from_volumes({"P": files}, *args, **options)

@@ -55,7 +55,9 @@ def using(model: keras.Model, data: Origin | None, training: bool) -> Iterator[N
 
 
 def check_same_classes(trained: tuple[object, ...] | None, now: tuple[object, ...] | None) -> None:
-    if trained and now and any(a != b for a, b in zip(trained, now, strict=False)):
+    if not (trained and now) or isinstance(trained[0], str) != isinstance(now[0], str):
+        return  # labels that are numbers already may stand for any names
+    if any(a != b for a, b in zip(trained, now, strict=False)):
         raise UsageError(
             "The validation or test set numbers its classes otherwise than the training set: "
             "pass it classes=train.classes."

@@ -39,7 +39,7 @@ class CustomSource(Source):
         return len(self.inner)
 
     def groups(self) -> Mapping[str, np.ndarray]:
-        if type(self.inner).groups is Source.groups:
+        if type(self.inner).groups is Source.groups or not callable(self.inner.groups):
             return super().groups()  # with the columns that were given to `from_source`
         return self.inner.groups()
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from typing import Any, cast
 
 from tfpipe import seeding
@@ -77,7 +78,8 @@ def _check_whole(stream: streams.Stream, factory: Any, seed: int, world: World) 
         return list(map(items.contents, itertools.islice(some, _COMPARED)))
 
     own = start()
-    with as_another_rank(factory, world):
+    other = (world.rank + 1) % world.size
+    with as_another_rank(factory, world.rank, other), suppress(DataError):
         if start() == own:
             return
     raise UsageError(f"The stream depends on the rank, and would be divided twice. {_TAKE_WORLD}")

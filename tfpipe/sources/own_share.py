@@ -1,8 +1,9 @@
-"""Finds out whether a stream takes its rank's share by itself, without the argument `world`.
+"""Makes a stream believe that it runs on another rank.
 
-Such a stream would be divided twice. So it is started once more, believing that it is another rank.
+That shows whether it takes its rank's share by itself, and lets one rank count another's share.
 """
 
+import itertools
 import operator
 import os
 import re
@@ -14,7 +15,7 @@ from types import FunctionType
 from typing import Any
 
 from tfpipe.seeding import reach
-from tfpipe.world import RANK_VARIABLES, World
+from tfpipe.world import RANK_VARIABLES
 
 _RANK_NAME = re.compile(
     r"_*((global|world|node|ddp|dist|dp|my)_?)?rank|(process|shard)_(index|id)", re.IGNORECASE
@@ -26,9 +27,8 @@ Setter = Callable[[Any], object]
 
 
 @contextmanager
-def as_another_rank(factory: Any, world: World) -> Iterator[None]:
-    """Inside, the launchers' variables and the rank that `factory` holds are the next rank's."""
-    other = (world.rank + 1) % world.size
+def as_another_rank(factory: Any, rank: int, other: int) -> Iterator[None]:
+    """Inside, the launchers' variables, and those in `factory` that hold `rank`, say `other`."""
     with ExitStack() as stack:
 
         def swap(assign: Setter, before: object, now: object) -> None:
@@ -40,8 +40,8 @@ def as_another_rank(factory: Any, world: World) -> Iterator[None]:
         for home, name in _RANK_FUNCTIONS.items():
             if module := sys.modules.get(home):
                 swap(partial(setattr, module, name), getattr(module, name), lambda *_, **__: other)
-        for assign in _held_ranks(factory, world.rank):
-            swap(assign, world.rank, other)
+        for assign in _held_ranks(factory, rank):
+            swap(assign, rank, other)
         yield
 
 
@@ -52,7 +52,8 @@ def _held_ranks(factory: Any, rank: int) -> list[Setter]:
     for _ in range(_DEPTH):
         reached = []
         for owner in owners:
-            for name, value in [*reach.parts(owner), *reach.entries(owner)]:
+            entries = itertools.islice(reach.entries(owner), reach.SAMPLED_ENTRIES)
+            for name, value in [*reach.parts(owner), *entries]:
                 if type(value) is int and value == rank and _RANK_NAME.fullmatch(name):
                     setters += _setters(owner, name)
                 elif not issubclass(type(value), reach.ATOMS) and id(value) not in seen:

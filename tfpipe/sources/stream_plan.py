@@ -54,7 +54,7 @@ class StreamPlan(Plan):
 
     @property
     def examples_in_whole_batches(self) -> int:
-        """The examples in an epoch's batches. The first release's checkpoints hold this number."""
+        """The examples in an epoch's batches. Checkpoints since tfpipe 0.1.0 hold this number."""
         spare = self._counts(0) % self._rows if self.remainder == "drop" else 0
         return int(np.sum(self._counts(0) - spare))
 

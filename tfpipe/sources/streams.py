@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,8 @@ from tfpipe.plan import ORDER, RUNS, Plan, random_bits
 from tfpipe.seeding.held import Held, held_by
 from tfpipe.sources.batching import failure
 from tfpipe.sources.nesting import copied, is_samples
-from tfpipe.world import World
+from tfpipe.sources.own_share import as_another_rank
+from tfpipe.world import World, current_world
 
 Numbered = tuple[int, Any]
 RESTART_ADVICE = (
@@ -51,7 +53,7 @@ class Stream:
         given, state, source = {"world": world, "epoch": epoch}, None, None
         for start in itertools.count(0, turn):
             some: list[Any] = []
-            with self.held.borrowed(bits):
+            with self.held.borrowed(bits), self._as_rank_of(world):
                 try:
                     if source is None or state is None:
                         source = self._start({name: given[name] for name in self.takes})
@@ -68,6 +70,13 @@ class Stream:
             yield from some
             if len(some) < turn:
                 return
+
+    def _as_rank_of(self, world: World) -> AbstractContextManager[None]:
+        """A dataset may take its share by the launcher's variables, and not by `world`."""
+        own = current_world()
+        if self.shards_itself and world.size == own.size and world.rank != own.rank:
+            return as_another_rank(self.factory, own.rank, world.rank)
+        return nullcontext()
 
     def _start(self, arguments: dict[str, Any]) -> Iterator[Any]:
         made = self.factory(**arguments)

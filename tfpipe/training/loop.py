@@ -109,7 +109,7 @@ def fit(
             tuning = retuning.settings(model, train, callbacks)
             if stored:
                 checkpoints.check_same_run(folder, stored.identity, identity)
-                tuning = retuning.restore(model, stored, tuning)
+                tuning = retuning.restore(model, stored, tuning, callbacks)
             saving = Saving(folder, identity, tuning, checkpoint_every, keep_checkpoints)
         replicas.broadcast(model)
         if run_dir is not None and train.source.preparation:

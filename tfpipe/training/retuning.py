@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.console import say
+from tfpipe.feed.keras_private import is_keras_own
 from tfpipe.pipeline import Pipeline
 from tfpipe.training import losses, replicas, state
 from tfpipe.training.checkpoints import Checkpoint
@@ -45,7 +46,9 @@ def _plain(value: Any) -> object:
     return value if isinstance(value, int | float | str | None) else type(value).__name__
 
 
-def restore(model: keras.Model, stored: Checkpoint, now: dict[str, Any]) -> dict[str, Any]:
+def restore(
+    model: keras.Model, stored: Checkpoint, now: dict[str, Any], callbacks: Sequence[Any]
+) -> dict[str, Any]:
     """Restores the model, but for a rate that the program has changed. Says what has changed.
 
     Returns the settings for the next checkpoint.
@@ -56,12 +59,10 @@ def restore(model: keras.Model, stored: Checkpoint, now: dict[str, Any]) -> dict
     state.restore_model(model, stored)
     reached = replicas.values(rates)
     before = stored.state.get("settings")
-    if before is None:  # tfpipe 0.2.0 stored only the rate that the run had reached
-        before = {_RATE: float(reached[0])} if rates and not now["callbacks"] else {}
-        if now["callbacks"] and not np.array_equal(asked, reached):
-            say(
-                f"Keeping the run's learning rate of {reached[0]:g}, which a callback may have set."
-            )
+    if before is None:
+        before = _first_rate(stored, reached, callbacks)
+        if rates and not before and not np.array_equal(asked, reached):
+            say(f"Keeping the run's learning rate of {reached[0]:g}, which a callback may set.")
     if has_trained and np.array_equal(asked, reached) and rates and _RATE in before:
         now = now | {_RATE: before[_RATE]}  # the same optimizer goes on, in the same process
     changed = [name for name, value in now.items() if before.get(name, value) != value]
@@ -71,6 +72,17 @@ def restore(model: keras.Model, stored: Checkpoint, now: dict[str, Any]) -> dict
     if _RATE in changed:
         replicas.assign(rates, asked)
     return now
+
+
+def _first_rate(
+    stored: Checkpoint, reached: list[np.ndarray], callbacks: Sequence[Any]
+) -> dict[str, float]:
+    """The program's rate, where a checkpoint of tfpipe 0.1.0 or 0.2.0 still shows it."""
+    setting = keras.callbacks.LearningRateScheduler, keras.callbacks.LambdaCallback
+    if not reached or any(isinstance(c, setting) or not is_keras_own(type(c)) for c in callbacks):
+        return {}
+    logged = [logs[_RATE] for logs in stored.state["history"] if _RATE in logs]
+    return {_RATE: logged[0] if logged else float(reached[0])}
 
 
 def _show(value: object) -> str:
