@@ -21,6 +21,8 @@ UNSEEDED = {
     "RandomShuffle": tf.function(lambda x: tf.random.shuffle(x, seed=1)),
     "Keras's layers": FLIP,
     "keeps in a variable": lambda x: DROPOUT(x, training=True),
+    "numpy_function": lambda x: tf.numpy_function(lambda a: a * random.random(), [x], x.dtype),
+    "py_function": lambda x: tf.py_function(lambda a: a * np.random.rand(), [x], x.dtype),
     "NumPy generator": lambda x: x * np.random.rand(),
 }
 
@@ -50,6 +52,16 @@ def test_a_layer_that_is_off_and_a_datasets_own_map_are_allowed():
     np.testing.assert_array_equal(next(still.batches())["x"], IMAGES)
     flipped = data.epoch(0).map(lambda batch: tf.image.random_flip_left_right(batch["x"]))
     assert next(iter(flipped)).shape == IMAGES.shape
+
+
+def test_python_code_may_make_a_generator_from_the_seeds():
+    def noise(seeds):
+        return np.float32([np.random.default_rng(seed).random() for seed in seeds])
+
+    data = tfpipe.from_source(IMAGES, global_batch_size=6).random_map(
+        lambda batch, seeds: {"x": tf.numpy_function(noise, [seeds], tf.float32)}
+    )
+    assert len(np.unique([next(data.batches())["x"] for _ in range(2)])) == 6
 
 
 def test_parse_takes_a_seed(records):

@@ -119,6 +119,7 @@ def test_train_on_one_half_and_report_on_the_other(tmp_path):
     assert figures["by"]["sex"]["F"]["auroc"] == {"AP": pytest.approx(area), "Male": None}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("first_release", [False, True])
 def test_another_set_leaves_the_runs_results(
     cli, phantoms, frame, trained, tmp_path, first_release
@@ -159,6 +160,7 @@ def test_ignored_labels_and_other_names(phantoms, frame, trained, tmp_path, caps
         chexnet.evaluate(trained, nothing)
 
 
+@pytest.mark.thorough
 def test_an_ensemble_and_a_paired_comparison(cli, phantoms, frame, converted, trained, tmp_path):
     data = converted_from(
         frame, phantoms[0], tmp_path / "data", classes="Mass,Pleural effusion=Effusion"

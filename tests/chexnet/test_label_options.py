@@ -87,7 +87,7 @@ def test_joins_and_conditions(write):
         "Age>30": "d",
         "Age=": "c",
     }.items():
-        assert "".join(flags(chexnet.read_labels(paths[1], join=paths[0], where=where))) == kept
+        assert "".join(flags(read_labels(paths[1], join=paths[0], where=where))) == kept
     renamed = write(STUDIES.replace("Study ID", "exam"), "exams.csv")
     with pytest.raises(UsageError, match="--join-on"):
         read_labels(paths[0], join=renamed)
@@ -99,7 +99,7 @@ def test_joins_and_conditions(write):
 def test_a_table_of_findings_alone(write):
     found = write('file,finding\na.png,"Mass, left"\na.png,COVID+\nd.png,COVID-\n', "found.csv")
     options = {"findings_column": "finding", "merge_rows": True, "unlabelled": "zeros"}
-    labels = chexnet.read_labels(write(IMAGES), join=found, **options)
+    labels = read_labels(write(IMAGES), join=found, **options)
     assert labels.classes == ("COVID+", "COVID-", "Mass, left")
     assert flags(labels) == {"a": (1, 0, 1), "b": (0, 0, 0), "c": (0, 0, 0), "d": (0, 1, 0)}
 
@@ -113,17 +113,17 @@ def test_a_word_is_one_in_all_its_spellings(write):
         assert labels.classes == classes
         assert [*flags(labels).values()] == [(1,) * len(classes)] * len(words)
     with pytest.raises(DataError, match="is not a list"):
-        chexnet.read_labels(write("image,list\na.png,**['a']**"), findings_column="list")
+        read_labels(write("image,list\na.png,**['a']**"), findings_column="list")
 
 
 def test_flags_in_any_notation(write):
     cells = {"0E-01": 0, "1.00E+00": 1, "-1e0": -1, "+1": 1, "\uff11": 1, "Yes.": 1}
     path = write("\n".join(["image;Mass", *(f"{n}.png;{cell}" for n, cell in enumerate(cells))]))
-    found = flags(chexnet.read_labels(path, uncertain="ignore"))
+    found = flags(read_labels(path, uncertain="ignore"))
     assert [label for (label,) in found.values()] == [*cells.values()]
     for cell in ("1e-1", "1e1", ".", "1e999"):
         with pytest.raises(DataError, match="must be 0 or 1"):
-            chexnet.read_labels(write(f"image,Mass\na.png,{cell}"), blank="zeros")
+            read_labels(write(f"image,Mass\na.png,{cell}"), blank="zeros")
 
 
 def test_readers_vote_with_flags(write):
@@ -139,7 +139,7 @@ def test_readers_vote_with_flags(write):
         "d,2,-1",
     ]
     path = write("\n".join(["image,who,Mass", *rows]))
-    labels = chexnet.read_labels(path, reader_column="who", min_readers=2, uncertain="ignore")
+    labels = read_labels(path, reader_column="who", min_readers=2, uncertain="ignore")
     assert flags(labels) == {"a": (0,), "b": (-1,), "c": (1,), "d": (0,)}
 
 
@@ -205,7 +205,7 @@ def test_mistakes_are_named(write, text, options, message):
 def test_joined_tables_must_agree(write):
     other = write("image,Age,Mass\na,30.0,1\nb,31,1\n", "other.csv")
     with pytest.raises(DataError, match=r"Age is '30' in .*line 3, but '31' in .*other"):
-        chexnet.read_labels(write(IMAGES), join=other)
+        read_labels(write(IMAGES), join=other)
 
 
 def test_an_archive_of_two_tables_is_refused(tmp_path):
@@ -213,4 +213,4 @@ def test_an_archive_of_two_tables_is_refused(tmp_path):
         archive.writestr("a.csv", IMAGES)
         archive.writestr("b.csv", IMAGES)
     with pytest.raises(DataError, match="holds 2 files"):
-        chexnet.read_labels(tmp_path / "two.zip")
+        read_labels(tmp_path / "two.zip")

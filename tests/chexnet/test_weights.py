@@ -61,6 +61,7 @@ def torch_resnet(state, x):
     return x.mean((2, 3)).numpy()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "weights"),
     [

@@ -224,7 +224,7 @@ def test_what_cannot_be_repeated_is_said(tmp_path, capsys):
     )
     volumes.segment(bright, people, like=tmp_path, out=out)
     doubled = like(people).map(lambda batch: {**batch, "image": 2 * batch["image"]})
-    volumes.save_preparation(tfpipe.mix([like(people), doubled]), tmp_path)
+    volumes.save_preparation(tfpipe.mix([doubled.map(dict), doubled]), tmp_path)
     for wrong in (doubled, tmp_path):
         with pytest.raises(UsageError, match=r"map\(\) of the model's input.*ignore_maps"):
             volumes.segment(bright, people, like=wrong, out=out)

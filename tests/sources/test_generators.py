@@ -138,6 +138,7 @@ def test_draws_depend_on_the_seed_epoch_and_item(name):
     assert distinct(np.concatenate([rows(make(), seed=1), expected])) == 32
 
 
+@pytest.mark.system
 def test_workers_draw_the_same():
     """All kinds in one dataset, since each worker takes seconds to import the libraries."""
 

@@ -165,6 +165,7 @@ def test_with_world_it_gives_all_items_in_equally_many_steps(monkeypatch, make):
         return list(tfpipe.from_iterable(lambda world: dataset, global_batch_size=3).batches())
 
     monkeypatch.setenv("WORLD_SIZE", "3")
+    monkeypatch.setattr("tfpipe.world._all_reduce", None)  # as before any test's `tfpipe.init`
     ranks = list(map(steps, range(3)))
     expected = {ByVariable: (40, 14), ByAttribute: (60, 20)}[make]
     assert sorted(n for own in ranks for n in column(own, "x")) == list(range(expected[0]))

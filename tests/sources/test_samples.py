@@ -42,6 +42,7 @@ def test_four_scans_give_eight_crops():
     assert data.columns["item"].tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
+@pytest.mark.system
 def test_crops_on_any_rank_count_and_after_a_resume():
     expected = rows(crops(), "image")
     assert distinct(expected) == 16

@@ -44,6 +44,7 @@ def test_training_on_any_width_and_rank_count(ranks):
     np.testing.assert_allclose(packed, in_torch(23), atol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("width", [12, 30, 60])
 @pytest.mark.parametrize("eagerly", [False, True])
 def test_keras_own_loops(width, eagerly):

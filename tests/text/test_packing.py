@@ -138,6 +138,7 @@ def test_neighbours_are_new(rows):
     assert neighbours(packed(rows, pack=data.plan.pack, seed=1).batches()) != first
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "width", "options"),
     [

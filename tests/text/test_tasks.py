@@ -129,6 +129,7 @@ def test_a_decoder_trains_on_its_targets():
     assert [found[n, : len(target)].tolist() for n, target in enumerate(targets)] == targets
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("pack", [None, 256])
 def test_the_loss_is_on_the_answer_alone(news, tmp_path, pack):
     tokenizer, rows = reference(GPT2), news[:200]
@@ -164,6 +165,7 @@ def test_a_cut_answer_has_no_end_and_a_lost_one_is_reported(tmp_path, capsys):
     assert each(same, "label") == each(data, "label")[:1]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [CASED, T5, "FacebookAI/roberta-base"])
 @pytest.mark.parametrize("most", [None, 24])
 def test_word_labels(news, tmp_path, name, most):

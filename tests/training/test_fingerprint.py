@@ -68,6 +68,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CHANGES)
 def test_other_batches_are_refused(name, tmp_path):
     first, other, named = CHANGES[name]

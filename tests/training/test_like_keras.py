@@ -132,6 +132,7 @@ def compare_optimizers(kind, options, eager=True):
     return compare(make, validate="use_ema" in options and kind is keras.optimizers.SGD)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_option_alone(option):
     assert compare_optimizers(keras.optimizers.SGD, {"momentum": 0.9, **OPTIONS[option]})
@@ -273,6 +274,7 @@ def test_a_callback_stops_at_the_same_step():
     assert_same(model, plain(build(), callbacks=[stop()]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_micro_batches_equal_the_whole_batch(xla, reduction):

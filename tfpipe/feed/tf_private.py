@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, iterator_ops, map_op
 from tensorflow.python.eager import context
-from tensorflow.python.ops import gen_dataset_ops
+from tensorflow.python.ops import gen_dataset_ops, script_ops
 
 _DERIVING = ("apply", "cache", "filter", "map", "prefetch", "repeat", "shuffle", "skip", "take")
 
@@ -31,6 +31,13 @@ def map_function(dataset: tf.data.Dataset) -> Any:
 def has_function(dataset: tf.data.Dataset) -> bool:
     """Whether a function makes its elements, as in `flat_map` and `scan`, but not in `filter`."""
     return hasattr(dataset, "_map_func") or hasattr(dataset, "_scan_func")
+
+
+def python_function(node: Any) -> Any:
+    """A wrapper of what a node of `tf.numpy_function` or `tf.py_function` calls, or else None."""
+    if "token" not in node.attr:
+        return None
+    return script_ops._py_funcs._funcs.get(node.attr["token"].s.decode())
 
 
 def map_inline(dataset: tf.data.Dataset, function: Callable[..., object]) -> tf.data.Dataset:

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import tensorflow as tf
 
 from tfpipe import seeding
 from tfpipe.errors import UsageError
+from tfpipe.feed import tf_private
 from tfpipe.feed.bridge import plain, with_autograph
+from tfpipe.seeding import reach
 
 _DRAWS = re.compile(
     r"Random(?!IndexShuffle).*|Stateful(Uniform|StandardNormal|TruncatedNormal|Random).*|Rng.*Skip"
@@ -17,6 +20,8 @@ _DRAWS = re.compile(
 )
 _SEEDED_DRAWS = re.compile(r"Stateless(?!If|While|Case).*")
 _WRITES = re.compile(r"Assign(Add|Sub)?VariableOp")
+_OWN_GENERATORS = {"default_rng", "Generator", "RandomState", "Random", "seed"}
+_WRAPPERS = 6  # the most that TensorFlow and the user put around a function
 
 
 @plain
@@ -45,9 +50,25 @@ def _unseeded_op(graph: Any) -> str | None:
     for node in nodes:
         if _DRAWS.fullmatch(node.op):
             return f"the op {node.op} ({node.name})"
+        if (function := tf_private.python_function(node)) and _names_a_generator(function):
+            return "a global generator, inside tf.numpy_function or tf.py_function"
     # Keras's random layers use stateless ops, on a seed that they keep in a variable.
     if any(_WRITES.fullmatch(node.op) for node in nodes):
         for node in nodes:
             if _SEEDED_DRAWS.fullmatch(node.op):
                 return f"a seed that it keeps in a variable, as Keras's layers do ({node.name})"
     return None
+
+
+def _names_a_generator(wrapped: Any) -> bool:
+    """Whether the user's code uses `random` or `np.random`, other than to seed a generator."""
+    values = [wrapped]
+    for _ in range(_WRAPPERS):
+        for value in values:
+            if type(value) is FunctionType and not reach.is_library(value.__module__):
+                names = set(reach.names_in(value))
+                if "random" in names and names.isdisjoint(_OWN_GENERATORS):
+                    return True
+        inner = (part for value in values for _, part in reach.parts(value))
+        values = list({id(p): p for p in inner if callable(p) and not isinstance(p, type)}.values())
+    return False

@@ -87,7 +87,7 @@ def parts(value: Any) -> Iterable[Named]:
     if kind is FunctionType:
         return [*captured(value), *_globals(value)]
     if issubclass(kind, type):
-        if _is_library(value.__module__):
+        if is_library(value.__module__):
             return ()
         return [*_sorted(dict(vars(value))), *((base.__name__, base) for base in value.__bases__)]
     if issubclass(kind, functools.partial):
@@ -101,7 +101,7 @@ def parts(value: Any) -> Iterable[Named]:
 
 
 def _globals(function: FunctionType) -> Iterator[Named]:
-    if _is_library(function.__module__):
+    if is_library(function.__module__):
         return
     names = names_in(function)
     spaces, seen = [function.__globals__], set()
@@ -109,12 +109,12 @@ def _globals(function: FunctionType) -> Iterator[Named]:
         for name in filter(space.__contains__, names):
             yield name, (value := space[name])
             is_module = issubclass(type(value), ModuleType)
-            if is_module and id(value) not in seen and not _is_library(value.__name__):
+            if is_module and id(value) not in seen and not is_library(value.__name__):
                 seen.add(id(value))
                 spaces.append(vars(value))
 
 
-def _is_library(module: object) -> bool:
+def is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
