@@ -39,11 +39,19 @@ choose_launcher() {
     fi
 }
 
+# A preemption's SIGTERM goes to job steps, and mpirun is none. This step tells process $1 of it.
+pass_on_preemption() {
+    srun --overlap --quiet --mpi=none --gres=none --nodes=1 --nodelist="$SLURMD_NODENAME" \
+        --ntasks=1 --ntasks-per-node=1 --cpus-per-task=1 --job-name=preemption \
+        bash -c "trap 'kill -USR1 $1' TERM; while kill -0 $1; do sleep 1; done 2>/dev/null" </dev/null &
+}
+
 # Runs a command, passes the time limit's warning on to it, and requeues the job if it stopped.
 run_and_requeue() {
     local warned="" status
     "$@" &  # in the background, since bash runs no trap while it waits for a foreground command
     local pid=$!
+    if [ "$1" != srun ]; then pass_on_preemption "$pid"; fi
     trap 'warned=yes; kill -USR1 "$pid" || true' USR1
     while true; do
         wait "$pid" && status=0 || status=$?

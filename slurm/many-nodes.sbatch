@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # From the checkout: sbatch slurm/many-nodes.sbatch --data DATA --out RUN --global-batch-size 512
-# Add --stage DIR to copy the shards to each node's own disk first.
+# Add --stage DIR to copy the shards to each node's own disk while it trains.
 #SBATCH --job-name=tfpipe-train
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=4

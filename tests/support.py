@@ -135,3 +135,8 @@ def flip_byte(path, at):
     data = bytearray(Path(path).read_bytes())
     data[at] ^= 0xFF
     Path(path).write_bytes(data)
+
+
+def cached(folder, kind="*"):
+    """The entries in a cache, without the notes beside them."""
+    return sorted(path for path in Path(folder).glob(f"tfpipe-*/{kind}/*") if not path.suffix)

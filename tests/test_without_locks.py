@@ -10,20 +10,20 @@ import pytest
 
 from tests.support import PYTHON, ROOT, run, started, wait_for
 from tfpipe import UsageError, chunks
-from tfpipe.storage import cache, ownership
+from tfpipe.storage import ownership, writing
 
 pytestmark = pytest.mark.system
 
 START = """
 import pathlib, socket, sys, time
-from tfpipe.storage import cache
+from tfpipe.storage import writing, cache
 folder, host = pathlib.Path(sys.argv[1]), sys.argv[2]
 socket.gethostname = lambda: host
 """
 OWNER = """
-with cache.sole_writer(folder):
+with writing.sole_writer(folder):
     print("holding", flush=True)
-    with cache.atomic(folder / "result") as temporary:
+    with writing.atomic(folder / "result") as temporary:
         temporary.write_text(host)
         input()
 """
@@ -55,14 +55,14 @@ def make(path):
         print("writing", flush=True)
         input()
         file.write(host * 1000)
-print(cache.cached("kind-v1", 1, make, folder).read_text() == "one" * 1000)
+print(cache.Cache.at(folder).entry("kind-v1", 1).load(make, pathlib.Path.read_text) == "one" * 1000)
 """
     with node(code, "one") as one:
         assert one.stdout.readline() == "writing\n"
         with node(code, "two") as two:
             assert two.stdout.readline() == "writing\n"
             assert [p.communicate("\n", 30)[0] for p in (one, two)] == ["True\n"] * 2
-    assert not list(tmp_path.glob("kind-v1/.tmp*"))
+    assert not list(tmp_path.glob("*/kind-v1/.tmp*"))
 
 
 def test_of_jobs_that_start_together_one_gets_the_folder(node, tmp_path):
@@ -83,14 +83,14 @@ def test_a_frozen_job_loses_the_folder_and_can_write_no_more(node, tmp_path, mon
     monkeypatch.setattr(ownership, "SILENCE", 3.0)
     with node(OWNER, "elsewhere") as first:
         first.stdout.readline()
-        with pytest.raises(UsageError, match="from elsewhere"), cache.sole_writer(tmp_path):
+        with pytest.raises(UsageError, match="from elsewhere"), writing.sole_writer(tmp_path):
             pass
         first.send_signal(signal.SIGSTOP)
-        with cache.sole_writer(tmp_path):
-            cache.write_json(tmp_path / "result", "second")
+        with writing.sole_writer(tmp_path):
+            writing.write_json(tmp_path / "result", "second")
             first.send_signal(signal.SIGCONT)
             assert "no longer holds" in first.communicate("\n", 30)[0]
-            cache.write_json(tmp_path / "more", "second")
+            writing.write_json(tmp_path / "more", "second")
     assert (tmp_path / "result").read_text() == '"second"\n'
     assert sorted(os.listdir(tmp_path)) == ["more", "result"]
 
@@ -98,20 +98,20 @@ def test_a_frozen_job_loses_the_folder_and_can_write_no_more(node, tmp_path, mon
 def test_a_job_that_was_killed_on_this_host_frees_the_folder_at_once(node, tmp_path, capsys):
     with node(OWNER, os.uname().nodename) as first:
         first.stdout.readline()
-    with cache.sole_writer(tmp_path):
+    with writing.sole_writer(tmp_path):
         assert "Waiting" not in capsys.readouterr().out
     assert not os.listdir(tmp_path)
 
 
 def test_only_leftovers_of_dead_or_long_silent_writers_are_deleted(node, tmp_path):
-    code = "with cache.atomic(folder / host) as t: t.touch(); print(flush=True); input()"
+    code = "with writing.atomic(folder / host) as t: t.touch(); print(flush=True); input()"
     for host in (os.uname().nodename, "recent", "old"):
         with node(code, host) as killed:
             killed.stdout.readline()
     os.utime(next(tmp_path.glob(".tmp-*-old")), (0, 0))
-    with cache.atomic(tmp_path / "live") as temporary:
+    with writing.atomic(tmp_path / "live") as temporary:
         temporary.touch()
-        cache.remove_leftovers(tmp_path)
+        writing.remove_leftovers(tmp_path)
         assert sorted(path.name.split("-")[-1] for path in tmp_path.iterdir()) == ["live", "recent"]
 
 

@@ -1,6 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import pytest
 
-from tfpipe import UsageError, World
+from tests.support import PYTHON, run
+from tfpipe import UsageError, World, rendezvous
 from tfpipe.world import can_start_mpi, current_world
 
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "5", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -47,3 +51,33 @@ def test_plain_srun_cannot_start_mpi():
 def test_a_rank_outside_its_world():
     with pytest.raises(UsageError, match="0 to 1"):
         World(2, 2)
+
+
+ON_TWO_HOSTS = HYDRA | {"MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "1"}
+
+
+@pytest.mark.parametrize("name", ["PBS_JOBID", "LSB_JOBID", "SLURM_JOB_ID", "TFPIPE_JOB"])
+def test_two_jobs_under_hydra_each_meet_their_own_ranks(name):
+    def job_of_partner(job, rank):
+        world = current_world(ON_TWO_HOSTS | {name: job, "PMI_RANK": str(rank)})
+        (line,) = rendezvous.meet(replace(world, local_size=2), 20)[1].values()  # on loopback
+        with line:
+            rendezvous.send(line, job)
+            return rendezvous.receive(line)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert "".join(pool.map(job_of_partner, "abba", (0, 1, 0, 1))) == "abba"
+
+
+@pytest.mark.parametrize("env", [ON_TWO_HOSTS, {"RANK": "1", "WORLD_SIZE": "2"}])
+def test_a_job_without_a_name_is_refused(env):
+    with pytest.raises(UsageError, match="Set TFPIPE_JOB"):
+        rendezvous.meet(current_world(env))
+
+
+@pytest.mark.system
+def test_mpichs_launches_differ_by_their_control_port():
+    inner = "import tfpipe.world as w; print(w.current_world().job)"
+    proxy = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {inner!r}])"
+    command = [PYTHON, "-c", proxy, "--control-port", "node1:4567"]
+    assert run(command, env=ON_TWO_HOSTS | {"PBS_JOBID": "9.head"}) == "9.head node1:4567\n"

@@ -1,15 +1,18 @@
 """Messages and progress: a bar on a terminal, plain lines in a log. Only rank 0 prints."""
 
+import functools
 import gc
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-from tfpipe.world import current_world
+from tfpipe.world import current_world, idle_tasks
 
 _LOG_EVERY = 30.0  # seconds
+_held: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
 
 def say(text: str) -> None:
@@ -18,8 +21,30 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    if current_world().rank == 0:
+    if (held := _held.get()) is not None:
+        held.append(text)
+    elif current_world().rank == 0:
         print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+
+@functools.cache
+def note_idle_tasks() -> None:
+    if idle := idle_tasks():
+        warn(
+            f"This Slurm job has {idle + 1} tasks, but this process runs alone, so "
+            f"{'one task is' if idle == 1 else f'{idle} tasks are'} unused. For a rank on each, "
+            "start it with srun or `tfpipe launch`."
+        )
+
+
+@contextmanager
+def holding_warnings() -> Iterator[list[str]]:
+    """Collects this thread's warnings, for work that one rank does for rank 0 too."""
+    token = _held.set(held := list[str]())
+    try:
+        yield held
+    finally:
+        _held.reset(token)
 
 
 @contextmanager

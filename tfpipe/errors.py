@@ -4,7 +4,7 @@ import importlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
@@ -21,6 +21,10 @@ class DataError(Error):
     """Bad data. The message names the file, the record, row or patient, and the remedy."""
 
 
+class StorageError(DataError):
+    """The storage kept failing. That says nothing about the file, so it never counts as damage."""
+
+
 class UsageError(Error, ValueError):
     """A wrong argument, or a job that was launched in a way that can't work."""
 
@@ -28,6 +32,15 @@ class UsageError(Error, ValueError):
 def check_int(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def seconds_from(variable: str, default: float) -> float:
+    """The seconds that an environment variable gives."""
+    text = os.environ.get(variable) or default
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise UsageError(f"{variable} must be a number of seconds, not {text!r}.")
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:

@@ -1,15 +1,18 @@
 """Ordered `map`s on threads, which run a bounded number of items ahead of their consumer."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from tfpipe.errors import UsageError
 from tfpipe.world import World
 
 A = TypeVar("A")
 B = TypeVar("B")
 Depth = int | Callable[[], int]  # a function is called again for each item
+_inherited: list[object] = []  # never closed, since that would wait for the parent's threads
 
 
 def threads(count: int, name: str) -> ThreadPoolExecutor:
@@ -75,3 +78,25 @@ def staggered(each: Callable[[list[A]], list[B]], items: Sequence[A], world: Wor
     first = len(items) * world.rank // world.size
     results = each([*items[first:], *items[:first]])
     return results[len(items) - first :] + results[: len(items) - first]
+
+
+def forked() -> UsageError:
+    return UsageError(
+        "This iterator was started before the process was forked, and its threads stayed in the "
+        "parent. Start a new one in the child, or use the start method 'spawn'."
+    )
+
+
+def within_process(items: Generator[A, None, None]) -> Generator[A, None, None]:
+    """`items`. A forked child that goes on gets an error, where it would wait forever."""
+    owner = os.getpid()
+    try:
+        for item in items:
+            yield item
+            if os.getpid() != owner:
+                raise forked()
+    finally:
+        if os.getpid() == owner:
+            items.close()
+        else:
+            _inherited.append(items)

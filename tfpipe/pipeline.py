@@ -13,7 +13,9 @@ import numpy as np
 
 from tfpipe import subsets
 from tfpipe.blocks import Block, each_step, only_in
+from tfpipe.console import note_idle_tasks
 from tfpipe.errors import UsageError, check_int
+from tfpipe.parallel import within_process
 from tfpipe.plan import FOREVER, Plan, Rows, sampling, splitting
 from tfpipe.plan.base import check_start
 from tfpipe.reader import Reader
@@ -66,6 +68,8 @@ class Pipeline:
 
     def __post_init__(self) -> None:
         check_divides(self.global_batch_size, self.world)
+        if self.world.size == 1:
+            note_idle_tasks()
         if isinstance(self.source, Reader):
             object.__setattr__(self, "source", self.source.as_source(self.plan, self.batch_size))
 
@@ -288,7 +292,7 @@ class Pipeline:
             from tfpipe.feed import datasets
 
             return datasets.as_numpy(self._dataset(*span))
-        return self._steps(*span)
+        return within_process(self._steps(*span))
 
     def _span(self, epochs: int | None, start_step: int) -> tuple[range, int]:
         """The epochs to go through, and the number of steps to skip at their start."""

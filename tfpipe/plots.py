@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.storage import cache, outputs
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, handles, outputs, writing
 
 _MARK = "Drawn by tfpipe"
 _MARKS: dict[str, dict[str, Any]] = {
@@ -35,8 +34,7 @@ def check_output(path: PathLike, option: str) -> None:
     """Raises `UsageError` if a figure would replace a file that is no earlier figure."""
 
     def is_figure(path: Path) -> bool:
-        with open(path, "rb") as file:
-            return _MARK.encode() in file.read(2**26)
+        return _MARK.encode() in handles.read_bytes(path, 2**26)
 
     outputs.check([path], (), is_figure, remedy=f"Give {option} another name.")
 
@@ -51,8 +49,8 @@ def figure(path: PathLike, width: float, height: float) -> Iterator[Any]:
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
         drawn = Figure(figsize=(width, height), layout="constrained")
         yield drawn
-        with cache.atomic(path) as temporary:
-            drawn.savefig(temporary, dpi=110, **_MARKS.get(temporary.suffix.lower(), {}))
+        marks = _MARKS.get(Path(path).suffix.lower(), {})
+        writing.write(path, lambda temporary: drawn.savefig(temporary, dpi=110, **marks))
 
 
 def contact_sheet(path: PathLike, found: Findings) -> None:

@@ -6,8 +6,7 @@ from typing import Any
 
 from tfpipe.errors import UsageError, several
 from tfpipe.pipeline import Pipeline
-from tfpipe.storage import cache
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, folders, versions, writing
 
 FILE, VERSION = "preparation.json", 1
 
@@ -34,7 +33,7 @@ def of_pipeline(data: Pipeline) -> dict[str, Any]:
 
 def run_of(model: object) -> Path | None:
     """The folder of the run on scans that a model's file lies in, if it does."""
-    if isinstance(model, str | os.PathLike) and (Path(model).parent / FILE).exists():
+    if isinstance(model, str | os.PathLike) and folders.exists(Path(model).parent / FILE):
         return Path(model).parent
     return None
 
@@ -46,16 +45,16 @@ def save_preparation(data: Pipeline, run_dir: PathLike) -> Path:
     only for a training loop of your own. It raises `UsageError` unless `data` comes from
     `from_patches` or `from_volumes`, or joins such pipelines that are prepared alike.
     """
-    cache.write_json(path := Path(run_dir, FILE), of_pipeline(data))
+    writing.write_json(path := Path(run_dir, FILE), of_pipeline(data))
     return path
 
 
 def of_run(run: PathLike) -> dict[str, Any]:
     """Reads a run's preparation. `run` is its folder, or the file itself."""
-    path = Path(run) if Path(run).is_file() else Path(run, FILE)
-    if not path.exists():
+    path = Path(run) if folders.is_file(run) else Path(run, FILE)
+    if not folders.exists(path):
         raise UsageError(
             f"{run} has no {FILE}. tfpipe.fit writes it for from_patches and from_volumes; for "
             "any other run, call tfpipe.volumes.save_preparation(train, run_dir)."
         )
-    return cache.read_json(path, VERSION)
+    return versions.read_json(path, VERSION)

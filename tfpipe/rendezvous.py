@@ -1,19 +1,25 @@
 """How ranks find one another without MPI. All that they send is a line of JSON."""
 
+import itertools
 import json
 import os
+import resource
 import secrets
+import selectors
 import socket
+import struct
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import psutil
 
 from tfpipe.errors import Error, UsageError
 from tfpipe.parallel import threaded
-from tfpipe.storage import cache
+from tfpipe.storage import cache, files, folders
+from tfpipe.storage.handles import FileChanged
 from tfpipe.world import World
 
 Connections = dict[int, socket.socket]  # by the rank at the other end
@@ -35,29 +41,63 @@ def meet(
         A free `host:port` for each rank, on the fastest network of rank 0's that all can reach
         (none if there is no such network), and this rank's connections.
     """
-    path = cache.cache_root() / "rendezvous-v1" / cache.digest([world.launcher, world.job])
+    _allow_connections(world.size)
     advice = f" in {patience:.0f} s. {_NETWORK}"
-    if not share:
-        advice += f" They must share {path.parents[1]} too: set TFPIPE_CACHE."
-
-    def read() -> Any:
-        with suppress(FileNotFoundError):
-            os.listdir(path.parent)  # makes NFS forget that the file was missing
-            return json.loads(path.read_bytes())
-        return {"hosts": []}
-
-    with socket.socket() as reserved:
+    with socket.socket() as reserved:  # it never listens
         reserved.bind(("", 0))
         port = reserved.getsockname()[1]
+        if share and world.rank:
+            invitation = share(None)
+            return _connect_to_rank_0(world, lambda: invitation, port, patience, advice)
+        if share:
+            return _accept_ranks(world, share, port, patience, advice)
+
+        private = cache.Cache.private()
+        entry = private.entry("rendezvous-v2", _launch(world))
+        private.prepare(entry.path.parent)
+        advice += f" They must share {private.folder.parent} too: set TFPIPE_CACHE."
+
+        def read() -> Any:
+            folders.children(entry.path.parent)  # makes NFS forget that the file was missing
+            with suppress(FileChanged):
+                return entry.read(cache.read_value)
+
+        def publish(invitation: Any) -> None:
+            entry.store(partial(cache.write_value, invitation))
+
         if world.rank:
-            invitation = share(None) if share else None
-            return _connect_to_rank_0(world, lambda: invitation or read(), port, patience, advice)
+            return _connect_to_rank_0(world, read, port, patience, advice)
         try:
-            publish = share or (lambda invitation: cache.write_json(path, invitation))
             return _accept_ranks(world, publish, port, patience, advice)
         finally:
-            if not share:
-                path.unlink(missing_ok=True)
+            for path in (entry.path, entry.about):
+                files.remove(str(path))
+
+
+def _launch(world: World) -> list[object]:
+    """What tells this launch from all others of the user's."""
+    if world.size == 1:
+        return [socket.gethostname(), os.getpid()]
+    if not world.job:
+        raise UsageError(
+            "Neither the launcher nor a scheduler names this job, so its ranks could be mixed up "
+            "with another's. Set TFPIPE_JOB to a text that is equal on all ranks, and new for "
+            "each launch."
+        )
+    return [world.launcher, world.job, world.local_size == world.size and socket.gethostname()]
+
+
+def _allow_connections(ranks: int) -> None:
+    """Rank 0 keeps a connection to each rank, and a back end may keep two more."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = psutil.Process().num_fds() + ranks + 8
+    if needed > hard:
+        raise UsageError(
+            f"{ranks:,} ranks need {needed:,} open files, and the hard limit is {hard:,}. Have "
+            "`ulimit -n` raised for the job."
+        )
+    if (ample := 2 * needed + 2 * ranks) > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(ample, hard), hard))
 
 
 def _addresses(world: World) -> list[str]:
@@ -79,25 +119,36 @@ def _addresses(world: World) -> list[str]:
 def _accept_ranks(
     world: World, publish: Callable[[Any], object], port: int, patience: float, advice: str
 ) -> tuple[list[str], Connections]:
-    """Publishes an invitation (addresses, a port and a token), and waits for the other ranks."""
+    """Publishes an invitation (a port on each address, and a token), and waits for all ranks."""
     addresses, token = _addresses(world), secrets.token_hex(16)
     connections: Connections = {}
     endpoints = {0: {address: f"{address}:{port}" for address in addresses}}
-    interface = addresses[0] if len(addresses) == 1 else ""
-    with socket.create_server((interface, 0), backlog=4096) as server:
-        publish({"hosts": addresses, "port": server.getsockname()[1], "token": token})
-        server.settimeout(1.0)
+
+    def admit(connection: socket.socket) -> None:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # ignore other programs
+            connection.settimeout(5.0)
+            hello = receive(connection)
+            if secrets.compare_digest(hello["token"], token):
+                send(connection, token)
+                if "rank" in hello:  # otherwise the caller only tests this address
+                    endpoints[hello["rank"]] = hello["endpoints"]
+                    connections[hello["rank"]] = connection
+                    return
+        connection.close()
+
+    with ExitStack() as stack:
+        ports, waiting = {}, stack.enter_context(selectors.DefaultSelector())
+        for address in addresses:
+            server = stack.enter_context(socket.create_server((address, 0), backlog=4096))
+            server.settimeout(1.0)
+            waiting.register(server, selectors.EVENT_READ, server)
+            ports[address] = server.getsockname()[1]
+        publish({"ports": ports, "token": token})
         deadline = time.monotonic() + patience
         while len(connections) < world.size - 1 and time.monotonic() < deadline:
-            with suppress(OSError, ValueError, LookupError, TypeError):  # ignore other programs
-                connection, _ = server.accept()
-                connection.settimeout(5.0)
-                hello = receive(connection)
-                if hello["token"] == token:
-                    send(connection, token)
-                    if "rank" in hello:  # otherwise the caller only tests this address
-                        endpoints[hello["rank"]] = hello["endpoints"]
-                        connections[hello["rank"]] = connection
+            for ready, _ in waiting.select(1.0):
+                with suppress(TimeoutError, ConnectionError):
+                    admit(ready.data.accept()[0])
     if missing := sorted(set(range(1, world.size)) - set(connections)):
         for connection in connections.values():
             connection.close()
@@ -117,7 +168,7 @@ def _connect_to_rank_0(
 
     def greet(host: str, **hello: Any) -> socket.socket | None:
         with suppress(OSError, ValueError):  # a killed job's invitation, or another network
-            connection = socket.create_connection((host, invitation["port"]), timeout=3.0)
+            connection = socket.create_connection((host, invitation["ports"][host]), timeout=3.0)
             connection.settimeout(30.0)
             send(connection, {"token": invitation["token"], **hello})
             if receive(connection) == invitation["token"]:
@@ -133,7 +184,7 @@ def _connect_to_rank_0(
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         invitation = read_invitation()
-        hosts = invitation["hosts"]
+        hosts = list(invitation["ports"]) if invitation else []
         tried = zip(hosts, threaded(own_endpoint, hosts, 16, name="meet"), strict=True)
         endpoints = {host: endpoint for host, endpoint in tried if endpoint}
         fastest = next(iter(endpoints), None)
@@ -147,7 +198,7 @@ def _connect_to_rank_0(
 
 def gather_on_host(world: World, value: Any) -> list[Any]:
     """The JSON values of this host's ranks, by local rank. It needs no back end and no files."""
-    name = "\0tfpipe-" + cache.digest([world.launcher, world.job, os.getuid()])
+    name = "\0tfpipe-" + cache.digest([_launch(world), os.geteuid()])
     deadline = time.monotonic() + PATIENCE
     try:
         with socket.socket(socket.AF_UNIX) as own:
@@ -156,13 +207,16 @@ def gather_on_host(world: World, value: Any) -> list[Any]:
                     if time.monotonic() > deadline:
                         raise TimeoutError("local rank 0 is missing")
                     time.sleep(0.05)
+                if not _is_own_users(own):
+                    raise PermissionError("another user's program has taken their socket")
                 own.settimeout(PATIENCE)
                 send(own, [world.local_rank, value])
                 return receive(own)
             own.bind(name)
             own.listen(world.local_size)
             own.settimeout(PATIENCE)
-            connections = [own.accept()[0] for _ in range(world.local_size - 1)]
+            callers = filter(_is_own_users, iter(lambda: own.accept()[0], None))
+            connections = list(itertools.islice(callers, world.local_size - 1))
         values = dict([(0, value), *map(receive, connections)])
         result = [values[rank] for rank in range(world.local_size)]
         for connection in connections:
@@ -174,6 +228,12 @@ def gather_on_host(world: World, value: Any) -> list[Any]:
             f"The {world.local_size} ranks on {socket.gethostname()} could not agree on their GPUs "
             f"({error}). All must call tfpipe.init(), in one network namespace."
         ) from error
+
+
+def _is_own_users(connection: socket.socket) -> bool:
+    """A socket without a file has no permissions, so any user of the host could be there."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return struct.unpack("iII", credentials)[1] == os.geteuid()
 
 
 def send(connection: socket.socket, value: object) -> None:

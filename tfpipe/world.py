@@ -1,12 +1,16 @@
 """Which rank this process is. The one place that knows the launchers."""
 
+import functools
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
+
+import psutil
 
 from tfpipe.errors import UsageError, check_int
 
@@ -15,6 +19,12 @@ _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
 
 RANK_VARIABLES = (
     *("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID", "HOROVOD_RANK"),
+)
+
+# The user's own name for a launch; then the job's in Slurm, PBS, LSF and Grid Engine.
+_SCHEDULERS_IDS = (
+    *("TFPIPE_JOB", "SLURM_JOB_ID", "PBS_JOBID"),
+    *("LSB_JOBID", "LSB_JOBINDEX", "JOB_ID", "SGE_TASK_ID"),
 )
 
 AllReduce = Callable[[Any], Any]
@@ -30,7 +40,7 @@ class World:
 
     - `local_rank`, `local_size`: the same two numbers among the ranks on this host.
     - `launcher`: `"openmpi"`, `"hydra"`, `"srun"` or `"torchrun"`, or None without a launcher.
-    - `job`: text that is equal on all ranks of one launch.
+    - `job`: text that is equal on all ranks of one launch, or empty if nothing names it.
     """
 
     rank: int = 0
@@ -71,7 +81,7 @@ def _from_rank_variables(env: Mapping[str, str]) -> World:
     except (KeyError, ValueError) as error:
         raise UsageError(f"RANK and WORLD_SIZE must be set to whole numbers ({error}).") from error
     names = "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"
-    job = " ".join(env.get(name, "") for name in names)
+    job = _values(env, *names) or _values(env, *_SCHEDULERS_IDS)
     return World(rank, size, local_rank, local_size, "torchrun", job)
 
 
@@ -84,8 +94,9 @@ def _from_cluster(env: Mapping[str, str]) -> World:
     if "MPI_LOCALNRANKS" in env and "PMI_SIZE" in env:
         keys = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
         rank, size, local_rank, local_size = (int(env[key]) for key in keys)
-        # Hydra (MPICH, Intel MPI) exports no job name; on one host, use its proxy's pid.
-        job = str(os.getppid()) if local_size == size else env.get("SLURM_JOB_ID", "")
+        # Hydra (MPICH, Intel MPI) exports no job name. On one host, its proxy is all ranks' parent.
+        launch = _hydras_port() or (str(os.getppid()) if local_size == size else "")
+        job = f"{_values(env, *_SCHEDULERS_IDS)} {launch}".strip()
         return World(rank, size, local_rank, local_size, "hydra", job)
     if "SLURM_STEP_NUM_TASKS" in env and 0 <= int(env["SLURM_STEP_ID"]) < _SLURM_SPECIAL_STEPS:
         return World(
@@ -97,6 +108,26 @@ def _from_cluster(env: Mapping[str, str]) -> World:
             f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}",
         )
     return World()
+
+
+def _values(env: Mapping[str, str], *names: str) -> str:
+    return " ".join(filter(None, map(env.get, names)))
+
+
+@functools.cache
+def _hydras_port() -> str:
+    """The host and port of MPICH's `mpiexec`, which its proxy on each host was started with."""
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            if "--control-port" in (line := parent.cmdline())[:-1]:
+                return line[line.index("--control-port") + 1]
+    return ""
+
+
+def idle_tasks(env: Mapping[str, str] = os.environ) -> int:
+    """How many of a Slurm job's tasks do nothing, because no launcher started this process."""
+    tasks = env.get("SLURM_NTASKS", "")
+    return max(int(tasks) - 1, 0) if tasks.isdecimal() and not current_world(env).launcher else 0
 
 
 def set_all_reduce(function: AllReduce) -> None:

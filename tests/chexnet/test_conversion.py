@@ -8,7 +8,7 @@ import tensorflow as tf
 from PIL import Image
 
 import tfpipe
-from tests.support import PYTHON, batches, column, mpirun, run, write_records
+from tests.support import PYTHON, batches, cached, column, mpirun, run, wait_for, write_records
 from tfpipe import DataError, UsageError, chexnet
 from tfpipe.chexnet import conversion
 from tfpipe.chexnet.images import read_grey
@@ -141,6 +141,9 @@ def test_another_conversion_is_replaced_only_on_request(copy):
 def test_a_lost_or_foreign_shard_is_noticed(converted, tmp_path):
     shard = shutil.copytree(converted, tmp_path / "d") / "train-00001-of-00003"
     write_records(shard, [])
+    with pytest.raises(DataError, match="0 of the 28 records"):
+        chexnet.load(tmp_path / "d", global_batch_size=1)
+    shutil.rmtree(tmp_path / "d/.index")
     with pytest.raises(DataError, match="56 records, and it lists 84"):
         chexnet.load(tmp_path / "d", global_batch_size=1)
     shard.unlink()
@@ -151,9 +154,11 @@ def test_a_lost_or_foreign_shard_is_noticed(converted, tmp_path):
 def test_staging_copies_once(converted, tmp_path):
     original = shutil.copytree(converted, tmp_path / "original")
     expected = column(list(chexnet.load(original, global_batch_size=7).batches()), "image")
-    chexnet.load(original, global_batch_size=7, stage=tmp_path / "local")
-    times = {path: path.stat().st_ctime_ns for path in tmp_path.glob("local/*/*")}
+    first = chexnet.load(original, global_batch_size=7, stage=tmp_path / "local")
+    np.testing.assert_array_equal(column(list(first.batches()), "image"), expected)
+    wait_for(lambda: len(cached(tmp_path / "local")) == 3)
+    times = {path: path.stat().st_ctime_ns for path in cached(tmp_path / "local")}
     data = chexnet.load(original, global_batch_size=7, stage=tmp_path / "local")
-    assert times == {path: path.stat().st_ctime_ns for path in tmp_path.glob("local/*/*")}
     shutil.rmtree(original)
     np.testing.assert_array_equal(column(list(data.batches()), "image"), expected)
+    assert times == {path: path.stat().st_ctime_ns for path in cached(tmp_path / "local")}

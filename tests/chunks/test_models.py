@@ -207,4 +207,4 @@ def test_more_ranks_than_gpus_share_them(third_rank, monkeypatch):
 def test_onnx_says_when_it_leaves_the_gpu_unused(third_rank, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
     models.load(onnx_file(tmp_path, "(float[n] a) => (float[n] b) { b = Neg(a) }"), None)
-    assert "install onnxruntime-gpu" in capsys.readouterr().err
+    assert "Install onnxruntime-gpu" in capsys.readouterr().err

@@ -5,8 +5,10 @@ import shlex
 
 import pytest
 
-from tests.support import PYTHON, ROOT, mpirun, require, require_ranks, run
+from tests.support import LOCAL_MPI, PYTHON, ROOT, mpirun, require, require_ranks, run
+from tfpipe.cluster import launch
 from tfpipe.cluster.findings import Rank, about_places
+from tfpipe.training import hardware
 from tfpipe.world import allowed_cores
 
 pytestmark = pytest.mark.system
@@ -48,8 +50,9 @@ def bindings(line, env):
     dry = dry if five else ["--display-map", "--do-not-launch", "--host", "localhost:64"]
     printed = run(["sh", "-c", f"{shlex.join([line[0], *dry, *line[1:]])}; true"], env=env)
     if five:
-        spans = re.findall(r"Binding: package\[\d\]\[core:L?(\d+)-?(\d*)\]", printed)
-        return [list(range(int(a), int(b or a) + 1)) for a, b in spans]
+        lists = re.findall(r"Binding: package\[\d\]\[core:(.*?)\]", printed)
+        spans = (re.findall(r"(\d+)-?(\d*)", own) for own in lists)
+        return [[n for a, b in own for n in range(int(a), int(b or a) + 1)] for own in spans]
     maps = sorted(re.findall(r"Process rank: (\d).*:((?:\[[B./]+\])+)", printed))
     return [[n for n, core in enumerate(re.findall("[B.]", m)) if core == "B"] for _, m in maps]
 
@@ -68,6 +71,70 @@ def test_ranks_get_cores_of_their_own_on_one_socket(mpi_path, cores, ranks, expe
     env = {"HWLOC_SYNTHETIC": f"package:2 core:{cores} pu:1", "PATH": mpi_path}
     line = shlex.split(run([LAUNCH, "-np", ranks, "--dry-run", "true"], env=env))
     assert bindings(line, env) == expected
+
+
+def uneven(path, counts):
+    """The variables of a host whose sockets have that many cores."""
+
+    def element(kind, number, cpus, inside=""):
+        mask = f"0x{sum(1 << cpu for cpu in cpus):08x}"
+        sets = f'cpuset="{mask}" complete_cpuset="{mask}" nodeset="0x1" complete_nodeset="0x1"'
+        return f'<object type="{kind}" os_index="{number}" {sets}>\n{inside}</object>\n'
+
+    # Each socket begins with a CPU that exists, so that two ranks can really be bound.
+    cpus = [0, *range(2, counts[0] + 1), 1, *range(counts[0] + 1, sum(counts))]
+    inside = element("NUMANode", 0, cpus)
+    for number, own in enumerate((cpus[: counts[0]], cpus[counts[0] :])):
+        cores = (element("Core", cpu, [cpu], element("PU", cpu, [cpu])) for cpu in own)
+        inside += element("Package", number, own, "".join(cores))
+    head = '<?xml version="1.0" encoding="UTF-8"?>\n<!DOCTYPE topology SYSTEM "hwloc2.dtd">\n'
+    machine = element("Machine", 0, cpus, inside)
+    path.write_text(f'{head}<topology version="2.0">\n{machine}</topology>\n')
+    return {"HWLOC_THISSYSTEM": "1", "HWLOC_XMLFILE": str(path)}
+
+
+@pytest.mark.parametrize("counts", [(24, 8), (20, 12), (17, 15), (3, 29)])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_uneven_sockets(mpi_path, tmp_path, counts, ranks):
+    env = uneven(tmp_path / "host.xml", counts) | {"PATH": mpi_path}
+    line = shlex.split(run([LAUNCH, "-np", ranks, "--dry-run", "true"], env=env))
+    found = bindings(line, env)
+    (each,) = set(map(len, found))
+    assert len(found) == ranks and len({core for own in found for core in own}) == ranks * each
+    assert each >= 24 // ranks
+    if (counts, ranks) in (((20, 12), 2), ((17, 15), 2)):
+        assert run([LAUNCH, "-np", 2, "--", "echo", "started"], env=env).count("started\n") == 2
+
+
+def test_the_other_hosts_of_an_allocation_may_have_other_shares(monkeypatch):
+    present = {cpu: divmod(cpu, 24) for cpu in range(48)}
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
+    monkeypatch.setattr(hardware, "places", lambda: present)
+    monkeypatch.setattr(hardware, "usable_places", lambda: {c: present[c] for c in range(8, 40)})
+    for version, each in (("4.1.4", 8), ("5.0.1", 6)):  # 13 + 19 cores hold no four ranks of 7
+        monkeypatch.setattr(launch, "mpi_version", lambda v=version: f"mpirun (Open MPI) {v}")
+        assert f"ppr:4:node:PE={each}" in launch.command_line(["true"], ranks=8, gpus=4)
+
+
+def test_what_buckets_and_fabrics_need_is_forwarded_by_name():
+    names = ["AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL", "GOOGLE_APPLICATION_CREDENTIALS"]
+    names += ["AZURE_STORAGE_ACCOUNT_KEY", "FI_PROVIDER", "XDG_CACHE_HOME", "TFPIPE_CACHE"]
+    env = dict.fromkeys(names, "/a-secret") | {"TFPIPE_INTERFACE": "ib0"}
+    printed = run([LAUNCH, "-np", 2, "--hosts", "a,b", "--dry-run"], env=env)
+    assert all(f"-x {name} " in printed for name in names) and "a-secret" not in printed
+
+
+def test_on_one_host_no_rank_listens_beyond_loopback(monkeypatch):
+    require_ranks("horovod")
+    code = """
+import psutil, tfpipe
+tfpipe.init("horovod")
+found = [own.laddr.ip for own in psutil.Process().net_connections() if own.status == "LISTEN"]
+print("open:", set(found) - {"127.0.0.1"})
+"""
+    for name in ("OMPI_MCA_btl", "OMPI_MCA_pml"):
+        monkeypatch.delitem(LOCAL_MPI, name)
+    assert run([LAUNCH, "-np", 2, "--", PYTHON, "-c", code]).count("set()") == 2
 
 
 def test_hosts_environment_and_arguments(tmp_path):

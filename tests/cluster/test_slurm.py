@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.cluster.test_launch import uneven
 from tests.support import PYTHON, ROOT, require, require_ranks, run, started, wait_for
 from tfpipe import chexnet, chunks
 
@@ -36,7 +37,10 @@ SlurmdSpoolDir={at}/spool
 SlurmctldPidFile={at}/slurmctld.pid
 SlurmdPidFile={at}/slurmd.pid
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 Sockets=1 CoresPerSocket=2 ThreadsPerCore=1
-PartitionName=debug Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=debug Nodes=ALL Default=YES MaxTime=INFINITE State=UP GraceTime=90
+PartitionName=urgent Nodes=ALL MaxTime=INFINITE State=UP PriorityTier=2 PreemptMode=OFF
 """
 SMALL = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--gres=none"]
 
@@ -99,9 +103,12 @@ def test_conversion(slurm, phantoms, tmp_path, tasks):
 
 
 def test_plain_python_in_an_allocation_is_a_world_of_one(slurm, tmp_path):
-    code = f"{PYTHON} -c 'import tfpipe.world as w; print(w.current_world())'"
-    job = submit(slurm, tmp_path / "log", *SMALL, f"--wrap={code}")
-    assert "rank=0, size=1" in finish(slurm, job, tmp_path / "log")
+    build = "tfpipe.from_sequences([[1], [2]], global_batch_size=2)"
+    code = f"{PYTHON} -c 'import tfpipe; {build}; print({build}.world)'"
+    job = submit(slurm, tmp_path / "log", *SMALL, f"--wrap={code}; srun {code}")
+    printed = finish(slurm, job, tmp_path / "log")
+    assert "rank=0, size=1" in printed and "rank=1, size=2" in printed
+    assert printed.count("one task is unused") == 1
 
 
 def launcher(tmp_path, plugins, **variables):
@@ -172,6 +179,22 @@ def test_a_warned_job_saves_and_is_requeued(slurm, converted, tmp_path, name):
         assert "(status 75): requeueing" in log.read_text()
         assert "2 rank(s), back end horovod" in log.read_text()
         wait_for(lambda: "Restarts=0" not in slurm("scontrol", "show", "job", job))
+    finally:
+        print(log.read_text()[-3000:])
+        slurm("scancel", job)
+
+
+def test_a_preempted_job_saves_in_its_grace_time_on_uneven_sockets(slurm, converted, tmp_path):
+    log, topology = tmp_path / "log", uneven(tmp_path / "host.xml", (20, 12))["HWLOC_XMLFILE"]
+    options = ["--data", converted, "--out", tmp_path / "run", "--model", "small"]
+    script = [f"--export=ALL,HWLOC_THISSYSTEM=1,HWLOC_XMLFILE={topology}", "slurm/one-node.sbatch"]
+    job = submit(slurm, log, *SMALL, *script, *options, "--epochs", 100_000)
+    try:
+        wait_for(lambda: "Epoch 2/" in log.read_text())
+        urgent = submit(slurm, tmp_path / "other", *SMALL, "--partition=urgent", "--wrap=true")
+        wait_for(lambda: "saved step" in log.read_text(), 60)
+        finish(slurm, urgent, tmp_path / "other")
+        assert "2 rank(s), back end horovod" in log.read_text()
     finally:
         print(log.read_text()[-3000:])
         slurm("scancel", job)

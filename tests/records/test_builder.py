@@ -8,7 +8,15 @@ import pytest
 import tensorflow as tf
 
 import tfpipe
-from tests.support import batches, column, example, flip_byte, shared, write_records
+from tests.support import (
+    batches,
+    cached,
+    column,
+    example,
+    flip_byte,
+    shared,
+    write_records,
+)
 from tfpipe import DataError, World
 from tfpipe.records import features, index, raw
 from tfpipe.records.raw import entry_opening
@@ -124,7 +132,7 @@ def test_indexes_are_made_once_and_follow_the_file(tmp_path, monkeypatch):
     write_records(path, [b"aaaa", b"bb"])
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert list(read(path, cache_dir=cache)) == [b"aaaa", b"bb"]
-    for stored in cache.glob("*/*"):
+    for stored in cached(cache):
         stored.write_bytes(b"PK\3\4 rubbish")
     assert list(read(path, cache_dir=cache)) == [b"aaaa", b"bb"]
 

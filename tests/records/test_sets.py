@@ -138,7 +138,7 @@ def test_a_shard_that_was_replaced_with_its_old_date(tmp_path, change):
     swapped(tmp_path / "s-00000-of-00001", change, keep_date=True)
     with pytest.raises(DataError, match=r"isn't the one that was indexed.*\.index/s-of-00001.npz"):
         read(tmp_path / "s-*")
-    with pytest.raises(DataError, match="isn't the file that was indexed"):
+    with pytest.raises(DataError, match="isn't the one that was indexed"):
         read(tmp_path / "s-*", stage=tmp_path / "disk")
     (tmp_path / ".index/s-of-00001.npz").unlink()
     data = tfpipe.from_records(tmp_path / "s-*", "auto", global_batch_size=2, shuffle=False)

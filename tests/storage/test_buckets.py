@@ -1,7 +1,10 @@
 import gzip
 import os
 import sys
+import threading
 import uuid
+from contextlib import nullcontext
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import keras
@@ -10,8 +13,10 @@ import pytest
 
 import tfpipe
 from tests import buckets
-from tests.support import PYTHON, ROOT, column, mpirun, require_ranks, run
-from tfpipe import DataError, UsageError, chexnet
+from tests.support import PYTHON, ROOT, column, mpirun, require_ranks, run, wait_for
+from tfpipe import DataError, UsageError, chexnet, chunks
+from tfpipe.chunks import queues
+from tfpipe.imaging import stores
 from tfpipe.records.framing import frame
 from tfpipe.storage import buckets as clients
 
@@ -113,7 +118,8 @@ def test_listings_are_paged(server, proxy):
 
 def test_staged_shards_are_read_without_the_bucket(upload, local, proxy, tmp_path):
     url = upload(local)
-    load(url, stage=tmp_path / "disk")
+    next((first := load(url, stage=tmp_path / "disk")).batches())
+    wait_for(first.source.store.stage.ready.all)
     proxy.requests.clear()
     data = load(url, stage=tmp_path / "disk")
     assert not [path for _, path, span in proxy.requests if span and "/train-0" in path]
@@ -192,3 +198,72 @@ def test_chexnet_on_two_ranks_reaches_the_folders_weights(upload, converted, pro
         weights.append(keras.saving.load_model(tmp_path / f"{number}/model.keras").get_weights())
     np.testing.assert_equal(*weights)
     assert len(proxy.requests) > 50
+
+
+def test_scans_in_a_bucket_take_the_variables_that_records_do(upload, proxy, tmp_path):
+    spec = stores._in_bucket("s3://scans/a.zarr/")
+    assert (spec["endpoint"], spec["aws_region"]) == (proxy.url, "us-east-1")  # before any request
+    voxels = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
+    chunks.save(chunks.open_volume(voxels), tmp_path / "a.zarr")
+    code = """
+import sys, tfpipe
+from tfpipe import chunks
+if len(sys.argv) > 2:
+    chunks.save(chunks.open_volume(sys.argv[1]), sys.argv[2])
+data = tfpipe.from_volumes({"P": {"image": sys.argv[-1]}}, global_batch_size=4)
+print("sum", next(data.batches())["image"].sum())
+"""
+    # In processes of their own, since TensorStore keeps the first credentials that it finds.
+    private, public = (f"{upload(tmp_path, bucket)}/a.zarr" for bucket in ("scans", "public"))
+    assert "sum 7140" in run([PYTHON, "-c", code, private, f"{private}-copy.zarr"], timeout=60)
+    unsigned = {"AWS_SKIP_SIGNATURE": "true", "AWS_SECRET_ACCESS_KEY": "wrong"}
+    assert "sum 7140" in run([PYTHON, "-c", code, public], env=unsigned, timeout=60)
+    with pytest.raises(UsageError, match="not from az://"):
+        chunks.open_volume("az://scans/a.zarr")
+
+
+@pytest.mark.parametrize(
+    ("path", "region"),
+    [
+        ("https://sqs.eu-north-1.amazonaws.com/1/q", "eu-north-1"),
+        ("https://sqs-fips.us-gov-west-1.amazonaws.com/1/q", "us-gov-west-1"),
+        ("https://ap-south-1.queue.amazonaws.com/1/q", "ap-south-1"),
+        ("https://vpce-1-a.sqs.cn-north-1.vpce.amazonaws.com.cn/1/q", "cn-north-1"),
+        ("http://127.0.0.1:1/1/q", "us-east-1"),
+    ],
+)
+def test_a_queues_url_gives_its_region(proxy, path, region):
+    assert queues.open_queue(path).client.meta.region_name == region  # it sends nothing yet
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_azures_source_stays_until_its_copy_is_done(proxy, monkeypatch, finishes):
+    """A stand-in for Azure, whose pending copy is a blob without bytes."""
+    events = []
+
+    class Azure(BaseHTTPRequestHandler):
+        def answer(self):
+            events.append(f"{self.command} {self.path.rpartition('/')[2]}")
+            pending = "target" in self.path and not (finishes and events.count("HEAD target") > 2)
+            self.send_response(200 if self.command == "HEAD" else 202)
+            self.send_header("Content-Length", 9 * (self.command == "HEAD" and not pending))
+            self.send_header("x-ms-copy-status", "pending" if pending else "success")
+            self.send_header("ETag", '"1"')
+            self.send_header("Last-Modified", self.date_time_string())
+            self.end_headers()
+
+        do_HEAD = do_PUT = do_DELETE = answer
+        log_message = print
+
+    monkeypatch.setattr(clients, "_COPY_SECONDS", 30 if finishes else 0.3)
+    monkeypatch.setattr(clients, "remove", lambda url: events.append(f"DELETE {url}"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Azure) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        with nullcontext() if finishes else pytest.raises(DataError, match="hasn't finished"):
+            clients.move("az://scans/source", "az://scans/target")
+        server.shutdown()
+    if finishes:
+        assert events[1:] == ["PUT target", *["HEAD target"] * 3, "DELETE az://scans/source"]
+    else:
+        assert "PUT target" in events and not any("DELETE" in event for event in events)

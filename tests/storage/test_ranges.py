@@ -50,6 +50,14 @@ def test_any_ranges_land_in_place(inner_loop, tmp_path, contents, count, longest
             assert not any(part.buffer[-1] for part in parts)
 
 
+def test_change_times_are_those_of_the_open_files(inner_loop, tmp_path, contents):
+    with opened(tmp_path) as reader:
+        reader.read(np.array([0, 2]), np.zeros(2, int), [Part(np.empty(1, np.uint8), 0, 1)])
+        os.utime(tmp_path / "2")
+        first, last = ((tmp_path / name).stat().st_ctime_ns for name in "02")
+        assert reader.changed_at(np.array([2, 1, 0, 2])).tolist() == [last, 0, first, last]
+
+
 def test_the_checksum_is_crc32c(inner_loop, tmp_path):
     (tmp_path / "digits").write_bytes(b"123456789")
     with opened(tmp_path) as reader:

@@ -9,7 +9,17 @@ import tokenizers
 from PIL import Image
 
 import tfpipe
-from tests.support import PYTHON, ROOT, batches, mpirun, require, require_ranks, run, shared
+from tests.support import (
+    PYTHON,
+    ROOT,
+    batches,
+    cached,
+    mpirun,
+    require,
+    require_ranks,
+    run,
+    shared,
+)
 from tfpipe import DataError
 
 BERT = "google-bert/bert-base-multilingual-cased"
@@ -119,7 +129,7 @@ def test_tokenizing_happens_once_and_is_never_stale(tmp_path):
     (tmp_path / "t.txt").write_text("abc")
     assert load("1") == load("1") == [[3]] and len(calls) == 1
     assert load("2") == load(None) == load(None) and len(calls) == 4
-    for path in (tmp_path / "c").glob("*/*"):
+    for path in cached(tmp_path / "c"):
         path.write_bytes(path.read_bytes()[3:])
     assert load("1") == [[3]]
     (tmp_path / "t.txt").write_text("a\nb")

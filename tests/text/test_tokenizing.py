@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import tfpipe
+from tests import support
 from tests.support import column, flip_byte, mpirun, program, require_ranks, run, shared
 from tests.text.test_files import BERT, hub
 from tfpipe import DataError
@@ -86,6 +87,30 @@ def test_tokenizing_resumes_by_file(folder):
     assert calls[33:] == [30]
 
 
+def test_tokens_are_kept_once_and_serve_other_sets_of_the_same_files(tmp_path):
+    tables = ["a b c,x|y\nd,y", "", "e f,z\ng h i j k l,x", "m,y"]
+    for number, rows in enumerate(tables):
+        (tmp_path / f"{number}.csv").write_text(f"text,label\n{rows}\n")
+    calls = []
+
+    def read(pattern, cache):
+        def tokenizer(text):
+            return calls.append(text) or list(text.encode())
+
+        options = {"tokenizer_key": "1", "label_separator": "|", "cache_dir": tmp_path / cache}
+        data = tfpipe.from_text(tmp_path / pattern, tokenizer, global_batch_size=2, **options)
+        return data.fingerprint, data.classes, list(data.batches())
+
+    read("*.csv", "c")
+    assert len(support.cached(tmp_path / "c", "tokens-v4")) == 1
+    assert not list(tmp_path.glob("c/*/*/*.parts"))
+    for pattern in ("2.csv", "[123].csv", "[02].csv"):
+        calls.clear()
+        copied = read(pattern, "c")
+        assert not calls
+        np.testing.assert_equal(copied, read(pattern, f"fresh{len(pattern)}"))
+
+
 @pytest.mark.ranks
 def test_ranks_share_the_files(folder):
     require_ranks("horovod")
@@ -106,12 +131,12 @@ def zeroed(path):
 
 def replaced(path):
     """By the sound tokens of another file, which are as many."""
-    other = path.parents[2] / "other"
+    other = path.parents[3] / "other"
     other.mkdir(exist_ok=True)
-    for source in path.parents[2].glob("*.txt"):
+    for source in path.parents[3].glob("*.txt"):
         (other / source.name).write_text("77\n" * 5)
     load(other, name="*.txt" if path.stat().st_size > 99_000 else "0.txt")
-    theirs = min(other.glob("cache/*/*"), key=lambda p: abs(p.stat().st_size - path.stat().st_size))
+    theirs = min(cached(other), key=lambda p: abs(p.stat().st_size - path.stat().st_size))
     shutil.copyfile(theirs, path)
 
 
@@ -119,7 +144,7 @@ DAMAGES = [cut_short, zeroed, replaced, lambda path: flip_byte(path, -200)]
 
 
 def cached(folder):
-    return [path for path in folder.glob("cache/*/*") if not path.suffix]
+    return support.cached(folder / "cache", "tokens-v4")
 
 
 @pytest.mark.parametrize("name", ["0.txt", "*.txt"])

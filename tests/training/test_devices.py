@@ -1,13 +1,16 @@
 """The code for GPUs, as far as it goes without one. GPUs and their driver are stand-ins here."""
 
 import os
+import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from tests.support import PYTHON, mpirun, require, require_ranks, run
+from tests.support import PYTHON, PYTHONPATH, ROOT, mpirun, require, require_ranks, run
 from tfpipe import UsageError, World
-from tfpipe.training import backends, cuda_toolkit, devices, hardware, horovod_build
+from tfpipe.cluster.findings import Rank, about_places
+from tfpipe.training import backends, cuda_toolkit, cuda_wheels, devices, hardware, horovod_build
 from tfpipe.training.devices import Place, assign_gpus
 from tfpipe.world import allowed_cores
 
@@ -59,6 +62,119 @@ with pytest.raises(tfpipe.UsageError, match="4 ranks on .*, which see 2 GPU"):
     binding = ["--map-by", "socket", "--bind-to", "socket:overload-allowed"]
     printed = run([*mpirun(4, *binding), PYTHON, "-c", code], env=env)
     assert all(f"[{rank} {gpu}]" in printed for rank, gpu in enumerate("acbd"))
+
+
+@pytest.mark.parametrize("firsts", [range(0, 128, 16), [0, 64, 16, 80, 32, 96, 48, 112]])
+def test_a_dgx_a100(tmp_path, monkeypatch, firsts):
+    """A socket has four NUMA nodes, and two of them have two GPUs each."""
+    nodes = dict(zip("abcdefgh", (3, 3, 1, 1, 7, 7, 5, 5), strict=True))
+    for gpu, node in nodes.items():
+        (tmp_path / gpu).mkdir()
+        (tmp_path / gpu / "numa_node").write_text(f"{node}\n")
+        (tmp_path / gpu / "local_cpulist").write_text(f"{16 * node}-{16 * node + 15}\n")
+    monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path)
+    monkeypatch.setenv("HWLOC_SYNTHETIC", "package:2 core:64 pu:1")
+    cpus = [list(range(first, first + 16)) for first in firsts]
+    chosen = assign_gpus([{gpu: hardware.nearness(gpu, {*own}) for gpu in nodes} for own in cpus])
+    assert sorted(chosen) == list(nodes)
+    for first, gpu in zip(firsts, chosen, strict=True):
+        assert nodes[gpu] // 4 == first // 64
+        assert nodes[gpu] == first // 16 or first // 16 not in nodes.values()
+    ranks = [
+        Rank(n, "dgx", [own[0] // 64], own, 16, 16, gpu, nodes[gpu], hardware.socket_cpus(gpu))
+        for n, (own, gpu) in enumerate(zip(cpus, chosen, strict=True))
+    ]
+    assert not list(about_places(ranks))
+
+
+TWO_GPUS = """
+import os, sys, tensorflow as tf, tfpipe
+from tfpipe.training import hardware
+rank = tfpipe.world.current_world().rank
+hardware.gpus = lambda: ["0000:3b:00.0", "0000:af:00.0"][rank : rank + 1]
+tf.config.list_physical_devices = lambda kind=None: ["own"]
+tf.config.set_visible_devices = tf.config.experimental.set_memory_growth = lambda *_: None
+tfpipe.init()
+os.write(1, b"%a" % [os.environ.get(f"NCCL_{name}") for name in ("P2P_DISABLE", "SOCKET_IFNAME")])
+"""
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("confined", [False, True])
+def test_ranks_that_see_one_gpu_each(tmp_path, confined):
+    """As under --gpus-per-task=1, with and without a cgroup that hides the other GPU."""
+    listed = "" if confined else "00000000:3B:00.0\n00000000:AF:00.0"
+    env = {"PATH": program(tmp_path, "nvidia-smi", listed)}
+    printed = run([*mpirun(2), PYTHON, "-c", TWO_GPUS], env=env)
+    assert printed.count("['1', '=lo']" if confined else "[None, '=lo']") == 2
+    assert ("--gpu-bind=none" in printed) == confined
+
+
+def test_nothing_advises_binding_tasks_to_gpus():
+    far = Rank(0, "a", [0], [0, 1], 2, 2, "x", 1, [2, 3])
+    (finding,) = about_places([far])
+    assert "gpu-bind" not in finding.cure and "gpus-per-task" not in finding.cure
+    for page in [*ROOT.glob("docs/*.md"), *ROOT.glob("slurm/*"), ROOT / "README.md"]:
+        for paragraph in page.read_text().split("\n\n"):
+            if "--gpu-bind=closest" in paragraph or "--gpus-per-task" in paragraph:
+                assert "Avoid" in paragraph, page
+
+
+def install(folder, **versions):
+    for name, version in versions.items():
+        (about := folder / f"nvidia_{name}-{version}.dist-info").mkdir()
+        (about / "METADATA").write_text(f"Name: nvidia_{name}\nVersion: {version}\n")
+
+
+@pytest.mark.parametrize(
+    ("cudnn", "capability", "codes"),
+    [("9.29.0.1", (7, 0), ["old-gpu"]), ("9.10.2.21", (7, 0), []), ("9.29.0.1", (7, 5), [])],
+)
+def test_a_cudnn_that_is_too_new_for_the_gpu(tmp_path, monkeypatch, cudnn, capability, codes):
+    install(tmp_path, cudnn_cu12=cudnn)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(hardware, "capabilities", lambda: [capability])
+    found = list(cuda_wheels.problems())
+    assert [problem.code for problem in found] == codes
+    pinned = "nvidia-cudnn-cu12==9.10.2.21"
+    assert all(pinned in own.cure for own in found) and pinned in (ROOT / "setup.cfg").read_text()
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [(["-m", "tfpipe", "doctor"], 1), (["-c", "import tfpipe; tfpipe.init()"], 0)],
+)
+def test_wheels_for_two_versions_of_cuda(unusable_gpu, tmp_path, command, status):
+    install(tmp_path, cudnn_cu12="9.29.0.1", cudnn_cu13="9.29.0.1")
+    printed = run([PYTHON, *command], status, env={"PYTHONPATH": f"{tmp_path}:{PYTHONPATH}"})
+    assert "cu12 and cu13 wheels of nvidia-cudnn" in printed
+    assert "pip uninstall nvidia-cudnn-cu13" in printed and "nvidia-cudnn-cu12==9.29.0.1" in printed
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".onnx", ".pt2"])
+def test_infer_stops_with_a_gpu_that_it_cannot_use(
+    unusable_gpu, tmp_path, monkeypatch, cli, suffix
+):
+    import keras
+    import torch
+
+    from tests.chunks.test_models import onnx_file
+
+    model = tmp_path / f"model{suffix}"
+    if suffix == ".keras":
+        keras.Sequential([keras.Input((4, 4, 4, 1)), keras.layers.Dense(1)]).save(model)
+    elif suffix == ".pt2":
+        torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1, 1, 4, 4, 4),)), model)
+    else:
+        model = onnx_file(tmp_path, "(float[n,1,4,4,4] a) => (float[n,1,4,4,4] b) { b = Neg(a) }")
+    np.save(tmp_path / "in.npy", np.ones((4, 4, 4), "f4"))
+    command = ["infer", "--input", tmp_path / "in.npy", "--model", model, "--patch", 4]
+    command += ["--overlap", 0, "--out", tmp_path / "out.zarr"]
+    monkeypatch.setenv("SLURM_JOB_GPUS", "0")
+    assert "This job was given GPUs (SLURM_JOB_GPUS=0), but" in cli(*command, status=2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "GPU" not in cli(*command)
 
 
 def test_shared_and_missing_gpus_are_refused():

@@ -216,8 +216,8 @@ def test_another_run_is_refused(points, copy, change, named):
 @pytest.mark.system
 def test_a_second_live_job_is_refused(points, copy):
     hold = (
-        "import sys, pathlib; from tfpipe.storage import cache\n"
-        "with cache.sole_writer(pathlib.Path(sys.argv[1])): print(flush=True); input()"
+        "import sys, pathlib; from tfpipe.storage import writing\n"
+        "with writing.sole_writer(pathlib.Path(sys.argv[1])): print(flush=True); input()"
     )
     with started([PYTHON, "-c", hold, copy / "checkpoints"], stdin=-1) as first:
         first.stdout.readline()

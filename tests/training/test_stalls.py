@@ -71,5 +71,5 @@ def test_no_rank_is_left_waiting(backend, fault, rank, message):
 @pytest.mark.parametrize("text", ["soon", "-1", "nan"])
 def test_a_wrong_timeout_is_refused(monkeypatch, text):
     monkeypatch.setenv("TFPIPE_STALL_TIMEOUT", text)
-    with pytest.raises(UsageError, match="must be seconds"):
+    with pytest.raises(UsageError, match="must be a number of seconds"):
         watchdog.timeout()

@@ -65,3 +65,18 @@ def stored_scans(folder):
     x, y, z = np.indices((6, 8, 4))
     affine = [[0, -1.5, 0, 30], [1, 0, 0, -10], [0, 0, 2, 5], [0, 0, 0, 1]]
     return copy, 100 * (x > y) + x + 2 * y + 3 * z, affine
+
+
+def write_series(folder, voxels):
+    """A CT series as scanners export it, without suffixes."""
+    import pydicom
+
+    folder.mkdir()
+    for z in range(voxels.shape[2]):
+        own = pydicom.Dataset()
+        own.SOPClassUID, own.SOPInstanceUID = pydicom.uid.CTImageStorage, f"1.2.3.{z + 1}"
+        own.Modality, own.SeriesInstanceUID, own.PixelSpacing = "CT", "1.2.3", [1, 1]
+        own.ImagePositionPatient, own.ImageOrientationPatient = [0, 0, z], [-1, 0, 0, 0, -1, 0]
+        own.set_pixel_data(voxels[:, :, z].T.copy(), "MONOCHROME2", 16)
+        own.save_as(folder / f"IM{z:04}", enforce_file_format=True)
+    return folder

@@ -9,7 +9,17 @@ import pytest
 import tensorflow as tf
 
 import tfpipe
-from tests.support import PYTHON, ROOT, batches, column, mpirun, require_ranks, run, shared
+from tests.support import (
+    PYTHON,
+    ROOT,
+    batches,
+    cached,
+    column,
+    mpirun,
+    require_ranks,
+    run,
+    shared,
+)
 from tests.volumes.common import pipeline, read, save
 from tfpipe import DataError, UsageError, World, volumes
 from tfpipe.volumes.lanes import LanePlan, visits
@@ -76,7 +86,7 @@ def test_the_cache_decodes_once_and_is_never_stale(tmp_path, reads):
     save(tmp_path / "2.nii", np.full((2, 2, 5), 9, "f4"))
     os.utime(tmp_path / "2.nii", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert epoch().max() == 9
-    for path in (tmp_path / "c").glob("*/*"):
+    for path in cached(tmp_path / "c"):
         os.truncate(path, min(130, path.stat().st_size))
     assert epoch().max() == 9
 

@@ -34,17 +34,17 @@ def by_index(data, epoch=0):
     return {name: column(steps, name)[order] for name in steps[0]}
 
 
-@pytest.mark.parametrize("how", ["files", "few", "cache", "long rows", "stores", "blocks"])
+@pytest.mark.parametrize("how", ["files", "few", "cache", "small strips", "stores", "blocks"])
 def test_a_patch_is_nibabels_voxels_at_its_corner(tmp_path, how, monkeypatch):
     people = {name: scan(tmp_path, name) for name in "AB"}
     options = {"per_patient": 3 if how == "few" else 50, "foreground": 0.5, "normalize": "zscore"}
     plain = by_index(patches(people, **options))
-    if how == "long rows":
-        monkeypatch.setattr(stored, "_LONG_ROW", 0)
-        monkeypatch.setattr("tfpipe.volumes.patches._READ_EVERY", 1)
+    if how == "small strips":
+        monkeypatch.setattr(stored, "_STRIP", 200)
+        monkeypatch.setattr("tfpipe.storage.pace.Pace.from_memory", False)
     if how == "blocks":
         monkeypatch.setattr(patients, "BLOCK", (7, 30, 9))
-    cache_dir = tmp_path / "c" if how in ("cache", "long rows") else None
+    cache_dir = tmp_path / "c" if how in ("cache", "small strips") else None
     given = as_stores(people) if how in ("stores", "blocks") else people
     rows = by_index(patches(given, cache_dir=cache_dir, **options))
     assert (rows["image"].dtype, rows["mask"].dtype) == (np.float32, np.int32)

@@ -16,7 +16,7 @@ from tfpipe import plots
 from tfpipe.bench import measure
 from tfpipe.bench.report import Report
 from tfpipe.errors import UsageError
-from tfpipe.storage import cache
+from tfpipe.storage import writing
 from tfpipe.world import allowed_cores
 
 # Where each benchmark finds its real data, when all of them share one folder.
@@ -60,7 +60,7 @@ def run(
         if json:  # after each, so that a later failure loses nothing
             listed = list(map(dataclasses.asdict, reports))
             about = {"version": 1, "machine": machine, "quick": quick, "reports": listed}
-            cache.write_json(json, about)
+            writing.write_json(json, about)
     if plot:
         _plot(plot, reports)
 

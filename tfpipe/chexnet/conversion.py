@@ -18,14 +18,14 @@ from tfpipe.chexnet.label_rows import IGNORED, Example
 from tfpipe.chexnet.labels import Labels, read_labels
 from tfpipe.chexnet.names import locate
 from tfpipe.console import progress, say, warn
-from tfpipe.errors import DataError, UsageError, check_int, listing
+from tfpipe.errors import DataError, StorageError, UsageError, check_int, listing
 from tfpipe.parallel import threaded
 from tfpipe.records import shard_sets
 from tfpipe.records.encoding import Encoded, encode
 from tfpipe.records.files import shard_name
 from tfpipe.records.shard_sets import Draft, Planned
-from tfpipe.storage import cache, files, ownership
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, cache, files, folders, handles, ownership
+from tfpipe.storage.handles import FileChanged
 from tfpipe.team import Team, assembled
 from tfpipe.world import current_world, own_cores
 
@@ -175,7 +175,7 @@ def convert(
                 "size": size,
                 "preparation": PREPARATION,
                 "seed": seed,
-                "labels_sha256": hashlib.sha256(Path(labels).read_bytes()).hexdigest(),
+                "labels_sha256": hashlib.sha256(handles.read_bytes(labels)).hexdigest(),
                 **identity,
                 "skipped": len(problems),
                 "splits": {k: _summary(kept[k], planned[k], done[k], columns[k]) for k in parts},
@@ -212,7 +212,7 @@ def _plan_shards(
 
     def key(name: str, title: str, numbers: range) -> str:
         some = (parts[name][number] for number in numbers)
-        sources = [(e.image, e.patient, e.label, cache.stamp(paths[e.image])[:2]) for e in some]
+        sources = [(e.image, e.patient, e.label, folders.stamp(paths[e.image])[:2]) for e in some]
         return cache.digest([title, size, sources])
 
     def read(name: str, numbers: Sequence[int]) -> Iterator[Encoded | str]:
@@ -253,6 +253,8 @@ def _record(example: Example, paths: dict[str, str], size: int) -> Encoded | str
     """The example's record, or the reason why its image can't be read."""
     try:
         pixels = read_grey(paths[example.image], size)
+    except (StorageError, FileChanged):  # the image may be good
+        raise
     except DataError as error:
         return str(error)
     fields = {

@@ -21,8 +21,7 @@ from tfpipe.records.features import floats
 from tfpipe.records.raw import RawFeature
 from tfpipe.records.source import RecordSource
 from tfpipe.source import Field, ThreadedSource
-from tfpipe.storage import cache, files, handles
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, cache, files, handles, versions
 from tfpipe.tables import columns
 
 VERSION = 2
@@ -38,7 +37,7 @@ def manifest(data: PathLike) -> dict[str, Any]:
     """
     if not (file := files.stat(os.path.join(data := files.named(data), MANIFEST))):
         raise DataError(f"{data} has no {MANIFEST}. Run `tfpipe convert`, and let it finish.")
-    about = cache.parse_json(handles.contents(file), file.name, VERSION)
+    about = versions.parse_json(handles.contents(file), file.name, VERSION)
     about.setdefault("preparation", 1)
     return about
 
@@ -218,6 +217,6 @@ def _read_columns(data: str, split: str, part: dict[str, Any]) -> dict[str, np.n
         title: columns.from_texts(own["values"])
         if own["type"] == "text"
         else np.array(own["values"], own["type"])
-        for title, own in cache.parse_json(contents, name, 1)["columns"].items()
+        for title, own in versions.parse_json(contents, name, 1)["columns"].items()
     }
     return found | {LABEL: as_stored(found[LABEL])}

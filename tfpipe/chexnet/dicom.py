@@ -1,7 +1,6 @@
 """Reads a DICOM radiograph as a viewer shows it. Only pixels are returned, and no tags."""
 
 import io
-import os
 import threading
 from typing import IO, Any
 
@@ -11,6 +10,7 @@ from PIL import Image
 from tfpipe.chexnet import levels
 from tfpipe.errors import import_extra
 
+PREAMBLE = 132
 _PLUGIN = "tfpipe"
 _CODECS = {
     **dict.fromkeys(("51", "57", "70"), "jpeg8"),  # 12-bit and lossless JPEG
@@ -22,8 +22,9 @@ _BASELINE_JPEG = "1.2.840.10008.1.2.4.50"
 _adding = threading.Lock()
 
 
-def is_dicom(file: IO[bytes]) -> bool:
-    return os.pread(file.fileno(), 4, 128) == b"DICM"
+def is_dicom(start: bytes) -> bool:
+    """`start` is a file's first `PREAMBLE` bytes."""
+    return start[128:] == b"DICM"
 
 
 def read(file: IO[bytes], size: int) -> np.ndarray:

@@ -23,7 +23,7 @@ from tfpipe.chexnet.runs import Run
 from tfpipe.chexnet.sets import Folders, Sets
 from tfpipe.console import say, table, warn
 from tfpipe.errors import UsageError, check_choice, check_int, several
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, folders
 from tfpipe.training import job
 
 MOST_DRAWS = 100_000
@@ -78,7 +78,7 @@ def evaluate(
         raise UsageError(f"bootstrap must be at most {MOST_DRAWS:,}, not {bootstrap:,}.")
     if out is None and len(several(run)) > 1:
         raise UsageError("Several runs need --out, a folder for their results.")
-    if out is not None and Path(out, run_folder.ABOUT).exists():
+    if out is not None and folders.exists(Path(out, run_folder.ABOUT)):
         raise UsageError(f"--out {out} holds a run, whose results would be lost. Use another.")
     if out is not None:
         result_files.check_folder(Path(out))

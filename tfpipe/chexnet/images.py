@@ -1,6 +1,6 @@
 """Turns an X-ray's file into grey pixels."""
 
-import os
+import io
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,8 +9,11 @@ from PIL import Image, ImageOps
 
 from tfpipe.chexnet import dicom, names
 from tfpipe.chexnet.levels import grey, stretched
-from tfpipe.errors import DataError, UsageError, check_int, import_extra
-from tfpipe.storage.cache import PathLike
+from tfpipe.errors import DataError, StorageError, UsageError, check_int, import_extra
+from tfpipe.imaging import deflate
+from tfpipe.imaging.dicom import check_siblings
+from tfpipe.storage import PathLike, folders, handles
+from tfpipe.storage.handles import FileChanged
 
 # Data and runs record this number. Raise it with any change to the pixels that an image gives.
 # 1: 16-bit values are divided by 257.
@@ -18,6 +21,8 @@ from tfpipe.storage.cache import PathLike
 PREPARATION = 2
 MAX_SIZE = 4096
 _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # two tags of TIFF, and a value
+_COMPRESSION, _DEFLATE = 259, (8, 32946)
+_STRIPS, _TILES = (273, 279), (324, 325)  # the tags of their offsets and lengths
 
 
 def check_size(size: int) -> None:
@@ -29,24 +34,30 @@ def check_size(size: int) -> None:
 def list_images(folder: PathLike) -> list[Path]:
     """All images below `folder`, in name order. A DICOM file needs no suffix."""
 
-    def is_dicom(path: str) -> bool:
-        if os.path.basename(path).upper() == "DICOMDIR" or not os.path.isfile(path):
+    def is_dicom(path: Path) -> bool:
+        if path.name.upper() == "DICOMDIR" or not folders.is_file(path):
             return False
-        with open(path, "rb", buffering=0) as file:
-            return dicom.is_dicom(file)
+        return dicom.is_dicom(handles.read_bytes(path, dicom.PREAMBLE))
 
-    return sorted(Path(p) for p in names.list_files(folder) if names.is_image(p) or is_dicom(p))
+    with folders.listing_once():
+        paths = list(map(Path, names.list_files(folder)))
+        unnamed = [path for path in paths if not names.is_image(path.name)]
+        dicoms = list(filter(is_dicom, unnamed))
+    check_siblings(dicoms, unnamed)
+    return sorted([*dicoms, *(path for path in paths if names.is_image(path.name))])
 
 
 def read_grey(path: PathLike, size: int, preparation: int = PREPARATION) -> np.ndarray:
     """`(size, size)` uint8, with bone bright. The aspect ratio is not kept."""
     try:
-        with open(path, "rb") as file:
-            if dicom.is_dicom(file) or _lacks_preamble(path, file):
+        with handles.open_file(path, 2**20) as file:
+            start = file.read(dicom.PREAMBLE)
+            file.seek(0)
+            if dicom.is_dicom(start) or _lacks_preamble(path, start):
                 picture = Image.fromarray(dicom.read(file, size))
             else:
                 picture = _decoded(file, size, preparation)
-    except (UsageError, MemoryError):
+    except (UsageError, StorageError, FileChanged, MemoryError):
         raise
     except Exception as error:  # each decoder has its own types for a bad file
         known = not isinstance(error, Image.UnidentifiedImageError)
@@ -55,15 +66,19 @@ def read_grey(path: PathLike, size: int, preparation: int = PREPARATION) -> np.n
     return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
 
 
-def _lacks_preamble(path: PathLike, file: IO[bytes]) -> bool:
+def _lacks_preamble(path: PathLike, start: bytes) -> bool:
     """Old DICOM files start with their first tag, which is of group 2 or 8."""
-    start = os.pread(file.fileno(), 2, 0)
-    return start in (b"\2\0", b"\10\0") and not str(path).lower().endswith((".png", ".jpg"))
+    return start[:2] in (b"\2\0", b"\10\0") and not str(path).lower().endswith((".png", ".jpg"))
 
 
 def _decoded(file: IO[bytes], size: int, preparation: int) -> Image.Image:
     image: Any = Image.open(file)
+    if image.format == "PNG":  # decoding skips the pixels' checksums
+        image.verify()
+        image = Image.open(file)
     tags = dict(getattr(image, "tag_v2", {}))
+    if tags.get(_COMPRESSION) in _DEFLATE:
+        _check_strips(file, tags)
     if preparation > 1:
         image.draft("L", (size, size))
         is_deep_png = image.format == "PNG" and ";16" in str(image.tile[0][3])
@@ -79,6 +94,14 @@ def _decoded(file: IO[bytes], size: int, preparation: int) -> Image.Image:
     if image.mode == "F" or values.min() < 0 or values.max() > 65535:
         raise ValueError("its pixels are neither 8-bit nor unsigned 16-bit; export it as such")
     return Image.fromarray(((values.astype(np.uint32) + 128) // 257).astype(np.uint8))
+
+
+def _check_strips(file: IO[bytes], tags: dict[int, Any]) -> None:
+    """libtiff stops inflating once it has a strip's pixels, before their checksum."""
+    for offsets, counts in (_STRIPS, _TILES):
+        for offset, count in zip(tags.get(offsets, ()), tags.get(counts, ()), strict=True):
+            file.seek(offset)
+            deflate.check(io.BytesIO(file.read(count)), "a strip")
 
 
 def _deep_colour(image: Any, file: IO[bytes]) -> Image.Image:

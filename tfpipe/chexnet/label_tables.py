@@ -8,7 +8,7 @@ from tfpipe import tables
 from tfpipe.chexnet.names import is_image, without_suffix
 from tfpipe.chexnet.presets import FINDINGS, IMAGE_TITLES, PATIENT_TITLES, Layout, completed, is_id
 from tfpipe.errors import DataError, UsageError
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 from tfpipe.tables import Row, Table, frames, joins, key
 from tfpipe.tables.frames import Column, Frame
 

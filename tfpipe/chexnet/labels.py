@@ -12,7 +12,7 @@ from tfpipe.chexnet.label_rows import IGNORED, POLICIES, Example, ImageRows, Rol
 from tfpipe.chexnet.presets import Layout
 from tfpipe.console import table
 from tfpipe.errors import DataError, UsageError, check_choice, check_int, listing, several
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 from tfpipe.tables import filters
 
 

@@ -9,7 +9,7 @@ from keras import layers
 
 from tfpipe.chexnet import own_model, resnet, torch_weights
 from tfpipe.errors import UsageError, check_choice
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, handles
 
 MODELS = ("densenet121", "resnet18", "resnet50", "small")
 FEATURES, OUTPUT = "features", "probabilities"
@@ -118,13 +118,14 @@ def _densenet(pretrained: bool) -> keras.Model:
 
 def _load_keras_weights(model: keras.Model, name: Model, path: str) -> None:
     try:
-        if path.endswith(".keras"):  # all but the last layer, since the classes may differ
-            theirs = keras.saving.load_model(path, compile=False).get_weights()[:-2]
-            model.set_weights(theirs + model.get_weights()[-2:])
-        elif is_own(name):
-            own_model.inside(model).load_weights(path)
-        else:
-            (model.get_layer(name) if has_backbone(name) else model).load_weights(path)
+        with handles.local_copy(path) as copy:
+            if path.endswith(".keras"):  # all but the last layer, since the classes may differ
+                theirs = keras.saving.load_model(copy, compile=False).get_weights()[:-2]
+                model.set_weights(theirs + model.get_weights()[-2:])
+            elif is_own(name):
+                own_model.inside(model).load_weights(copy)
+            else:
+                (model.get_layer(name) if has_backbone(name) else model).load_weights(copy)
     except (OSError, ValueError, KeyError, TypeError) as error:
         reason = str(error).strip().splitlines()[0][:200]
         raise UsageError(f"--weights {path} can't be loaded into this model: {reason}") from error

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from tfpipe.errors import DataError
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, folders
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".jp2", ".dcm", ".dicom")
 
@@ -21,22 +21,19 @@ def without_suffix(name: str) -> str:
 
 def list_files(folder: PathLike) -> list[str]:
     """All files below `folder` that aren't hidden. Links to folders are followed, once each."""
-    if not os.path.isdir(folder):
+    if not folders.is_folder(folder):
         raise DataError(f"{folder} is not a folder. Give the one that holds the images.")
-    found, seen = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        folders[:] = [] if real in seen else sorted(f for f in folders if not f.startswith("."))
-        if real not in seen:
-            found += [os.path.join(parent, name) for name in sorted(names) if name[0] != "."]
-        seen.add(real)
-    return found
+    found = list(folders.below(folder))
+    for child in found:
+        if not is_image(child.name):  # it may be a folder; a missing image is reported when read
+            child.check_not_broken()
+    return [child.text for child in found]
 
 
 def locate(names: Iterable[str], folder: PathLike) -> tuple[dict[str, str], list[str]]:
     """Each name's file below `folder`, and a message for each name that has none or many."""
     names, root = list(names), os.path.abspath(folder)
-    files = list_files(root if os.path.isdir(root) else folder)
+    files = list_files(root if folders.is_folder(root) else folder)
     claims = defaultdict(list)
     problems = []
     for name, found in zip(names, matches(names, files), strict=True):

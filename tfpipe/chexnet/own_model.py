@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from tfpipe.errors import UsageError
+from tfpipe.storage import folders
 
 NAME = "chexnet_own"
 
@@ -40,7 +41,7 @@ def inside(model: keras.Model) -> keras.Model:
 
 def _function(given: str) -> Callable[..., Any]:
     path, _, name = given.rpartition(":")
-    if not os.path.isfile(path):
+    if not folders.is_file(path):
         raise UsageError(f"--model takes FILE.py:FUNCTION, and there is no file {path}.")
     sys.path.insert(0, folder := os.path.dirname(os.path.abspath(path)))  # as for a script
     try:

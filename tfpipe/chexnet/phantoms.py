@@ -8,8 +8,7 @@ from PIL import Image
 from tfpipe import tables
 from tfpipe.chexnet.images import check_size
 from tfpipe.errors import UsageError, check_int
-from tfpipe.storage import files
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, files, folders, handles
 
 CLASSES = ("Cardiomegaly", "Effusion", "Mass")
 
@@ -26,7 +25,7 @@ def draw(folder: PathLike, count: int = 600, size: int = 128, seed: int = 0) -> 
     if files.is_remote(files.named(folder)):
         raise UsageError(f"Phantoms need a local folder, not {files.named(folder)}.")
     images, labels = Path(folder, "images"), Path(folder, "labels.csv")
-    if labels.exists() and b"\nphantom_00000.png," not in labels.read_bytes():
+    if folders.exists(labels) and b"\nphantom_00000.png," not in handles.read_bytes(labels):
         raise UsageError(f"{labels} is another table, and would be lost. Use another folder.")
     images.mkdir(parents=True, exist_ok=True)
     rows: list[list[object]] = [["Image Index", "Patient ID", *CLASSES]]

@@ -1,6 +1,5 @@
 """Probabilities for new X-rays, and maps of where they come from."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,8 +15,7 @@ from tfpipe.chexnet.model import Model
 from tfpipe.chexnet.result_files import is_scores
 from tfpipe.errors import DataError, UsageError, check_int, listing, several
 from tfpipe.sources.builder import from_source
-from tfpipe.storage import cache, outputs
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, folders, outputs, writing
 from tfpipe.training import job, prediction
 from tfpipe.world import own_cores
 
@@ -56,7 +54,7 @@ def predict(
     check_int("batch_size", batch_size)
     paths = _expand(several(images))
     if out is not None:
-        inputs = [*paths, *Path(run).glob("*.keras"), *Path(run).glob("*.json")]
+        inputs = [*paths, *folders.named_like(run, "*.keras"), *folders.named_like(run, "*.json")]
         outputs.check([out], inputs, is_scores, overwrite)
     network, about = run_folder.load_model(run, model), run_folder.about(run)
     classes, chosen = about["classes"], None
@@ -89,9 +87,11 @@ def predict(
 
 
 def _expand(given: Sequence[PathLike]) -> list[Path]:
-    if missing := [f"{path} is missing" for path in given if not os.path.exists(path)]:
+    if missing := [f"{path} is missing" for path in given if not folders.exists(path)]:
         raise DataError(f"Check these paths.{listing(missing)}")
-    paths = [p for one in given for p in (list_images(one) if os.path.isdir(one) else [Path(one)])]
+    paths = [
+        p for one in given for p in (list_images(one) if folders.is_folder(one) else [Path(one)])
+    ]
     if not paths:
         raise DataError(f"There are no images in {', '.join(map(str, given))}.")
     return paths
@@ -114,5 +114,4 @@ def _draw(path: Path, grey: np.ndarray, activation: np.ndarray, title: str) -> N
     picture, about = maps.overlay(grey, maps.heat(activation, len(grey))), PngInfo()
     maps.label(picture, title)
     about.add_text("Title", title)
-    with cache.atomic(path) as temporary:
-        picture.save(temporary, pnginfo=about)
+    writing.write(path, lambda temporary: picture.save(temporary, pnginfo=about))

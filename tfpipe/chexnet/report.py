@@ -8,8 +8,7 @@ from xml.etree import ElementTree
 
 from tfpipe.chexnet.mistakes import Mistake
 from tfpipe.chexnet.result_tables import Table
-from tfpipe.storage import cache
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, writing
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -55,8 +54,7 @@ def write(
         *itertools.starmap(_mistakes, itertools.groupby(mistakes, lambda one: one.finding)),
     )
     text = ElementTree.tostring(_tag("html", head, body, lang="en"), "unicode", "html")
-    with cache.atomic(path) as temporary:
-        temporary.write_text(f"<!DOCTYPE html>\n{text}\n", "utf-8", "backslashreplace")
+    writing.write_bytes(path, f"<!DOCTYPE html>\n{text}\n".encode("utf-8", "backslashreplace"))
 
 
 def _tag(

@@ -9,26 +9,25 @@ from tfpipe import plots, tables
 from tfpipe.chexnet import curves, dataset, mistakes, report, result_tables, run_folder
 from tfpipe.chexnet.metrics import Figures
 from tfpipe.chexnet.results import Result
-from tfpipe.storage import cache, outputs
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, cache, folders, handles, outputs
 from tfpipe.tables import cells
 
 
 def check_folder(folder: Path) -> None:
     """Raises `UsageError` if an evaluation would replace a file of the user's in `folder`."""
     remedy = "Use another folder for --out."
-    tables = [folder / "scores.csv", *folder.glob("scores-run[0-9]*.csv")]
+    tables = [folder / "scores.csv", *folders.named_like(folder, "scores-run[0-9]*.csv")]
     outputs.check(tables, (), is_scores, remedy=remedy)
     outputs.check([folder / run_folder.METRICS], (), _is_metrics, remedy=remedy)
-    if not (folder / "scores.csv").exists():  # which an earlier evaluation wrote first
-        others = [folder / "report.html", *folder.glob("roc-*.png")]
+    if not folders.exists(folder / "scores.csv"):  # which an earlier evaluation wrote first
+        others = [folder / "report.html", *folders.named_like(folder, "roc-*.png")]
         outputs.check(others, (), lambda _: False, remedy=remedy)
 
 
 def is_scores(path: Path) -> bool:
     """Whether it is a table of images and their probabilities, and not of their labels."""
-    with open(path, encoding="utf-8", errors="replace", newline="") as file:
-        header, first = (next(csv.reader([file.readline(2**16)]), []) for _ in range(2))
+    file = io.StringIO(handles.read_bytes(path, 2**17).decode(errors="replace"), newline="")
+    header, first = (next(csv.reader([file.readline(2**16)]), []) for _ in range(2))
     scores = list(map(cells.number, first[1:]))
     if header[:1] != ["image"] or not all(n is not None and 0 <= n <= 1 for n in scores):
         return False
@@ -36,7 +35,7 @@ def is_scores(path: Path) -> bool:
 
 
 def _is_metrics(path: Path) -> bool:
-    text = path.read_bytes()
+    text = handles.read_bytes(path)
     return b'"version"' in text and b'"mean_auroc"' in text
 
 

@@ -1,6 +1,9 @@
 """The files that `train` writes for `evaluate` and `predict`."""
 
 import hashlib
+import shutil
+import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +12,8 @@ import numpy as np
 
 from tfpipe.chexnet.model import Model, build_model
 from tfpipe.errors import DataError, UsageError, reading
-from tfpipe.storage import cache
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, folders, handles, versions, writing
+from tfpipe.training.messages import sendable
 from tfpipe.training.replicas import numbers
 
 VERSION, ABOUT_VERSION = 1, 2
@@ -19,6 +22,7 @@ HISTORY, VALIDATION = "history.json", "validation.npz"
 OWN = "own"  # the model's name in run.json, for a user's own model
 
 
+@sendable
 class Validation(NamedTuple):
     images: str  # a digest, equal for runs that were validated on the same images
     labels: np.ndarray
@@ -27,30 +31,32 @@ class Validation(NamedTuple):
 
 def about(run: PathLike) -> dict[str, Any]:
     """The content of `run.json`."""
-    return {"preparation": 1} | cache.read_json(Path(run, ABOUT), ABOUT_VERSION)
+    return {"preparation": 1} | versions.read_json(Path(run, ABOUT), ABOUT_VERSION)
 
 
 def save_model(run: PathLike, model: keras.Model) -> None:
-    with cache.atomic(Path(run, MODEL)) as temporary:
+    with tempfile.TemporaryDirectory() as folder:  # Keras and HDF5 hide the cause of a fault
         # A fresh wrapper isn't compiled, so the file names none of our losses.
-        keras.Model(model.input, model.output, name=model.name).save(temporary)
+        keras.Model(model.input, model.output, name=model.name).save(saved := Path(folder, MODEL))
+        writing.write(Path(run, MODEL), partial(shutil.copyfile, saved))
 
 
 def load_model(run: PathLike, own: Model | None = None) -> keras.Model:
     """`own` builds a user's model anew. Code that a run's files name is never run."""
     path = Path(run, MODEL)
-    if not (path.is_file() and Path(run, ABOUT).is_file()):
+    if not (folders.is_file(path) and folders.is_file(Path(run, ABOUT))):
         raise DataError(
             f"{run} has no {MODEL} and {ABOUT}. Give the --out folder of `tfpipe train`."
         )
     facts = about(run)
     if facts.get("model") == OWN and own is not None:
         model = build_model(len(facts["classes"]), facts["size"], own, "none")
-        with reading(f"With this --model, {path}"):
-            model.load_weights(path)
+        with reading(f"With this --model, {path}"), handles.local_copy(path) as copy:
+            model.load_weights(copy)
         return model
     try:
-        return keras.saving.load_model(path, compile=False)
+        with handles.local_copy(path) as copy:
+            return keras.saving.load_model(copy, compile=False)
     except (OSError, ValueError, KeyError, TypeError) as error:
         if facts.get("model") == OWN:
             raise UsageError(
@@ -62,33 +68,34 @@ def load_model(run: PathLike, own: Model | None = None) -> keras.Model:
 
 
 def record_validation(run: PathLike, found: Validation) -> None:
-    with cache.atomic(Path(run, VALIDATION)) as temporary:
-        np.savez(temporary, version=VERSION, model=_model_digest(run), **found._asdict())
+    arrays = {"version": VERSION, "model": _model_digest(run), **found._asdict()}
+    writing.write(Path(run, VALIDATION), partial(np.savez, **arrays))
 
 
 def validation(run: PathLike) -> Validation | None:
     """The stored validation scores. None if the run is unfinished, or has a newer model."""
-    if not (path := Path(run, VALIDATION)).exists():
+    if not folders.exists(path := Path(run, VALIDATION)):
         return None
-    with reading(path), open(path, "rb") as file:
-        stored = cache.read_npz(file)
-        cache.check_version(path, int(stored["version"]), VERSION)
+    with reading(path):
+        stored = versions.read_npz(handles.read_bytes(path))
+        versions.check_version(path, int(stored["version"]), VERSION)
         found = Validation(str(stored["images"]), stored["labels"], stored["scores"])
         return found if str(stored["model"]) == _model_digest(run) else None
 
 
 def _model_digest(run: PathLike) -> str:
-    return hashlib.sha256(Path(run, MODEL).read_bytes()).hexdigest()
+    return hashlib.sha256(handles.read_bytes(Path(run, MODEL))).hexdigest()
 
 
 def record_metrics(folder: PathLike, split: str, figures: dict[str, Any], keep: bool) -> None:
     """With `keep`, the other splits' figures stay."""
     earlier = _metrics(folder) if keep else {}
-    cache.write_json(Path(folder, METRICS), {**earlier, "version": VERSION, split: figures})
+    writing.write_json(Path(folder, METRICS), {**earlier, "version": VERSION, split: figures})
 
 
 def _metrics(folder: PathLike) -> dict[str, Any]:
-    return cache.read_json(path, VERSION) if (path := Path(folder, METRICS)).exists() else {}
+    path = Path(folder, METRICS)
+    return versions.read_json(path, VERSION) if folders.exists(path) else {}
 
 
 def may_be_own(run: PathLike, split: str, figures: dict[str, Any]) -> bool:
@@ -107,9 +114,9 @@ def may_be_own(run: PathLike, split: str, figures: dict[str, Any]) -> bool:
 
 def record_history(run: PathLike, columns: dict[str, list[Any]]) -> None:
     epochs = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    cache.write_json(Path(run, HISTORY), {"version": VERSION, "epochs": numbers(epochs)})
+    writing.write_json(Path(run, HISTORY), {"version": VERSION, "epochs": numbers(epochs)})
 
 
 def history(run: PathLike) -> list[dict[str, float]]:
     """Each epoch's losses, learning rate, speed and rank count, once the run has ended."""
-    return cache.read_json(Path(run, HISTORY), VERSION)["epochs"]
+    return versions.read_json(Path(run, HISTORY), VERSION)["epochs"]

@@ -14,7 +14,7 @@ from tfpipe.chexnet.model import Model
 from tfpipe.chexnet.run_folder import Validation
 from tfpipe.errors import DataError, UsageError, several
 from tfpipe.pipeline import Pipeline
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 from tfpipe.training.prediction import predict
 
 Thresholds = list[float | None]

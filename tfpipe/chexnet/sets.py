@@ -12,8 +12,7 @@ from tfpipe.chexnet import dataset
 from tfpipe.errors import UsageError, several
 from tfpipe.joining import concat
 from tfpipe.pipeline import Pipeline
-from tfpipe.storage import files
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, files
 
 Folders = PathLike | Sequence[PathLike]
 

@@ -8,7 +8,7 @@ from tfpipe.chexnet.label_rows import Example
 from tfpipe.chexnet.names import is_image, matches, without_suffix
 from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, listing
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 
 SPLITS = ("train", "val", "test")
 

@@ -1,8 +1,10 @@
 """PyTorch's weights, from a file or from Hugging Face, in a Keras backbone."""
 
+import io
 import os
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ import keras
 import numpy as np
 
 from tfpipe.errors import UsageError, import_extra, listing, reading
+from tfpipe.storage import folders, handles
 
 _EPSILON = 1e-5  # of PyTorch's BatchNorm
 _BATCH_NORM = ("weight", "bias", "running_mean", "running_var")
@@ -79,10 +82,10 @@ def _without_prefix(state: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _file(weights: str) -> str:
-    if os.path.isfile(weights):
+    if folders.is_file(weights):
         return weights
     for name in _HUB_FILES:
-        if os.path.isfile(path := os.path.join(weights, name)):
+        if folders.is_file(path := os.path.join(weights, name)):
             return path
     is_file_name = weights.endswith((".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt"))
     if is_file_name or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights):
@@ -105,13 +108,18 @@ def _file(weights: str) -> str:
 def _read(path: str) -> dict[str, np.ndarray]:
     with reading(f"--weights {path}"):
         if path.endswith(".safetensors"):
-            arrays = import_extra("safetensors.numpy", "weights").load_file(path)
+            with handles.local_copy(path) as copy:  # only from a file does it read bfloat16
+                arrays = import_extra("safetensors.numpy", "weights").load_file(copy)
             return {name: value.astype(np.float32) for name, value in arrays.items()}
         torch = import_extra("torch", "torch")
         if torch.__version__ < (2, 6):  # CVE-2025-32434
             raise UsageError("PyTorch before 2.6 can't read --weights safely. Upgrade it.")
         try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
+            data = handles.read_bytes(path)
+            # PyTorch's own reader ignores the archive's checksums.
+            if data.startswith(b"PK") and (bad := zipfile.ZipFile(io.BytesIO(data)).testzip()):
+                raise ValueError(f"the checksum of {bad} is wrong")
+            state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise UsageError(
                 f"--weights {path} is no file of tensors alone, and loading anything else could "

@@ -19,8 +19,7 @@ from tfpipe.errors import Error, UsageError, check_int
 from tfpipe.joining import mix
 from tfpipe.pipeline import Pipeline
 from tfpipe.plan import sampling
-from tfpipe.storage import cache, outputs
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, cache, folders, outputs, writing
 from tfpipe.training import checkpoints, devices, job
 from tfpipe.training.callbacks import Profile, WarmUp
 from tfpipe.training.loop import fit
@@ -111,7 +110,7 @@ def train(
     job.check_same(sizes | {"accumulate": accumulate, "model": name, "weights": weights})
 
     with ExitStack() as stack:
-        job.from_first(lambda: stack.enter_context(cache.sole_writer(out)))
+        job.from_first(lambda: stack.enter_context(writing.sole_writer(out)))
         earlier = job.from_first(lambda: _earlier_run(out))
         batch = _global_batch(batch_size, global_batch_size, accumulate, earlier, world)
         at_once = -(-batch // world.size // accumulate)  # rows in a rank's micro-batch
@@ -210,13 +209,13 @@ def _record_validation(out: Path, model: Model, images: Pipeline) -> None:
 
 def _earlier_run(out: Path) -> dict[str, Any] | None:
     """The `run.json` of the run to resume, or None if `out` has none."""
-    if any((out / checkpoints.FOLDER).glob("step-*")):
-        if not (out / run_folder.ABOUT).exists():
+    if folders.named_like(out / checkpoints.FOLDER, "step-*"):
+        if not folders.exists(out / run_folder.ABOUT):
             raise UsageError(f"{out} holds another program's checkpoints. Use another folder.")
         return run_folder.about(out)
-    if (out / run_folder.METRICS).exists():
+    if folders.exists(out / run_folder.METRICS):
         raise UsageError(f"{out} holds a finished run, without checkpoints. Use another folder.")
-    if not (out / run_folder.ABOUT).exists():
+    if not folders.exists(out / run_folder.ABOUT):
         written = (out / name for name in (run_folder.MODEL, run_folder.HISTORY))
         outputs.check(written, (), lambda _: False, remedy="Use another folder.")
     return None
@@ -263,7 +262,7 @@ class _KeepBest(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         # Written only now, after `fit` has checked that the folder holds no different run.
         about = {"version": run_folder.ABOUT_VERSION, **self.facts}
-        job.from_first(lambda: cache.write_json(self.out / run_folder.ABOUT, about))
+        job.from_first(lambda: writing.write_json(self.out / run_folder.ABOUT, about))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not math.isfinite(logs["val_loss"]):

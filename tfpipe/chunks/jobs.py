@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tfpipe.chunks import recognising
@@ -44,7 +45,10 @@ class Job:
                 block = shrink(block, (1, 2, 2), self.volume.labels) if level else block
                 corner = [box[0].start, box[1].start >> level, box[2].start >> level]
                 part = tuple(slice(at, at + n) for at, n in zip(corner, block.shape, strict=False))
-                store.array[part].write(block, can_reference_source_data_indefinitely=True).result()
+                write = partial(
+                    store.array[part].write, can_reference_source_data_indefinitely=True
+                )
+                stores.done(store.array, partial(write, block))
         note: dict[str, Any] = {"started": started, "seconds": take_timings()}
         note[recognising.IDENTITY] = recognising.identity(self.volume.history)
         self.ledger.mark_done(number, note)
@@ -114,9 +118,11 @@ def _check_output(out: str, volume: Volume, store: stores.Store | None, ledger: 
     if ledger.get("job.json"):
         return
     if store:
-        empty = store.array.storage_statistics(query_not_stored=True).result().not_stored
+        ask = partial(store.array.storage_statistics, query_not_stored=True)
+        empty = stores.done(store.array, ask).not_stored
     else:
-        empty = all(key.startswith(b".tfpipe/") for key in stores.folder(out).list().result())
+        files = stores.folder(out)
+        empty = all(key.startswith(b".tfpipe/") for key in stores.done(files, files.list))
     if not empty and not ledger.get("job.json"):  # another rank may have begun meanwhile
         raise UsageError(f"{out} already holds other data. Use another output.")
 

@@ -17,7 +17,7 @@ from tfpipe.chunks import recognising, runtimes
 from tfpipe.chunks.runtimes import Batch
 from tfpipe.errors import Error, UsageError
 from tfpipe.feed import tf_private
-from tfpipe.storage import cache
+from tfpipe.storage import cache, folders, handles
 
 _NOT_ARCHITECTURE = ("shared_object_id", "compile_config", "build_config", "build_input_shape")
 
@@ -54,9 +54,10 @@ def load(model: Any, channels_first: bool | None) -> Network:
     digest, code, torch_weights, usually_first = None, None, None, False
     if isinstance(model, str | os.PathLike):
         path, output = _path_and_output(model)
-        if not path.exists():
+        if not folders.exists(path):
             raise UsageError(f"The model {path} doesn't exist.")
-        digest = _digest(sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path])
+        inside = sorted(child.path for child in folders.below(path, hidden=True) if child.is_file)
+        digest = _digest(inside if folders.is_folder(path) else [path])
         code, usually_first = f"in its file{output}", path.suffix in (".pt2", ".onnx")
         try:
             model = runtimes.from_file(path, output)
@@ -125,7 +126,7 @@ def _architecture(model: keras.Model) -> str | None:
 def _digest(files: list[Path]) -> str:
     digest = hashlib.sha256()
     for path in files:
-        with open(path, "rb") as file:
+        with handles.open_file(path) as file:
             while piece := file.read(2**22):
                 digest.update(piece)
     return digest.hexdigest()

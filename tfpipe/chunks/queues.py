@@ -5,12 +5,13 @@ import itertools
 import json
 import os
 import random
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, Protocol
 
 from tfpipe.errors import Error, import_extra
+from tfpipe.storage import buckets, folders
 
 MAX_LEASE = 12 * 3600  # SQS hides a message for no longer, counted from its receipt
 _PART = 2000  # tasks in one directory
@@ -79,8 +80,14 @@ class Folder:
 
     def _parts(self) -> Iterator[Any]:
         """In a random order, so that workers spread over them."""
-        paths = [self.path, *map(str, Path(self.path).glob("part-*"))]
+        paths = [self.path, *map(str, folders.named_like(self.path, "part-*"))]
         yield from map(self.open, random.sample(paths, len(paths)))
+
+
+def _region(name: str) -> str | None:
+    """The one in a queue's URL, or else the one that buckets use. boto3 ignores both."""
+    in_url = re.match(r"https://(?:[\w-]+\.)?(?:sqs[\w-]*\.)?([a-z]+(?:-[a-z]+)+-\d+)\.", name)
+    return in_url[1] if in_url else buckets.variable("AWS_REGION", "AWS_DEFAULT_REGION")
 
 
 class _Sqs:
@@ -89,7 +96,7 @@ class _Sqs:
     def __init__(self, name: str) -> None:
         self.name, self.errors = name, import_extra("botocore.exceptions", "queue")
         with self._talking():
-            self.client = import_extra("boto3", "queue").client("sqs")
+            self.client = import_extra("boto3", "queue").client("sqs", region_name=_region(name))
             if name.startswith("sqs://"):
                 name = self.client.get_queue_url(QueueName=name.removeprefix("sqs://"))["QueueUrl"]
         self.at = {"QueueUrl": name}

@@ -6,7 +6,6 @@ import os
 import runpy
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tfpipe.chunks import steps
@@ -15,6 +14,7 @@ from tfpipe.errors import UsageError
 from tfpipe.imaging import stores
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Volume
+from tfpipe.storage import handles
 
 
 def write(
@@ -54,7 +54,7 @@ def code_digests(recipe: dict[str, Any]) -> dict[str, str]:
     for name in runs_code(recipe):
         home = name.rpartition(":")[0]
         path = home if home.endswith(".py") else getattr(sys.modules[home], "__file__", None)
-        digests[name] = hashlib.sha256(Path(path).read_bytes() if path else b"").hexdigest()
+        digests[name] = hashlib.sha256(handles.read_bytes(path) if path else b"").hexdigest()
     return digests
 
 

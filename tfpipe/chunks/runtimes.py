@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.console import warn
 from tfpipe.errors import UsageError, import_extra
+from tfpipe.storage import folders, handles
 from tfpipe.training import devices, hardware
 from tfpipe.world import current_world, own_cores
 
@@ -26,16 +26,18 @@ _ONNX_GPU = "CUDAExecutionProvider"
 
 def from_file(path: Path, output: str = "") -> Call:
     """`output` names one of an ONNX model's outputs."""
-    if path.is_dir():
+    if folders.is_folder(path):
         return _saved_model(path)
-    if path.suffix == ".pt2":
-        return _exported(path)
-    if path.suffix == ".onnx":
+    if path.suffix == ".onnx":  # in place, since its weights may lie in files beside it
         return _onnx(path, output)
-    return from_keras(keras.saving.load_model(path, compile=False))
+    with handles.local_copy(path) as copy:  # these libraries hide the cause of a fault
+        if path.suffix == ".pt2":
+            return _exported(copy)
+        return from_keras(keras.saving.load_model(copy, compile=False))
 
 
 def from_keras(model: keras.Model) -> Call:
+    devices.check_cpu_is_meant(devices.gpu_problem())
     traced = tf.function(lambda batch: model(batch, training=False))
     # Keras would match a dict to a list of inputs by its order, where a name is wrong.
     given = getattr(model, "input", None) if isinstance(model, keras.Function) else None
@@ -81,6 +83,7 @@ def _named(batch: Batch, inputs: Iterable[str]) -> dict[str, np.ndarray]:
 
 
 def _saved_model(path: Path) -> Call:
+    devices.check_cpu_is_meant(devices.gpu_problem())
     saved = tf.saved_model.load(str(path))
 
     def call(batch: Batch) -> Any:
@@ -98,6 +101,8 @@ def _exported(path: Path) -> Call:
         # `module.to` would miss constants, and the devices that are written into the graph.
         passes = importlib.import_module("torch.export.passes")
         program = passes.move_to_device_pass(program, device)
+    else:
+        devices.check_cpu_is_meant("PyTorch can use no GPU. Install its build for CUDA.")
     names = program.graph_signature.user_inputs
     examples = [node.meta["val"] for node in program.graph.nodes if node.name in names]
     floats = {x.dtype for x in examples if torch.is_tensor(x) and x.is_floating_point()}
@@ -142,9 +147,9 @@ def _onnx(path: Path, output: str) -> Call:
             runtime.preload_dlls()
         providers.insert(0, (_ONNX_GPU, {"device_id": devices.ordinal(world, count)}))
     session = runtime.InferenceSession(path, options, providers)
-    if count and _ONNX_GPU not in session.get_providers():
-        warn(
-            f"{path} runs on the CPU. For the GPU, install onnxruntime-gpu in place of onnxruntime."
+    if _ONNX_GPU not in session.get_providers():
+        devices.check_cpu_is_meant(
+            "ONNX Runtime can use no GPU. Install onnxruntime-gpu in place of onnxruntime."
         )
     names = [given.name for given in session.get_outputs()]
     if (output or len(names) > 1) and output not in names:

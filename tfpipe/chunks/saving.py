@@ -17,8 +17,7 @@ from tfpipe.imaging import nifti, stores
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Chunks, Volume, triple
 from tfpipe.parallel import threaded
-from tfpipe.storage import outputs
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, outputs
 from tfpipe.world import World, current_world
 
 AT_ONCE = 2  # chunks in progress: one uses the network while the other is read or written

@@ -10,7 +10,7 @@ import numpy as np
 from tfpipe import plots
 from tfpipe.imaging import ledger, stores
 from tfpipe.imaging.volume import sides
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 
 _RECENT = 40  # chunks that the speed is taken from
 
@@ -78,7 +78,9 @@ def _overview(book: ledger.Ledger, done: list[int], png: PathLike) -> None:
         left, right = figure.subplots(1, 2)
         extent = (0, chunks.shape[2], chunks.shape[1], 0)
         left.imshow(
-            array[z, ::step, ::step, array.shape[3] - 1].read().result().astype(np.float32),
+            stores.done(array, array[z, ::step, ::step, array.shape[3] - 1].read).astype(
+                np.float32
+            ),
             "gray",
             extent=extent,
         )

@@ -12,7 +12,8 @@ from tfpipe.console import warn
 from tfpipe.errors import UsageError
 from tfpipe.imaging import stores
 from tfpipe.imaging.ledger import FOLDER, Ledger
-from tfpipe.storage import cache
+from tfpipe.storage import cache, folders, versions
+from tfpipe.storage.retries import patiently
 
 _VERSION = 1  # of `place.json`, and of a task
 
@@ -100,7 +101,7 @@ def _open(ledger: Ledger, queue: str | None) -> Tasks:
 def _submitted_here(ledger: Ledger) -> bool:
     if (stored := ledger.get("place.json")) is None:
         return False
-    cache.check_version(ledger.name, stored["version"], _VERSION)
+    versions.check_version(ledger.name, stored["version"], _VERSION)
     return stored["place"] == _place(ledger, ledger.get("queue.json"))
 
 
@@ -108,9 +109,9 @@ def _place(ledger: Ledger, queue: str | None) -> list[Any]:
     """Identifies this output. A copy differs even at the same path, and another mount doesn't."""
     if _in_bucket(ledger):
         return [stores.location(ledger.name)]
-    status = os.stat(_folder(ledger) / "job.json")
+    status = patiently(ledger.name, lambda: os.stat(_folder(ledger) / "job.json"))
     # A folder queue is known by its absolute path, and may have been moved with the output.
-    path = [os.path.realpath(_folder(ledger))] if queue and "://" not in queue else []
+    path = [folders.real_path(_folder(ledger))] if queue and "://" not in queue else []
     return [status.st_ino, status.st_ctime_ns, *path]
 
 

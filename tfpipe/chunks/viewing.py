@@ -13,6 +13,7 @@ from tfpipe.imaging import stores
 from tfpipe.imaging.ledger import open_ledger
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Volume
+from tfpipe.storage import folders
 
 _OVERLAY = "void main() { emitRGBA(vec4(1, 0.3, 0, toNormalized(getDataValue()))); }"
 
@@ -70,7 +71,7 @@ def with_input(names: Sequence[str]) -> list[tuple[str, Volume]]:
     """Opens the volumes. If the only one is a job's output, the job's input is put before it."""
     opened = [(name, open_volume(name, unfinished=True)) for name in names]
     about: Any = (
-        len(names) == 1 and not os.path.isfile(names[0]) and open_ledger(names[0]).get("job.json")
+        len(names) == 1 and not folders.is_file(names[0]) and open_ledger(names[0]).get("job.json")
     )
     if recipe := about and about["recipe"]:
         source = open_volume(recipe["input"], voxel_size=recipe["voxel_size"])

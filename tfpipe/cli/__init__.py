@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tfpipe
-from tfpipe.cli import chexnet, chunks, cluster, tools
+from tfpipe.cli import cache, chexnet, chunks, cluster, tools
 from tfpipe.errors import Error, UsageError, data_errors
 from tfpipe.world import current_world, end_job
 
@@ -17,7 +17,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="tfpipe", description=tfpipe.__doc__, allow_abbrev=False)
     top.add_argument("--version", action="version", version=f"tfpipe {tfpipe.__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (chexnet, chunks, tools, cluster):
+    for module in (chexnet, chunks, tools, cache, cluster):
         module.add_commands(commands)
     return top
 

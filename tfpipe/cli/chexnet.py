@@ -104,7 +104,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--xla", action=argparse.BooleanOptionalAction, help="(default: on a GPU)")
     add("--checkpoint-every", type=int, metavar="STEPS", help="beside one after each epoch")
     add("--run-length", type=int, metavar="N", help="read N neighbouring records at once")
-    add("--stage", metavar="DIR", help="copy the shards to this node-local folder first")
+    add("--stage", metavar="DIR", help="copy the shards to this node-local folder meanwhile")
     add("--profile", action="store_true", help="write a TensorBoard trace to RUN/profile")
     add_backend(parser)
 

@@ -61,6 +61,7 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
     from tfpipe import plots
     from tfpipe.imaging import formats
     from tfpipe.records import inspection as records
+    from tfpipe.storage import folders
     from tfpipe.volumes import inspection as volumes
 
     plots.check_output(out, "--out")
@@ -73,7 +74,7 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
             raise UsageError("Those options are for text files, with --tokenizer.")
         print(describe(from_text(paths, **{"global_batch_size": 32, **text}), out))
         return
-    shards = any(any(first.glob(pattern)) for pattern in ("*-of-[0-9]*", "*.tfrec*"))
+    shards = any(folders.named_like(first, pattern) for pattern in ("*-of-[0-9]*", "*.tfrec*"))
     if not shards and volumes.is_for_patients(first):
         if len(paths) > 1:
             raise UsageError("Inspect one manifest at a time.")

@@ -18,8 +18,8 @@ from tfpipe.cluster import trial
 from tfpipe.cluster.findings import Finding, Rank, about_places
 from tfpipe.console import table
 from tfpipe.errors import Error, UsageError
-from tfpipe.storage.cache import PathLike
-from tfpipe.training import backends, devices, hardware, horovod_build, job
+from tfpipe.storage import PathLike
+from tfpipe.training import backends, cuda_wheels, devices, hardware, horovod_build, job
 from tfpipe.world import World, allowed_cores, current_world
 
 
@@ -40,6 +40,10 @@ def examine(
     working = _try_backends(world, backend, bool(gpu or problem))
     ranks = job.gather(_this_rank(world, gpu, problem))
     findings = list(about_places(ranks))
+    if devices.set_up_nccl(job.gather(devices.own_place(world, gpu, problem))):
+        findings.append(Finding("hidden-gpus", devices.HIDDEN_GPUS, devices.SHOW_GPUS))
+    of_wheels = job.gather([Finding(*problem) for problem in cuda_wheels.problems()])
+    findings += dict.fromkeys(finding for own in of_wheels for finding in own)
     # NCCL would hang or fail on ranks that lack a GPU of their own.
     fit = all(r.gpu for r in ranks) and "shared-gpu" not in {f.code for f in findings}
     reduced = trained = None
@@ -133,7 +137,8 @@ def _this_rank(world: World, gpu: str | None, problem: str | None) -> Rank:
         len(cores),
         tf.config.threading.get_intra_op_parallelism_threads() or len(cpus),
         gpu,
-        *(hardware.near(gpu) if gpu else (None, [])),
+        hardware.near(gpu)[0] if gpu else None,
+        hardware.socket_cpus(gpu) if gpu else [],
         problem,
     )
 

@@ -4,7 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from tfpipe.training.messages import sendable
 
+
+@sendable
 @dataclass(frozen=True)
 class Rank:
     rank: int
@@ -15,10 +18,11 @@ class Rank:
     threads: int
     gpu: str | None = None
     gpu_numa_node: int | None = None
-    gpu_cpus: list[int] = field(default_factory=list)
+    gpu_cpus: list[int] = field(default_factory=list)  # those of its socket
     gpu_problem: str | None = None  # why TensorFlow has no GPU where it should
 
 
+@sendable
 @dataclass(frozen=True)
 class Finding:
     code: str
@@ -52,7 +56,7 @@ def about_places(ranks: Sequence[Rank]) -> Iterator[Finding]:
         yield Finding(
             "far-gpu",
             f"{named(far)}: the GPU is on another socket, so every batch crosses between sockets.",
-            "as many ranks on each socket as it has GPUs, or srun --gpu-bind=closest",
+            "as many ranks on each socket as it has GPUs; in Slurm, --gres-flags=enforce-binding",
         )
     unused = [rank for rank in ranks if rank.gpu_problem]
     if any(rank.gpu for rank in ranks):

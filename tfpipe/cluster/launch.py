@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,11 +11,13 @@ from tfpipe import tables
 from tfpipe.errors import UsageError, check_int
 from tfpipe.training import hardware
 from tfpipe.training.horovod_build import mpi_version
-from tfpipe.world import allocated_hosts, allowed_cores
+from tfpipe.world import allocated_hosts
 
 # The variables that ranks inherit. CUDA_VISIBLE_DEVICES is left out: it differs between hosts.
+# Only names go on the command line, which every user of the host can read.
 _FORWARDED = re.compile(
-    r"PATH|LD_LIBRARY_PATH|PYTHONPATH|VIRTUAL_ENV|(TFPIPE|TF|XLA|KERAS|HOROVOD|NCCL|UCX|HF)_\w+"
+    r"PATH|LD_LIBRARY_PATH|PYTHONPATH|VIRTUAL_ENV|XDG_CACHE_HOME"
+    r"|(TFPIPE|TF|XLA|KERAS|HOROVOD|NCCL|UCX|FI|HF|AWS|GOOGLE|AZURE|TENSORSTORE)_\w+"
 )
 
 
@@ -48,16 +51,29 @@ def command_line(
             f"{per_host} ranks on a host can't share {gpus} GPUs. Use -np {gpus * count}."
         )
 
-    places = hardware.places()
-    if "HWLOC_SYNTHETIC" not in os.environ:
-        places = {cpu: places[cpu] for cpu in allowed_cores()}
-    sockets = len({socket for socket, _ in places.values()}) if sockets is None else sockets
-    cores = len(set(places.values())) if cores is None else cores
+    usable, present = _on_sockets(hardware.usable_places()), _on_sockets(hardware.places())
+    # Slurm gives a job any share of each socket, and another share on each host.
+    hosts_differ = allocated_hosts() > 1 and count > 1 and usable != present
+    even = sockets is not None or (len(set(usable)) == 1 and not hosts_differ)
+    known = cores is None and not hosts_differ
+    sockets = len(present if hosts_differ else usable) if sockets is None else sockets
+    cores = sum(usable) if cores is None else cores
     check_int("--sockets", sockets)
     check_int("--cores", cores)
 
     line = ["mpirun", "-np", str(ranks)]
-    line += _binding(per_host, sockets, cores, count > 1, oversubscribe, ranks, version)
+    if even or cores < per_host:
+        line += _binding(per_host, sockets, cores, count > 1, oversubscribe, ranks, version)
+    else:
+        each = cores // per_host
+        # Open MPI 5 lets no rank span two sockets.
+        while (
+            not _is_before_5(version)
+            and _room(each, usable if known else [], sockets, cores) < per_host
+        ):
+            each -= 1
+        line += ["--map-by", f"ppr:{per_host}:node:PE={each}", "--bind-to", "core"]
+    line += _network(one_host=count == 1 and not names)
     if hostfile:
         line += ["--hostfile", hostfile]
     elif names:
@@ -67,6 +83,18 @@ def command_line(
     for name in [*sorted(filter(_FORWARDED.fullmatch, os.environ)), *export]:
         line += ["-x", name]
     return line + _program(arguments)
+
+
+def _on_sockets(places: hardware.Places) -> list[int]:
+    """The number of cores on each socket."""
+    return sorted(Counter(socket for socket, _ in set(places.values())).values())
+
+
+def _room(each: int, on_sockets: list[int], sockets: int, cores: int) -> int:
+    """How many ranks of `each` cores fit within sockets: those, or else the worst division."""
+    if on_sockets:
+        return sum(count // each for count in on_sockets)
+    return -(-(cores - sockets * (each - 1)) // each)
 
 
 def _binding(
@@ -98,10 +126,27 @@ def _binding(
         return ["--map-by", "socket", "--bind-to", "socket"]
     # `ppr` fills a socket at a time, and keeps mpirun from filling one host before the next.
     # Open MPI 5 fills the last socket too, even beyond -np.
-    whole_sockets = total % sharing == 0 or re.search(r"\) [1-4]\.", version)
+    whole_sockets = total % sharing == 0 or _is_before_5(version)
     by_socket = whole_sockets and (ranks == sharing * sockets or not many_hosts)
     where = f"ppr:{sharing}:socket" if by_socket else f"ppr:{ranks}:node"
     return ["--map-by", f"{where}:PE={each}", "--bind-to", "core"]
+
+
+def _network(one_host: bool) -> list[str]:
+    """Keeps Open MPI's ports off other networks, unless the user's variables choose them."""
+    interface = os.environ.get("TFPIPE_INTERFACE")
+    settings = {}
+    if one_host:
+        settings = {"pml": "ob1", "btl": "self,vader"}  # shared memory alone
+    elif interface:
+        settings = {"btl_tcp_if_include": interface, "oob_tcp_if_include": interface}
+    chosen = {name.removeprefix("OMPI_MCA_")[:3] for name in os.environ if "OMPI_MCA_" in name}
+    pairs = [(name, value) for name, value in settings.items() if name[:3] not in chosen]
+    return [word for name, value in pairs for word in ("--mca", name, value)]
+
+
+def _is_before_5(version: str) -> bool:
+    return bool(re.search(r"\) [1-4]\.", version))
 
 
 def _program(arguments: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tfpipe import plots
 from tfpipe.chexnet import run_folder
 from tfpipe.console import table
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 
 
 def compare(runs: Sequence[PathLike], plot: PathLike) -> str:

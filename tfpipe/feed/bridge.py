@@ -3,6 +3,7 @@
 import atexit
 import functools
 import itertools
+import os
 import threading
 import time
 import weakref
@@ -14,7 +15,9 @@ import tensorflow as tf
 
 from tfpipe.blocks import Arrays, Block, aligned_empty, as_ragged, as_rows
 from tfpipe.errors import DataError, for_graph
+from tfpipe.feed import tf_private
 from tfpipe.feed.tf_private import map_inline
+from tfpipe.parallel import forked
 from tfpipe.plan import Rows
 
 B = TypeVar("B")
@@ -30,6 +33,7 @@ class Blocks(Protocol):
 
 _tokens = itertools.count()
 _open: dict[int, tuple[Blocks, threading.Lock]] = {}
+_inherited: list[object] = []  # kept, since closing them would wait for those threads
 _exiting = threading.Event()
 
 
@@ -160,7 +164,20 @@ def _converted_call() -> Callable[..., Any]:
     return tf.autograph.to_graph(_call)
 
 
+def _disown() -> None:
+    """A forked child has none of the threads that its parent's iterators wait for."""
+    if _open:
+        _inherited.append(_open.copy())
+        _open.clear()
+        tf_private.refuse_existing_iterators(forked)
+
+
+os.register_at_fork(after_in_child=_disown)
+
+
 def _close(token: int) -> None:
+    if token not in _open:
+        return
     generator, lock = _open[token]
     with lock:
         generator.close()

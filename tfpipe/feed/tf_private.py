@@ -4,7 +4,9 @@ Most of them only save time. For each batch, TensorFlow's own `next` converts th
 and walks the structure again, which takes longer than the runtime needs to deliver a small batch.
 """
 
+import ctypes
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +17,29 @@ from tensorflow.python.eager import context
 from tensorflow.python.ops import gen_dataset_ops, script_ops
 
 _DERIVING = ("apply", "cache", "filter", "map", "prefetch", "repeat", "shuffle", "skip", "take")
+
+
+def refuse_existing_iterators(error: Callable[[], Exception]) -> None:
+    """From now on, only iterators that are made later give elements. The others raise `error`."""
+    kind, later = iterator_ops.OwnedIterator, weakref.WeakValueDictionary[int, Any]()
+    start = kind.__init__
+
+    def noted(iterator: Any, *args: Any, **kwargs: Any) -> None:
+        later[id(iterator)] = iterator
+        start(iterator, *args, **kwargs)
+
+    def guarded(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def call(iterator: Any) -> Any:
+            if id(iterator) not in later:
+                # Never freed, since its destructor would wait for threads too.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(iterator))
+                raise error()
+            return method(iterator)
+
+        return call
+
+    kind.__init__, kind._next_internal = noted, guarded(kind._next_internal)
+    _Iterator.__next__ = guarded(_Iterator.__next__)  # type: ignore[method-assign,assignment]
 
 
 def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:

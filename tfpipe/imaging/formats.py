@@ -1,19 +1,19 @@
 """The one reader of stored volumes. Each format's own module gives a `Header`."""
 
+import errno
 import os
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from tfpipe.errors import DataError, reading
-from tfpipe.imaging import itk, nifti, stacks, stores
+from tfpipe.imaging import dicom, itk, nifti, stacks, stores
 from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
 from tfpipe.imaging.ledger import open_ledger
 from tfpipe.imaging.volume import Box, Fetch
 from tfpipe.parallel import parsing_safely
-from tfpipe.storage import files
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, files, folders, handles
+from tfpipe.storage.arrays import ArrayInFile
 
 _SUFFIXES = (
     ".nii",
@@ -31,9 +31,11 @@ _SUFFIXES = (
 
 def recognises(path: Path) -> bool:
     """Whether this looks like one volume. No header is read."""
-    if not path.is_dir():
-        return path.name.lower().endswith(_SUFFIXES) or itk.is_dicom(path)
-    return stores.is_store(path) or bool(stacks.sections_in(path)) or any(itk.dicom_files(path))
+    if not folders.is_folder(path):
+        return path.name.lower().endswith(_SUFFIXES) or dicom.is_dicom(path)
+    if stores.is_store(path) or stacks.sections_in(path):
+        return True
+    return any(dicom.is_dicom(child.path) for child in folders.below(path))
 
 
 def read_header(source: PathLike, *, z_first: bool = False, unfinished: bool = False) -> Header:
@@ -53,10 +55,11 @@ def read_header(source: PathLike, *, z_first: bool = False, unfinished: bool = F
                     f"{name} still lacks {len(missing):,} chunks. Finish its job first."
                 )
             return stores.read_header(name)
-        os.stat(path)
-        if path.is_dir():
-            if series := sorted(itk.dicom_files(path)):
-                return itk.series_header(path, series)
+        if not folders.exists(path):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        if folders.is_folder(path):
+            if series := dicom.series_files(path):
+                return dicom.series_header(path, series)
             if sections := stacks.sections_in(path):
                 return stacks.folder_header(path, sections)
             raise ValueError("there is no DICOM file, section or Zarr array in this folder")
@@ -64,22 +67,42 @@ def read_header(source: PathLike, *, z_first: bool = False, unfinished: bool = F
             return _npy(path, z_first)
         if path.suffix.lower() in stacks.TIFFS:
             return stacks.tiff_header(path)
-        if path.suffix.lower() in itk.SUFFIXES or itk.is_dicom(path):
+        if path.suffix.lower() in itk.SUFFIXES or dicom.is_dicom(path):
             return itk.file_header(path)
         return nifti.read_header(path)
 
 
+def files_of(path: Path) -> list[Path]:
+    """All files that the header at `path`, which is no folder, may depend on."""
+    if path.suffix.lower() in itk.SUFFIXES:
+        return [path, *itk.data_files(path)]
+    return nifti.files_of(path)
+
+
 def _npy(path: Path, z_first: bool) -> Header:
-    mapped = partial(parsing_safely, lambda: np.load(path, mmap_mode="r"))
-    array = mapped()
-    check_type(array.dtype)
-    if z_first and array.ndim not in (3, 4):
-        raise ValueError(f"its shape is {array.shape}, not (Z, Y, X) or (Z, Y, X, channels)")
-    shape = four_axes(array.shape)
+    with handles.open_file(path, buffer=4096) as file:
+        npy = np.lib.format
+        first = npy.read_magic(file) == (1, 0)
+        read = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        start = file.tell()
+
+        def parse() -> tuple[tuple[int, ...], bool, np.dtype]:
+            file.seek(start)
+            return read(file)
+
+        sides, fortran, dtype = parsing_safely(parse)
+        offset = file.tell()
+    check_type(dtype)
+    if z_first and len(sides) not in (3, 4):
+        raise ValueError(f"its shape is {sides}, not (Z, Y, X) or (Z, Y, X, channels)")
+    shape, sides = four_axes(sides), (*sides, 1, 1, 1)[: max(3, len(sides))]
+    array = ArrayInFile.at(path, offset, sides[::-1] if fortran else sides, dtype)
 
     def fetch(box: Box) -> np.ndarray:
-        voxels = mapped().reshape(shape, order="F")
-        return (voxels if z_first else voxels.swapaxes(0, 2))[box]
+        own = (box if z_first else box[::-1]) + (slice(None),) * (len(sides) - 3)
+        voxels = array[own[::-1]].T if fortran else array[own]
+        voxels = voxels.reshape(four_axes(voxels.shape), order="F")
+        return voxels if z_first else voxels.swapaxes(0, 2)
 
     return Header(path, swapped(shape) if z_first else shape, (path,), lambda: fetch)
 
@@ -96,7 +119,6 @@ def opened(header: Header) -> Fetch:
         with reading(header.name):
             try:
                 voxels = fetch(box)
-                # A mapped file is read-only. It is copied here, before the check.
                 return np.require(voxels, voxels.dtype.newbyteorder("="), ["W", "E"])
             finally:
                 if not header.whole:

@@ -12,7 +12,7 @@ import numpy as np
 from tfpipe.errors import DataError
 from tfpipe.imaging.geometry import Forms
 from tfpipe.imaging.volume import UNKNOWN_SIZE, Fetch, Triple, placed
-from tfpipe.storage import cache
+from tfpipe.storage import folders
 
 MAX_HELD = 2**31  # values that are decoded at once
 
@@ -29,6 +29,7 @@ class Header:
         affine: From voxels to RAS millimetres, if the format has an orientation.
         voxel_size, offset, labels: As in `Volume`.
         content: Gives text that changes when a store's blocks do. Only stores have it.
+        stamps, real_parts: Each part's stamp, and its path without links. By default, as they are.
     """
 
     path: Path
@@ -42,7 +43,8 @@ class Header:
     offset: Triple = (0, 0, 0)
     labels: bool | None = None
     content: Callable[[], str] | None = None
-    stamps: list[tuple[int, ...]] = field(init=False, repr=False)
+    stamps: list[tuple[int, ...]] = field(default_factory=list, repr=False)
+    real_parts: list[str] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         if min(self.shape) < 1:
@@ -52,7 +54,8 @@ class Header:
         affine = np.eye(4) if self.placed is None else self.placed
         if not (np.isfinite(affine).all() and np.linalg.det(affine[:3, :3])):
             raise ValueError("its header gives no usable spacing and orientation")
-        object.__setattr__(self, "stamps", list(map(cache.stamp, self.parts)))
+        if not self.stamps:
+            self.stamps.extend(map(folders.stamp, self.parts))
 
     @property
     def name(self) -> str:
@@ -69,14 +72,15 @@ class Header:
     def cache_keys(self) -> list[list[object]]:
         if self.content:
             return [[self.name, self.content()]]
-        pairs = zip(self.parts, self.stamps, strict=True)
-        return [[str(part.resolve()), *stamp] for part, stamp in pairs]
+        real_parts = self.real_parts or map(folders.real_path, self.parts)
+        return [[part, *stamp] for part, stamp in zip(real_parts, self.stamps, strict=True)]
 
     def check_unchanged(self, planes: slice = slice(None)) -> None:
         """Raises `DataError` if a file changed. With a file for each z, it checks only `planes`."""
-        some = planes if len(self.parts) == self.shape[2] and self.path.is_dir() else slice(None)
+        is_folder = self.path not in self.parts
+        some = planes if is_folder and len(self.parts) == self.shape[2] else slice(None)
         for part, stamp in zip(self.parts[some], self.stamps[some], strict=True):
-            if cache.stamp(part) != stamp:
+            if folders.stamp(part) != stamp:
                 raise changed(part)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tfpipe.errors import DataError, Error, UsageError, listing, reading
 from tfpipe.imaging import stores
 from tfpipe.imaging.volume import Chunks, describe
-from tfpipe.storage import cache
+from tfpipe.storage import versions
 
 VERSION = 2
 FOLDER = ".tfpipe"
@@ -30,17 +30,19 @@ class Ledger:
 
     def get(self, key: str) -> Any:
         with reading(self.name):
-            return json.loads(self.files.read(key).result().value or "null")
+            return json.loads(stores.value(self.files, key) or "null")
 
     def put(self, key: str, value: Any) -> None:
         """Writes `value` as JSON. None deletes the key."""
+        text = None if value is None else json.dumps(value)
         try:
-            self.files.write(key, None if value is None else json.dumps(value)).result()
+            stores.done(self.files, lambda: self.files.write(key, text))
         except ValueError as error:  # TensorStore's type for every failure
             raise Error(f"Can't write to {self.name}: {str(error).split(' [')[0]}") from error
 
     def keys(self, prefix: str) -> list[str]:
-        found = self.files.list(self.files.KeyRange(prefix, prefix + "~")).result()
+        wanted = self.files.KeyRange(prefix, prefix + "~")
+        found = stores.done(self.files, lambda: self.files.list(wanted))
         return [key.decode() for key in found if not key.endswith(b"__lock")]
 
     def numbers(self, kind: str) -> set[int]:
@@ -80,7 +82,7 @@ class Ledger:
         about = self.get("job.json")
         if about is None:
             raise UsageError(f"{self.name} holds no job. Start one with `tfpipe infer`.")
-        cache.check_version(self.name, about["version"], VERSION)
+        versions.check_version(self.name, about["version"], VERSION)
         return about
 
     def chunks(self) -> Chunks:

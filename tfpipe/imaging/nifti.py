@@ -1,28 +1,36 @@
 """NIfTI, and the other formats whose headers nibabel reads: Analyze and MGH."""
 
+import functools
 import gzip
 import io
 import math
 import os
+import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import DataError, UsageError, import_extra, reading
+from tfpipe.errors import DataError, StorageError, UsageError, import_extra, reading
 from tfpipe.imaging.geometry import MILLIMETRES, Forms, scaled
 from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
 from tfpipe.imaging.volume import Box, Fetch, Volume, placed
-from tfpipe.storage import cache
+from tfpipe.storage import folders, handles, writing
+from tfpipe.storage.arrays import ArrayInFile
 
 _MOST_COMPRESSION = 1032  # deflate can do no better
 _MOST_TRAILING = 2**24  # bytes after the voxels, such as the footer of an .mgz
 _UNITS = {1: "meter", 2: "mm", 3: "micron"}  # by the lowest three bits of xyzt_units
+_CLASSES = (
+    *("Nifti1Pair", "Nifti1Image", "Nifti2Pair", "Nifti2Image"),
+    *("Spm2AnalyzeImage", "MGHImage"),
+)
 _MARK = b"tfpipe, CRC %08x"  # of the voxels, since an editor may keep the description
 
 
@@ -30,20 +38,61 @@ def is_name(name: str) -> bool:
     return name.lower().endswith((".nii", ".nii.gz"))
 
 
-def read_header(path: Path) -> Header:
-    image = import_extra("nibabel", "volumes").load(path)
-    parts = tuple(Path(f.filename) for f in image.file_map.values() if os.path.exists(f.filename))
-    proxy, shape = image.dataobj, four_axes(image.shape)
-    if str(proxy.file_like).lower().endswith((".bz2", ".zst")):
+def files_of(path: Path) -> list[Path]:
+    """The file, and the others of an Analyze pair that exist."""
+    if not re.search(r"\.(hdr|img)(\.gz)?$", path.name, re.IGNORECASE):
+        return [path]
+    names = import_extra("nibabel", "volumes").Spm2AnalyzeImage.filespec_to_file_map(path)
+    return list(filter(folders.exists, (Path(own.filename) for own in names.values())))
+
+
+def _is_zipped(name: str) -> bool:
+    return name.lower().endswith((".gz", ".mgz"))
+
+
+@contextmanager
+def _loaded(path: Path) -> Iterator[Any]:
+    """`nibabel.load`, on files that we open: it would take a fault for an unknown format."""
+    nibabel = import_extra("nibabel", "volumes")
+    if path.suffix.lower() in (".bz2", ".zst"):
         raise ValueError("of the compressed forms, only gzip is read")
-    if zipped := str(proxy.file_like).lower().endswith((".gz", ".mgz")):
+    with ExitStack() as stack:
+
+        @functools.cache
+        def opened(name: str) -> Any:
+            file = stack.enter_context(handles.open_file(name, buffer=8192))
+            return gzip.GzipFile(fileobj=file) if _is_zipped(name) else file
+
+        for kind in (getattr(nibabel, name) for name in _CLASSES):
+            try:
+                holders = kind.filespec_to_file_map(path)
+            except nibabel.filebasedimages.ImageFileError:  # not its suffix
+                continue
+            header = opened(holders.get("header", holders["image"]).filename)
+            header.seek(0)
+            fits = getattr(kind.header_class, "may_contain_header", bool)
+            if fits(header.read(1024)):
+                for role, holder in holders.items():
+                    if role != "mat" or folders.exists(holder.filename):
+                        holder.fileobj = opened(holder.filename)
+                yield kind.from_file_map(holders)
+                return
+        raise ValueError("it is empty, damaged, or of no known format")
+
+
+def read_header(path: Path) -> Header:
+    with _loaded(path) as image:
+        parts = tuple(Path(own.filename) for own in image.file_map.values() if own.fileobj)
+    name, proxy, shape = image.file_map["image"].filename, image.dataobj, four_axes(image.shape)
+    if zipped := _is_zipped(name):
         check_held(shape)
     check_type(proxy.dtype)
-    room = os.path.getsize(proxy.file_like) * (_MOST_COMPRESSION if zipped else 1)
+    room = folders.stamp(name)[0] * (_MOST_COMPRESSION if zipped else 1)
     if proxy.offset + math.prod(shape) * proxy.dtype.itemsize > room:
         raise ValueError(f"it is truncated, and can't hold the shape {image.shape}")
-    affine, forms = _geometry(image)
-    return Header(path, shape, parts, partial(_open, proxy, shape, zipped), zipped, affine, forms)
+    stored = proxy.offset, shape[::-1], proxy.dtype
+    start = partial(_open, name, *stored, proxy.slope, proxy.inter)
+    return Header(path, shape, parts, start, zipped, *_geometry(image))
 
 
 def _geometry(image: Any) -> tuple[np.ndarray, Forms | None]:
@@ -61,19 +110,23 @@ def _geometry(image: Any) -> tuple[np.ndarray, Forms | None]:
     return affine, forms
 
 
-def _open(proxy: Any, shape: tuple[int, ...], zipped: bool) -> Fetch:
-    size = proxy.offset + math.prod(shape) * proxy.dtype.itemsize
-    held = np.frombuffer(_inflate(proxy.file_like, size), np.uint8) if zipped else None
-
-    def fetch(box: Box) -> np.ndarray:
-        # Mapped for each box, since a lasting map's pages count towards the process's memory.
-        data = np.memmap(proxy.file_like, np.uint8, "r") if held is None else held
+def _open(
+    name: str, offset: int, shape: tuple[int, ...], dtype: np.dtype, slope: float, inter: float
+) -> Fetch:
+    """`shape` is channels, z, y and x."""
+    array: np.ndarray | ArrayInFile
+    if _is_zipped(name):
+        data = _inflate(name, size := offset + math.prod(shape) * dtype.itemsize)
         if len(data) < size:
             raise ValueError("it is truncated")
-        voxels = np.ndarray(shape[::-1], proxy.dtype, data.data, proxy.offset)
-        voxels = np.moveaxis(voxels, 0, 3)[box]
-        if (proxy.slope, proxy.inter) != (1, 0):
-            return voxels * np.float64(proxy.slope) + np.float64(proxy.inter)
+        array = np.ndarray(shape, dtype, data, offset)
+    else:
+        array = ArrayInFile.at(name, offset, shape, dtype)
+
+    def fetch(box: Box) -> np.ndarray:
+        voxels = np.moveaxis(array[(slice(None), *box)], 0, 3)
+        if (slope, inter) != (1, 0):
+            return voxels * np.float64(slope) + np.float64(inter)
         return voxels
 
     return fetch
@@ -81,7 +134,7 @@ def _open(proxy: Any, shape: tuple[int, ...], zipped: bool) -> Fetch:
 
 def _inflate(path: str, size: int) -> bytes:
     """Decompresses with libdeflate where it can, since zlib would be most of a scan's cost."""
-    packed, most = Path(path).read_bytes(), size + _MOST_TRAILING
+    packed, most = handles.read_bytes(path), size + _MOST_TRAILING
     if size <= (stated := int.from_bytes(packed[-4:], "little")) < most:
         # NumPy asks for huge pages, which spares thousands of page faults.
         decode = import_extra("imagecodecs", "volumes").gzip_decode
@@ -96,7 +149,7 @@ def _inflate(path: str, size: int) -> bytes:
 def write(path: Path, like: Volume, fill: Callable[[np.ndarray], object]) -> None:
     """Writes a file of `like`'s shape, type and geometry. `fill` sets its `(z, y, x, channels)`."""
     header = _header(like)
-    with cache.atomic(path) as final, tempfile.TemporaryFile(dir=path.parent) as file:
+    with writing.atomic(path) as final, tempfile.TemporaryFile(dir=path.parent) as file:
         header.write_to(file)
         start, size = file.tell(), math.prod(like.shape) * like.dtype.itemsize
         os.posix_fallocate(file.fileno(), 0, start + size)  # a full disk would be SIGBUS later
@@ -121,21 +174,21 @@ def is_own(path: Path, was_own: bool = False) -> bool:
         was_own: The answer for a file that is too damaged to tell.
     """
     try:
-        with reading(path):
-            image = import_extra("nibabel", "volumes").load(path)
+        with reading(path), _loaded(path) as image:
             mark = image.header["descrip"].item()
             was_own = mark.startswith(_MARK[:6])
             return was_own and mark == _MARK % _checksum(image)
+    except StorageError:
+        raise
     except DataError:
         return was_own
 
 
 def _checksum(image: Any) -> int:
-    checksum = 0
-    with image.file_map["image"].get_prepare_fileobj("rb") as file:
-        file.seek(image.dataobj.offset)
-        while piece := file.read(2**24):
-            checksum = zlib.crc32(piece, checksum)
+    checksum, file = 0, image.file_map["image"].fileobj
+    file.seek(image.dataobj.offset)
+    while piece := file.read(2**24):
+        checksum = zlib.crc32(piece, checksum)
     return checksum
 
 

@@ -12,7 +12,7 @@ from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging import formats
 from tfpipe.imaging.header import Header, swapped
 from tfpipe.imaging.volume import Box, Fetch, Volume
-from tfpipe.storage import cache, files
+from tfpipe.storage import cache, files, folders
 
 
 def open_volume(
@@ -30,7 +30,7 @@ def open_volume(
     if isinstance(source, Volume):
         volume = source
     elif isinstance(source, str | os.PathLike):
-        if "://" not in files.named(source) and not os.path.exists(source):
+        if "://" not in files.named(source) and not folders.exists(source):
             raise DataError(f"{source} doesn't exist. Check the path.")
         header = formats.read_header(source, z_first=True, unfinished=unfinished)
         fetch = formats.opened(header)

@@ -1,9 +1,11 @@
 """Stacks of 2D sections: the pages of a TIFF, or a folder of PNG or TIFF files."""
 
 import functools
+import io
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -14,16 +16,32 @@ from PIL.PngImagePlugin import PngImageFile
 from tfpipe.errors import DataError, import_extra
 from tfpipe.imaging.geometry import nanometres
 from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
-from tfpipe.imaging.volume import UNKNOWN_SIZE, Box, Fetch
+from tfpipe.imaging.volume import UNKNOWN_SIZE, Fetch
+from tfpipe.storage import folders, handles
+from tfpipe.storage.arrays import ArrayInFile
 
 TIFFS = (".tif", ".tiff")
 SECTIONS = (".png", *TIFFS)
 _PLANE_BYTES = 2**28  # of decoded sections that are kept for the next box
 
 
-def tiff_header(path: Path) -> Header:
+@contextmanager
+def open_tiff(path: Path) -> Iterator[Any]:
     tifffile = import_extra("tifffile", "volumes")
-    with tifffile.TiffFile(path) as file:
+    with handles.open_file(path, buffer=8192) as data, tifffile.TiffFile(data) as file:
+        yield file
+
+
+def _check_last_page(file: Any) -> None:
+    """tifffile stops without an error where the chain of pages leads out of the file."""
+    file.filehandle.seek(file.pages.next_page_offset or 0)
+    if file.filehandle.read(file.tiff.offsetsize) != bytes(file.tiff.offsetsize):
+        raise ValueError(f"it is truncated or damaged after page {len(file.pages)}")
+
+
+def tiff_header(path: Path) -> Header:
+    with open_tiff(path) as file:
+        _check_last_page(file)
         series = file.series[0]
         try:
             size = _voxel_size(file)
@@ -37,11 +55,8 @@ def tiff_header(path: Path) -> Header:
         stacked = series.axes[1:] in ("YX", "YXS")
         if len(file.series) == 1 and stacked and series.dataoffset is not None:
             check_type(series.dtype)
-            shape = four_axes(series.shape)
-
-            def fetch(box: Box) -> np.ndarray:
-                return tifffile.memmap(path, mode="r").reshape(shape)[box]
-
+            shape, dtype = four_axes(series.shape), series.dtype.newbyteorder(file.byteorder)
+            fetch = ArrayInFile.at(path, series.dataoffset, shape, dtype).__getitem__
             return Header(path, swapped(shape), (path,), lambda: fetch, voxel_size=size)
         pages = _pages(path, file)
         if series.keyframe.axes == "SYX":  # how tifffile saves three or four sections by default
@@ -87,7 +102,7 @@ def _voxel_size(file: Any) -> tuple[float, ...]:
 
 
 def _page(path: Path, number: int | None) -> np.ndarray:
-    with import_extra("tifffile", "volumes").TiffFile(path) as file:
+    with open_tiff(path) as file:
         if number is None and len(file.pages) > 1:
             raise DataError(f"{path} has several pages, but a section has one.")
         page = file.pages[number or 0]
@@ -97,7 +112,7 @@ def _page(path: Path, number: int | None) -> np.ndarray:
 
 
 def sections_in(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("[!.]*") if path.suffix.lower() in SECTIONS]
+    return [own.path for own in folders.children(folder) if own.name.lower().endswith(SECTIONS)]
 
 
 def folder_header(folder: Path, sections: list[Path]) -> Header:
@@ -118,7 +133,9 @@ def folder_header(folder: Path, sections: list[Path]) -> Header:
         if sections[z].suffix.lower() != ".png":
             return _page(sections[z], None)
         # Not `Image.open`, whose limit on pixels is below the size of many sections.
-        with PngImageFile(sections[z]) as image:
+        data = handles.read_bytes(sections[z])
+        PngImageFile(io.BytesIO(data)).verify()  # decoding skips the pixels' checksums
+        with PngImageFile(io.BytesIO(data)) as image:
             check_held(image.size)
             return np.asarray(image)
 

@@ -8,7 +8,9 @@ import itertools
 import json
 import os
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,8 @@ from tfpipe.imaging import omezarr
 from tfpipe.imaging.geometry import Forms
 from tfpipe.imaging.header import Header, changed, check_type, swapped
 from tfpipe.imaging.volume import UNKNOWN_SIZE, Box, Triple, Volume, placed
-from tfpipe.storage import cache
+from tfpipe.storage import buckets, cache, folders, handles, versions
+from tfpipe.storage.retries import patiently
 
 PRECOMPUTED, OME = "neuroglancer_precomputed", "ome-zarr"
 FORMATS = ("zarr", OME, "precomputed")
@@ -59,8 +62,53 @@ def folder(name: str) -> Any:
         # mix their bytes where locks don't span nodes. Without locks, each renames a file of its
         # own into place. That is enough, since a worker writes whole blocks only.
         local = {"driver": "file", "path": where, "file_io_locking": {"mode": "none"}}
-        spec = where if "://" in where else local
+        spec = _in_bucket(where) if "://" in where else local
         return library().KvStore.open(spec).result()
+
+
+def _in_bucket(url: str) -> Any:
+    """TensorStore's own spec, with the variables that records obey and that it would ignore."""
+    scheme, _, rest = url.partition("://")
+    bucket, _, path = rest.partition("/")
+    if scheme == "az":
+        raise UsageError(f"Volumes are read from s3:// and gs://, and not from {url}. Copy it.")
+    if scheme == "gs" and (endpoint := buckets.variable("GOOGLE_BASE_URL")):
+        os.environ["TENSORSTORE_GCS_HTTP_URL"] = endpoint
+    if scheme != "s3":
+        return url
+    endpoint = buckets.variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+    region = buckets.variable("AWS_REGION", "AWS_DEFAULT_REGION")
+    settings = {
+        "endpoint": endpoint and endpoint.rstrip("/"),
+        "aws_region": region or (endpoint and "us-east-1"),  # obstore's default
+        # Else it asks first, and asks without end where a missing key is answered with 412.
+        "use_conditional_write": bool(endpoint),
+        "aws_credentials": buckets.is_set("AWS_SKIP_SIGNATURE") and {"type": "anonymous"},
+    }
+    return {"driver": "s3", "bucket": bucket, "path": path} | {
+        name: setting for name, setting in settings.items() if setting
+    }
+
+
+def done(where: Any, start: Callable[[], Any]) -> Any:
+    """The result of TensorStore's future, started again after a passing fault.
+
+    `where` is the array or the key-value store that it is about.
+    """
+    return patiently(getattr(where, "kvstore", where).path, lambda: start().result())
+
+
+def value(files: Any, key: str) -> bytes:
+    """A file's content, which is empty if it is missing."""
+    return done(files, lambda: files.read(key)).value
+
+
+def _version(files: Any, key: str) -> bytes:
+    return done(files, lambda: files.read(key)).stamp.generation
+
+
+def _open(files: Any, spec: dict[str, Any], **options: bool) -> Any:
+    return done(files, lambda: library().open(spec, kvstore=_spec(files), **options))
 
 
 def _spec(files: Any) -> Any:
@@ -69,13 +117,15 @@ def _spec(files: Any) -> Any:
 
 
 def is_store(path: Path) -> bool:
-    if any((path / key).exists() for key in ("zarr.json", ".zarray", ".zattrs", ".zgroup")):
+    if not folders.is_folder(path):
+        return False
+    if any(folders.is_file(path / key) for key in ("zarr.json", ".zarray", ".zattrs", ".zgroup")):
         return True
-    return (path / "info").is_file() and b'"scales"' in (path / "info").read_bytes()
+    return folders.is_file(path / "info") and b'"scales"' in handles.read_bytes(path / "info")
 
 
 def _json(files: Any, key: str) -> dict[str, Any]:
-    return json.loads(files.read(key).result().value or "{}")
+    return json.loads(value(files, key) or "{}")
 
 
 def _attributes(files: Any) -> dict[str, Any]:
@@ -86,8 +136,8 @@ def find(files: Any) -> Store | None:
     """The array in that folder, or the finest of an OME-Zarr group."""
     group = omezarr.levels(_attributes(files))
     store = _in_group(files, *group[0]) if group else _array(files, {})
-    if store and (text := files.read(_GEOMETRY).result().value):
-        kept = cache.parse_json(text, _GEOMETRY, 1)
+    if store and (text := value(files, _GEOMETRY)):
+        kept = versions.parse_json(text, _GEOMETRY, 1)
         forms = kept["nifti"] and Forms(**kept["nifti"])
         return replace(store, affine=np.array(kept["affine"]), forms=forms)
     return store
@@ -101,10 +151,10 @@ def _in_group(files: Any, path: str, attributes: dict[str, Any]) -> Store:
 
 
 def _array(files: Any, attributes: dict[str, Any]) -> Store | None:
-    driver = next((d for key, d in _DRIVERS.items() if files.read(key).result().value), None)
+    driver = next((d for key, d in _DRIVERS.items() if value(files, key)), None)
     if driver is None:
         return None
-    array = library().open({"driver": driver}, kvstore=_spec(files)).result()
+    array = _open(files, {"driver": driver})
     return _wrap(array, driver, _attributes(files) | attributes)
 
 
@@ -144,7 +194,7 @@ def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
 def read(store: Store, box: Box) -> np.ndarray:
     part = store.array[box]
     block = mapped_zeros(part.shape, part.dtype.numpy_dtype)
-    library().array(block, copy=False, write=True).write(part).result()
+    done(part, lambda: library().array(block, copy=False, write=True).write(part))
     return block
 
 
@@ -154,10 +204,9 @@ def read_header(name: str) -> Header:
         raise DataError(f"{name} is no Zarr array or precomputed volume.")
     array, files = store.array, store.array.kvstore
     check_type(array.dtype.numpy_dtype)
-    key = next(key for key in _DRIVERS if files.read(key).result().value)
+    key = next(key for key in _DRIVERS if value(files, key))
 
-    def version() -> bytes:
-        return files.read(key).result().stamp.generation
+    version = partial(_version, files, key)
 
     def fetch(box: Box) -> np.ndarray:
         block = read(store, box)
@@ -179,15 +228,15 @@ def read_header(name: str) -> Header:
 
 def _content(files: Any, remote: bool) -> str:
     """A digest of the array's file names, the dates of all or an even sample, and a few files."""
-    keys = sorted(key.decode() for key in files.list().result() if not key.startswith(b".tfpipe/"))
+    keys = sorted(
+        key.decode() for key in done(files, files.list) if not key.startswith(b".tfpipe/")
+    )
     sample = keys[:: -(-len(keys) // (_MOST_IN_BUCKET if remote else _MOST_STAMPS))]
     stamps = [
-        files.read(key).result().stamp.generation.hex()
-        if remote
-        else cache.stamp(files.path + key)[:2]
+        _version(files, key).hex() if remote else folders.stamp(files.path + key)[:2]
         for key in sample
     ]
-    sums = [zlib.crc32(files.read(key).result().value) for key in keys[:: -(-len(keys) // 4)]]
+    sums = [zlib.crc32(value(files, key)) for key in keys[:: -(-len(keys) // 4)]]
     return cache.digest([keys, stamps, sums])
 
 
@@ -239,7 +288,7 @@ def create(files: Any, driver: str, like: Volume, unit: Triple, level: int = 0) 
             "attributes": {"labels": like.labels} if driver == OME else attributes,
         }
         spec = {"driver": "zarr3", "metadata": metadata}
-    array = library().open(spec, kvstore=_spec(files), create=True, open=True).result()
+    array = _open(files, spec, create=True, open=True)
     return _wrap(array, driver, attributes)
 
 
@@ -249,19 +298,17 @@ def describe(files: Any, driver: str, like: Volume, levels: int) -> None:
     if like.affine is not None:
         forms = like.forms and dataclasses.asdict(like.forms)
         written[_GEOMETRY] = {"version": 1, "affine": like.affine.tolist(), "nifti": forms}
-    for key, value in written.items():
-        if not (files.read(key).result().value or (key == "zarr.json" and _attributes(files))):
-            files.write(key, json.dumps(value)).result()
+    for key, content in written.items():
+        if not (value(files, key) or (key == "zarr.json" and _attributes(files))):
+            done(files, partial(files.write, key, json.dumps(content)))
 
 
 def pyramid(files: Any) -> list[Store]:
     """All the levels of a store, from the finest."""
     if scales := _json(files, "info").get("scales"):
         specs = [{"driver": PRECOMPUTED, "scale_index": number} for number in range(len(scales))]
-        return [
-            _wrap(library().open(s, kvstore=_spec(files)).result(), PRECOMPUTED, {}) for s in specs
-        ]
+        return [_wrap(_open(files, s), PRECOMPUTED, {}) for s in specs]
     if group := omezarr.levels(_attributes(files)):
         return [_in_group(files, *level) for level in group]
-    folders = itertools.chain([files], (files / f"pyramid/{n}/" for n in itertools.count(1)))
-    return list(filter(None, itertools.takewhile(bool, map(find, folders))))
+    levels = itertools.chain([files], (files / f"pyramid/{n}/" for n in itertools.count(1)))
+    return list(filter(None, itertools.takewhile(bool, map(find, levels))))

@@ -124,6 +124,10 @@ class Plan:
         del held["num_examples"]
         return {name: np.asarray(value).tolist() for name, value in held.items()}
 
+    def as_earlier(self) -> "Plan":
+        """The plan that the same arguments gave in tfpipe 0.2.0, whose runs keep their order."""
+        return self
+
     def count_together(self) -> None:
         """Lets a stream's ranks share the counting of its steps. All ranks must call it at once."""
 

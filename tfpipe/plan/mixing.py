@@ -93,6 +93,10 @@ class _JoinedPlan(DrawnPlan):
         parts = [{"examples": p.plan.num_examples, **p.plan.settings()} for p in self.parts]
         return super().settings() | {"parts": parts}
 
+    def as_earlier(self) -> Plan:
+        parts = [replace(part, plan=part.plan.as_earlier()) for part in self.parts]
+        return replace(self, over=self.over.as_earlier(), parts=parts)
+
 
 def selected(parts: Sequence[Part], positions: np.ndarray) -> dict[int, Part]:
     """The parts that keep any example in a selection, by their numbers."""

@@ -68,6 +68,9 @@ class DrawnPlan(Plan):
     def settings(self) -> dict[str, object]:
         return self.over.settings() | {"seed": int(self.seed), "remainder": self.remainder}
 
+    def as_earlier(self) -> Plan:
+        return replace(self, over=self.over.as_earlier())
+
     def once(self) -> Plan:
         return self.over.once()
 

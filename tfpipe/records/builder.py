@@ -11,14 +11,14 @@ from tfpipe.pipeline import Parser, Pipeline
 from tfpipe.plan import RunPlan
 from tfpipe.records import columns as record_columns
 from tfpipe.records import schema
+from tfpipe.records.copies import Stage
 from tfpipe.records.files import Files, list_shards
 from tfpipe.records.indexing import open_shards
 from tfpipe.records.raw import Parse
 from tfpipe.records.source import RecordSource
-from tfpipe.records.staging import staged
 from tfpipe.records.store import Store
 from tfpipe.source import check_fields
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 from tfpipe.world import World, current_world
 
 _BLOCK_BYTES = 2**25  # in a request; large ones mean fewer hand-overs between threads
@@ -58,7 +58,8 @@ def from_records(
     - `parallel_reads`: The least number of reads under way at once. Slow storage gets more.
     - `cache_dir`: The folder for indexes and decompressed copies, in place of the user's cache.
     - `columns`: The names of small features for `Pipeline.columns`, which reads them on first use.
-    - `stage`: A folder on the node's own disk. The shards are copied there once, and read there.
+    - `stage`: A folder on the node's own disk. The shards are copied there in the background, and
+      each is read there once it has arrived.
 
     It raises `UsageError` for wrong arguments, and `DataError` if files are missing, truncated or
     listed twice. A damaged record, or one that `parse` fails on, raises `DataError` when it is
@@ -82,7 +83,9 @@ def from_records(
     if not any(map(len, shards)):
         first = ", ".join(file.name for file in found[:5])
         raise DataError(f"There are no records in {first}. Write the files again.")
-    store = Store(staged(shards, stage, own_world) if stage else shards)
+    digests = [shard.index.digest for shard in shards]
+    copies = Stage([shard.file for shard in shards], digests, stage, own_world) if stage else None
+    store = Store(shards, copies)
     plan = RunPlan(len(store), global_batch_size, seed, shuffle, remainder, run_length)
     spec = _check_spec(schema.of_shards(found, store)) if auto else parse
 

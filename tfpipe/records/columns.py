@@ -1,6 +1,7 @@
 """Small features of all records as columns. Each shard is read for them once, and then cached."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,11 @@ import numpy as np
 from tfpipe.blocks import Arrays
 from tfpipe.console import progress
 from tfpipe.errors import DataError
-from tfpipe.parallel import staggered
 from tfpipe.records import examples
 from tfpipe.records.indexing import Shard
 from tfpipe.records.store import Store, all_records
-from tfpipe.storage import cache
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, division, files, handles, versions
+from tfpipe.storage.cache import Cache
 from tfpipe.world import World
 
 MAX_BYTES = 1024  # of one record's value in a column
@@ -23,21 +23,35 @@ _REMEDY = "Name only small features that every record has, as `tfpipe inspect` s
 
 def read(store: Store, names: Sequence[str], world: World, cache_dir: PathLike | None) -> Arrays:
     shards = [shard for shard in store.shards if len(shard)]
+    key = [[shard.index.digest for shard in shards], names]
+    sources = [files.absolute(shard.name) for shard in shards]
+    entry = Cache.at(cache_dir).entry("record-columns-v2", key, sources)
 
-    def cached(shard: Shard) -> list[np.ndarray]:
-        def make(path: Path) -> None:
-            arrays = _of_shard(shard, names)
-            with open(path, "wb") as file:
-                np.savez(file, *arrays)
+    def write_part(some: Sequence[Shard], path: Path) -> None:
+        found = []
+        for shard in some:
+            found.append(_of_shard(shard, names))
+            advance(1)
+        _write(_joined(names, some, found), path)
 
-        key = [shard.index.digest, names]
-        arrays = cache.opened("record-columns-v1", key, make, _load, cache_dir)
-        advance(1)
+    def join(parts: Callable[[], Iterator[list[np.ndarray]]]) -> list[np.ndarray]:
+        arrays = _joined(names, [some[0] for some in divided], list(parts()))
+        entry.store(partial(_write, arrays))
         return arrays
 
+    divided = division.in_parts(shards, world)
+    parts = [partial(write_part, some) for some in divided]
     with progress("Reading columns", len(shards), "files") as advance:
-        found = staggered(lambda some: list(map(cached, some)), shards, world)
-    columns = {}
+        arrays = division.divided(entry, parts, _read, join, partial(entry.read, _read), world)
+    named = zip(names, arrays, strict=True)
+    return {name: column[:, 0] if column.shape[1] == 1 else column for name, column in named}
+
+
+def _joined(
+    names: Sequence[str], shards: Sequence[Shard], found: list[list[np.ndarray]]
+) -> list[np.ndarray]:
+    """Joins the columns that begin in each of `shards`."""
+    columns = []
     for name, parts in zip(names, zip(*found, strict=True), strict=True):
         for shard, part in zip(shards, parts, strict=True):
             if (part.dtype.kind, part.shape[1:]) != (parts[0].dtype.kind, parts[0].shape[1:]):
@@ -45,14 +59,17 @@ def read(store: Store, names: Sequence[str], world: World, cache_dir: PathLike |
                     f"The feature {name!r} has another type or length in {shard.name} than in "
                     f"{shards[0].name}. {_REMEDY}"
                 )
-        column = np.concatenate(parts)
-        columns[name] = column[:, 0] if column.shape[1] == 1 else column
+        columns.append(np.concatenate(parts))
     return columns
 
 
-def _load(path: Path) -> list[np.ndarray]:
-    with open(path, "rb") as file:
-        return list(cache.read_npz(file).values())
+def _write(arrays: list[np.ndarray], path: Path) -> None:
+    with open(path, "wb") as file:
+        np.savez(file, *arrays)
+
+
+def _read(path: Path) -> list[np.ndarray]:
+    return list(versions.read_npz(handles.read_bytes(path)).values())
 
 
 def _of_shard(shard: Shard, names: Sequence[str]) -> list[np.ndarray]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tfpipe.console import warn
 from tfpipe.errors import DataError, listing, several
+from tfpipe.storage import PathLike
 from tfpipe.storage import files as storage
-from tfpipe.storage.cache import PathLike
 from tfpipe.storage.files import File
 from tfpipe.storage.patterns import gaps, matches
 

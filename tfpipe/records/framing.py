@@ -57,8 +57,42 @@ def not_records(name: str) -> DataError:
     )
 
 
+def bad_frame(name: str, number: int, at: int, header: bytes) -> DataError:
+    length = record_length(header)
+    if length is None and len(header) == HEADER.size:
+        return DataError(f"{name}: record {number} (byte {at}) has a damaged header. {REMEDY}")
+    if length is not None and length > MAX_RECORD_BYTES:
+        return DataError(
+            f"{name}: record {number} claims {length:,} bytes, above the limit of "
+            f"{MAX_RECORD_BYTES:,}. Write smaller records."
+        )
+    return DataError(f"{name} is truncated inside record {number} (byte {at}). {REMEDY}")
+
+
 def inflate(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
-    """Decompresses a gzip or zlib file in pieces of bounded size. It may have several members."""
+    """Decompresses a gzip or zlib shard in pieces, and stops at the first bad header."""
+    count = 0
+    next_header = 0  # its place in the inflated file
+    start = 0  # that of the next piece
+    unread = b""  # the beginning of a header that the last piece ended in
+    for piece in _inflated_pieces(compressed, name):
+        data, first = unread + piece, start - len(unread)
+        start += len(piece)
+        while next_header + HEADER.size <= start:
+            header = data[next_header - first : next_header - first + HEADER.size]
+            length = record_length(header)
+            if length is None and not count:
+                raise not_records(name)
+            if length is None or length > MAX_RECORD_BYTES:
+                raise bad_frame(name, count, next_header, header)
+            next_header += length + OVERHEAD
+            count += 1
+        unread = data[next_header - first :]
+        yield piece
+
+
+def _inflated_pieces(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
+    """The pieces have a bounded size. The file may have several members."""
     inflater, total = None, 0
     data = b""
     small = (big[at : at + 2**16] for big in compressed for at in range(0, len(big), 2**16))
@@ -68,8 +102,6 @@ def inflate(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
                 inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
             piece = inflater.decompress(data)  # at most about 1,000 times its input
             data = inflater.unused_data
-            if total == 0 and len(piece) >= HEADER.size and record_length(piece[:12]) is None:
-                raise not_records(name)
             total += len(piece)
             if total > MAX_INFLATED_BYTES:
                 raise DataError(

@@ -1,7 +1,6 @@
 """A shard's index, which lists each record's size and checksum: scanning, saving and loading."""
 
 import hashlib
-import io
 import json
 import os
 import time
@@ -12,10 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfpipe.errors import DataError
 from tfpipe.records import framing
-from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD, REMEDY
-from tfpipe.storage import cache
+from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD
+from tfpipe.storage import versions
 from tfpipe.storage.handles import Handle
 from tfpipe.storage.patterns import NUMBERED
 
@@ -58,6 +56,9 @@ class Index:
     def size(self) -> int:
         return int(self.sizes.sum(dtype=np.int64))
 
+    def starts_with(self, other: "Index") -> bool:
+        return np.array_equal(self.checksums[: len(other.checksums)], other.checksums)
+
 
 def beside(shard: str, suffix: str) -> str | None:
     """Where a file that describes the shard's whole set is kept: `.index/train-of-00008SUFFIX`."""
@@ -80,7 +81,7 @@ def scan(handle: Handle, at_once: int = 1) -> Index:
         header = bytes(chunk[at - start : at - start + HEADER.size])
         length = framing.record_length(header)
         if length is None or length > min(framing.MAX_RECORD_BYTES, file.size - at - OVERHEAD):
-            raise _bad_frame(file.name, len(sizes), at, header)
+            raise framing.bad_frame(file.name, len(sizes), at, header)
         at += length + OVERHEAD
         if min(at + HEADER.size, file.size) > start + len(chunk):
             # Reading through small records is faster than waiting for a seek past each.
@@ -91,18 +92,6 @@ def scan(handle: Handle, at_once: int = 1) -> Index:
         sizes.append(length + OVERHEAD)
         footers += chunk[at - start - FOOTER.size : at - start]
     return Index.of(sizes, np.frombuffer(footers, "<u4"))
-
-
-def _bad_frame(name: str, number: int, at: int, header: bytes) -> DataError:
-    length = framing.record_length(header)
-    if length is None and len(header) == HEADER.size:
-        return DataError(f"{name}: record {number} (byte {at}) has a damaged header. {REMEDY}")
-    if length is not None and length > framing.MAX_RECORD_BYTES:
-        return DataError(
-            f"{name}: record {number} claims {length:,} bytes, above the limit of "
-            f"{framing.MAX_RECORD_BYTES:,}. Write smaller records."
-        )
-    return DataError(f"{name} is truncated inside record {number} (byte {at}). {REMEDY}")
 
 
 def save(file: IO[bytes], indexes: Mapping[str, Index]) -> None:
@@ -129,20 +118,17 @@ def load(data: bytes) -> dict[str, Index]:
     return indexes
 
 
-def load_first_version(data: bytes, size: int) -> tuple[np.ndarray, str]:
-    """The offsets and digest in a version 1 index of a shard of `size` bytes.
-
-    Anything else raises ValueError.
-    """
+def load_first_version(data: bytes) -> tuple[np.ndarray, str]:
+    """The offsets and digest in a version 1 index. Anything else raises ValueError."""
     stored = _arrays(data, 1, {"offsets", "digest"})
     offsets = stored["offsets"]
-    if offsets[0] != 0 or offsets[-1] != size or (np.diff(offsets) < OVERHEAD).any():
+    if offsets[0] != 0 or (np.diff(offsets) < OVERHEAD).any():
         raise ValueError("it is another file's index")
     return offsets, str(stored["digest"])
 
 
 def _arrays(data: bytes, version: int, names: set[str]) -> dict[str, np.ndarray]:
-    stored = cache.read_npz(io.BytesIO(data))
+    stored = versions.read_npz(data)
     if stored.keys() != {"version", *names} or stored["version"] != version:
         raise ValueError("it is another kind of file")
     return stored

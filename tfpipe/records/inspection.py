@@ -14,7 +14,7 @@ from PIL import Image
 
 from tfpipe import plan
 from tfpipe.console import progress, table
-from tfpipe.errors import DataError
+from tfpipe.errors import DataError, StorageError
 from tfpipe.plots import Findings
 from tfpipe.records import examples
 from tfpipe.records.files import survey
@@ -22,6 +22,7 @@ from tfpipe.records.framing import OVERHEAD
 from tfpipe.records.indexing import Shard, open_shards
 from tfpipe.records.store import Store, all_records, some_records
 from tfpipe.storage import files as storage
+from tfpipe.storage import folders
 from tfpipe.storage.patterns import gaps
 from tfpipe.world import World
 
@@ -45,6 +46,8 @@ def inspect(paths: Sequence[str]) -> Findings:
                 intact.append(shard)
                 kind = shard.index.compression.lower() or "plain"
                 rows.append([file.name, kind, f"{len(shard):,}", f"{shard.index.size:,}"])
+            except StorageError:
+                raise
             except DataError as error:
                 problems.append(str(error))
                 rows.append([file.name, "damaged", "", ""])
@@ -70,7 +73,7 @@ def inspect(paths: Sequence[str]) -> Findings:
 
 def _shards_at(path: str) -> list[str]:
     """The files in the folder `path`, except hidden ones and notes. `[path]` if it's no folder."""
-    is_folder = path.endswith("/") or os.path.isdir(path)
+    is_folder = path.endswith("/") or folders.is_folder(path)
     if not is_folder and storage.is_remote(path) and not glob.has_magic(path):
         is_folder = path.count("/") == 2 or not storage.stat(path)
     names = storage.inside(path) if is_folder else []
@@ -82,6 +85,8 @@ def _indexed(found: Sequence[storage.File]) -> list[Shard | DataError]:
     """Each file's shard, or its error. It halves the set until each error is down to one file."""
     try:
         return [*open_shards(found, World())]
+    except StorageError:
+        raise
     except DataError as error:
         half = len(found) // 2
         return _indexed(found[:half]) + _indexed(found[half:]) if half else [error]

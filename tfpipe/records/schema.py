@@ -12,7 +12,7 @@ from tfpipe.records import examples, index
 from tfpipe.records.features import Feature, Features
 from tfpipe.records.store import Store, some_records
 from tfpipe.source import NESTING
-from tfpipe.storage import cache, files, handles
+from tfpipe.storage import files, handles, versions
 from tfpipe.storage.files import File
 
 VERSION = 1
@@ -90,7 +90,7 @@ def of_shards(found: list[File], store: Store) -> Features:
     names = sorted(set(filter(None, (index.beside(file.path, SUFFIX) for file in found))))
     features: Features = {}
     for file in filter(None, files.stat_all(names)):
-        stored = cache.parse_json(handles.contents(file), file.name, VERSION)
+        stored = versions.parse_json(handles.contents(file), file.name, VERSION)
         try:
             features = merged(features, from_json(stored["features"]), file.name)
         except (KeyError, TypeError, AttributeError) as error:

@@ -18,8 +18,9 @@ from tfpipe.records import framing, index, schema
 from tfpipe.records.encoding import Encoded
 from tfpipe.records.features import Features
 from tfpipe.records.index import Index
-from tfpipe.storage import buckets, cache, files, handles
+from tfpipe.storage import buckets, files, handles, writing
 from tfpipe.storage.patterns import NUMBERED
+from tfpipe.storage.retries import retrying
 from tfpipe.team import Team
 from tfpipe.world import World
 
@@ -63,7 +64,7 @@ def held(folder: str, team: Team) -> Iterator[None]:
     """Locks `folder`, so that a second job that writes there fails. A bucket is not locked."""
     with ExitStack() as stack:
         if not files.is_remote(folder):
-            team.first(lambda: stack.enter_context(cache.sole_writer(Path(folder))))
+            team.first(lambda: stack.enter_context(writing.sole_writer(Path(folder))))
         yield
 
 
@@ -77,7 +78,7 @@ def draft_share(folder: str, planned: Sequence[Planned], world: World, workers: 
             if earlier and not earlier.left_out and holds(earlier.index, shard, shard.checked):
                 advance(len(shard.numbers))
             else:
-                _write(folder, shard, advance, stopped)
+                retrying(shard.path, lambda: _write(folder, shard, advance, stopped))
         except _Stopped:
             pass
         except BaseException:

@@ -95,5 +95,7 @@ class RecordSource(ThreadedSource):
                 arrays = parsed | arrays
             return {"record": np.array(records, object), **arrays} if self._whole else arrays
 
+        if self.store.stage:
+            self.store.stage.start()
         with closing(OpenStore(self.store)) as opened:
             yield block

@@ -3,12 +3,15 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 
 from tfpipe.errors import DataError
+from tfpipe.records.copies import Stage
 from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD, REMEDY, header_for, masked
 from tfpipe.records.indexing import Shard, stale
+from tfpipe.storage.handles import FileChanged
 from tfpipe.storage.pace import Pace
 from tfpipe.storage.ranges import OpenFiles, Part
 
@@ -20,8 +23,9 @@ _header_for = functools.lru_cache(4096)(header_for)
 class Store:
     """The records of several shards, numbered end to end. Sizes include the frame."""
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self.shards, self.pace = shards, Pace()
+    def __init__(self, shards: Sequence[Shard], stage: Stage | None = None) -> None:
+        self.shards, self.stage, self.pace = shards, stage, Pace()
+        self.damaged_at_source: set[int] = set()  # records that a new inflated copy didn't mend
         self.ends = np.cumsum([len(shard) for shard in shards])
         self.sizes = np.concatenate([shard.index.sizes for shard in shards])
         self.checksums = np.concatenate([shard.index.checksums for shard in shards])
@@ -40,11 +44,24 @@ class Store:
         return f"{shard.name}, record {index - self.ends[file] + len(shard)}"
 
 
+@dataclass
+class _BadFile(Exception):
+    """A file didn't hold what its index says. `record` is -1 if the whole file has changed."""
+
+    file: int
+    record: int
+    error: DataError
+
+
 class OpenStore:
-    """Open files on a `Store`. Threads may share it."""
+    """Open files on a `Store`. Threads may share it. A copy that is damaged is made again."""
 
     def __init__(self, store: Store) -> None:
-        self.store, self._files = store, OpenFiles([s.file for s in store.shards], store.pace)
+        self.store = store
+        # File number n is shard n, and number len(shards) + n is its staged copy.
+        self._all_files = [shard.file for shard in store.shards]
+        self._all_files += store.stage.copies if store.stage else []
+        self._files = OpenFiles(self._all_files, store.pace)
 
     def close(self) -> None:
         self._files.close()
@@ -54,8 +71,49 @@ class OpenStore:
 
         With `tails`, the last `tails.size` bytes of each record are read into it, and not returned.
         """
+        store, count = self.store, len(self.store.shards)
+        shard = store.ends.searchsorted(index, "right")
+        staged = store.stage.ready.copy() if store.stage else np.zeros(count, bool)
+        remade: set[int] = set()
+        bad_copies = []
+        while True:
+            try:
+                records = self._read(index, shard, shard + count * staged[shard], epoch, tails)
+                break
+            except _BadFile as bad:
+                if bad.file >= count:
+                    staged[bad.file - count] = False
+                    bad_copies.append(bad.file - count)
+                else:
+                    self._inflate_again(bad, remade)
+        # Only now is it known that the fault was the copy's, and not the source's.
+        for number in bad_copies:
+            self._stage_again(number)
+        return records
+
+    def _inflate_again(self, bad: _BadFile, remade: set[int]) -> None:
+        """Raises the error, unless a new decompressed copy may mend it."""
+        copy = self.store.shards[bad.file].inflated
+        if copy is None or bad.record in self.store.damaged_at_source:
+            raise bad.error from None
+        if bad.file in remade:
+            self.store.damaged_at_source |= {bad.record} - {-1}
+            raise bad.error from None
+        copy.make()
+        remade.add(bad.file)
+        self._files.forget(bad.file)
+
+    def _stage_again(self, number: int) -> None:
+        stage = self.store.stage
+        if stage and stage.ready[number]:
+            stage.ready[number] = False
+            self._files.forget(len(self.store.shards) + number)
+            stage.redo(number)
+
+    def _read(
+        self, index: np.ndarray, shard: np.ndarray, file: np.ndarray, epoch: int, tails: Part | None
+    ) -> list[bytes]:
         store, count = self.store, len(index)
-        file = store.ends.searchsorted(index, "right")
         lengths = store.sizes[index].astype(np.int64) - OVERHEAD
         sizes = lengths - tails.size if tails else lengths
         ends = sizes.cumsum()
@@ -63,8 +121,13 @@ class OpenStore:
         at = np.arange(0, len(frames), OVERHEAD)
         data = [Part(heads, ends - sizes, sizes), *([tails] if tails else [])]
         parts = [Part(frames, at, HEADER.size), *data, Part(frames, at + HEADER.size, FOOTER.size)]
-        offsets = store.starts[index] - store.file_starts[file]
-        sums = self._files.read(file, offsets, parts, range(1, 1 + len(data)), epoch)
+        offsets = store.starts[index] - store.file_starts[shard]
+        try:
+            sums = self._files.read(file, offsets, parts, range(1, 1 + len(data)), epoch)
+        except FileChanged as error:
+            used = np.unique(file).tolist()
+            changed = next(n for n in used if self._all_files[n].path == error.path)
+            raise _BadFile(changed, -1, error) from None
 
         words = frames.view("<u4").reshape(count, 4)
         headers = np.frombuffer(b"".join(map(_header_for, lengths.tolist())), "<u4")
@@ -72,7 +135,8 @@ class OpenStore:
         intact &= words[:, 3] == masked(sums)
         good = intact & (words[:, 3] == store.checksums[index])
         if not good.all():
-            raise self._fault(index[row := good.argmin()], intact[row])
+            row = good.argmin()
+            raise _BadFile(int(file[row]), int(index[row]), self._fault(index[row], intact[row]))
         view, cuts = heads.data, ends.tolist()
         return [view[start:end].tobytes() for start, end in zip([0, *cuts], cuts, strict=False)]
 

@@ -19,8 +19,7 @@ from tfpipe.records.shard_sets import Planned
 from tfpipe.records.source import RecordSource
 from tfpipe.records.writable import Writable
 from tfpipe.source import Source
-from tfpipe.storage import cache, files, outputs
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, cache, files, outputs
 from tfpipe.team import Team, assembled
 from tfpipe.world import World, current_world, own_cores
 

@@ -12,6 +12,7 @@ from tfpipe.errors import UsageError
 from tfpipe.imaging import formats, nifti, stores
 from tfpipe.imaging.volume import Volume
 from tfpipe.segmentation import masks, scores
+from tfpipe.storage import folders
 from tfpipe.volumes.inspection import is_for_patients
 from tfpipe.volumes.layouts import stem
 from tfpipe.world import World
@@ -74,7 +75,7 @@ def segment_all(
 
 def holds_results(out: str) -> bool:
     """Whether it is a folder of patients' results, and not one volume."""
-    return not formats.recognises(Path(out)) and any(Path(out).glob("*.nii.gz"))
+    return not formats.recognises(Path(out)) and bool(folders.named_like(out, "*.nii.gz"))
 
 
 def score(

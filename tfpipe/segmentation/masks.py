@@ -17,9 +17,8 @@ from tfpipe.imaging.volume import Box, Volume, describe
 from tfpipe.pipeline import Fields, Pipeline
 from tfpipe.segmentation import notes
 from tfpipe.segmentation.members import Member, Options, members
-from tfpipe.storage import outputs
-from tfpipe.storage.cache import PathLike
-from tfpipe.volumes.cohort import for_all
+from tfpipe.storage import PathLike, outputs
+from tfpipe.volumes.each import for_all
 from tfpipe.volumes.export import as_nifti, file_of
 from tfpipe.volumes.manifest import Patients, all_paths, read_patients
 from tfpipe.volumes.patients import Patient

@@ -8,7 +8,7 @@ from typing import Any
 from tfpipe.chunks import recognising
 from tfpipe.errors import DataError, listing
 from tfpipe.imaging import ledger, nifti
-from tfpipe.storage import cache
+from tfpipe.storage import folders, handles, versions, writing
 
 _VERSION = 1
 
@@ -16,19 +16,19 @@ _VERSION = 1
 def write(mask: Path, steps: recognising.Steps, call: str) -> None:
     """`call` names this call of `segment`, which is all that identifies an unknown function."""
     note = {"version": _VERSION, "steps": steps, "file": _digest(mask)}
-    cache.write_json(_place(mask), note | {"identity": recognising.identity(steps) or call})
+    writing.write_json(_place(mask), note | {"identity": recognising.identity(steps) or call})
 
 
 def read(mask: Path) -> dict[str, Any] | None:
     """The mask's note, unless it has none or has been changed since."""
-    if not (mask.is_file() and _place(mask).exists()):
+    if not (folders.is_file(mask) and folders.exists(_place(mask))):
         return None
-    note = cache.read_json(_place(mask), _VERSION)
+    note = versions.read_json(_place(mask), _VERSION)
     return note if note["file"] == _digest(mask) else None
 
 
 def is_own(mask: Path) -> bool:
-    return read(mask) is not None or nifti.is_own(mask, was_own=_place(mask).exists())
+    return read(mask) is not None or nifti.is_own(mask, was_own=folders.exists(_place(mask)))
 
 
 def is_current(mask: Path, steps: recognising.Steps) -> bool:
@@ -66,6 +66,7 @@ def _place(mask: Path) -> Path:
 
 def _digest(path: Path) -> list[object]:
     """The file's size and its last bytes, where gzip keeps a checksum."""
-    with open(path, "rb") as file:
+    with handles.open_file(path) as file:
         size = file.seek(0, os.SEEK_END)
-        return [size, os.pread(file.fileno(), 8, max(size - 8, 0)).hex()]
+        file.seek(max(size - 8, 0))
+        return [size, file.read().hex()]

@@ -1,7 +1,6 @@
 """Dice and the 95% Hausdorff distance for each patient and class."""
 
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,8 @@ from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging import values
 from tfpipe.segmentation import notes
-from tfpipe.storage import outputs
-from tfpipe.storage.cache import PathLike
-from tfpipe.volumes.cohort import for_all
+from tfpipe.storage import PathLike, folders, handles, outputs
+from tfpipe.volumes.each import for_all
 from tfpipe.volumes.export import file_of
 from tfpipe.volumes.manifest import Patients, all_paths, read_patients
 from tfpipe.volumes.patients import load, survey
@@ -59,7 +57,7 @@ def evaluate(
         )
     key = values.mask_key("key", key, how)
     if not isinstance(found, Mapping):
-        paths = {name: path for name in files if os.path.exists(path := file_of(found, name))}
+        paths = {name: path for name in files if folders.exists(path := file_of(found, name))}
         if paths and not mixed:
             notes.check_one_model(paths.values())
         found = paths
@@ -106,8 +104,7 @@ def check_table(out: PathLike, inputs: Iterable[PathLike], overwrite: bool) -> N
     """Raises `UsageError` if writing the scores to `out` would destroy anything of the user's."""
 
     def is_own(path: Path) -> bool:
-        with open(path, "rb") as file:
-            return file.readline(99).startswith(",".join(COLUMNS[:6]).encode())
+        return handles.read_bytes(path, 99).startswith(",".join(COLUMNS[:6]).encode())
 
     outputs.check([out], inputs, is_own, overwrite)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.blocks import Arrays, Block, recycled
-from tfpipe.errors import DataError, UsageError
+from tfpipe.errors import DataError, StorageError, UsageError
 from tfpipe.plan import Rows
 from tfpipe.source import NESTING, Source
 from tfpipe.sources import fields, items
@@ -15,6 +15,7 @@ from tfpipe.sources.batching import failure
 from tfpipe.sources.items import Kind
 from tfpipe.sources.nesting import leaves
 from tfpipe.storage import cache
+from tfpipe.storage.retries import retrying
 
 _MAX_COLUMN_VALUES = 256  # for each example; a wider array is not offered as a column
 _COMPARED_BYTES = 2**24  # of each array in memory, in the fingerprint
@@ -31,7 +32,7 @@ class _Rows:
         return len(next(iter(self.arrays.values())))
 
     def __getitem__(self, number: int) -> dict[str, Any]:
-        return {name: array[number] for name, array in self.arrays.items()}
+        return retrying(f"item {number}", lambda: {k: a[number] for k, a in self.arrays.items()})
 
     def is_flat(self) -> bool:
         """Whether each array's entries are single values, and not dicts or the like."""
@@ -120,7 +121,7 @@ class ArraySource(Source):
     def _gather(self, name: str, index: np.ndarray) -> np.ndarray:
         array, kind = self.table.arrays[name], self.kinds[name]
         if not hasattr(array, "dtype") or array.dtype == object:
-            some = [{name: array[number]} for number in index.tolist()]
+            some = retrying(repr(name), lambda: [{name: array[n]} for n in index.tolist()])
             return items.stack(some, {name: kind}, index.tolist())[name]
         if type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.kind in "biuf":
             # Gather into memory that TensorFlow takes over. mode="raise" would make a copy first.
@@ -131,7 +132,9 @@ class ArraySource(Source):
         else:  # HDF5 takes only ascending indices
             distinct, back = np.unique(index, return_inverse=True)
             try:
-                values = np.asarray(array[distinct])[back]
+                values = retrying(repr(name), lambda: np.asarray(array[distinct]))[back]
+            except StorageError:
+                raise
             except Exception:
                 raise failure(f"Reading {name!r} failed at the items {distinct}") from None
         whole = Kind((len(index), *kind.shape), kind.dtype, kind.given)

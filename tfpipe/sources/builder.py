@@ -16,6 +16,7 @@ from tfpipe.sources import arrays, fields, samples
 from tfpipe.sources.batching import Collate
 from tfpipe.sources.custom import CustomSource
 from tfpipe.sources.dataset import DatasetSource
+from tfpipe.storage.retries import retrying
 from tfpipe.world import World, current_world
 
 
@@ -123,7 +124,7 @@ def _length(source: Any) -> int:
             "For a stream, use from_iterable."
         )
     try:
-        size = len(source)
+        size = retrying("the source's length", lambda: len(source))
     except TypeError as error:
         raise UsageError(f"The source has no length: {error}.") from error
     if not size:

@@ -1,5 +1,6 @@
 """Wraps a user's own `Source`, and checks everything that it returns."""
 
+import itertools
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
@@ -17,6 +18,7 @@ from tfpipe.sources.batching import failure
 from tfpipe.sources.items import Kind
 from tfpipe.sources.nesting import leaves
 from tfpipe.storage import cache
+from tfpipe.storage.retries import Patience, retrying
 
 
 class CustomSource(Source):
@@ -29,14 +31,14 @@ class CustomSource(Source):
         self._one(0)  # this read learns the fields, unless they are given
         check_fields(self.kinds, self.name)
         self.fields, self.columns = self.kinds, inner.columns
-        self.identity = cache.digest([str(inner.identity) or self.name, len(inner)])
+        self.identity = cache.digest([str(inner.identity) or self.name, len(self)])
         for name in ("classes", "conventions", "unit", "background"):
             setattr(self, name, getattr(inner, name))
         if "rows_per_read" in {*vars(inner), *vars(type(inner))}:
             self.rows_per_read = inner.rows_per_read
 
     def __len__(self) -> int:
-        return len(self.inner)
+        return retrying(self.name, self.inner.__len__)
 
     def groups(self) -> Mapping[str, np.ndarray]:
         if type(self.inner).groups is Source.groups or not callable(self.inner.groups):
@@ -58,27 +60,35 @@ class CustomSource(Source):
         return block
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        waiting: deque[np.ndarray] = deque()
+        waiting: deque[Rows] = deque()
 
-        def noted() -> Iterator[Rows]:
-            for rows in requests:
-                waiting.append(rows.index)
+        def noted(again: Iterator[Rows]) -> Iterator[Rows]:
+            for rows in itertools.chain(again, requests):
+                waiting.append(rows)
                 index = rows.index.copy()
                 index.flags.writeable = False  # sorting it would pair rows with other examples
                 yield replace(rows, index=index, shared=None)
 
-        rule = f"{self.name}.read must yield one dict for each request."
-        try:
-            for block in self.inner.read(pending := noted()):
-                if not (waiting and isinstance(block, Mapping)):
-                    raise UsageError(rule)
-                yield self._checked(block, waiting[0])
-                waiting.popleft()
-        except Error:
-            raise
-        except Exception:
-            which = f" on the examples {waiting[0]}" if waiting else ""
-            raise failure(f"{self.name}.read failed{which}") from None
+        rule, patience = f"{self.name}.read must yield one dict for each request.", Patience()
+        again: list[Rows] = []  # the requests that a passing fault left unanswered
+        while True:
+            earlier = iter(again)
+            try:
+                for block in self.inner.read(pending := noted(earlier)):
+                    if not (waiting and isinstance(block, Mapping)):
+                        raise UsageError(rule)
+                    yield self._checked(block, waiting[0].index)
+                    waiting.popleft()
+                    patience = Patience()
+                break
+            except Error:
+                raise
+            except Exception as error:
+                if not patience.wait(self.name, error):
+                    which = f" on the examples {waiting[0].index}" if waiting else ""
+                    raise failure(f"{self.name}.read failed{which}") from None
+            again = [*waiting, *earlier]
+            waiting.clear()
         if waiting or next(pending, None) is not None:
             raise UsageError(rule)
 

@@ -19,6 +19,7 @@ from tfpipe.sources.batching import Batcher, Collate
 from tfpipe.sources.fetching import Fetcher, Task
 from tfpipe.sources.nesting import is_samples
 from tfpipe.storage import cache
+from tfpipe.storage.retries import retrying
 
 
 class DatasetSource(Source):
@@ -44,7 +45,7 @@ class DatasetSource(Source):
         if workers and not threads:
             processes.pickled(self.fetcher)  # to fail now, and not inside the graph
         self.fields, self.count = fetcher.batcher.kinds, fetcher.samples or 1
-        self.size = len(dataset) * self.count
+        self.size = retrying("the source", lambda: len(dataset)) * self.count
         several = [self.count] * (self.count > 1)
         self.identity = cache.digest(fields.identity(dataset, self.fields) + several)
         self.rows_per_read = rows_in_a_mebibyte(self.fields, 1024)

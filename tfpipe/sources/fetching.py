@@ -2,6 +2,7 @@
 
 import bisect
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -9,13 +10,14 @@ from typing import Any
 
 from tfpipe import seeding
 from tfpipe.blocks import Block
-from tfpipe.errors import DataError
+from tfpipe.errors import DataError, StorageError
 from tfpipe.seeding.held import Held, held_by
 from tfpipe.sources import samples
 from tfpipe.sources.batching import Batcher, failure, slices
 from tfpipe.sources.drawless import cannot_draw, cannot_refill
 from tfpipe.sources.items import contents
 from tfpipe.sources.nesting import copied
+from tfpipe.storage.retries import Patience, retrying
 
 ALL = -1  # in `current`: all the task's items
 _MIN_UNSEEDED = 16  # items; seeding fewer is faster than checking that none of them drew
@@ -115,14 +117,16 @@ class Fetcher:
 
     def refills(self) -> bool:
         """Whether fetching another item changes one that was fetched before."""
-        first = self.source[0]
+        first = retrying("item 0", lambda: self.source[0])
         before = contents(first)
         self.items([len(self.source) - 1], [0])
         return contents(first) != before
 
     def _together(self, index: Sequence[int], seeds: Sequence[int]) -> list[Any]:
         try:
-            some = list(self.source.__getitems__(list(index)))
+            some = retrying("the source", lambda: list(self.source.__getitems__(list(index))))
+        except StorageError:
+            raise
         except Exception:
             fault = failure(f"The source failed on the items {list(index)}")
             self._singly(index, seeds if self.seeded else None)  # raises for the item at fault
@@ -132,17 +136,20 @@ class Fetcher:
         return some
 
     def _singly(self, index: Sequence[int], seeds: Sequence[int] | None) -> list[Any]:
-        source, current, some = self.source, self.current, []
+        source, current, some = self.source, self.current, list[Any]()
         many, copies = getattr(source, "__getitems__", None), self.copies
-        try:
-            for place, number in enumerate(index):
-                current[0] = number
-                if seeds:
-                    self._seed(seeds[place], number)
-                item = many([number])[0] if many else source[number]
-                some.append(copied(item) if copies else item)
-        except Exception:
-            raise failure(f"The source failed on item {number}") from None
+        waits: defaultdict[int, Patience] = defaultdict(Patience)
+        while len(some) < len(index):
+            try:
+                for place, number in enumerate(index[len(some) :], len(some)):
+                    current[0] = number
+                    if seeds:
+                        self._seed(seeds[place], number)
+                    item = many([number])[0] if many else source[number]
+                    some.append(copied(item) if copies else item)
+            except Exception as error:
+                if not waits[place].wait(f"item {number}", error):
+                    raise failure(f"The source failed on item {number}") from None
         current[0] = ALL
         return some
 

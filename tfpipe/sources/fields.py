@@ -14,6 +14,7 @@ from tfpipe.source import NESTING, Field, check_fields
 from tfpipe.sources.batching import Batcher, Collate
 from tfpipe.sources.items import Kind, pad
 from tfpipe.storage import cache
+from tfpipe.storage.retries import retrying
 from tfpipe.world import World
 
 Spec = Mapping[str, Any] | None  # of `Field`s or `tf.TensorSpec`s
@@ -60,7 +61,8 @@ def learn(item: Any, collate: Collate | None, spec: Spec) -> Batcher:
 
 
 def identity(dataset: Any, fields: Mapping[str, Field]) -> list[object]:
-    return [len(dataset), type(dataset).__name__, {k: str(field) for k, field in fields.items()}]
+    size = retrying("the source", lambda: len(dataset))
+    return [size, type(dataset).__name__, {k: str(field) for k, field in fields.items()}]
 
 
 def sample_title(name: str) -> str:

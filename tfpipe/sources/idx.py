@@ -10,7 +10,8 @@ from typing import IO
 import numpy as np
 
 from tfpipe.errors import DataError
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, handles
+from tfpipe.storage.retries import patiently
 
 MAX_INFLATED_BYTES = 2**33
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -24,15 +25,18 @@ def read_idx(path: PathLike) -> np.ndarray:
     hold up to 8 GiB. It raises `DataError` if the file is missing, damaged or not an IDX file.
     """
     try:
-        with open(path, "rb") as file:
-            if file.peek(2)[:2] == b"\x1f\x8b":
+        with handles.open_file(path) as file:
+            is_zipped = file.read(2) == b"\x1f\x8b"
+            length = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            if is_zipped:
                 with gzip.open(file) as inflated:
                     return _inflate(inflated)  # type: ignore[arg-type]
             dtype, shape, size = _header(file)
-            _check_size(os.fstat(file.fileno()).st_size - file.tell(), size)
-            return (
-                np.memmap(file, dtype, "r", file.tell(), shape) if size else np.empty(shape, dtype)
-            )
+            _check_size(length - (start := file.tell()), size)
+        if not size:
+            return np.empty(shape, dtype)
+        return patiently(path, lambda: np.memmap(path, dtype, "r", start, shape))
     except (ValueError, OSError, EOFError, zlib.error, struct.error) as error:
         reason = "it ends inside its header" if isinstance(error, struct.error) else error
         raise DataError(f"{path} is no intact IDX file: {reason}. Fetch it again.") from error

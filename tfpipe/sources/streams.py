@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from tfpipe import seeding
-from tfpipe.errors import UsageError, in_fixed_order
+from tfpipe.errors import DataError, UsageError, in_fixed_order
 from tfpipe.plan import ORDER, RUNS, Plan, random_bits
 from tfpipe.seeding.held import Held, held_by
 from tfpipe.sources.batching import failure
 from tfpipe.sources.nesting import copied, is_samples
 from tfpipe.sources.own_share import as_another_rank
+from tfpipe.storage.retries import Patience
 from tfpipe.world import World, current_world
 
 Numbered = tuple[int, Any]
@@ -47,8 +49,23 @@ class Stream:
         """Yields the stream's items, with the random generators seeded from `seed` and `epoch`.
 
         So all ranks see the same stream. It reads `turn` items at a time, and in between gives the
-        generators their own state back.
+        generators their own state back. After a passing fault, it starts anew and skips ahead.
         """
+        done, waits = 0, defaultdict[int, Patience](Patience)
+        while True:
+            try:
+                stream = self._from_start(seed, epoch, world, turn)
+                if sum(1 for _ in itertools.islice(stream, done)) < done:
+                    raise UsageError(f"After a fault, the stream ended sooner. {RESTART_ADVICE}")
+                for item in stream:
+                    done += 1
+                    yield item
+                return
+            except DataError as error:
+                if not waits[done].wait("the stream", error):
+                    raise
+
+    def _from_start(self, seed: int, epoch: int, world: World, turn: int) -> Iterator[Any]:
         bits = int(random_bits(np.array([world.rank]), ORDER, seed, epoch)[0])
         given, state, source = {"world": world, "epoch": epoch}, None, None
         for start in itertools.count(0, turn):

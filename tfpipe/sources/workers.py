@@ -76,7 +76,7 @@ def pickled(fetcher: Fetcher) -> bytes:
 
 def fetch(fetcher: Fetcher, tasks: Iterable[Task], workers: int) -> Generator[Any, None, None]:
     """Yields each task's block, in order. It raises `DataError` if a worker dies."""
-    depth, given = 3 * workers, {}
+    depth, given, owner = 3 * workers, {}, os.getpid()
     slots = _Slots(depth)
 
     def numbered() -> Iterator[tuple[int, Task]]:
@@ -99,7 +99,8 @@ def fetch(fetcher: Fetcher, tasks: Iterable[Task], workers: int) -> Generator[An
             "If memory ran out, use fewer workers. With workers=0, a crash shows its cause."
         ) from None
     finally:
-        pool.shutdown(kill_workers=True)
+        if os.getpid() == owner:  # a forked child must leave its parent's workers alone
+            pool.shutdown(kill_workers=True)
         slots.file.close()
 
 

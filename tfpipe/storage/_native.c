@@ -7,6 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 #include <time.h>
 
@@ -82,16 +83,17 @@ static int read_run(int fd, const int64_t *rows, int64_t count, int parts) {
 }
 
 static PyObject *read_runs(PyObject *self, PyObject *args) {
-    unsigned long long fds_at, table_at, edges_at, sums_at;
+    unsigned long long fds_at, table_at, edges_at, sums_at, busy_at;
     Py_ssize_t run, stop;
     int parts, first_summed, after_summed;
     double waited = 0;
-    if (!PyArg_ParseTuple(args, "KKKKiiinn", &fds_at, &table_at, &edges_at, &sums_at, &parts,
-                          &first_summed, &after_summed, &run, &stop))
+    if (!PyArg_ParseTuple(args, "KKKKKiiinn", &fds_at, &table_at, &edges_at, &sums_at, &busy_at,
+                          &parts, &first_summed, &after_summed, &run, &stop))
         return NULL;
     const volatile int32_t *fds = (int32_t *)fds_at;
     const int64_t *table = (int64_t *)table_at, *edges = (int64_t *)edges_at;
     uint32_t *sums = (uint32_t *)sums_at;
+    volatile char *busy = (char *)busy_at; /* shows another thread which read hangs */
     int width = 2 + 2 * parts;
 
     Py_BEGIN_ALLOW_THREADS
@@ -99,7 +101,10 @@ static PyObject *read_runs(PyObject *self, PyObject *args) {
     double start = seconds(CLOCK_MONOTONIC) - seconds(CLOCK_THREAD_CPUTIME_ID);
     for (; run < stop; run++) {
         const int64_t *row = table + edges[run] * width;
-        if (!read_run(fds[row[0]], row, edges[run + 1] - edges[run], parts)) break;
+        busy[run] = 1;
+        int whole = read_run(fds[row[0]], row, edges[run + 1] - edges[run], parts);
+        busy[run] = 0;
+        if (!whole) break;
         for (int64_t number = edges[run]; number < edges[run + 1]; number++, row += width)
             for (int part = first_summed + 1; part <= after_summed; part++)
                 sums[number] = crc32c(sums[number], (char *)row[2 * part], row[2 * part + 1]);
@@ -111,7 +116,25 @@ static PyObject *read_runs(PyObject *self, PyObject *args) {
     return Py_BuildValue("nd", run, waited > 0 ? waited : 0);
 }
 
+/* Replaces each descriptor by its file's ctime in nanoseconds, or by 0 if that can't be had. */
+static PyObject *change_times(PyObject *self, PyObject *args) {
+    unsigned long long numbers_at;
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(args, "Kn", &numbers_at, &count)) return NULL;
+    int64_t *numbers = (int64_t *)numbers_at;
+
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < count; i++) {
+        struct stat status;
+        int failed = fstat(numbers[i], &status);
+        numbers[i] = failed ? 0 : status.st_ctim.tv_sec * 1000000000LL + status.st_ctim.tv_nsec;
+    }
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
+    {"change_times", change_times, METH_VARARGS, "Turns descriptors into their files' ctimes."},
     {"read_runs", read_runs, METH_VARARGS, "The first run not read, and the seconds waited."},
     {NULL},
 };

@@ -3,13 +3,14 @@
 import functools
 import os
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tfpipe.errors import DataError, Error, UsageError, import_extra
+from tfpipe.errors import DataError, Error, StorageError, UsageError, import_extra
 
 # Each scheme, and the variables that hold its credentials.
 SCHEMES = {
@@ -20,6 +21,7 @@ SCHEMES = {
 MAX_MOVED_BYTES = 5 * 2**30  # S3 copies no larger object in one request
 _VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
 _TRUNCATED_TRIES = 5  # for a response that ends early
+_COPY_SECONDS = 3600
 RETRIES = {"max_retries": 20, "retry_timeout": timedelta(minutes=3)}
 
 T = TypeVar("T")
@@ -28,6 +30,16 @@ Meta = dict[str, Any]  # obstore's `ObjectMeta`
 
 class Changed(Exception):
     """The object is no longer the version that was asked for."""
+
+
+def variable(*names: str) -> str | None:
+    """The value of the first of these variables that is set."""
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
+def is_set(name: str) -> bool:
+    """Whether a variable is true, as obstore reads it."""
+    return os.environ.get(name, "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def split(url: str) -> tuple[str, str]:
@@ -111,9 +123,21 @@ def upload(url: str, path: Path) -> None:
 
 
 def move(source: str, target: str) -> None:
+    size = head(source)["size"] if source.startswith("az://") else None
     _request(target, "write", lambda store, key: store.copy(split(source)[1], key))
+    if size is not None:
+        _await_copy(target, size)
     with suppress(FileNotFoundError):
         remove(source)
+
+
+def _await_copy(url: str, size: int) -> None:
+    """Azure may answer while it still copies. Until it is done, the target has no bytes."""
+    deadline, pause = time.monotonic() + _COPY_SECONDS, 0.05
+    while head(url)["size"] != size:
+        if time.monotonic() > deadline:
+            raise StorageError(f"Azure hasn't finished copying to {url}. Start again.")
+        time.sleep(pause := min(2 * pause, 5))
 
 
 def remove(url: str) -> None:

@@ -1,29 +1,34 @@
-"""Atomic writes, and the cache of files derived from users' data."""
+"""The cache of files that are derived from users' data. It is private, unless a group shares it.
+
+An entry is the file `FOLDER/tfpipe-UID/KIND/DIGEST`. Beside it, `DIGEST.about` names its sources.
+That file is also the entry's lock, and its date is the entry's last use.
+"""
 
 import fcntl
 import functools
+import grp
 import hashlib
 import json
 import os
-import shutil
+import stat
 import struct
-import time
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import platformdirs
+from fastcrc import crc32
 
-from tfpipe.errors import DataError, Error, UsageError
-from tfpipe.parallel import parsing_safely
-from tfpipe.storage import ownership
+from tfpipe.errors import DataError, Error, StorageError, UsageError
+from tfpipe.storage import PathLike, folders, handles, writing
+from tfpipe.storage.retries import patiently
+from tfpipe.storage.writing import Write
+from tfpipe.world import current_world
 
 T = TypeVar("T")
-PathLike = str | os.PathLike[str]
-
-_ABANDONED = 7 * 24 * 3600  # seconds without a write, for another machine's temporary file
+ABOUT = ".about"
 
 
 class Unwritable(Error):
@@ -38,86 +43,190 @@ class Unwritable(Error):
         )
 
 
-def cache_root(cache_dir: PathLike | None = None) -> Path:
-    chosen = cache_dir or os.environ.get("TFPIPE_CACHE") or platformdirs.user_cache_dir("tfpipe")
-    return Path(chosen).expanduser().absolute()
-
-
 def digest(value: object) -> str:
     """A short name for any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def stamp(file: PathLike | int) -> tuple[int, int, int]:
-    """Changes whenever the file does; ctime catches a rewrite that kept the size and mtime."""
-    status = os.stat(file)
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def source_key(path: PathLike) -> list[object]:
-    return [os.path.realpath(path), *stamp(path)]
+    return [folders.real_path(path), *folders.stamp(path)]
 
 
-@contextmanager
-def atomic(path: PathLike, replace: bool = True) -> Iterator[Path]:
-    """Yields a temporary path, which becomes `path` once the block has ended without an error.
+@dataclass(frozen=True)
+class Cache:
+    """One user's or one group's folder, inside the folder that was chosen for the cache."""
 
-    Args:
-        replace: If false, a file that another process made meanwhile stays. Replacing it would
-            break that process's open handles on NFS.
-    """
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Hidden from globs, and with the same suffix, by which libraries choose a format.
-    name = f".tmp-{ownership.process_name()}-{path.name}"
-    temporary = ownership.temporary_folder(path.parent) / name
-    try:
-        yield temporary
-        with open(temporary, "rb") as file:
-            os.fsync(file.fileno())
-        ownership.check_still_owned(path.parent)
-        if replace:
-            os.replace(temporary, path)
-        else:
-            _keep_first(temporary, path)
-    except OSError as error:
-        ownership.check_still_owned(path.parent)
-        if error.errno and error.filename in (None, str(temporary)):
-            raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
-        raise
-    finally:
-        temporary.unlink(missing_ok=True)
+    folder: Path
+    group: int | None = None
+
+    @classmethod
+    def private(cls, cache_dir: PathLike | None = None) -> "Cache":
+        """The user's own, for what no group may share: secrets and code."""
+        chosen = cache_dir or os.environ.get("TFPIPE_CACHE")
+        parent = Path(chosen or platformdirs.user_cache_dir("tfpipe")).expanduser().absolute()
+        return cls(parent / f"tfpipe-{os.geteuid()}")
+
+    @classmethod
+    def at(cls, cache_dir: PathLike | None = None) -> "Cache":
+        own = cls.private(cache_dir)
+        name = os.environ.get("TFPIPE_CACHE_GROUP")
+        if not name:
+            return own
+        group = _group_id(name)
+        return cls(own.folder.with_name(f"tfpipe-group-{group}"), group)
+
+    def entry(self, kind: str, key: object, sources: Iterable[PathLike] = ()) -> "Entry":
+        """`kind` names the format and its version. `key` holds the sources' state and settings."""
+        names = (name if "://" in name else os.path.abspath(name) for name in map(str, sources))
+        return Entry(self, self.folder / kind / digest(key), tuple(names))
+
+    def trusts(self, found: os.stat_result) -> bool:
+        """Whether a file or folder is this user's, or this group's."""
+        if self.group is None:
+            return found.st_uid == os.geteuid()
+        return found.st_gid == self.group
+
+    def prepare(self, inner: Path | None = None) -> None:
+        """Makes the folder, and the folder `inner` below it. It refuses someone else's."""
+        parts = (inner or self.folder).relative_to(self.folder).parts
+        try:
+            patiently(self.folder, lambda: self.folder.parent.mkdir(parents=True, exist_ok=True))
+            for depth in range(len(parts) + 1):
+                folder = self.folder.joinpath(*parts[:depth])
+                patiently(folder, functools.partial(self._prepare_one, folder))
+        except OSError as error:
+            raise Unwritable(self.folder, error.strerror) from error
+
+    def _prepare_one(self, folder: Path) -> None:
+        with suppress(FileExistsError):
+            folder.mkdir(0o700)
+        found = folder.lstat()
+        if found.st_uid == os.geteuid():
+            mode = 0o700 if self.group is None else 0o2770
+            if stat.S_IMODE(found.st_mode) != mode or not self.trusts(found):
+                self._set_access(folder, mode)
+        elif not self.trusts(found) or found.st_mode & stat.S_IWOTH:
+            raise Unwritable(
+                self.folder,
+                f"{folder} belongs to the user {found.st_uid}, who could read or change the "
+                "copies. A group shares a cache with TFPIPE_CACHE_GROUP",
+            )
+
+    def protect(self, file: Path) -> None:
+        self._set_access(file, 0o600 if self.group is None else 0o660)
+
+    def _set_access(self, path: Path, mode: int) -> None:
+        if self.group is not None:
+            os.chown(path, -1, self.group)
+        os.chmod(path, mode)
 
 
-def _keep_first(temporary: Path, path: Path) -> None:
-    """Gives the temporary file its name, unless another process has made that file first."""
-    try:
-        os.link(temporary, path)
-    except OSError:
-        if not path.exists():  # a file system without hard links
-            os.replace(temporary, path)
+def _group_id(name: str) -> int:
+    with suppress(KeyError):
+        group = int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
+        if group in (os.getegid(), *os.getgroups()):
+            return group
+    raise UsageError(f"TFPIPE_CACHE_GROUP must name one of your groups, not {name!r}.")
 
 
-def remove_leftovers(folder: Path) -> None:
-    """Deletes what killed writers left, and nothing that a writer may still be using."""
-    for path in folder.glob(".tmp-*-*"):
-        running = ownership.is_running(path.name.split("-")[1])
-        with suppress(OSError):
-            old = time.time() - path.stat().st_mtime > _ABANDONED
-            if running is False or (running is None and old):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+@dataclass(frozen=True)
+class Entry:
+    """A file in the cache, which may not have been made yet."""
+
+    cache: Cache
+    path: Path
+    sources: tuple[str, ...] = ()
+
+    @property
+    def about(self) -> Path:
+        return self.path.with_name(self.path.name + ABOUT)
+
+    def status(self) -> os.stat_result | None:
+        """None if the file is missing, or someone else's."""
+        try:
+            found = folders.status(self.path)
+        except StorageError:
+            raise
+        except DataError:  # making the file will name the cause
+            return None
+        return found if found and self.cache.trusts(found) else None
+
+    def read(self, read: Callable[[Path], T]) -> T | None:
+        """None if the file is missing, or damaged: `read` raises ValueError for that."""
+        if self.status():
+            with suppress(ValueError, FileNotFoundError):
+                value = read(self.path)
+                self.note_use()
+                return value
+        return None
+
+    def load(self, write: Write, read: Callable[[Path], T]) -> T:
+        """Reads the file, which is first made if it is missing or damaged."""
+        before = self.status()
+        value = self.read(read) if before else None
+        if value is not None:
+            return value
+        self.make(write, before)
+        return read(self.path)
+
+    def value(self, compute: Callable[[], Any]) -> Any:
+        """A JSON value, which is computed only if the file is missing or damaged."""
+        return self.load(lambda path: write_value(compute(), path), read_value)
+
+    def make(self, write: Write, damaged: os.stat_result | None = None) -> None:
+        """Makes the file unless it is there. With `damaged`, it replaces that very file."""
+        with self.locked():
+            now = self.status()
+            if now is None or (damaged and folders.stamp_of(now) == folders.stamp_of(damaged)):
+                self.store(write, replace=bool(now) or folders.exists(self.path))
+
+    def store(self, write: Write, replace: bool = True, uses: Iterable["Entry"] = ()) -> None:
+        """Writes the file. `uses` are the entries that count as used whenever this one is."""
+
+        def write_privately(temporary: Path) -> None:
+            write(temporary)
+            self.cache.protect(temporary)
+
+        self.cache.prepare(self.path.parent)
+        _remove_leftovers_once(self.path.parent)
+        used = [str(entry.path.relative_to(self.cache.folder)) for entry in uses]
+        about = json.dumps({"sources": self.sources, "uses": used})
+        with self._naming_the_cache():
+            writing.write(self.path, write_privately, replace)
+            patiently(self.about, lambda: self._write_about(about))
+
+    def _write_about(self, text: str | None) -> None:
+        # In place, since it is the lock too. Another member of a group owns it, perhaps.
+        with open(self.about, "a" if text is None else "w") as file:
+            file.write(text or "")
+        with suppress(PermissionError):
+            self.cache.protect(self.about)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.cache.prepare(self.path.parent)
+        with self._naming_the_cache():
+            patiently(self.about, lambda: self._write_about(None))
+            with taking_turns(self.about):
+                yield
+
+    @contextmanager
+    def _naming_the_cache(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not str(error.filename).startswith(str(self.cache.folder)):
+                raise
+            raise Unwritable(self.cache.folder, error.strerror) from error
+
+    def note_use(self) -> None:
+        if current_world().local_rank == 0:
+            with suppress(OSError):
+                os.utime(self.about)
 
 
 # Once for each folder, since listing it for each new file would take quadratic time.
-_remove_leftovers_once = functools.cache(remove_leftovers)
-
-
-@contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """Holds `folder` for this process. If another job takes it over, `atomic` writes fail."""
-    with ownership.claimed(folder):
-        remove_leftovers(folder)
-        yield
+_remove_leftovers_once = functools.cache(writing.remove_leftovers)
 
 
 @contextmanager
@@ -125,7 +234,7 @@ def taking_turns(lock: Path) -> Iterator[None]:
     """A lock that only saves work. Where locks fail, all enter, so no result may depend on it."""
     # Unlike `flock`, an OFD lock spans nodes on GPFS. Unlike `lockf`, it also excludes threads.
     whole_file = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-    with open(lock, "ab") as file:
+    with patiently(lock, lambda: open(lock, "ab")) as file:
         with suppress(OSError):
             fcntl.fcntl(file, fcntl.F_OFD_SETLKW, whole_file)
         try:
@@ -136,87 +245,22 @@ def taking_turns(lock: Path) -> Iterator[None]:
                 fcntl.fcntl(file, fcntl.F_OFD_SETLK, unlock)
 
 
-def cached(
-    kind: str,
-    key: object,
-    make: Callable[[Path], object],
-    cache_dir: PathLike | None = None,
-    again: bool = False,
-) -> Path:
-    """The cache's file for `key`, which `make(path)` writes if it is missing, or `again`.
-
-    `kind` names the format and its version. `key` holds the source and every setting.
-    """
-    path = cache_root(cache_dir) / kind / digest(key)
-    if path.exists() and not again:
-        return path
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with taking_turns(path.with_suffix(".lock")):
-            if again or not path.exists():
-                _remove_leftovers_once(path.parent)
-                with atomic(path, replace=again) as temporary:
-                    make(temporary)
-    except OSError as error:
-        if not str(error.filename).startswith(str(path.parents[1])) and path.parent.is_dir():
-            raise
-        raise Unwritable(path.parents[1], error.strerror) from error
-    return path
+def with_checksum(value: object, length: int = 0) -> bytes:
+    """A JSON value after its checksum, padded to at least `length` bytes."""
+    data = json.dumps(value, separators=(",", ":")).encode().ljust(length - 8)
+    return b"%08x" % crc32.iscsi(data) + data
 
 
-def opened(
-    kind: str,
-    key: object,
-    make: Callable[[Path], object],
-    read: Callable[[Path], T],
-    cache_dir: PathLike | None = None,
-) -> T:
-    """`read` of a cached file. A ValueError from it means damage, and the file is made again."""
-    path = cached(kind, key, make, cache_dir)
-    try:
-        return read(path)
-    except ValueError:
-        return read(cached(kind, key, make, cache_dir, again=True))
+def checked(data: bytes) -> Any:
+    """The reverse of `with_checksum`. It raises `ValueError` for damage."""
+    if data[:8] != b"%08x" % crc32.iscsi(data[8:]):
+        raise ValueError("its checksum is wrong")
+    return json.loads(data[8:])
 
 
-def read_npz(file: IO[bytes]) -> dict[str, Any]:
-    """All arrays of an `.npz` file. Damage of any kind raises `ValueError`."""
-    import numpy as np
-
-    try:
-        # NumPy alone would act on a damaged header before the checksum is reached.
-        if bad := zipfile.ZipFile(file).testzip():
-            raise ValueError(f"the checksum of {bad} is wrong")
-        file.seek(0)
-        with np.load(file) as stored:
-            return parsing_safely(lambda: dict(stored))
-    except Exception as error:  # zipfile raises about ten types for a damaged file
-        raise ValueError(str(error)) from error
+def write_value(value: object, path: Path) -> None:
+    path.write_bytes(with_checksum(value))
 
 
-def write_json(path: PathLike, value: object) -> None:
-    with atomic(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
-def read_json(path: Path, newest: int) -> dict[str, Any]:
-    """Reads one of tfpipe's JSON files, whose `version` may be up to `newest`."""
-    return parse_json(path.read_bytes(), path, newest)
-
-
-def parse_json(data: bytes, path: PathLike, newest: int) -> dict[str, Any]:
-    try:
-        value = json.loads(data)
-        version = int(value["version"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise DataError(f"{path} is damaged, or was not written by tfpipe ({error!r}).") from error
-    check_version(path, version, newest)
-    return value
-
-
-def check_version(path: PathLike, version: int, newest: int) -> None:
-    if version > newest:
-        raise UsageError(
-            f"{path} has format version {version}, and this tfpipe reads up to {newest}. "
-            "Upgrade tfpipe."
-        )
+def read_value(path: Path) -> Any:
+    return checked(handles.read_bytes(path))

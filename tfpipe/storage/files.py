@@ -1,21 +1,23 @@
 """Finding, writing and removing files, alike in a folder and in a bucket."""
 
 import fnmatch
-import glob
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISREG
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from tfpipe.errors import DataError
 from tfpipe.parallel import threaded
-from tfpipe.storage import buckets, cache
+from tfpipe.storage import PathLike, buckets, folders, writing
+from tfpipe.storage.retries import patiently
 
+A = TypeVar("A")
+B = TypeVar("B")
 _AT_ONCE = 32  # concurrent requests to a metadata server
 
 
@@ -43,26 +45,24 @@ def is_remote(name: str) -> bool:
     return "://" in name
 
 
-def named(path: cache.PathLike) -> str:
+def named(path: PathLike) -> str:
     """The path as text. `Path` collapses the two slashes of a URL, so this restores them."""
     return re.sub(rf"^({'|'.join(buckets.SCHEMES)}):/(?!/)", r"\1://", os.fspath(path))
 
 
-def absolute(path: cache.PathLike) -> str:
+def absolute(path: PathLike) -> str:
     name = named(path)
     return name if is_remote(name) else os.path.abspath(os.path.expanduser(name))
 
 
 def stat(name: str) -> File | None:
     """None if there is nothing of that name."""
-    try:
-        if is_remote(name):
+    if is_remote(name):
+        with suppress(FileNotFoundError):
             return _object(name, buckets.head(name))
-        status = os.stat(name)
-    except (FileNotFoundError, NotADirectoryError):
         return None
-    except OSError as error:
-        raise DataError(f"Can't read {name}: {error.strerror}.") from error
+    if (status := folders.status(name)) is None:
+        return None
     if not S_ISREG(status.st_mode):
         raise DataError(f"{name} is not a file. Give a pattern for the shards, like DIR/train-*.")
     inode = (status.st_dev, status.st_ino) if status.st_ino else None
@@ -71,8 +71,13 @@ def stat(name: str) -> File | None:
 
 
 def stat_all(names: Sequence[str]) -> list[File | None]:
+    return ask_all(stat, names)
+
+
+def ask_all(ask: Callable[[A], B], names: Sequence[A]) -> list[B]:
+    """`map`, for many short questions to a metadata server."""
     shares = [names[first::_AT_ONCE] for first in range(min(len(names), _AT_ONCE))]
-    found = list(threaded(lambda some: list(map(stat, some)), shares, _AT_ONCE, name="stat"))
+    found = list(threaded(lambda some: list(map(ask, some)), shares, _AT_ONCE, name="stat"))
     return [found[number % _AT_ONCE][number // _AT_ONCE] for number in range(len(names))]
 
 
@@ -91,10 +96,10 @@ def matching(pattern: str) -> list[File]:
             found = sorted(buckets.listed(folder, deep).items())
             return [_object(url, meta) for url, meta in found if matches(url, pattern)]
         return []
-    names = sorted(set(glob.glob(pattern, recursive=True)))
+    names = folders.glob(pattern)
     files = stat_all(names)
     for name in (name for name, file in zip(names, files, strict=True) if file is None):
-        raise DataError(f"{name} is a broken link, or has just been deleted.")
+        raise folders.broken_link(name)
     return list(filter(None, files))
 
 
@@ -115,10 +120,10 @@ def matches(name: str, pattern: str) -> bool:
 
 def inside(folder: str) -> list[str]:
     """The names of a folder's files, without the folder. A missing folder has none."""
-    with suppress(FileNotFoundError, NotADirectoryError):
-        if is_remote(folder):
-            return sorted(map(os.path.basename, buckets.listed(folder, deep=False)))
-        return sorted(entry.name for entry in os.scandir(folder) if entry.is_file())
+    if not is_remote(folder):
+        return [child.name for child in folders.children(folder, True) if not child.is_folder]
+    with suppress(FileNotFoundError):
+        return sorted(map(os.path.basename, buckets.listed(folder, deep=False)))
     return []
 
 
@@ -131,17 +136,18 @@ def created(name: str) -> Iterator[BinaryIO]:
             spool.flush()
             buckets.upload(name, Path(spool.name))
     else:
-        with cache.atomic(name) as temporary, open(temporary, "wb") as file:
+        with writing.atomic(name) as path, patiently(name, lambda: open(path, "wb")) as file:
             yield file
 
 
 def move(source: str, target: str) -> None:
-    (buckets.move if is_remote(source) else os.replace)(source, target)
+    rename = buckets.move if is_remote(source) else os.replace
+    patiently(source, lambda: rename(source, target))
 
 
 def remove(name: str) -> None:
     with suppress(FileNotFoundError):
-        (buckets.remove if is_remote(name) else os.unlink)(name)
+        patiently(name, lambda: (buckets.remove if is_remote(name) else os.unlink)(name))
 
 
 def empty_folder(folder: str) -> None:

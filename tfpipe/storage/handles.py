@@ -1,47 +1,77 @@
-"""One open file or object."""
+"""One open file or object, which is opened again after a passing fault."""
 
+import errno
 import io
 import os
+import shutil
+import stat
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO, Any
 
 from tfpipe.errors import DataError
-from tfpipe.storage import buckets
+from tfpipe.storage import PathLike, buckets
 from tfpipe.storage.files import File, is_remote
+from tfpipe.storage.retries import patiently
 
 _PIECE = 2**23
 
 
+class FileChanged(DataError):
+    """A file was changed or deleted after it was found. `path` says which."""
+
+    path = ""
+
+
+class Descriptor:
+    """Closes when its last user lets go. If it closed sooner, its number could be reused."""
+
+    number = -1
+
+    def __init__(self, path: PathLike) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        self.status = os.fstat(self.number)
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.number >= 0:
+            close(self.number)
+
+
 class Handle:
-    """Raises `DataError` if the file has changed since it was found. Threads may share it.
+    """Raises `FileChanged` if the file has changed since it was found. Threads may share it.
 
     Attributes:
-        fd: The descriptor, or -1 for an object in a bucket.
+        descriptor: None for an object in a bucket, and after a fault.
     """
 
-    def __init__(self, file: File) -> None:
-        self.file, self.fd = file, -1
-        if is_remote(file.path):
-            self._object = buckets.Reader(file.path, file.version)
-            return
-        with self._faults():
-            self.fd = os.open(file.path, os.O_RDONLY)
-            try:
-                self._compare(os.fstat(self.fd))
-            except BaseException:
-                self.close()
-                raise
+    def __init__(self, file: File, descriptor: Descriptor | None = None) -> None:
+        self.file = file
+        self.descriptor = descriptor
+        self._object = buckets.Reader(file.path, file.version) if is_remote(file.path) else None
+        if not self._object:
+            with self._faults():
+                patiently(file.name, self._opened)
 
     def close(self) -> None:
-        if self.fd >= 0:
-            os.close(self.fd)
+        self.descriptor = None
+
+    def _opened(self) -> Descriptor:
+        descriptor = self.descriptor
+        if descriptor is None:
+            descriptor = Descriptor(self.file.path)
+            self._compare(descriptor.status)
+            self.descriptor = descriptor
+        return descriptor
 
     def check(self) -> None:
-        """Raises `DataError` if the file has changed, or another file has taken its name."""
-        if self.fd >= 0:
+        """Raises `FileChanged` if the file has changed, or another file has taken its name."""
+        if descriptor := self.descriptor:
             with self._faults():
-                self._compare(status := os.stat(self.file.path))
-                if self.file.modified is not None and status.st_ino != os.fstat(self.fd).st_ino:
+                status = patiently(self.file.name, lambda: os.stat(self.file.path))
+                self._compare(status)
+                if self.file.modified is not None and status.st_ino != descriptor.status.st_ino:
                     raise buckets.Changed
 
     def read(self, offset: int, size: int) -> bytearray:
@@ -55,16 +85,22 @@ class Handle:
         left = sum(map(len, views))
         with self._faults():
             while left:
-                count = (os.preadv if self.fd >= 0 else self._get)(self.fd, views, offset)
+                count = patiently(self.file.name, lambda: self._some(offset, views))  # noqa: B023
                 if not count:
                     raise buckets.Changed
                 offset, left = offset + count, left - count
                 views = _after(views, count) if left else ()
 
-    def _get(self, _: int, views: Sequence[memoryview], offset: int) -> int:
-        data = self._object.read(offset, offset + sum(map(len, views)))
-        source = io.BytesIO(data)
-        return sum(map(source.readinto, views))
+    def _some(self, offset: int, views: Sequence[memoryview]) -> int:
+        if self._object:
+            data = self._object.read(offset, offset + sum(map(len, views)))
+            return sum(map(io.BytesIO(data).readinto, views))
+        descriptor = self._opened()
+        try:
+            return os.preadv(descriptor.number, views, offset)
+        except OSError:
+            self.descriptor = None  # a stale one stays stale
+            raise
 
     def _compare(self, status: os.stat_result) -> None:
         if status.st_size != self.file.size or self.file.modified not in (None, status.st_mtime_ns):
@@ -72,17 +108,19 @@ class Handle:
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
-        name = self.file.name
         try:
             yield
         except buckets.Changed:
-            raise DataError(
-                f"{name} changed while it was in use. Once it is written, start again."
-            ) from None
+            problem = "changed while it was in use. Once it is written, start again."
         except FileNotFoundError:
-            raise DataError(f"{name} was deleted while it was in use. Start again.") from None
+            problem = "was deleted while it was in use. Start again."
         except OSError as error:
-            raise DataError(f"Can't read {name}: {error.strerror}.") from error
+            raise DataError(f"Can't read {self.file.name}: {error.strerror}.") from error
+        else:
+            return
+        changed = FileChanged(f"{self.file.name} {problem}")
+        changed.path = self.file.path
+        raise changed
 
 
 def _after(views: Sequence[memoryview], count: int) -> list[memoryview]:
@@ -103,3 +141,102 @@ def pieces(file: File) -> Iterator[bytearray]:
 
 def contents(file: File) -> bytes:
     return b"".join(pieces(file))
+
+
+class _Stream(io.RawIOBase):
+    """A handle as a file object. It has no `fileno`, by which a library could go around it."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.name = handle.file.name
+        self.size = handle.file.size
+        self.fault: DataError | None = None
+        self._handle = handle
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError("a position lies before the file's start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self.fault:
+            raise self.fault
+        view = memoryview(buffer).cast("B")[: max(0, self.size - self._position)]
+        try:
+            self._handle.read_into(self._position, [view])
+        except DataError as error:
+            self.fault = error
+            raise
+        self._position += len(view)
+        return len(view)
+
+    def close(self) -> None:
+        self._handle.close()
+        super().close()
+
+
+class _Buffered(io.BufferedReader):
+    def read(self, size: int | None = -1) -> bytes:
+        """Reads the rest in one call, and reserves no more than is left for a damaged length."""
+        left = max(0, self.raw.size - self.tell())  # type: ignore[attr-defined]
+        return super().read(left if size is None or size < 0 else min(size, left))
+
+
+@contextmanager
+def open_file(path: PathLike, buffer: int = 2**16) -> Iterator[IO[bytes]]:
+    """Like `open(path, "rb")`, but whoever reads never sees a passing fault.
+
+    A lasting fault is raised at the block's end too, since libraries take it for damage, or for
+    the file's end.
+    """
+    name = os.fspath(path)
+    descriptor = patiently(name, lambda: Descriptor(name))
+    status = descriptor.status
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+    if not stat.S_ISREG(status.st_mode):  # a pipe can't be read again
+        with open(descriptor.number, "rb", closefd=False) as pipe:
+            yield pipe
+        return
+    file = File(name, os.path.abspath(name), status.st_size, status.st_mtime_ns)
+    stream = _Stream(Handle(file, descriptor))
+    del descriptor
+    try:
+        with _Buffered(stream, buffer) as buffered:
+            yield buffered
+    except Exception:
+        if not stream.fault:
+            raise
+    if stream.fault:
+        raise stream.fault
+
+
+def read_bytes(path: PathLike, size: int = -1) -> bytes:
+    """A file's content, or its first `size` bytes."""
+    with open_file(path, buffer=512) as file:
+        return file.read(size)
+
+
+@contextmanager
+def local_copy(path: PathLike, *beside: PathLike) -> Iterator[Path]:
+    """A private, temporary copy, for a library that opens files itself and hides their faults.
+
+    The files `beside` are copied too, so that a relative path from `path` still leads to them.
+    """
+    with tempfile.TemporaryDirectory(prefix="tfpipe-") as folder:
+        names = list(dict.fromkeys(map(os.path.abspath, (path, *beside))))
+        common = os.path.commonpath(list(map(os.path.dirname, names)))
+        copies = [Path(folder, os.path.relpath(name, common)) for name in names]
+        for name, copy in zip(names, copies, strict=True):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with open_file(name) as source, open(copy, "wb") as target:
+                shutil.copyfileobj(source, target, _PIECE)
+        yield copies[0]

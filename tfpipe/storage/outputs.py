@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tfpipe.errors import UsageError
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, folders
+from tfpipe.storage.retries import patiently
 
 OVERWRITE = "Use another name, or overwrite=True (--overwrite)."
 
@@ -22,21 +23,23 @@ def check(
     An input is never replaced, under any name. Another file is, if `is_own` recognises it as
     tfpipe's earlier result, or with `overwrite`.
     """
-    existing = [Path(path) for path in outputs if os.path.exists(path)]
+    existing = [Path(path) for path in outputs if folders.exists(path)]
     check_not_inputs(existing, inputs)
     for path in existing:
-        if not (overwrite or (path.is_file() and (not path.stat().st_size or is_own(path)))):
+        if not (
+            overwrite or (folders.is_file(path) and (not folders.stamp(path)[0] or is_own(path)))
+        ):
             raise UsageError(f"{path} is no result of tfpipe's, and would be lost. {remedy}")
 
 
 def check_not_inputs(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) -> None:
-    existing = [path for path in outputs if os.path.exists(path)]
-    read = {_inode(path) for path in inputs if os.path.exists(path)} if existing else set()
+    existing = [path for path in outputs if folders.exists(path)]
+    read = {_inode(path) for path in inputs if folders.exists(path)} if existing else set()
     for path in existing:
         if _inode(path) in read:
             raise UsageError(f"{path} is one of the inputs, and would be lost. Use another name.")
 
 
 def _inode(path: PathLike) -> tuple[int, int]:
-    status = os.stat(path)
+    status = patiently(path, lambda: os.stat(path))
     return status.st_dev, status.st_ino

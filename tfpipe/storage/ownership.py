@@ -19,6 +19,8 @@ from pathlib import Path
 
 from tfpipe.console import say
 from tfpipe.errors import Error, UsageError
+from tfpipe.storage import folders
+from tfpipe.storage.retries import patiently, retrying
 
 SILENCE = 30.0  # seconds without a heartbeat, after which an owner counts as dead
 _WRITER, _HEARTBEAT = ".writer", "heartbeat"
@@ -57,7 +59,7 @@ def _start_time(pid: int | str) -> str | None:
 def claimed(folder: Path) -> Iterator[None]:
     """Holds `folder` for this process. It raises `UsageError` if a live job has it."""
     folder = folder.resolve()
-    claim = _claim(folder)
+    claim = retrying(folder, lambda: _claim(folder))
     done = threading.Event()
 
     def beat() -> None:
@@ -74,19 +76,19 @@ def claimed(folder: Path) -> Iterator[None]:
         del _claims[folder]
         done.set()
         thread.join()
-        _remove(claim, folder)
+        patiently(claim, lambda: _remove(claim, folder))
         with suppress(OSError):  # the next owner may be in it already
             claim.parent.rmdir()
 
 
 def temporary_folder(folder: Path) -> Path:
     """Where to make a file that will be renamed into `folder`."""
-    return _claims.get(folder.resolve(), folder) if _claims else folder
+    return _claims.get(Path(folders.real_path(folder)), folder) if _claims else folder
 
 
 def check_still_owned(folder: Path) -> None:
     claim = temporary_folder(folder)
-    if claim != folder and not (claim / _HEARTBEAT).exists():
+    if claim != folder and not folders.exists(claim / _HEARTBEAT):
         raise Error(
             f"This job no longer holds {folder}: it was deleted, or another job took it over "
             f"while this one was frozen for more than {SILENCE:.0f} s. Nothing was written."
@@ -96,7 +98,7 @@ def check_still_owned(folder: Path) -> None:
 def _claim(folder: Path) -> Path:
     name = process_name()
     prepared = folder / f".tmp-{name}-writer"
-    (prepared / name).mkdir(parents=True)
+    (prepared / name).mkdir(parents=True, exist_ok=True)
     try:
         _write_heartbeat(prepared / name, folder)
         while True:
@@ -107,7 +109,7 @@ def _claim(folder: Path) -> Path:
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
-            for other in (folder / _WRITER).glob("*"):
+            for other in folders.named_like(folder / _WRITER, "*"):
                 _check_dead(other, folder)
                 _remove(other, folder)
             time.sleep(0.05)

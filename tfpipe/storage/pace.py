@@ -52,6 +52,11 @@ class Pace:
         return min(math.ceil(rate * (self.wait or 0)), self.most)
 
     @property
+    def from_memory(self) -> bool:
+        """Whether reads are known not to wait."""
+        return self.wait is not None and self.in_flight < 2
+
+    @property
     def threads(self) -> int:
         """How many threads share a block's reads. A block's sources are read one after another."""
         wanted = min(self.in_flight * self._sources, MOST_IN_FLIGHT)

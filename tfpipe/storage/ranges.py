@@ -1,5 +1,6 @@
 """Reads many byte ranges of many files into their places, as many at once as the storage needs."""
 
+import copy
 import itertools
 import os
 import resource
@@ -7,7 +8,8 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent import futures
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -18,9 +20,10 @@ from tfpipe.parallel import threads
 from tfpipe.storage.files import File
 from tfpipe.storage.handles import Handle
 from tfpipe.storage.pace import MOST_IN_FLIGHT, Pace
+from tfpipe.storage.stalls import Watched
 
 try:
-    from tfpipe.storage._native import read_runs
+    from tfpipe.storage._native import change_times, read_runs
 except ImportError:  # installed without a compiler, or not on x86-64
     read_runs = None
 
@@ -49,9 +52,22 @@ class _Request(NamedTuple):
     table: np.ndarray  # for each range: its file, its offset, and each part's address and size
     edges: np.ndarray  # the first range of each run, which is one read, and the end
     sums: np.ndarray
+    busy: np.ndarray  # whether each run is being read
     buffers: list[tuple[memoryview, int]]  # with their addresses
     summed: range
     addresses: tuple[int, ...]  # for `read_runs`
+
+
+def _change_times(descriptors: np.ndarray) -> np.ndarray:
+    if read_runs:  # in Python, each `fstat` hands the GIL over, which slows two workers by 10%
+        times = descriptors.copy()
+        change_times(times.ctypes.data, len(times))
+        return times
+    times = np.zeros_like(descriptors)
+    for place, descriptor in enumerate(descriptors.tolist()):
+        with suppress(OSError):
+            times[place] = os.fstat(descriptor).st_ctime_ns
+    return times
 
 
 class OpenFiles:
@@ -61,6 +77,10 @@ class OpenFiles:
         self.files, self.pace, self._epoch = files, pace, -1
         self._handles: dict[int, Handle] = {}
         self._locks: dict[int, threading.Lock] = {}
+        # Descriptors that are out of use, followed by the next such list. A read holds the list of
+        # its start, so no descriptor that it may have seen is closed before it ends.
+        self._retired: list[object] = []
+        self._retiring = threading.Lock()
         self._checked: set[int] = set()  # files that were found unchanged in this epoch
         self._fds = np.full(len(files), -1, np.int32)  # their descriptors, and -1 for the others
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -76,6 +96,26 @@ class OpenFiles:
         self._fds[:] = -1
         while self._handles:
             self._handles.popitem()[1].close()
+        self._retired = []
+
+    def forget(self, number: int) -> None:
+        """Makes the next read of that file open it anew."""
+        with self._locks.setdefault(number, threading.Lock()), self._retiring:
+            self._fds[number] = -1
+            if handle := self._handles.pop(number, None):
+                later: list[object] = []
+                self._retired += [handle, later]
+                self._retired = later
+
+    def changed_at(self, file: np.ndarray) -> np.ndarray:
+        """When each of those files was last changed, in ns. It is 0 for one that isn't open."""
+        numbers, places = np.unique(file, return_inverse=True)
+        retired = self._retired
+        descriptors = self._fds[numbers].astype(np.int64)
+        with Watched(self.files[numbers[0]].name):
+            times = _change_times(descriptors)
+        del retired
+        return times[places]
 
     def read(
         self,
@@ -95,7 +135,23 @@ class OpenFiles:
         if epoch > self._epoch:
             self._epoch, self._checked, self._fds[:] = epoch, set(), -1
         order = np.lexsort((offset, file))
-        request, pace = self._request(file, offset, parts, order, summed), self.pace
+        request = self._request(file, offset, parts, order, summed)
+        retired = self._retired
+        with Watched(partial(self._being_read, request)):
+            self._read_request(request)
+        del retired
+        sums = np.empty_like(request.sums)
+        sums[order] = request.sums
+        return sums
+
+    def _being_read(self, request: _Request) -> str:
+        for run in np.flatnonzero(request.busy)[:1]:
+            file, offset = request.table[request.edges[run], :2]
+            return f"{self.files[file].name}, byte {offset}"
+        return ""
+
+    def _read_request(self, request: _Request) -> None:
+        pace = self.pace
         count, first = len(request.edges) - 1, 0
         pace.note_block(count, size := int(request.table[:, 3::2].sum()))
         if pace.wait is None:  # time one read, to choose the number of threads
@@ -117,9 +173,6 @@ class OpenFiles:
         if shares:
             pace.note_wait(waited / (count - first))
         pace.totals.update(reads=count, bytes=size, waited=waited)  # type: ignore[call-overload]
-        sums = np.empty_like(request.sums)
-        sums[order] = request.sums
-        return sums
 
     def _request(
         self,
@@ -150,9 +203,10 @@ class OpenFiles:
         if (ends := lengths.cumsum())[-1] > _MOST_BYTES:
             first[1:-1] |= np.diff(ends // _MOST_BYTES) != 0
         edges, sums = first.nonzero()[0], np.zeros(len(table), np.uint32)
-        addresses = [array.ctypes.data for array in (self._fds, table, edges, sums)]
+        busy = np.zeros(len(edges), bool)
+        addresses = [array.ctypes.data for array in (self._fds, table, edges, sums, busy)]
         native = *addresses, len(parts), summed.start, summed.stop
-        return _Request(table, edges, sums, buffers, summed, native)
+        return _Request(table, edges, sums, busy, buffers, summed, native)
 
     def _read_runs(self, request: _Request, run: int, stop: int) -> float:
         """Returns the seconds spent waiting for the storage."""
@@ -179,11 +233,13 @@ class OpenFiles:
             )
         ]
         ranges, summed = list(zip(*parts, strict=True)), [parts[n] for n in request.summed]
-        for first, after in itertools.pairwise((edges - edges[0]).tolist()):
+        for own, (first, after) in enumerate(itertools.pairwise((edges - edges[0]).tolist()), run):
             views = [*ranges[first]]
             for row in range(first + 1, after):
                 views += [_SKIPPED[: offsets[row] - ends[row - 1]], *ranges[row]]
+            request.busy[own] = True
             waits.append(self._one_read(files[first], offsets[first], ends[after - 1], views))
+            request.busy[own] = False
             for row in range(first, after):
                 total = 0
                 for part in summed:
@@ -199,7 +255,8 @@ class OpenFiles:
             whole = fd >= 0 and os.preadv(fd, views, start) == end - start
         except OSError:
             whole = False
-        if not whole:  # the handle continues a short read, or raises a helpful error
+            self.forget(number)  # a stale descriptor stays stale
+        if not whole:  # the handle continues a short read, waits for a fault, or raises
             with self._opened(number) as handle:
                 began = time.perf_counter()
                 handle.read_into(start, views)
@@ -208,16 +265,20 @@ class OpenFiles:
 
     @contextmanager
     def _opened(self, number: int) -> Iterator[Handle]:
+        """A handle for one read. It shares the kept one's descriptor, until a fault drops it."""
         with self._passing:
             with self._locks.setdefault(number, threading.Lock()):
                 handle = self._handles.get(number)
                 if handle and number not in self._checked:
                     handle.check()
                 handle = handle or Handle(self.files[number])
-                if keep := handle.fd <= self._last_kept:
-                    self._handles[number], self._fds[number] = handle, handle.fd
+                fd = handle.descriptor.number if handle.descriptor else -1
+                if fd <= self._last_kept:
+                    self._handles[number], self._fds[number] = handle, fd
                     self._checked.add(number)
-            if not keep:
-                self.pace.totals["reopened"] += 1
-            with nullcontext(handle) if keep else closing(handle):
-                yield handle
+                else:
+                    self.pace.totals["reopened"] += 1
+                own = copy.copy(handle)
+                del handle
+            with closing(own):
+                yield own

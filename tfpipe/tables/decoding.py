@@ -11,7 +11,7 @@ from functools import partial
 from typing import IO, Any
 
 from tfpipe.errors import DataError, listing
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, handles
 
 MAX_LINE = 2**24  # characters, in a line or a cell
 SAMPLE = 200  # lines or rows that decide how a file is read
@@ -20,9 +20,13 @@ _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 
 def lines(path: PathLike, newline: str = "") -> Iterator[str]:
     """The lines of a UTF-8 file, plain, `.gz` or `.zip`, with their endings."""
-    opener: Any = {"gz": gzip.open, "zip": _zipped}.get(str(path).lower().rpartition(".")[2], open)
     try:
-        with io.TextIOWrapper(opener(path, "rb"), "utf-8-sig", "surrogateescape", newline) as file:
+        with (
+            handles.open_file(path, 2**18) as data,
+            io.TextIOWrapper(
+                _unpacked(path, data), "utf-8-sig", "surrogateescape", newline
+            ) as file,
+        ):
             for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
                 if ("\0" in line or not line.isascii()) and _NOT_UTF8.search(line):
                     raise DataError(
@@ -40,8 +44,11 @@ def lines(path: PathLike, newline: str = "") -> Iterator[str]:
         raise DataError(f"Can't read {path}: {reason}. Check the path and the file.") from error
 
 
-def _zipped(path: PathLike, mode: str) -> IO[bytes]:
-    with zipfile.ZipFile(path) as archive:  # the member keeps the file open
+def _unpacked(path: PathLike, data: IO[bytes]) -> Any:
+    suffix = str(path).lower().rpartition(".")[2]
+    if suffix != "zip":
+        return gzip.open(data) if suffix == "gz" else data
+    with zipfile.ZipFile(data) as archive:  # the member stays open
         names = [n for n in archive.namelist() if n.rpartition("/")[2][:1] not in ("", ".")]
         if len(names) != 1:
             raise DataError(

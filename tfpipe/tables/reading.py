@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import io
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,8 +11,7 @@ from typing import NamedTuple
 
 from tfpipe.console import warn
 from tfpipe.errors import DataError
-from tfpipe.storage import cache
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, writing
 from tfpipe.tables import separators, strays
 from tfpipe.tables.cells import key
 from tfpipe.tables.decoding import MAX_LINE, SAMPLE, lines
@@ -178,8 +178,6 @@ def write(path: PathLike, table: Iterable[Sequence[object]]) -> None:
         risky = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
         return f"'{cell}" if risky else cell
 
-    with (
-        cache.atomic(path) as temporary,
-        open(temporary, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        csv.writer(file).writerows(map(inert, row) for row in table)
+    text = io.StringIO(newline="")
+    csv.writer(text).writerows(map(inert, row) for row in table)
+    writing.write_bytes(path, text.getvalue().encode("utf-8", "backslashreplace"))

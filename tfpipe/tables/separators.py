@@ -4,7 +4,7 @@ import csv
 import itertools
 from collections import Counter
 
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 from tfpipe.tables.decoding import SAMPLE, lines
 
 _ENOUGH = 0.3  # the share of rows that must have one width

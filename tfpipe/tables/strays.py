@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tfpipe.errors import DataError
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 from tfpipe.tables.decoding import SAMPLE
 
 AS_TEXT = " If quotation marks are text in this file, pass quoted=False."

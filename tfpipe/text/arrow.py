@@ -2,12 +2,15 @@
 
 import itertools
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from tfpipe.errors import DataError, import_extra, is_list, reading
+from tfpipe.storage import handles
+from tfpipe.tables.decoding import MAX_LINE
 from tfpipe.text import fields, rows
 from tfpipe.text.items import Item, Options
 
@@ -39,18 +42,52 @@ def library() -> Any:
 @contextmanager
 def parquet_file(path: str) -> Iterator[Data]:
     parquet = import_extra("pyarrow.parquet", "arrow")
-    # Without these two settings, a whole row group is read at once.
-    with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        yield Data(
-            file.schema_arrow,
-            lambda names: file.iter_batches(ROWS_AT_ONCE, columns=names, use_threads=False),
-        )
+    # Without the first two settings, a whole row group is read at once.
+    settings = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
+    with handles.open_file(path) as data, parquet.ParquetFile(data, **settings) as file:
+
+        def batches(names: list[str]) -> Iterable[Any]:
+            _check_stated_sizes(file.metadata, names)
+            return file.iter_batches(ROWS_AT_ONCE, columns=names, use_threads=False)
+
+        yield Data(file.schema_arrow, batches)
+
+
+def _check_stated_sizes(metadata: Any, names: list[str]) -> None:
+    """Refuses cells that must be too long, before they are inflated. A character is 4 bytes."""
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            name = column.path_in_schema
+            wanted = name in names or name.partition(".")[0] in names
+            if wanted and column.total_uncompressed_size > 4 * MAX_LINE * max(column.num_values, 1):
+                raise _too_long(name)
+
+
+def _too_long(name: str) -> ValueError:
+    return ValueError(
+        f"a cell of {name!r} is longer than the limit of {MAX_LINE:,} characters. Split it"
+    )
+
+
+def _longest(column: Any) -> int:
+    """The most characters in one text, at any depth."""
+    pa, compute = library(), import_extra("pyarrow.compute", "arrow")
+    if isinstance(column, pa.ChunkedArray):
+        return max(map(_longest, column.chunks), default=0)
+    if pa.types.is_dictionary(column.type):
+        return _longest(column.dictionary)
+    if hasattr(column, "flatten"):
+        inner = column.flatten()
+        return max(map(_longest, inner if isinstance(inner, list) else [inner]), default=0)
+    if str(column.type) not in _STRINGS:
+        return 0
+    return compute.max(compute.utf8_length(column.cast(pa.large_string()))).as_py() or 0
 
 
 @contextmanager
 def ipc_file(path: str) -> Iterator[Data]:
     pa = library()
-    with pa.memory_map(path) as file:
+    with handles.open_file(path) as file:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         if not is_stream:
@@ -58,9 +95,11 @@ def ipc_file(path: str) -> Iterator[Data]:
             numbers = range(reader.num_record_batches)
             yield Data(reader.schema, lambda _: map(reader.get_batch, numbers))
             return
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 8))
+        end = file.read()
+        file.seek(0)
         stream = pa.ipc.open_stream(file)
-        # A stream that is cut between two batches reads without an error.
-        if file.read_at(8, file.size() - 8) != _END_OF_STREAM:
+        if end != _END_OF_STREAM:  # a stream that is cut between two batches reads without an error
             raise DataError(f"{path} is cut short: it has no end mark. Copy or write it again.")
         yield Data(stream.schema, lambda _: stream)
 
@@ -119,6 +158,9 @@ def _rows(batch: Any, names: list[str]) -> Iterator[dict[str, Any]]:
     pa = library()
     for start in range(0, batch.num_rows, ROWS_AT_ONCE):
         columns = [batch.column(name).slice(start, ROWS_AT_ONCE) for name in names]
+        for name, column in zip(names, columns, strict=True):
+            if column.get_total_buffer_size() >= MAX_LINE and _longest(column) >= MAX_LINE:
+                raise _too_long(name)
         # Python's own dates have no nanoseconds.
         columns = [c.cast(pa.string()) if pa.types.is_temporal(c.type) else c for c in columns]
         for values in zip(*(column.to_pylist() for column in columns), strict=True):

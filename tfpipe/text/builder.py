@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import DataError
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 from tfpipe.text import inputs, labels, sequences, tasks, tokenizing
 from tfpipe.text.corpus import Corpus
 from tfpipe.text.items import Column, Input, Options

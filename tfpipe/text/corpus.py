@@ -20,7 +20,9 @@ from typing import IO, Any
 import numpy as np
 
 from tfpipe.errors import DataError
-from tfpipe.storage import cache
+from tfpipe.storage import handles, versions
+from tfpipe.storage.retries import patiently
+from tfpipe.storage.stalls import Watched
 
 MAX_TOKENS = 2**24  # in one sequence
 _BLOCK = 2**14  # tokens with one checksum
@@ -58,14 +60,22 @@ class Corpus:
             self._require(self.check(np.unique(blocks[self.unchecked[blocks]]).tolist()))
         return self.tokens[cells]
 
-    def blocks(self) -> Iterator[np.ndarray]:
-        """All tokens, a part at a time."""
-        total = len(self.tokens) - 1
-        for start in range(0, total, 64 * _BLOCK):
-            yield self.at(np.arange(start, min(start + 64 * _BLOCK, total)))
+    def blocks(self, first: int = 0, count: int | None = None) -> Iterator[np.ndarray]:
+        """`count` tokens, or all from the `first`, a part at a time."""
+        stop = len(self.tokens) - 1 if count is None else first + count
+        for start in range(first, stop, 64 * _BLOCK):
+            yield self.at(np.arange(start, min(start + 64 * _BLOCK, stop)))
 
-    def check(self, blocks: Iterable[int]) -> bool:
-        """Whether those blocks match their checksums."""
+    def check(self, blocks: Sequence[int]) -> bool:
+        """Whether those blocks match their checksums.
+
+        They are read first, since a fault of the storage kills a process that touches the map.
+        """
+        if self.watched and blocks:
+            with suppress(FileNotFoundError), handles.open_file(self.watched[0], 512) as file:
+                for n in blocks:
+                    file.seek(4 * n * _BLOCK)
+                    file.read(4 * _BLOCK)
         for n in blocks:
             if zlib.crc32(self.tokens[n * _BLOCK :][:_BLOCK].data) != self.checksums[n]:
                 return False
@@ -77,7 +87,10 @@ class Corpus:
             return False
         self._require(not self.damaged)
         path, then = self.watched
-        with suppress(OSError):  # the map outlives a file that is deleted or replaced
+        with (
+            suppress(OSError),
+            Watched(path),
+        ):  # the map outlives a file that is deleted or replaced
             if (now := path.stat()).st_ino == then.st_ino:
                 self._require(now.st_size == then.st_size)  # past its end, a read is a bus error
                 if now.st_mtime_ns != then.st_mtime_ns:
@@ -151,28 +164,40 @@ def as_list(sequence: Any) -> list[int]:
     return (sequence.tolist() if hasattr(sequence, "tolist") else list(sequence)) or []
 
 
-def _read(file: IO[bytes], path: Path | None) -> Corpus:
+def _directory(file: IO[bytes]) -> dict[str, np.ndarray]:
+    """The `.npz` at the file's end. It raises ValueError if that is damaged."""
     try:
         end = file.seek(-8, os.SEEK_END)
         size = int.from_bytes(file.read(8), "little")
         file.seek(end - size)
-        columns = cache.read_npz(io.BytesIO(file.read(size)))
-        lengths, checksums = columns.pop("lengths"), columns.pop("checksums")
-        notes = json.loads(columns.pop("notes").tobytes())
+        columns = versions.read_npz(file.read(size))
+        if end - size != 4 * (columns["lengths"].sum() + 1):
+            raise ValueError("its size is wrong")
     except (OSError, OverflowError, KeyError) as error:
         raise ValueError(error) from error
-    if end - size != 4 * (lengths.sum() + 1):
-        raise ValueError("its size is wrong")
-    tokens = np.asarray(np.memmap(file, np.int32, "r", shape=(end - size) // 4))
+    return columns
+
+
+def _mapped(file: IO[bytes], columns: dict[str, np.ndarray], path: Path | None) -> Corpus:
+    columns = dict(columns)
+    lengths, checksums = np.asarray(columns.pop("lengths"), np.int64), columns.pop("checksums")
+    notes = json.loads(columns.pop("notes").tobytes())
+    tokens = np.asarray(np.memmap(file, np.int32, "r", shape=int(lengths.sum()) + 1))
     watched = (path, os.fstat(file.fileno())) if path else None
-    return Corpus(tokens, np.asarray(lengths, np.int64), columns, notes, checksums, watched)
+    return Corpus(tokens, lengths, columns, notes, checksums, watched)
 
 
-def read(path: Path) -> Corpus:
-    """Opens a file in the cache. It raises ValueError if the file is damaged or was renamed."""
-    with open(path, "rb") as file:
-        found = _read(file, path)
-    if found.notes.get("name") != path.name:
+def read(path: Path, name: str) -> Corpus:
+    """Opens a file in the cache. It raises ValueError if it is damaged, or has another `name`."""
+    with handles.open_file(path) as file:
+        columns = _directory(file)
+
+    def map_file() -> Corpus:
+        with open(path, "rb") as file:
+            return _mapped(file, columns, path)
+
+    found = patiently(path, map_file)
+    if found.notes.get("name") != name:
         raise ValueError("it holds other texts")
     if not found.check(range(min(len(found.checksums), _CHECKED_ON_OPENING))):
         raise ValueError("a checksum is wrong")
@@ -183,7 +208,7 @@ def temporary(write: Callable[[Writer], object]) -> Corpus:
     """The corpus that `write` writes, in a temporary file."""
     with tempfile.TemporaryFile() as file:
         write(Writer(file))
-        return _read(file, None)
+        return _mapped(file, _directory(file), None)
 
 
 def chunks(items: Iterable[Any], size: int = 256) -> Iterable[list[Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 from tfpipe.blocks import Arrays
 from tfpipe.errors import DataError, UsageError, is_list
 from tfpipe.storage import files as storage
-from tfpipe.storage import patterns
+from tfpipe.storage import folders, patterns
 from tfpipe.storage.files import File
 from tfpipe.tables import columns
 from tfpipe.text import formats, loaded
@@ -65,7 +65,7 @@ def _cell(value: Any) -> str:
 def _files(pattern: str) -> list[File]:
     if storage.is_remote(pattern):
         raise DataError(f"{pattern} is not a file on this machine. Copy it here first.")
-    path = pattern if os.path.exists(pattern) else os.path.expanduser(pattern)
+    path = pattern if folders.exists(pattern) else os.path.expanduser(pattern)
     if (saved := loaded.saved_files(path)) is not None:
         found = storage.stat_all(saved)
         if None in found:
@@ -81,10 +81,10 @@ def _files(pattern: str) -> list[File]:
 
 def _input(file: File, options: Options) -> Input:
     format = formats.of(file.name, options)
-    key = [os.path.realpath(file.path), file.size, file.modified, file.version, format]
+    key = [folders.real_path(file.path), file.size, file.modified, file.version, format]
     unit = "row" if format in formats.ARROW else "line"
     classes = partial(formats.classes, format, file.path, options)
-    return Input(file.name, partial(_items, file, format, options), key, unit, classes)
+    return Input(file.name, partial(_items, file, format, options), key, unit, classes, file.path)
 
 
 def _items(file: File, format: str, options: Options) -> Iterator[Item]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tfpipe import plots
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 from tfpipe.text.pipeline import TextPipeline
 
 

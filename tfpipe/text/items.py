@@ -48,6 +48,7 @@ class Input:
         key: A JSON value that changes when the data does. With None, it is not cached.
         unit: What error messages call an item's position: "line" or "row".
         classes: Reads the names of the labels 0, 1, ..., if the data holds them.
+        path: Its file, if it has one.
     """
 
     name: str
@@ -55,3 +56,4 @@ class Input:
     key: object
     unit: str = "line"
     classes: Callable[[], Sequence[str] | None] = lambda: None
+    path: str | None = None

@@ -10,7 +10,7 @@ from typing import Any
 
 from tfpipe import tables
 from tfpipe.errors import UsageError, reading
-from tfpipe.storage import cache
+from tfpipe.storage import cache, folders
 from tfpipe.text import arrow
 from tfpipe.text.items import Input, Options
 
@@ -43,9 +43,9 @@ def resolve(given: Any, options: Options) -> list[Input] | None:
 
 def saved_files(folder: str) -> list[str] | None:
     """The files of a folder that `save_to_disk` wrote, in order. None for any other path."""
-    if os.path.isfile(os.path.join(folder, "dataset_dict.json")):
+    if folders.is_file(os.path.join(folder, "dataset_dict.json")):
         raise UsageError(f"{folder} holds several splits. Pass one, such as {folder}/train.")
-    if not os.path.isfile(state := os.path.join(folder, "state.json")):
+    if not folders.is_file(state := os.path.join(folder, "state.json")):
         return None
     with reading(state):
         files = json.loads("".join(tables.lines(state)))["_data_files"]

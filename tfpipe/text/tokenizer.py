@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tfpipe.errors import UsageError, import_extra
-from tfpipe.storage import cache
+from tfpipe.errors import StorageError, UsageError, import_extra
+from tfpipe.storage import cache, folders, handles
 
 _PADS = ("[PAD]", "<pad>", "<|pad|>", "<PAD>", "<|padding|>")
 _ENDS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[SEP]", "<|im_end|>", "<|eot_id|>")
@@ -107,10 +107,13 @@ def _as_target(given: Any) -> Encode:
 
 def _load(name: str) -> Any:
     kind = import_extra("tokenizers", "text").Tokenizer
-    path = Path(name, "tokenizer.json") if os.path.isdir(name) else Path(name)
+    path = Path(name, "tokenizer.json") if folders.is_folder(name) else Path(name)
     try:
-        local = os.path.exists(name)
-        return kind.from_file(str(path)) if local else kind.from_pretrained(name)
+        if folders.exists(name):
+            return kind.from_buffer(handles.read_bytes(path))
+        return kind.from_pretrained(name)
+    except StorageError:
+        raise
     except Exception as error:  # the library raises plain Exceptions
         raise UsageError(
             f"The tokenizer {name} can't be loaded ({str(error).strip().splitlines()[0]}). "

@@ -1,12 +1,13 @@
 """Tokenizes inputs into one corpus.
 
-Each input is cached separately, so that ranks can divide the work and a restart can resume it.
+Until they are joined, each input is cached separately, so that ranks can divide the work and a
+restart can resume it. A later corpus copies the inputs that it shares with an earlier one.
 """
 
-import itertools
+import functools
 from array import array
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import DataError, Error, UsageError
-from tfpipe.storage import cache
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, cache
+from tfpipe.storage.division import divided
 from tfpipe.text import corpus, tasks
 from tfpipe.text.corpus import Corpus, Writer
 from tfpipe.text.items import Input, Item
@@ -23,7 +24,7 @@ from tfpipe.text.tasks import Names, Task
 from tfpipe.text.tokenizer import Encoded, Tokenizer
 from tfpipe.world import World
 
-_KIND = "tokens-v3"
+_KIND = "tokens-v4"
 Write = Callable[[Writer], tuple[dict[str, Any], dict[str, Any]]]  # returns columns and notes
 
 
@@ -40,33 +41,57 @@ def tokenized(
     `settings` is a JSON value with every option that decides the tokens. With None, nothing is
     cached.
     """
-    cached = settings is not None and all(one.key is not None for one in inputs)
+    if settings is None or any(one.key is None for one in inputs):
+        writes = [partial(_tokenize, one, task, tokenizer) for one in inputs]
+        parts = (corpus.temporary(partial(_write_corpus, "", write)) for write in writes)
+        if len(inputs) == 1:
+            return next(parts)
+        return corpus.temporary(partial(_write_corpus, "", partial(_merge, inputs, parts)))
 
-    def stored(key: object, write: Write) -> Corpus:
-        if not cached:
-            return corpus.temporary(partial(_write_corpus, key, write))
-        return cache.opened(_KIND, key, partial(_write_file, key, write), corpus.read, cache_dir)
-
-    parts = [([one.key, settings], partial(_tokenize, one, task, tokenizer)) for one in inputs]
-    if len(parts) == 1:
-        return stored(*parts[0])
+    folder = cache.Cache.at(cache_dir)
     key = [[one.key for one in inputs], settings]
-    if cached and not (cache.cache_root(cache_dir) / _KIND / cache.digest(key)).exists():
-        # A rank does its own share first. It then waits for the other inputs, and itself tokenizes
-        # any that no rank has begun.
-        for own, write in itertools.chain(parts[world.rank :: world.size], reversed(parts)):
-            cache.cached(_KIND, own, partial(_write_file, own, write), cache_dir)
-    return stored(key, lambda to: _merge(inputs, itertools.starmap(stored, parts), to))
+    entry = folder.entry(_KIND, key, filter(None, (one.path for one in inputs)))
+    name = entry.path.name
+    read = partial(corpus.read, name=name)
+
+    def note_of(one: Input) -> cache.Entry:
+        """It names a corpus that holds this input's tokens."""
+        return folder.entry("tokens-held-v1", [one.key, settings], filter(None, [one.path]))
+
+    @functools.lru_cache(1)
+    def earlier(name: str) -> Corpus | None:
+        path = entry.path.with_name(name)
+        return cache.Entry(folder, path).read(partial(corpus.read, name=name))
+
+    def write_input(one: Input, to: Writer) -> tuple[Any, Any]:
+        holder, number = note_of(one).read(cache.read_value) or (None, 0)
+        if holder and (found := earlier(holder)):
+            return _copy_input(found, number, to)
+        return _tokenize(one, task, tokenizer, to)
+
+    def noted(found: Corpus) -> Corpus:
+        for number, one in enumerate(inputs):
+            note_of(one).store(partial(cache.write_value, [name, number]))
+        return found
+
+    def join(parts: Callable[[], Iterator[Corpus]]) -> Corpus:
+        entry.store(partial(_write_file, name, lambda to: _merge(inputs, parts(), to)))
+        return noted(read(entry.path))
+
+    files = [partial(_write_file, name, partial(write_input, one)) for one in inputs]
+    if len(inputs) == 1:
+        return entry.read(read) or noted(entry.load(files[0], read))
+    return divided(entry, files, read, join, partial(entry.read, read), world)
 
 
-def _write_corpus(key: object, write: Write, to: Writer) -> None:
+def _write_corpus(name: str, write: Write, to: Writer) -> None:
     columns, notes = write(to)
-    to.finish(columns, notes | {"name": cache.digest(key)})
+    to.finish(columns, notes | {"name": name})
 
 
-def _write_file(key: object, write: Write, path: Path) -> None:
+def _write_file(name: str, write: Write, path: Path) -> None:
     with open(path, "wb") as file:
-        _write_corpus(key, write, Writer(file))
+        _write_corpus(name, write, Writer(file))
 
 
 def _tokenize(one: Input, task: Task, tokenizer: Tokenizer, to: Writer) -> tuple[Any, Any]:
@@ -136,15 +161,20 @@ def _encode(
 def _merge(inputs: Sequence[Input], parts: Iterable[Corpus], to: Writer) -> tuple[Any, Any]:
     """Copies the inputs' corpora into one, so that any number of inputs needs one memory map.
 
-    Their lists of label names are concatenated, so a name may appear more than once.
+    Their lists of label names are concatenated, so a name may appear more than once. The note
+    `inputs` says where each input's rows and columns lie, for `_copy_input`.
     """
     found: dict[str, list[np.ndarray]] = defaultdict(list)
     notes: dict[str, Any] = {}
     names: list[str] = []
     classes: dict[str, None] = {}
     first, several = inputs[0], False
+    places: list[dict[str, Any]] = []
+    filled: Counter[str] = Counter()
     for number, (one, part) in enumerate(zip(inputs, parts, strict=True)):
-        if not (count := len(part.lengths)):
+        count, spans = len(part.lengths), dict[str, list[int]]()
+        places.append({"rows": [len(to.lengths), count], "columns": spans, "notes": part.notes})
+        if not count:
             continue
         if not notes:
             first, notes = one, dict(part.notes)
@@ -162,10 +192,31 @@ def _merge(inputs: Sequence[Input], parts: Iterable[Corpus], to: Writer) -> tupl
         shifts |= dict.fromkeys(("label", "first_label"), len(names))
         for name, values in own.items():
             found[name].append(values.astype(np.int64) + shifts.get(name, 0))
+            if name in part.columns:
+                spans[name] = [filled[name], len(values), shifts.get(name, 0)]
+            filled[name] += len(values)
         names += part.notes["labels"]
         classes |= dict.fromkeys(part.notes["classes"] or ())
         to.lengths.frombytes(part.lengths.tobytes())
         for block in part.blocks():
             to.write(block)
     columns = {k: np.concatenate(v) for k, v in found.items() if several or k != "label_counts"}
-    return columns, notes | {"labels": names, "classes": list(classes) or None}
+    return columns, notes | {"labels": names, "classes": list(classes) or None, "inputs": places}
+
+
+def _copy_input(joined: Corpus, number: int, to: Writer) -> tuple[Any, Any]:
+    """Writes one input of a corpus, as `_tokenize` did."""
+    if "inputs" not in joined.notes:
+        first, count, columns, notes = 0, len(joined.lengths), joined.columns, joined.notes
+    else:
+        place = joined.notes["inputs"][number]
+        (first, count), notes = place["rows"], place["notes"]
+        spans = place["columns"].items()
+        columns = {
+            name: joined.columns[name][at : at + n] - shift for name, (at, n, shift) in spans
+        }
+    lengths = joined.lengths[first : first + count]
+    to.lengths.frombytes(lengths.tobytes())
+    for block in joined.blocks(int(joined.lengths[:first].sum()), int(lengths.sum())):
+        to.write(block)
+    return columns, notes

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfpipe.errors import UsageError
 from tfpipe.feed.origin import origin_of
 from tfpipe.training import job, losses, replicas, state
+from tfpipe.training.messages import sendable
 
 
 def about_data(data: object, prefix: str = "") -> dict[str, Any]:
@@ -46,6 +47,7 @@ def about_model(model: keras.Model) -> dict[str, Any]:
     }
 
 
+@sendable
 @dataclass(frozen=True)
 class _Length:
     """Ranks may hold different numbers of examples, as long as they take the same steps."""

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError, listing
-from tfpipe.storage import cache
+from tfpipe.storage import files, folders, handles, versions, writing
+from tfpipe.training.messages import sendable
 
 VERSION = 2  # adds the arrays `ranks`, and the state `unvalidated`; both are optional
 FOLDER = "checkpoints"
@@ -17,6 +19,7 @@ FOLDER = "checkpoints"
 _ORDERS = ("patients_in_memory", "sampler's first draws", "parts")
 
 
+@sendable
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
@@ -27,7 +30,7 @@ class Checkpoint:
 
 def _paths(folder: Path) -> list[Path]:
     """Newest first."""
-    return sorted(folder.glob("step-" + "[0-9]" * 12 + ".npz"), reverse=True)
+    return folders.named_like(folder, "step-" + "[0-9]" * 12 + ".npz")[::-1]
 
 
 def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
@@ -45,12 +48,11 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
             wide = array.dtype.name == "bfloat16"
             entries[f"{name}/{number}"] = array.astype(np.float32) if wide else array
     path = folder / f"step-{checkpoint.step:012}.npz"
-    with cache.atomic(path) as temporary:
-        np.savez(temporary, **entries)
+    writing.write(path, partial(np.savez, **entries))
     # Delete old checkpoints only now, so that a full disk loses nothing. Files of later steps
     # are damaged ones that the resume skipped, and don't count towards `keep`.
     for old in [other for other in _paths(folder) if other <= path][keep:]:
-        old.unlink()
+        files.remove(str(old))
 
 
 def newest(folder: Path) -> Checkpoint | None:
@@ -73,10 +75,9 @@ def newest(folder: Path) -> Checkpoint | None:
 
 
 def _load(path: Path) -> Checkpoint:
-    with open(path, "rb") as file:
-        stored = cache.read_npz(file)
+    stored = versions.read_npz(handles.read_bytes(path))
     header = json.loads(stored["header"].tobytes())
-    cache.check_version(path, header["version"], VERSION)
+    versions.check_version(path, header["version"], VERSION)
     counts = header["counts"].items()
     arrays = {name: [stored[f"{name}/{i}"] for i in range(count)] for name, count in counts}
     return Checkpoint(header["step"], header["identity"], header["state"], arrays)

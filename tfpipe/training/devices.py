@@ -12,17 +12,31 @@ from tfpipe import rendezvous
 from tfpipe.console import warn
 from tfpipe.errors import UsageError
 from tfpipe.training import hardware
+from tfpipe.training.messages import sendable
 from tfpipe.world import World, allowed_cores, own_cores
 
 USE_CPU = "To run on the CPU, set CUDA_VISIBLE_DEVICES to an empty value."
+HIDDEN_GPUS = (
+    "The ranks of a host can't open each other's GPUs, so NCCL goes through host memory "
+    "(NCCL_P2P_DISABLE=1), which is slower."
+)
+SHOW_GPUS = "srun --gpu-bind=none, or --gres=gpu:N in place of --gpus-per-task"
 _NONE = ("", "-1", "NoDevFiles")  # the last is Slurm's, in a job without GPUs
 _agreed: str | None = None  # the GPU that `claim` got for this rank
 
 
+@sendable
 class Place(NamedTuple):
     host: str
     gpu: str | None
     problem: str | None = None
+    reachable: tuple[str, ...] | None = None  # the GPUs that NCCL can open, if that matters
+
+
+def own_place(world: World, gpu: str | None, problem: str | None) -> Place:
+    has_peers = world.local_size > 1 and gpu in hardware.gpus()
+    reachable = tuple(hardware.reachable_gpus()) if has_peers else None
+    return Place(socket.gethostname(), gpu, problem, reachable)
 
 
 def current() -> str:
@@ -30,27 +44,27 @@ def current() -> str:
     return "/GPU:0" if tf.config.get_visible_devices("GPU") else "/CPU:0"
 
 
-def assign_gpus(choices: Sequence[dict[str, bool]]) -> list[str | None]:
+def assign_gpus(choices: Sequence[dict[str, int]]) -> list[str | None]:
     """A GPU for each of a host's ranks, or None where none is left.
 
-    `choices` has, for each rank, the GPUs that it sees, and whether each is on the rank's socket.
+    `choices` has, for each rank, the GPUs that it sees, each with its `hardware.nearness`.
     """
     owners: dict[str, int] = {}
 
-    def place(rank: int, near_only: bool, tried: set[str]) -> bool:
-        gpus = [gpu for gpu, near in choices[rank].items() if near or not near_only]
+    def seat(rank: int, least: int, tried: set[str]) -> bool:
+        gpus = [gpu for gpu, nearness in choices[rank].items() if nearness >= least]
         for gpu in sorted(gpus, key=lambda gpu: gpu in owners):
             if gpu not in tried:
                 tried.add(gpu)
-                if gpu not in owners or place(owners[gpu], near_only, tried):  # move its owner
+                if gpu not in owners or seat(owners[gpu], least, tried):  # move its owner
                     owners[gpu] = rank
                     return True
         return False
 
-    for near_only in (True, False):
+    for least in (hardware.SAME_NODE, hardware.SAME_SOCKET, hardware.FAR):
         for rank in range(len(choices)):
             if rank not in owners.values():
-                place(rank, near_only, set())
+                seat(rank, least, set())
     taken = {rank: gpu for gpu, rank in owners.items()}
     return [taken.get(rank) for rank in range(len(choices))]
 
@@ -58,7 +72,7 @@ def assign_gpus(choices: Sequence[dict[str, bool]]) -> list[str | None]:
 def choose_gpu(world: World, visible: Sequence[str]) -> str | None:
     """Which of the `visible` GPUs this rank takes. The host's other ranks must call it too."""
     cores = allowed_cores()
-    own = {gpu: bool(cores.intersection(hardware.near(gpu)[1])) for gpu in visible}
+    own = {gpu: hardware.nearness(gpu, cores) for gpu in visible}
     if world.local_size == 1:
         return assign_gpus([own])[0]
     # Launchers assign ranks to sockets in different orders, so a rank can't work this out alone.
@@ -154,17 +168,47 @@ def gpu_problem() -> str | None:
     )
 
 
+def refuse_unused_gpus(problem: str | None) -> None:
+    """Raises `UsageError` if there is a `problem` with GPUs that this job was given."""
+    if problem and (given := given_gpus()):
+        raise UsageError(f"This job was given GPUs ({given}), but {problem} {USE_CPU}")
+
+
+def check_cpu_is_meant(problem: str | None) -> None:
+    """For a model that will run on the CPU. `problem` says why, should this host have a GPU."""
+    if problem and os.environ.get("CUDA_VISIBLE_DEVICES") not in _NONE:
+        refuse_unused_gpus(problem)
+        if hardware.has_gpus():
+            warn(f"This job runs on the CPU. {problem} {USE_CPU}")
+
+
+def set_up_nccl(places: Sequence[Place]) -> bool:
+    """Sets NCCL's variables alike on all ranks. Returns whether peer-to-peer had to be turned off.
+
+    Slurm can hide the other tasks' GPUs. NCCL would still try to open them, and fail.
+    """
+    used: dict[str, set[str | None]] = {}
+    for own in places:
+        used.setdefault(own.host, set()).add(own.gpu)
+    interface = "lo" if len(used) == 1 else os.environ.get("TFPIPE_INTERFACE")
+    if interface and len(places) > 1:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    hidden = any(own.reachable and used[own.host] - {*own.reachable, None} for own in places)
+    return hidden and os.environ.setdefault("NCCL_P2P_DISABLE", "1") == "1"
+
+
 def check_places(places: Sequence[Place]) -> None:
     """Raises `UsageError` if only some ranks have a GPU, or two ranks share one."""
     without = [rank for rank, place in enumerate(places) if not place.gpu]
     if 0 < len(without) < len(places):
-        host, _, problem = places[without[0]]
+        host, _, problem, _ = places[without[0]]
         raise UsageError(
             f"Only some ranks have a GPU: rank {without[0]} on {host} has none, and all would run "
             f"at its pace. {problem or 'Check the hosts, and CUDA_VISIBLE_DEVICES.'}"
         )
+    firsts: dict[tuple[str, str], int] = {}
     for rank, place in enumerate(places):
-        if place.gpu and (first := places.index(place)) != rank:
+        if place.gpu and (first := firsts.setdefault((place.host, place.gpu), rank)) != rank:
             raise UsageError(
                 f"Ranks {first} and {rank} are both on GPU {place.gpu} of {place.host}. Start no "
                 "more ranks on a host than it has GPUs, and check CUDA_VISIBLE_DEVICES."

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tfpipe.errors import Error, UsageError
-from tfpipe.storage import cache
+from tfpipe.storage import cache, versions, writing
 from tfpipe.training import cuda_toolkit, hardware
 from tfpipe.world import allowed_cores
 
@@ -87,8 +87,9 @@ def install(gpu: bool | None = None) -> None:
         return
     if nccl:
         _pip("install", "--quiet", _nccl_requirement()[0])
-    folder = cache.cache_root() / "horovod-v1" / key
-    folder.mkdir(parents=True, exist_ok=True)
+    private = cache.Cache.private()  # the wheel is code, which no group may change
+    folder = private.folder / "horovod-v1" / key
+    private.prepare(folder)
     with cache.taking_turns(folder.with_suffix(".lock")):
         if not any(folder.glob("horovod*.whl")):
             _build(folder, settings, nccl)
@@ -97,7 +98,7 @@ def install(gpu: bool | None = None) -> None:
     _pip("install", "--quiet", str(wheel))  # its dependencies
     importlib.invalidate_caches()
     note = {"version": 1, "key": key, "mpi": mpi, "nccl": nccl}
-    cache.write_json(_package("horovod") / _NOTE, note)
+    writing.write_json(_package("horovod") / _NOTE, note)
 
 
 def _build(folder: Path, settings: dict[str, str], nccl: bool) -> None:
@@ -141,7 +142,7 @@ def _build(folder: Path, settings: dict[str, str], nccl: bool) -> None:
         (source / "horovod/tensorflow/xla_mpi_ops.cc").write_text("")
         pip("wheel", "--wheel-dir", work / "wheel", source)
         (wheel,) = (work / "wheel").iterdir()
-        with cache.atomic(folder / wheel.name, replace=False) as temporary:
+        with writing.atomic(folder / wheel.name, replace=False) as temporary:
             wheel.rename(temporary)
 
 
@@ -206,6 +207,6 @@ def built_for() -> str | None:
 def _note() -> dict[str, Any]:
     """What `install` recorded about the installed build, or nothing."""
     try:
-        return cache.read_json(_package("horovod") / _NOTE, 1)
+        return versions.read_json(_package("horovod") / _NOTE, 1)
     except FileNotFoundError:
         return {}

@@ -1,7 +1,5 @@
 """Joining the running job, and talking to its other ranks."""
 
-import pickle
-import socket
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -10,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe import rendezvous
-from tfpipe.console import say, warn
+from tfpipe.console import note_idle_tasks, say, warn
 from tfpipe.errors import Error, UsageError, check_choice, listing
 from tfpipe.feed import keras_patches
-from tfpipe.training import backends, devices, watchdog
+from tfpipe.storage import stalls
+from tfpipe.training import backends, cuda_wheels, devices, messages, watchdog
 from tfpipe.world import World, current_world, end_job, set_all_reduce
 
 T = TypeVar("T")
@@ -48,13 +47,19 @@ def init(backend: str = "auto") -> World:
     if world.size > 1:
         show = sys.excepthook
         sys.excepthook = lambda *fault: end_job(lambda: show(*fault))
-    watchdog.timeout()  # raises for a wrong value, before any rank waits
+    stalls.timeout()  # raises for a wrong value, before any rank waits
     gpu, problem = devices.claim(world), devices.gpu_problem()
-    if problem and (given := devices.given_gpus()):
-        raise UsageError(f"This job was given GPUs ({given}), but {problem} {devices.USE_CPU}")
+    note_idle_tasks()
+    if gpu or problem:
+        for conflict in cuda_wheels.problems():
+            warn(f"{conflict.problem} Cure: {conflict.cure}")
+    devices.refuse_unused_gpus(problem)
     keras_patches.refuse_horovods_optimizer()
     join(world, backends.start(backends.choose(backend, world, bool(gpu or problem)), world))
-    devices.check_places(gather(devices.Place(socket.gethostname(), gpu, problem)))
+    places = gather(devices.own_place(world, gpu, problem))
+    devices.check_places(places)
+    if devices.set_up_nccl(places):
+        warn(f"{devices.HIDDEN_GPUS} Cure: {devices.SHOW_GPUS}")
     if gpu and world.size > 1:
         _report_backend()
     return world
@@ -115,11 +120,11 @@ def gather(value: T, name: str = "results") -> list[T]:
     world = init()
     if world.size == 1:
         return [value]
-    data = pickle.dumps(value, protocol=5)
+    data = messages.encode(value)
     sizes = stacked(np.int64(len(data)), name).numpy()
     pieces = _pieces(data, sizes.max(), _PIECE // world.size)
     rows = np.hstack([stacked(piece, f"{name}_data") for piece in pieces])
-    return [pickle.loads(row.data) for row in rows]  # pickle ignores the padding
+    return list(map(messages.decode, rows))
 
 
 def from_first(function: Callable[[], T]) -> T:
@@ -127,7 +132,7 @@ def from_first(function: Callable[[], T]) -> T:
     world = init()
     if world.size == 1:
         return function()
-    data = pickle.dumps(function(), protocol=5) if world.rank == 0 else b""
+    data = messages.encode(function()) if world.rank == 0 else b""
 
     def share(array: np.ndarray, name: str) -> np.ndarray:
         return _backend().broadcast(tf.constant(array), name, CPU).numpy()
@@ -135,7 +140,7 @@ def from_first(function: Callable[[], T]) -> T:
     with watchdog.waiting("a broadcast from rank 0"):
         (size,) = share(np.array([len(data)], np.int64), "broadcast")
         pieces = [share(piece, "broadcast_data") for piece in _pieces(data, size, _PIECE)]
-    return pickle.loads(np.hstack(pieces).data)
+    return messages.decode(np.hstack(pieces))
 
 
 def _pieces(data: bytes, size: int, most: int) -> list[np.ndarray]:

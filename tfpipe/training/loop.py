@@ -1,5 +1,6 @@
 """`fit`: Keras's training loop, with checkpoints that resume at the exact step."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,8 +13,7 @@ from tfpipe.errors import UsageError, check_int, data_errors
 from tfpipe.feed import in_use, keras_patches
 from tfpipe.feed.origin import origin_of
 from tfpipe.pipeline import Pipeline
-from tfpipe.storage import cache
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, writing
 from tfpipe.training import (
     agreement,
     checkpoints,
@@ -95,7 +95,7 @@ def fit(
                 | dict(settings or {})
             )
         if folder:
-            job.from_first(lambda: stack.enter_context(cache.sole_writer(folder)))
+            job.from_first(lambda: stack.enter_context(writing.sole_writer(folder)))
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
         step = Step(model, transfers.spec_for(model, data), micro_batches)
@@ -152,7 +152,12 @@ def _check_spacings(pipelines: list[Pipeline]) -> None:
 
 
 def _as_stored(data: Pipeline, stored: checkpoints.Checkpoint | None) -> Pipeline:
-    """A run that tfpipe 0.2.0 began keeps its new patches in every epoch, also when unshuffled."""
-    if stored is None or "places" in stored.identity:
+    """A run that tfpipe 0.2.0 began keeps its lanes, and its new patches in unshuffled epochs."""
+    if stored is None:
         return data
-    return replace(data, draws_places=False)
+    earlier = data.plan.as_earlier()
+    if earlier is not data.plan:
+        settings = json.loads(json.dumps(earlier.settings()))
+        if all(stored.identity.get(name) == value for name, value in settings.items()):
+            data = replace(data, plan=earlier)
+    return data if "places" in stored.identity else replace(data, draws_places=False)

@@ -6,8 +6,6 @@ each rank about itself. So rank 0 watches all ranks, and all ranks watch rank 0.
 
 import atexit
 import json
-import math
-import os
 import socket
 import sys
 import threading
@@ -15,13 +13,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
-from tfpipe.errors import UsageError
+from tfpipe.storage.stalls import FIRST_WARNING, LATER_WARNINGS, TICK, end, timeout
 from tfpipe.world import World
 
-_TICK = 1.0  # seconds
-_FIRST_WARNING, _LATER_WARNINGS = 60.0, 300.0
 _CERTAIN = 5.0  # seconds after which a rank's last report can't just be delayed
 
 
@@ -44,14 +40,6 @@ class _Peer:
 
 _own = State(socket.gethostname())
 _watched_thread: int | None = None
-
-
-def timeout() -> float:
-    text = os.environ.get("TFPIPE_STALL_TIMEOUT") or "1800"
-    with suppress(ValueError):
-        if float(text) >= 0:
-            return float(text) or math.inf
-    raise UsageError(f"TFPIPE_STALL_TIMEOUT must be seconds, or 0 for never, not {text!r}.")
 
 
 def is_running() -> bool:
@@ -106,7 +94,7 @@ def _watch(world: World, lines: dict[int, socket.socket]) -> None:
     limit, warned = timeout(), 0.0
     while lines or not _own.left:
         # Count ticks, not clock time, so that suspending the whole job isn't taken for a stall.
-        time.sleep(_TICK)
+        time.sleep(TICK)
         _report(lines)
         for rank, peer in peers.items():
             before = peer.state
@@ -115,17 +103,17 @@ def _watch(world: World, lines: dict[int, socket.socket]) -> None:
             elif rank in lines and not _read(lines[rank], peer):
                 del lines[rank]
                 if not (peer.state.left or _own.left):
-                    time.sleep(_TICK)  # so that the launcher reports that rank's own status
-                    _end(f"{_named({rank: peer})} died, so rank {world.rank} ends too.")
-            peer.waited = peer.waited + _TICK if peer.state == before and before.waits_in else 0.0
+                    time.sleep(TICK)  # so that the launcher reports that rank's own status
+                    end(f"{_named({rank: peer})} died, so rank {world.rank} ends too.")
+            peer.waited = peer.waited + TICK if peer.state == before and before.waits_in else 0.0
         if fault := _deadlock(peers):
-            _end(fault)
+            end(fault)
         seconds, stall, first = _stall(peers, world.rank == 0)
         if seconds >= limit:
-            _end(f"{stall} The job ends after {limit:,.0f} s of that (TFPIPE_STALL_TIMEOUT).")
+            end(f"{stall} The job ends after {limit:,.0f} s of that (TFPIPE_STALL_TIMEOUT).")
         if seconds < warned:
             warned = 0.0
-        if seconds >= (warned + _LATER_WARNINGS if warned else min(first, limit / 2)):
+        if seconds >= (warned + LATER_WARNINGS if warned else min(first, limit / 2)):
             warned = seconds
             if world.rank == 1 or world.local_rank == 0:  # rank 0's whole host may be frozen
                 print(f"Warning: {stall}", file=sys.stderr, flush=True)
@@ -133,7 +121,7 @@ def _watch(world: World, lines: dict[int, socket.socket]) -> None:
 
 def _read(line: socket.socket, peer: _Peer) -> bool:
     """Reads the reports that have arrived. Returns False once the other end has closed."""
-    peer.silent += _TICK
+    peer.silent += TICK
     try:
         while data := line.recv(2**16):
             *reports, peer.unread = (peer.unread + data).split(b"\n")
@@ -168,32 +156,24 @@ def _deadlock(peers: dict[int, _Peer]) -> str | None:
 def _stall(peers: dict[int, _Peer], sees_all: bool) -> tuple[float, str, float]:
     """The seconds that the job has stalled, a message, and the seconds until a first warning."""
     present = {rank: peer for rank, peer in peers.items() if not peer.state.left}
-    silent = {rank: peer for rank, peer in present.items() if peer.silent >= 2 * _TICK}
+    silent = {rank: peer for rank, peer in present.items() if peer.silent >= 2 * TICK}
     others = {rank: peer for rank, peer in present.items() if rank not in silent}
     waits = sorted({peer.state.waits_in for peer in others.values() if peer.state.waits_in})
     rest = f"The others wait in {' and '.join(waits)}." if waits else "The others need it."
     if silent:
         seconds = max(peer.silent for peer in silent.values())
         text = f"{_named(silent)} has not answered for {seconds:,.0f} s. {rest}"
-        return seconds, text, _FIRST_WARNING
+        return seconds, text, FIRST_WARNING
     seconds = max((peer.waited for peer in others.values()), default=0.0) * sees_all
     front = max((peer.state.entered for peer in others.values()), default=0)
     if behind := {rank: peer for rank, peer in others.items() if peer.state.entered < front}:
         text = f"{_named(behind)} has held the job up for {seconds:,.0f} s. {rest}"
-        return seconds, text, _FIRST_WARNING
+        return seconds, text, FIRST_WARNING
     text = f"all ranks have been in {' and '.join(waits)} for {seconds:,.0f} s."
     # A first step often compiles for a minute or two.
-    return seconds, f"{text} One may be compiling, or the network may be down.", _LATER_WARNINGS
+    return seconds, f"{text} One may be compiling, or the network may be down.", LATER_WARNINGS
 
 
 def _named(peers: dict[int, _Peer]) -> str:
     names = [f"rank {rank} on {peer.state.host}" for rank, peer in sorted(peers.items())]
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-
-
-def _end(message: str) -> NoReturn:
-    # Not an exception: the main thread is blocked in a collective.
-    with suppress(OSError, ValueError):
-        print(f"tfpipe: error: {message}", file=sys.stderr, flush=True)
-        sys.stdout.flush()
-    os._exit(1)

@@ -13,10 +13,9 @@ from tfpipe.errors import DataError, UsageError, check_choice, check_int, listin
 from tfpipe.imaging.geometry import AXES
 from tfpipe.pipeline import Pipeline
 from tfpipe.plan import AUGMENT, random_bits
-from tfpipe.storage import cache
-from tfpipe.storage.cache import PathLike
-from tfpipe.volumes import lanes, selection, stored
-from tfpipe.volumes.cohort import Cohort, content_samples, gather, unusual
+from tfpipe.storage import PathLike, cache
+from tfpipe.volumes import lanes, selection, stored, stored_reading
+from tfpipe.volumes.cohort import Cohort, gather, unusual
 from tfpipe.volumes.hooks import Hook, Hooked
 from tfpipe.volumes.manifest import Patients
 from tfpipe.volumes.patients import Patient, load
@@ -100,6 +99,7 @@ def from_volumes(
         classes,
         world,
         workers,
+        cache_dir,
         masks=masks,
         soft_masks=soft_masks,
         window=window,
@@ -107,7 +107,7 @@ def from_volumes(
         nan=nan,
     )
     how, keys = cohort.how, list(cohort.how)
-    numbers = cohort.each("Choosing", selection.chooser(slices, how, along, cache_dir))
+    numbers = selection.chosen(slices, cohort, along)
     chosen = [number for number, own in enumerate(numbers) if len(own)]
     if not chosen:
         raise DataError("No patient has a slice that `slices` selects. Check it, and the masks.")
@@ -115,16 +115,16 @@ def from_volumes(
     people, kinds = cohort.people, cohort.kinds()
     shape = _common_size(people, along, size)
 
-    def keep(patient: Patient) -> Stacks:
-        assert cache_dir
-        return {key: stored.store(patient, key, how[key], along, cache_dir) for key in keys}
-
-    cached = cohort.each("Caching", keep) if cache_dir else None
-    _warn_of_cropping(cohort, numbers, along, shape, cache_dir)
+    cached = None
+    if cache_dir:
+        cached = cohort.cached(
+            [{k: stored.voxels(p, k, how[k], along, cache_dir) for k in keys} for p in people]
+        )
+    _warn_of_cropping(cohort, numbers, along, shape)
 
     def whole(number: int) -> Arrays:
         if cached:
-            return {key: stack.whole() for key, stack in cached[number].items()}
+            return {key: stored_reading.whole(stack) for key, stack in cached[number].items()}
         return {key: load(people[number], key, how[key], along) for key in keys}
 
     hooked = Hooked(hook, along) if hook else None
@@ -160,7 +160,8 @@ def from_volumes(
     )
     settings = [axis, shape, pad_value, neighbours, [dataclasses.asdict(h) for h in how.values()]]
     each = [
-        [p.name, own.tolist(), content_samples(p)] for p, own in zip(people, numbers, strict=True)
+        [p.name, own.tolist(), cohort.content_samples(p)]
+        for p, own in zip(people, numbers, strict=True)
     ]
     source.identity = cache.digest([settings, each, *cohort.extras()])
     in_lanes = patients_in_memory is not None or isinstance(source, LoadedSlices)
@@ -172,11 +173,7 @@ def _by_number(numbers: Arrays, slices: Arrays) -> Stacks:
 
 
 def _warn_of_cropping(
-    cohort: Cohort,
-    numbers: list[np.ndarray],
-    axis: int,
-    size: tuple[int, ...],
-    cache_dir: PathLike | None,
+    cohort: Cohort, numbers: list[np.ndarray], axis: int, size: tuple[int, ...]
 ) -> None:
     for key, how in cohort.how.items():
         larger = [
@@ -184,8 +181,7 @@ def _warn_of_cropping(
         ]
         if how.kind == "image" or not larger:
             continue
-        count = partial(selection.cropped_away, key, how, axis, size, cache_dir)
-        counts = cohort.only(larger).each("Cropping", count)
+        counts = selection.cropped_away(cohort.only(larger), key, axis, size)
         lost = [int(own[numbers[n]].sum()) for n, own in zip(larger, counts, strict=True)]
         if any(lost):
             warn(

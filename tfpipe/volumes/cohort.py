@@ -1,9 +1,7 @@
 """The patients of a pipeline: found, checked and brought to one spacing."""
 
-import os
-import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -11,19 +9,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tfpipe.console import progress
 from tfpipe.errors import DataError, UsageError, check_int, is_list, listing
 from tfpipe.imaging import formats, masks, values
-from tfpipe.imaging.header import Header
 from tfpipe.imaging.values import Treatment
-from tfpipe.imaging.volume import Box
-from tfpipe.parallel import staggered, threaded
+from tfpipe.storage import PathLike, folders
+from tfpipe.storage.cache import Cache, Entry
 from tfpipe.volumes import labels
+from tfpipe.volumes.each import for_all, remembered
+from tfpipe.volumes.headers import Headers, middle, read_headers
 from tfpipe.volumes.manifest import Files, Patients, read_manifest, read_patients
 from tfpipe.volumes.patients import Patient, Spacing, survey
-from tfpipe.world import World, allowed_cores, current_world, own_cores
+from tfpipe.volumes.stored import Recipe, Stored
+from tfpipe.world import World, current_world, own_cores
 
-A = TypeVar("A")
 B = TypeVar("B")
 _MOST_EMPTY = 16  # patients whose scan may be blank before one shows what a key holds
 
@@ -50,10 +48,49 @@ class Cohort:
     resample: bool
     world: World
     workers: int
+    cache_dir: PathLike | None
+    headers: Headers
 
     def each(self, title: str, function: Callable[[Patient], B]) -> list[B]:
         """`function` for every patient, on threads. `title` names the progress bar."""
-        return _spread(title, function, self.people, self.world, self.workers)
+        return for_all(title, function, self.people, self.workers)
+
+    def summary(
+        self, title: str, entries: Sequence[Sequence[Entry]], function: Callable[[int], Any]
+    ) -> list[Any]:
+        """`function`'s JSON value for each patient's number, which tells of its cache `entries`.
+
+        A later start reads one file for all patients, and doesn't open those entries.
+        """
+        used = [entry for own in entries for entry in own]
+        key = [[entry.path.parts[-2:] for entry in own] for own in entries]
+        sources = folders.common(source for entry in used for source in entry.sources)
+        entry = Cache.at(self.cache_dir).entry("summaries-v1", key, sources)
+        numbers = range(len(self.people))
+        found = remembered(title, entry, function, numbers, self.world, self.workers, used)
+        if None not in found:
+            return found
+
+        def again(number: int) -> Any:
+            return function(number) if found[number] is None else found[number]
+
+        return for_all(title, again, numbers, self.workers)
+
+    def cached(self, recipes: Sequence[Mapping[str, Recipe]]) -> list[dict[str, Stored]]:
+        """Each patient's arrays, which are made unless the cache has them."""
+        heads = self.summary(
+            "Caching",
+            [[recipe.entry for recipe in own.values()] for own in recipes],
+            lambda number: [recipe.made().head for recipe in recipes[number].values()],
+        )
+        return [
+            {key: own[key].known(head) for key, head in zip(own, known, strict=True)}
+            for own, known in zip(recipes, heads, strict=True)
+        ]
+
+    def content_samples(self, patient: Patient) -> list[object]:
+        """Checksums of parts of the patient's files, which don't depend on their paths or dates."""
+        return [self.headers.sample(scan.header) for own in patient.scans.values() for scan in own]
 
     def only(self, numbers: list[int]) -> "Cohort":
         table = {name: [cells[n] for n in numbers] for name, cells in self.table.items()}
@@ -78,7 +115,7 @@ class Cohort:
             return False
         for patient in self.people[:_MOST_EMPTY]:
             header = patient.scans[key][0].header
-            voxels = formats.opened(header)(_middle(header, 256))
+            voxels = formats.opened(header)(middle(header, 256))
             if voxels.min() < voxels.max():
                 return masks.look_like_labels(voxels)
         return not voxels.any()
@@ -97,6 +134,7 @@ def gather(
     classes: Sequence[Any] | None,
     world: World | None,
     workers: int | None,
+    cache_dir: PathLike | None,
     **treatment: Any,
 ) -> Cohort:
     """Reads the manifest and all headers, and checks them.
@@ -123,21 +161,30 @@ def gather(
     elif classes is not None:
         raise UsageError("classes= names the values of the column that label= gives.")
 
+    headers = _headers(files, cache_dir, world, workers)
+
     def examine(name: str) -> Patient:
-        patient = survey(name, files[name], how, bool(resample))
+        patient = survey(name, files[name], how, bool(resample), headers.read)
         if spacing is not None:
             patient.voxel_size()  # raises here, so that one error lists all patients without one
         return patient
 
-    people = _spread("Checking", examine, list(files), world, workers)
+    people = for_all("Checking", examine, list(files), workers)
     if spacing is not None:
         wanted = wanted or _median(people)
         people = [patient.at(wanted) for patient in people]
     by_name = treatment.get("masks") is None
     known = table, own, names, wanted, bool(resample)
-    cohort = Cohort(people, files, how, by_name, *known, world, workers)
+    cohort = Cohort(people, files, how, by_name, *known, world, workers, cache_dir, headers)
     _check_masks(cohort)
     return cohort
+
+
+def _headers(
+    files: dict[str, Files], cache_dir: PathLike | None, world: World, workers: int
+) -> Headers:
+    paths = [[path for some in own.values() for path in some] for own in files.values()]
+    return read_headers(paths, cache_dir, world, workers)
 
 
 def _checked_spacing(spacing: Any) -> Spacing | None:
@@ -170,8 +217,9 @@ def median_spacing(patients: Patients) -> tuple[float, ...]:
     """
     files = read_patients(patients)
     how = values.treatments(list(next(iter(files.values()))))
-    examine = partial(survey, how=how, resample=True)
-    cores = len(allowed_cores())
+    world = current_world()
+    cores = own_cores(world)
+    examine = partial(survey, how=how, resample=True, read=_headers(files, None, world, cores).read)
     return _median(for_all("Checking", lambda name: examine(name, files[name]), [*files], cores))
 
 
@@ -187,63 +235,7 @@ def _check_masks(cohort: Cohort) -> None:
             raise UsageError(masks.unnamed(key))
 
 
-def _middle(header: Header, side: int) -> Box:
-    return tuple(slice(max(n - side, 0) // 2, min((n + side) // 2, n)) for n in header.shape[2::-1])
-
-
-def for_all(title: str, function: Callable[[A], B], items: Sequence[A], workers: int) -> list[B]:
-    """`map` on threads, over patients. It goes on past a bad one, to report them all together."""
-
-    def attempt(item: A) -> B | DataError:
-        try:
-            return function(item)
-        except DataError as error:
-            return error
-
-    results, problems = [], []
-    with progress(title, len(items), "patients") as advance:
-        for result in threaded(attempt, items, workers, depth=4 * workers, name="volumes"):
-            if isinstance(result, DataError):
-                problems.append(str(result))
-            else:
-                results.append(result)
-            advance(1)
-    if problems:
-        raise DataError(
-            f"{len(problems)} of {len(items)} patients can't be used. Repair them, or leave them "
-            f"out.{listing(problems, 1000)}"
-        )
-    return results
-
-
-def _spread(
-    title: str, function: Callable[[A], B], items: Sequence[A], world: World, workers: int
-) -> list[B]:
-    """`for_all`, with each rank starting at other patients, so that ranks share the caching."""
-    return staggered(lambda some: for_all(title, function, some, workers), items, world)
-
-
 def unusual(people: Sequence[Patient], value: Callable[[Patient], object]) -> list[str]:
     """A line for each patient whose `value` differs from the most common one."""
     usual = Counter(map(value, people)).most_common(1)[0][0]
     return [f"{p.name} has {value(p)}, not {usual}" for p in people if value(p) != usual]
-
-
-def content_samples(patient: Patient) -> list[object]:
-    """Checksums of parts of the patient's files, which don't depend on their paths or dates.
-
-    They include each file's end, where gzip keeps a checksum of the whole.
-    """
-    found: list[object] = []
-    for header in (scan.header for scans in patient.scans.values() for scan in scans):
-        if header.content:
-            sample = formats.opened(header)(_middle(header, 16))
-            found.append([header.shape, zlib.crc32(sample.tobytes())])
-            continue
-        with open(header.parts[0], "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            middle, end = (
-                os.pread(file.fileno(), 4096, at) for at in (size // 2, max(size - 4096, 0))
-            )
-        found.append([size, zlib.crc32(middle + end)])
-    return found

@@ -12,8 +12,7 @@ from tfpipe.imaging import geometry, nifti, resampling
 from tfpipe.imaging.reading import on_grid_of
 from tfpipe.imaging.volume import Fetch, Volume
 from tfpipe.pipeline import Pipeline
-from tfpipe.storage import outputs
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, outputs
 from tfpipe.volumes.manifest import all_paths
 from tfpipe.volumes.patients import Patient
 from tfpipe.volumes.slices import SliceSource

@@ -1,17 +1,21 @@
 """Which ids are one person's, and cross-validation folds that share no person."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from tfpipe.errors import UsageError, check_int
 from tfpipe.plan import splitting
+from tfpipe.storage import folders
+from tfpipe.storage.division import once_for_all_ranks
+from tfpipe.storage.files import ask_all
 from tfpipe.tables import columns, key
 from tfpipe.tables.cells import comparable, is_missing
 from tfpipe.tables.frames import coded
-from tfpipe.volumes.manifest import Files, Patients, read_patients
+from tfpipe.volumes.manifest import Files, Patients, all_paths, read_patients
 
 
 def split_patients(
@@ -34,7 +38,7 @@ def split_patients(
     check_int("seed", seed, 0)
     files = read_patients(patients)
     names = sorted(files)
-    ties = [*relations({name: files[name] for name in names}).values()]
+    ties = [*relations({name: files[name] for name in names}, _real_paths(files)).values()]
     if group:
         ties.append(coded(map(group, names))[1])
     people = splitting.connected([np.arange(len(names)), *ties])
@@ -51,14 +55,24 @@ def split_patients(
     ]
 
 
-def relations(patients: Mapping[str, Files]) -> dict[str, np.ndarray]:
+def _real_paths(patients: Mapping[str, Files]) -> Callable[[Path], str]:
+    paths = all_paths(patients)
+    ask = partial(ask_all, folders.real_path, paths)
+    return dict(
+        zip(paths, once_for_all_ranks("real-paths-v1", None, paths, ask), strict=True)
+    ).__getitem__
+
+
+def relations(
+    patients: Mapping[str, Files], real_path: Callable[[Path], str]
+) -> dict[str, np.ndarray]:
     """Arrays with a value for each id. Ids with an equal value in any of them are one person's."""
     persons = [_persons(files) for files in patients.values()]
     found = {}
     for title in dict.fromkeys(title for own in persons for title in own):
         values = (own.get(title, name) for name, own in zip(patients, persons, strict=True))
         found[title] = columns.from_texts(list(map(comparable, values)))
-    return found | {"file": _shared_files(patients)}
+    return found | {"file": _shared_files(patients, real_path)}
 
 
 def _persons(files: Files) -> dict[str, str]:
@@ -73,11 +87,10 @@ def _persons(files: Files) -> dict[str, str]:
     return found
 
 
-def _shared_files(patients: Mapping[str, Files]) -> np.ndarray:
+def _shared_files(patients: Mapping[str, Files], real_path: Callable[[Path], str]) -> np.ndarray:
     """For each id, the first file of the first id that shared files link it with."""
     paths = [
-        [os.path.realpath(path) for some in files.values() for path in some]
-        for files in patients.values()
+        [real_path(path) for some in files.values() for path in some] for files in patients.values()
     ]
     holders = Counter(path for own in paths for path in set(own))
     # A further file that everybody has is an atlas or a template, and no person's.

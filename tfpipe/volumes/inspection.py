@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 
 from tfpipe.console import table
-from tfpipe.errors import DataError
+from tfpipe.errors import DataError, StorageError
 from tfpipe.imaging import values
 from tfpipe.imaging.geometry import centred
 from tfpipe.imaging.volume import Chunks, Fetch
 from tfpipe.plots import Findings
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike
 from tfpipe.volumes import layouts
-from tfpipe.volumes.cohort import for_all
+from tfpipe.volumes.each import for_all
 from tfpipe.volumes.manifest import Patients, read_patients
 from tfpipe.volumes.patients import BLOCK, reader, survey
 from tfpipe.world import allowed_cores
@@ -23,9 +23,7 @@ _SHOWN, _SIDE = 16, 2048  # patients that are drawn, and the most pixels along a
 def is_for_patients(name: PathLike) -> bool:
     """Whether a path is a manifest or a folder of patients, and not one volume."""
     path = Path(name)
-    return path.suffix.lower() in (".csv", ".tsv", ".json") or (
-        path.is_dir() and layouts.recognises(path)
-    )
+    return path.suffix.lower() in (".csv", ".tsv", ".json") or (layouts.recognises(path))
 
 
 def inspect(patients: Patients) -> Findings:
@@ -55,6 +53,8 @@ def inspect(patients: Patients) -> Findings:
                 if name in names[:_SHOWN] and key in (image, mask):
                     box = (*centred(shape[:2], (_SIDE, _SIDE))[0], slice(number, number + 1))
                     drawn[key] = np.rot90(read(box)[:, :, 0, 0]).copy()
+        except StorageError:
+            raise
         except DataError as error:
             problems[name] = str(error)
             return cells

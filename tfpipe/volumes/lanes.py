@@ -17,9 +17,14 @@ from tfpipe.volumes.cohort import Cohort
 T = TypeVar("T")
 
 
-def count(patients_in_memory: int | None, global_batch_size: int) -> int:
+# Rows of a batch that share a lane by default. A rank has about that many rows or more, so that
+# no two ranks load the same lane's scans.
+SLICES_A_LANE, PATCHES_A_LANE = 8, 2
+
+
+def count(patients_in_memory: int | None, global_batch_size: int, rows: int = SLICES_A_LANE) -> int:
     """The number of lanes."""
-    lanes = max(8, global_batch_size // 8) if patients_in_memory is None else patients_in_memory
+    lanes = max(8, global_batch_size // rows) if patients_in_memory is None else patients_in_memory
     check_int("patients_in_memory", lanes)
     return lanes
 
@@ -30,11 +35,16 @@ class LanePlan(Plan):
 
     A lane is a part of the sequence from which some rows of each batch draw in order. Neighbouring
     rows share a lane, so a rank needs only its own lanes' patients. With more lanes than rows, a
-    row takes turns among several. `owner` gives each example's patient.
+    row takes turns among several. `owner` gives each example's patient. `earlier_lanes` is the
+    default of tfpipe 0.2.0 where today's differs, for the runs that it began.
     """
 
     patients_in_memory: int = 8
     owner: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False, compare=False)
+    earlier_lanes: int | None = field(default=None, repr=False, compare=False)
+
+    def as_earlier(self) -> Plan:
+        return replace(self, patients_in_memory=self.earlier_lanes or self.patients_in_memory)
 
     @property
     def turns(self) -> int:
@@ -63,8 +73,14 @@ class LanePlan(Plan):
         owners = [p.owner if isinstance(p, LanePlan) else np.arange(p.num_examples) for p in plans]
         firsts = np.cumsum([0, *(owner.max() + 1 for owner in owners)])
         owner = np.concatenate([own + first for own, first in zip(owners, firsts, strict=False)])
-        lanes = min(p.patients_in_memory for p in plans if isinstance(p, LanePlan))
-        return replace(self, num_examples=len(owner), owner=owner, patients_in_memory=lanes)
+        laned = [p for p in plans if isinstance(p, LanePlan)]
+        return replace(
+            self,
+            num_examples=len(owner),
+            owner=owner,
+            patients_in_memory=min(p.patients_in_memory for p in laned),
+            earlier_lanes=min(p.earlier_lanes or p.patients_in_memory for p in laned),
+        )
 
     def filler(self, order: np.ndarray, count: int) -> np.ndarray:
         """The same rows of the step before, whose scans are still in memory."""

@@ -1,5 +1,7 @@
 """Which files belong to which patient: from a dict, a table, or a folder's layout."""
 
+import functools
+import json
 import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
@@ -10,7 +12,8 @@ import numpy as np
 
 from tfpipe import tables
 from tfpipe.errors import DataError, UsageError, listing
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, folders
+from tfpipe.storage.division import once_for_all_ranks
 from tfpipe.storage.files import is_remote, named
 from tfpipe.tables import Row, columns, key
 from tfpipe.volumes import layouts
@@ -63,11 +66,10 @@ def read_manifest(patients: Patients) -> tuple[dict[str, Files], dict[str, list[
         entries = [Entry(str(name), given) for name, given in patients.items()]
     elif not isinstance(patients, str | os.PathLike):
         raise UsageError(f"patients must be a dict or a path, not a {type(patients).__name__}.")
-    elif os.path.isdir(patients):
-        entries, origin = layouts.entries(Path(patients)), str(patients)
     else:
-        path, base, origin = Path(patients), Path(patients).parent, str(patients)
-        entries = layouts.from_json(path) if origin.lower().endswith(".json") else _table(path)
+        path, origin = Path(patients), str(patients)
+        start, listed = once_for_all_ranks("patients-v1", origin, [path], lambda: _entries(path))
+        base, entries = Path(start), [Entry(**entry) for entry in listed]
 
     for entry in entries:
         if not isinstance(entry.given, Mapping) or all(map(_is_number, entry.given.values())):
@@ -98,6 +100,17 @@ def read_manifest(patients: Patients) -> tuple[dict[str, Files], dict[str, list[
     if not found:
         raise DataError(f"{origin} names no patient.")
     return dict(found), _columns(found, cells)
+
+
+@folders.listing_once()
+def _entries(path: Path) -> list[Any]:
+    """As JSON values: the folder from which relative paths start, and the entries."""
+    if folders.is_folder(path):
+        base, entries = Path(), layouts.entries(path)
+    else:
+        is_json = path.suffix.lower() == ".json"
+        base, entries = path.parent, layouts.from_json(path) if is_json else _table(path)
+    return json.loads(json.dumps([base, list(map(vars, entries))], default=os.fspath))
 
 
 def all_paths(patients: Mapping[str, Files]) -> list[Path]:
@@ -160,7 +173,14 @@ def _table(path: Path) -> list[Entry]:
 
     def is_scan(cell: str) -> bool:
         name = split(cell)[0]
-        return bool(name and (is_file(name) or os.path.isdir(path.parent / name)))
+        return bool(name and (is_file(name) or is_folder(path.parent / name)))
+
+    @functools.cache
+    def is_folder(place: Path) -> bool:
+        """Most cells are no paths, and a question about each would burden the storage."""
+        if place.parent not in (place, path.parent) and not is_folder(place.parent):
+            return False
+        return "\0" not in str(place) and folders.is_folder(place)
 
     def is_file(name: str) -> bool:
         return bool(layouts.SUFFIX.search(name)) or _is_url(name)
@@ -184,6 +204,8 @@ def _table(path: Path) -> list[Entry]:
     def has_id(row: Row) -> bool:
         return bool(set(map(key, _IDS)) & set(map(key, row.cells)))
 
+    if os.access(path.parent, os.R_OK):
+        folders.children(path.parent)
     table = tables.read(path, header)
     rows, ids = list(table.rows), table.find(*_IDS)
     scans, others = {}, []

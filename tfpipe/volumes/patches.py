@@ -1,6 +1,5 @@
 """Patches of scans as a source: read in place, or cut from patients that are loaded in turn."""
 
-import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -15,14 +14,13 @@ from tfpipe.imaging.volume import Fetch, Triple, all_of
 from tfpipe.plan import Rows
 from tfpipe.source import Field, ThreadedSource
 from tfpipe.storage.pace import Pace
-from tfpipe.storage.ranges import OpenFiles
 from tfpipe.volumes import centres, lanes
 from tfpipe.volumes.cohort import Cohort
 from tfpipe.volumes.patients import reader
 from tfpipe.volumes.source import PatientSource
 from tfpipe.volumes.stored import Stored
+from tfpipe.volumes.stored_reading import StoredReader
 
-_READ_EVERY = 16  # one patch in so many is read, and not mapped, to measure the storage
 Patch = tuple[np.ndarray, Mapping[str, Callable[[], np.ndarray]]]  # its corner, and its voxels
 
 
@@ -107,29 +105,22 @@ class DirectPatches(PatchSource, ThreadedSource):
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], Block]]:
         everything = [*self.among, *(volume for own in self.volumes for volume in own.values())]
-        files = list(dict.fromkeys(each.file for each in everything if isinstance(each, Stored)))
-        number = {file: place for place, file in enumerate(files)}
-        pace, count = self.paces[0], itertools.count()
+        stored = list({each.file: each for each in everything if isinstance(each, Stored)}.values())
+        number = {each.file: place for place, each in enumerate(stored)}
 
-        def bound(volume: Stored | Fetch, mapped: bool) -> Fetch:
+        def bound(volume: Stored | Fetch) -> Fetch:
             if not isinstance(volume, Stored):
                 return volume
-            return (
-                volume.map_box if mapped else partial(volume.read_box, opened, number[volume.file])
-            )
+            return partial(opened.box, number[volume.file])
 
         def patch(example: int, draw: np.ndarray) -> Patch:
-            # Map the file where reads are known not to wait. Some are still read, to check that.
-            mapped = (
-                bool(next(count) % _READ_EVERY) and pace.wait is not None and pace.in_flight < 2
-            )
             patient = self.owner[example]
-            readers = {key: bound(own, mapped) for key, own in self.volumes[patient].items()}
+            readers = {key: bound(own) for key, own in self.volumes[patient].items()}
             among = self.among[patient]
-            table = among and _Table(among.shape, bound(among, mapped))
+            table = among and _Table(among.shape, bound(among))
             return self.patch(example, draw, readers, table)
 
-        with closing(OpenFiles(files, pace)) as opened:
+        with closing(StoredReader(stored, self.paces[0])) as opened:
             yield lambda rows: self.batch(
                 rows, list(map(patch, rows.index.tolist(), centres.draws(rows.bits)))
             )

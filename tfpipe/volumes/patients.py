@@ -1,14 +1,14 @@
 """A patient's scans, checked against one another and loaded onto one grid."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from tfpipe.errors import DataError, reading
+from tfpipe.errors import DataError, StorageError, reading
 from tfpipe.imaging import formats, geometry, resampling
 from tfpipe.imaging.geometry import X_FIRST, Grid, Turn
 from tfpipe.imaging.header import Header, check_held
@@ -80,17 +80,25 @@ class Patient:
 def _naming_patient(name: str) -> Iterator[None]:
     try:
         yield
+    except StorageError:
+        raise
     except DataError as error:
         raise DataError(f"Patient {name}: {error}") from error
 
 
-def survey(name: str, files: Files, how: Mapping[str, Treatment], resample: bool | None) -> Patient:
+def survey(
+    name: str,
+    files: Files,
+    how: Mapping[str, Treatment],
+    resample: bool | None,
+    read: Callable[[Path], Header] = formats.read_header,
+) -> Patient:
     """Reads a patient's headers, and checks that the scans lie on one grid.
 
     With `resample=None`, the error for another grid doesn't suggest `resample=True`.
     """
     with _naming_patient(name):
-        headers = {key: list(map(formats.read_header, paths)) for key, paths in files.items()}
+        headers = {key: list(map(read, paths)) for key, paths in files.items()}
     ranked = [
         h for key in sorted(files, key=lambda k: how[k].kind != "image") for h in headers[key]
     ]
@@ -106,8 +114,11 @@ def survey(name: str, files: Files, how: Mapping[str, Treatment], resample: bool
     grid = reference.turn.grid(reference.own)
 
     def scan(header: Header) -> Scan:
-        turn = geometry.turn_towards(own(header), grid)
-        turned = turn.grid(own(header))
+        stated = own(header)
+        if stated.shape == first.shape[:3] and np.array_equal(stated.affine, reference.own.affine):
+            return replace(reference, header=header)  # the usual case, without the algebra
+        turn = geometry.turn_towards(stated, grid)
+        turned = turn.grid(stated)
         fits = geometry.same(turned, grid)
         movable = header.placed is not None and geometry.overlap(turned, grid)
         if not (fits or (resample and movable)):
@@ -117,7 +128,7 @@ def survey(name: str, files: Files, how: Mapping[str, Treatment], resample: bool
                 f"{geometry.difference(turned, grid)}. "
                 + ("If they are registered, pass resample=True." if offer else "Register them.")
             )
-        return Scan(header, own(header), turn, not fits)
+        return Scan(header, stated, turn, not fits)
 
     scans = {key: list(map(scan, headers[key])) for key in files}
     return Patient(name, scans, reference, grid, grid)
@@ -168,13 +179,11 @@ def _in_parts(scan: Scan, how: Treatment) -> Fetch:
     header, shape = scan.header, scan.own.shape
     stored = X_FIRST.reader(formats.opened(header), shape[::-1])
 
-    def make(path: Path) -> None:
-        measure(map(stored, Chunks(shape, BLOCK)), how, header.name).tofile(path)
-
-    def read(path: Path) -> np.ndarray:
-        return np.fromfile(path, np.float32).reshape(2, header.shape[3])
+    def measured() -> list[list[float]]:
+        return measure(map(stored, Chunks(shape, BLOCK)), how, header.name).tolist()
 
     scales = None
     if how.normalize:  # cached, since it takes a pass over the whole scan
-        scales = cache.opened("scales-v1", [header.cache_keys, asdict(how)], make, read)
+        entry = cache.Cache.at().entry("scales-v2", [header.cache_keys, asdict(how)], [header.name])
+        scales = np.array(entry.value(measured), np.float32)
     return scan.turn.reader(lambda box: treat(stored(box), how, header.name, scales), shape)

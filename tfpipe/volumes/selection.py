@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ import numpy as np
 from tfpipe import plan, tables
 from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.geometry import centred
-from tfpipe.imaging.values import Treatment, mask_key
-from tfpipe.storage.cache import PathLike
+from tfpipe.imaging.values import mask_key
 from tfpipe.volumes import stored
+from tfpipe.volumes.cohort import Cohort
 from tfpipe.volumes.patients import Patient, load
+from tfpipe.volumes.stored_reading import whole
 
 
 @dataclass(frozen=True)
@@ -35,30 +37,32 @@ class Foreground:
 Slices = Foreground | Mapping[Any, Iterable[int]] | Iterable[int] | None
 
 
-def chooser(
-    slices: Slices, how: Mapping[str, Treatment], axis: int, cache_dir: PathLike | None
-) -> Callable[[Patient], np.ndarray]:
-    """A function from a patient to the numbers of its chosen slices."""
+def chosen(slices: Slices, cohort: Cohort, axis: int) -> list[np.ndarray]:
+    """The numbers of each patient's chosen slices."""
     if slices is None:
-        return lambda patient: np.arange(patient.grid.shape[axis])
+        return [np.arange(patient.grid.shape[axis]) for patient in cohort.people]
     if isinstance(slices, Foreground):
-        key = mask_key("Foreground", slices.key, how)
-        return lambda p: _with_empty(p, _occupied(p, key, how[key], axis, cache_dir), slices.empty)
+        key = mask_key("Foreground", slices.key, cohort.how)
+        found = _per_slice("Choosing", "foreground-v3", cohort, key, axis, lambda s: int(s.any()))
+        pairs = zip(cohort.people, found, strict=True)
+        return [_with_empty(patient, own > 0, slices.empty) for patient, own in pairs]
     if isinstance(slices, Mapping):
-        lists = {tables.identifier(str(name)): chosen for name, chosen in slices.items()}
-        return lambda p: _listed(p, lists.get(tables.identifier(p.name)), axis)
+        lists = {tables.identifier(str(name)): own for name, own in slices.items()}
+        return cohort.each(
+            "Choosing", lambda p: _listed(p, lists.get(tables.identifier(p.name)), axis)
+        )
     if isinstance(slices, str) or not isinstance(slices, Iterable):
         raise UsageError(
             f"slices is None, a list, a dict of lists or a Foreground, not {slices!r}."
         )
     common = list(slices)
-    return lambda patient: _listed(patient, common, axis)
+    return cohort.each("Choosing", lambda patient: _listed(patient, common, axis))
 
 
-def _listed(patient: Patient, chosen: Iterable[int] | None, axis: int) -> np.ndarray:
-    if chosen is None:
+def _listed(patient: Patient, given: Iterable[int] | None, axis: int) -> np.ndarray:
+    if given is None:
         raise DataError(f"Patient {patient.name} is not in `slices`. List its slices, or none: [].")
-    numbers, count = np.array(list(chosen)), patient.grid.shape[axis]
+    numbers, count = np.array(list(given)), patient.grid.shape[axis]
     whole = numbers.dtype.kind in "iu" and numbers.ndim == 1
     if numbers.size and not (whole and 0 <= numbers.min() <= numbers.max() < count):
         raise DataError(
@@ -69,45 +73,41 @@ def _listed(patient: Patient, chosen: Iterable[int] | None, axis: int) -> np.nda
     return numbers.astype(np.int64)
 
 
-def _occupied(
-    patient: Patient, key: str, how: Treatment, axis: int, cache_dir: PathLike | None
-) -> np.ndarray:
-    """Whether each slice has foreground. It is cached, so only the first start reads masks."""
+def cropped_away(cohort: Cohort, key: str, axis: int, size: tuple[int, ...]) -> list[np.ndarray]:
+    """For each patient, how many of each slice's labelled voxels lie outside `size`."""
 
-    def find() -> np.ndarray:
-        return np.array([own.any() for own in _stack(patient, key, how, axis, cache_dir)])
+    def count(plane: np.ndarray) -> int:
+        inside = plane[centred(plane.shape[:2], size)[0]]
+        return int(np.count_nonzero(plane) - np.count_nonzero(inside))
 
-    identity = stored.identity(patient, key, how, axis)
-    return stored.kept("foreground-v2", identity, find, cache_dir).whole()
+    return _per_slice("Cropping", "cropped-v2", cohort, key, axis, count, size)
 
 
-def _stack(
-    patient: Patient, key: str, how: Treatment, axis: int, cache_dir: PathLike | None
-) -> np.ndarray:
-    if cache_dir:
-        return stored.store(patient, key, how, axis, cache_dir).whole()
-    return load(patient, key, how, axis)
-
-
-def cropped_away(
+def _per_slice(
+    title: str,
+    kind: str,
+    cohort: Cohort,
     key: str,
-    how: Treatment,
     axis: int,
-    size: tuple[int, ...],
-    cache_dir: PathLike | None,
-    patient: Patient,
-) -> np.ndarray:
-    """How many of each slice's labelled voxels lie outside `size`. The result is cached."""
+    count: Callable[[np.ndarray], int],
+    settings: object = None,
+) -> list[np.ndarray]:
+    """`count` of every patient's slices. It is cached, so only the first start reads masks."""
+    how, cache_dir = cohort.how[key], cohort.cache_dir
+    entries = [
+        stored.derived(kind, p, key, [stored.identity(p, key, how, axis), settings], cache_dir)
+        for p in cohort.people
+    ]
 
-    def count() -> np.ndarray:
-        stack = _stack(patient, key, how, axis, cache_dir)
-        inside = stack[(slice(None), *centred(stack.shape[1:3], size)[0])]
-        return np.array(
-            [np.count_nonzero(a) - np.count_nonzero(b) for a, b in zip(stack, inside, strict=True)]
-        )
+    def counts(patient: Patient) -> list[int]:
+        if cache_dir:
+            return list(map(count, whole(stored.voxels(patient, key, how, axis, cache_dir).made())))
+        return list(map(count, load(patient, key, how, axis)))
 
-    identity = [stored.identity(patient, key, how, axis), size]
-    return stored.kept("cropped-v1", identity, count, cache_dir).whole()
+    def kept(number: int) -> list[int]:
+        return entries[number].value(partial(counts, cohort.people[number]))
+
+    return list(map(np.array, cohort.summary(title, [[entry] for entry in entries], kept)))
 
 
 def _with_empty(patient: Patient, occupied: np.ndarray, share: float) -> np.ndarray:

@@ -15,11 +15,12 @@ from tfpipe.imaging import geometry
 from tfpipe.plan import Rows
 from tfpipe.source import Field, ThreadedSource
 from tfpipe.storage.pace import Pace
-from tfpipe.storage.ranges import OpenFiles, Part
+from tfpipe.storage.ranges import Part
 from tfpipe.volumes import lanes
 from tfpipe.volumes.cohort import Cohort
 from tfpipe.volumes.source import PatientSource
-from tfpipe.volumes.stored import Stored, scratch
+from tfpipe.volumes.stored import Stored
+from tfpipe.volumes.stored_reading import StoredReader, scratch
 
 # The most in one request to the cache. More steps would delay reading ahead on slow storage.
 _BLOCK_BYTES, _BLOCK_STEPS = 24 * 2**20, 4
@@ -127,22 +128,19 @@ class CachedSlices(SliceSource, ThreadedSource):
     @contextmanager
     def _reader(self, key: str, pace: Pace) -> Iterator[Callable[[Wanted], None]]:
         stored: list[Stored] = [stacks[key] for stacks in self.stacks]
-        offsets = np.array([own.offset for own in stored])
-        sizes = np.array([math.prod(own.shape[1:]) * own.dtype.itemsize for own in stored])
         target = self.shapes[key], self.planes[key].dtype
         fits = np.array([(own.shape[1:], own.dtype) == target for own in stored])
         as_bytes = np.array([(own.shape[1:], own.dtype) == (target[0], np.uint8) for own in stored])
 
         def fill(wanted: Wanted) -> None:
             file = wanted.owners.repeat(wanted.numbers.shape[1])
-            size = sizes[file]
-            offset = offsets[file] + size * wanted.numbers.ravel()
+            size, plane = reader.sizes[file], wanted.numbers.ravel()
             if fits[file].all():
                 flat = wanted.array.reshape(-1).view(np.uint8)
-                opened.read(file, offset, [Part(flat, size * wanted.places, size)])
+                reader.planes(file, plane, Part(flat, size * wanted.places, size))
                 return
             flat, starts = scratch((size.sum(),), np.dtype(np.uint8)), size.cumsum() - size
-            opened.read(file, offset, [Part(flat, starts, size)])
+            reader.planes(file, plane, Part(flat, starts, size))
             if as_bytes[file].all():
                 rows = slice(None) if isinstance(wanted.places, range) else wanted.places
                 wanted.array[rows] = flat.reshape(-1, *target[0])
@@ -150,7 +148,7 @@ class CachedSlices(SliceSource, ThreadedSource):
             pairs = zip(map(stored.__getitem__, file.tolist()), starts.tolist(), strict=True)
             self.place(wanted, (np.ndarray(s.shape[1:], s.dtype, flat, at) for s, at in pairs))
 
-        with closing(OpenFiles([own.file for own in stored], pace)) as opened:
+        with closing(StoredReader(stored, pace)) as reader:
             yield fill
 
 

@@ -48,7 +48,9 @@ class PatientSource(Source):
 
     def groups(self) -> Mapping[str, np.ndarray]:
         names = [patient.name for patient in self.cohort.people]
-        related = folds.relations({name: self.cohort.files[name] for name in names})
+        related = folds.relations(
+            {name: self.cohort.files[name] for name in names}, self.cohort.headers.real_path
+        )
         each = {"patient": columns.from_texts(names)}
         each |= {f"related by {title}": values for title, values in related.items()}
         return {title: values[self.owner] for title, values in each.items()}

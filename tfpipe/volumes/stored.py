@@ -1,78 +1,108 @@
-"""Decoded scans in the cache: a slice-major `.npy` file for each patient and key."""
+"""Decoded scans in the cache: a file with checksums for each patient and key.
+
+A file has a head with the shape and type, then each plane followed by its checksum, and last a
+checksum for each strip of rows. A slice is checked by its plane's, and a patch by its strips'.
+"""
 
 import dataclasses
 import math
 import os
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from fastcrc import crc32
 
-from tfpipe.errors import reading
 from tfpipe.imaging.values import Treatment
-from tfpipe.imaging.volume import Box, sides
-from tfpipe.parallel import parsing_safely
-from tfpipe.storage import cache
-from tfpipe.storage.cache import PathLike
+from tfpipe.storage import PathLike, cache, handles
+from tfpipe.storage.cache import Cache, Entry
 from tfpipe.storage.files import File
-from tfpipe.storage.ranges import OpenFiles, Part
 from tfpipe.volumes.patients import Patient, load
 
-_LONG_ROW = 8192  # bytes; shorter rows are cheaper to read whole than in part
-_thread = threading.local()
+HEAD = 128  # bytes
+AFTER_PLANE = 8  # bytes of its checksum, which keep the next plane aligned
+_STRIP = 8192  # bytes at least, unless the plane ends sooner
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """An array's place in the cache, and how to compute it."""
+
+    entry: Entry
+    compute: Callable[[], np.ndarray] = field(repr=False)
+
+    def made(self) -> "Stored":
+        """Computes the array only if the cache lacks it."""
+        return self.known(self.entry.load(self.write, _read_head))
+
+    def known(self, head: list[Any]) -> "Stored":
+        """The array that had this `Stored.head`. A file that is gone is made when it is read."""
+        return Stored(self, tuple(head[0]), np.dtype(head[1]))
+
+    def write(self, path: Path) -> None:
+        array = np.ascontiguousarray(self.compute())
+        stored, sums = Stored(self, array.shape, array.dtype), []
+        # Large writes leave large pages in the page cache, which are mapped faster.
+        with open(path, "wb", buffering=2**24) as file:
+            file.write(cache.with_checksum(stored.head, HEAD))
+            for plane in array:
+                data, step = plane.reshape(-1).view(np.uint8).data, stored.strip_bytes
+                file.writelines([data, crc32.iscsi(data).to_bytes(AFTER_PLANE, "little")])
+                sums += [crc32.iscsi(data[at : at + step]) for at in range(0, len(data), step)]
+            file.write(np.array(sums, "<u4").data)
+
+
+@dataclass(frozen=True, eq=False)
 class Stored:
-    """An array in a `.npy` file of the cache.
+    """Where an array's parts lie in its file. A plane is `array[x]`, and a row `array[x, y]`."""
 
-    It keeps no memory map, which would hold a file descriptor and count towards our memory.
-    """
-
-    file: File
-    offset: int
+    recipe: Recipe
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    def whole(self) -> np.ndarray:
-        return np.fromfile(self.file.path, self.dtype, offset=self.offset).reshape(self.shape)
+    @property
+    def head(self) -> list[Any]:
+        return [list(self.shape), self.dtype.str]
 
-    def map_box(self, box: Box) -> np.ndarray:
-        """Faster than `read_box` from the page cache, but it waits for each missing page."""
-        with reading(self.file.name):
-            mapped = np.memmap(self.file.path, self.dtype, "r", self.offset, self.shape)
-            return np.asarray(mapped)[box]
+    @cached_property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[2:]) * self.dtype.itemsize
 
-    def read_box(self, opened: OpenFiles, number: int, box: Box) -> np.ndarray:
-        """Reads the rows that the box crosses: whole, or only its part of them if they are long.
+    @cached_property
+    def plane_bytes(self) -> int:
+        return self.shape[1] * self.row_bytes
 
-        The result is valid until this thread's next call.
+    @cached_property
+    def strip_rows(self) -> int:
+        return -(-_STRIP // self.row_bytes)
 
-        Args:
-            number: This file's position in `opened`.
-        """
-        strides = np.cumprod([self.dtype.itemsize, *self.shape[:0:-1]])[::-1]
-        short = len(box) == 3 and strides[1] <= _LONG_ROW
-        inner = 1 if short else len(box) - 1  # the axis along which one read runs
-        offsets = np.array(self.offset + box[inner].start * strides[inner])
-        for part, stride in zip(box[:inner], strides, strict=False):
-            offsets = offsets[..., None] + np.arange(part.start, part.stop) * stride
-        values = scratch((*sides(box[: inner + 1]), *self.shape[inner + 1 :]), self.dtype)
-        size = values.nbytes // offsets.size
-        rows = Part(values.reshape(-1).view(np.uint8), size * np.arange(offsets.size), size)
-        opened.read(np.full(offsets.size, number), offsets.ravel(), [rows])
-        return values[:, :, box[2]] if short else values
+    @cached_property
+    def strip_bytes(self) -> int:
+        return self.strip_rows * self.row_bytes
+
+    @cached_property
+    def strips(self) -> int:
+        """In each plane."""
+        return -(-self.shape[1] // self.strip_rows)
+
+    def plane_offset(self, plane: Any) -> Any:
+        return HEAD + plane * (self.plane_bytes + AFTER_PLANE)
+
+    def sums_offset(self, plane: int) -> int:
+        """Where the checksums of that plane's strips begin."""
+        return self.plane_offset(self.shape[0]) + 4 * self.strips * plane
+
+    @cached_property
+    def file(self) -> File:
+        path = os.fspath(self.recipe.entry.path)
+        return File(f"The cache's {path}", path, self.sums_offset(self.shape[0]))
 
 
-def scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """This thread's reusable buffer, which stays in the processor's cache."""
-    size = math.prod(shape) * dtype.itemsize
-    if len(getattr(_thread, "memory", ())) < size:
-        _thread.memory = np.empty(size, np.uint8)
-    return _thread.memory[:size].view(dtype).reshape(shape)
+def _read_head(path: Path) -> list[Any]:
+    return cache.checked(handles.read_bytes(path, HEAD))
 
 
 def identity(patient: Patient, key: str, how: Treatment, axis: int) -> list[object]:
@@ -83,31 +113,15 @@ def identity(patient: Patient, key: str, how: Treatment, axis: int) -> list[obje
     return [sources, grid, dataclasses.asdict(how), axis, *moved]
 
 
-def store(patient: Patient, key: str, how: Treatment, axis: int, cache_dir: PathLike) -> Stored:
-    """One key's voxels as `load` gives them, from the cache."""
-    voxels = partial(load, patient, key, how, axis)
-    return kept("volumes-v1", identity(patient, key, how, axis), voxels, cache_dir)
+def derived(
+    kind: str, patient: Patient, key: str, identity: object, cache_dir: PathLike | None
+) -> Entry:
+    """The entry of something that is computed from one key's scans."""
+    sources = [scan.header.name for scan in patient.scans[key]]
+    return Cache.at(cache_dir).entry(kind, identity, sources)
 
 
-def kept(
-    kind: str, key: object, compute: Callable[[], np.ndarray], cache_dir: PathLike | None
-) -> Stored:
-    """An array that is computed only if the cache lacks it."""
-
-    def make(path: Path) -> None:
-        with open(path, "wb") as file:
-            np.save(file, np.ascontiguousarray(compute()))
-
-    return cache.opened(
-        kind, key, make, lambda path: parsing_safely(partial(_open, path)), cache_dir
-    )
-
-
-def _open(path: Path) -> Stored:
-    with open(path, "rb", buffering=512) as file:  # the default is 4 MiB on some file systems
-        np.lib.format.read_magic(file)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-        size = file.tell() + math.prod(shape) * dtype.itemsize
-        if size != os.fstat(file.fileno()).st_size:
-            raise ValueError(f"{path} has the wrong size")
-        return Stored(File(f"The cache's {path}", str(path), size), file.tell(), shape, dtype)
+def voxels(patient: Patient, key: str, how: Treatment, axis: int, cache_dir: PathLike) -> Recipe:
+    """One key's voxels as `load` gives them."""
+    entry = derived("volumes-v2", patient, key, identity(patient, key, how, axis), cache_dir)
+    return Recipe(entry, partial(load, patient, key, how, axis))

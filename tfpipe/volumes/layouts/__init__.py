@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from tfpipe.errors import DataError
-from tfpipe.imaging import itk
+from tfpipe.imaging.dicom import series_of
+from tfpipe.storage import folders
 from tfpipe.volumes.layouts.bids import anatomy_folders, sessions
 from tfpipe.volumes.layouts.cases import brats, by_case, grade_folders
 from tfpipe.volumes.layouts.channels import from_json, images_folder, images_in, paired, plain
@@ -24,16 +25,17 @@ from tfpipe.volumes.layouts.contents import (
 __all__ = ["SUFFIX", "Entry", "entries", "from_json", "recognises", "stem"]
 
 
+@folders.listing_once()
 def recognises(folder: Path) -> bool:
     """Whether the folder holds patients, and not one volume or other data. It reads no voxels.
 
     `entries` may still raise `DataError`, if the patients are incomplete or ambiguous.
     """
-    if not folder.is_dir():
+    if not folders.is_folder(folder):
         return False
     if (images := images_folder(folder)) and images_in(images):
         return True
-    if is_store(folder) or dicom_in(folder) or any(folder.glob("*.tfrec*")):
+    if is_store(folder) or dicom_in(folder) or folders.named_like(folder, "*.tfrec*"):
         return False
     if scan_files(folder):
         return True
@@ -46,7 +48,7 @@ def recognises(folder: Path) -> bool:
         if scan_files(inner) or is_store(inner):
             return True
         if dicom := dicom_below(inner):
-            series.add(itk.series_of(dicom))
+            series.add(series_of(dicom))
         elif has_sections(inner) or volumes_in(inner):
             return True
         if len(series) > 1:
@@ -54,6 +56,7 @@ def recognises(folder: Path) -> bool:
     return False
 
 
+@folders.listing_once()
 def entries(folder: Path) -> list[Entry]:
     """The folder's patients. Raises `DataError` if it fits no layout, or several."""
     if images := images_folder(folder):

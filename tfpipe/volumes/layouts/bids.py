@@ -8,6 +8,7 @@ from tfpipe import tables
 from tfpipe.console import warn
 from tfpipe.errors import DataError
 from tfpipe.imaging.masks import is_mask_name
+from tfpipe.storage import folders
 from tfpipe.volumes.layouts.cases import common_keys
 from tfpipe.volumes.layouts.contents import (
     Entry,
@@ -19,7 +20,13 @@ from tfpipe.volumes.layouts.contents import (
 
 
 def anatomy_folders(folder: Path) -> list[Path]:
-    return sorted([*folder.glob("sub-*/anat"), *folder.glob("sub-*/ses-*/anat")])
+    subjects = _starting("sub-", folder)
+    homes = subjects + [session for subject in subjects for session in _starting("ses-", subject)]
+    return sorted(path for home in homes for path in subfolders(home) if path.name == "anat")
+
+
+def _starting(prefix: str, folder: Path) -> list[Path]:
+    return [path for path in subfolders(folder) if path.name.startswith(prefix)]
 
 
 def sessions(folder: Path, anatomies: Sequence[Path]) -> list[Entry]:
@@ -47,12 +54,11 @@ def sessions(folder: Path, anatomies: Sequence[Path]) -> list[Entry]:
             name: by_name(("mask" if k in kinds else k, path) for k, path in files.items())
             for name, files in cases.items()
         }
-    if derivatives.is_dir() and not kinds:
+    if folders.is_folder(derivatives) and not kinds:
         warn(f"{derivatives} holds no mask for any sub-*/anat, so the patients have none.")
     subjects = {name: name.partition("_ses-")[0] for name in cases}
-    for lacking in sorted({p.name for p in folder.glob("sub-*/")} - {*subjects.values()}):
-        if (folder / lacking).is_dir():
-            warn(f"{folder / lacking} has no anat folder, and is left out.")
+    for lacking in sorted({p.name for p in _starting("sub-", folder)} - {*subjects.values()}):
+        warn(f"{folder / lacking} has no anat folder, and is left out.")
     rows = _participants(folder / "participants.tsv")
     return [
         Entry(name, files, {"subject": person, **rows.get(person, {})}, person)
@@ -62,7 +68,7 @@ def sessions(folder: Path, anatomies: Sequence[Path]) -> list[Entry]:
 
 
 def _participants(path: Path) -> dict[str, dict[str, str]]:
-    if not path.is_file():
+    if not folders.is_file(path):
         return {}
     table = tables.read(path, lambda rows: 0)
     ids = table.find("participant_id")

@@ -9,6 +9,7 @@ from typing import Any
 
 from tfpipe import tables
 from tfpipe.errors import DataError, listing, reading
+from tfpipe.storage import folders
 from tfpipe.volumes.layouts.contents import (
     REMEDY,
     Entry,
@@ -24,6 +25,7 @@ _CHANNEL = re.compile(r"(.+)_([0-9]{4})")
 _MOST_CHANNELS = 16  # a higher number at the end of a name is a patient's, not a channel's
 
 
+@folders.listing_once()
 def from_json(path: Path) -> list[Entry]:
     """The patients in the `dataset.json` of the Decathlon, or of nnU-Net 1 or 2."""
     try:
@@ -45,7 +47,7 @@ def from_json(path: Path) -> list[Entry]:
 
 
 def images_folder(folder: Path) -> Path | None:
-    return next((p for name in ("images", "imagesTr") if (p := folder / name).is_dir()), None)
+    return next(filter(folders.is_folder, (folder / "images", folder / "imagesTr")), None)
 
 
 def images_in(folder: Path) -> list[Path]:
@@ -54,22 +56,22 @@ def images_in(folder: Path) -> list[Path]:
 
 def paired(images: Path, labels: Path, described: Path | None = None) -> list[Entry]:
     """Scans of the same name in two folders. Images may end in a channel's number."""
-    scans = images_in(images)
+    scans, labelled = images_in(images), folders.is_folder(labels)
     masks = {stem(path): path.absolute() for path in images_in(labels)}
     scans += [p for p in subfolders(images) if p.name in masks and p not in scans]
     names = list(map(stem, scans))
     count = _paired_channels(images, names, masks, described)
     if count:
         cases = _channels(images, scans, count, masks)
-        if labels.is_dir():
+        if labelled:
             return [Entry(n, {"image": paths, "label": masks.get(n)}) for n, paths in cases.items()]
         return [Entry(name, {"image": paths}) for name, paths in cases.items()]
 
     def label(scan: Path) -> dict[str, Path]:
-        same = (labels / scan.name).absolute()
-        return {"label": same if same.exists() else masks.get(stem(scan), same)}
+        same = labels / scan.name
+        return {"label": same.absolute() if _is_there(same) else masks.get(stem(scan), same)}
 
-    return [Entry(stem(p), {"image": p, **(label(p) if labels.is_dir() else {})}) for p in scans]
+    return [Entry(stem(p), {"image": p, **(label(p) if labelled else {})}) for p in scans]
 
 
 def _paired_channels(
@@ -112,7 +114,7 @@ def _numbered(names: Iterable[str]) -> dict[str, list[int]]:
 
 def _declared(path: Path) -> int:
     """The number of channels that a `dataset.json` states, or 0."""
-    if not path.is_file():
+    if not folders.is_file(path):
         return 0
     with reading(path):
         about = json.loads("".join(tables.lines(path)))
@@ -143,13 +145,13 @@ def _listed(base: Path, case: Mapping[str, Any], count: int) -> Entry:
     }
     image = given["image"]
     name = stem(image if isinstance(image, str) else image[0])
-    if isinstance(image, str) and not (base / image).exists():
+    if isinstance(image, str) and not _is_there(base / image):
         ending = Path(image).name.removeprefix(name)
 
         def channel(number: int) -> Path:
             return (base / image).absolute().with_name(f"{name}_{number:04}{ending}")
 
-        present = [n for n in range(count + 1) if channel(n).exists()]
+        present = [n for n in range(count + 1) if _is_there(channel(n))]
         if present and present != list(range(count)):
             raise DataError(
                 f"The dataset.json in {base} states {count} channels, but {name} has "
@@ -157,6 +159,11 @@ def _listed(base: Path, case: Mapping[str, Any], count: int) -> Entry:
             )
         given["image"] = list(map(channel, present)) or image
     return Entry(name, given)
+
+
+def _is_there(path: Path) -> bool:
+    folders.children(path.parent)  # one listing answers for all of a folder's scans
+    return folders.is_file(path) or folders.is_folder(path)
 
 
 def plain(folder: Path) -> list[Entry]:

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tfpipe.errors import DataError, import_extra, reading
-from tfpipe.imaging import itk, stores
+from tfpipe.errors import DataError, reading
+from tfpipe.imaging import stores
+from tfpipe.imaging.dicom import is_dicom
 from tfpipe.imaging.masks import CONTRASTS, mentions_mask
-from tfpipe.imaging.stacks import SECTIONS, TIFFS
-from tfpipe.storage.cache import PathLike
+from tfpipe.imaging.stacks import SECTIONS, TIFFS, open_tiff
+from tfpipe.storage import PathLike, folders
 
 SUFFIX = re.compile(
     r"\.((nii|hdr|img)(\.gz)?|mg[hz]|npy|nrrd|nhdr|mh[ad]|dcm|(ome\.)?(tiff?|zarr))/?$",
@@ -48,12 +49,14 @@ def stem(path: PathLike) -> str:
 
 
 def _children(folder: Path) -> list[Path]:
-    with reading(folder):
-        return sorted(p for p in folder.glob("[!.]*") if p.name != "__MACOSX")
+    return [child.path for child in folders.children(folder) if child.name != "__MACOSX"]
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [path for path in _children(folder) if path.is_dir()]
+    found = [child for child in folders.children(folder) if child.name != "__MACOSX"]
+    for child in found:
+        child.check_not_broken()  # it may be a patient
+    return [child.path for child in found if child.is_folder]
 
 
 def scan_files(folder: Path, dicom: bool = False) -> list[Path]:
@@ -68,7 +71,8 @@ def scan_files(folder: Path, dicom: bool = False) -> list[Path]:
 def volumes_in(folder: Path) -> list[Path]:
     """The scan files, and the subfolders that are each a scan."""
     files = scan_files(folder)
-    return files + [p for p in subfolders(folder) if p not in files and _is_volume(p)]
+    others = sorted(set(subfolders(folder)) - set(files))
+    return files + list(filter(_is_volume, others))
 
 
 def _is_volume(folder: Path) -> bool:
@@ -78,7 +82,10 @@ def _is_volume(folder: Path) -> bool:
 
 
 def is_store(folder: Path) -> bool:
-    return folder.suffix == ".zarr" or stores.is_store(folder)
+    if folder.suffix == ".zarr":
+        return True
+    folders.children(folder)  # this answers the questions below, and those that follow them
+    return stores.is_store(folder)
 
 
 def has_sections(folder: Path) -> bool:
@@ -86,7 +93,7 @@ def has_sections(folder: Path) -> bool:
 
 
 def _is_stack(path: Path) -> bool:
-    with reading(path), import_extra("tifffile", "volumes").TiffFile(path) as file:
+    with reading(path), open_tiff(path) as file:
         # ImageJ describes only the first page of a large stack.
         return len(file.pages) > 1 or (file.imagej_metadata or {}).get("images", 1) > 1
 
@@ -95,12 +102,12 @@ def dicom_in(folder: Path) -> Path | None:
     """One DICOM file that lies directly in the folder, if there is any."""
     files = [path for path in _children(folder) if path.name.upper() != "DICOMDIR"]
     for path in files:
-        if path.suffix.lower() in (".dcm", ".ima") and path.is_file():
+        if path.suffix.lower() in (".dcm", ".ima") and folders.is_file(path):
             return path
-    unnamed = (path for path in files if not SUFFIX.search(path.name) and path.is_file())
+    unnamed = (path for path in files if not SUFFIX.search(path.name) and folders.is_file(path))
     for path in itertools.islice(unnamed, 8):
         with reading(path):
-            if itk.is_dicom(path):
+            if is_dicom(path):
                 return path
     return None
 
