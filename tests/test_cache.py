@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tfpipe import Error, UsageError
-from tfpipe.storage import cache, versions, writing
+from tfpipe.storage import cache, serialization, writing
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):
@@ -39,4 +39,4 @@ def test_an_unwritable_cache_names_the_remedy(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     writing.write_json(tmp_path / "f.json", {"version": 2})
     with pytest.raises(UsageError, match="Upgrade"):
-        versions.read_json(tmp_path / "f.json", 1)
+        serialization.read_json(tmp_path / "f.json", 1)

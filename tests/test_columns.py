@@ -11,7 +11,7 @@ from tests.support import column, example, shared, write_records
 from tests.volumes.common import save
 from tfpipe import DataError, World, chexnet, sources, volumes
 from tfpipe.imaging import formats
-from tfpipe.records import columns as record_columns
+from tfpipe.records import builder
 from tfpipe.tables.columns import from_cells
 
 
@@ -161,7 +161,7 @@ def test_records_are_read_for_their_columns_once(tmp_path, monkeypatch):
     expected = {"n": [1, 2, 30], "who": ["é1", "é2", "é30"], "v": [[1, 0.5], [2, 0.5], [30, 0.5]]}
     assert listed(build(*expected)) == expected and listed(build()) == {}
     with monkeypatch.context() as patch:
-        patch.delattr(record_columns, "all_records")
+        patch.delattr(builder, "all_records")
         assert listed(build(*expected)) == expected
     write("part-2", [31])
     assert build(*expected).columns["n"].tolist() == [1, 2, 31]

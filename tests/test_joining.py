@@ -8,7 +8,8 @@ import tensorflow as tf
 
 import tfpipe
 from tests.support import batches, column, example, flip_byte, write_records
-from tfpipe import DataError, UsageError, World, concat, joined, mix, sources
+from tfpipe import DataError, UsageError, World, concat, mix, sources
+from tfpipe.core import joins
 
 
 def numbers(count, first=0, **options):
@@ -76,7 +77,7 @@ def test_columns_are_those_that_all_parts_have():
 
 
 def test_a_part_that_a_rank_never_needs_again_does_not_hold_it_up(monkeypatch):
-    monkeypatch.setattr(joined, "_IDLE", 5)
+    monkeypatch.setattr(joins, "_IDLE", 5)
     part = tfpipe.from_source(range(4), 2, threads=True, global_batch_size=2)
     data = concat([part, part]).sample(lambda epoch: [7, 7] if epoch % 20 else [1, 6])
     found = [batch["index"].tolist() == [1, 6] for batch in data.batches(41)]

@@ -75,7 +75,7 @@ def test_private_names_stay_in_one_file(pattern, home):
 def test_help_and_workers_import_nothing_heavy():
     code = (
         "import sys, tfpipe.cli; tfpipe.cli.parser(); print('numpy' in sys.modules)\n"
-        "import tfpipe.sources.workers; print({'tensorflow', 'torch'} & set(sys.modules))"
+        "import tfpipe.sources.fetching; print({'tensorflow', 'torch'} & set(sys.modules))"
     )
     assert run([PYTHON, "-c", code]) == "False\nset()\n"
 

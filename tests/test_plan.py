@@ -3,8 +3,11 @@ import pytest
 
 from tests.support import PYTHON, run, wait_for
 from tfpipe import UsageError, World
-from tfpipe.plan import ORDER, Plan, RunPlan, base, mixing, permutation, random_bits, sampling
-from tfpipe.plan.randomness import _splitmix, seed_pairs
+from tfpipe.core import requests
+from tfpipe.core.requests import planned_requests
+from tfpipe.plan import mixing, sampling
+from tfpipe.plan.order import Plan, RunPlan
+from tfpipe.plan.randomness import ORDER, _splitmix, permutation, random_bits, seed_pairs
 
 
 def test_the_generator_is_splitmix64():
@@ -16,7 +19,7 @@ def test_the_generator_is_splitmix64():
 def test_order_and_seeds_never_change():
     plan = Plan(10, 4, seed=7)
     assert plan.layout(3).index.tolist() == [0, 4, 2, 6, 9, 8, 1, 5, 3, 7, 0, 4]
-    assert seed_pairs(next(plan.rows(World(), range(1), 0, 1)).bits)[0].tolist() == [
+    assert seed_pairs(next(planned_requests(plan, World(), range(1), 0, 1)).bits)[0].tolist() == [
         1481532498,
         3197960334,
     ]
@@ -31,7 +34,7 @@ def test_any_plan_on_any_ranks(seed):
     start = int(random.integers(2 * steps))
 
     def read(world, start):
-        blocks = list(plan.rows(world, range(2), start, block))
+        blocks = list(planned_requests(plan, world, range(2), start, block))
         index = np.concatenate([np.where(b.valid, b.index, -1 - b.index) for b in blocks])
         return index.reshape(2 * steps - start, -1)
 
@@ -86,21 +89,21 @@ def test_windows_change_nothing(seed, monkeypatch):
         start = int(random.integers(plan.steps_per_epoch))
 
         def read(start, plan=plan):
-            found = list(plan.rows(World(1, 2), range(2), start, block))
+            found = list(planned_requests(plan, World(1, 2), range(2), start, block))
             return np.hstack([[r.index, r.valid, r.bits.view(np.int64)] for r in found])
 
         whole = read(0)
         with monkeypatch.context() as patch:
-            patch.setattr(base, "_WINDOW", 1)
-            patch.setattr(base, "_MOST_WINDOWS", 7)
-            patch.setattr(base, "_STRETCH", 5)
+            patch.setattr(requests, "_MOST_WINDOW_ROWS", 1)
+            patch.setattr(requests, "_MOST_WINDOWS", 7)
+            patch.setattr(requests, "_STRETCH_ROWS", 5)
             np.testing.assert_array_equal(read(start), whole[:, start * rows :])
 
 
 def test_the_next_epoch_is_laid_out_before_it_is_asked_for(monkeypatch):
     epochs, layout = [], Plan.layout
     monkeypatch.setattr(Plan, "layout", lambda p, e, s: epochs.append(e) or layout(p, e, s))
-    rows = Plan(100, 10).rows(World(), range(3, 9), 0, 1)
+    rows = planned_requests(Plan(100, 10), World(), range(3, 9), 0, 1)
     next(rows)
     assert wait_for(lambda: len(epochs) == 2) and epochs == [3, 4]
     rows.close()

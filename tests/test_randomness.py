@@ -11,7 +11,7 @@ import tfpipe
 from tests.support import batches, column, example, flip_byte, write_records
 from tests.volumes.common import save
 from tfpipe import DataError, UsageError, World
-from tfpipe.pipeline import Pipeline
+from tfpipe.core.pipeline import Pipeline
 
 IMAGES = np.random.default_rng(0).random((6, 4, 4, 3), np.float32)
 FLIP, DROPOUT = keras.layers.RandomFlip(), keras.layers.Dropout(0.5)

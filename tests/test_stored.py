@@ -16,8 +16,7 @@ from tfpipe import chexnet, chunks
 from tfpipe.chunks import fleet, jobs
 from tfpipe.records import index
 from tfpipe.records.framing import frame
-from tfpipe.training import checkpoints, state
-from tfpipe.training.state import describe_model
+from tfpipe.training import earlier_runs, resuming
 
 VOXELS = np.arange(4 * 6 * 5, dtype=np.uint8).reshape(4, 6, 5)
 
@@ -101,10 +100,8 @@ def test_a_checkpoint(stored, capsys):
 
 
 def test_the_small_model_is_still_known_to_its_checkpoints():
-    assert (
-        describe_model(chexnet.build_model(3, 32, "small", "none"))
-        == "20,195 parameters (c1d968e4)"
-    )
+    stored = earlier_runs.upgraded_identity({"model": "20,195 parameters (c1d968e4)"})
+    assert resuming.model_identity(chexnet.build_model(3, 32, "small", "none")) == stored["model"]
 
 
 def test_an_inference_job_and_its_queue(stored):
@@ -123,36 +120,11 @@ def test_a_run_on_any_builder_is_still_known(name, tmp_path):
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     data = orders.build(name, tmp_path)
-    now = state.identity(model, data, data)
-    assert now.keys() >= IDENTITIES[name].keys()
-    checkpoints.check_same_run(tmp_path, IDENTITIES[name], now)
+    now = resuming.run_identity(model, data, data)
+    stored = earlier_runs.upgraded_identity(IDENTITIES[name])
+    assert now.keys() >= stored.keys()
+    resuming.check_same_run(tmp_path, stored, now)
     if not name.startswith("stream"):
         changed = data.select(range(1, len(data.index)))
         with pytest.raises(tfpipe.UsageError, match="selection"):
-            checkpoints.check_same_run(
-                tmp_path, IDENTITIES[name], state.identity(model, changed, data)
-            )
-
-
-def test_the_first_releases_example_of_a_builder():
-    import tensorflow as tf
-
-    from tfpipe.pipeline import Pipeline, Reader
-    from tfpipe.plan import Plan
-    from tfpipe.world import current_world
-
-    def from_squares(
-        count, *, global_batch_size, seed=0, shuffle=True, remainder="pad", world=None
-    ):
-        def read(planned):
-            for rows in planned:
-                yield {"square": rows.index**2}
-
-        reader = Reader(read, {"square": tf.TensorSpec((), tf.int64)}, source=f"{count} squares")
-        plan = Plan(count, global_batch_size, seed, shuffle, remainder)
-        return Pipeline(plan, world or current_world(), reader)
-
-    data = from_squares(10, global_batch_size=4)
-    assert len(data.epoch(0)) == 3
-    assert sorted(column(batches(data.epoch(0)), "square")) == [n * n for n in range(10)]
-    assert sorted(column(list(tfpipe.concat([data.select([3])] * 2).batches()), "square")) == [9, 9]
+            resuming.check_same_run(tmp_path, stored, resuming.run_identity(model, changed, data))

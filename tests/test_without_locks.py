@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import PYTHON, ROOT, run, started, wait_for
 from tfpipe import UsageError, chunks
-from tfpipe.storage import ownership, writing
+from tfpipe.storage import writing
 
 pytestmark = pytest.mark.system
 
@@ -80,7 +80,7 @@ def test_of_jobs_that_start_together_one_gets_the_folder(node, tmp_path):
 
 
 def test_a_frozen_job_loses_the_folder_and_can_write_no_more(node, tmp_path, monkeypatch):
-    monkeypatch.setattr(ownership, "SILENCE", 3.0)
+    monkeypatch.setattr(writing, "SILENCE", 3.0)
     with node(OWNER, "elsewhere") as first:
         first.stdout.readline()
         with pytest.raises(UsageError, match="from elsewhere"), writing.sole_writer(tmp_path):

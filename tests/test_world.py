@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 
 from tests.support import PYTHON, run
-from tfpipe import UsageError, World, rendezvous
-from tfpipe.world import can_start_mpi, current_world
+from tfpipe import UsageError, World
+from tfpipe.distributed import rendezvous
+from tfpipe.distributed.world import can_start_mpi, current_world
 
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "5", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 SRUN = ALLOCATION | {
@@ -77,7 +78,7 @@ def test_a_job_without_a_name_is_refused(env):
 
 @pytest.mark.system
 def test_mpichs_launches_differ_by_their_control_port():
-    inner = "import tfpipe.world as w; print(w.current_world().job)"
+    inner = "import tfpipe.distributed.world as w; print(w.current_world().job)"
     proxy = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {inner!r}])"
     command = [PYTHON, "-c", proxy, "--control-port", "node1:4567"]
     assert run(command, env=ON_TWO_HOSTS | {"PBS_JOBID": "9.head"}) == "9.head node1:4567\n"

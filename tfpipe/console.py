@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from tfpipe.world import current_world, idle_tasks
+from tfpipe.distributed.world import current_world, idle_tasks
 
 _LOG_EVERY = 30.0  # seconds
 _held: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
@@ -29,18 +29,20 @@ def warn(text: str) -> None:
 
 @functools.cache
 def note_idle_tasks() -> None:
-    if idle := idle_tasks():
+    idle = idle_tasks()
+    if idle:
+        unused = "one task is" if idle == 1 else f"{idle} tasks are"
         warn(
-            f"This Slurm job has {idle + 1} tasks, but this process runs alone, so "
-            f"{'one task is' if idle == 1 else f'{idle} tasks are'} unused. For a rank on each, "
-            "start it with srun or `tfpipe launch`."
+            f"This Slurm job has {idle + 1} tasks, but this process runs alone, so {unused} "
+            "unused. For a rank on each, start it with srun or `tfpipe launch`."
         )
 
 
 @contextmanager
 def holding_warnings() -> Iterator[list[str]]:
     """Collects this thread's warnings, for work that one rank does for rank 0 too."""
-    token = _held.set(held := list[str]())
+    held: list[str] = []
+    token = _held.set(held)
     try:
         yield held
     finally:
@@ -61,15 +63,15 @@ def progress(
         ) as bar:
             yield bar.update
         return
-    last = time.monotonic()
+    printed_at = time.monotonic()
 
     def advance(amount: int) -> None:
-        nonlocal done, last
+        nonlocal done, printed_at
         done += amount
-        if time.monotonic() - last > _LOG_EVERY:
-            last = time.monotonic()
-            whole = "" if total is None else f" of {total:,}"
-            print(f"{title}: {done:,}{whole} {unit}", file=sys.stderr, flush=True)
+        if time.monotonic() - printed_at > _LOG_EVERY:
+            printed_at = time.monotonic()
+            of_total = "" if total is None else f" of {total:,}"
+            print(f"{title}: {done:,}{of_total} {unit}", file=sys.stderr, flush=True)
 
     yield advance
 

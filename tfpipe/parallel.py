@@ -6,8 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from tfpipe.distributed.world import World
 from tfpipe.errors import UsageError
-from tfpipe.world import World
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -15,11 +15,11 @@ Depth = int | Callable[[], int]  # a function is called again for each item
 _inherited: list[object] = []  # never closed, since that would wait for the parent's threads
 
 
-def threads(count: int, name: str) -> ThreadPoolExecutor:
+def thread_pool(count: int, name: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, f"tfpipe-{name}")
 
 
-def parsing_safely(read: Callable[[], B]) -> B:
+def retrying_numpy_parse(read: Callable[[], B]) -> B:
     """Calls `read`, which parses the header of a NumPy file, on any thread.
 
     Early Python 3.11 and 3.12 raise SystemError if another thread parses at the same moment.
@@ -30,7 +30,7 @@ def parsing_safely(read: Callable[[], B]) -> B:
         return read()
 
 
-def threaded(
+def threaded_map(
     function: Callable[[A], B],
     items: Iterable[A],
     workers: int,
@@ -42,11 +42,11 @@ def threaded(
 
     `items` is read on the caller's thread, at most `depth` ahead: by default twice the workers.
     """
-    with threads(workers, name) as pool:
-        yield from ahead(pool, function, items, depth or 2 * workers)
+    with thread_pool(workers, name) as pool:
+        yield from map_ahead(pool, function, items, depth or 2 * workers)
 
 
-def ahead(
+def map_ahead(
     pool: Executor,
     function: Callable[[A], B],
     items: Iterable[A],
@@ -66,35 +66,38 @@ def ahead(
         while pending:
             yield pending.popleft().result()
     finally:
-        for future in pending if cancel else ():
-            future.cancel()
+        if cancel:
+            for future in pending:
+                future.cancel()
 
 
-def staggered(each: Callable[[list[A]], list[B]], items: Sequence[A], world: World) -> list[B]:
-    """`each(items)`, with every rank starting at a different item.
+def staggered(
+    process_all: Callable[[list[A]], list[B]], items: Sequence[A], world: World
+) -> list[B]:
+    """`process_all(items)`, with every rank starting at a different item.
 
     Ranks that fill a cache then share the work, and don't all wait for the same lock.
     """
     first = len(items) * world.rank // world.size
-    results = each([*items[first:], *items[:first]])
+    results = process_all([*items[first:], *items[:first]])
     return results[len(items) - first :] + results[: len(items) - first]
 
 
-def forked() -> UsageError:
+def fork_error() -> UsageError:
     return UsageError(
         "This iterator was started before the process was forked, and its threads stayed in the "
         "parent. Start a new one in the child, or use the start method 'spawn'."
     )
 
 
-def within_process(items: Generator[A, None, None]) -> Generator[A, None, None]:
+def refusing_forks(items: Generator[A, None, None]) -> Generator[A, None, None]:
     """`items`. A forked child that goes on gets an error, where it would wait forever."""
     owner = os.getpid()
     try:
         for item in items:
             yield item
             if os.getpid() != owner:
-                raise forked()
+                raise fork_error()
     finally:
         if os.getpid() == owner:
             items.close()

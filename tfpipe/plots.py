@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.storage import PathLike, handles, outputs, writing
+from tfpipe.storage import PathLike, handles, writing
 
 _MARK = "Drawn by tfpipe"
 _MARKS: dict[str, dict[str, Any]] = {
@@ -21,7 +21,7 @@ _MARKS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Findings:
+class Inspection:
     """What `tfpipe inspect` shows."""
 
     text: str
@@ -36,7 +36,7 @@ def check_output(path: PathLike, option: str) -> None:
     def is_figure(path: Path) -> bool:
         return _MARK.encode() in handles.read_bytes(path, 2**26)
 
-    outputs.check([path], (), is_figure, remedy=f"Give {option} another name.")
+    writing.check_replaceable([path], (), is_figure, remedy=f"Give {option} another name.")
 
 
 @contextmanager
@@ -53,15 +53,15 @@ def figure(path: PathLike, width: float, height: float) -> Iterator[Any]:
         writing.write(path, lambda temporary: drawn.savefig(temporary, dpi=110, **marks))
 
 
-def contact_sheet(path: PathLike, found: Findings) -> None:
-    columns = int(np.ceil(np.sqrt(len(found.images))))
-    rows = -(-len(found.images) // columns)
+def contact_sheet(path: PathLike, inspection: Inspection) -> None:
+    columns = int(np.ceil(np.sqrt(len(inspection.images))))
+    rows = -(-len(inspection.images) // columns)
     with figure(path, 2.2 * columns, 2.4 * rows) as sheet:
-        for number, (title, image) in enumerate(found.images.items()):
+        for number, (title, image) in enumerate(inspection.images.items()):
             axes = sheet.add_subplot(rows, columns, number + 1)
             axes.imshow(image, cmap="gray")
-            if title in found.masks:
-                shown = np.ma.masked_equal(found.masks[title], 0)
+            if title in inspection.masks:
+                shown = np.ma.masked_equal(inspection.masks[title], 0)
                 axes.imshow(shown, cmap="autumn", alpha=0.5, interpolation="nearest")
             axes.set_title(title[-32:], fontsize=8)
             axes.set_axis_off()

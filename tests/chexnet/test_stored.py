@@ -11,7 +11,7 @@ from tests.support import ROOT, column
 from tfpipe import chexnet
 from tfpipe.chexnet import run_folder, sets
 from tfpipe.records import index
-from tfpipe.training import checkpoints
+from tfpipe.training import checkpoints, earlier_runs
 
 CLASSES = ["Mass", "Edema"]
 SETTINGS = {"global_batch_size": 4, "fold": "1/2"}
@@ -87,4 +87,6 @@ def test_a_run_is_continued(stored, capsys):
     history, after = run_folder.history(run), checkpoints.newest(run / "checkpoints")
     assert len(history) == 2 and history[0].items() >= first.items()
     # A callback whose class was renamed would lose its best score.
-    assert after.state["callbacks"].keys() >= before.state["callbacks"].keys()
+    upgraded = earlier_runs.upgraded(before, [])
+    assert "keep_best-0" in upgraded.state["callbacks"]
+    assert after.state["callbacks"].keys() >= upgraded.state["callbacks"].keys()

@@ -7,9 +7,9 @@ import tensorflow as tf
 import torch
 import torch.export.passes
 
-from tfpipe import UsageError, World, infer_volume, rendezvous
+from tfpipe import UsageError, World, infer_volume
 from tfpipe.chunks import models, runtimes
-from tfpipe.training import devices, hardware
+from tfpipe.distributed import devices, hardware, rendezvous
 
 BATCH = np.arange(2 * 3 * 4 * 5, dtype=np.float32).reshape(2, 3, 4, 5)
 NAMED = {"b": BATCH, "a": 3 * BATCH}

@@ -8,8 +8,8 @@ import pytest
 from tests.support import LOCAL_MPI, PYTHON, ROOT, mpirun, require, require_ranks, run
 from tfpipe.cluster import launch
 from tfpipe.cluster.findings import Rank, about_places
-from tfpipe.training import hardware
-from tfpipe.world import allowed_cores
+from tfpipe.distributed import hardware
+from tfpipe.distributed.world import allowed_cores
 
 pytestmark = pytest.mark.system
 
@@ -26,7 +26,7 @@ def open_mpi():
 
 @pytest.mark.parametrize("topology", ["package:2 core:1 pu:1", "package:1 core:2 pu:1"])
 def test_each_rank_is_really_bound_to_its_own_cores(topology, mpi_path):
-    code = "import os, tfpipe.world as w\n"
+    code = "import os, tfpipe.distributed.world as w\n"
     code += "os.write(1, b'%a' % [w.current_world().rank, os.sched_getaffinity(0)])"
     env = TWO_SOCKETS | {"HWLOC_SYNTHETIC": topology, "PATH": mpi_path}
     printed = run([LAUNCH, "-np", 2, "--", PYTHON, "-c", code], env=env)
@@ -109,8 +109,10 @@ def test_uneven_sockets(mpi_path, tmp_path, counts, ranks):
 def test_the_other_hosts_of_an_allocation_may_have_other_shares(monkeypatch):
     present = {cpu: divmod(cpu, 24) for cpu in range(48)}
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
-    monkeypatch.setattr(hardware, "places", lambda: present)
-    monkeypatch.setattr(hardware, "usable_places", lambda: {c: present[c] for c in range(8, 40)})
+    monkeypatch.setattr(hardware, "cpu_places", lambda: present)
+    monkeypatch.setattr(
+        hardware, "usable_cpu_places", lambda: {c: present[c] for c in range(8, 40)}
+    )
     for version, each in (("4.1.4", 8), ("5.0.1", 6)):  # 13 + 19 cores hold no four ranks of 7
         monkeypatch.setattr(launch, "mpi_version", lambda v=version: f"mpirun (Open MPI) {v}")
         assert f"ppr:4:node:PE={each}" in launch.command_line(["true"], ranks=8, gpus=4)
@@ -194,7 +196,7 @@ sys.exit(tfpipe.cli.main(["doctor", "--backend", "tensorflow"]))
 def test_the_doctor_alone_notices_another_mpi():
     require_ranks("horovod")
     code = (
-        "import sys, tfpipe.cli, tfpipe.training.horovod_build as build\n"
+        "import sys, tfpipe.cli, tfpipe.distributed.horovod_build as build\n"
         "build.built_for = lambda: 'MPICH 4'; sys.exit(tfpipe.cli.main(['doctor']))"
     )
     printed = run([PYTHON, "-c", code], 1)

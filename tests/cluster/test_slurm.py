@@ -149,7 +149,7 @@ def test_slurm_ntasks_may_be_unset(tmp_path, variables, expected):
 
 @pytest.mark.parametrize("plugin", ["pmi2", "none"])
 def test_auto_starts_without_pmix(slurm, tmp_path, plugin):
-    code = "import tfpipe.training.job as j; print(j.gather(j.init().rank))"
+    code = "import tfpipe.distributed.job as j; print(j.group().gather(j.init().rank))"
     job = submit(
         slurm, tmp_path / "log", *SMALL, f"--wrap=srun --mpi={plugin} {PYTHON} -c '{code}'"
     )

@@ -19,8 +19,8 @@ from tfpipe import DataError, World, read_idx, tables
 from tfpipe.imaging import formats
 from tfpipe.records import framing, index
 from tfpipe.records.files import list_shards
-from tfpipe.records.indexing import open_shards
-from tfpipe.records.store import Store, all_records
+from tfpipe.records.index import open_shards
+from tfpipe.records.store import RecordStore, all_records
 
 folder, rounds, dice = Path(sys.argv[1]), int(sys.argv[2]), random.Random(0)
 cap = psutil.Process().memory_info().vms + 2**29
@@ -44,13 +44,13 @@ def written(name, data):
 
 
 def records(path):
-    return list(all_records(Store(open_shards(list_shards(path), World(), folder / "cache"))))
+    return list(all_records(RecordStore(open_shards(list_shards(path), World(), folder / "cache"))))
 
 
 intact = written("intact-00000-of-00001", SHARD)
 (folder / ".index").mkdir()
 with open(folder / ".index/intact-of-00001.npz", "wb") as file:
-    index.save(file, {intact.name: open_shards(list_shards(intact), World())[0].index})
+    index.save_indexes(file, {intact.name: open_shards(list_shards(intact), World())[0].index})
 good_index = Path(file.name).read_bytes()
 for number in range(rounds):
     pack = dice.choice([bytes, gzip.compress, zlib.compress])

@@ -16,7 +16,7 @@ import tensorflow as tf
 import tfpipe
 from tests.training.common import SPEC
 from tests.training.variants import VARIANTS, Probe, build
-from tfpipe.training import job
+from tfpipe.distributed import job
 
 world, folder = tfpipe.init(sys.argv[1]), Path(sys.argv[2])
 
@@ -165,7 +165,7 @@ model = new(metric=False)
 model.fit(x[world.rank :: 2], x[world.rank :: 2, :1], verbose=0)
 keep("uneven arrays", model)
 
-results["gathered"] = job.gather(b"x" * 5000 * world.rank)
+results["gathered"] = job.group().gather(b"x" * 5000 * world.rank)
 
 
 def share(world):

@@ -9,7 +9,7 @@ import sys
 import time
 
 import tfpipe
-from tfpipe.training import job
+from tfpipe.distributed import job
 
 backend, fault, culprit = sys.argv[1:]
 world = tfpipe.init(backend)
@@ -22,5 +22,5 @@ for step in range(4):
         elif fault == "leave":
             sys.exit(0)
         elif fault == "stray":
-            job.gather(0, "something_else")
+            job.group().gather(0, "something_else")
     assert job.total(1.0, "ones") == world.size

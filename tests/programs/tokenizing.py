@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import tfpipe
-from tfpipe.world import current_world
+from tfpipe.distributed.world import current_world
 
 folder, world = Path(sys.argv[1]), current_world()
 

@@ -8,7 +8,7 @@ import os
 import sys
 
 import tfpipe
-from tfpipe.world import current_world
+from tfpipe.distributed.world import current_world
 
 prefix, mode, rank, read = sys.argv[1], sys.argv[-1], current_world().rank, set()
 

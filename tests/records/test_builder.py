@@ -8,18 +8,10 @@ import pytest
 import tensorflow as tf
 
 import tfpipe
-from tests.support import (
-    batches,
-    cached,
-    column,
-    example,
-    flip_byte,
-    shared,
-    write_records,
-)
+from tests.support import batches, cached, column, example, flip_byte, shared, write_records
 from tfpipe import DataError, World
-from tfpipe.records import features, index, raw
-from tfpipe.records.raw import entry_opening
+from tfpipe.records import examples, features, index
+from tfpipe.records.examples import entry_opening
 
 N = {"n": tf.io.FixedLenFeature((), tf.int64)}
 pytestmark = pytest.mark.usefixtures("inner_loop")
@@ -73,7 +65,7 @@ def test_a_parse_function_may_branch(tmp_path):
 @pytest.mark.parametrize("alone", [True, False])
 def test_raw_features_in_any_place(tmp_path, alone):
     arrays = np.arange(24, dtype="<f4").reshape(4, 2, 3)
-    ours = raw.serialize({}, "a", arrays[0].tobytes())
+    ours = examples.serialize_with_last({}, "a", arrays[0].tobytes())
     assert ours == example(a=arrays[0].tobytes())
     others = [example(a=array.tobytes(), z=1) for array in arrays[1:]]
     spec = {"a": tfpipe.RawFeature((2, 3), "float32")}

@@ -15,8 +15,8 @@ from torch.utils.data import ConcatDataset, Subset
 
 import tfpipe
 from tests.sources.common import dataset, distinct, rows
-from tfpipe import World
-from tfpipe.sources.drawless import cannot_draw
+from tfpipe import World, seeding
+from tfpipe.sources import fetching
 
 RNG = np.random.default_rng()
 PIXELS = np.linspace(0.3, 0.6, 48, dtype=np.float32).reshape(4, 4, 3)
@@ -268,20 +268,50 @@ SOMETIMES = {
     "PyTorch": lambda: torch.rand(()).item(),
     "a tensor's method": lambda: torch.tensor(0.0).uniform_().item(),
     "an import": lambda: __import__("random").random(),
-    "a forked state": lambda: forked(None, 0)[0].item(),
 }
 
 
 @pytest.mark.parametrize("name", SOMETIMES)
-def test_a_dataset_that_draws_for_a_few_items_is_asked_once_for_each(name):
+def test_a_dataset_that_draws_for_a_few_items_gives_what_it_would_if_all_drew(name):
     def get(self, number):
-        self.calls.append(number)
         return self.draw() if number % self.every == self.every - 1 else -1.0
 
-    rare, always = (dataset(get, 200, draw=SOMETIMES[name], every=n, calls=[]) for n in (70, 1))
+    rare, always = (dataset(get, 200, draw=SOMETIMES[name], every=n) for n in (70, 1))
     found, expected = (rows(source, epochs=1, shuffle=False) for source in (rare, always))
     assert found[found >= 0].tolist() == expected[[69, 139]].tolist()
-    assert rare.calls == [0, *range(200)]
+
+
+WITHOUT_A_TRACE = {
+    "a forked state": lambda: forked(None, 0)[0].item(),
+    "the seed": lambda: np.random.default_rng(torch.initial_seed()).random(),
+    "a coin": lambda: float(np.random.default_rng(torch.initial_seed()).random() < 0.5),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_TRACE)
+def test_a_draw_that_changes_no_state_is_still_seeded_for_each_item(name):
+    def traceless(self, number):
+        return WITHOUT_A_TRACE[name]()
+
+    def visible(self, number):
+        return traceless(self, number) + 0 * random.random()
+
+    found = rows(dataset(traceless, 200))
+    assert distinct(found) > 1 and found.tolist() == rows(dataset(visible, 200)).tolist()
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_rare_draw_that_changes_no_state_is_equal_on_any_ranks(ranks):
+    source = dataset(lambda _, n: forked(None, 0)[0].item() if n % 70 == 69 else -1.0, 200)
+    assert rows(source, ranks=ranks).tolist() == rows(source).tolist()
+
+
+def test_a_dataset_that_never_draws_is_spared_the_seeding(monkeypatch):
+    monkeypatch.setattr(fetching, "_PROBE_SECONDS", 60)
+    data = tfpipe.from_source(Scaled(), global_batch_size=50)
+    seeded = []
+    monkeypatch.setattr(seeding, "seed_globals", seeded.append)
+    assert len(list(data.batches())) == 4 and len(seeded) < 10
 
 
 def test_a_draw_that_the_code_does_not_show_is_still_seeded():
@@ -290,7 +320,6 @@ def test_a_draw_that_the_code_does_not_show_is_still_seeded():
 
     makers = [float] * 1500 + [random.random] * 2
     hidden = dataset(get, 1502, makers=makers)
-    assert cannot_draw(hidden)
     always = dataset(get, 1502, makers=[random.random] * 1502)
     found, expected = (rows(source, epochs=1, shuffle=False) for source in (hidden, always))
     assert found[1500:].tolist() == expected[1500:].tolist()
@@ -306,30 +335,6 @@ class Scaled(torch.utils.data.Dataset):
     def __getitem__(self, number):
         x = torch.from_numpy(np.sqrt(self.x[number])).to(torch.float32)
         return {"x": self.transform(x) if self.transform else x, "y": int(self.y[number])}
-
-
-class Inheriting(Scaled):
-    def __getitem__(self, number):
-        return super().__getitem__(number)["x"]
-
-
-@pytest.mark.parametrize("kind", [Scaled, Inheriting, lambda t: Subset(Scaled(t), [1, 2])])
-def test_which_code_can_draw(kind):
-    assert cannot_draw(kind(None)) and cannot_draw(kind(lambda x: x * 2))
-    for transform in (
-        lambda x: x + np.random.rand(),
-        lambda x: x + random.random(),
-        lambda x: x + RNG.random(),
-        lambda x: torch.randn_like(x),
-        lambda x: x.normal_(),
-        torch.nn.Dropout(),
-        torch.randn_like,
-        partial(torch.normal, std=1),
-        T.RandGaussianNoise(),
-        stats.norm().rvs,
-        random.Random,
-    ):
-        assert not cannot_draw(kind(transform)), transform
 
 
 def test_getitems_is_used_where_nothing_draws(monkeypatch):

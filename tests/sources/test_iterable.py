@@ -9,7 +9,7 @@ import torch
 import tfpipe
 from tests.support import batches, column
 from tfpipe import DataError, UsageError, World
-from tfpipe.training import job
+from tfpipe.distributed import job
 
 
 def shares(world):
@@ -79,8 +79,8 @@ def test_counts_are_exact(remainder, per_step):
 
 def test_the_history_counts_a_streams_real_rows(monkeypatch):
     job.init()  # which gathers too
-    counts, gather = [], job.gather
-    monkeypatch.setattr(job, "gather", lambda v, name: counts.append(v) or gather(v, name))
+    counts = []
+    monkeypatch.setattr(job.CollectiveGroup, "gather", lambda _, v, name: counts.append(v) or [v])
     data = tfpipe.from_iterable(lambda epoch: [([1.0], [1.0])] * (9 + epoch), global_batch_size=4)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")

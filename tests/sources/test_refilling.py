@@ -11,8 +11,6 @@ from PIL import Image
 import tfpipe
 from tests.support import column
 from tfpipe import UsageError
-from tfpipe.bench.peers import Digits
-from tfpipe.sources.drawless import cannot_draw, cannot_refill
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -69,7 +67,7 @@ def test_one_array_for_all_items(form):
         "self.helper(n)",
     ],
 )
-def test_code_that_cannot_draw_may_still_refill(fill):
+def test_any_way_to_refill_an_array(fill):
     names = {"np": np, "add": np.add}
     exec(f"def item(self, n): {fill}; return self.array", names)
 
@@ -85,12 +83,7 @@ def test_code_that_cannot_draw_may_still_refill(fill):
         def helper(self, n):
             self.array[0] = n
 
-    assert cannot_draw(Plain()) and not cannot_refill(Plain())
     assert firsts(tfpipe.from_source(Plain(), global_batch_size=20)) == list(range(40))
-
-
-def test_code_that_only_indexes_is_spared_the_copy():
-    assert cannot_refill(Digits(np.zeros((3, 2)), np.zeros(3)))
 
 
 def test_one_array_for_all_batches_texts_or_tokens(tmp_path):
@@ -165,7 +158,9 @@ def test_with_world_it_gives_all_items_in_equally_many_steps(monkeypatch, make):
         return list(tfpipe.from_iterable(lambda world: dataset, global_batch_size=3).batches())
 
     monkeypatch.setenv("WORLD_SIZE", "3")
-    monkeypatch.setattr("tfpipe.world._all_reduce", None)  # as before any test's `tfpipe.init`
+    monkeypatch.setattr(
+        "tfpipe.distributed.world._all_reduce", None
+    )  # as before any test's `tfpipe.init`
     ranks = list(map(steps, range(3)))
     expected = {ByVariable: (40, 14), ByAttribute: (60, 20)}[make]
     assert sorted(n for own in ranks for n in column(own, "x")) == list(range(expected[0]))

@@ -10,8 +10,7 @@ import torch
 import tfpipe
 from tests.sources.common import dataset, distinct, rows
 from tfpipe import DataError, sources
-from tfpipe.plan import random_bits
-from tfpipe.plan.randomness import bits_before
+from tfpipe.plan.randomness import bits_before, random_bits
 
 
 def crops(samples=2):
@@ -93,8 +92,10 @@ def test_large_items_are_read_once_when_a_batch_is_smaller():
         return [{"x": np.zeros(2**18)}] * 4
 
     source = dataset(get, 3, loads=[])
-    assert len(rows(source, epochs=1, global_batch_size=2)) == 12
-    assert Counter(source.loads[1:]) == {0: 1, 1: 1, 2: 1}
+    data = tfpipe.from_source(source, global_batch_size=2)
+    source.loads.clear()
+    assert len(list(data.batches())) == 6
+    assert Counter(source.loads) == {0: 1, 1: 1, 2: 1}
 
 
 def test_samplers_and_columns_go_by_item():

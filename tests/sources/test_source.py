@@ -228,7 +228,7 @@ def order_drawn_slowly(epoch):
 @pytest.mark.parametrize("method", ["dataset", "batches"])
 def test_the_loop_and_the_items_draw_apart(build, method):
     def loop(draws):
-        seeding.seed(7 << 32)
+        seeding.seed_globals(7 << 32)
         items, own = [], []
         for batch in getattr(build(global_batch_size=2).map(dict), method)(3):
             items.append(np.asarray(batch["x"]))
@@ -237,7 +237,7 @@ def test_the_loop_and_the_items_draw_apart(build, method):
 
     items, own = loop(10)
     np.testing.assert_array_equal(items, loop(0)[0])
-    seeding.seed(7 << 32)
+    seeding.seed_globals(7 << 32)
     assert own == [draw() for _ in own]
 
 

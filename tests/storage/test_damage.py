@@ -22,7 +22,7 @@ from tests.volumes.common import save, scan, write_series
 from tfpipe import DataError, chunks
 from tfpipe.chexnet.images import list_images, read_grey
 from tfpipe.records import framing
-from tfpipe.storage.arrays import ArrayInFile
+from tfpipe.storage.ranges import ArrayInFile
 from tfpipe.tables.decoding import MAX_LINE
 
 NOISE = np.random.default_rng(0).integers(0, 40, (5, 24, 20)).astype(np.uint8)
@@ -211,7 +211,7 @@ def test_a_damaged_cached_scan_is_made_again(tmp_path, kind, spoil):
 def test_a_scan_that_is_damaged_after_it_was_found_sound(
     inner_loop, tmp_path, monkeypatch, builder, from_memory
 ):
-    monkeypatch.setattr("tfpipe.storage.pace.Pace.from_memory", from_memory)
+    monkeypatch.setattr("tfpipe.storage.read_concurrency.ReadTimings.from_memory", from_memory)
     if not from_memory:  # a disk that rots changes no date
         monkeypatch.setattr("tfpipe.storage.ranges.OpenFiles.changed_at", lambda _, n: n + 1)
     patients = {"A": {"image": save(tmp_path / "a.nii", np.ones((8, 8, 8), "f4"))}}

@@ -228,9 +228,9 @@ def test_a_folder_that_cannot_be_listed_is_an_error(tmp_path):
 
 
 def hanging(folder, graph):
-    from tfpipe.storage import stalls
+    from tfpipe.storage import faults as storage_faults
 
-    stalls.TICK, stalls._GIVEN_UP = 0.1, 1.0
+    storage_faults.TICK, storage_faults._GIVEN_UP = 0.1, 1.0
     write_records(folder / "shard", [b"record"] * 9)
     data = tfpipe.from_records(folder / "shard", None, global_batch_size=1)
     signal.signal(signal.SIGTERM, lambda *_: None)  # as while training

@@ -18,9 +18,10 @@ import pytest
 import tfpipe
 from tests.support import cached, column, example, require, wait_for, write_records
 from tests.volumes.common import scan
-from tfpipe import Error, UsageError, World, rendezvous
+from tfpipe import Error, UsageError, World
+from tfpipe.distributed import messages, rendezvous
 from tfpipe.storage.cache import Cache
-from tfpipe.training import checkpoints, messages
+from tfpipe.training import checkpoints
 
 ANNA, BEN, LAB = 60001, 60002, 60010
 
@@ -174,9 +175,10 @@ def test_the_cache_command(node, cli):
         return sorted(line.split()[1] for line in printed.splitlines()[2:-1])
 
     expected = fill(node, into := node / "tmp")
-    (into / "volumes-v1").mkdir()
-    (into / "volumes-v1" / ("a" * 32)).write_bytes(bytes(2_000_000))  # an earlier release's
-    (into / "volumes-v1/notes.txt").touch()
+    unused = Cache.at(into).folder / "volumes-v1"
+    unused.mkdir()
+    (unused / ("a" * 32)).write_bytes(bytes(2_000_000))
+    (unused / "notes.txt").touch()
     (into / ("b" * 32)).touch()
     printed = cli("cache", into)
     assert time.strftime("%Y-%m-%d") in printed and str(node / "P-mask.nii.gz") in printed

@@ -8,10 +8,10 @@ import pytest
 from fastcrc import crc32
 
 from tests.support import require
-from tfpipe import DataError, blocks
-from tfpipe.storage import files, pace
-from tfpipe.storage.pace import Pace
-from tfpipe.storage.ranges import OpenFiles, Part
+from tfpipe import DataError, memory
+from tfpipe.storage import files, read_concurrency
+from tfpipe.storage.ranges import Destination, OpenFiles
+from tfpipe.storage.read_concurrency import ReadTimings
 
 
 def test_the_extension_is_built_where_it_can_be():
@@ -29,7 +29,7 @@ def contents(tmp_path):
 
 
 def opened(folder, wait=None):
-    return closing(OpenFiles(files.matching(f"{folder}/*"), Pace(wait=wait)))
+    return closing(OpenFiles(files.matching(f"{folder}/*"), ReadTimings(wait=wait)))
 
 
 @pytest.mark.parametrize("wait", [None, 1.0])
@@ -41,7 +41,7 @@ def test_any_ranges_land_in_place(inner_loop, tmp_path, contents, count, longest
         for epoch in (0, 0, 1):
             file, offset = random.integers(3, size=count), random.integers(200_000, size=count)
             sizes = random.integers(longest, size=(3, count))
-            parts = [Part(np.zeros(n.sum() + 1, np.uint8), n.cumsum() - n, n) for n in sizes]
+            parts = [Destination(np.zeros(n.sum() + 1, np.uint8), n.cumsum() - n, n) for n in sizes]
             sums = reader.read(file, offset, parts, range(1, 3), epoch)
             for row in range(count):
                 found = [p.buffer[p.start[row] :][: p.size[row]].tobytes() for p in parts]
@@ -52,7 +52,7 @@ def test_any_ranges_land_in_place(inner_loop, tmp_path, contents, count, longest
 
 def test_change_times_are_those_of_the_open_files(inner_loop, tmp_path, contents):
     with opened(tmp_path) as reader:
-        reader.read(np.array([0, 2]), np.zeros(2, int), [Part(np.empty(1, np.uint8), 0, 1)])
+        reader.read(np.array([0, 2]), np.zeros(2, int), [Destination(np.empty(1, np.uint8), 0, 1)])
         os.utime(tmp_path / "2")
         first, last = ((tmp_path / name).stat().st_ctime_ns for name in "02")
         assert reader.changed_at(np.array([2, 1, 0, 2])).tolist() == [last, 0, first, last]
@@ -62,50 +62,50 @@ def test_the_checksum_is_crc32c(inner_loop, tmp_path):
     (tmp_path / "digits").write_bytes(b"123456789")
     with opened(tmp_path) as reader:
         for _ in range(2):  # the first read opens the file, in Python
-            part = Part(np.empty(9, np.uint8), 0, 9)
+            part = Destination(np.empty(9, np.uint8), 0, 9)
             assert reader.read(np.zeros(1, int), np.zeros(1, int), [part], range(1)) == 0xE3069283
 
 
 def test_neighbours_are_one_read(inner_loop, tmp_path, contents):
     with opened(tmp_path) as reader:
-        part = Part(np.empty(400, np.uint8), 100 * np.arange(4), 100)
+        part = Destination(np.empty(400, np.uint8), 100 * np.arange(4), 100)
         reader.read(np.array([0, 0, 0, 1]), np.array([100, 2000, 0, 2100]), [part])
-        assert reader.pace.totals["reads"] == 2
+        assert reader.timings.totals["reads"] == 2
 
 
 def test_faults_are_errors(inner_loop, tmp_path, contents):
     file, offset, room = np.zeros(1, int), np.array([250_000]), np.empty(100, np.uint8)
     with opened(tmp_path) as reader:
-        reader.read(file, offset, [Part(room, 0, 100)])
+        reader.read(file, offset, [Destination(room, 0, 100)])
         for start, size in ((1, 100), (-1, 5), (0, -1)):
             with pytest.raises(IndexError):
-                reader.read(file, offset, [Part(room, start, size)])
+                reader.read(file, offset, [Destination(room, start, size)])
         os.truncate(tmp_path / "0", 250_050)
         with pytest.raises(DataError, match="0 changed while it was in use"):
-            reader.read(file, offset, [Part(room, 0, 100)])
+            reader.read(file, offset, [Destination(room, 0, 100)])
         (tmp_path / "1").unlink()
         with pytest.raises(DataError, match="1 was deleted"):
-            reader.read(file + 1, offset, [Part(room, 0, 100)])
+            reader.read(file + 1, offset, [Destination(room, 0, 100)])
 
 
 def test_read_ahead_follows_the_wait_within_its_memory():
     def plan(wait, size):
-        own = Pace(wait=wait)
+        own = ReadTimings(wait=wait)
         own.note_block(512, size)
         own.note_block(3, size // 200)  # an epoch's end
-        return pace.blocks_ahead([own], 3, 64), own.threads
+        return read_concurrency.blocks_ahead([own], 3, 64), own.threads
 
     assert plan(0.0, 2**25) == (3, 1)
     for wait, least in ((2e-3, 90), (2e-2, 512), (9.0, 512)):
         count, threads = plan(wait, 2**25)
-        assert count * 2**25 <= pace.MEMORY and least <= count * threads <= 520
+        assert count * 2**25 <= read_concurrency.MEMORY and least <= count * threads <= 520
 
 
 def test_memory_is_reused_only_when_nothing_refers_to_it():
     shape = (3, 2**20 + 64)
-    first = blocks.recycled(shape, np.uint8)
+    first = memory.recycled_empty(shape, np.uint8)
     address, view = first.ctypes.data, first[1, ::2]
     del first
-    assert blocks.recycled(shape, np.uint8).ctypes.data != address
+    assert memory.recycled_empty(shape, np.uint8).ctypes.data != address
     del view
-    assert blocks.recycled(shape, np.uint8).ctypes.data == address
+    assert memory.recycled_empty(shape, np.uint8).ctypes.data == address

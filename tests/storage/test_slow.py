@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import program, run
 from tfpipe.bench import latency
-from tfpipe.training.bottleneck import explain
+from tfpipe.training.epochs import explain_wait
 
 pytestmark = pytest.mark.system
 
@@ -60,4 +60,4 @@ def test_the_epochs_report_names_latency(printed):
 )
 def test_the_cause_of_a_wait(used, expected):
     usual = {"cpu_ns": 10e9, "reads": 10_000, "bytes": 10_000 * 2**16}
-    assert expected in explain(Counter(usual | used), shortest=0.02, seconds=10, cores=4)
+    assert expected in explain_wait(Counter(usual | used), shortest=0.02, seconds=10, cores=4)

@@ -16,7 +16,7 @@ from tests.support import ROOT, batches, shared
 from tests.test_contract import GOLDEN
 from tests.text.test_files import BERT, hub
 from tfpipe import UsageError, World
-from tfpipe.plan.packed import PackedPlan
+from tfpipe.plan.packing import PackedPlan
 
 sys.path.insert(0, str(ROOT / "scripts"))
 import transformer

@@ -13,12 +13,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from tfpipe import DataError, UsageError
-from tfpipe.text import inputs, loaded
-from tfpipe.text.items import Options
+from tfpipe.text import arrow, inputs
+from tfpipe.text.items import ReadOptions
 
 
 def resolve(given, **options):
-    return inputs.resolve(given, Options(**options))
+    return inputs.resolve(given, ReadOptions(**options))
 
 
 def items(given, **options):
@@ -140,7 +140,7 @@ def test_class_names(tmp_path):
 
 
 def test_a_datasets_own_order_in_parts(monkeypatch):
-    monkeypatch.setattr(loaded, "ROWS_PER_INPUT", 1500)
+    monkeypatch.setattr(arrow, "ROWS_PER_INPUT", 1500)
     data = datasets.Dataset.from_dict({"text": list(map(str, range(5000)))})
     data = data.shuffle(seed=1).select(range(4000)).filter(lambda row: row["text"][-1] != "0")
     assert [item[:2] for item in items(data)] == list(enumerate(data["text"], 1))

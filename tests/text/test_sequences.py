@@ -7,7 +7,7 @@ import pytest
 import tfpipe
 from tests.support import batches, column
 from tfpipe import DataError, UsageError, World
-from tfpipe.text.buckets import BucketPlan, best_widths
+from tfpipe.text.length_buckets import LengthBucketPlan, best_widths
 
 LENGTHS = np.random.default_rng(0).lognormal(2.5, 0.6, 2000).astype(int)
 ROWS = [[7] * length for length in LENGTHS]
@@ -40,7 +40,7 @@ def test_any_bucket_plan(seed):
     buckets = [most, (8, 20), None][seed % 3]
     budget = 100 * rows if buckets and seed % 2 else None
     remainder = "drop" if seed % 5 == 0 and len(lengths) > 100 * rows // 4 else "pad"
-    plan = BucketPlan(
+    plan = LengthBucketPlan(
         len(lengths), rows, seed, seed % 7 > 0, remainder, buckets, 0.1, multiple, budget, lengths
     )
     for epoch in range(2):

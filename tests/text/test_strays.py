@@ -10,7 +10,7 @@ import pytest
 from tests.support import shared
 from tfpipe import DataError
 from tfpipe.text import inputs
-from tfpipe.text.items import Options
+from tfpipe.text.items import ReadOptions
 
 QUOTATION = ['"It begins', "goes on", 'and ends"', "last"]
 STRAYS = ["\r", "\r\r", "\f", "\v", "\x1a", "\x1c", "\x85", "\u2028", "\u2029", "\xa0", "\\", '"']
@@ -19,7 +19,9 @@ STRAYS = ["\r", "\r\r", "\f", "\v", "\x1a", "\x1c", "\x85", "\u2028", "\u2029", 
 def texts(path, content=None, **options):
     if content is not None:
         path.write_bytes(content.encode())
-    return [item.text for one in inputs.resolve(path, Options(**options)) for item in one.items()]
+    return [
+        item.text for one in inputs.resolve(path, ReadOptions(**options)) for item in one.items()
+    ]
 
 
 def unquoted(own, separator, layout):

@@ -14,7 +14,7 @@ import tfpipe
 from tests.support import PYTHON, ROOT, batches, require, run, shared
 from tests.text.test_files import hub
 from tfpipe import DataError, UsageError
-from tfpipe.text.pairs import PairPlan
+from tfpipe.text.length_buckets import PairPlan
 
 T5, CASED, GPT2 = "google-t5/t5-small", "google-bert/bert-base-cased", "openai-community/gpt2"
 

@@ -10,9 +10,9 @@ import pytest
 from tests.support import PYTHON, PYTHONPATH, ROOT, mpirun, require, require_ranks, run
 from tfpipe import UsageError, World
 from tfpipe.cluster.findings import Rank, about_places
-from tfpipe.training import backends, cuda_toolkit, cuda_wheels, devices, hardware, horovod_build
-from tfpipe.training.devices import Place, assign_gpus
-from tfpipe.world import allowed_cores
+from tfpipe.distributed import backends, devices, hardware, horovod_build
+from tfpipe.distributed.devices import RankPlace, assign_gpus
+from tfpipe.distributed.world import allowed_cores
 
 SOCKETS = {"a": 0, "b": 0, "c": 1, "d": 1}
 
@@ -53,7 +53,8 @@ def test_real_ranks_under_map_by_socket_take_their_own_sockets_gpus(tmp_path):
     code = f"""
 import os, pathlib, pytest, tfpipe
 from tfpipe.training import devices, hardware
-hardware.PCI_DEVICES, world = pathlib.Path({str(tmp_path)!r}), tfpipe.world.current_world()
+hardware.PCI_DEVICES = pathlib.Path({str(tmp_path)!r})
+world = tfpipe.distributed.world.current_world()
 os.write(1, f"[{{world.rank}} {{devices.choose_gpu(world, 'abcd')}}]".encode())
 with pytest.raises(tfpipe.UsageError, match="4 ranks on .*, which see 2 GPU"):
     devices.choose_gpu(world, "ab")
@@ -90,7 +91,7 @@ def test_a_dgx_a100(tmp_path, monkeypatch, firsts):
 TWO_GPUS = """
 import os, sys, tensorflow as tf, tfpipe
 from tfpipe.training import hardware
-rank = tfpipe.world.current_world().rank
+rank = tfpipe.distributed.world.current_world().rank
 hardware.gpus = lambda: ["0000:3b:00.0", "0000:af:00.0"][rank : rank + 1]
 tf.config.list_physical_devices = lambda kind=None: ["own"]
 tf.config.set_visible_devices = tf.config.experimental.set_memory_growth = lambda *_: None
@@ -134,7 +135,7 @@ def test_a_cudnn_that_is_too_new_for_the_gpu(tmp_path, monkeypatch, cudnn, capab
     install(tmp_path, cudnn_cu12=cudnn)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     monkeypatch.setattr(hardware, "capabilities", lambda: [capability])
-    found = list(cuda_wheels.problems())
+    found = list(hardware.wheel_problems())
     assert [problem.code for problem in found] == codes
     pinned = "nvidia-cudnn-cu12==9.10.2.21"
     assert all(pinned in own.cure for own in found) and pinned in (ROOT / "setup.cfg").read_text()
@@ -178,11 +179,13 @@ def test_infer_stops_with_a_gpu_that_it_cannot_use(
 
 
 def test_shared_and_missing_gpus_are_refused():
-    devices.check_places([Place("a", "gpu0"), Place("b", "gpu0")])
+    devices.check_places([RankPlace("a", "gpu0"), RankPlace("b", "gpu0")])
     with pytest.raises(UsageError, match="Ranks 0 and 2"):
-        devices.check_places([Place("a", "gpu0"), Place("a", "gpu1"), Place("a", "gpu0")])
+        devices.check_places(
+            [RankPlace("a", "gpu0"), RankPlace("a", "gpu1"), RankPlace("a", "gpu0")]
+        )
     with pytest.raises(UsageError, match=r"rank 1 on b has none.* No driver\."):
-        devices.check_places([Place("a", "gpu0"), Place("b", None, "No driver.")])
+        devices.check_places([RankPlace("a", "gpu0"), RankPlace("b", None, "No driver.")])
 
 
 def program(folder, name, output):
@@ -245,7 +248,7 @@ hardware.gpus = lambda: ["0000:3b:00.0", "0000:af:00.0"]
 tf.config.list_physical_devices = lambda kind=None: ["first", "second"]
 tf.config.set_visible_devices = lambda gpu, kind: os.write(1, f"[{rank} {gpu}]".encode())
 tf.config.experimental.set_memory_growth = lambda gpu, on: None
-rank = tfpipe.world.current_world().rank
+rank = tfpipe.distributed.world.current_world().rank
 tfpipe.init()
 """
     printed = run([*mpirun(2), PYTHON, "-c", code])
@@ -299,8 +302,8 @@ print("reduced")
 def test_the_sites_cuda_is_used_if_it_suits_tensorflow(tmp_path, monkeypatch, capsys):
     program(tmp_path, "nvcc", "Cuda compilation tools, release 9.4, V9.4.131")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert cuda_toolkit.at_site(9) == tmp_path
-    assert cuda_toolkit.at_site(8) is None
+    assert horovod_build._site_toolkit(9) == tmp_path
+    assert horovod_build._site_toolkit(8) is None
     assert f"{tmp_path} is CUDA 9, and TensorFlow needs 8" in capsys.readouterr().out
 
 

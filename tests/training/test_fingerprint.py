@@ -81,7 +81,7 @@ def test_other_batches_are_refused(name, tmp_path):
 def test_another_validation_fold_is_refused(tmp_path):
     (_, first), (_, second) = of(X).split(2)
     fit(of(X), tmp_path, 1, validation=first)
-    with pytest.raises(UsageError, match="validation data"):
+    with pytest.raises(UsageError, match="validation: was 100 examples"):
         fit(of(X), tmp_path, 2, validation=second)
 
 

@@ -12,7 +12,7 @@ import pytest
 from tests.support import BACKENDS, mpirun, program, require_ranks, run, started, wait_for
 from tests.training.common import distance, saved_steps, train
 from tfpipe import UsageError
-from tfpipe.training import watchdog
+from tfpipe.distributed import watchdog
 
 HOST = socket.gethostname()
 IMPATIENT = {"TFPIPE_STALL_TIMEOUT": "8"}
@@ -72,4 +72,4 @@ def test_no_rank_is_left_waiting(backend, fault, rank, message):
 def test_a_wrong_timeout_is_refused(monkeypatch, text):
     monkeypatch.setenv("TFPIPE_STALL_TIMEOUT", text)
     with pytest.raises(UsageError, match="must be a number of seconds"):
-        watchdog.timeout()
+        watchdog.stall_timeout()

@@ -13,7 +13,8 @@ import pytest
 import tfpipe
 from tests.support import ROOT, batches
 from tests.training.common import SPEC, distance, train
-from tfpipe.training import checkpoints, job, state
+from tfpipe.distributed import job
+from tfpipe.training import checkpoints, resuming
 
 POINTS, RUN = ROOT / "tests/stored/v1/points", ROOT / "tests/stored/v2-xrays/fit"
 
@@ -79,7 +80,7 @@ def test_each_rank_gets_its_own_statistics_and_random_state(
     run, model = stored[1], plain_model(4)
     path(run, 6).unlink()
     monkeypatch.setattr(job, "init", lambda: tfpipe.World(rank=rank, size=2))
-    state.restore_rank(model, checkpoints.newest(run / "checkpoints"))
+    resuming.restore_rank(model, checkpoints.newest(run / "checkpoints"))
     norm, dropout = model.layers[1:3]
     assert norm.moving_mean.numpy()[0] == pytest.approx(mean, abs=1e-6)
     assert norm.moving_variance.numpy()[0] == pytest.approx(variance, abs=1e-6)

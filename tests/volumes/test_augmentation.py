@@ -7,7 +7,7 @@ from scipy import ndimage
 
 import tfpipe
 from tfpipe import UsageError, World
-from tfpipe.volumes import augment, warping
+from tfpipe.volumes import augment, augmentation
 
 STILL = {"flip": 0, "rotate": 0, "zoom": 0, "intensity": 0}
 ALL = {"flip": 0.5, "rotate": 30, "zoom": 0.2, "elastic": 1.5, "noise": 0.2, "gamma": 0.5}
@@ -122,7 +122,9 @@ def test_the_deformation_is_scipys_cubic_spline():
     control = np.random.default_rng(0).uniform(-1, 1, (7, 7, 7)).astype("f4")
     at = (np.indices((16, 12, 3)) + 0.5) * np.reshape([1, 1, 2], (3, 1, 1, 1)) / 4 + 1
     wanted = ndimage.map_coordinates(control, at, order=3, prefilter=False)
-    found = warping.displacement(tf.constant([16, 12, 3]), [1.0, 1.0, 2.0], tf.constant(control))
+    found = augmentation._displacement(
+        tf.constant([16, 12, 3]), [1.0, 1.0, 2.0], tf.constant(control)
+    )
     np.testing.assert_allclose(found, wanted / np.abs(wanted).max(), atol=1e-5)
 
 

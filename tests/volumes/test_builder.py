@@ -22,7 +22,8 @@ from tests.support import (
 )
 from tests.volumes.common import pipeline, read, save
 from tfpipe import DataError, UsageError, World, volumes
-from tfpipe.volumes.lanes import LanePlan, visits
+from tfpipe.plan.lanes import LanePlan
+from tfpipe.volumes.source import _visits
 
 VOXELS = np.arange(4 * 5 * 6, dtype=np.float32).reshape(4, 5, 6)
 
@@ -54,7 +55,7 @@ def test_lanes_bound_the_reads_and_the_memory(seed):
     layout = plan.layout(0)
     real = layout.index[layout.valid]
     assert len(set(real)) == len(real) == min(sum(counts), plan.steps_per_epoch * rows)
-    found = visits(np.split(layout.index, layout.bounds[1:-1]), owner, plan.turns)
+    found = _visits(np.split(layout.index, layout.bounds[1:-1]), owner, plan.turns)
     assert len(found) <= len(counts) + lanes - 1
     for step in range(plan.steps_per_epoch):  # only those that span steps stay in memory
         assert sum(visit.first <= step < visit.last for visit in found) <= 2 * lanes

@@ -6,8 +6,9 @@ import SimpleITK as sitk
 import tifffile
 
 from tfpipe import DataError, split_patients
-from tfpipe.volumes import layouts, read_patients
-from tfpipe.volumes.manifest import read_manifest
+from tfpipe.imaging import layouts
+from tfpipe.imaging.manifest import read_manifest
+from tfpipe.volumes import read_patients
 
 
 def make(root, names):

@@ -7,10 +7,10 @@ from PIL import Image
 
 from tests.volumes.common import save
 from tfpipe import DataError, UsageError, split_patients
-from tfpipe.storage.files import named
+from tfpipe.imaging.manifest import read_manifest
+from tfpipe.storage.files import path_as_text
 from tfpipe.volumes import read_patients
 from tfpipe.volumes.labels import per_patient
-from tfpipe.volumes.manifest import read_manifest
 
 CLEAN = "patient,age,image,mask\n7,50,a.nii|b.nii,c.nii\n8,61,d.nii|e.nii,f.nii\n"
 
@@ -100,7 +100,7 @@ def test_tiffs_stores_and_urls_are_scans(tmp_path):
     (tmp_path / "m.csv").write_text(text)
     for patients in (tmp_path / "m.csv", read_patients(tmp_path / "m.csv")):
         files, table = read_manifest(patients)
-        assert [named(path) for own in files.values() for (path,) in own.values()] == [
+        assert [path_as_text(path) for own in files.values() for (path,) in own.values()] == [
             "s3://b/a",
             str(tmp_path / "a.zarr"),
             str(tmp_path / "b.TIF"),

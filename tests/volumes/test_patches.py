@@ -15,7 +15,9 @@ import tfpipe
 from tests.support import column
 from tests.volumes.common import canonical, pipeline, read, save, scan
 from tfpipe import DataError, UsageError, World, chunks, volumes
-from tfpipe.volumes import centres, patients, stored
+from tfpipe.imaging import patients
+from tfpipe.volumes import cached
+from tfpipe.volumes import patches as volumes_patches
 
 
 def patches(people, size=(6, 7, 5), **options):
@@ -40,8 +42,8 @@ def test_a_patch_is_nibabels_voxels_at_its_corner(tmp_path, how, monkeypatch):
     options = {"per_patient": 3 if how == "few" else 50, "foreground": 0.5, "normalize": "zscore"}
     plain = by_index(patches(people, **options))
     if how == "small strips":
-        monkeypatch.setattr(stored, "_STRIP", 200)
-        monkeypatch.setattr("tfpipe.storage.pace.Pace.from_memory", False)
+        monkeypatch.setattr(cached, "_STRIP", 200)
+        monkeypatch.setattr("tfpipe.storage.read_concurrency.ReadTimings.from_memory", False)
     if how == "blocks":
         monkeypatch.setattr(patients, "BLOCK", (7, 30, 9))
     cache_dir = tmp_path / "c" if how in ("cache", "small strips") else None
@@ -62,7 +64,7 @@ def test_a_patch_is_nibabels_voxels_at_its_corner(tmp_path, how, monkeypatch):
 
 @pytest.mark.parametrize("block", [(256, 256, 256), (5, 7, 4)])
 def test_foreground_is_a_share_with_classes_drawn_evenly(tmp_path, block, monkeypatch):
-    monkeypatch.setattr(centres, "BLOCK", block)
+    monkeypatch.setattr(volumes_patches, "BLOCK", block)
     people = {"P": scan(tmp_path, shape=(40, 40, 40))}
     options = {"size": 3, "per_patient": 2000, "global_batch_size": 500}
     rows = by_index(patches(people, foreground=0.6, **options))

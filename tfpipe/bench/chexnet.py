@@ -17,9 +17,9 @@ from tfpipe.bench.report import Report
 from tfpipe.chexnet import metrics, phantoms
 from tfpipe.chexnet.images import list_images, read_grey
 from tfpipe.chexnet.presets import CHEXPERT
+from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import import_extra
-from tfpipe.parallel import threaded
-from tfpipe.world import allowed_cores
+from tfpipe.parallel import threaded_map
 
 SIZE, _LARGE, _ORIGINALS = 256, (2544, 3056), 8
 _SYNTAX = "1.2.840.10008.1.2.4."
@@ -158,7 +158,7 @@ def _convert(work: Path, files: list[Path]) -> float:
 
 
 def _decode(decode: Callable[[Path], Any], files: list[Path]) -> float:
-    images = threaded(decode, files, len(allowed_cores()), name="decode")
+    images = threaded_map(decode, files, len(allowed_cores()), name="decode")
     return len(files) / measure.timed(lambda: measure.drain(images))
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import tfpipe
 from tfpipe.bench import measure
 from tfpipe.bench.report import Report, Result
-from tfpipe.blocks import Block
+from tfpipe.core.blocks import Block
+from tfpipe.core.requests import Rows
 from tfpipe.errors import import_extra
-from tfpipe.plan import Rows
-from tfpipe.records import framing, raw
+from tfpipe.records import examples, framing
 
 BATCH, HUGE_BATCH = 64, 1024
 DEPTH = 96  # slices of a scan. A selection keeps three of every four scans, or stretches as long.
@@ -91,7 +91,7 @@ def _pairs(work: Path, quick: bool) -> dict[str, list[tfpipe.Pipeline]]:
     def records(name: str) -> tfpipe.Pipeline:
         pixels = (random.bytes(side * side) for _ in range(count))
         (work / name).write_bytes(
-            b"".join(framing.frame(raw.serialize({}, "x", p)) for p in pixels)
+            b"".join(framing.frame(examples.serialize_with_last({}, "x", p)) for p in pixels)
         )
         spec = {"x": tfpipe.RawFeature((side, side, 1))}
         return tfpipe.from_records(work / name, spec, global_batch_size=BATCH, cache_dir=work)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import tfpipe
+from tfpipe.distributed.horovod_build import mpi_version
 from tfpipe.errors import Error
-from tfpipe.training.horovod_build import mpi_version
 
 
 def has_open_mpi() -> bool:

@@ -18,7 +18,7 @@ from tfpipe.chexnet import phantoms
 from tfpipe.chexnet.images import list_images
 from tfpipe.records.files import list_shards
 from tfpipe.records.framing import frame
-from tfpipe.records.indexing import open_shards
+from tfpipe.records.index import open_shards
 
 SHARDS = 8
 _OURS, _NUMPY, _DALI = "`chexnet.load`", "`chexnet.load`, `batches()`", "NVIDIA DALI"

@@ -17,7 +17,7 @@ from tfpipe.chexnet import phantoms
 from tfpipe.chexnet.images import list_images
 from tfpipe.errors import import_extra
 from tfpipe.feed import tf_private
-from tfpipe.feed.bridge import untuned
+from tfpipe.feed.datasets import without_autotuning
 
 BATCH, PNG_BATCH = 64, 16
 
@@ -60,7 +60,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
             with ThreadPoolExecutor(2) as both:
                 return sum(both.map(lambda one: one(peers.bare, pictures, seconds), (call, second)))
 
-        ceiling = tf_private.quick(ready.with_options(untuned()))
+        ceiling = tf_private.with_fast_iterator(ready.with_options(without_autotuning()))
         tables: dict[str, dict[str, Callable[[], float]]] = {
             "A class": {
                 "`from_source`": ours(digits),

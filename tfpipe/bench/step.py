@@ -13,7 +13,7 @@ import tensorflow as tf
 import tfpipe
 from tfpipe.bench import measure, ranks
 from tfpipe.bench.report import Report, Result
-from tfpipe.training import job
+from tfpipe.distributed import job
 
 BATCH = 32  # on each rank
 _BARE, _FIT = "A bare `tf.function` loop", "`tfpipe.fit`"

@@ -15,9 +15,9 @@ import tensorflow as tf
 from tfpipe import plots
 from tfpipe.bench import measure
 from tfpipe.bench.report import Report
+from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import UsageError
 from tfpipe.storage import writing
-from tfpipe.world import allowed_cores
 
 # Where each benchmark finds its real data, when all of them share one folder.
 _FOLDERS = {

@@ -11,7 +11,7 @@ from tfpipe.bench import corpora, measure, text_training
 from tfpipe.bench.corpora import BATCH, LONGEST, NOISY, OURS, RANDOM, STOCK, Texts
 from tfpipe.bench.report import Report, Result
 from tfpipe.feed import tf_private
-from tfpipe.feed.bridge import untuned
+from tfpipe.feed.datasets import without_autotuning
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
@@ -49,7 +49,9 @@ def _input(report: Report, train: Texts, quick: bool) -> None:
     ways = {
         OURS: ours,
         STOCK: corpora.epoch(STOCK, train, 0).repeat(),
-        "The ceiling: one batch, repeated": tf_private.quick(ready.with_options(untuned())),
+        "The ceiling: one batch, repeated": tf_private.with_fast_iterator(
+            ready.with_options(without_autotuning())
+        ),
     }
     timings = {way: partial(measure.rate, data, BATCH, seconds) for way, data in ways.items()}
     rates = measure.medians(timings, rounds)

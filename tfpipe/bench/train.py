@@ -14,7 +14,7 @@ from tfpipe.bench import latency, measure, ranks, xrays
 from tfpipe.bench.report import Report, Result
 from tfpipe.bench.xrays import BATCH, SIZE
 from tfpipe.chexnet import augmentation, phantoms
-from tfpipe.training import job
+from tfpipe.distributed import job
 
 GPU_RATE = 3000  # images a second
 
@@ -79,7 +79,7 @@ def _epoch(model: keras.Model, folder: Path, case: _Case) -> tuple[float, float,
         data = chexnet.load(folder, global_batch_size=batch, run_length=case.run_length)
         data = data.random_map(augment).supervised("image", "label")
         logs = tfpipe.fit(model, data, epochs=2, callbacks=[device], verbose=False).history
-    cores = sum(job.gather(device.cpu_seconds, "CPU")) / data.num_examples * GPU_RATE
+    cores = sum(job.group().gather(device.cpu_seconds, "CPU")) / data.num_examples * GPU_RATE
     return logs["examples_per_second"][-1], 100 * logs["input_wait"][-1], cores
 
 

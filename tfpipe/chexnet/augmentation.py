@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from tfpipe.errors import UsageError, several
-from tfpipe.pipeline import Batch
+from tfpipe.arguments import as_list
+from tfpipe.core.blocks import Batch
+from tfpipe.errors import UsageError
 
 # Each augmentation's default and largest amount.
 _AMOUNTS = {
@@ -24,7 +25,7 @@ def amounts(given: Augment) -> dict[str, float]:
     """Each chosen augmentation's amount, from words such as `crop`, `rotation=15` or `all`."""
     listed = [f"{k}={v}" for k, v in given.items()] if isinstance(given, Mapping) else given
     found: dict[str, float] = {}
-    for one in ",".join(several(listed)).casefold().replace(" ", "").split(","):
+    for one in ",".join(as_list(listed)).casefold().replace(" ", "").split(","):
         name, _, amount = one.partition("=")
         if one == "all":
             found = {name: usual for name, (usual, _) in _AMOUNTS.items()} | found

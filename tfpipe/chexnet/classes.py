@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from tfpipe.errors import UsageError, several
+from tfpipe.arguments import as_list
+from tfpipe.errors import UsageError
 from tfpipe.tables import spelling
 
 Match = Mapping[str, str] | Sequence[str] | str
@@ -31,7 +32,7 @@ _MEANING = {plain(name): plain(names[0]) for names in _SYNONYMS for name in name
 
 def pairs(match: Match, names: Sequence[str]) -> list[tuple[str, str]]:
     """Parses `--match A=B` into pairs of `plain` names. Both must be among `names`."""
-    given = match.items() if isinstance(match, Mapping) else (m.split("=") for m in several(match))
+    given = match.items() if isinstance(match, Mapping) else (m.split("=") for m in as_list(match))
     known, found = set(map(plain, names)), []
     for pair in given:
         if len(pair) != 2 or not known.issuperset(map(plain, pair)):

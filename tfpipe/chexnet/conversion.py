@@ -11,29 +11,31 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import plan
+from tfpipe.arguments import check_int
 from tfpipe.chexnet import dataset, splits
 from tfpipe.chexnet.images import PREPARATION, check_size, read_grey
 from tfpipe.chexnet.label_rows import IGNORED, Example
 from tfpipe.chexnet.labels import Labels, read_labels
 from tfpipe.chexnet.names import locate
 from tfpipe.console import progress, say, warn
-from tfpipe.errors import DataError, StorageError, UsageError, check_int, listing
-from tfpipe.parallel import threaded
+from tfpipe.distributed.group import Group, connect
+from tfpipe.distributed.world import current_world, own_cores
+from tfpipe.errors import DataError, StorageError, UsageError, indented_lines
+from tfpipe.parallel import threaded_map
+from tfpipe.plan.randomness import SPLIT, permutation
 from tfpipe.records import shard_sets
-from tfpipe.records.encoding import Encoded, encode
+from tfpipe.records.encoding import EncodedExample, encode
 from tfpipe.records.files import shard_name
-from tfpipe.records.shard_sets import Draft, Planned
-from tfpipe.storage import PathLike, cache, files, folders, handles, ownership
+from tfpipe.records.shard_sets import Draft, PlannedShard
+from tfpipe.storage import PathLike, files, folders, handles, identity, writing
 from tfpipe.storage.handles import FileChanged
-from tfpipe.team import Team, assembled
-from tfpipe.world import current_world, own_cores
+from tfpipe.storage.identity import digest
 
 _DRAFTS, _BAD = ".converting", "bad-images.txt"
 
 _DIFFERENT = "The ranks differ in their images, labels or options. Give all the same."
 
-_Records = Callable[[Sequence[Example]], Iterator[Encoded | str]]
+_Records = Callable[[Sequence[Example]], Iterator[EncodedExample | str]]
 
 
 def convert(
@@ -95,7 +97,7 @@ def convert(
     lists = {"train": train_list, "val": val_list, "test": test_list}
     if split_column and any(lists.values()):
         raise UsageError("Give --split-column or lists of images, not both.")
-    world, out = current_world(), files.named(out)
+    world, out = current_world(), files.path_as_text(out)
     threads, drafts = workers or own_cores(world), os.path.join(out, _DRAFTS)
     table = read_labels(
         labels,
@@ -120,9 +122,9 @@ def convert(
     paths, problems = locate((example.image for example in table.examples), images)
     present = [example for example in table.examples if example.image in paths]
 
-    def records(examples: Sequence[Example]) -> Iterator[Encoded | str]:
+    def records(examples: Sequence[Example]) -> Iterator[EncodedExample | str]:
         one = partial(_record, paths=paths, size=size)
-        return threaded(one, examples, threads, depth=4 * threads, name="convert")
+        return threaded_map(one, examples, threads, depth=4 * threads, name="convert")
 
     def report_all_problems() -> None:
         # If most images are missing, the folder is wrong: say so without decoding the rest.
@@ -134,28 +136,43 @@ def convert(
                     advance(1)
         raise _bad_images(images, out, problems)
 
-    with assembled(world, "convert") as team, shard_sets.held(out, team):
-        team.check_same([files.absolute(out), len(problems), skip_bad, overwrite], _DIFFERENT)
+    with connect(world, "convert") as group, shard_sets.locked_folder(out, group):
+        group.check_same(
+            {
+                "out": files.absolute(out),
+                "problems": len(problems),
+                "skip_bad": skip_bad,
+                "overwrite": overwrite,
+            },
+            _DIFFERENT,
+        )
         if problems and not (skip_bad and present):
-            team.first(report_all_problems)
+            group.from_first(report_all_problems)
 
         parts = splits.split(present, seed, {name: path for name, path in lists.items() if path})
         if "train" in parts:
             parts["train"] = _shuffled(parts["train"], seed)
         first = len(next(iter(parts.values())))  # images in the training set, if there is one
         count = shards or -(-first * size**2 // shard_sets.SHARD_BYTES)
-        team.check_same([size, count, [[e.image for e in p] for p in parts.values()]], _DIFFERENT)
-        planned, keys = _plan_shards(out, parts, count, size, paths, records, team)
+        group.check_same(
+            {
+                "size": size,
+                "shards": count,
+                "images": digest([[e.image for e in p] for p in parts.values()]),
+            },
+            _DIFFERENT,
+        )
+        planned, keys = _plan_shards(out, parts, count, size, paths, records, group)
         every = [shard for part in planned.values() for shard in part]
         by_name = sorted(present, key=lambda example: example.image)
         identity = {
-            "key": cache.digest([table.classes, keys]),
+            "key": digest([table.classes, keys]),
             "columns_key": hashlib.sha256(_columns(table, by_name)).hexdigest(),
         }
-        if not overwrite and (earlier := team.first(lambda: _earlier(out, identity))):
+        if not overwrite and (earlier := group.from_first(lambda: _earlier(out, identity))):
             say(f"{out} already holds this conversion.")
             return earlier
-        team.each(lambda: shard_sets.draft_share(drafts, every, world))
+        group.each(lambda: shard_sets.draft_share(drafts, every, world))
 
         def finish() -> dict[str, Any]:
             done = {name: shard_sets.drafts(drafts, part) for name, part in planned.items()}
@@ -166,7 +183,7 @@ def convert(
             if unreadable and not skip_bad:
                 raise _bad_images(images, out, problems)
             if problems:
-                warn(f"{len(problems):,} images are left out.{listing(problems, 10)}")
+                warn(f"{len(problems):,} images are left out.{indented_lines(problems, 10)}")
             kept = {name: _kept(name, parts[name], done[name]) for name in parts}
             columns = {name: _columns(table, kept[name]) for name in parts}
             manifest = {
@@ -183,13 +200,13 @@ def convert(
             _publish(out, planned, done, columns, manifest)
             return manifest
 
-        return team.first(finish)
+        return group.from_first(finish)
 
 
 def _shuffled(examples: list[Example], seed: int) -> list[Example]:
     """Shuffles the stored order, for other programs that read through a shuffle buffer."""
     examples = sorted(examples, key=lambda example: example.image)
-    return [examples[i] for i in plan.permutation(len(examples), plan.SPLIT, seed, 2)]
+    return [examples[i] for i in permutation(len(examples), SPLIT, seed, 2)]
 
 
 def _plan_shards(
@@ -199,8 +216,8 @@ def _plan_shards(
     size: int,
     paths: dict[str, str],
     records: _Records,
-    team: Team,
-) -> tuple[dict[str, list[Planned]], list[str]]:
+    group: Group,
+) -> tuple[dict[str, list[PlannedShard]], list[str]]:
     """Each split's shards, and a digest of each shard's sources. The ranks share that work."""
     shards, first = [], len(next(iter(parts.values())))
     for name, examples in parts.items():
@@ -213,18 +230,20 @@ def _plan_shards(
     def key(name: str, title: str, numbers: range) -> str:
         some = (parts[name][number] for number in numbers)
         sources = [(e.image, e.patient, e.label, folders.stamp(paths[e.image])[:2]) for e in some]
-        return cache.digest([title, size, sources])
+        return identity.digest([title, size, sources])
 
-    def read(name: str, numbers: Sequence[int]) -> Iterator[Encoded | str]:
+    def read(name: str, numbers: Sequence[int]) -> Iterator[EncodedExample | str]:
         return records([parts[name][number] for number in numbers])
 
-    rank, ranks = team.world.rank, team.world.size
-    of_rank = team.each(lambda: [key(*shard) for shard in shards[rank::ranks]])
+    rank, ranks = group.world.rank, group.world.size
+    of_rank = group.each(lambda: [key(*shard) for shard in shards[rank::ranks]])
     keys = [of_rank[at % ranks][at // ranks] for at in range(len(shards))]
-    planned: dict[str, list[Planned]] = {name: [] for name in parts}
+    planned: dict[str, list[PlannedShard]] = {name: [] for name in parts}
     for sources, (name, title, numbers) in zip(keys, shards, strict=True):
-        own = cache.digest([sources, PREPARATION])
-        planned[name].append(Planned(os.path.join(out, title), own, numbers, partial(read, name)))
+        own = identity.digest([sources, PREPARATION])
+        planned[name].append(
+            PlannedShard(os.path.join(out, title), own, numbers, partial(read, name))
+        )
     return planned, keys
 
 
@@ -241,7 +260,7 @@ def _earlier(out: str, identity: dict[str, str]) -> dict[str, Any] | None:
             names = [name for part in parts.values() for name in part["shards"]]
             names += [dataset.columns_file(name) for name in parts if "columns" in parts[name]]
             return manifest if all(files.stat_all([os.path.join(out, n) for n in names])) else None
-    elif not there or files.inside(os.path.join(out, _DRAFTS)):
+    elif not there or files.names_in(os.path.join(out, _DRAFTS)):
         return None
     raise UsageError(
         f"{out} holds a conversion of other images, labels or settings. "
@@ -249,7 +268,7 @@ def _earlier(out: str, identity: dict[str, str]) -> dict[str, Any] | None:
     )
 
 
-def _record(example: Example, paths: dict[str, str], size: int) -> Encoded | str:
+def _record(example: Example, paths: dict[str, str], size: int) -> EncodedExample | str:
     """The example's record, or the reason why its image can't be read."""
     try:
         pixels = read_grey(paths[example.image], size)
@@ -290,7 +309,7 @@ def _columns(table: Labels, examples: list[Example]) -> bytes:
 
 
 def _summary(
-    examples: list[Example], shards: list[Planned], done: list[Draft], columns: bytes
+    examples: list[Example], shards: list[PlannedShard], done: list[Draft], columns: bytes
 ) -> dict[str, Any]:
     labels = np.array([example.label for example in examples], np.int8)
     return {
@@ -299,30 +318,30 @@ def _summary(
         "positives": (labels == 1).sum(axis=0).tolist(),
         "ignored": (labels == IGNORED).sum(axis=0).tolist(),
         "shards": [os.path.basename(shard.path) for shard in shards],
-        "digest": cache.digest([draft.index.digest for draft in done]),
+        "digest": identity.digest([draft.index.digest for draft in done]),
         "columns": hashlib.sha256(columns).hexdigest(),
     }
 
 
 def _publish(
     out: str,
-    planned: dict[str, list[Planned]],
+    planned: dict[str, list[PlannedShard]],
     done: dict[str, list[Draft]],
     columns: dict[str, bytes],
     manifest: object,
 ) -> None:
     """Remove the manifest first and write it last, so that no reader mixes two conversions."""
     drafts = os.path.join(out, _DRAFTS)
-    ownership.check_still_owned(Path(out))
+    writing._check_still_owned(Path(out))
     files.remove(os.path.join(out, dataset.MANIFEST))
     for name in splits.SPLITS:
         shard_sets.remove(os.path.join(out, name))
         files.remove(os.path.join(out, dataset.columns_file(name)))
     for name in planned:
         shard_sets.publish(drafts, planned[name], done[name])
-        with files.created(os.path.join(out, dataset.columns_file(name))) as file:
+        with files.creating(os.path.join(out, dataset.columns_file(name))) as file:
             file.write(columns[name])
-    with files.created(os.path.join(out, dataset.MANIFEST)) as file:
+    with files.creating(os.path.join(out, dataset.MANIFEST)) as file:
         file.write(json.dumps(manifest, indent=2).encode() + b"\n")
     files.empty_folder(drafts)
     shutil.rmtree(drafts, ignore_errors=True)
@@ -330,9 +349,9 @@ def _publish(
 
 
 def _bad_images(images: PathLike, out: str, problems: list[str]) -> DataError:
-    with files.created(path := os.path.join(out, _BAD)) as file:
+    with files.creating(path := os.path.join(out, _BAD)) as file:
         file.write(("\n".join(problems) + "\n").encode(errors="backslashreplace"))
     return DataError(
         f"{len(problems):,} images of the label table can't be read from {images}. Supply them, "
-        f"or leave them out with --skip-bad. All are in {path}." + listing(problems)
+        f"or leave them out with --skip-bad. All are in {path}." + indented_lines(problems)
     )

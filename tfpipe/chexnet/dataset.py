@@ -11,17 +11,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from tfpipe.blocks import Block
+from tfpipe.arguments import as_list, check_choice
 from tfpipe.chexnet import classes as class_names
-from tfpipe.errors import DataError, UsageError, check_choice, several
-from tfpipe.pipeline import Pipeline
-from tfpipe.plan import Rows
-from tfpipe.records.builder import from_records
-from tfpipe.records.features import floats
-from tfpipe.records.raw import RawFeature
-from tfpipe.records.source import RecordSource
-from tfpipe.source import Field, ThreadedSource
-from tfpipe.storage import PathLike, cache, files, handles, versions
+from tfpipe.core.blocks import Block
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.core.requests import Rows
+from tfpipe.core.source import Field, ThreadedSource
+from tfpipe.errors import DataError, UsageError
+from tfpipe.records.builder import RecordSource, from_records
+from tfpipe.records.features import RawFeature, floats
+from tfpipe.storage import PathLike, files, handles, identity, serialization
 from tfpipe.tables import columns
 
 VERSION = 2
@@ -35,9 +34,9 @@ def manifest(data: PathLike) -> dict[str, Any]:
     It has the `classes`, the images' `size` and `preparation`, and under `splits` each split's
     `count`, `patients`, `positives` and `shards`. Raises `DataError` if `data` has no manifest.
     """
-    if not (file := files.stat(os.path.join(data := files.named(data), MANIFEST))):
+    if not (file := files.stat(os.path.join(data := files.path_as_text(data), MANIFEST))):
         raise DataError(f"{data} has no {MANIFEST}. Run `tfpipe convert`, and let it finish.")
-    about = versions.parse_json(handles.contents(file), file.name, VERSION)
+    about = serialization.parse_json(handles.contents(file), file.name, VERSION)
     about.setdefault("preparation", 1)
     return about
 
@@ -67,7 +66,7 @@ def load(
     or all of `classes`.
     """
     own = manifest(data)["classes"]
-    wanted = own if classes is None else several(classes)
+    wanted = own if classes is None else as_list(classes)
     places = class_names.places(wanted, own, class_names.pairs(match, [*wanted, *own]))
     if max(places, default=-1) < 0:
         raise UsageError(f"{data} has none of the classes {wanted}. It has {', '.join(own)}.")
@@ -91,7 +90,7 @@ def open_splits(
     **options: Any,
 ) -> Pipeline:
     """Like `load`. `places` has each class's index among the stored classes, or -1."""
-    about, data = manifest(data), files.named(data)
+    about, data = manifest(data), files.path_as_text(data)
     parts = {split: about["splits"][split] for split in split_names(data, about, splits)}
     names = [os.path.join(data, name) for part in parts.values() for name in part["shards"]]
     spec = {
@@ -125,7 +124,7 @@ def _check_shards(data: str, parts: dict[str, Any], records: RecordSource) -> No
     shards = iter(records.store.shards)
     for split, part in parts.items():
         own = [next(shards) for _ in part["shards"]]
-        if cache.digest([shard.index.digest for shard in own]) != part["digest"]:
+        if identity.digest([shard.index.digest for shard in own]) != part["digest"]:
             count = sum(map(len, own))
             raise DataError(
                 f"The shards {os.path.join(data, split)}-* aren't those of {MANIFEST}: they hold "
@@ -151,9 +150,11 @@ class _XRays(ThreadedSource):
         unchanged = list(places) == list(range(records.fields[LABEL].shape[0] or 0))
         self.places = None if unchanged else np.array(places)
         self.fields = {**records.fields, LABEL: Field((len(classes),), np.float32)}
-        self.identity = records.identity if unchanged else cache.digest([records.identity, places])
+        self.identity = (
+            records.identity if unchanged else identity.digest([records.identity, places])
+        )
         self.sources = [records]
-        self.paces, self.workers = records.paces, records.workers
+        self.read_timings, self.workers = records.read_timings, records.workers
         self.rows_per_read = records.rows_per_read
 
     def __len__(self) -> int:
@@ -217,6 +218,6 @@ def _read_columns(data: str, split: str, part: dict[str, Any]) -> dict[str, np.n
         title: columns.from_texts(own["values"])
         if own["type"] == "text"
         else np.array(own["values"], own["type"])
-        for title, own in versions.parse_json(contents, name, 1)["columns"].items()
+        for title, own in serialization.parse_json(contents, name, 1)["columns"].items()
     }
     return found | {LABEL: as_stored(found[LABEL])}

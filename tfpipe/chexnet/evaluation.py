@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tfpipe.arguments import as_list, check_choice, check_int
 from tfpipe.chexnet import (
     dataset,
     metrics,
@@ -22,9 +23,9 @@ from tfpipe.chexnet.run_folder import Validation
 from tfpipe.chexnet.runs import Run
 from tfpipe.chexnet.sets import Folders, Sets
 from tfpipe.console import say, table, warn
-from tfpipe.errors import UsageError, check_choice, check_int, several
+from tfpipe.distributed import job
+from tfpipe.errors import UsageError
 from tfpipe.storage import PathLike, folders
-from tfpipe.training import job
 
 MOST_DRAWS = 100_000
 
@@ -76,7 +77,7 @@ def evaluate(
     check_choice("threshold", threshold, metrics.RULES)
     if bootstrap > MOST_DRAWS:
         raise UsageError(f"bootstrap must be at most {MOST_DRAWS:,}, not {bootstrap:,}.")
-    if out is None and len(several(run)) > 1:
+    if out is None and len(as_list(run)) > 1:
         raise UsageError("Several runs need --out, a folder for their results.")
     if out is not None and folders.exists(Path(out, run_folder.ABOUT)):
         raise UsageError(f"--out {out} holds a run, whose results would be lost. Use another.")
@@ -87,9 +88,9 @@ def evaluate(
     is_own = len(members) == 1 and first.get("data") == found.digests()
     options: dict[str, Any] = {"global_batch_size": batch_size * world.size, "shuffle": False}
     images = sets.joined(found.parts(split, first.get("fold") if is_own else None, **options))
-    groups = {column: subgroups.of_column(images.columns, column) for column in several(by)}
+    groups = {column: subgroups.of_column(images.columns, column) for column in as_list(by)}
 
-    validations = job.from_first(lambda: [member.validation() for member in members])
+    validations = job.group().from_first(lambda: [member.validation() for member in members])
     source = "the validation images of the training"
     # Without stored scores, the data's val split can serve a test. A fold has trained on it.
     can_use_val = split == "test" and not any(m.about.get("fold") for m in members)
@@ -127,7 +128,7 @@ def evaluate(
         say("\n".join(["", *renamed, f"The figures, scores and report are in {folder}."]))
         return figures
 
-    return job.from_first(finish)
+    return job.group().from_first(finish)
 
 
 def _sets(members: list[Run], data: Folders, match: Match) -> Sets:

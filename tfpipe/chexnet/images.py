@@ -7,9 +7,10 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from tfpipe.arguments import check_int
 from tfpipe.chexnet import dicom, names
 from tfpipe.chexnet.levels import grey, stretched
-from tfpipe.errors import DataError, StorageError, UsageError, check_int, import_extra
+from tfpipe.errors import DataError, StorageError, UsageError, import_extra
 from tfpipe.imaging import deflate
 from tfpipe.imaging.dicom import check_siblings
 from tfpipe.storage import PathLike, folders, handles

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfpipe.chexnet.classes import plain
 from tfpipe.chexnet.presets import FINDINGS, NIH, Layout, is_id
-from tfpipe.errors import DataError, UsageError, listing
+from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.tables.cells import flag, is_missing, key
 from tfpipe.tables.frames import Column, Frame
 
@@ -42,7 +42,7 @@ def read(frame: Frame, layout: Layout, taken: Collection[Column | None]) -> Cell
     if not sources:
         sources = found.classes() if found else _flag_columns(frame, layout, taken)
     if not sources and found and found.faults:
-        raise DataError(f"{frame.path} names no finding.{listing([*found.faults.values()])}")
+        raise DataError(f"{frame.path} names no finding.{indented_lines([*found.faults.values()])}")
     if not sources:
         raise DataError(
             f"{frame.path} has neither findings nor a column of 0 and 1. Its columns are "

@@ -14,7 +14,7 @@ from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError
 from tfpipe.tables import columns, identifier, key
 from tfpipe.tables.cells import is_missing
-from tfpipe.tables.frames import Column, Frame, coded
+from tfpipe.tables.frames import Column, Frame, factorize
 
 IGNORED = -1  # in `Example.label`
 POLICIES = {"zeros": 0, "ones": 1, "ignore": IGNORED}
@@ -66,7 +66,7 @@ class ImageRows:
         self.rows, self.roles, self.image = rows, roles, roles.image.take(rows)
         self.merges = layout.merge_rows or roles.reader is not None
         self.problems: list[tuple[int, str]] = []
-        self.names, self.group = coded(self.image.parsed(lambda name: name.replace("\\", "/")))
+        self.names, self.group = factorize(self.image.parsed(lambda name: name.replace("\\", "/")))
         self.first = np.unique(self.group, return_index=True)[1]
         self._fault(self.image.is_empty, self.image, "the image's name is empty")
         self.patients = self._patients(layout.patient_pattern, layout.no_patients)
@@ -140,7 +140,7 @@ class ImageRows:
             column = self.roles.reader.take(self.rows)
             unknown = column.is_empty & values.any(axis=1) & (min_readers > 1)
             self._fault(unknown, column, "the reader is empty")
-            readers = coded(column.parsed(lambda cell: plain(identifier(cell))).tolist())[1]
+            readers = factorize(column.parsed(lambda cell: plain(identifier(cell))).tolist())[1]
         many = readers.max() + 1
 
         def enough(votes: np.ndarray) -> np.ndarray:
@@ -154,7 +154,7 @@ class ImageRows:
 
     def examples(self, labels: np.ndarray) -> tuple[Example, ...]:
         packed = np.ascontiguousarray(labels, np.int8).view(f"V{labels.shape[1]}").ravel()
-        distinct, kind = coded(packed.tolist())  # images with equal labels share one tuple
+        distinct, kind = factorize(packed.tolist())  # images with equal labels share one tuple
         tuples = list(struct.iter_unpack(f"{labels.shape[1]}b", b"".join(distinct)))
         own = (tuples[at] for at in kind.tolist())
         return tuple(

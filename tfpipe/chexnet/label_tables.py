@@ -9,7 +9,7 @@ from tfpipe.chexnet.names import is_image, without_suffix
 from tfpipe.chexnet.presets import FINDINGS, IMAGE_TITLES, PATIENT_TITLES, Layout, completed, is_id
 from tfpipe.errors import DataError, UsageError
 from tfpipe.storage import PathLike
-from tfpipe.tables import Row, Table, frames, joins, key
+from tfpipe.tables import Row, Table, frames, key
 from tfpipe.tables.frames import Column, Frame
 
 _IDS = {key(title) for title in (*IMAGE_TITLES, *PATIENT_TITLES, "study id")}
@@ -34,7 +34,7 @@ def read(
                 f"{other.path} has no key in common with {frame.path}. Name it with --join-on "
                 f"COLUMN, or COLUMN=THEIRS. Their columns: {other.titles()}; {frame.titles()}."
             )
-        frame, unused[other.path] = joins.join(frame, other, keys, _key_form)
+        frame, unused[other.path] = frames.join(frame, other, keys, _key_form)
     return frame, unused
 
 

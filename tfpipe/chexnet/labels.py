@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tfpipe.arguments import as_list, check_choice, check_int
 from tfpipe.chexnet import label_cells, label_tables, presets
 from tfpipe.chexnet.classes import plain
 from tfpipe.chexnet.label_cells import BLANK, UNCERTAIN, UNLABELLED
 from tfpipe.chexnet.label_rows import IGNORED, POLICIES, Example, ImageRows, Roles
 from tfpipe.chexnet.presets import Layout
 from tfpipe.console import table
-from tfpipe.errors import DataError, UsageError, check_choice, check_int, listing, several
+from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.storage import PathLike
-from tfpipe.tables import filters
+from tfpipe.tables import frames
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def read_labels(
         raise UsageError("Give --patient-column or --patient-pattern, not both.")
     titles = image_column, patient_column, patient_pattern, split_column, findings_column
     given = Layout("", *titles, reader_column, _renamed(classes), merge_rows, blank, no_patients)
-    frame, unused = label_tables.read([path, *several(join)], given, several(join_on))
+    frame, unused = label_tables.read([path, *as_list(join)], given, as_list(join_on))
     layout = presets.completed(given, frame)
     roles = Roles.of(frame, layout)
     if min_readers > 1 and roles.reader is None:
@@ -99,7 +100,7 @@ def read_labels(
     notes = [f"Read {len(frame):,} rows{recognised}."]
     notes += [f"{n:,} rows of {name} belong to no image." for name, n in unused.items() if n]
     kept = np.ones(len(frame), bool)
-    tests = [(f"by --where {one}", filters.holds(frame, one)) for one in several(where)]
+    tests = [(f"by --where {one}", frames.matching_rows(frame, one)) for one in as_list(where)]
     if unlabelled == "skip":
         tests.append(("without labels", (cells.values != UNLABELLED).all(axis=1)))
     for reason, passed in tests:
@@ -107,7 +108,7 @@ def read_labels(
             notes.append(f"Left out {count:,} rows {reason}.")
         kept &= passed
     if not kept.any():
-        raise DataError(f"No row of {frame.path} is left.{listing(notes)}")
+        raise DataError(f"No row of {frame.path} is left.{indented_lines(notes)}")
 
     rows = ImageRows(np.flatnonzero(kept), roles, layout)
     policies = {UNCERTAIN: uncertain, BLANK: layout.blank, UNLABELLED: unlabelled}
@@ -119,7 +120,7 @@ def read_labels(
     if rows.problems:
         raise DataError(
             f"{frame.path} has rows that can't be used. Correct them, or give the option that is "
-            f"named.{listing([text for _, text in sorted(rows.problems)])}"
+            f"named.{indented_lines([text for _, text in sorted(rows.problems)])}"
         )
     used = {*cells.columns, roles.image, roles.patient, roles.reader}
     others, dropped = rows.other_columns([c for c in frame.columns if c not in used])
@@ -130,7 +131,7 @@ def read_labels(
 
 def _renamed(classes: str | Sequence[str]) -> dict[str, str]:
     """Each class's name, and the column or finding that it is read from."""
-    listed = several(classes)
+    listed = as_list(classes)
     listed = listed[0].split(",") if len(listed) == 1 else listed
     parts = [one.partition("=") for one in listed if one.strip()]
     if len({plain(name) for name, _, _ in parts}) < len(parts):

@@ -9,8 +9,8 @@ import tensorflow as tf
 from PIL import Image
 
 from tfpipe.chexnet import dataset, maps
-from tfpipe.pipeline import Pipeline
-from tfpipe.world import World
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.distributed.world import World
 
 _EACH = 2  # false positives of a class, and as many false negatives
 _MOST_CLASSES = 20

@@ -7,8 +7,9 @@ import keras
 import numpy as np
 from keras import layers
 
+from tfpipe.arguments import check_choice
 from tfpipe.chexnet import own_model, resnet, torch_weights
-from tfpipe.errors import UsageError, check_choice
+from tfpipe.errors import UsageError
 from tfpipe.storage import PathLike, handles
 
 MODELS = ("densenet121", "resnet18", "resnet50", "small")

@@ -23,7 +23,7 @@ def list_files(folder: PathLike) -> list[str]:
     """All files below `folder` that aren't hidden. Links to folders are followed, once each."""
     if not folders.is_folder(folder):
         raise DataError(f"{folder} is not a folder. Give the one that holds the images.")
-    found = list(folders.below(folder))
+    found = list(folders.files_below(folder))
     for child in found:
         if not is_image(child.name):  # it may be a folder; a missing image is reported when read
             child.check_not_broken()

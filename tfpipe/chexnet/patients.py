@@ -7,7 +7,7 @@ import numpy as np
 from tfpipe import tables
 from tfpipe.chexnet.presets import PATIENT_TITLES, Layout
 from tfpipe.errors import UsageError
-from tfpipe.storage import cache
+from tfpipe.storage import identity
 from tfpipe.tables.cells import is_missing
 from tfpipe.tables.columns import names_a_person
 from tfpipe.tables.frames import Column, Frame
@@ -47,7 +47,7 @@ def from_column(ids: Column) -> np.ndarray:
         own = tables.identifier(cell).casefold()
         if is_missing(own) or _ROUNDED.fullmatch(own):
             return ""
-        return cache.digest(own)[:16] if private else own
+        return identity.digest(own)[:16] if private else own
 
     return ids.parsed(patient)
 

@@ -6,8 +6,9 @@ import numpy as np
 from PIL import Image
 
 from tfpipe import tables
+from tfpipe.arguments import check_int
 from tfpipe.chexnet.images import check_size
-from tfpipe.errors import UsageError, check_int
+from tfpipe.errors import UsageError
 from tfpipe.storage import PathLike, files, folders, handles
 
 CLASSES = ("Cardiomegaly", "Effusion", "Mass")
@@ -22,8 +23,8 @@ def draw(folder: PathLike, count: int = 600, size: int = 128, seed: int = 0) -> 
     check_int("count", count)
     check_size(size)
     check_int("seed", seed, 0)
-    if files.is_remote(files.named(folder)):
-        raise UsageError(f"Phantoms need a local folder, not {files.named(folder)}.")
+    if files.is_remote(files.path_as_text(folder)):
+        raise UsageError(f"Phantoms need a local folder, not {files.path_as_text(folder)}.")
     images, labels = Path(folder, "images"), Path(folder, "labels.csv")
     if folders.exists(labels) and b"\nphantom_00000.png," not in handles.read_bytes(labels):
         raise UsageError(f"{labels} is another table, and would be lost. Use another folder.")

@@ -9,15 +9,17 @@ import numpy as np
 from PIL.PngImagePlugin import PngInfo
 
 from tfpipe import tables
+from tfpipe.arguments import as_list, check_int
 from tfpipe.chexnet import maps, run_folder
 from tfpipe.chexnet.images import list_images, read_grey
 from tfpipe.chexnet.model import Model
 from tfpipe.chexnet.result_files import is_scores
-from tfpipe.errors import DataError, UsageError, check_int, listing, several
+from tfpipe.distributed import job
+from tfpipe.distributed.world import own_cores
+from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.sources.builder import from_source
-from tfpipe.storage import PathLike, folders, outputs, writing
-from tfpipe.training import job, prediction
-from tfpipe.world import own_cores
+from tfpipe.storage import PathLike, folders, writing
+from tfpipe.training import prediction
 
 _MAP_SIZE = 512
 
@@ -52,10 +54,10 @@ def predict(
     """
     world = job.init(backend)
     check_int("batch_size", batch_size)
-    paths = _expand(several(images))
+    paths = _expand(as_list(images))
     if out is not None:
         inputs = [*paths, *folders.named_like(run, "*.keras"), *folders.named_like(run, "*.json")]
-        outputs.check([out], inputs, is_scores, overwrite)
+        writing.check_replaceable([out], inputs, is_scores, overwrite)
     network, about = run_folder.load_model(run, model), run_folder.about(run)
     classes, chosen = about["classes"], None
     if cam_class is not None:
@@ -82,13 +84,13 @@ def predict(
             _draw(Path(cam, f"{name}.png"), grey, activations[row, ..., which], title)
     if out is not None:
         rows = ([str(path), *row] for path, row in zip(paths, scores, strict=True))
-        job.from_first(lambda: tables.write(out, [["image", *classes], *rows]))
+        job.group().from_first(lambda: tables.write(out, [["image", *classes], *rows]))
     return scores
 
 
 def _expand(given: Sequence[PathLike]) -> list[Path]:
     if missing := [f"{path} is missing" for path in given if not folders.exists(path)]:
-        raise DataError(f"Check these paths.{listing(missing)}")
+        raise DataError(f"Check these paths.{indented_lines(missing)}")
     paths = [
         p for one in given for p in (list_images(one) if folders.is_folder(one) else [Path(one)])
     ]

@@ -9,7 +9,7 @@ from tfpipe import plots, tables
 from tfpipe.chexnet import curves, dataset, mistakes, report, result_tables, run_folder
 from tfpipe.chexnet.metrics import Figures
 from tfpipe.chexnet.results import Result
-from tfpipe.storage import PathLike, cache, folders, handles, outputs
+from tfpipe.storage import PathLike, folders, handles, identity, writing
 from tfpipe.tables import cells
 
 
@@ -17,11 +17,11 @@ def check_folder(folder: Path) -> None:
     """Raises `UsageError` if an evaluation would replace a file of the user's in `folder`."""
     remedy = "Use another folder for --out."
     tables = [folder / "scores.csv", *folders.named_like(folder, "scores-run[0-9]*.csv")]
-    outputs.check(tables, (), is_scores, remedy=remedy)
-    outputs.check([folder / run_folder.METRICS], (), _is_metrics, remedy=remedy)
+    writing.check_replaceable(tables, (), is_scores, remedy=remedy)
+    writing.check_replaceable([folder / run_folder.METRICS], (), _is_metrics, remedy=remedy)
     if not folders.exists(folder / "scores.csv"):  # which an earlier evaluation wrote first
         others = [folder / "report.html", *folders.named_like(folder, "roc-*.png")]
-        outputs.check(others, (), lambda _: False, remedy=remedy)
+        writing.check_replaceable(others, (), lambda _: False, remedy=remedy)
 
 
 def is_scores(path: Path) -> bool:
@@ -51,7 +51,7 @@ def write(
     run = result.members[0]
     in_run = out is None and (is_own or run_folder.may_be_own(run.folder, result.split, figures))
     name = f"{os.path.basename(result.sets.folders[0])[:60]}-{result.split}"
-    other = Path(run.folder, "evaluations", f"{name}-{cache.digest(result.sets.digests())[:8]}")
+    other = Path(run.folder, "evaluations", f"{name}-{identity.digest(result.sets.digests())[:8]}")
     folder = Path(run.folder) if in_run else other if out is None else Path(out)
     ending = f"-{result.split}" if in_run else ""
 

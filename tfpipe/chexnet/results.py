@@ -11,7 +11,7 @@ from tfpipe.chexnet.metrics import Figures
 from tfpipe.chexnet.run_folder import Validation
 from tfpipe.chexnet.runs import Run
 from tfpipe.chexnet.sets import Sets
-from tfpipe.pipeline import Pipeline
+from tfpipe.core.pipeline import Pipeline
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import keras
 import numpy as np
 
 from tfpipe.chexnet.model import Model, build_model
-from tfpipe.errors import DataError, UsageError, reading
-from tfpipe.storage import PathLike, folders, handles, versions, writing
-from tfpipe.training.messages import sendable
-from tfpipe.training.replicas import numbers
+from tfpipe.distributed.messages import sendable
+from tfpipe.errors import DataError, UsageError, as_data_error
+from tfpipe.storage import PathLike, folders, handles, serialization, writing
+from tfpipe.training.replicas import as_floats
 
 VERSION, ABOUT_VERSION = 1, 2
 MODEL, ABOUT, METRICS = "model.keras", "run.json", "metrics.json"
@@ -31,7 +31,7 @@ class Validation(NamedTuple):
 
 def about(run: PathLike) -> dict[str, Any]:
     """The content of `run.json`."""
-    return {"preparation": 1} | versions.read_json(Path(run, ABOUT), ABOUT_VERSION)
+    return {"preparation": 1} | serialization.read_json(Path(run, ABOUT), ABOUT_VERSION)
 
 
 def save_model(run: PathLike, model: keras.Model) -> None:
@@ -51,7 +51,7 @@ def load_model(run: PathLike, own: Model | None = None) -> keras.Model:
     facts = about(run)
     if facts.get("model") == OWN and own is not None:
         model = build_model(len(facts["classes"]), facts["size"], own, "none")
-        with reading(f"With this --model, {path}"), handles.local_copy(path) as copy:
+        with as_data_error(f"With this --model, {path}"), handles.local_copy(path) as copy:
             model.load_weights(copy)
         return model
     try:
@@ -76,9 +76,9 @@ def validation(run: PathLike) -> Validation | None:
     """The stored validation scores. None if the run is unfinished, or has a newer model."""
     if not folders.exists(path := Path(run, VALIDATION)):
         return None
-    with reading(path):
-        stored = versions.read_npz(handles.read_bytes(path))
-        versions.check_version(path, int(stored["version"]), VERSION)
+    with as_data_error(path):
+        stored = serialization.read_npz(handles.read_bytes(path))
+        serialization.check_version(path, int(stored["version"]), VERSION)
         found = Validation(str(stored["images"]), stored["labels"], stored["scores"])
         return found if str(stored["model"]) == _model_digest(run) else None
 
@@ -95,7 +95,7 @@ def record_metrics(folder: PathLike, split: str, figures: dict[str, Any], keep: 
 
 def _metrics(folder: PathLike) -> dict[str, Any]:
     path = Path(folder, METRICS)
-    return versions.read_json(path, VERSION) if folders.exists(path) else {}
+    return serialization.read_json(path, VERSION) if folders.exists(path) else {}
 
 
 def may_be_own(run: PathLike, split: str, figures: dict[str, Any]) -> bool:
@@ -114,9 +114,9 @@ def may_be_own(run: PathLike, split: str, figures: dict[str, Any]) -> bool:
 
 def record_history(run: PathLike, columns: dict[str, list[Any]]) -> None:
     epochs = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    writing.write_json(Path(run, HISTORY), {"version": VERSION, "epochs": numbers(epochs)})
+    writing.write_json(Path(run, HISTORY), {"version": VERSION, "epochs": as_floats(epochs)})
 
 
 def history(run: PathLike) -> list[dict[str, float]]:
     """Each epoch's losses, learning rate, speed and rank count, once the run has ended."""
-    return versions.read_json(Path(run, HISTORY), VERSION)["epochs"]
+    return serialization.read_json(Path(run, HISTORY), VERSION)["epochs"]

@@ -8,12 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfpipe.arguments import as_list
 from tfpipe.chexnet import classes as class_names
 from tfpipe.chexnet import metrics, run_folder
 from tfpipe.chexnet.model import Model
 from tfpipe.chexnet.run_folder import Validation
-from tfpipe.errors import DataError, UsageError, several
-from tfpipe.pipeline import Pipeline
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.errors import DataError, UsageError
 from tfpipe.storage import PathLike
 from tfpipe.training.prediction import predict
 
@@ -47,7 +48,7 @@ class Run:
 
 
 def load(runs: PathLike | Sequence[PathLike], model: Model | None) -> list[Run]:
-    folders = list(map(os.fspath, several(runs)))
+    folders = list(map(os.fspath, as_list(runs)))
     if not folders or len(set(map(os.path.realpath, folders))) < len(folders):
         raise UsageError("--run takes one or more runs, each once.")
     models = [run_folder.load_model(folder, model) for folder in folders]

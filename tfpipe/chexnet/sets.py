@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.arguments import as_list
 from tfpipe.chexnet import classes as class_names
 from tfpipe.chexnet import dataset
-from tfpipe.errors import UsageError, several
-from tfpipe.joining import concat
-from tfpipe.pipeline import Pipeline
+from tfpipe.core.joins import concat
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.errors import UsageError
 from tfpipe.storage import PathLike, files
 
 Folders = PathLike | Sequence[PathLike]
@@ -79,7 +80,7 @@ def gather(
 
     `classes` defaults to those of all the folders. `known` has the pairs matched in training.
     """
-    folders = [files.absolute(folder) for folder in several(data)]
+    folders = [files.absolute(folder) for folder in as_list(data)]
     if not folders or len(set(folders)) < len(folders):
         raise UsageError("--data takes one or more folders, each once.")
     manifests = list(map(dataset.manifest, folders))

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from tfpipe import plan, tables
+from tfpipe import tables
 from tfpipe.chexnet.label_rows import Example
 from tfpipe.chexnet.names import is_image, matches, without_suffix
 from tfpipe.console import warn
-from tfpipe.errors import DataError, UsageError, listing
+from tfpipe.errors import DataError, UsageError, indented_lines
+from tfpipe.plan.randomness import SPLIT, permutation
 from tfpipe.storage import PathLike
 
 SPLITS = ("train", "val", "test")
@@ -38,7 +39,7 @@ def split(
     leaks = [f"patient {p}: {', '.join(sorted(s))}" for p, s in splits_of.items() if len(s) > 1]
     if leaks:
         source = "lists" if lists else "split column"
-        raise DataError(f"Patients are in two splits. Correct the {source}.{listing(leaks)}")
+        raise DataError(f"Patients are in two splits. Correct the {source}.{indented_lines(leaks)}")
     for name in SPLITS:
         if name in parts and not parts[name]:
             raise DataError(
@@ -53,7 +54,7 @@ def _cut(
 ) -> tuple[list[Example], list[Example]]:
     """Holds out `share` of the patients. Returns the rest, and the held-out examples."""
     patients = sorted({example.patient for example in examples})  # the rows' order mustn't matter
-    order = plan.permutation(len(patients), plan.SPLIT, seed, number)
+    order = permutation(len(patients), SPLIT, seed, number)
     held = {patients[i] for i in order[: max(1, round(share * len(patients)))]}
     rest = [example for example in examples if example.patient not in held]
     return rest, [example for example in examples if example.patient in held]

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfpipe.errors import UsageError, import_extra, listing, reading
+from tfpipe.errors import UsageError, as_data_error, import_extra, indented_lines
 from tfpipe.storage import folders, handles
 
 _EPSILON = 1e-5  # of PyTorch's BatchNorm
@@ -62,7 +62,7 @@ def load(backbone: keras.Model, weights: str) -> None:
     if problems:
         raise UsageError(
             f"--weights {weights} doesn't fit the model {backbone.name}. Give the --model that "
-            f"they were trained in.{listing(problems, 3)}"
+            f"they were trained in.{indented_lines(problems, 3)}"
         )
     for variable, value in found:
         variable.assign(value)
@@ -106,7 +106,7 @@ def _file(weights: str) -> str:
 
 
 def _read(path: str) -> dict[str, np.ndarray]:
-    with reading(f"--weights {path}"):
+    with as_data_error(f"--weights {path}"):
         if path.endswith(".safetensors"):
             with handles.local_copy(path) as copy:  # only from a file does it read bfloat16
                 arrays = import_extra("safetensors.numpy", "weights").load_file(copy)

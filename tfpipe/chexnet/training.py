@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from tfpipe.arguments import check_int
 from tfpipe.chexnet import augmentation, dataset, run_folder, runs, sets
 from tfpipe.chexnet.classes import Match
 from tfpipe.chexnet.evaluation import evaluate
@@ -15,16 +16,18 @@ from tfpipe.chexnet.losses import balanced_loss, masked_loss
 from tfpipe.chexnet.model import Model, build_model, has_backbone, is_own
 from tfpipe.chexnet.sets import Folders, Sets
 from tfpipe.console import say, warn
-from tfpipe.errors import Error, UsageError, check_int
-from tfpipe.joining import mix
-from tfpipe.pipeline import Pipeline
+from tfpipe.core.joins import mix
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.distributed import devices, job
+from tfpipe.distributed.world import World
+from tfpipe.errors import Error, UsageError
 from tfpipe.plan import sampling
-from tfpipe.storage import PathLike, cache, folders, outputs, writing
-from tfpipe.training import checkpoints, devices, job
+from tfpipe.storage import PathLike, folders, writing
+from tfpipe.storage.identity import digest
+from tfpipe.training import checkpoints
 from tfpipe.training.callbacks import Profile, WarmUp
-from tfpipe.training.loop import fit
-from tfpipe.training.stock_fit import distribute
-from tfpipe.world import World
+from tfpipe.training.fit import fit
+from tfpipe.training.keras_fit import distribute
 
 _RANK_BATCH = 16
 _REFERENCE_BATCH = 32
@@ -110,8 +113,8 @@ def train(
     job.check_same(sizes | {"accumulate": accumulate, "model": name, "weights": weights})
 
     with ExitStack() as stack:
-        job.from_first(lambda: stack.enter_context(writing.sole_writer(out)))
-        earlier = job.from_first(lambda: _earlier_run(out))
+        job.group().from_first(lambda: stack.enter_context(writing.sole_writer(out)))
+        earlier = job.group().from_first(lambda: _earlier_run(out))
         batch = _global_batch(batch_size, global_batch_size, accumulate, earlier, world)
         at_once = -(-batch // world.size // accumulate)  # rows in a rank's micro-batch
         options = {"global_batch_size": batch, "seed": seed, "run_length": run_length}
@@ -156,7 +159,7 @@ def train(
         callbacks = [
             WarmUp(rate, min(images.steps_per_epoch, 500)),
             keras.callbacks.ReduceLROnPlateau(factor=0.1, patience=2, min_lr=rate / 1000),
-            _KeepBest(out, facts),
+            _BestModelSaver(out, facts),
             *([Profile(out / "profile")] if profile and world.rank == 0 else []),
         ]
         history = fit(
@@ -170,7 +173,7 @@ def train(
             settings=settings,
             micro_batches=accumulate,
         )
-        job.from_first(lambda: run_folder.record_history(out, history.history))
+        job.group().from_first(lambda: run_folder.record_history(out, history.history))
         _record_validation(out, model, validation)
         by = ["source"] if len(found.folders) > 1 else []
         return evaluate(out, found.folders, batch_size=at_once, by=by, model=model)
@@ -202,9 +205,9 @@ def _sampled(parts: list[Pipeline], balanced: bool, weights: Sequence[float] | N
 def _record_validation(out: Path, model: Model, images: Pipeline) -> None:
     """Stores the best model's scores, so that choosing thresholds needs no training data."""
     (best,) = runs.load(out, model)
-    identity = cache.digest([images.source.identity, images.index.tolist()])
+    identity = digest([images.source.identity, images.index.tolist()])
     found = run_folder.Validation(identity, images.columns[dataset.LABEL], best.scores(images))
-    job.from_first(lambda: run_folder.record_validation(out, found))
+    job.group().from_first(lambda: run_folder.record_validation(out, found))
 
 
 def _earlier_run(out: Path) -> dict[str, Any] | None:
@@ -217,7 +220,7 @@ def _earlier_run(out: Path) -> dict[str, Any] | None:
         raise UsageError(f"{out} holds a finished run, without checkpoints. Use another folder.")
     if not folders.exists(out / run_folder.ABOUT):
         written = (out / name for name in (run_folder.MODEL, run_folder.HISTORY))
-        outputs.check(written, (), lambda _: False, remedy="Use another folder.")
+        writing.check_replaceable(written, (), lambda _: False, remedy="Use another folder.")
     return None
 
 
@@ -249,11 +252,13 @@ def _global_batch(
     return kept
 
 
-class _KeepBest(keras.callbacks.Callback):
+class _BestModelSaver(keras.callbacks.Callback):
     """Writes `run.json`, and saves the model whenever its validation loss is the best so far.
 
     Checkpoints store `best` under this class's name, so don't rename it.
     """
+
+    stable_name = "keep_best"
 
     def __init__(self, out: Path, facts: dict[str, Any]) -> None:
         super().__init__()
@@ -262,7 +267,7 @@ class _KeepBest(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         # Written only now, after `fit` has checked that the folder holds no different run.
         about = {"version": run_folder.ABOUT_VERSION, **self.facts}
-        job.from_first(lambda: writing.write_json(self.out / run_folder.ABOUT, about))
+        job.group().from_first(lambda: writing.write_json(self.out / run_folder.ABOUT, about))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not math.isfinite(logs["val_loss"]):
@@ -271,4 +276,4 @@ class _KeepBest(keras.callbacks.Callback):
             )
         if logs["val_loss"] < self.best:
             self.best = logs["val_loss"]
-            job.from_first(lambda: run_folder.save_model(self.out, self.model))
+            job.group().from_first(lambda: run_folder.save_model(self.out, self.model))

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from tfpipe.arguments import check_int
 from tfpipe.chunks import jobs, tasks
 from tfpipe.chunks.health import Fault, Health
 from tfpipe.chunks.queues import MAX_LEASE, Folder, Queue
 from tfpipe.chunks.saving import AT_ONCE
-from tfpipe.errors import Error, UsageError, check_int
-from tfpipe.parallel import threads
-from tfpipe.world import World
+from tfpipe.distributed.world import World
+from tfpipe.errors import Error, UsageError
+from tfpipe.parallel import thread_pool
 
 _PATIENCE = 90.0  # seconds before an empty SQS is believed, since its counts lag by up to a minute
 # Reasons that are written to `tries/N` before an attempt, since a killed worker can write none.
@@ -45,7 +46,7 @@ def work(job: jobs.Job, lease: int = 120, attempts: int = 5) -> int:
     if lease > MAX_LEASE:
         raise UsageError(f"A lease is at most {MAX_LEASE} seconds. It is renewed during a chunk.")
     worker = _Worker(job, lease, attempts)
-    with threads(AT_ONCE, "chunks") as pool:
+    with thread_pool(AT_ONCE, "chunks") as pool:
         try:
             for future in [pool.submit(worker.loop) for _ in range(AT_ONCE)]:
                 future.result()

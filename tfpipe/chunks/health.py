@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tfpipe.chunks.jobs import Job
-from tfpipe.errors import DataError, Error, listing
+from tfpipe.errors import DataError, Error, indented_lines
 from tfpipe.imaging.volume import describe, take_timings
 
 _DONE = 3  # done chunks that a worker must fail, to count as broken
@@ -65,7 +65,9 @@ class Health:
                 passed = True
         if not faults and (passed or not fault):
             return
-        named = listing(list(dict.fromkeys(map(self._name, filter(None, [fault, *faults])))), 5)
+        named = indented_lines(
+            list(dict.fromkeys(map(self._name, filter(None, [fault, *faults])))), 5
+        )
         if known_good:
             raise Error(
                 "This worker is broken, and stops: it also fails chunks that were done before. "

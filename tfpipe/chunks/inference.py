@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import preparation
-from tfpipe.blocks import recycled
+from tfpipe.arguments import check_choice, check_int
 from tfpipe.chunks import models, steps
 from tfpipe.chunks.grid import Axis
 from tfpipe.chunks.saving import to_array
-from tfpipe.errors import DataError, UsageError, check_choice, check_int
+from tfpipe.core import scan_preparation
+from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Box, Triple, Volume, describe, sides, timing, triple
-from tfpipe.parallel import threaded
+from tfpipe.memory import recycled_empty
+from tfpipe.parallel import threaded_map
 
 OUTPUTS = ("float32", "float16", "uint8", "argmax")
 Size = int | Sequence[int]
@@ -115,7 +116,7 @@ def infer(
 
 
 def _check_prepared(model: Any, prepared: bool) -> None:
-    if not prepared and (run := preparation.run_of(model)):
+    if not prepared and (run := scan_preparation.run_of(model)):
         raise UsageError(
             f"{model} was trained on prepared scans. Use volumes.segment with like={str(run)!r}, "
             "or pass prepared=True if this volume has their axes, spacing and values."
@@ -195,7 +196,7 @@ class _Runner:
             self.lock.acquire()
         try:
             # The next batch is gathered while the network runs.
-            with closing(threaded(_batch, groups, 1, name="patches")) as batches:
+            with closing(threaded_map(_batch, groups, 1, name="patches")) as batches:
                 outputs = itertools.chain.from_iterable(map(self._outputs, batches))
                 for place, output in zip(places, outputs, strict=True):
                     self._add(total, box, place, output)
@@ -234,7 +235,7 @@ class _Runner:
 
 def _batch(views: list[np.ndarray]) -> np.ndarray:
     return np.stack(
-        views, out=recycled((len(views), *views[0].shape), np.float32), casting="unsafe"
+        views, out=recycled_empty((len(views), *views[0].shape), np.float32), casting="unsafe"
     )
 
 

@@ -10,12 +10,12 @@ from tfpipe.chunks import recognising
 from tfpipe.chunks.grid import chunk_for, repeated_share
 from tfpipe.chunks.steps import shrink
 from tfpipe.console import say
-from tfpipe.errors import DataError, UsageError, listing
+from tfpipe.distributed.world import World
+from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.imaging import stores
 from tfpipe.imaging.ledger import VERSION, Ledger, open_ledger
 from tfpipe.imaging.volume import Chunks, Triple, Volume, take_timings, timing, triple
-from tfpipe.storage import outputs
-from tfpipe.world import World
+from tfpipe.storage import writing
 
 _UNIT = (32, 128, 128)  # the block of a new store
 _LEVELS = 3  # of its pyramid, at most
@@ -79,7 +79,7 @@ class Job:
 def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any = None) -> Job:
     """Makes the job in `out`, or opens it if it is the same. Errors come before any write."""
     files, ledger = stores.folder(out), open_ledger(out)
-    outputs.check_not_inputs([stores.location(out)], volume.inputs)
+    writing.check_not_inputs([stores.location(out)], volume.inputs)
     store = stores.find(files)
     _check_output(out, volume, store, ledger)
     earlier = ledger.get("job.json") and ledger.about()
@@ -184,11 +184,11 @@ def _check_same(out: str, stored: dict[str, Any], now: dict[str, Any]) -> None:
     if found and all(change.of_input for change in found):
         raise ChangedInput(
             f"The input of the job in {out} was moved or changed since it began. Put it back, or "
-            f"use another output.{listing(changes)}"
+            f"use another output.{indented_lines(changes)}"
         )
     if tuple(stored["chunk"]) != now["chunk"]:
         changes.insert(0, f"chunk: was {stored['chunk']}, is now {list(now['chunk'])}")
     if changes:
         raise UsageError(
-            f"{out} holds another job. Use its settings, or another output.{listing(changes)}"
+            f"{out} holds another job. Use its settings, or another output.{indented_lines(changes)}"
         )

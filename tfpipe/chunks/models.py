@@ -17,7 +17,7 @@ from tfpipe.chunks import recognising, runtimes
 from tfpipe.chunks.runtimes import Batch
 from tfpipe.errors import Error, UsageError
 from tfpipe.feed import tf_private
-from tfpipe.storage import cache, folders, handles
+from tfpipe.storage import folders, handles, identity
 
 _NOT_ARCHITECTURE = ("shared_object_id", "compile_config", "build_config", "build_input_shape")
 
@@ -56,7 +56,9 @@ def load(model: Any, channels_first: bool | None) -> Network:
         path, output = _path_and_output(model)
         if not folders.exists(path):
             raise UsageError(f"The model {path} doesn't exist.")
-        inside = sorted(child.path for child in folders.below(path, hidden=True) if child.is_file)
+        inside = sorted(
+            child.path for child in folders.files_below(path, hidden=True) if child.is_file
+        )
         digest = _digest(inside if folders.is_folder(path) else [path])
         code, usually_first = f"in its file{output}", path.suffix in (".pt2", ".onnx")
         try:
@@ -118,7 +120,7 @@ def _architecture(model: keras.Model) -> str | None:
     try:
         if not type(model).__module__.startswith("keras"):
             return None
-        return cache.digest(plain(model.get_config()))
+        return identity.digest(plain(model.get_config()))
     except (TypeError, NotImplementedError):
         return None
 

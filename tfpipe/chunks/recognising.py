@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfpipe.errors import UsageError
-from tfpipe.storage import cache
+from tfpipe.storage.identity import digest
 
 Steps = Sequence[dict[str, Any]]
 IDENTITY = "identity"  # in a step that runs the user's code: text that names it, or None
@@ -41,7 +41,7 @@ def identity(steps: Steps) -> str | None:
         return [step[IDENTITY] for step in steps if IDENTITY in step] + masks
 
     found = identities(steps)
-    return None if None in found else cache.digest(found)
+    return None if None in found else digest(found)
 
 
 def still_holds(note: Mapping[str, Any], now: str | None) -> bool:

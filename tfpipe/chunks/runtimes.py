@@ -12,10 +12,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfpipe.distributed import devices, hardware
+from tfpipe.distributed.world import current_world, own_cores
 from tfpipe.errors import UsageError, import_extra
 from tfpipe.storage import folders, handles
-from tfpipe.training import devices, hardware
-from tfpipe.world import current_world, own_cores
 
 Batch = np.ndarray | Mapping[str, np.ndarray]  # a mapping holds named inputs
 Call = Callable[[Batch], Any]

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.arguments import check_choice, check_int
 from tfpipe.chunks import jobs
 from tfpipe.chunks.grid import chunk_for, repeated_share
 from tfpipe.console import progress, say
-from tfpipe.errors import UsageError, check_choice, check_int
+from tfpipe.distributed.world import World, current_world
+from tfpipe.errors import UsageError
 from tfpipe.imaging import nifti, stores
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Chunks, Volume, triple
-from tfpipe.parallel import threaded
-from tfpipe.storage import PathLike, outputs
-from tfpipe.world import World, current_world
+from tfpipe.parallel import threaded_map
+from tfpipe.storage import PathLike, writing
 
 AT_ONCE = 2  # chunks in progress: one uses the network while the other is read or written
 
@@ -56,7 +57,7 @@ def save(
     if nifti.is_name(out):
         if world.size > 1:
             raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
-        outputs.check([out], volume.inputs, nifti.is_own, overwrite)
+        writing.check_replaceable([out], volume.inputs, nifti.is_own, overwrite)
         forms = volume.forms and replace(volume.forms, unit="mm")
         return to_nifti(replace(volume, forms=forms), Path(out), chunk)
     if overwrite:
@@ -95,7 +96,7 @@ def announce(job: jobs.Job) -> None:
 def _each(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     results = []
     with progress("Computing", len(items), "chunks") as advance:
-        for result in threaded(work, items, AT_ONCE, name="chunks"):
+        for result in threaded_map(work, items, AT_ONCE, name="chunks"):
             results.append(result)
             advance(1)
     return results

@@ -12,8 +12,8 @@ from tfpipe.console import warn
 from tfpipe.errors import UsageError
 from tfpipe.imaging import stores
 from tfpipe.imaging.ledger import FOLDER, Ledger
-from tfpipe.storage import cache, folders, versions
-from tfpipe.storage.retries import patiently
+from tfpipe.storage import folders, identity, serialization, writing
+from tfpipe.storage.faults import storage_call
 
 _VERSION = 1  # of `place.json`, and of a task
 
@@ -64,7 +64,7 @@ def find(ledger: Ledger) -> Tasks:
             return _open(ledger, queue)
         if _in_bucket(ledger):
             if queue and ledger.get("place.json") is None:  # tfpipe 0.1.0 submitted it
-                return Tasks(ledger, open_queue(queue), cache.digest(ledger.about()))
+                return Tasks(ledger, open_queue(queue), identity.digest(ledger.about()))
             raise UsageError(
                 f"{ledger.name} has no queue of its own. Submit it, with --queue sqs://NAME."
             )
@@ -93,15 +93,17 @@ def _record(ledger: Ledger, queue: str | None) -> Tasks:
 
 def _open(ledger: Ledger, queue: str | None) -> Tasks:
     if queue is None:
-        return Tasks(ledger, _inner(ledger), cache.digest(ledger.about()))
+        return Tasks(ledger, _inner(ledger), identity.digest(ledger.about()))
     # Two outputs of the same steps may share this queue.
-    return Tasks(ledger, open_queue(queue), cache.digest([ledger.about(), _place(ledger, queue)]))
+    return Tasks(
+        ledger, open_queue(queue), identity.digest([ledger.about(), _place(ledger, queue)])
+    )
 
 
 def _submitted_here(ledger: Ledger) -> bool:
     if (stored := ledger.get("place.json")) is None:
         return False
-    versions.check_version(ledger.name, stored["version"], _VERSION)
+    serialization.check_version(ledger.name, stored["version"], _VERSION)
     return stored["place"] == _place(ledger, ledger.get("queue.json"))
 
 
@@ -109,7 +111,7 @@ def _place(ledger: Ledger, queue: str | None) -> list[Any]:
     """Identifies this output. A copy differs even at the same path, and another mount doesn't."""
     if _in_bucket(ledger):
         return [stores.location(ledger.name)]
-    status = patiently(ledger.name, lambda: os.stat(_folder(ledger) / "job.json"))
+    status = storage_call(ledger.name, lambda: os.stat(_folder(ledger) / "job.json"))
     # A folder queue is known by its absolute path, and may have been moved with the output.
     path = [folders.real_path(_folder(ledger))] if queue and "://" not in queue else []
     return [status.st_ino, status.st_ctime_ns, *path]
@@ -121,7 +123,7 @@ def _alone(ledger: Ledger) -> Iterator[None]:
     if _in_bucket(ledger):
         yield
         return
-    with cache.taking_turns(_folder(ledger) / "queue.lock"):
+    with writing.best_effort_lock(_folder(ledger) / "queue.lock"):
         yield
 
 

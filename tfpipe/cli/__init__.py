@@ -9,8 +9,8 @@ from typing import Any
 
 import tfpipe
 from tfpipe.cli import cache, chexnet, chunks, cluster, tools
+from tfpipe.distributed.world import current_world, end_job
 from tfpipe.errors import Error, UsageError, data_errors
-from tfpipe.world import current_world, end_job
 
 
 def parser() -> argparse.ArgumentParser:

@@ -47,10 +47,9 @@ def cache(
     delete: bool = False,
 ) -> None:
     """List the cache's entries, or delete some. Whatever is needed again is made again."""
-    from tfpipe.storage import tidying
-    from tfpipe.storage.cache import Cache
+    from tfpipe.storage.cache import Cache, choose_entries, delete_entry, list_entries
 
-    entries = tidying.chosen(tidying.contents(folder), older_than, beyond, source)
+    entries = choose_entries(list_entries(folder), older_than, beyond, source)
     rows = []
     for held in entries:
         first, *others = held.sources or ["-"]
@@ -58,7 +57,7 @@ def cache(
         more = f" and {len(others):,} more" if others else ""
         rows.append([held.kind, _readable(held.size), used, first + more])
         if delete:
-            tidying.delete(held)
+            delete_entry(held)
     if rows:
         print(table(["kind", "size", "last use", "source"], rows))
     total = _readable(sum(held.size for held in entries))

@@ -8,8 +8,8 @@ from typing import Any
 
 from tfpipe.cli.common import command
 from tfpipe.console import import_tensorflow, say
+from tfpipe.distributed.world import World, current_world
 from tfpipe.errors import UsageError
-from tfpipe.world import World, current_world
 
 ACTIONS = ("run", "submit", "work", "status", "evaluate")
 _FOR_PATCHES = ("patch", "overlap", "batch_size", "skip_empty", "output", "channels_first")
@@ -131,8 +131,8 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
 
 def _recipe(options: dict[str, Any]) -> dict[str, Any]:
     """Removes the input and the steps from `options`, and returns them as a recipe."""
-    from tfpipe import preparation
     from tfpipe.chunks import recipes
+    from tfpipe.core import scan_preparation
 
     names = {name: name for name in _FOR_PATCHES} | {"patch_crop": "crop", "only_in": "mask"}
     infer = {ours: options.pop(name) for name, ours in names.items() if name in options}
@@ -140,7 +140,7 @@ def _recipe(options: dict[str, Any]) -> dict[str, Any]:
     like = {name: options.pop(name) for name in of_run if name in options}
     source, size = options.pop("input"), options.pop("voxel_size", None)
     chain, key = options.pop("chain", []), options.pop("key", None)
-    runs = [preparation.run_of(value) for name, value in chain if name == "model"]
+    runs = [scan_preparation.run_of(value) for name, value in chain if name == "model"]
     if options.pop("no_like", False):
         if "like" in like:
             raise UsageError("Give --like or --no-like, not both.")
@@ -165,7 +165,7 @@ def _build(recipe: dict[str, Any]) -> Any:
 
 def _prepare() -> None:
     import_tensorflow()
-    from tfpipe.training import devices
+    from tfpipe.distributed import devices
 
     devices.claim(current_world())
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from tfpipe.cli.common import MODELS, add_backend, command
 from tfpipe.console import import_tensorflow, say
+from tfpipe.distributed.world import current_world
 from tfpipe.errors import UsageError
-from tfpipe.world import current_world
 
 
 def add_commands(commands: Any) -> None:
@@ -50,7 +50,7 @@ def launch(arguments: list[str], dry_run: bool = False, **options: Any) -> None:
     Other arguments go to `tfpipe train`. To start another program, put it after `--`.
     """
     from tfpipe.cluster.launch import command_line
-    from tfpipe.training.horovod_build import mpi_version, tool_path
+    from tfpipe.distributed.horovod_build import mpi_version, tool_path
 
     os.environ["PATH"] = tool_path()
     line = command_line(arguments, **options)
@@ -85,6 +85,6 @@ def scaling(runs: list[str], out: str = "scaling.png") -> None:
 
 def install_horovod(gpu: bool | None = None) -> None:
     """Build Horovod for this environment's TensorFlow and MPI, and install it."""
-    from tfpipe.training import horovod_build
+    from tfpipe.distributed import horovod_build
 
     horovod_build.install(gpu)

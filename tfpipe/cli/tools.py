@@ -6,7 +6,7 @@ from typing import Any
 
 from tfpipe.cli.common import command
 from tfpipe.console import import_tensorflow
-from tfpipe.errors import DataError, UsageError, listing
+from tfpipe.errors import DataError, UsageError, indented_lines
 
 _BENCHMARKS = (
     "train",
@@ -67,8 +67,8 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
     plots.check_output(out, "--out")
     first = Path(paths[0])
     if text:
-        from tfpipe.text.builder import from_text
-        from tfpipe.text.inspection import describe
+        from tfpipe.text.builders import from_text
+        from tfpipe.text.pipeline import describe
 
         if "tokenizer" not in text:
             raise UsageError("Those options are for text files, with --tokenizer.")
@@ -88,7 +88,7 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
         plots.contact_sheet(out, report)
         print(f"\nDrew {len(report.images)} of them in {out}.")
     if report.problems:
-        raise DataError(f"{len(report.problems)} problem(s).{listing(report.problems)}")
+        raise DataError(f"{len(report.problems)} problem(s).{indented_lines(report.problems)}")
 
 
 def bench(
@@ -105,10 +105,10 @@ def bench(
     import_tensorflow()
     from tfpipe import plots
     from tfpipe.bench import suite
-    from tfpipe.storage import outputs
+    from tfpipe.storage import writing
 
     if plot:
         plots.check_output(plot, "--plot")
     if json:
-        outputs.check([json], (), suite.is_report, remedy="Give --json another name.")
+        writing.check_replaceable([json], (), suite.is_report, remedy="Give --json another name.")
     suite.run(_BENCHMARKS if name == "all" else [name], data, work, json, plot, quick)

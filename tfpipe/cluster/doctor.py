@@ -12,15 +12,15 @@ import keras
 import tensorflow as tf
 
 import tfpipe
-from tfpipe import chexnet, rendezvous
+from tfpipe import chexnet
 from tfpipe.bench.measure import rate
 from tfpipe.cluster import trial
 from tfpipe.cluster.findings import Finding, Rank, about_places
 from tfpipe.console import table
+from tfpipe.distributed import backends, devices, hardware, horovod_build, job, rendezvous
+from tfpipe.distributed.world import World, allowed_cores, current_world
 from tfpipe.errors import Error, UsageError
 from tfpipe.storage import PathLike
-from tfpipe.training import backends, cuda_wheels, devices, hardware, horovod_build, job
-from tfpipe.world import World, allowed_cores, current_world
 
 
 def examine(
@@ -38,11 +38,11 @@ def examine(
         gpu = visible[world.local_rank % len(visible)] if visible else None
     problem = devices.gpu_problem()
     working = _try_backends(world, backend, bool(gpu or problem))
-    ranks = job.gather(_this_rank(world, gpu, problem))
+    ranks = job.group().gather(_this_rank(world, gpu, problem))
     findings = list(about_places(ranks))
-    if devices.set_up_nccl(job.gather(devices.own_place(world, gpu, problem))):
+    if devices.set_up_nccl(job.group().gather(devices.own_place(world, gpu, problem))):
         findings.append(Finding("hidden-gpus", devices.HIDDEN_GPUS, devices.SHOW_GPUS))
-    of_wheels = job.gather([Finding(*problem) for problem in cuda_wheels.problems()])
+    of_wheels = job.group().gather([Finding(*problem) for problem in hardware.wheel_problems()])
     findings += dict.fromkeys(finding for own in of_wheels for finding in own)
     # NCCL would hang or fail on ranks that lack a GPU of their own.
     fit = all(r.gpu for r in ranks) and "shared-gpu" not in {f.code for f in findings}
@@ -127,7 +127,7 @@ def _about_trial(
 
 
 def _this_rank(world: World, gpu: str | None, problem: str | None) -> Rank:
-    cpus, places = sorted(allowed_cores()), hardware.places()
+    cpus, places = sorted(allowed_cores()), hardware.cpu_places()
     cores = {places.get(cpu, (0, cpu)) for cpu in cpus}
     return Rank(
         world.rank,
@@ -137,7 +137,7 @@ def _this_rank(world: World, gpu: str | None, problem: str | None) -> Rank:
         len(cores),
         tf.config.threading.get_intra_op_parallelism_threads() or len(cpus),
         gpu,
-        hardware.near(gpu)[0] if gpu else None,
+        hardware.numa_node_of(gpu)[0] if gpu else None,
         hardware.socket_cpus(gpu) if gpu else [],
         problem,
     )
@@ -162,13 +162,13 @@ def _speed(data: PathLike, name: str, batch_size: int, world: World) -> dict[str
     about = chexnet.manifest(data)
     images = chexnet.load(data, global_batch_size=batch_size * world.size)
     batches = images.supervised("image", "label").dataset()
-    reading = min(job.gather(rate(batches, images.global_batch_size, 2.0)))
+    reading = min(job.group().gather(rate(batches, images.global_batch_size, 2.0)))
 
     model = chexnet.build_model(len(about["classes"]), about["size"], name, "none")
     model.compile("adam", chexnet.masked_loss)
     batch = next(iter(batches))
     steps = iter(lambda: model.train_on_batch(*batch), None)
-    training = min(job.gather(rate(steps, images.global_batch_size, 2.0)))
+    training = min(job.group().gather(rate(steps, images.global_batch_size, 2.0)))
     return {
         "input": reading,
         "model": training,

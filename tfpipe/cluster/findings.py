@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tfpipe.training.messages import sendable
+from tfpipe.distributed.messages import sendable
 
 
 @sendable

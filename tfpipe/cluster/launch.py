@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tfpipe import tables
-from tfpipe.errors import UsageError, check_int
-from tfpipe.training import hardware
-from tfpipe.training.horovod_build import mpi_version
-from tfpipe.world import allocated_hosts
+from tfpipe.arguments import check_int
+from tfpipe.distributed import hardware
+from tfpipe.distributed.horovod_build import mpi_version
+from tfpipe.distributed.world import allocated_hosts
+from tfpipe.errors import UsageError
 
 # The variables that ranks inherit. CUDA_VISIBLE_DEVICES is left out: it differs between hosts.
 # Only names go on the command line, which every user of the host can read.
@@ -51,7 +52,7 @@ def command_line(
             f"{per_host} ranks on a host can't share {gpus} GPUs. Use -np {gpus * count}."
         )
 
-    usable, present = _on_sockets(hardware.usable_places()), _on_sockets(hardware.places())
+    usable, present = _on_sockets(hardware.usable_cpu_places()), _on_sockets(hardware.cpu_places())
     # Slurm gives a job any share of each socket, and another share on each host.
     hosts_differ = allocated_hosts() > 1 and count > 1 and usable != present
     even = sockets is not None or (len(set(usable)) == 1 and not hosts_differ)
@@ -85,7 +86,7 @@ def command_line(
     return line + _program(arguments)
 
 
-def _on_sockets(places: hardware.Places) -> list[int]:
+def _on_sockets(places: hardware.CpuPlaces) -> list[int]:
     """The number of cores on each socket."""
     return sorted(Counter(socket for socket, _ in set(places.values())).values())
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tfpipe
 from tfpipe.bench.measure import timed
-from tfpipe.training import devices, job
+from tfpipe.distributed import devices, job
 
 TOLERANCE = 1e-4
 _FLOATS = 7_000_000  # as many as DenseNet-121 has gradients
@@ -28,7 +28,7 @@ def all_reduce() -> dict[str, Any]:
             right.append(bool(tf.reduce_all(tf.equal(total, expected))))
 
     median = statistics.median([timed(once) for _ in range(6)][1:])
-    seconds, correct = zip(*job.gather((median, all(right))), strict=True)
+    seconds, correct = zip(*job.group().gather((median, all(right))), strict=True)
     return {
         "backend": job.backend_name(),
         "device": device[1:4],
@@ -65,4 +65,4 @@ def training() -> dict[str, Any]:
         tf.config.experimental.enable_tensor_float_32_execution(rounding)
     pairs = zip(ours.get_weights(), alone.get_weights(), strict=True)
     distance = np.max([np.abs(a - b).max() for a, b in pairs])
-    return {"steps": data.steps_per_epoch, "distance": float(np.max(job.gather(distance)))}
+    return {"steps": data.steps_per_epoch, "distance": float(np.max(job.group().gather(distance)))}

@@ -1,1 +1,1 @@
-"""From NumPy batches to tf.data and Keras: the only part of the core that imports TensorFlow."""
+"""From NumPy arrays to a `tf.data.Dataset`. It doesn't know where they came from."""

@@ -13,36 +13,42 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.blocks import Arrays, Block, aligned_empty, as_ragged, as_rows
-from tfpipe.errors import DataError, for_graph
+from tfpipe.errors import DataError, marked_for_graph
 from tfpipe.feed import tf_private
 from tfpipe.feed.tf_private import map_inline
-from tfpipe.parallel import forked
-from tfpipe.plan import Rows
+from tfpipe.memory import aligned_empty
+from tfpipe.parallel import fork_error
 
 B = TypeVar("B")
 
 
-class Blocks(Protocol):
-    """Like a generator, but it may go on after an error."""
+Element = dict[str, np.ndarray]
+# For each field: some steps' arrays, flat and end to end, and each step's shape.
+FlatSteps = dict[str, tuple[np.ndarray, np.ndarray]]
 
-    def __next__(self) -> tuple[Rows, Block]: ...
+
+class BlockIterator(Protocol):
+    """Like a generator of tuples, but it may go on after an error."""
+
+    def __next__(self) -> tuple[Any, ...]: ...
 
     def close(self) -> None: ...
 
 
 _tokens = itertools.count()
-_open: dict[int, tuple[Blocks, threading.Lock]] = {}
+_open_iterators: dict[int, tuple[BlockIterator, threading.Lock]] = {}
 _inherited: list[object] = []  # kept, since closing them would wait for those threads
 _exiting = threading.Event()
 
 
-def feed(
-    start: Callable[[], Blocks],
-    as_element: Callable[[Rows, Block], Arrays],
+def from_blocks(
+    start: Callable[[], BlockIterator],
+    as_element: Callable[..., Element],
     spec: dict[str, tf.TensorSpec],
 ) -> tf.data.Dataset:
-    """A dataset with an element for each block. Each iterator calls `start`, and closes the result.
+    """A dataset with the element `as_element(*block)` for each block.
+
+    Each iterator calls `start`, and closes the result.
 
     `Dataset.from_generator` is of no use here: it is slow per element, and it retunes malloc for
     the whole process, after which every large batch costs page faults.
@@ -53,23 +59,24 @@ def feed(
 
     def begin() -> np.ndarray:
         token = aligned_empty((), np.int64)
-        token[()] = number = next(_tokens)
-        _open[number] = start(), threading.Lock()
+        number = next(_tokens)
+        token[()] = number
+        _open_iterators[number] = start(), threading.Lock()
         # TensorFlow holds this array for as long as the iterator lives, and then frees it.
         weakref.finalize(token, _close, number).atexit = False
         return token
 
     def pull(token: np.int64) -> list[np.ndarray]:
-        generator, lock = _open[int(token)]
+        blocks, lock = _open_iterators[int(token)]
         try:
             with lock:
                 if _exiting.is_set():
                     return ended
-                arrays = as_element(*next(generator))
+                arrays = as_element(*next(blocks))
         except StopIteration:
             return ended
         except DataError as error:
-            raise for_graph(error) from None
+            raise marked_for_graph(error) from None
         return [np.array(True), *(arrays[name] for name in names)]
 
     def elements(token: tf.Tensor) -> tf.data.Dataset:
@@ -79,73 +86,67 @@ def feed(
                 tensor.set_shape(wanted.shape)
             return tf.reshape(more, []), dict(zip(names, tensors, strict=True))
 
-        pulls = tf.data.Dataset.from_tensors(token).repeat().map(plain(step))
-        return pulls.take_while(plain(lambda more, _: more)).map(plain(lambda _, batch: batch))
+        pulls = tf.data.Dataset.from_tensors(token).repeat().map(no_autograph(step))
+        pulls = pulls.take_while(no_autograph(lambda more, _: more))
+        return pulls.map(no_autograph(lambda _, batch: batch))
 
-    tokens = tf.data.Dataset.range(1).map(plain(lambda _: tf.numpy_function(begin, [], tf.int64)))
-    return tokens.flat_map(plain(elements))
+    tokens = tf.data.Dataset.range(1).map(
+        no_autograph(lambda _: tf.numpy_function(begin, [], tf.int64))
+    )
+    return tokens.flat_map(no_autograph(elements))
 
 
-def feed_steps(
-    start: Callable[[], Blocks], spec: dict[str, tf.TensorSpec], prefetch: bool
+def from_flat_steps(
+    start: Callable[[], BlockIterator],
+    as_steps: Callable[..., FlatSteps],
+    spec: dict[str, tf.TensorSpec],
+    prefetch: bool,
 ) -> tf.data.Dataset:
-    """Like `feed`, for blocks of steps whose shapes differ. One call transfers a whole block."""
+    """A dataset with an element for each step, whose shapes differ. It transfers whole blocks."""
     fixed = {name: s.shape.as_list() for name, s in spec.items() if s.shape.is_fully_defined()}
     varying = [name for name in spec if name not in fixed]
-    packed = {
-        f"fixed {name}": tf.TensorSpec([None, *fixed[name]], spec[name].dtype) for name in fixed
-    }
+    block_spec = {}
+    for name, shape in fixed.items():
+        block_spec[f"fixed {name}"] = tf.TensorSpec([None, *shape], spec[name].dtype)
     for name in varying:
-        packed[f"values {name}"] = tf.TensorSpec([None], spec[name].dtype)
-        for part, width in (("start", 1), ("size", 1), ("shape", spec[name].shape.rank)):
-            packed[f"{part} {name}"] = tf.TensorSpec([None, width], tf.int64)
+        block_spec[f"values {name}"] = tf.TensorSpec([None], spec[name].dtype)
+        block_spec[f"start {name}"] = tf.TensorSpec([None, 1], tf.int64)
+        block_spec[f"size {name}"] = tf.TensorSpec([None, 1], tf.int64)
+        block_spec[f"shape {name}"] = tf.TensorSpec([None, spec[name].shape.rank], tf.int64)
 
-    def pack(rows: Rows, block: Block) -> Arrays:
-        steps = len(rows.sizes)
-        arrays = {f"fixed {k}": as_rows(block[k]).reshape(steps, *s) for k, s in fixed.items()}
-        for name in varying:
-            field = as_ragged(block[name], rows.sizes)
-            sizes = field.shapes.prod(axis=1, keepdims=True)
-            arrays[f"values {name}"] = field.values
-            arrays[f"start {name}"] = np.cumsum(sizes, axis=0) - sizes
-            arrays[f"size {name}"], arrays[f"shape {name}"] = sizes, field.shapes
+    def pack(*block: Any) -> Element:
+        arrays = {}
+        for name, (values, shapes) in as_steps(*block).items():
+            if name in fixed:
+                arrays[f"fixed {name}"] = values.reshape(len(shapes), *fixed[name])
+            elif name in spec:
+                sizes = shapes.prod(axis=1, keepdims=True)
+                arrays[f"values {name}"] = values
+                arrays[f"start {name}"] = np.cumsum(sizes, axis=0) - sizes
+                arrays[f"size {name}"] = sizes
+                arrays[f"shape {name}"] = shapes
         return arrays
 
     def unpack(block: dict[str, tf.Tensor]) -> tf.data.Dataset:
         values = {name: block.pop(f"values {name}") for name in varying}
 
-        def element(at: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-            fields = {name: at[f"fixed {name}"] for name in fixed}
+        def element(step: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            fields = {name: step[f"fixed {name}"] for name in fixed}
             for name in varying:
-                flat = tf.slice(values[name], at[f"start {name}"], at[f"size {name}"])
-                shaped = tf.reshape(flat, at[f"shape {name}"])
+                flat = tf.slice(values[name], step[f"start {name}"], step[f"size {name}"])
+                shaped = tf.reshape(flat, step[f"shape {name}"])
                 fields[name] = tf.ensure_shape(shaped, spec[name].shape)
             return fields
 
         return map_inline(tf.data.Dataset.from_tensor_slices(block), element)
 
-    blocks = feed(start, pack, packed)
-    return (blocks.prefetch(1) if prefetch else blocks).flat_map(plain(unpack))
+    blocks = from_blocks(start, pack, block_spec)
+    if prefetch:
+        blocks = blocks.prefetch(1)
+    return blocks.flat_map(no_autograph(unpack))
 
 
-def with_length(dataset: tf.data.Dataset, length: int | None) -> tf.data.Dataset:
-    """The same elements, with that cardinality. None stands for no end.
-
-    `assert_cardinality` would fail at every `next` once `ignore_errors` has left an element out.
-    """
-    nothing = dataset.take(0).filter(plain(lambda *_: False))
-    endless = dataset.concatenate(nothing.repeat())  # as far as TensorFlow can tell
-    return endless if length is None else endless.take(length)
-
-
-def untuned() -> tf.data.Options:
-    """Turns autotuning off. Closing an iterator would wait for the autotuner's growing sleep."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return options
-
-
-def plain(function: Callable[..., B]) -> Callable[..., B]:
+def no_autograph(function: Callable[..., B]) -> Callable[..., B]:
     """Skips AutoGraph, whose source rewriting takes longer than the rest of start-up."""
     return tf.autograph.experimental.do_not_convert(function)
 
@@ -166,30 +167,30 @@ def _converted_call() -> Callable[..., Any]:
 
 def _disown() -> None:
     """A forked child has none of the threads that its parent's iterators wait for."""
-    if _open:
-        _inherited.append(_open.copy())
-        _open.clear()
-        tf_private.refuse_existing_iterators(forked)
+    if _open_iterators:
+        _inherited.append(_open_iterators.copy())
+        _open_iterators.clear()
+        tf_private.refuse_existing_iterators(fork_error)
 
 
 os.register_at_fork(after_in_child=_disown)
 
 
 def _close(token: int) -> None:
-    if token not in _open:
+    if token not in _open_iterators:
         return
-    generator, lock = _open[token]
+    blocks, lock = _open_iterators[token]
     with lock:
-        generator.close()
-    del _open[token]
+        blocks.close()
+    del _open_iterators[token]
 
 
 @atexit.register
 def _close_all() -> None:
     """Closes every generator. If a TensorFlow thread calls Python during its exit, that hangs."""
     _exiting.set()
-    for generator, lock in list(_open.values()):
+    for blocks, lock in list(_open_iterators.values()):
         with lock:
-            generator.close()
-    if _open:
+            blocks.close()
+    if _open_iterators:
         time.sleep(0.1)  # let calls from TensorFlow that are under way return

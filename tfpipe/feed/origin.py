@@ -18,7 +18,7 @@ class Origin:
         rank, ranks: Whose share this is, and among how many the data is divided.
         facts: What decides the batches, and so must be equal on all ranks.
         planned: It is a `Pipeline`'s, so all ranks take the same steps.
-        supervised: Batches are `(x, y, weight)`, with filler marked as `filler.py` describes.
+        supervised: Batches are `(x, y, weight)`, with filler marked by a weight of -0.0.
         unit_weights: The weights only mark filler.
         padded_labels: A row has several labels, and the weights say which of them exist.
         packed: A row holds several examples, and filler rows hold none.
@@ -57,8 +57,8 @@ _taken: dict[int, tuple[Origin, object]] = {}  # by the id of weights that are s
 
 def origin_of_weights(weights: Any) -> Origin | None:
     """The origin of a single batch's weights. It is None for any that the user made."""
-    found = _taken.get(id(_first(weights)))
-    return found and found[0]
+    noted = _taken.get(id(_first(weights)))
+    return noted and noted[0]
 
 
 def _first(weights: Any) -> Any:

@@ -94,15 +94,17 @@ def set_heartbeat_timeout(seconds: int) -> None:
     )
 
 
-def quick(dataset: tf.data.Dataset, seen: Callable[[Any], Any] | None = None) -> tf.data.Dataset:
+def with_fast_iterator(
+    dataset: tf.data.Dataset, seen: Callable[[Any], Any] | None = None
+) -> tf.data.Dataset:
     """The same dataset with the cheaper `next`. Tracing is unaffected.
 
     `seen` gets each element that a Python loop takes from it, or from a dataset that one of
     `_DERIVING` makes of it.
     """
     specs = tf.nest.flatten(dataset.element_spec)
-    plain = all(type(spec) is tf.TensorSpec and spec.shape.rank is not None for spec in specs)
-    if not plain:
+    all_dense = all(type(spec) is tf.TensorSpec and spec.shape.rank is not None for spec in specs)
+    if not all_dense:
         return dataset
     result = _Dataset(dataset, dataset._variant_tensor)
     result.seen = seen
@@ -133,7 +135,7 @@ class _Dataset(dataset_ops.UnaryUnchangedStructureDataset):
 def _deriving(name: str) -> Callable[..., tf.data.Dataset]:
     def method(dataset: _Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
         derived = getattr(tf.data.Dataset, name)(dataset, *args, **kwargs)
-        return derived if dataset.seen is None else quick(derived, dataset.seen)
+        return derived if dataset.seen is None else with_fast_iterator(derived, dataset.seen)
 
     return method
 
@@ -148,7 +150,8 @@ class _NumpyIterator(dataset_ops.NumpyIterator):
         self.seen: Any = dataset.seen
 
     def __next__(self) -> Any:
-        self.seen(batch := super().__next__())
+        batch = super().__next__()
+        self.seen(batch)
         return batch
 
 
@@ -172,15 +175,15 @@ class _Iterator(iterator_ops.OwnedIterator):
 def _packer(spec: Any) -> Callable[[list[tf.Tensor]], Any]:
     """Gives flat tensors the structure of `spec`."""
 
-    def of(places: Any) -> Callable[[list[tf.Tensor]], Any]:
+    def packer_for(places: Any) -> Callable[[list[tf.Tensor]], Any]:
         if type(places) is dict:
-            named = {name: of(part) for name, part in places.items()}
+            named = {name: packer_for(part) for name, part in places.items()}
             return lambda flat: {name: part(flat) for name, part in named.items()}
         if type(places) is tuple:
-            parts = list(map(of, places))
+            parts = list(map(packer_for, places))
             return lambda flat: tuple([part(flat) for part in parts])
         if isinstance(places, int):
             return operator.itemgetter(places)
         return lambda flat: tf.nest.map_structure(flat.__getitem__, places)
 
-    return of(tf.nest.pack_sequence_as(spec, list(range(len(tf.nest.flatten(spec))))))
+    return packer_for(tf.nest.pack_sequence_as(spec, list(range(len(tf.nest.flatten(spec))))))

@@ -12,7 +12,7 @@ from tfpipe.errors import DataError, import_extra
 from tfpipe.imaging.header import Header
 from tfpipe.imaging.itk import affine_of, open_files, read_info, shape_of, tag_of
 from tfpipe.imaging.stacks import SECTIONS
-from tfpipe.storage import cache, folders, handles
+from tfpipe.storage import cache, folders, handles, identity
 
 _SERIES, _POSITION, _MODALITY = "0020|000e", "0020|0032", "0008|0060"
 _OVERLAYS = ("RTDOSE", "SEG")  # modalities that have pixels, and lie beside their scan's files
@@ -29,7 +29,7 @@ def is_dicom(path: Path) -> bool:
 def series_files(folder: Path) -> list[Path]:
     """The DICOM files in and below the folder."""
     with folders.listing_once():
-        children = list(folders.below(folder))
+        children = list(folders.files_below(folder))
         found = sorted(child.path for child in children if is_dicom(child.path))
     for child in children if found else ():
         child.check_not_broken()
@@ -58,7 +58,9 @@ def _kind_of_name(path: Path) -> str:
 
 def series_header(folder: Path, files: list[Path]) -> Header:
     # Cached, since reading hundreds of headers for each scan would slow every start.
-    entry = cache.Cache.at().entry("dicom-series-v2", list(map(cache.source_key, files)), [folder])
+    entry = cache.Cache.at().entry(
+        "dicom-series-v2", list(map(identity.file_identity, files)), [folder]
+    )
     order, shape, affine = entry.value(lambda: _series(files))
     parts = tuple(files[number] for number in order)
     return Header(folder, tuple(shape), parts, partial(open_files, parts), True, np.array(affine))

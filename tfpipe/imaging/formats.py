@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tfpipe.errors import DataError, reading
+from tfpipe.errors import DataError, as_data_error
 from tfpipe.imaging import dicom, itk, nifti, stacks, stores
 from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
 from tfpipe.imaging.ledger import open_ledger
 from tfpipe.imaging.volume import Box, Fetch
-from tfpipe.parallel import parsing_safely
+from tfpipe.parallel import retrying_numpy_parse
 from tfpipe.storage import PathLike, files, folders, handles
-from tfpipe.storage.arrays import ArrayInFile
+from tfpipe.storage.ranges import ArrayInFile
 
 _SUFFIXES = (
     ".nii",
@@ -35,7 +35,7 @@ def recognises(path: Path) -> bool:
         return path.name.lower().endswith(_SUFFIXES) or dicom.is_dicom(path)
     if stores.is_store(path) or stacks.sections_in(path):
         return True
-    return any(dicom.is_dicom(child.path) for child in folders.below(path))
+    return any(dicom.is_dicom(child.path) for child in folders.files_below(path))
 
 
 def read_header(source: PathLike, *, z_first: bool = False, unfinished: bool = False) -> Header:
@@ -45,9 +45,9 @@ def read_header(source: PathLike, *, z_first: bool = False, unfinished: bool = F
         z_first: A `.npy` file, which doesn't name its axes, is z, y, x and not x, y, z.
         unfinished: Accept the output of a job that isn't done.
     """
-    name = files.named(source)
+    name = files.path_as_text(source)
     path = Path(name)
-    with reading(name):
+    with as_data_error(name):
         if "://" in name or stores.is_store(path):
             book = open_ledger(name)
             if not unfinished and book.get("job.json") and (missing := book.missing()):
@@ -90,7 +90,7 @@ def _npy(path: Path, z_first: bool) -> Header:
             file.seek(start)
             return read(file)
 
-        sides, fortran, dtype = parsing_safely(parse)
+        sides, fortran, dtype = retrying_numpy_parse(parse)
         offset = file.tell()
     check_type(dtype)
     if z_first and len(sides) not in (3, 4):
@@ -109,14 +109,14 @@ def _npy(path: Path, z_first: bool) -> Header:
 
 def opened(header: Header) -> Fetch:
     """`header.open()`, with `DataError` for every fault, and for files that have changed."""
-    with reading(header.name):
+    with as_data_error(header.name):
         try:
             fetch = header.open()
         finally:
             header.check_unchanged()
 
     def checked(box: Box) -> np.ndarray:
-        with reading(header.name):
+        with as_data_error(header.name):
             try:
                 voxels = fetch(box)
                 return np.require(voxels, voxels.dtype.newbyteorder("="), ["W", "E"])
@@ -131,7 +131,7 @@ def read_voxels(header: Header, planes: np.ndarray | None = None) -> np.ndarray:
     """The values as `(x, y, z, channels)`; only those ascending `planes` of z, if any are given."""
     x, y, z, channels = header.shape
     first, stop = (0, z) if planes is None else (int(planes[0]), int(planes[-1]) + 1)
-    with reading(header.name):
+    with as_data_error(header.name):
         check_held((x, y, stop - first, channels))
     voxels = opened(header)((slice(first, stop), slice(0, y), slice(0, x)))
     return (voxels if planes is None else voxels[planes - first]).swapaxes(0, 2)

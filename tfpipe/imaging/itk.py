@@ -18,7 +18,7 @@ from tfpipe.imaging import deflate
 from tfpipe.imaging.header import Header, four_axes
 from tfpipe.imaging.volume import Fetch
 from tfpipe.storage import handles
-from tfpipe.storage.stalls import Watched
+from tfpipe.storage.faults import StallWatch
 
 T = TypeVar("T")
 _NRRD, _META = (".nrrd", ".nhdr"), (".mha", ".mhd")
@@ -74,7 +74,7 @@ def _voxels(path: Path) -> np.ndarray:
 
 def _through_itk(path: Path, read: Callable[[str], T], in_place: bool) -> T:
     if in_place:
-        with suppress(RuntimeError), Watched(path):
+        with suppress(RuntimeError), StallWatch(path):
             return read(str(path))
     with handles.local_copy(path, *data_files(path)) as copy:
         try:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tfpipe.errors import DataError, Error, UsageError, listing, reading
+from tfpipe.errors import DataError, Error, UsageError, as_data_error, indented_lines
 from tfpipe.imaging import stores
 from tfpipe.imaging.volume import Chunks, describe
-from tfpipe.storage import versions
+from tfpipe.storage import serialization
 
 VERSION = 2
 FOLDER = ".tfpipe"
@@ -29,7 +29,7 @@ class Ledger:
     _list_again: float = 0.0
 
     def get(self, key: str) -> Any:
-        with reading(self.name):
+        with as_data_error(self.name):
             return json.loads(stores.value(self.files, key) or "null")
 
     def put(self, key: str, value: Any) -> None:
@@ -82,7 +82,7 @@ class Ledger:
         about = self.get("job.json")
         if about is None:
             raise UsageError(f"{self.name} holds no job. Start one with `tfpipe infer`.")
-        versions.check_version(self.name, about["version"], VERSION)
+        serialization.check_version(self.name, about["version"], VERSION)
         return about
 
     def chunks(self) -> Chunks:
@@ -101,7 +101,7 @@ class Ledger:
         if failures := self.failures():
             raise DataError(
                 f"{len(failures)} chunk(s) of {self.name} kept failing, and were set aside. "
-                f"Mend the cause, and start or submit the job again.{listing(failures)}"
+                f"Mend the cause, and start or submit the job again.{indented_lines(failures)}"
             )
 
 

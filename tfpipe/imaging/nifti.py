@@ -17,12 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import DataError, StorageError, UsageError, import_extra, reading
+from tfpipe.errors import DataError, StorageError, UsageError, as_data_error, import_extra
 from tfpipe.imaging.geometry import MILLIMETRES, Forms, scaled
 from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
 from tfpipe.imaging.volume import Box, Fetch, Volume, placed
 from tfpipe.storage import folders, handles, writing
-from tfpipe.storage.arrays import ArrayInFile
+from tfpipe.storage.ranges import ArrayInFile
 
 _MOST_COMPRESSION = 1032  # deflate can do no better
 _MOST_TRAILING = 2**24  # bytes after the voxels, such as the footer of an .mgz
@@ -174,7 +174,7 @@ def is_own(path: Path, was_own: bool = False) -> bool:
         was_own: The answer for a file that is too damaged to tell.
     """
     try:
-        with reading(path), _loaded(path) as image:
+        with as_data_error(path), _loaded(path) as image:
             mark = image.header["descrip"].item()
             was_own = mark.startswith(_MARK[:6])
             return was_own and mark == _MARK % _checksum(image)

@@ -12,7 +12,7 @@ from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging import formats
 from tfpipe.imaging.header import Header, swapped
 from tfpipe.imaging.volume import Box, Fetch, Volume
-from tfpipe.storage import cache, files, folders
+from tfpipe.storage import files, folders, identity
 
 
 def open_volume(
@@ -30,7 +30,7 @@ def open_volume(
     if isinstance(source, Volume):
         volume = source
     elif isinstance(source, str | os.PathLike):
-        if "://" not in files.named(source) and not folders.exists(source):
+        if "://" not in files.path_as_text(source) and not folders.exists(source):
             raise DataError(f"{source} doesn't exist. Check the path.")
         header = formats.read_header(source, z_first=True, unfinished=unfinished)
         fetch = formats.opened(header)
@@ -64,7 +64,7 @@ def read_step(header: Header) -> dict[str, Any]:
     if header.content:
         return step | {"source": header.name, "content": header.content}
     pairs = zip(header.parts, header.stamps, strict=True)
-    return step | {"source": cache.digest([[part.name, *stamp[:2]] for part, stamp in pairs])}
+    return step | {"source": identity.digest([[part.name, *stamp[:2]] for part, stamp in pairs])}
 
 
 def _array(array: Any) -> Volume:

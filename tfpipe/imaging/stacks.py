@@ -18,7 +18,7 @@ from tfpipe.imaging.geometry import nanometres
 from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
 from tfpipe.imaging.volume import UNKNOWN_SIZE, Fetch
 from tfpipe.storage import folders, handles
-from tfpipe.storage.arrays import ArrayInFile
+from tfpipe.storage.ranges import ArrayInFile
 
 TIFFS = (".tif", ".tiff")
 SECTIONS = (".png", *TIFFS)

@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.blocks import mapped_zeros
-from tfpipe.errors import DataError, UsageError, import_extra, reading
+from tfpipe.errors import DataError, UsageError, as_data_error, import_extra
 from tfpipe.imaging import omezarr
 from tfpipe.imaging.geometry import Forms
 from tfpipe.imaging.header import Header, changed, check_type, swapped
 from tfpipe.imaging.volume import UNKNOWN_SIZE, Box, Triple, Volume, placed
-from tfpipe.storage import buckets, cache, folders, handles, versions
-from tfpipe.storage.retries import patiently
+from tfpipe.memory import mapped_zeros
+from tfpipe.storage import buckets, folders, handles, identity, serialization
+from tfpipe.storage.faults import storage_call
 
 PRECOMPUTED, OME = "neuroglancer_precomputed", "ome-zarr"
 FORMATS = ("zarr", OME, "precomputed")
@@ -57,7 +57,7 @@ def location(name: str) -> str:
 def folder(name: str) -> Any:
     """TensorStore's key-value store for a folder or a bucket."""
     where = location(name) + "/"
-    with reading(name):
+    with as_data_error(name):
         # By default TensorStore writes through one lock file for each key, so two workers would
         # mix their bytes where locks don't span nodes. Without locks, each renames a file of its
         # own into place. That is enough, since a worker writes whole blocks only.
@@ -95,7 +95,7 @@ def done(where: Any, start: Callable[[], Any]) -> Any:
 
     `where` is the array or the key-value store that it is about.
     """
-    return patiently(getattr(where, "kvstore", where).path, lambda: start().result())
+    return storage_call(getattr(where, "kvstore", where).path, lambda: start().result())
 
 
 def value(files: Any, key: str) -> bytes:
@@ -137,7 +137,7 @@ def find(files: Any) -> Store | None:
     group = omezarr.levels(_attributes(files))
     store = _in_group(files, *group[0]) if group else _array(files, {})
     if store and (text := value(files, _GEOMETRY)):
-        kept = versions.parse_json(text, _GEOMETRY, 1)
+        kept = serialization.parse_json(text, _GEOMETRY, 1)
         forms = kept["nifti"] and Forms(**kept["nifti"])
         return replace(store, affine=np.array(kept["affine"]), forms=forms)
     return store
@@ -237,7 +237,7 @@ def _content(files: Any, remote: bool) -> str:
         for key in sample
     ]
     sums = [zlib.crc32(value(files, key)) for key in keys[:: -(-len(keys) // 4)]]
-    return cache.digest([keys, stamps, sums])
+    return identity.digest([keys, stamps, sums])
 
 
 def driver_for(name: str, format: str | None, dtype: np.dtype) -> str:

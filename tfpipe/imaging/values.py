@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import DataError, UsageError, check_choice
+from tfpipe.arguments import check_choice
+from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.masks import is_mask_name
 
 WINDOWS = {"brain": (0, 80), "soft tissue": (-160, 240), "lung": (-1350, 150), "bone": (-500, 1300)}

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import UsageError, check_int
+from tfpipe.arguments import check_int
+from tfpipe.errors import UsageError
 
 Box = tuple[slice, ...]  # a slice for each spatial axis, with its start and stop
 Triple = tuple[int, ...]

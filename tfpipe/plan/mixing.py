@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import UsageError, is_list
-from tfpipe.plan.base import Cells, Layout, Plan
+from tfpipe.arguments import is_list
+from tfpipe.errors import UsageError
+from tfpipe.plan.order import Cells, GlobalBatches, Plan, concat_ranges
 from tfpipe.plan.randomness import ORDER, PARTS, RUNS, permutation, random_bits
-from tfpipe.plan.rows import spans
 from tfpipe.plan.sampling import DrawnPlan, drawn_from
 
 _LONGEST_CYCLE = 2**14  # steps after which the parts' numbers of rows repeat
@@ -46,44 +46,46 @@ def mixed(plans: Sequence[Plan], weights: Any) -> Plan:
 
 def _common_base(plans: Sequence[Plan]) -> Plan:
     bases = [plan.base for plan in plans]
-    leader = next((base for base in bases if not base.windowed), bases[0])
+    first_with_own_order = next((base for base in bases if not base.windowed), bases[0])
     shuffle = any(base.shuffle for base in bases)
-    return replace(leader.join(bases), seed=bases[0].seed, shuffle=shuffle)
+    return replace(first_with_own_order.join(bases), seed=bases[0].seed, shuffle=shuffle)
 
 
 @dataclass(frozen=True)
-class Part:
+class JoinedPart:
     """One of the plans in a join."""
 
     plan: Plan
     positions: range | np.ndarray  # its examples' numbers in the joined plan
 
-    def outer(self, own: np.ndarray) -> np.ndarray:
+    def outer(self, examples: np.ndarray) -> np.ndarray:
         """Turns the part's own example numbers into those of the joined plan."""
-        held = self.positions
-        return own + held.start if isinstance(held, range) else held[own]
+        if isinstance(self.positions, range):
+            return examples + self.positions.start
+        return self.positions[examples]
 
-    def select(self, position: np.ndarray) -> "Part | None":
+    def select(self, position: np.ndarray) -> "JoinedPart | None":
         """`position` has each joined example's position in the selection, or -1 if it is out."""
-        new = position[self.outer(np.arange(self.plan.size))]
-        own = np.flatnonzero(new >= 0)
-        own = own[np.argsort(new[own])]
-        return Part(self.plan.select(own), new[own]) if len(own) else None
+        new_positions = position[self.outer(np.arange(self.plan.size))]
+        kept = np.flatnonzero(new_positions >= 0)
+        kept = kept[np.argsort(new_positions[kept])]
+        return JoinedPart(self.plan.select(kept), new_positions[kept]) if len(kept) else None
 
 
-def parts_of(plans: Sequence[Plan]) -> list[Part]:
+def parts_of(plans: Sequence[Plan]) -> list[JoinedPart]:
     parts, first = [], 0
     for number, plan in enumerate(plans):
         # Give each part its own seed, or parts of equal size would be shuffled alike.
         seed = int(random_bits(np.array([number]), PARTS, plan.seed)[0])
         plan = replace(plan, seed=seed, remainder="pad")
-        parts.append(Part(plan, range(first, first := first + plan.size)))
+        parts.append(JoinedPart(plan, range(first, first + plan.size)))
+        first += plan.size
     return parts
 
 
 @dataclass(frozen=True, kw_only=True)
-class _JoinedPlan(DrawnPlan):
-    parts: Sequence[Part] = field(repr=False, compare=False)
+class JoinedPlan(DrawnPlan):
+    parts: Sequence[JoinedPart] = field(repr=False, compare=False)
 
     @property
     def background(self) -> bool:
@@ -93,26 +95,22 @@ class _JoinedPlan(DrawnPlan):
         parts = [{"examples": p.plan.num_examples, **p.plan.settings()} for p in self.parts]
         return super().settings() | {"parts": parts}
 
-    def as_earlier(self) -> Plan:
-        parts = [replace(part, plan=part.plan.as_earlier()) for part in self.parts]
-        return replace(self, over=self.over.as_earlier(), parts=parts)
 
-
-def selected(parts: Sequence[Part], positions: np.ndarray) -> dict[int, Part]:
+def selected_parts(parts: Sequence[JoinedPart], positions: np.ndarray) -> dict[int, JoinedPart]:
     """The parts that keep any example in a selection, by their numbers."""
     position = np.full(sum(part.plan.size for part in parts), -1)
     position[positions] = np.arange(len(positions))
-    kept = enumerate(part.select(position) for part in parts)
-    return {number: part for number, part in kept if part}
+    selected = [part.select(position) for part in parts]
+    return {number: part for number, part in enumerate(selected) if part}
 
 
-def _chain(base: Plan, remainder: str, parts: Sequence[Part]) -> Plan:
+def _chain(base: Plan, remainder: str, parts: Sequence[JoinedPart]) -> Plan:
     count = sum(part.plan.num_examples for part in parts)
     return ChainPlan(count, **drawn_from(base, remainder), parts=parts)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChainPlan(_JoinedPlan):
+class ChainPlan(JoinedPlan):
     """An epoch of each part, shuffled together. Only parts that draw examples need it."""
 
     @property
@@ -120,7 +118,7 @@ class ChainPlan(_JoinedPlan):
         return False
 
     def select(self, positions: np.ndarray) -> Plan:
-        kept = selected(self.parts, positions)
+        kept = selected_parts(self.parts, positions)
         return _chain(self._over(positions), self.remainder, [*kept.values()])
 
     def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
@@ -140,26 +138,30 @@ class Schedule:
         counts = _cycle([rows * weight / sum(weights) for weight in weights], rows)
         if not counts.any(axis=0).all():
             raise UsageError(f"A weight is too small to get a row in {len(counts):,} batches.")
+        # For each step of the cycle, and for its end: the rows that each part has had before.
         self.before = np.vstack([np.zeros_like(counts[0]), np.cumsum(counts, axis=0)])
-        distinct, kind = np.unique(counts, axis=0, return_inverse=True)
-        self.kind, self.patterns = kind.ravel(), np.array(list(map(_spread, distinct)))
+        distinct_counts, pattern_of_step = np.unique(counts, axis=0, return_inverse=True)
+        self.patterns = np.array([_spread(of_step) for of_step in distinct_counts])
+        self.pattern_of_step = pattern_of_step.ravel()
+        self.cycle_length = len(counts)
 
     def owners(self, steps: range) -> np.ndarray:
         """The part of each row, as `(steps, rows)`."""
-        return self.patterns[self.kind[np.arange(steps.start, steps.stop) % len(self.kind)]]
+        in_cycle = np.arange(steps.start, steps.stop) % self.cycle_length
+        return self.patterns[self.pattern_of_step[in_cycle]]
 
     def drawn(self, step: int) -> np.ndarray:
         """How many rows each part has before that step."""
-        cycles, rest = divmod(step, len(self.kind))
+        cycles, rest = divmod(step, self.cycle_length)
         return cycles * self.before[-1] + self.before[rest]
 
     def place(self, part: int, draw: int) -> int:
         """The position in the epoch of a part's row number `draw`."""
         cycles, rest = divmod(draw, int(self.before[-1, part]))
         step = int(np.searchsorted(self.before[:, part], rest, "right")) - 1
-        pattern = self.patterns[self.kind[step]]
+        pattern = self.patterns[self.pattern_of_step[step]]
         row = np.flatnonzero(pattern == part)[rest - self.before[step, part]]
-        return (cycles * len(self.kind) + step) * len(pattern) + int(row)
+        return (cycles * self.cycle_length + step) * len(pattern) + int(row)
 
 
 def _cycle(shares: list[Fraction], rows: int) -> np.ndarray:
@@ -186,7 +188,9 @@ def _spread(counts: np.ndarray) -> np.ndarray:
     return parts[np.argsort(places, kind="stable")]
 
 
-def _mix(base: Plan, remainder: str, parts: Sequence[Part], weights: Sequence[Fraction]) -> Plan:
+def _mix(
+    base: Plan, remainder: str, parts: Sequence[JoinedPart], weights: Sequence[Fraction]
+) -> Plan:
     schedule = Schedule(weights, base.global_batch_size)
     count = 1 + max(schedule.place(k, part.plan.num_examples - 1) for k, part in enumerate(parts))
     return MixPlan(
@@ -195,7 +199,7 @@ def _mix(base: Plan, remainder: str, parts: Sequence[Part], weights: Sequence[Fr
 
 
 @dataclass(frozen=True, kw_only=True)
-class MixPlan(_JoinedPlan):
+class MixPlan(JoinedPlan):
     """Each part repeats its own epochs, until every part has finished one."""
 
     weights: Sequence[Fraction] = field(repr=False)
@@ -210,51 +214,67 @@ class MixPlan(_JoinedPlan):
         return super().settings() | {"shares": shares}
 
     def select(self, positions: np.ndarray) -> Plan:
-        kept = selected(self.parts, positions)
+        kept = selected_parts(self.parts, positions)
         return _mix(
             self._over(positions), self.remainder, [*kept.values()], [self.weights[k] for k in kept]
         )
 
     def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
-        stop, size = self.num_examples if stop is None else stop, self.global_batch_size
-        low, high = (start, stop) if self.windowed else (0, self.num_examples)
-        index = self.layout(epoch, range(low // size, -(-high // size))).index
-        return index[start - low // size * size :][: stop - start]
+        if stop is None:
+            stop = self.num_examples
+        if self.windowed:
+            steps = range(start // self.global_batch_size, -(-stop // self.global_batch_size))
+        else:
+            steps = range(-(-self.num_examples // self.global_batch_size))
+        first = steps.start * self.global_batch_size
+        return self.layout(epoch, steps).index[start - first : stop - first]
 
-    def layout(self, epoch: int, steps: range | None = None) -> Layout:
+    def layout(self, epoch: int, steps: range | None = None) -> GlobalBatches:
         steps, size = steps or range(self.steps_per_epoch), self.global_batch_size
         owners = self.schedule.owners(steps)
         index: np.ndarray = np.empty(owners.shape, np.int64)
         for number, part in enumerate(self.parts):
-            own = owners == number
-            index[own] = part.outer(self._draws(number, epoch, steps.start, own.sum(axis=1)))
+            in_part = owners == number
+            index[in_part] = part.outer(
+                self._draws(number, epoch, steps.start, in_part.sum(axis=1))
+            )
         bounds, index = np.arange(len(steps) + 1) * size, index.ravel()
         valid = np.arange(len(index)) < self.num_examples - steps.start * size
-        return Layout(index, valid, bounds, self.over.widths(index, bounds))
+        return GlobalBatches(index, valid, bounds, self.over.widths(index, bounds))
 
     def _draws(self, number: int, epoch: int, step: int, rows: np.ndarray) -> np.ndarray:
         """A part's examples for some steps from `step` on, in each of which it has `rows`."""
-        plan, schedule = self.parts[number].plan, self.schedule
-        last, end = divmod(self.num_examples, self.global_batch_size)
-        in_last = schedule.owners(range(last, last + 1))[0] == number
-        total = int(schedule.drawn(last)[number] + in_last[:end].sum())
-        wanted = np.arange(rows.sum()) + schedule.drawn(step)[number]
+        plan = self.parts[number].plan
+        last_step, real_in_last_step = divmod(self.num_examples, self.global_batch_size)
+        in_last_step = self.schedule.owners(range(last_step, last_step + 1))[0] == number
+        before_last_step = self.schedule.drawn(last_step)[number]
+        draws_in_epoch = int(before_last_step + in_last_step[:real_in_last_step].sum())
+
+        wanted = np.arange(rows.sum()) + self.schedule.drawn(step)[number]
         # Filler repeats the previous step's examples, which are still in memory.
-        wanted[wanted >= total] = np.maximum(wanted[wanted >= total] - in_last.sum(), 0)
+        is_filler = wanted >= draws_in_epoch
+        wanted[is_filler] = np.maximum(wanted[is_filler] - in_last_step.sum(), 0)
         if not len(wanted):
             return wanted
-
-        low, high, count = int(wanted.min()), int(wanted.max()) + 1, plan.num_examples
         if not self.windowed:
-            row = spans(np.zeros_like(rows), rows)
-            cells = np.repeat(np.arange(len(rows)), rows), row, np.repeat(rows, rows)
+            cells = Cells(
+                step=np.repeat(np.arange(len(rows)), rows),
+                row=concat_ranges(np.zeros_like(rows), rows),
+                rows=np.repeat(rows, rows),
+            )
+
+        # The part goes through its own epochs, one after another. Each is a pass.
+        low = int(wanted.min())
+        high = int(wanted.max()) + 1
+        passes_per_epoch = -(-draws_in_epoch // plan.num_examples)
         passes = []
-        for first in range(low - low % count, high, count):
-            start, stop = max(low, first), min(high, first + count)
-            own_epoch = epoch * -(-total // count) + first // count
-            order = plan.draws(own_epoch, start - first, stop - first)
+        for pass_start in range(low - low % plan.num_examples, high, plan.num_examples):
+            start = max(low, pass_start)
+            stop = min(high, pass_start + plan.num_examples)
+            part_epoch = epoch * passes_per_epoch + pass_start // plan.num_examples
+            order = plan.draws(part_epoch, start - pass_start, stop - pass_start)
             if not plan.base.windowed:
-                own = Cells(*(array[start:stop] for array in cells))
-                order = plan.base.deal(order, own, RUNS, self.seed, epoch)
+                cells_of_pass = Cells(*(array[start:stop] for array in cells))
+                order = plan.base.deal(order, cells_of_pass, RUNS, self.seed, epoch)
             passes.append(order)
         return np.concatenate(passes)[wanted - low]

@@ -40,6 +40,7 @@ def random_bits(items: np.ndarray, *key: int) -> np.ndarray:
 def bits_before(bits: np.ndarray, distance: np.ndarray) -> np.ndarray:
     """Given `random_bits(items, *key)`, returns `random_bits(items - distance, *key)`."""
     x = bits.astype(np.uint64)
+    # Undo the hash, last operation first.
     for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
         x ^= (x >> np.uint64(shift)) ^ (x >> np.uint64(2 * shift))
         x *= np.uint64(pow(factor, -1, 2**64))
@@ -72,11 +73,13 @@ def permutation(count: int, *key: int, start: int = 0, stop: int | None = None) 
         for first in range(0, count, _BLOCK):
             numbers = np.arange(first, min(first + _BLOCK, count), dtype=np.uint64)
             bits = _splitmix(state, numbers)
-            below += int(np.count_nonzero(early := bits < low))
-            kept.append(numbers[(bits <= high) ^ early].view(np.int64))
+            is_below = bits < low
+            below += int(np.count_nonzero(is_below))
+            kept.append(numbers[(bits <= high) ^ is_below].view(np.int64))
         inside = np.concatenate(kept)
         if below <= start and stop <= below + len(inside):
-            return inside[np.argsort(random_bits(inside, *key))[start - below : stop - below]]
+            order = np.argsort(random_bits(inside, *key))
+            return inside[order[start - below : stop - below]]
         margin *= 2
 
 

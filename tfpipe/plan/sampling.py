@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tfpipe import seeding
-from tfpipe.errors import DataError, UsageError, check_int
-from tfpipe.plan.base import Cells, Plan
+from tfpipe.arguments import check_int
+from tfpipe.errors import DataError, UsageError
+from tfpipe.plan.order import Cells, Plan
 from tfpipe.plan.randomness import AUGMENT, ORDER, RUNS, random_bits, uniform
 from tfpipe.plan.splitting import squeeze_classes
 
@@ -35,7 +36,9 @@ def weighted(weights: Sequence[float] | np.ndarray, count: int | None = None) ->
         raise UsageError(f"weights must be a number for each item ({error}).") from error
     if values.ndim != 1 or not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
         raise UsageError("weights must be a finite number for each item: none below 0, not all 0.")
-    check_int("count", count := len(values) if count is None else count)
+    if count is None:
+        count = len(values)
+    check_int("count", count)
     totals = np.cumsum(values)
     return Weighted(totals / totals[-1], count)
 
@@ -51,8 +54,8 @@ def balanced(labels: Sequence[Any] | np.ndarray, count: int | None = None) -> We
     if values.ndim == 2:
         flags = np.column_stack([values > 0, ~(values > 0).any(axis=1)])
         return weighted((flags / np.maximum(flags.sum(axis=0), 1)).sum(axis=1), count)
-    _, kind, sizes = np.unique(values, return_inverse=True, return_counts=True)
-    return weighted(1 / sizes[kind], count)
+    _, class_of, class_sizes = np.unique(values, return_inverse=True, return_counts=True)
+    return weighted(1 / class_sizes[class_of], count)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +70,6 @@ class DrawnPlan(Plan):
 
     def settings(self) -> dict[str, object]:
         return self.over.settings() | {"seed": int(self.seed), "remainder": self.remainder}
-
-    def as_earlier(self) -> Plan:
-        return replace(self, over=self.over.as_earlier())
 
     def once(self) -> Plan:
         return self.over.once()
@@ -96,11 +96,6 @@ def drawn_from(base: Plan, remainder: str) -> dict[str, Any]:
 
 
 def sampled(base: Plan, sampler: Any, remainder: str) -> Plan:
-    if base.slots:
-        raise UsageError(
-            "Drawn texts would pack into another number of steps in each epoch. Sample without "
-            "pack=, or weigh selections of the packed texts with tfpipe.mix."
-        )
     if isinstance(sampler, Weighted):
         if len(sampler.shares) != base.size:
             raise UsageError(f"There are {len(sampler.shares):,} weights for {base.size:,} items.")
@@ -114,20 +109,22 @@ def sampled(base: Plan, sampler: Any, remainder: str) -> Plan:
         )
     if getattr(sampler, "num_replicas", 1) > 1:
         raise UsageError("tfpipe divides the order among the ranks. Drop the DistributedSampler.")
-    ask = partial(_ask, sampler, base)
-    first = ask(0)
-    return SamplerPlan(len(first), **drawn_from(base, remainder), ask=ask, first=first)
+    order_of = partial(_order_from, sampler, base)
+    first = order_of(0)
+    return SamplerPlan(len(first), **drawn_from(base, remainder), order_of=order_of, first=first)
 
 
-def _bits(seed: int, epoch: int) -> int:
+def _epoch_seed(seed: int, epoch: int) -> int:
     return int(random_bits(np.zeros(1), ORDER, seed, epoch)[0])
 
 
-def _settings(size: int, first: np.ndarray, whole: np.ndarray) -> dict[str, object]:
+def _sampler_settings(
+    size: int, first_draws: np.ndarray, all_draws: np.ndarray
+) -> dict[str, object]:
     return {
         "size": size,
-        "sampler's first draws": first.tolist(),
-        "sampler": zlib.crc32(whole.data),
+        "sampler's first draws": first_draws.tolist(),
+        "sampler": zlib.crc32(all_draws.data),
     }
 
 
@@ -142,7 +139,7 @@ class WeightedPlan(DrawnPlan):
     def settings(self) -> dict[str, object]:
         # Compare in single precision, so that weights computed on another machine still match.
         first, shares = self._draws(0, 0, min(8, self.num_examples)), self.shares.astype("f4")
-        return super().settings() | _settings(self.size, first, shares)
+        return super().settings() | _sampler_settings(self.size, first, shares)
 
     def select(self, positions: np.ndarray) -> Plan:
         weights = np.diff(self.shares, prepend=0)[positions]
@@ -155,7 +152,7 @@ class WeightedPlan(DrawnPlan):
         return self._dealt(self._draws(epoch, 0, self.num_examples), epoch)[start:stop]
 
     def _draws(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        chances = uniform(np.arange(start, stop), _bits(self.seed, epoch))
+        chances = uniform(np.arange(start, stop), _epoch_seed(self.seed, epoch))
         return np.searchsorted(self.shares, chances, "right")
 
 
@@ -163,7 +160,7 @@ class WeightedPlan(DrawnPlan):
 class SamplerPlan(DrawnPlan):
     """An order of the user's own, which is kept as it is."""
 
-    ask: Callable[[int], np.ndarray] = field(repr=False)
+    order_of: Callable[[int], np.ndarray] = field(repr=False)
     first: np.ndarray = field(repr=False, compare=False)  # the order of epoch 0
 
     @property
@@ -175,27 +172,27 @@ class SamplerPlan(DrawnPlan):
         return False  # the sampler is the user's code, and may draw from the global generators
 
     def settings(self) -> dict[str, object]:
-        return super().settings() | _settings(self.size, self.first[:8], self.first)
+        return super().settings() | _sampler_settings(self.size, self.first[:8], self.first)
 
     def select(self, positions: np.ndarray) -> Plan:
         position = np.full(self.size, -1)
         position[positions] = np.arange(len(positions))
 
-        def ask(epoch: int) -> np.ndarray:
-            order = position[self.ask(epoch)]
+        def order_of(epoch: int) -> np.ndarray:
+            order = position[self.order_of(epoch)]
             return order[order >= 0]
 
-        first, *later = map(ask, range(4))
+        first, *later = map(order_of, range(4))
         if not len(first) or any(len(order) != len(first) for order in later):
             raise UsageError(
                 "The sampler must draw from the selection equally often in every epoch. "
                 "Call select() or split() first, and then sample()."
             )
         base = drawn_from(self._over(positions), self.remainder)
-        return SamplerPlan(len(first), **base, ask=ask, first=first)
+        return SamplerPlan(len(first), **base, order_of=order_of, first=first)
 
     def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
-        order = self.ask(epoch)
+        order = self.order_of(epoch)
         if len(order) != self.num_examples:
             raise DataError(
                 f"The sampler gave {len(order):,} items in epoch {epoch}, but "
@@ -204,17 +201,17 @@ class SamplerPlan(DrawnPlan):
         return order[start:stop]
 
 
-def _ask(sampler: Any, base: Plan, epoch: int) -> np.ndarray:
+def _order_from(sampler: Any, base: Plan, epoch: int) -> np.ndarray:
     """Asks a user's sampler for an epoch's order. Seeding makes it the same on all ranks."""
-    with seeding.borrowed(_bits(base.seed, epoch)):
+    with seeding.temporary_seed(_epoch_seed(base.seed, epoch)):
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
         if getattr(sampler, "generator", None) is not None:  # its state depends on past epochs
             sampler = copy.copy(sampler)
             sampler.generator = None
         order = np.array(list(sampler(epoch) if callable(sampler) else sampler))
-    whole = order.ndim == 1 and order.dtype.kind in "iu"
-    if not (whole and 0 <= order.min() <= order.max() < base.size):
+    are_numbers = order.ndim == 1 and order.dtype.kind in "iu"
+    if not (are_numbers and 0 <= order.min() <= order.max() < base.size):
         raise DataError(
             f"In epoch {epoch}, the sampler must give item numbers from 0 to {base.size - 1}. "
             "It can't be a batch sampler, or an iterator that is used up."

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfpipe.errors import UsageError
+from tfpipe.plan.order import concat_ranges
 from tfpipe.plan.randomness import SPLIT, random_bits
-from tfpipe.plan.rows import spans
 
 _QUANTILES = 10  # classes for a column of measurements
 _MOST_CLASSES = 4096
@@ -26,35 +26,36 @@ def assign(
         labels: A class, a measurement or a row of flags for each example, to be spread evenly.
     """
     group = np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
-    if (total := int(group.max()) + 1) < len(shares):
+    if (group_count := int(group.max()) + 1) < len(shares):
         noun = "examples" if groups is None else "groups"
         singly = "" if groups is None else " by=False would put a group on both sides."
         raise UsageError(
-            f"There are only {total} {noun}, so use at most {total} folds or shares.{singly}"
+            f"There are only {group_count} {noun}, so use at most {group_count} folds or shares."
+            + singly
         )
-    kinds, kind = _kinds(group, total, labels)
+    kinds, kind = _kinds(group, group_count, labels)
     sizes = np.bincount(kind)
     quotas = _quotas(kinds, sizes, np.asarray(shares, float) / np.sum(shares), seed)
 
     # Groups of one kind are interchangeable. They are shuffled, and dealt to the parts in turn.
     flat = quotas.ravel()
-    own_kind, part = np.divmod(np.repeat(np.arange(len(flat)), flat), len(shares))
-    turn = spans(np.zeros_like(flat), flat)
-    found = np.empty(total, np.int64)
-    shuffled = np.lexsort((random_bits(np.arange(total), SPLIT, seed), kind))
-    found[shuffled] = part[np.lexsort((turn, own_kind))]
-    return found[group]
+    kind_of_seat, part_of_seat = np.divmod(np.repeat(np.arange(len(flat)), flat), len(shares))
+    turn = concat_ranges(np.zeros_like(flat), flat)
+    part_of_group = np.empty(group_count, np.int64)
+    shuffled = np.lexsort((random_bits(np.arange(group_count), SPLIT, seed), kind))
+    part_of_group[shuffled] = part_of_seat[np.lexsort((turn, kind_of_seat))]
+    return part_of_group[group]
 
 
-def connected(ties: Sequence[np.ndarray]) -> np.ndarray:
+def connected_groups(ties: Sequence[np.ndarray]) -> np.ndarray:
     """Each example's group, if examples with an equal value in any of `ties` belong together.
 
     Groups are numbered in the order of their lowest value in the first of `ties`.
     """
     codes = [np.unique(values, return_inverse=True)[1].ravel() for values in ties]
-    group, before = codes[0], np.zeros(0, int)
-    while len(codes) > 1 and not np.array_equal(group, before):
-        before = group
+    group, previous = codes[0], np.zeros(0, int)
+    while len(codes) > 1 and not np.array_equal(group, previous):
+        previous = group
         for code in codes:
             lowest = np.full(code.max() + 1, len(group))
             np.minimum.at(lowest, code, group)
@@ -62,7 +63,7 @@ def connected(ties: Sequence[np.ndarray]) -> np.ndarray:
     return group
 
 
-def lacking(part: np.ndarray, groups: np.ndarray, has: np.ndarray) -> np.ndarray:
+def parts_lacking(part: np.ndarray, groups: np.ndarray, has: np.ndarray) -> np.ndarray:
     """The parts without an example that `has` a class, if it has a group for each of them."""
     counts = np.bincount(part[has], minlength=part.max() + 1)
     if counts.all() or len(np.unique(groups[has])) < len(counts):
@@ -71,7 +72,7 @@ def lacking(part: np.ndarray, groups: np.ndarray, has: np.ndarray) -> np.ndarray
 
 
 def _kinds(
-    group: np.ndarray, total: int, labels: np.ndarray | None
+    group: np.ndarray, group_count: int, labels: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows (size, count of each class) that groups have, and each group's row."""
     sizes = np.bincount(group)
@@ -83,10 +84,12 @@ def _kinds(
     else:
         classes = classes_of(labels)
         width = int(classes.max()) + 1
-        if total == len(group):  # no groups, so avoid a table of examples by classes
+        if group_count == len(group):  # no groups, so avoid a table of examples by classes
             kinds = np.column_stack([np.ones(width, int), np.eye(width, dtype=int)])
             return kinds, classes[np.argsort(group)]
-        counts = np.bincount(group * width + classes, minlength=total * width).reshape(total, width)
+        counts = np.bincount(group * width + classes, minlength=group_count * width).reshape(
+            group_count, width
+        )
     kinds, kind = np.unique(np.column_stack([sizes, counts]), axis=0, return_inverse=True)
     return kinds, kind.ravel()
 
@@ -126,11 +129,14 @@ def _quotas(kinds: np.ndarray, sizes: np.ndarray, shares: np.ndarray, seed: int)
         row, count = kinds[kind], sizes[kind]
         relative = row / totals
         # Avoid `@`, whose last digits depend on the processor: all ranks must break ties alike.
-        first, own = (2 * held * relative).sum(axis=1), (row * relative).sum()
-        added = first[:, None] + (2 * np.arange(count) + 1) * own  # the cost of each further group
+        cost_so_far, cost_alone = (2 * held * relative).sum(axis=1), (row * relative).sum()
+        added = (
+            cost_so_far[:, None] + (2 * np.arange(count) + 1) * cost_alone
+        )  # the cost of each further group
         cheapest = np.argsort((added / shares[:, None]).ravel(), kind="stable")[:count]
         quotas[kind] = np.bincount(cheapest // count, minlength=len(shares))
         held += quotas[kind, :, None] * row
+    # A part that is still empty gets the smallest group of the part with the most.
     for empty in np.flatnonzero(quotas.sum(axis=0) == 0):
         giver = quotas.sum(axis=0).argmax()
         smallest = min(np.flatnonzero(quotas[:, giver]), key=lambda kind: kinds[kind, 0])

@@ -1,33 +1,40 @@
 """`from_records`: TFRecord files in any order, each record once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from tfpipe.blocks import Arrays
-from tfpipe.errors import DataError, UsageError, check_int
-from tfpipe.pipeline import Parser, Pipeline
-from tfpipe.plan import RunPlan
-from tfpipe.records import columns as record_columns
-from tfpipe.records import schema
+from tfpipe.arguments import check_int
+from tfpipe.console import progress
+from tfpipe.core.blocks import Arrays, Block
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.core.requests import Rows
+from tfpipe.core.source import Field, Parser, ThreadedSource, check_reserved_names
+from tfpipe.distributed import shared_work
+from tfpipe.distributed.world import World, current_world
+from tfpipe.errors import DataError, UsageError
+from tfpipe.plan.order import RunPlan
+from tfpipe.records import examples, features, schema
 from tfpipe.records.copies import Stage
-from tfpipe.records.files import Files, list_shards
-from tfpipe.records.indexing import open_shards
-from tfpipe.records.raw import Parse
-from tfpipe.records.source import RecordSource
-from tfpipe.records.store import Store
-from tfpipe.source import check_fields
-from tfpipe.storage import PathLike
-from tfpipe.world import World, current_world
+from tfpipe.records.features import Feature, ParseOption, RawFeature
+from tfpipe.records.files import ShardPatterns, list_shards
+from tfpipe.records.index import Shard, open_shards
+from tfpipe.records.store import OpenRecords, RecordStore, all_records
+from tfpipe.storage import PathLike, files, handles, identity, serialization
+from tfpipe.storage.cache import Cache
+from tfpipe.tables.columns import names_a_person, person_columns
 
 _BLOCK_BYTES = 2**25  # in a request; large ones mean fewer hand-overs between threads
 _MAX_BLOCK = 16  # steps in a request
 
 
 def from_records(
-    files: Files,
-    parse: Parse | Literal["auto"] = None,
+    files: ShardPatterns,
+    parse: ParseOption | Literal["auto"] = None,
     *,
     global_batch_size: int,
     seed: int = 0,
@@ -77,34 +84,207 @@ def from_records(
         raise UsageError(f"columns takes the names of features, not {columns!r}.")
     check_int("run_length", run_length)
     check_int("parallel_reads", parallel_reads)
-    own_world = world or current_world()
-    found = list_shards(files)
-    shards = open_shards(found, own_world, cache_dir)
+    rank_world = world or current_world()
+    shard_files = list_shards(files)
+    shards = open_shards(shard_files, rank_world, cache_dir)
     if not any(map(len, shards)):
-        first = ", ".join(file.name for file in found[:5])
+        first = ", ".join(file.name for file in shard_files[:5])
         raise DataError(f"There are no records in {first}. Write the files again.")
     digests = [shard.index.digest for shard in shards]
-    copies = Stage([shard.file for shard in shards], digests, stage, own_world) if stage else None
-    store = Store(shards, copies)
+    staging = Stage([shard.file for shard in shards], digests, stage, rank_world) if stage else None
+    store = RecordStore(shards, staging)
     plan = RunPlan(len(store), global_batch_size, seed, shuffle, remainder, run_length)
-    spec = _check_spec(schema.of_shards(found, store)) if auto else parse
+    spec = _check_spec(schema.of_shards(shard_files, store)) if auto else parse
 
     def read_columns(names: Sequence[str]) -> Arrays:
-        return record_columns.read(store, names, own_world, cache_dir) if names else {}
+        return read_columns_of(store, names, rank_world, cache_dir) if names else {}
 
     source = RecordSource(store, spec, auto, parallel_reads, names, read_columns)
-    rows = max(1, global_batch_size // own_world.size)
-    runs = int(np.clip(_BLOCK_BYTES / (store.sizes.mean() * rows), 1, _MAX_BLOCK)) // run_length
-    source.rows_per_read = max(runs, 1) * run_length * rows
+    rows = max(1, global_batch_size // rank_world.size)
+    steps = int(np.clip(_BLOCK_BYTES / (store.sizes.mean() * rows), 1, _MAX_BLOCK))
+    source.rows_per_read = max(steps // run_length, 1) * run_length * rows
     parser: Parser | None = None
     if callable(parse) or source.rest:
         from tfpipe.records.parse import GraphParser
 
         parser = GraphParser(parse if callable(parse) else source.rest)
-    return Pipeline(plan, own_world, source, parser=parser)
+    return Pipeline(plan, rank_world, source, parser=parser)
 
 
 def _check_spec(spec: Mapping[str, Any]) -> Mapping[str, Any]:
     renamed = {getattr(feature, "field", None) or name: 0 for name, feature in spec.items()}
-    check_fields(renamed, "a parse function, in place of the feature spec")
+    check_reserved_names(renamed, "a parse function, in place of the feature spec")
     return spec
+
+
+class RecordSource(ThreadedSource):
+    """Reads and parses the features that need no TensorFlow. The others stay in the field `record`.
+
+    Attributes:
+        parsed: The features that are parsed here.
+        direct: The name of the one that goes from the file into the batch without a copy.
+        rest: The remainder of the feature spec, which TensorFlow parses.
+        complete: Whether the spec should name all of a record's features, as with "auto".
+    """
+
+    def __init__(
+        self,
+        store: RecordStore,
+        spec: Any,
+        complete: bool,
+        workers: int,
+        column_names: Sequence[str],
+        read_columns: Callable[[Sequence[str]], Arrays],
+    ) -> None:
+        self.store, self.complete, self.workers = store, complete, workers
+        self._column_names, self._read_columns = column_names, read_columns
+        self.identity = identity.digest([shard.index.digest for shard in store.shards])
+        self.read_timings = [store.timings]
+        named = spec if isinstance(spec, Mapping) else {}
+        self.parsed = {name: f for name, f in named.items() if isinstance(f, Feature)}
+        raw = {name: f for name, f in named.items() if isinstance(f, RawFeature)}
+        self.direct = max(raw, key=lambda name: raw[name].nbytes, default=None)
+        if self.direct is not None:
+            given = raw[self.direct]
+            field = given.field or self.direct
+            self.parsed[self.direct] = Feature(field, "raw", (*given.shape,), given.numpy_dtype)
+        else:
+            largest = features.largest(self.parsed)
+            last = None if largest is None else self.parsed[largest]
+            if last and not last.varies and last.dtype == last.stored_dtype:
+                self.direct = largest
+        self.rest = {name: feature for name, feature in named.items() if name not in self.parsed}
+        self._keeps_records = bool(self.rest or not named)
+        self.fields = features.fields_of(self.parsed)
+        if self._keeps_records:
+            self.fields["record"] = Field((), object)
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    @cached_property
+    def columns(self) -> Mapping[str, Any]:
+        columns = self._read_columns(self._column_names)
+        listed = {k: f for k, f in self.parsed.items() if k in columns and f.encoding != "raw"}
+        # Give a column the shape that its feature has in a batch, even if that is (1,).
+        return columns | {k: columns[k].reshape(len(self), *f.shape) for k, f in listed.items()}
+
+    def groups(self) -> Mapping[str, np.ndarray]:
+        """The features that name a person, whether or not they are parsed or columns."""
+        with closing(OpenRecords(self.store)) as opened:
+            (first,) = opened.read(np.zeros(1, np.int64), 0)
+        return person_columns(
+            self._read_columns([*filter(names_a_person, examples.features(first))])
+        )
+
+    def locate(self, number: int) -> str:
+        return self.store.locate(number)
+
+    @contextmanager
+    def open(self) -> Iterator[Callable[[Rows], Block]]:
+        small = {name: feature for name, feature in self.parsed.items() if name != self.direct}
+
+        def read_block(rows: Rows) -> Block:
+            arrays: Arrays = {}
+            if self.direct is None:
+                records = opened.read(rows.index, rows.epoch)
+            else:
+                last = self.parsed[self.direct]
+                records, arrays[last.field] = features.read_last(opened, rows, self.direct, last)
+            if small or self.complete:
+                parsed = features.parse(
+                    records, small, lambda n: self.locate(rows.index[n]), self.complete
+                )
+                arrays = parsed | arrays
+            return (
+                {"record": np.array(records, object), **arrays} if self._keeps_records else arrays
+            )
+
+        if self.store.stage:
+            self.store.stage.start()
+        with closing(OpenRecords(self.store)) as opened:
+            yield read_block
+
+
+MAX_COLUMN_BYTES = 1024  # of one record's value in a column
+_COLUMN_REMEDY = "Name only small features that every record has, as `tfpipe inspect` shows them."
+
+
+def read_columns_of(
+    store: RecordStore, names: Sequence[str], world: World, cache_dir: PathLike | None
+) -> Arrays:
+    shards = [shard for shard in store.shards if len(shard)]
+    key = [[shard.index.digest for shard in shards], names]
+    sources = [files.absolute(shard.name) for shard in shards]
+    entry = Cache.at(cache_dir).entry("record-columns-v2", key, sources)
+
+    def write_part(part: Sequence[Shard], path: Path) -> None:
+        of_shards = []
+        for shard in part:
+            of_shards.append(_columns_of_shard(shard, names))
+            advance(1)
+        _write_columns(_joined_columns(names, part, of_shards), path)
+
+    def join(parts: Callable[[], Iterator[list[np.ndarray]]]) -> list[np.ndarray]:
+        arrays = _joined_columns(names, [part[0] for part in divided], list(parts()))
+        entry.store(partial(_write_columns, arrays))
+        return arrays
+
+    divided = shared_work.in_parts(shards, world)
+    parts = [partial(write_part, part) for part in divided]
+    with progress("Reading columns", len(shards), "files") as advance:
+        arrays = shared_work.divide_work(
+            entry, parts, _read_columns, join, partial(entry.read, _read_columns), world
+        )
+    named = zip(names, arrays, strict=True)
+    return {name: column[:, 0] if column.shape[1] == 1 else column for name, column in named}
+
+
+def _joined_columns(
+    names: Sequence[str], shards: Sequence[Shard], of_shards: list[list[np.ndarray]]
+) -> list[np.ndarray]:
+    """Joins the columns that begin in each of `shards`."""
+    columns = []
+    for name, parts in zip(names, zip(*of_shards, strict=True), strict=True):
+        for shard, part in zip(shards, parts, strict=True):
+            if (part.dtype.kind, part.shape[1:]) != (parts[0].dtype.kind, parts[0].shape[1:]):
+                raise DataError(
+                    f"The feature {name!r} has another type or length in {shard.name} than in "
+                    f"{shards[0].name}. {_COLUMN_REMEDY}"
+                )
+        columns.append(np.concatenate(parts))
+    return columns
+
+
+def _write_columns(arrays: list[np.ndarray], path: Path) -> None:
+    with open(path, "wb") as file:
+        np.savez(file, *arrays)
+
+
+def _read_columns(path: Path) -> list[np.ndarray]:
+    return list(serialization.read_npz(handles.read_bytes(path)).values())
+
+
+def _columns_of_shard(shard: Shard, names: Sequence[str]) -> list[np.ndarray]:
+    store = RecordStore([shard])
+    first: dict[str, tuple[str, int]] = {}  # each feature's type and length
+    rows: dict[str, list[Any]] = {name: [] for name in names}
+    for number, record in enumerate(all_records(store)):
+        features = examples.features(record)
+        for name in names:
+            if name not in features:
+                raise DataError(f"{store.locate(number)} has no feature {name!r}. {_COLUMN_REMEDY}")
+            kind, values = features[name]
+            size = sum(map(len, values)) if kind == "bytes" else 4 * len(values)
+            form, too_large = (kind, len(values)), size > MAX_COLUMN_BYTES
+            if too_large or first.setdefault(name, form) != form:
+                fault = (
+                    f"over {MAX_COLUMN_BYTES:,} bytes" if too_large else "another type or length"
+                )
+                raise DataError(
+                    f"In {store.locate(number)}, {name!r} has {fault}. {_COLUMN_REMEDY}"
+                )
+            texts = (value.decode(errors="backslashreplace") for value in values)
+            rows[name].append(list(texts if kind == "bytes" else values))
+    types = {"bytes": str, "float": np.float32, "int64": np.int64}
+    return [np.array(rows[name], types[first[name][0]]) for name in names]

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from tfpipe.console import warn
+from tfpipe.distributed.world import World
 from tfpipe.errors import Error, UsageError
 from tfpipe.records import framing
 from tfpipe.storage import PathLike, cache, files, folders, handles
 from tfpipe.storage.cache import Cache, Entry
 from tfpipe.storage.files import File
-from tfpipe.world import World
 
 _COPYING_THREADS = 4
 _SHARE = "TFPIPE_STAGE_SHARE"
@@ -27,7 +27,7 @@ _IN_PLACE = "The rest are read in place."
 
 
 @dataclass(frozen=True)
-class Inflated:
+class InflatedCopy:
     """A compressed shard's plain copy."""
 
     source: File
@@ -62,7 +62,7 @@ class Inflated:
         return self.entry.load(self._write, whole)
 
 
-class _Stopped(Exception):
+class _CopyAbandoned(Exception):
     """The disk is full enough, or the copy is no longer wanted."""
 
 
@@ -80,7 +80,8 @@ class Stage:
     def __init__(
         self, sources: Sequence[File], keys: Sequence[str], folder: PathLike, world: World
     ) -> None:
-        self._copier = copier = _Copier(sources, keys, folder, world)
+        copier = _Copier(sources, keys, folder, world)
+        self._copier = copier
         self.ready = copier.ready
         self.copies = [
             File(f"{source.name} (staged as {entry.path})", str(entry.path), source.size)
@@ -120,12 +121,12 @@ class _Copier:
         # Each rank of the host begins at other files.
         first = len(sources) * (world.local_rank % world.local_size) // world.local_size
         for number in np.roll(np.arange(len(sources)), -first).tolist():
-            found = self.entries[number].status()
-            if found and found.st_size == sources[number].size:
+            status = self.entries[number].status()
+            if status and status.st_size == sources[number].size:
                 self.ready[number] = True
                 self.entries[number].note_use()
             else:
-                self._waiting.append((number, found))
+                self._waiting.append((number, status))
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._has_warned = False
@@ -159,7 +160,7 @@ class _Copier:
             try:
                 self.entries[number].make(lambda path: self._copy(number, path), damaged)  # noqa: B023
                 self.ready[number] = True
-            except (_Stopped, Error, OSError) as error:
+            except (_CopyAbandoned, Error, OSError) as error:
                 # A fault of the source's own is raised by the read that needs it.
                 if not (self._has_warned or self.stopped.is_set()):
                     self._has_warned = True
@@ -172,12 +173,12 @@ class _Copier:
             with self._lock:
                 disk = shutil.disk_usage(path.parent)
                 if disk.used + source.size > self.share * (disk.used + disk.free):
-                    raise _Stopped(f"the disk would be over {self.share:.0%} full ({_SHARE})")
+                    raise _CopyAbandoned(f"the disk would be over {self.share:.0%} full ({_SHARE})")
                 if source.size:  # so that the next copy counts this one
                     os.posix_fallocate(out.fileno(), 0, source.size)
             for piece in handles.pieces(source):
                 if self.stopped.is_set():
-                    raise _Stopped
+                    raise _CopyAbandoned
                 out.write(piece)
 
 

@@ -1,23 +1,31 @@
-"""Encodes a dict of numbers, text and arrays as a `tf.train.Example`."""
+"""Encodes the examples that `write_records` is given, each as a `tf.train.Example`."""
 
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from tfpipe.errors import DataError
-from tfpipe.records import examples, framing, raw, schema
+from tfpipe.arguments import check_not_a_path
+from tfpipe.console import progress
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.core.requests import UnsizedPlan
+from tfpipe.core.source import NESTING, check_reserved_names
+from tfpipe.distributed.world import World
+from tfpipe.errors import DataError, UsageError
+from tfpipe.plan.packing import slots_of
+from tfpipe.records import examples, framing, schema
 from tfpipe.records.features import Feature, Features, largest
-from tfpipe.source import NESTING, check_fields
 
 
-class Encoded(NamedTuple):
+class EncodedExample(NamedTuple):
     record: bytes
     features: Features
 
 
-def encode(example: Any, where: str, last: str | None = None) -> Encoded:
+def encode(example: Any, where: str, last: str | None = None) -> EncodedExample:
     """The record of `example`, and how its features are stored. `where` names it in errors.
 
     `last` is the feature that ends the record, and so can be read without a copy. By default it is
@@ -25,37 +33,40 @@ def encode(example: Any, where: str, last: str | None = None) -> Encoded:
     """
     if not isinstance(example, Mapping) or not example:
         raise DataError(f"{where} must be a dict of numbers, text and arrays: {example!r:.100}")
-    check_fields(example, where.lower())
+    check_reserved_names(example, where.lower())
     features, arrays = {}, {}
     for path, value in _leaves(example, (), where):
         name = "/".join(path)
         if name in features:
             raise DataError(f"{where} has two fields that are both stored as {name!r}. Rename one.")
         try:
-            arrays[name] = array = _array(value)
+            array = _array(value)
         except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
             raise DataError(f"{where}, field {name!r}, can't be stored: {error}.") from error
+        arrays[name] = array
         untyped = isinstance(value, list | tuple) and not value
         encoding = schema.UNKNOWN if untyped else _encoding(array)
         features[name] = Feature(NESTING.join(path), encoding, array.shape, array.dtype)
 
     last = last or largest(features)
-    # protobuf before 6.30 takes no dict as a map's value.
     others = {
-        n: examples.Feature(**_feature(features[n], a)) for n, a in arrays.items() if n != last
+        n: examples.FeatureMessage(**_feature(features[n], a))
+        for n, a in arrays.items()
+        if n != last
     }
     if last is None:
-        record = examples.Example(features={"feature": others}).SerializeToString(
-            deterministic=True
-        )
+        message = examples.Example(features={"feature": others})
+        record = message.SerializeToString(deterministic=True)
     elif features[last].nbytes <= framing.MAX_RECORD_BYTES:
         data = arrays[last].astype(features[last].stored_dtype, copy=False).tobytes()
-        record = raw.serialize(others, last, data, floats=features[last].encoding == "float")
+        record = examples.serialize_with_last(
+            others, last, data, floats=features[last].encoding == "float"
+        )
     else:
         raise _too_large(where)
     if len(record) > framing.MAX_RECORD_BYTES:
         raise _too_large(where)
-    return Encoded(record, features)
+    return EncodedExample(record, features)
 
 
 def _too_large(where: str) -> DataError:
@@ -122,3 +133,118 @@ def _feature(feature: Feature, array: np.ndarray) -> dict[str, Any]:
         return {"bytes_list": {"value": [array.tobytes()]}}
     values = array.astype(feature.stored_dtype, copy=False).ravel().tolist()
     return {f"{feature.encoding}_list": {"value": values}}
+
+
+@dataclass(frozen=True)
+class Writable:
+    """Examples that can be read by number.
+
+    Attributes:
+        in_memory: Whether reading is cheap, and safe on several threads.
+        facts: JSON values that identify the contents, such as a pipeline's fingerprint.
+    """
+
+    count: int
+    read: Callable[[Sequence[int]], Iterable[EncodedExample]]
+    in_memory: bool
+    facts: object = None
+
+
+def as_writable(examples: Any) -> Writable | Iterator[EncodedExample]:
+    """The examples as a `Writable`, or as an iterator if they have no length."""
+    check_not_a_path("write_records", examples)
+    if isinstance(examples, Pipeline):
+        return _of_pipeline(examples)
+    if isinstance(examples, Mapping):
+        return _of_columns(examples)
+    if hasattr(examples, "iloc"):  # a DataFrame's [] takes a column
+        return _of_columns({name: examples[name].to_numpy() for name in examples})
+    if (
+        hasattr(examples, "__len__")
+        and hasattr(examples, "__getitem__")
+        and not _is_stream(examples)
+    ):
+        return _numbered(len(examples), examples.__getitem__, isinstance(examples, list | tuple))
+    if isinstance(examples, Iterable):
+        return (encode(item, f"Example {number}") for number, item in enumerate(examples))
+    raise UsageError(
+        "write_records takes a list, dataset or iterable of dicts, a dict of arrays or a "
+        f"pipeline, not {examples!r:.100}."
+    )
+
+
+def _is_stream(examples: Any) -> bool:
+    """PyTorch's and Hugging Face's streams have a `__getitem__` that gives no example."""
+    return any(kind.__name__ == "IterableDataset" for kind in type(examples).__mro__)
+
+
+def _numbered(count: int, item: Callable[[int], Any], in_memory: bool) -> Writable:
+    return Writable(
+        count, lambda numbers: (encode(item(n), f"Example {n}") for n in numbers), in_memory
+    )
+
+
+def _of_columns(columns: Mapping[str, Any]) -> Writable:
+    lengths = {
+        name: len(values) if hasattr(values, "__len__") and not isinstance(values, str) else None
+        for name, values in columns.items()
+    }
+    count = next(iter(lengths.values()), None)
+    if count is None or len(set(lengths.values())) > 1:
+        raise UsageError(f"A dict must hold arrays of one length, and their lengths are {lengths}.")
+    # A Series would take a number as its label.
+    columns = {name: getattr(values, "iloc", values) for name, values in columns.items()}
+    in_memory = all(type(values) in (list, tuple, np.ndarray) for values in columns.values())
+    return _numbered(count, lambda number: _row(columns, number), in_memory)
+
+
+def _row(batch: Mapping[str, Any], row: int) -> dict[str, Any]:
+    return {k: _row(v, row) if isinstance(v, Mapping) else v[row] for k, v in batch.items()}
+
+
+def _of_pipeline(data: Pipeline) -> Writable | Iterator[EncodedExample]:
+    """Each example once, in the order of `data.index`, after the pipeline's maps."""
+    if slots_of(data.plan):
+        raise UsageError("A record holds one example. Build the pipeline without pack=.")
+    data = replace(data, world=World(), targets=None, plan=data.plan.once())
+
+    def rows(part: Pipeline) -> Iterator[tuple[int, EncodedExample]]:
+        for batch in part.batches():
+            numbers, valid = batch.pop("index").tolist(), batch.pop("valid")
+            for name in data.source.added:
+                del batch[name]
+            for row in np.flatnonzero(valid).tolist():
+                yield numbers[row], encode(_row(batch, row), f"Example {numbers[row]}")
+
+    def read(places: Sequence[int]) -> Iterator[EncodedExample]:
+        part = data.select(places)
+        arriving, early = rows(part), {}  # a plan may read in another order, as by length
+        for wanted in part.index.tolist():
+            while wanted not in early:
+                number, early[number] = next(arriving)
+            yield early.pop(wanted)
+
+    if isinstance(data.plan, UnsizedPlan):
+        return (example for _, example in rows(data))
+    return Writable(data.plan.size, read, False, data.fingerprint)
+
+
+def spool_stream(stream: Iterable[EncodedExample], file: IO[bytes]) -> Writable:
+    """Keeps a stream in `file`, since it can't be divided among shards before its end is known."""
+    ends = array("q", [0])
+    features: Features = {}
+    with progress("Reading", None, "examples") as advance:
+        for number, example in enumerate(stream):
+            features = schema.merged(features, example.features, f"Example {number}")
+            ends.append(ends[-1] + file.write(example.record))
+            advance(1)
+    file.flush()
+
+    def read(numbers: Sequence[int]) -> Iterator[EncodedExample]:
+        for n in numbers:
+            record = os.pread(file.fileno(), ends[n + 1] - ends[n], ends[n])
+            if len(record) < ends[n + 1] - ends[n]:
+                raise DataError(f"Example {n} can't be read back from the temporary file.")
+            yield EncodedExample(record, features)
+
+    return Writable(len(ends) - 1, read, True)

@@ -1,5 +1,11 @@
-"""`tf.train.Example` without TensorFlow, on protobuf's own parser."""
+"""`tf.train.Example` without TensorFlow, on protobuf's own parser.
 
+An "opening" is the tags and lengths that precede a value on the wire. With those, a large value
+is written and read without a copy.
+"""
+
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -55,12 +61,15 @@ def _classes(*names: str) -> list[Any]:
     return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
 
 
-Example, Feature, Entries, _Sequence = _classes("Example", "Feature", "Entries", "SequenceExample")
+Example, FeatureMessage, Entries, _Sequence = _classes(
+    "Example", "Feature", "Entries", "SequenceExample"
+)
 
 
 def features(record: bytes) -> dict[str, tuple[str, Any]]:
     """Each feature's type ("bytes", "float" or "int64") and values. Empty if it's no Example."""
-    return {name: values for name, own in _features(record).items() if (values := _values(own))}
+    typed = {name: _values(feature) for name, feature in _features(record).items()}
+    return {name: values for name, values in typed.items() if values}
 
 
 def serialized_features(record: bytes) -> dict[str, bytes]:
@@ -70,10 +79,13 @@ def serialized_features(record: bytes) -> dict[str, bytes]:
 def feature_lists(record: bytes) -> dict[str, list[tuple[str, Any]]]:
     """The type and values of each step in each feature list of a `SequenceExample`."""
     try:
-        found = _Sequence.FromString(record).lists.feature
+        lists = _Sequence.FromString(record).lists.feature
     except DecodeError:
         return {}
-    return {name: [_values(step) or ("", ()) for step in own.steps] for name, own in found.items()}
+    return {
+        name: [_values(step) or ("", ()) for step in feature_list.steps]
+        for name, feature_list in lists.items()
+    }
 
 
 def _features(record: bytes) -> Any:
@@ -86,3 +98,51 @@ def _features(record: bytes) -> Any:
 def _values(feature: Any) -> tuple[str, Any] | None:
     kind = feature.WhichOneof("kind")
     return (kind.removesuffix("_list"), getattr(feature, kind).value) if kind else None
+
+
+def varint(value: int) -> bytes:
+    out = bytearray()
+    while value > 0x7F:
+        out.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*out, value])
+
+
+def opening(number: int, size: int) -> bytes:
+    """What precedes `size` bytes in a message's field `number`."""
+    return bytes([number << 3 | 2]) + varint(size)
+
+
+@functools.lru_cache(256)
+def value_opening(size: int, floats: bool = False) -> bytes:
+    """What precedes the value in a `Feature` of one bytes value, or of packed floats."""
+    value = opening(1, size)  # BytesList.value, or FloatList.value
+    return opening(2 if floats else 1, len(value) + size) + value
+
+
+@functools.lru_cache(256)
+def entry_opening(name: str, size: int, floats: bool = False) -> bytes:
+    """What precedes such a value in the entry `name` of a `Features` message."""
+    key, value = name.encode(), value_opening(size, floats)
+    value = opening(1, len(key)) + key + opening(2, len(value) + size) + value
+    return opening(1, len(value) + size) + value
+
+
+def serialize_with_last(
+    features: Mapping[str, Any], name: str, value: bytes, floats: bool = False
+) -> bytes:
+    """An ordinary `tf.train.Example` whose last feature is `value`.
+
+    Args:
+        features: The other features, each an `FeatureMessage`.
+    """
+    others = Example(features={"feature": features}).features.SerializeToString(deterministic=True)
+    others += entry_opening(name, len(value), floats)
+    return b"".join([opening(1, len(others) + len(value)), others, value])
+
+
+@functools.lru_cache(4096)
+def example_openings(size: int, removed: int) -> tuple[bytes, bytes]:
+    """How an example of `size` bytes begins, and how it would without its last `removed` bytes."""
+    body = next(size - n for n in range(2, 12) if len(opening(1, max(size - n, 0))) <= n)
+    return opening(1, max(body, 0)), opening(1, max(body - removed, 0))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,49 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from tfpipe.blocks import Arrays
+from tfpipe.core.blocks import Arrays
+from tfpipe.core.requests import Rows
+from tfpipe.core.source import Field
 from tfpipe.errors import DataError
-from tfpipe.plan import Rows
-from tfpipe.records import examples, raw
+from tfpipe.records import examples
 from tfpipe.records.framing import OVERHEAD
-from tfpipe.records.store import OpenStore
-from tfpipe.source import Field
-from tfpipe.storage.ranges import Part
+from tfpipe.records.store import OpenRecords
+from tfpipe.storage.ranges import Destination
+
+ParseOption = Mapping[str, Any] | Callable[[Any], Mapping[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class RawFeature:
+    """Describes, in a feature spec, a bytes feature that holds a little-endian array.
+
+    `shape` is one example's shape, and `dtype` is a NumPy or TensorFlow type, or its name. `field`
+    gives the array another name in the batch. A record whose feature has another size raises
+    `DataError` when it is read.
+
+    If it is the record's last feature, as the largest array is in the files that tfpipe writes, it
+    goes from the file into the batch without a copy.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any = "uint8"  # NumPy's or TensorFlow's
+    field: str | None = None
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        """`dtype` as a NumPy type."""
+        name = getattr(self.dtype, "__name__", str(self.dtype))
+        if re.fullmatch(r"(u?int|float)[0-9]+", name):
+            return np.dtype(name)
+        import tensorflow as tf  # its names differ from NumPy's: "float" is float32
+
+        return np.dtype(tf.as_dtype(self.dtype).as_numpy_dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of one example's array, in bytes."""
+        return math.prod(self.shape) * self.numpy_dtype.itemsize
+
 
 _ADVICE = "Compare the spec with the features that `tfpipe inspect` shows for this file."
 
@@ -67,9 +103,8 @@ def floats(name: str, count: int) -> Feature:
 
 def fields_of(features: Features) -> dict[str, Field]:
     fields = {f.field: Field(f.shape, f.dtype) for f in features.values()}
-    return {
-        f"{f.field}_length": Field((), np.int64) for f in features.values() if f.varies
-    } | fields
+    lengths = {f"{f.field}_length": Field((), np.int64) for f in features.values() if f.varies}
+    return lengths | fields
 
 
 def largest(features: Features) -> str | None:
@@ -79,7 +114,7 @@ def largest(features: Features) -> str | None:
 
 
 def read_last(
-    opened: OpenStore, rows: Rows, name: str, feature: Feature
+    opened: OpenRecords, rows: Rows, name: str, feature: Feature
 ) -> tuple[list[bytes], np.ndarray]:
     """Reads records whose last feature, `name`, goes straight from the file into an array.
 
@@ -87,19 +122,20 @@ def read_last(
     last is parsed the slow way.
     """
     index, size, locate = rows.index, feature.nbytes, opened.store.locate
-    for short in index[opened.store.sizes[index] < size + OVERHEAD][:1]:
-        raise _fault(locate(short), name, feature)
+    too_short = index[opened.store.sizes[index] < size + OVERHEAD]
+    if too_short.size:
+        raise _fault(locate(too_short[0]), name, feature)
     array, places = rows.room(feature.field, feature.shape, feature.dtype)
     flat = array.reshape(-1).view(np.uint8)
     starts = np.multiply(places, size)
-    heads = opened.read(index, rows.epoch, Part(flat, starts, size))
-    mark = raw.entry_opening(name, size, floats=feature.encoding == "float")
+    heads = opened.read(index, rows.epoch, Destination(flat, starts, size))
+    mark = examples.entry_opening(name, size, floats=feature.encoding == "float")
     rest = [_without(head, mark, size) for head in heads]
     try:  # it fails if `mark` stood inside another feature's value
         examples.Entries.FromString(b"".join(filter(None, rest)))
     except DecodeError:
         rest = [b""] * len(rest)
-    for row in [row for row, own in enumerate(rest) if not own]:
+    for row in [row for row, record_rest in enumerate(rest) if not record_rest]:
         try:  # another writer's order of features
             record = heads[row] + flat[starts[row] :][:size].tobytes()
             example = examples.Example.FromString(record)
@@ -116,34 +152,35 @@ def _without(head: bytes, mark: bytes, size: int) -> bytes:
 
     `head` is the record without its last `size` bytes, and `mark` is what must precede those.
     """
-    whole, smaller = raw.example_openings(len(head) + size, len(mark) + size)
+    whole, smaller = examples.example_openings(len(head) + size, len(mark) + size)
     fits = head.endswith(mark) and head.startswith(whole) and len(head) >= len(whole) + len(mark)
     return smaller + head[len(whole) : -len(mark)] if fits else b""
 
 
 def parse(
-    records: Sequence[bytes], features: Features, locate: Callable[[int], str], only: bool
+    records: Sequence[bytes], features: Features, locate: Callable[[int], str], forbid_others: bool
 ) -> Arrays:
     """Parses `features` from each record, and returns the batch's arrays.
 
     Args:
         locate: Names a record by its position in `records`.
-        only: Whether any other feature in a record is an error.
+        forbid_others: Whether any other feature in a record is an error.
     """
-    columns = _columns(records, features, only)
+    columns = _columns(records, features, forbid_others)
     if columns is None:
         columns = {name: [] for name in features}
         for row, record in enumerate(records):
-            own = examples.serialized_features(record)
-            for name in sorted(own.keys() - features.keys()) if only else ():
+            stored = examples.serialized_features(record)
+            others = stored.keys() - features.keys()
+            if forbid_others and others:
                 raise DataError(
-                    f"{locate(row)} has the feature {name!r}, which the records that 'auto' "
+                    f"{locate(row)} has the feature {min(others)!r}, which the records that 'auto' "
                     "sampled lack. Pass a feature spec."
                 )
             for name, feature in features.items():
-                if name not in own:
+                if name not in stored:
                     raise _fault(locate(row), name, feature)
-                columns[name].append(own[name])
+                columns[name].append(stored[name])
 
     arrays: Arrays = {}
     for name, feature in features.items():
@@ -154,7 +191,7 @@ def parse(
             lengths = np.zeros(len(records), np.int64)
             for row, value in enumerate(columns[name]):
                 try:
-                    values = _values(examples.Feature.FromString(value), feature)
+                    values = _values(examples.FeatureMessage.FromString(value), feature)
                     if feature.varies:
                         array[row, : len(values)], lengths[row] = values, len(values)
                     else:
@@ -168,7 +205,7 @@ def parse(
 
 
 def _columns(
-    records: Sequence[bytes], features: Features, only: bool
+    records: Sequence[bytes], features: Features, forbid_others: bool
 ) -> dict[str, list[bytes]] | None:
     """Each feature's serialized values, from one parse. None if the records' features differ."""
     try:
@@ -179,7 +216,7 @@ def _columns(
     first = keys[: len(keys) // count]
     same = keys == first * count and len(keys) == len(values) and len(set(first)) == len(first)
     names = [name.encode() for name in features]
-    if not same or not set(names) <= set(first) or (only and len(first) > len(names)):
+    if not same or not set(names) <= set(first) or (forbid_others and len(first) > len(names)):
         return None
     if keys and min(map(len, records)) <= 2:  # an empty record, hidden by one with repeats
         return None
@@ -190,7 +227,7 @@ def _together(values: Sequence[bytes], feature: Feature) -> np.ndarray | None:
     """A fast path that decodes all rows at once. None if it can't prove that each row fits."""
     count, joined = len(values), b"".join(values)
     if feature.nbytes:
-        opening = raw.value_opening(feature.nbytes, floats=feature.encoding == "float")
+        opening = examples.value_opening(feature.nbytes, floats=feature.encoding == "float")
         if set(map(len, values)) == {len(opening) + feature.nbytes}:
             rows = np.frombuffer(joined, np.uint8).reshape(count, -1)
             if rows[:, : len(opening)].tobytes() == opening * count:
@@ -199,7 +236,9 @@ def _together(values: Sequence[bytes], feature: Feature) -> np.ndarray | None:
     elif not feature.shape and len({value[0] if len(value) > 2 else None for value in values}) == 1:
         # All have one type, and none is empty, so the total shows whether any has two values.
         try:  # parsing messages end to end joins their lists
-            merged = getattr(examples.Feature.FromString(joined), f"{feature.encoding}_list").value
+            merged = getattr(
+                examples.FeatureMessage.FromString(joined), f"{feature.encoding}_list"
+            ).value
         except DecodeError:
             return None
         if len(merged) == count:

@@ -3,27 +3,28 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from tfpipe.arguments import as_list
 from tfpipe.console import warn
-from tfpipe.errors import DataError, listing, several
+from tfpipe.errors import DataError, indented_lines
 from tfpipe.storage import PathLike
 from tfpipe.storage import files as storage
-from tfpipe.storage.files import File
-from tfpipe.storage.patterns import gaps, matches
+from tfpipe.storage.files import File, expand_pattern, missing_shards
 
-Files = PathLike | Iterable[PathLike]
+ShardPatterns = PathLike | Iterable[PathLike]
 
 
 def shard_name(prefix: str, number: int, total: int) -> str:
     return f"{prefix}-{number:05}-of-{total:05}"
 
 
-def patterns_of(files: Files) -> list[str]:
-    if not (patterns := several(files)):
+def patterns_of(files: ShardPatterns) -> list[str]:
+    patterns = as_list(files)
+    if not patterns:
         raise DataError("The list of files is empty. Pass at least one TFRecord file or pattern.")
-    return list(map(storage.named, patterns))
+    return list(map(storage.path_as_text, patterns))
 
 
-def list_shards(files: Files) -> list[File]:
+def list_shards(files: ShardPatterns) -> list[File]:
     """Each pattern's matches in name order, and the patterns in the order given."""
     shards, problems = survey(files)
     if problems:
@@ -31,20 +32,26 @@ def list_shards(files: Files) -> list[File]:
     return shards
 
 
-def survey(files: Files) -> tuple[list[File], list[str]]:
+def survey(files: ShardPatterns) -> tuple[list[File], list[str]]:
     """The shards, and a message for each one that is missing from its set or comes twice."""
     patterns = patterns_of(files)
     shards, problems = [], []
     # A real name wins over its reading as a pattern.
     for pattern, file in zip(patterns, storage.stat_all(patterns), strict=True):
-        found, used = ([file], None) if file else matches(pattern)
-        shards += found
-        problems += gaps([file.name for file in found], used) if used else []
+        if file:
+            shards.append(file)
+            continue
+        matches, reading = expand_pattern(pattern)
+        shards += matches
+        problems += missing_shards([match.name for match in matches], reading)
     indexes = dali_indexes(file.name for file in shards)
     shards = [file for file in shards if file.name not in indexes]
     empty = [file.name for file in shards if not file.size]
     if 0 < len(empty) < len(shards):
-        warn(f"These shards have 0 bytes. Did their writing or copying fail?{listing(empty, 10)}")
+        warn(
+            "These shards have 0 bytes. Did their writing or copying fail?"
+            + indented_lines(empty, 10)
+        )
     return shards, [*_repeats(shards), *problems]
 
 

@@ -57,16 +57,16 @@ def not_records(name: str) -> DataError:
     )
 
 
-def bad_frame(name: str, number: int, at: int, header: bytes) -> DataError:
+def bad_frame(name: str, number: int, offset: int, header: bytes) -> DataError:
     length = record_length(header)
     if length is None and len(header) == HEADER.size:
-        return DataError(f"{name}: record {number} (byte {at}) has a damaged header. {REMEDY}")
+        return DataError(f"{name}: record {number} (byte {offset}) has a damaged header. {REMEDY}")
     if length is not None and length > MAX_RECORD_BYTES:
         return DataError(
             f"{name}: record {number} claims {length:,} bytes, above the limit of "
             f"{MAX_RECORD_BYTES:,}. Write smaller records."
         )
-    return DataError(f"{name} is truncated inside record {number} (byte {at}). {REMEDY}")
+    return DataError(f"{name} is truncated inside record {number} (byte {offset}). {REMEDY}")
 
 
 def inflate(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
@@ -95,7 +95,9 @@ def _inflated_pieces(compressed: Iterable[bytearray], name: str) -> Iterator[byt
     """The pieces have a bounded size. The file may have several members."""
     inflater, total = None, 0
     data = b""
-    small = (big[at : at + 2**16] for big in compressed for at in range(0, len(big), 2**16))
+    small = (
+        big[start : start + 2**16] for big in compressed for start in range(0, len(big), 2**16)
+    )
     try:
         while data or (data := bytes(next(small, b""))):
             if inflater is None or inflater.eof:

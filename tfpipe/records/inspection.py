@@ -12,37 +12,38 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tfpipe import plan
 from tfpipe.console import progress, table
+from tfpipe.distributed.world import World
 from tfpipe.errors import DataError, StorageError
-from tfpipe.plots import Findings
+from tfpipe.plan.randomness import permutation
+from tfpipe.plots import Inspection
 from tfpipe.records import examples
 from tfpipe.records.files import survey
 from tfpipe.records.framing import OVERHEAD
-from tfpipe.records.indexing import Shard, open_shards
-from tfpipe.records.store import Store, all_records, some_records
+from tfpipe.records.index import Shard, open_shards
+from tfpipe.records.store import RecordStore, all_records, some_records
 from tfpipe.storage import files as storage
 from tfpipe.storage import folders
-from tfpipe.storage.patterns import gaps
-from tfpipe.world import World
+from tfpipe.storage.files import missing_shards
 
 _SAMPLE, _SHOWN = 64, 16
 _NO_EXAMPLES = "The records are not tf.train.Example messages."
 
 
-def inspect(paths: Sequence[str]) -> Findings:
+def inspect(paths: Sequence[str]) -> Inspection:
     """Reads every record, to check its CRC. Features and images come from a random sample."""
     listed = [_shards_at(path) for path in paths]
-    found, problems = survey([name for names in listed for name in names])
-    for names in (names for path, names in zip(paths, listed, strict=True) if names != [path]):
-        problems += gaps(names, "*")
+    shard_files, problems = survey([name for names in listed for name in names])
+    for path, names in zip(paths, listed, strict=True):
+        if names != [path]:
+            problems += missing_shards(names, "*")
     intact, rows = [], []
-    with progress("Checking", len(found), "files") as advance:
-        for file, shard in zip(found, _indexed(found), strict=True):
+    with progress("Checking", len(shard_files), "files") as advance:
+        for file, shard in zip(shard_files, _indexed(shard_files), strict=True):
             try:
                 if isinstance(shard, DataError):
                     raise shard
-                deque(all_records(Store([shard])), 0)
+                deque(all_records(RecordStore([shard])), 0)
                 intact.append(shard)
                 kind = shard.index.compression.lower() or "plain"
                 rows.append([file.name, kind, f"{len(shard):,}", f"{shard.index.size:,}"])
@@ -54,21 +55,21 @@ def inspect(paths: Sequence[str]) -> Findings:
             advance(1)
     text = table(["file", "kind", "records", "bytes, uncompressed"], rows)
     if not sum(map(len, intact)):
-        return Findings(f"{text}\n\n0 records.", problems, {})
+        return Inspection(f"{text}\n\n0 records.", problems, {})
 
-    store = Store(intact)
+    store = RecordStore(intact)
     sizes = store.sizes - OVERHEAD
     text += f"\n\n{len(store):,} records of {sizes.min():,} to {sizes.max():,} bytes.\n\n"
-    sample = plan.permutation(len(store), 0)[: max(1, min(_SAMPLE, 2**28 // store.sizes.max()))]
+    sample = permutation(len(store), 0)[: max(1, min(_SAMPLE, 2**28 // store.sizes.max()))]
     records = some_records(store, sample)
     features = list(map(_features, records))
     images = {}
-    for index, own in zip(sample[:_SHOWN], features, strict=False):
-        if (image := _image(own)) is not None:
+    for index, of_record in zip(sample[:_SHOWN], features, strict=False):
+        if (image := _image(of_record)) is not None:
             images[store.locate(index).rpartition("/")[2]] = image
     tables = [_describe(features), _describe_lists(list(map(examples.feature_lists, records)))]
     described = "\n\n".join(filter(None, tables))
-    return Findings(text + (described or _NO_EXAMPLES), problems, images)
+    return Inspection(text + (described or _NO_EXAMPLES), problems, images)
 
 
 def _shards_at(path: str) -> list[str]:
@@ -76,25 +77,27 @@ def _shards_at(path: str) -> list[str]:
     is_folder = path.endswith("/") or folders.is_folder(path)
     if not is_folder and storage.is_remote(path) and not glob.has_magic(path):
         is_folder = path.count("/") == 2 or not storage.stat(path)
-    names = storage.inside(path) if is_folder else []
+    names = storage.names_in(path) if is_folder else []
     names = [n for n in names if n[0] != "." and not n.endswith((".json", ".txt", ".md"))]
     return [os.path.join(path, name) for name in names] or [path]
 
 
-def _indexed(found: Sequence[storage.File]) -> list[Shard | DataError]:
+def _indexed(shard_files: Sequence[storage.File]) -> list[Shard | DataError]:
     """Each file's shard, or its error. It halves the set until each error is down to one file."""
     try:
-        return [*open_shards(found, World())]
+        return [*open_shards(shard_files, World())]
     except StorageError:
         raise
     except DataError as error:
-        half = len(found) // 2
-        return _indexed(found[:half]) + _indexed(found[half:]) if half else [error]
+        half = len(shard_files) // 2
+        if not half:
+            return [error]
+        return _indexed(shard_files[:half]) + _indexed(shard_files[half:])
 
 
 def _features(record: bytes) -> dict[str, tuple[str, list]]:
-    found = examples.features(record)
-    return {name: (kind, list(values)) for name, (kind, values) in found.items()}
+    typed = examples.features(record)
+    return {name: (kind, list(values)) for name, (kind, values) in typed.items()}
 
 
 def _describe(sample: list[dict[str, tuple[str, list]]]) -> str:

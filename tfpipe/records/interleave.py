@@ -5,26 +5,26 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from tfpipe.errors import DataError, UsageError, check_int
-from tfpipe.feed.bridge import plain
+from tfpipe.arguments import check_int
+from tfpipe.core.pipeline import check_divides
+from tfpipe.distributed.world import World, current_world
+from tfpipe.errors import DataError, UsageError
+from tfpipe.feed.bridge import no_autograph
 from tfpipe.feed.origin import Origin
-from tfpipe.parallel import threaded
-from tfpipe.pipeline import check_divides
+from tfpipe.parallel import threaded_map
 from tfpipe.records import framing
-from tfpipe.records.files import Files, dali_indexes, list_shards, listed_twice, patterns_of
+from tfpipe.records.features import ParseOption
+from tfpipe.records.files import ShardPatterns, dali_indexes, list_shards, listed_twice, patterns_of
 from tfpipe.records.parse import parse_spec, takes_seed
-from tfpipe.records.raw import Parse
-from tfpipe.storage import cache
-from tfpipe.storage.files import is_remote
-from tfpipe.storage.patterns import gaps
-from tfpipe.world import World, current_world
+from tfpipe.storage import identity
+from tfpipe.storage.files import is_remote, missing_shards
 
 _END = bytes.fromhex("8e1f0c6b52d94a77b3a05de1c49f2768")  # a sentinel after a file's last record
 
 
 def interleave_records(
-    files: Files,
-    parse: Parse = None,
+    files: ShardPatterns,
+    parse: ParseOption = None,
     *,
     global_batch_size: int,
     seed: int = 0,
@@ -63,11 +63,11 @@ def interleave_records(
     batch_size = global_batch_size // world.size
 
     names = _listed(files)
-    facts = {"files": f"{len(names)} ({cache.digest([*map(os.path.basename, names)])[:12]})"}
+    facts = {"files": f"{len(names)} ({identity.digest([*map(os.path.basename, names)])[:12]})"}
     shard_files = len(names) >= world.size
     if shard_files:
         names = names[world.rank :: world.size]
-    compressions = list(threaded(_compression, names, parallel_reads, name="records"))
+    compressions = list(threaded_map(_compression, names, parallel_reads, name="records"))
 
     def read(number: tf.Tensor, name: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
         records = _named_records(name, compression)
@@ -80,7 +80,7 @@ def interleave_records(
     if shuffle:
         data = data.shuffle(len(names), seed=seed)
     cycle = min(parallel_reads, len(names)) if shuffle else 1
-    data = data.interleave(plain(read), cycle, num_parallel_calls=cycle, deterministic=True)
+    data = data.interleave(no_autograph(read), cycle, num_parallel_calls=cycle, deterministic=True)
     data = data.prefetch(batch_size)
     if shuffle:
         # Before repeat, so that one pass ends before the next begins.
@@ -95,20 +95,23 @@ def interleave_records(
         data = data.map(parse, num_parallel_calls=tf.data.AUTOTUNE)  # tf.data fuses it with batch
     data = data.batch(batch_size, drop_remainder=epochs is None)
     if isinstance(parse, Mapping):
-        data = data.map(plain(lambda r: parse_spec(r, parse)), num_parallel_calls=tf.data.AUTOTUNE)
+        data = data.map(
+            no_autograph(lambda r: parse_spec(r, parse)), num_parallel_calls=tf.data.AUTOTUNE
+        )
     elif parse is None:
-        data = data.map(plain(lambda records: {"record": records}))
+        data = data.map(no_autograph(lambda records: {"record": records}))
     data = data.prefetch(tf.data.AUTOTUNE)
     origin = Origin(world.rank, world.size, facts, planned=False)
     return origin.attach(data) if world.size > 1 else data
 
 
-def _listed(files: Files) -> list[str]:
+def _listed(files: ShardPatterns) -> list[str]:
     patterns = patterns_of(files)
     if not any(map(is_remote, patterns)):
         return [file.name for file in list_shards(patterns)]
     names = [name for p in patterns for name in (_remote(p) if is_remote(p) else _listed(p))]
-    for problem in listed_twice(names):
+    problem = next(listed_twice(names), None)
+    if problem:
         raise DataError(problem)
     indexes = dali_indexes(names)
     return [name for name in names if name not in indexes]
@@ -116,7 +119,7 @@ def _listed(files: Files) -> list[str]:
 
 def _remote(pattern: str) -> list[str]:
     try:
-        found = sorted(tf.io.gfile.glob(pattern))
+        names = sorted(tf.io.gfile.glob(pattern))
     except tf.errors.UnimplementedError:
         raise DataError(
             f"This TensorFlow can't read {pattern}. Use from_records, which reads s3://, gs:// "
@@ -124,9 +127,12 @@ def _remote(pattern: str) -> list[str]:
         ) from None
     except tf.errors.OpError as error:
         raise DataError(f"TensorFlow can't list {pattern}: {error.message}") from error
-    for problem in gaps(found, pattern) if found else [f"No file matches {pattern}. Check it."]:
-        raise DataError(problem)
-    return found
+    if not names:
+        raise DataError(f"No file matches {pattern}. Check it.")
+    problems = missing_shards(names, pattern)
+    if problems:
+        raise DataError(problems[0])
+    return names
 
 
 def _failure(message: str) -> tf.data.Dataset:
@@ -136,7 +142,7 @@ def _failure(message: str) -> tf.data.Dataset:
         with tf.control_dependencies([tf.raw_ops.Assert(condition=text == "", data=[text])]):
             return tf.identity(text)
 
-    return tf.data.Dataset.from_tensors(f"{message} Leave out empty files.").map(plain(fail))
+    return tf.data.Dataset.from_tensors(f"{message} Leave out empty files.").map(no_autograph(fail))
 
 
 def _compression(name: str) -> str:
@@ -160,5 +166,5 @@ def _named_records(name: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
     records = tf.data.TFRecordDataset(name, compression)
     records = records.concatenate(tf.data.Dataset.from_tensors(_END))
     # A failed read uses up a number, and the gap shows at the next element.
-    records = records.enumerate().ignore_errors().enumerate().filter(plain(intact))
-    return records.map(plain(lambda _, numbered: numbered[1]))
+    records = records.enumerate().ignore_errors().enumerate().filter(no_autograph(intact))
+    return records.map(no_autograph(lambda _, numbered: numbered[1]))

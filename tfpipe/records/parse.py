@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.errors import DataError, for_graph
-from tfpipe.feed import unseeded
-from tfpipe.feed.bridge import plain
-from tfpipe.feed.datasets import as_fields, next_seeds
-from tfpipe.pipeline import Batch
-from tfpipe.records.raw import RawFeature
-from tfpipe.source import SEEDS, Source, check_fields
+from tfpipe.core.blocks import Batch
+from tfpipe.core.source import SEEDS, Source, check_reserved_names
+from tfpipe.errors import DataError, marked_for_graph
+from tfpipe.feed import maps
+from tfpipe.feed.bridge import no_autograph
+from tfpipe.feed.maps import as_fields, next_seeds
+from tfpipe.records.features import RawFeature
 
 _USE_SEED = "Let it take (record, seed)"
 
@@ -73,22 +73,24 @@ def _parse_batches(
     """Replaces each batch's `record` by its parsed fields."""
     size = batches.element_spec["record"].shape[0]
 
-    def one(record: tf.Tensor, *seed: tf.Tensor) -> Batch:
+    def parse_one(record: tf.Tensor, *seed: tf.Tensor) -> Batch:
         if isinstance(parse, Mapping):
             return parse_spec(record[None], parse)
-        return as_fields(unseeded.call(parse, (record, *seed), "`parse`", _USE_SEED))
+        return as_fields(maps.trace_seeded(parse, (record, *seed), "`parse`", _USE_SEED))
 
     def attempt(records: tf.Tensor, *seeds: tf.Tensor) -> tf.data.Dataset:
         if isinstance(parse, Mapping):
-            return tf.data.Dataset.from_tensors(records).map(plain(lambda r: parse_spec(r, parse)))
+            return tf.data.Dataset.from_tensors(records).map(
+                no_autograph(lambda r: parse_spec(r, parse))
+            )
         rows = tf.data.Dataset.from_tensor_slices((records, *seeds))
-        rows = rows.map(plain(one), num_parallel_calls=size or 2)
-        check_fields(rows.element_spec, "the parse function")
+        rows = rows.map(no_autograph(parse_one), num_parallel_calls=size or 2)
+        check_reserved_names(rows.element_spec, "the parse function")
         return rows.batch(size or tf.size(records, tf.int64), drop_remainder=True).take(1)
 
     def explain(index: np.ndarray, *columns: np.ndarray) -> None:
         rows = list(zip(*columns, strict=True))
-        raise for_graph(_culprit(one, rows, [locate(i) for i in index]))
+        raise marked_for_graph(_culprit(parse_one, rows, [locate(i) for i in index]))
 
     def guarded(batch: Batch) -> tf.data.Dataset:
         # tf.data's try and except: a failed attempt yields nothing, so the second dataset runs.
@@ -102,11 +104,11 @@ def _parse_batches(
             with tf.control_dependencies([raising]):
                 return tf.experimental.Optional.empty(parsed.element_spec).get_value()
 
-        failure = tf.data.Dataset.range(1).map(plain(fail))
+        failure = tf.data.Dataset.range(1).map(no_autograph(fail))
         result = parsed.ignore_errors().concatenate(failure).take(1)
-        return result.map(plain(lambda fields: {**fields, **batch}))
+        return result.map(no_autograph(lambda fields: {**fields, **batch}))
 
-    return batches.interleave(plain(guarded), cycle_length=2, num_parallel_calls=2)
+    return batches.interleave(no_autograph(guarded), cycle_length=2, num_parallel_calls=2)
 
 
 def _culprit(parse: Callable[..., Batch], rows: list[Any], names: list[str]) -> DataError:

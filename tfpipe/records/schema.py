@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import DataError, listing
+from tfpipe.core.source import NESTING
+from tfpipe.errors import DataError, indented_lines
 from tfpipe.records import examples, index
 from tfpipe.records.features import Feature, Features
-from tfpipe.records.store import Store, some_records
-from tfpipe.source import NESTING
-from tfpipe.storage import files, handles, versions
+from tfpipe.records.store import RecordStore, some_records
+from tfpipe.storage import files, handles, serialization
 from tfpipe.storage.files import File
 
 VERSION = 1
@@ -50,7 +50,7 @@ def from_json(stored: Mapping[str, Any]) -> dict[str, Feature]:
 def save(shard: str, features: Features) -> None:
     """Writes the schema of the whole set that `shard` belongs to."""
     typed = {name: replace(f, encoding=f.encoding or "float") for name, f in features.items()}
-    with files.created(str(index.beside(shard, SUFFIX))) as file:
+    with files.creating(str(index.set_file(shard, SUFFIX))) as file:
         file.write(json.dumps({"version": VERSION, "features": as_json(typed)}, indent=2).encode())
 
 
@@ -62,7 +62,8 @@ def merged(known: Features, new: Features, where: str) -> Features:
     """
     if not known or not new or known == new:
         return known or new
-    for name in sorted(known.keys() ^ new.keys()):
+    if known.keys() != new.keys():
+        name = min(known.keys() ^ new.keys())
         fault = "has a field {!r} that earlier ones lack" if name in new else "lacks the field {!r}"
         raise DataError(f"{where} {fault.format(name)}. Give all examples the same fields.")
     return {name: _fitting_both(known[name], new[name], name, where) for name in known}
@@ -85,12 +86,12 @@ def _fitting_both(old: Feature, new: Feature, name: str, where: str) -> Feature:
     )
 
 
-def of_shards(found: list[File], store: Store) -> Features:
+def of_shards(shard_files: list[File], store: RecordStore) -> Features:
     """The features in the shards' schema files. If there are none, those of a sample of records."""
-    names = sorted(set(filter(None, (index.beside(file.path, SUFFIX) for file in found))))
+    names = sorted(set(filter(None, (index.set_file(file.path, SUFFIX) for file in shard_files))))
     features: Features = {}
     for file in filter(None, files.stat_all(names)):
-        stored = versions.parse_json(handles.contents(file), file.name, VERSION)
+        stored = serialization.parse_json(handles.contents(file), file.name, VERSION)
         try:
             features = merged(features, from_json(stored["features"]), file.name)
         except (KeyError, TypeError, AttributeError) as error:
@@ -98,20 +99,19 @@ def of_shards(found: list[File], store: Store) -> Features:
     return features or _inferred(store)
 
 
-def _inferred(store: Store) -> Features:
+def _inferred(store: RecordStore) -> Features:
     count = max(2, min(_SAMPLE, _SAMPLE_BYTES // int(store.sizes.max())))
     numbers = np.unique(np.linspace(0, len(store) - 1, count).astype(np.int64))
     records = some_records(store, numbers)
-    found = list(map(examples.features, records))
+    of_records = list(map(examples.features, records))
     lists = sorted({name for record in records for name in examples.feature_lists(record)})
     problems = [f"{name!r} is a feature list of a SequenceExample" for name in lists]
     features = {}
-    for name in sorted(
-        {name for record in records for name in examples.serialized_features(record)}
-    ):
+    names = {name for record in records for name in examples.serialized_features(record)}
+    for name in sorted(names):
         forms: dict[str, int] = {}  # each type and length, with a record that has it
-        for number, own in zip(numbers.tolist(), found, strict=True):
-            kind, values = own.get(name, ("", ()))
+        for number, of_record in zip(numbers.tolist(), of_records, strict=True):
+            kind, values = of_record.get(name, ("", ()))
             forms.setdefault(f"has {len(values)} of {kind}" if kind else "has no value", number)
         if len(forms) > 1 or not kind:
             seen = [f"{form} in {store.locate(number)}" for form, number in forms.items()]
@@ -122,7 +122,7 @@ def _inferred(store: Store) -> Features:
     if problems:
         raise DataError(
             "'auto' needs features of one type and length. Pass a feature spec or a function."
-            + listing(problems)
+            + indented_lines(problems)
         )
     if not features:
         raise DataError(

@@ -10,21 +10,21 @@ import numpy as np
 from tfpipe.errors import DataError
 from tfpipe.records.copies import Stage
 from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD, REMEDY, header_for, masked
-from tfpipe.records.indexing import Shard, stale
+from tfpipe.records.index import Shard, stale_index_remedy
 from tfpipe.storage.handles import FileChanged
-from tfpipe.storage.pace import Pace
-from tfpipe.storage.ranges import OpenFiles, Part
+from tfpipe.storage.ranges import Destination, OpenFiles
+from tfpipe.storage.read_concurrency import ReadTimings
 
 _READ_BYTES = 2**24
 
 _header_for = functools.lru_cache(4096)(header_for)
 
 
-class Store:
+class RecordStore:
     """The records of several shards, numbered end to end. Sizes include the frame."""
 
     def __init__(self, shards: Sequence[Shard], stage: Stage | None = None) -> None:
-        self.shards, self.stage, self.pace = shards, stage, Pace()
+        self.shards, self.stage, self.timings = shards, stage, ReadTimings()
         self.damaged_at_source: set[int] = set()  # records that a new inflated copy didn't mend
         self.ends = np.cumsum([len(shard) for shard in shards])
         self.sizes = np.concatenate([shard.index.sizes for shard in shards])
@@ -40,8 +40,9 @@ class Store:
         return int(np.searchsorted(self.ends, index, "right"))
 
     def locate(self, index: int) -> str:
-        shard = self.shards[file := self.shard_of(index)]
-        return f"{shard.name}, record {index - self.ends[file] + len(shard)}"
+        number = self.shard_of(index)
+        shard = self.shards[number]
+        return f"{shard.name}, record {index - self.ends[number] + len(shard)}"
 
 
 @dataclass
@@ -53,20 +54,22 @@ class _BadFile(Exception):
     error: DataError
 
 
-class OpenStore:
+class OpenRecords:
     """Open files on a `Store`. Threads may share it. A copy that is damaged is made again."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RecordStore) -> None:
         self.store = store
         # File number n is shard n, and number len(shards) + n is its staged copy.
         self._all_files = [shard.file for shard in store.shards]
         self._all_files += store.stage.copies if store.stage else []
-        self._files = OpenFiles(self._all_files, store.pace)
+        self._files = OpenFiles(self._all_files, store.timings)
 
     def close(self) -> None:
         self._files.close()
 
-    def read(self, index: np.ndarray, epoch: int = 0, tails: Part | None = None) -> list[bytes]:
+    def read(
+        self, index: np.ndarray, epoch: int = 0, tails: Destination | None = None
+    ) -> list[bytes]:
         """The records numbered `index`, after checking their CRCs.
 
         With `tails`, the last `tails.size` bytes of each record are read into it, and not returned.
@@ -111,16 +114,25 @@ class OpenStore:
             stage.redo(number)
 
     def _read(
-        self, index: np.ndarray, shard: np.ndarray, file: np.ndarray, epoch: int, tails: Part | None
+        self,
+        index: np.ndarray,
+        shard: np.ndarray,
+        file: np.ndarray,
+        epoch: int,
+        tails: Destination | None,
     ) -> list[bytes]:
         store, count = self.store, len(index)
         lengths = store.sizes[index].astype(np.int64) - OVERHEAD
         sizes = lengths - tails.size if tails else lengths
         ends = sizes.cumsum()
         heads, frames = np.empty(ends[-1], np.uint8), np.empty(count * OVERHEAD, np.uint8)
-        at = np.arange(0, len(frames), OVERHEAD)
-        data = [Part(heads, ends - sizes, sizes), *([tails] if tails else [])]
-        parts = [Part(frames, at, HEADER.size), *data, Part(frames, at + HEADER.size, FOOTER.size)]
+        frame_starts = np.arange(0, len(frames), OVERHEAD)
+        data = [Destination(heads, ends - sizes, sizes), *([tails] if tails else [])]
+        parts = [
+            Destination(frames, frame_starts, HEADER.size),
+            *data,
+            Destination(frames, frame_starts + HEADER.size, FOOTER.size),
+        ]
         offsets = store.starts[index] - store.file_starts[shard]
         try:
             sums = self._files.read(file, offsets, parts, range(1, 1 + len(data)), epoch)
@@ -143,20 +155,22 @@ class OpenStore:
     def _fault(self, index: int, intact: bool) -> DataError:
         where, stored = self.store.locate(index), self.store.shards[self.store.shard_of(index)]
         if intact:
-            return DataError(f"{where} isn't the one that was indexed. {stale(stored.index_file)}")
-        other = f" If it was replaced on purpose, delete {stored.index_file}."
-        return DataError(
-            f"{where} is damaged: its checksum is wrong. {REMEDY}" + other * bool(stored.index_file)
-        )
+            return DataError(
+                f"{where} isn't the one that was indexed. {stale_index_remedy(stored.index_file)}"
+            )
+        message = f"{where} is damaged: its checksum is wrong. {REMEDY}"
+        if stored.index_file:
+            message += f" If it was replaced on purpose, delete {stored.index_file}."
+        return DataError(message)
 
 
-def some_records(store: Store, index: np.ndarray) -> list[bytes]:
-    with closing(OpenStore(store)) as opened:
+def some_records(store: RecordStore, index: np.ndarray) -> list[bytes]:
+    with closing(OpenRecords(store)) as opened:
         return opened.read(index)
 
 
-def all_records(store: Store) -> Iterator[bytes]:
+def all_records(store: RecordStore) -> Iterator[bytes]:
     step = max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
-    with closing(OpenStore(store)) as opened:
+    with closing(OpenRecords(store)) as opened:
         for start in range(0, len(store), step):
             yield from opened.read(np.arange(start, min(start + step, len(store))))

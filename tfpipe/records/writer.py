@@ -8,20 +8,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from tfpipe.arguments import check_int
 from tfpipe.console import say
-from tfpipe.errors import DataError, UsageError, check_int
-from tfpipe.pipeline import Pipeline
-from tfpipe.records import indexing, schema, shard_sets, writable
-from tfpipe.records.encoding import Encoded
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.core.source import Source
+from tfpipe.distributed.group import Group, SocketGroup, connect
+from tfpipe.distributed.world import World, current_world, own_cores
+from tfpipe.errors import DataError, UsageError
+from tfpipe.records import encoding, index, schema, shard_sets
+from tfpipe.records.builder import RecordSource
+from tfpipe.records.encoding import EncodedExample, Writable
 from tfpipe.records.files import list_shards, shard_name
-from tfpipe.records.index import beside
-from tfpipe.records.shard_sets import Planned
-from tfpipe.records.source import RecordSource
-from tfpipe.records.writable import Writable
-from tfpipe.source import Source
-from tfpipe.storage import PathLike, cache, files, outputs
-from tfpipe.team import Team, assembled
-from tfpipe.world import World, current_world, own_cores
+from tfpipe.records.index import set_file
+from tfpipe.records.shard_sets import PlannedShard
+from tfpipe.storage import PathLike, files, identity, writing
 
 MAX_SHARDS = 99_999
 _PUBLISHING = "publishing"  # a marker among the drafts: the old shards may already be deleted
@@ -61,40 +61,45 @@ def write_records(
         check_int(name, 1 if value is None else value)
     if (shards or 0) > MAX_SHARDS:
         raise UsageError(f"shards must be at most {MAX_SHARDS:,}, not {shards:,}.")
-    given = files.named(prefix)
+    given = files.path_as_text(prefix)
     folder, name = os.path.split(given)
     if name in ("", ".", "..") or folder.endswith(":"):
         raise UsageError(f"The prefix must end in a name, like {given.rstrip('/')}/train.")
     world, prefix = world or current_world(), files.absolute(given)
     drafts = os.path.join(os.path.dirname(prefix), f".writing-{name}")
-    source = writable.of(examples)
+    source = encoding.as_writable(examples)
     if overwrite and isinstance(examples, Pipeline) and not files.is_remote(prefix):
-        outputs.check_not_inputs(shard_sets.existing(prefix), _shards_of(examples.source))
+        writing.check_not_inputs(shard_sets.existing(prefix), _shards_of(examples.source))
 
-    with assembled(world, "write_records") as team, _drafting(drafts, team):
+    with connect(world, "write_records") as group, _drafting(drafts, group):
         first = _first(source)
-        known = [source.count, source.facts] if isinstance(source, Writable) else None
-        team.check_same(
-            [prefix, shards, overwrite, known, hashlib.sha256(first.record).hexdigest()],
+        facts = {"prefix": prefix, "shards": shards, "overwrite": overwrite}
+        facts["first example"] = hashlib.sha256(first.record).hexdigest()[:12]
+        if isinstance(source, Writable):
+            facts |= {"examples": source.count, "source": identity.digest(source.facts)[:12]}
+        group.check_same(
+            facts,
             "The ranks differ in their examples or options. Give each all the examples, in one "
             "order and without unseeded randomness. They divide the shards themselves.",
         )
 
-        def write(whole: Writable, team: Team) -> int:
+        def write(whole: Writable, group: Group) -> int:
             count = shards or -(-whole.count * len(first.record) // shard_sets.SHARD_BYTES)
             planned = _plan(whole, prefix, min(count, whole.count, MAX_SHARDS))
             threads = workers or (own_cores(world) if whole.in_memory else 1)
-            _write(planned, prefix, drafts, team, threads, overwrite)
+            _write(planned, prefix, drafts, group, threads, overwrite)
             return len(planned)
 
-        def write_stream(rest: Iterator[Encoded]) -> int:
+        def write_stream(rest: Iterator[EncodedExample]) -> int:
             with tempfile.TemporaryFile(dir=None if files.is_remote(drafts) else drafts) as file:
-                return write(writable.spooled(itertools.chain([first], rest), file), Team())
+                return write(
+                    encoding.spool_stream(itertools.chain([first], rest), file), SocketGroup()
+                )
 
         if isinstance(source, Writable):
-            total = write(source, team)
+            total = write(source, group)
         else:  # every rank would have to read all of it, so one does the work
-            total = team.first(lambda: write_stream(source))
+            total = group.from_first(lambda: write_stream(source))
     return [shard_name(os.path.expanduser(given), number, total) for number in range(total)]
 
 
@@ -105,7 +110,7 @@ def _shards_of(source: Source) -> list[str]:
     return [name for part in source.sources for name in _shards_of(part)]
 
 
-def _first(source: Writable | Iterator[Encoded]) -> Encoded:
+def _first(source: Writable | Iterator[EncodedExample]) -> EncodedExample:
     stream = source.read([0][: source.count]) if isinstance(source, Writable) else source
     for example in stream:
         return example
@@ -113,64 +118,69 @@ def _first(source: Writable | Iterator[Encoded]) -> Encoded:
 
 
 @contextmanager
-def _drafting(drafts: str, team: Team) -> Iterator[None]:
+def _drafting(drafts: str, group: Group) -> Iterator[None]:
     """Locks the drafts' folder, and removes it afterwards. After an error, its drafts are kept."""
     try:
-        with shard_sets.held(drafts, team):
+        with shard_sets.locked_folder(drafts, group):
             yield
-            team.first(lambda: files.empty_folder(drafts))
+            group.from_first(lambda: files.empty_folder(drafts))
     finally:
-        if team.world.rank == 0:
+        if group.world.rank == 0:
             with suppress(OSError):
                 os.rmdir(drafts)
 
 
-def _plan(source: Writable, prefix: str, count: int) -> list[Planned]:
-    planned, key = [], cache.digest([source.count, count, source.facts])
+def _plan(source: Writable, prefix: str, count: int) -> list[PlannedShard]:
+    planned, key = [], identity.digest([source.count, count, source.facts])
     for number in range(count):
-        some = range(source.count * number // count, source.count * (number + 1) // count)
-        ends = sorted({0, len(some) // 2, len(some) - 1})
-        checked = range(len(some)) if source.in_memory else ends
+        numbers = range(source.count * number // count, source.count * (number + 1) // count)
+        ends = sorted({0, len(numbers) // 2, len(numbers) - 1})
+        checked = range(len(numbers)) if source.in_memory else ends
         path = shard_name(prefix, number, count)
-        planned.append(Planned(path, f"{key}-{number}", some, source.read, checked))
+        planned.append(PlannedShard(path, f"{key}-{number}", numbers, source.read, checked))
     return planned
 
 
 def _write(
-    planned: list[Planned], prefix: str, drafts: str, team: Team, workers: int, overwrite: bool
+    planned: list[PlannedShard],
+    prefix: str,
+    drafts: str,
+    group: Group,
+    workers: int,
+    overwrite: bool,
 ) -> None:
     marker = os.path.join(drafts, _PUBLISHING)
 
     def taken() -> bool:
         return bool(shard_sets.existing(prefix) and not files.stat(marker))
 
-    if not overwrite and team.first(taken):
-        if not all(team.each(lambda: _already_written(planned, prefix, team.world))):
+    if not overwrite and group.from_first(taken):
+        if not all(group.each(lambda: _already_written(planned, prefix, group.world))):
             raise UsageError(
                 f"{prefix}-* holds other records or another number of shards. Use another "
                 "prefix, or overwrite=True."
             )
         say(f"{prefix}-* already holds these examples.")
         return
-    team.each(lambda: shard_sets.draft_share(drafts, planned, team.world, workers))
+    group.each(lambda: shard_sets.draft_share(drafts, planned, group.world, workers))
 
     def publish() -> None:
         done = shard_sets.drafts(drafts, planned)
-        with files.created(marker):
+        with files.creating(marker):
             pass
         shard_sets.remove(prefix)
         shard_sets.publish(drafts, planned, done)
 
-    team.first(publish)
+    group.from_first(publish)
 
 
-def _already_written(planned: list[Planned], prefix: str, world: World) -> bool:
+def _already_written(planned: list[PlannedShard], prefix: str, world: World) -> bool:
     """Whether this rank's share of the existing shards holds exactly the planned examples."""
     if shard_sets.existing(prefix) != [shard.path for shard in planned]:
         return False
-    mine = planned[world.rank :: world.size]
-    stored = indexing.open_shards(list_shards([s.path for s in mine]), World()) if mine else []
-    return bool(files.stat(str(beside(planned[0].path, schema.SUFFIX)))) and all(
-        shard_sets.holds(own.index, shard, range(len(shard.numbers)))
-        for own, shard in zip(stored, mine, strict=True)
+    share = planned[world.rank :: world.size]
+    stored = index.open_shards(list_shards([s.path for s in share]), World()) if share else []
+    return bool(files.stat(str(set_file(planned[0].path, schema.SUFFIX)))) and all(
+        shard_sets.holds(existing.index, shard, range(len(shard.numbers)))
+        for existing, shard in zip(stored, share, strict=True)
     )

@@ -8,14 +8,14 @@ from typing import Any
 
 from tfpipe.chunks import scoring
 from tfpipe.console import say, table
+from tfpipe.distributed.world import World
 from tfpipe.errors import UsageError
 from tfpipe.imaging import formats, nifti, stores
+from tfpipe.imaging.scan_folders import stem
 from tfpipe.imaging.volume import Volume
 from tfpipe.segmentation import masks, scores
 from tfpipe.storage import folders
 from tfpipe.volumes.inspection import is_for_patients
-from tfpipe.volumes.layouts import stem
-from tfpipe.world import World
 
 _FLAGS = {
     "key": "--key",

@@ -8,21 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import team
+from tfpipe.arguments import FieldNames, check_choice
 from tfpipe.chunks import inference, recognising, saving
-from tfpipe.errors import DataError, UsageError, check_choice
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.distributed import group
+from tfpipe.distributed.world import World, current_world
+from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging import geometry
+from tfpipe.imaging.manifest import Patients, all_paths, read_patients
+from tfpipe.imaging.patients import Patient, as_nifti, file_of, for_each_patient
 from tfpipe.imaging.reading import read_step
 from tfpipe.imaging.volume import Box, Volume, describe
-from tfpipe.pipeline import Fields, Pipeline
 from tfpipe.segmentation import notes
 from tfpipe.segmentation.members import Member, Options, members
-from tfpipe.storage import PathLike, outputs
-from tfpipe.volumes.each import for_all
-from tfpipe.volumes.export import as_nifti, file_of
-from tfpipe.volumes.manifest import Patients, all_paths, read_patients
-from tfpipe.volumes.patients import Patient
-from tfpipe.world import World, current_world
+from tfpipe.storage import PathLike, writing
 
 
 def segment(
@@ -31,7 +30,7 @@ def segment(
     *,
     like: Any,
     out: PathLike,
-    x: Fields | None = None,
+    x: FieldNames | None = None,
     flip: bool | str = False,
     overlap: int | Sequence[int] | None = None,
     batch_size: int = 1,
@@ -78,7 +77,9 @@ def segment(
     options = Options(x, flip, size, overlap, batch_size, channels_first, key, ignore_maps)
 
     def check_outputs() -> None:
-        outputs.check((paths[name] for name in mine), all_paths(files), notes.is_own, overwrite)
+        writing.check_replaceable(
+            (paths[name] for name in mine), all_paths(files), notes.is_own, overwrite
+        )
 
     def work(call: str) -> None:
         ensemble = members(model, like, options)
@@ -91,11 +92,11 @@ def segment(
                 saving.to_nifti(as_nifti(people[0], volume), paths[name], None)
                 notes.write(paths[name], steps, call)
 
-        for_all("Segmenting", write, mine, workers=1)
+        for_each_patient("Segmenting", write, mine, workers=1)
 
-    with team.assembled(world if world.launcher else World(), "segment") as ranks:
+    with group.connect(world if world.launcher else World(), "segment") as ranks:
         ranks.each(check_outputs)
-        call = ranks.first(lambda: uuid.uuid4().hex)
+        call = ranks.from_first(lambda: uuid.uuid4().hex)
         ranks.each(lambda: work(call))
     return paths if world.launcher else {name: paths[name] for name in mine}
 

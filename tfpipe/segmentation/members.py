@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import preparation
+from tfpipe.arguments import FieldNames, as_list
 from tfpipe.chunks import inference, models
 from tfpipe.chunks.grid import Axis
-from tfpipe.errors import DataError, UsageError, several
+from tfpipe.core import scan_preparation
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.geometry import AXES, X_FIRST, Turn, centred
+from tfpipe.imaging.manifest import PatientFiles
 from tfpipe.imaging.masks import is_mask_name
+from tfpipe.imaging.patients import Patient, box_reader, on_own_grid, survey
 from tfpipe.imaging.values import Treatment
 from tfpipe.imaging.volume import Box, Fetch, Volume, all_of, shifted, sides, triple
-from tfpipe.pipeline import Fields, Pipeline
-from tfpipe.volumes.export import on_own_grid
-from tfpipe.volumes.manifest import Files
-from tfpipe.volumes.patients import Patient, reader, survey
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Member:
     options: dict[str, Any]
     step: dict[str, Any]
 
-    def patient(self, name: str, files: Files) -> Patient:
+    def patient(self, name: str, files: PatientFiles) -> Patient:
         """Reads the headers of the files that the model needs."""
         keys, images = self.like["keys"], [key for key in files if not is_mask_name(key)]
         if len(self.inputs) == 1 and self.inputs[0] not in files and len(images) == 1:
@@ -107,7 +107,7 @@ class Member:
 
     def _input(self, patient: Patient, key: str, shape: tuple[int, ...], place: Box) -> Fetch:
         how, slices = self.how[key], self.like["slices"]
-        read = self.turn.reader(reader(patient, key, how), patient.grid.shape)
+        read = self.turn.reader(box_reader(patient, key, how), patient.grid.shape)
         reach = slices["neighbours"] if slices and how.kind == "image" else 0
         fill, width = self.like["pad_value"] * (how.kind == "image"), _widths(self.like, [key])[0]
 
@@ -144,7 +144,7 @@ def _widths(like: Mapping[str, Any], keys: Sequence[str]) -> list[int]:
 class Options:
     """The arguments of `segment` that apply to each model."""
 
-    x: Fields | None = None
+    x: FieldNames | None = None
     flip: bool | str = False
     size: Any = None
     overlap: Any = None
@@ -178,7 +178,9 @@ def _preparation(like: Any, options: Options) -> dict[str, Any]:
     if not isinstance(like, Pipeline | str | os.PathLike):
         raise UsageError(f"like is a pipeline or a run's folder, not a {type(like).__name__}.")
     found = (
-        preparation.of_pipeline(like) if isinstance(like, Pipeline) else preparation.of_run(like)
+        scan_preparation.of_pipeline(like)
+        if isinstance(like, Pipeline)
+        else scan_preparation.of_run(like)
     )
     if found["slices"] and found["slices"]["hook"]:
         raise UsageError(
@@ -201,7 +203,7 @@ def _member(model: Any, like: dict[str, Any], given: Options) -> Member:
     flips, overlap = given.flips, given.overlap
     images = [key for key, own in like["keys"].items() if own["kind"] == "image"]
     fields = given.x or like["inputs"] or (images[0] if len(images) == 1 else None)
-    if not fields or not set(inputs := several(fields)) <= like["keys"].keys():
+    if not fields or not set(inputs := as_list(fields)) <= like["keys"].keys():
         raise UsageError(
             f"Say which of the keys {', '.join(like['keys'])} the model takes, with x= or --x"
             + (f"; {fields!r} isn't among them." if fields else ".")

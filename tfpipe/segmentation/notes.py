@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tfpipe.chunks import recognising
-from tfpipe.errors import DataError, listing
+from tfpipe.errors import DataError, indented_lines
 from tfpipe.imaging import ledger, nifti
-from tfpipe.storage import folders, handles, versions, writing
+from tfpipe.storage import folders, handles, serialization, writing
 
 _VERSION = 1
 
@@ -23,7 +23,7 @@ def read(mask: Path) -> dict[str, Any] | None:
     """The mask's note, unless it has none or has been changed since."""
     if not (folders.is_file(mask) and folders.exists(_place(mask))):
         return None
-    note = versions.read_json(_place(mask), _VERSION)
+    note = serialization.read_json(_place(mask), _VERSION)
     return note if note["file"] == _digest(mask) else None
 
 
@@ -48,7 +48,7 @@ def check_one_model(masks: Iterable[Path]) -> None:
         raise DataError(
             f"These masks aren't known to come from the same model and settings as {first}. "
             "Segment all patients again. If the mixture is meant, as with one model for each fold, "
-            f"pass mixed=True (--mixed).{listing(differing, 10)}"
+            f"pass mixed=True (--mixed).{indented_lines(differing, 10)}"
         )
 
 

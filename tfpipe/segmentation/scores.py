@@ -9,15 +9,13 @@ from tfpipe import tables
 from tfpipe.chunks import scoring
 from tfpipe.chunks.scoring import Name, Score
 from tfpipe.console import warn
+from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging import values
+from tfpipe.imaging.manifest import Patients, all_paths, read_patients
+from tfpipe.imaging.patients import file_of, for_each_patient, load, survey
 from tfpipe.segmentation import notes
-from tfpipe.storage import PathLike, folders, handles, outputs
-from tfpipe.volumes.each import for_all
-from tfpipe.volumes.export import file_of
-from tfpipe.volumes.manifest import Patients, all_paths, read_patients
-from tfpipe.volumes.patients import load, survey
-from tfpipe.world import allowed_cores
+from tfpipe.storage import PathLike, folders, handles, writing
 
 COLUMNS = ("patient", "class", "dice", "hd95", "found", "true", "precision", "recall")
 
@@ -79,7 +77,7 @@ def evaluate(
         true, ours = (load(patient, own, masks[own])[..., 0] for own in both)
         return scoring.of_masks(ours, true, patient.grid.spacing, foreground=False)
 
-    scores = for_all("Scoring", compare, names, min(len(allowed_cores()), 8))
+    scores = for_each_patient("Scoring", compare, names, min(len(allowed_cores()), 8))
     rows = as_rows(dict(zip(names, scores, strict=True)))
     if out is not None:
         write_table(out, rows)
@@ -106,7 +104,7 @@ def check_table(out: PathLike, inputs: Iterable[PathLike], overwrite: bool) -> N
     def is_own(path: Path) -> bool:
         return handles.read_bytes(path, 99).startswith(",".join(COLUMNS[:6]).encode())
 
-    outputs.check([out], inputs, is_own, overwrite)
+    writing.check_replaceable([out], inputs, is_own, overwrite)
 
 
 def write_table(out: PathLike, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -1,23 +1,33 @@
 """`from_source`: anything with `__len__` and `__getitem__`, or a `tfpipe.Source`."""
 
 import inspect
-from collections.abc import Mapping
+import itertools
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import DataError, UsageError, check_int, check_not_a_path
-from tfpipe.pipeline import Pipeline
-from tfpipe.plan import Plan, sampling
-from tfpipe.source import Source
-from tfpipe.sources import arrays, fields, samples
-from tfpipe.sources.batching import Collate
+from tfpipe.arguments import check_int, check_not_a_path
+from tfpipe.core.blocks import Block
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.core.requests import Rows
+from tfpipe.core.source import Source, rows_in_a_mebibyte
+from tfpipe.distributed.world import World, current_world
+from tfpipe.errors import DataError, UsageError
+from tfpipe.parallel import threaded_map
+from tfpipe.plan import sampling
+from tfpipe.plan.order import Plan
+from tfpipe.plan.randomness import AUGMENT, random_bits
+from tfpipe.sources import arrays, batching, fetching, samples
+from tfpipe.sources.batching import Batcher, Collate
 from tfpipe.sources.custom import CustomSource
-from tfpipe.sources.dataset import DatasetSource
-from tfpipe.storage.retries import retrying
-from tfpipe.world import World, current_world
+from tfpipe.sources.fetching import Fetcher, FetchTask
+from tfpipe.sources.items import is_samples
+from tfpipe.storage import identity
+from tfpipe.storage.faults import retrying
 
 
 def from_source(
@@ -30,7 +40,7 @@ def from_source(
     remainder: str = "pad",
     world: World | None = None,
     threads: bool = False,
-    spec: fields.Spec = None,
+    spec: batching.Spec = None,
     collate: Collate | None = None,
     sampler: Any = None,
     columns: Mapping[str, Any] | None = None,
@@ -61,7 +71,7 @@ def from_source(
     check_int("workers", workers, 0)
     check_int("global_batch_size", global_batch_size)
     check_not_a_path("from_source", source)
-    fields.check_options(world, spec, collate)
+    batching.check_options(world, spec, collate)
     if not isinstance(threads, Integral | np.bool_ | None):
         raise UsageError(f"threads is True or False, not {threads!r:.100}.")
     if not isinstance(columns, Mapping | None):
@@ -77,29 +87,29 @@ def from_source(
     size = _length(source if table is None else table)
     plan = Plan(size, global_batch_size, seed, shuffle)
 
-    ours: Source
+    checked: Source
     if isinstance(source, Source):
         if workers or spec or collate:
             raise UsageError("A tfpipe.Source reads by itself: drop workers, spec and collate.")
-        ours = CustomSource(source)
+        checked = CustomSource(source)
     elif table is not None and not collate and table.is_flat():
-        ours = arrays.ArraySource(table, spec)
+        checked = arrays.ArraySource(table, spec)
     else:
-        ours = DatasetSource(source if table is None else table, workers, threads, spec, collate)
-    known = {**(ours.columns if table is None else table.small_columns()), **(columns or {})}
-    ours.columns = {name: _column(name, values, size) for name, values in known.items()}
-    if (count := len(ours) // size) > 1:
-        each = {samples.ITEM: np.arange(size), **ours.columns}
-        ours.columns = {name: values.repeat(count, axis=0) for name, values in each.items()}
+        checked = DatasetSource(source if table is None else table, workers, threads, spec, collate)
+    known = {**(checked.columns if table is None else table.small_columns()), **(columns or {})}
+    checked.columns = {name: _column(name, values, size) for name, values in known.items()}
+    if (count := len(checked) // size) > 1:
+        of_items = {samples.ITEM: np.arange(size), **checked.columns}
+        checked.columns = {name: values.repeat(count, axis=0) for name, values in of_items.items()}
         rows = max(global_batch_size // world.size, 1)
-        ours.rows_per_read = samples.whole_items(ours.rows_per_read, rows, count)
+        checked.rows_per_read = samples.whole_items(checked.rows_per_read, rows, count)
         sampler = None if sampler is None else samples.sampler_of_samples(sampler, plan, count)
         sizes = np.full(size, count)
-        plan = samples.SamplePlan(len(ours), global_batch_size, seed, shuffle, sizes=sizes)
+        plan = samples.SamplePlan(len(checked), global_batch_size, seed, shuffle, sizes=sizes)
     if sampler is None:
-        return Pipeline(replace(plan, remainder=remainder), world, ours)
+        return Pipeline(replace(plan, remainder=remainder), world, checked)
     # `plan` keeps remainder="pad", since a sampler may draw a whole batch from fewer items.
-    return Pipeline(sampling.sampled(plan, sampler, remainder), world, ours)
+    return Pipeline(sampling.sampled(plan, sampler, remainder), world, checked)
 
 
 def _length(source: Any) -> int:
@@ -144,3 +154,81 @@ def _column(name: str, values: Any, size: int) -> np.ndarray:
             f"The column {name!r} has the shape {array.shape}, and there are {size:,} items."
         )
     return array
+
+
+class DatasetSource(Source):
+    """Reads a dataset in which each item is one example, or a list of `count` examples."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        workers: int,
+        threads: bool,
+        spec: batching.Spec,
+        collate: Collate | None,
+    ) -> None:
+        self.workers, self.threads = workers, threads
+        fetcher = Fetcher(dataset, Batcher(collate))
+        with fetcher.temporary_seed(0, 0):
+            first = fetcher.probe()
+            if threads and workers > 1 and fetcher.refills():
+                raise UsageError(
+                    "The source fills one array for all its items, so threads would mix them up. "
+                    "Leave out threads=True."
+                )
+            if is_samples(first) and samples.takes_samples(collate):
+                first, fetcher.samples = first[0], len(first)
+            fetcher.batcher = batching.batcher_for(first, collate, spec)
+        seeded = not (threads and workers)
+        self.fetcher = replace(fetcher, seeded=seeded, draws=seeded and fetcher.draws)
+        if workers and not threads:
+            fetching.pickled(self.fetcher)  # to fail now, and not inside the graph
+        self.fields, self.count = fetcher.batcher.fields, fetcher.samples or 1
+        self.size = retrying("the source", lambda: len(dataset)) * self.count
+        several = [self.count] * (self.count > 1)
+        self.identity = identity.digest(batching.dataset_identity(dataset, self.fields) + several)
+        self.rows_per_read = rows_in_a_mebibyte(self.fields, 1024)
+        # Without workers, the items draw from the same global generators as the user's loop.
+        self.background = workers > 0
+
+    def __len__(self) -> int:
+        return self.size
+
+    def groups(self) -> Mapping[str, np.ndarray]:
+        if self.count == 1:
+            return super().groups()
+        return {f"item of {self.identity}": self.columns[samples.ITEM], **super().groups()}
+
+    def facts(self) -> dict[str, object]:
+        return self._samples
+
+    @cached_property
+    def _samples(self) -> dict[str, object]:
+        """Digests of a few items, for the fingerprint.
+
+        The dataset's own generators get a new seed for each reading, so the fields that they change
+        are left out. Stored runs have no digest of those fields.
+        """
+        fetcher, readings = replace(self.fetcher, seeded=True), itertools.count()
+
+        def read(number: int) -> Block:
+            fetcher.salt = int(random_bits(np.array([next(readings)]), AUGMENT)[0])
+            return fetcher(FetchTask([number], [0], [1], 0))
+
+        return batching.sample_digests(read, self.size)
+
+    def locate(self, number: int) -> str:
+        item, sample = divmod(number, self.count)
+        return f"Sample {sample} of item {item}" if self.count > 1 else super().locate(number)
+
+    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
+        fetcher, tasks = replace(self.fetcher), map(self._task, requests)
+        if not self.workers:
+            return (fetcher(task) for task in tasks)
+        if self.threads:
+            return threaded_map(fetcher, tasks, self.workers, name="source")
+        return fetching.fetch_in_processes(fetcher, tasks, self.workers)
+
+    def _task(self, rows: Rows) -> FetchTask:
+        seeds = samples.item_bits(rows, self.count)
+        return FetchTask(rows.index.tolist(), seeds.tolist(), rows.sizes.tolist(), rows.epoch)

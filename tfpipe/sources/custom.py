@@ -9,40 +9,49 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.blocks import Block
-from tfpipe.errors import DataError, Error, UsageError
-from tfpipe.plan import Rows
-from tfpipe.source import Field, Source, check_fields
-from tfpipe.sources import fields, items
-from tfpipe.sources.batching import failure
-from tfpipe.sources.items import Kind
-from tfpipe.sources.nesting import leaves
-from tfpipe.storage import cache
-from tfpipe.storage.retries import Patience, retrying
+from tfpipe.core.blocks import Block
+from tfpipe.core.requests import Rows
+from tfpipe.core.source import (
+    Field,
+    Source,
+    WrappedSource,
+    check_reserved_names,
+    rows_in_a_mebibyte,
+)
+from tfpipe.errors import Error, UsageError
+from tfpipe.sources import batching, items
+from tfpipe.sources.batching import current_error
+from tfpipe.sources.items import ItemField
+from tfpipe.storage import identity
+from tfpipe.storage.faults import RetryBudget, retrying
 
 
-class CustomSource(Source):
+class CustomSource(WrappedSource):
+    # The user's class may use the names of our other attributes for its own purposes.
+    forwarded = WrappedSource.public_attributes
+    locate = Source.locate
+    fields: dict[str, ItemField]
+
     def __init__(self, inner: Source) -> None:
-        self.inner, self.name = inner, type(inner).__name__
+        super().__init__(inner)
+        self.sources = ()
+        self.name = type(inner).__name__
         for name, given in inner.fields.items():
             if not isinstance(given, Field) or None in given.shape:
                 raise UsageError(f"fields[{name!r}] must be a tfpipe.Field of a fixed shape.")
-        self.kinds = {k: Kind(f.shape, f.dtype, given=True) for k, f in inner.fields.items()}
-        self._one(0)  # this read learns the fields, unless they are given
-        check_fields(self.kinds, self.name)
-        self.fields, self.columns = self.kinds, inner.columns
-        self.identity = cache.digest([str(inner.identity) or self.name, len(self)])
-        for name in ("classes", "conventions", "unit", "background"):
-            setattr(self, name, getattr(inner, name))
-        if "rows_per_read" in {*vars(inner), *vars(type(inner))}:
-            self.rows_per_read = inner.rows_per_read
+        self.fields = {k: ItemField(f.shape, f.dtype, given=True) for k, f in inner.fields.items()}
+        self._read_one(0)  # this read learns the fields, unless they are given
+        check_reserved_names(self.fields, self.name)
+        self.identity = identity.digest([str(inner.identity) or self.name, len(self)])
+        if "rows_per_read" not in {*vars(inner), *vars(type(inner))}:
+            self.rows_per_read = rows_in_a_mebibyte(self.fields, 4096)
 
     def __len__(self) -> int:
         return retrying(self.name, self.inner.__len__)
 
     def groups(self) -> Mapping[str, np.ndarray]:
         if type(self.inner).groups is Source.groups or not callable(self.inner.groups):
-            return super().groups()  # with the columns that were given to `from_source`
+            return Source.groups(self)  # with the columns that were given to `from_source`
         return self.inner.groups()
 
     def facts(self) -> dict[str, object]:
@@ -50,9 +59,9 @@ class CustomSource(Source):
 
     @cached_property
     def _samples(self) -> dict[str, object]:
-        return fields.samples(self._one, len(self))
+        return batching.sample_digests(self._read_one, len(self))
 
-    def _one(self, number: int) -> Block:
+    def _read_one(self, number: int) -> Block:
         rows = Rows(
             np.array([number]), np.ones(1, bool), np.zeros(1, np.uint64), 0, np.ones(1, int)
         )
@@ -60,46 +69,41 @@ class CustomSource(Source):
         return block
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        waiting: deque[Rows] = deque()
+        unanswered: deque[Rows] = deque()
 
-        def noted(again: Iterator[Rows]) -> Iterator[Rows]:
+        def noted_requests(again: Iterator[Rows]) -> Iterator[Rows]:
             for rows in itertools.chain(again, requests):
-                waiting.append(rows)
+                unanswered.append(rows)
                 index = rows.index.copy()
                 index.flags.writeable = False  # sorting it would pair rows with other examples
                 yield replace(rows, index=index, shared=None)
 
-        rule, patience = f"{self.name}.read must yield one dict for each request.", Patience()
+        rule, budget = f"{self.name}.read must yield one dict for each request.", RetryBudget()
         again: list[Rows] = []  # the requests that a passing fault left unanswered
         while True:
             earlier = iter(again)
             try:
-                for block in self.inner.read(pending := noted(earlier)):
-                    if not (waiting and isinstance(block, Mapping)):
+                for block in self.inner.read(pending := noted_requests(earlier)):
+                    if not (unanswered and isinstance(block, Mapping)):
                         raise UsageError(rule)
-                    yield self._checked(block, waiting[0].index)
-                    waiting.popleft()
-                    patience = Patience()
+                    yield self._checked(block, unanswered[0].index)
+                    unanswered.popleft()
+                    budget = RetryBudget()
                 break
             except Error:
                 raise
             except Exception as error:
-                if not patience.wait(self.name, error):
-                    which = f" on the examples {waiting[0].index}" if waiting else ""
-                    raise failure(f"{self.name}.read failed{which}") from None
-            again = [*waiting, *earlier]
-            waiting.clear()
-        if waiting or next(pending, None) is not None:
+                if not budget.wait(self.name, error):
+                    which = f" on the examples {unanswered[0].index}" if unanswered else ""
+                    raise current_error(f"{self.name}.read failed{which}") from None
+            again = [*unanswered, *earlier]
+            unanswered.clear()
+        if unanswered or next(pending, None) is not None:
             raise UsageError(rule)
 
     def _checked(self, block: Mapping[str, Any], index: np.ndarray) -> Block:
         title = f"What {self.name} read for the examples {index}"
-        if not self.kinds:
-            first = items.kinds_of(block, title)
-            self.kinds = {name: Kind(k.shape[1:], k.dtype) for name, k in first.items()}
-        values = dict(leaves(block))
-        if values.keys() != self.kinds.keys():
-            raise DataError(f"{title} has the fields {list(values)}, not {list(self.kinds)}.")
-        kinds = {n: Kind((len(index), *k.shape), k.dtype, k.given) for n, k in self.kinds.items()}
-        # Copied, in case the source fills the same arrays again.
-        return {n: items.fitted(values[n], kind, n, title).copy() for n, kind in kinds.items()}
+        if not self.fields:
+            first = items.fields_of(block, title)
+            self.fields = {name: ItemField(k.shape[1:], k.dtype) for name, k in first.items()}
+        return items.checked_batch(block, self.fields, len(index), title)

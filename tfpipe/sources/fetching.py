@@ -1,30 +1,54 @@
-"""Fetches a dataset's items, each with its own seed. This runs in the workers, if there are any."""
+"""Fetches a dataset's items, each with its own seed, in this process or in workers.
+
+The workers are loky's, which starts fresh interpreters and never forks a live TensorFlow.
+"""
 
 import bisect
+import io
+import mmap
+import os
+import signal
 import sys
+import tempfile
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from multiprocessing.reduction import DupFd
 from typing import Any
 
+import cloudpickle
+import loky
+import numpy as np
+
 from tfpipe import seeding
-from tfpipe.blocks import Block
-from tfpipe.errors import DataError, StorageError
-from tfpipe.seeding.held import Held, held_by
+from tfpipe.core.blocks import Block
+from tfpipe.errors import DataError, StorageError, UsageError, import_extra
+from tfpipe.parallel import map_ahead
+from tfpipe.plan.randomness import AUGMENT, random_bits
+from tfpipe.seeding import HeldGenerators, generators_of
 from tfpipe.sources import samples
-from tfpipe.sources.batching import Batcher, failure, slices
-from tfpipe.sources.drawless import cannot_draw, cannot_refill
-from tfpipe.sources.items import contents
-from tfpipe.sources.nesting import copied
-from tfpipe.storage.retries import Patience, retrying
+from tfpipe.sources.batching import Batcher, current_error, step_slices
+from tfpipe.sources.items import checksums, copy_item
+from tfpipe.storage.faults import RetryBudget, retrying
 
 ALL = -1  # in `current`: all the task's items
-_MIN_UNSEEDED = 16  # items; seeding fewer is faster than checking that none of them drew
+
+_PROBE_SEEDS = 16
+_PROBE_SECONDS = 0.03  # for slower items, seeding costs next to nothing
+
+
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_IDLE = -2  # in a task's slot while no worker has it
+_LISTED = 32  # item numbers of a task, in an error
+_worker_state: list[Any] = []  # the fetcher (pickled until the first task), and the slots
 
 
 @dataclass(frozen=True)
-class Task:
+class FetchTask:
     index: list[int]
     seeds: list[int]
     sizes: list[int]  # of the steps
@@ -33,10 +57,10 @@ class Task:
 
 @dataclass
 class Fetcher:
-    """Turns a `Task` into a block, and seeds the random generators for each item.
+    """Turns a `FetchTask` into a block, and seeds the random generators for each item.
 
-    If the source has `__getitems__`, or code that can't draw random numbers, it skips that seeding
-    until it sees a generator's state change.
+    Seeding takes longer than indexing an array. So unless the source has been seen to draw, items
+    are fetched without it, and fetched again if that has changed a generator's state.
 
     Attributes:
         seeded: False on threads, which share the generators.
@@ -54,104 +78,140 @@ class Fetcher:
     salt: int = 0
     # Every copy works these out for itself, since it may be in another process.
     current: Any = field(default_factory=lambda: [ALL], init=False)
-    held: Held = field(default_factory=Held, init=False)
-    drawless: bool = field(default=False, init=False)
-    copies: bool = field(default=True, init=False)
+    held: HeldGenerators = field(default_factory=HeldGenerators, init=False)
     epoch: int | None = field(default=None, init=False)
 
-    def __call__(self, task: Task) -> Block:
+    def __call__(self, task: FetchTask) -> Block:
         if not self.seeded:
             return self.batcher(*self._examples(task.index, task.seeds), task.sizes)
         is_first = self.epoch is None
-        with self.borrowed(task.seeds[0], task.epoch):
+        with self.temporary_seed(task.seeds[0], task.epoch):
             block = self._seeded_block(task)
         if is_first:  # a source may make its generators on first use
-            before, self.held = self.held, held_by(self.source, self.batcher.collate)
+            before, self.held = self.held, generators_of(self.source, self.batcher.collate)
             if self.held.paths - before.paths:
                 return self(task)
         return block
 
-    def borrowed(self, bits: int, epoch: int) -> AbstractContextManager[None]:
+    def temporary_seed(self, bits: int, epoch: int) -> AbstractContextManager[None]:
         """A context in which the generators are seeded with `bits`. It restores them afterwards."""
         if epoch != self.epoch:  # the program may have given the source other transforms
-            self.held, self.epoch = held_by(self.source, self.batcher.collate), epoch
-            self.drawless = cannot_draw(self.source)
-            self.copies = not (self.drawless and cannot_refill(self.source))
-        return self.held.borrowed(bits)
+            self.held, self.epoch = generators_of(self.source, self.batcher.collate), epoch
+        return self.held.temporary_seed(bits)
+
+    def probe(self) -> Any:
+        """Returns item 0, and learns from it whether the source must be seeded for each item."""
+        if _is_batched(self.source):
+            return self.items([0], [0])[0]
+        started = time.perf_counter()
+        with self._noticing_draws():
+            (item,) = self._singly([0], None)
+        is_slow = time.perf_counter() - started > _PROBE_SECONDS
+        self.draws = self.draws or is_slow or not self._ignores_the_seed(item)
+        return item
+
+    def _ignores_the_seed(self, item: Any) -> bool:
+        """Whether item 0 stays equal to `item`. `torch.initial_seed()` changes no state."""
+        expected = checksums(item)
+        deadline = time.perf_counter() + _PROBE_SECONDS
+        for seed in random_bits(np.arange(_PROBE_SEEDS), AUGMENT).tolist():
+            (again,) = self._singly([0], [seed])
+            if checksums(again) != expected or time.perf_counter() > deadline:
+                return False
+        return True
+
+    @contextmanager
+    def _noticing_draws(self) -> Iterator[None]:
+        """For a fetch without seeds. It starts from one state on any number of ranks."""
+        if self.seeded:
+            self._seed(self.epoch or 0)
+        global_state = seeding.global_state()
+        held_state = self.held.state()
+        yield
+        drew = seeding.drawn_since(global_state) or self.held.drawn_since(held_state)
+        self.draws = self.seeded and drew
 
     def _seed(self, bits: int, number: int | None = None) -> None:
-        seeding.seed(bits)
-        if (held := self.held).found:
-            # Each of a ConcatDataset's many parts may have transforms of its own.
-            if number is not None and (part := _part(self.source, number)) is not self.source:
-                held = held.within(part)
-            held.seed(bits ^ self.salt)
+        seeding.seed_globals(bits)
+        held = self.held
+        if not held.generators:
+            return
+        # Each of a ConcatDataset's many parts may have transforms of its own.
+        part = self.source if number is None else _dataset_with(self.source, number)
+        if part is not self.source:
+            held = held.within(part)
+        held.seed(bits ^ self.salt)
 
-    def _seeded_block(self, task: Task) -> Block:
+    def _seeded_block(self, task: FetchTask) -> Block:
         if not self.batcher.collate:
             return self.batcher(*self._examples(task.index, task.seeds), task.sizes)
         steps = []
-        for part in slices(task.sizes):
-            some, numbers = self._examples(task.index[part], task.seeds[part])
+        for part in step_slices(task.sizes):
+            examples, numbers = self._examples(task.index[part], task.seeds[part])
             self._seed(task.seeds[part.start] ^ 1)  # `collate` may draw too
-            steps.append(self.batcher.step(some, numbers))
+            steps.append(self.batcher.step(examples, numbers))
         return self.batcher.block(steps)
 
     def _examples(self, index: list[int], seeds: list[int]) -> tuple[list[Any], list[int]]:
         """The examples `index`, and the number of each one's item."""
         if not self.samples:
             return self.items(index, seeds), index
-        some = samples.picked(self.items, index, seeds, self.samples)
-        return some, [number // self.samples for number in index]
+        examples = samples.fetch_samples(self.items, index, seeds, self.samples)
+        return examples, [number // self.samples for number in index]
 
     def items(self, index: Sequence[int], seeds: Sequence[int]) -> list[Any]:
-        batched = _is_batched(self.source)
-        if not self.draws and (batched or (self.drawless and len(index) >= _MIN_UNSEEDED)):
-            before, own = seeding.state(), self.held.state()
-            some = self._together(index, seeds) if batched else self._singly(index, None)
-            # Unseeded draws would depend on the batch's other items, and so on the number of ranks.
-            self.draws = self.seeded and (seeding.drawn_since(before) or self.held.drawn_since(own))
+        if _is_batched(self.source) and not self.draws:
+            with self._noticing_draws():
+                items = self._together(index, seeds)
             if not self.draws:
-                return some
+                return items
+        elif self.seeded and not self.draws:
+            with self._noticing_draws():
+                items = self._singly(index, None)
+            if not self.draws:
+                return items
+        # Unseeded draws would depend on the batch's other items, and so on the number of ranks.
         return self._singly(index, seeds if self.seeded else None)
 
     def refills(self) -> bool:
         """Whether fetching another item changes one that was fetched before."""
         first = retrying("item 0", lambda: self.source[0])
-        before = contents(first)
+        before = checksums(first)
         self.items([len(self.source) - 1], [0])
-        return contents(first) != before
+        return checksums(first) != before
 
     def _together(self, index: Sequence[int], seeds: Sequence[int]) -> list[Any]:
         try:
-            some = retrying("the source", lambda: list(self.source.__getitems__(list(index))))
+            items = retrying("the source", lambda: list(self.source.__getitems__(list(index))))
         except StorageError:
             raise
         except Exception:
-            fault = failure(f"The source failed on the items {list(index)}")
+            fault = current_error(f"The source failed on the items {list(index)}")
             self._singly(index, seeds if self.seeded else None)  # raises for the item at fault
             raise fault from None
-        if len(some) != len(index):
-            raise DataError(f"__getitems__ gave {len(some)} items for {len(index)} numbers.")
-        return some
+        if len(items) != len(index):
+            raise DataError(f"__getitems__ gave {len(items)} items for {len(index)} numbers.")
+        return items
 
     def _singly(self, index: Sequence[int], seeds: Sequence[int] | None) -> list[Any]:
-        source, current, some = self.source, self.current, list[Any]()
-        many, copies = getattr(source, "__getitems__", None), self.copies
-        waits: defaultdict[int, Patience] = defaultdict(Patience)
-        while len(some) < len(index):
+        source = self.source
+        current = self.current
+        get_many = getattr(source, "__getitems__", None)
+        budgets: defaultdict[int, RetryBudget] = defaultdict(RetryBudget)
+        items: list[Any] = []
+        while len(items) < len(index):
             try:
-                for place, number in enumerate(index[len(some) :], len(some)):
+                for place, number in enumerate(index[len(items) :], len(items)):
                     current[0] = number
                     if seeds:
                         self._seed(seeds[place], number)
-                    item = many([number])[0] if many else source[number]
-                    some.append(copied(item) if copies else item)
+                    item = get_many([number])[0] if get_many else source[number]
+                    items.append(copy_item(item))
             except Exception as error:
-                if not waits[place].wait(f"item {number}", error):
-                    raise failure(f"The source failed on item {number}") from None
+                if not budgets[place].wait(f"item {number}", error):
+                    raise current_error(f"The source failed on item {number}") from None
         current[0] = ALL
-        return some
+        return items
 
 
 def _is_batched(source: Any) -> bool:
@@ -164,17 +224,141 @@ def _is_batched(source: Any) -> bool:
     return callable(getattr(source, "__getitems__", None))
 
 
-def _part(source: Any, number: int) -> Any:
+def _dataset_with(source: Any, number: int) -> Any:
     """The dataset that holds item `number`, inside PyTorch's `Subset` and `ConcatDataset`."""
     if _is_stock(source, "Subset"):
-        return _part(source.dataset, source.indices[number])
+        return _dataset_with(source.dataset, source.indices[number])
     if _is_stock(source, "ConcatDataset"):
         ends, number = source.cumulative_sizes, int(number) % len(source)
         place = bisect.bisect_right(ends, number)
-        return _part(source.datasets[place], number - (ends[place - 1] if place else 0))
+        return _dataset_with(source.datasets[place], number - (ends[place - 1] if place else 0))
     return source
 
 
 def _is_stock(source: Any, name: str) -> bool:
     """Whether `source` is exactly PyTorch's class `name`, and not a subclass."""
     return type(source) is getattr(sys.modules.get("torch.utils.data"), name, None)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """A source that refers to a global generator gets the worker's own, and not a copy."""
+
+    def reducer_override(self, value: Any) -> Any:
+        for number, generator in enumerate(seeding.global_generators()):
+            if value is generator:
+                return _global_generator, (number,)
+        return super().reducer_override(value)
+
+
+def _global_generator(number: int) -> Any:
+    if number >= len(seeding.global_generators()):
+        import_extra("torch", "torch")
+    return seeding.global_generators()[number]
+
+
+class _Slots:
+    """Shared memory with a number for each task under way: the item that is being fetched.
+
+    It is unpickled in a worker as a view of the same `values`.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.file.write(_IDLE.to_bytes(8, sys.byteorder, signed=True) * count)
+        self.values = memoryview(mmap.mmap(self.file.fileno(), 0)).cast("q")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _map_slots, (DupFd(self.file.fileno()),)
+
+
+def _map_slots(inherited: Any) -> memoryview:
+    return memoryview(mmap.mmap(inherited.detach(), 0)).cast("q")
+
+
+def pickled(fetcher: Fetcher) -> bytes:
+    try:
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump(fetcher)
+        return buffer.getvalue()
+    except Exception as error:
+        raise UsageError(
+            f"The source can't be sent to worker processes ({error}). Open its files and "
+            "connections in __getitem__, or pass threads=True, or workers=0."
+        ) from error
+
+
+def fetch_in_processes(
+    fetcher: Fetcher, tasks: Iterable[FetchTask], workers: int
+) -> Generator[Any, None, None]:
+    """Yields each task's block, in order. It raises `DataError` if a worker dies."""
+    depth, task_in_slot, owner = 3 * workers, {}, os.getpid()
+    slots = _Slots(depth)
+
+    def numbered() -> Iterator[tuple[int, FetchTask]]:
+        for number, task in enumerate(tasks):
+            task_in_slot[number % depth] = task
+            yield number % depth, task
+
+    pool = loky.ProcessPoolExecutor(
+        workers,
+        initializer=_start_worker,
+        initargs=(pickled(fetcher), slots, os.getpid()),
+        env=_ONE_THREAD | {"CUDA_VISIBLE_DEVICES": ""},
+    )
+    try:
+        yield from map_ahead(pool, _work, numbered(), depth, cancel=False)
+    except BrokenExecutor as error:
+        fetching = _being_fetched(slots.values, task_in_slot, fetcher.samples or 1)
+        reason = " ".join(str(error).split())
+        raise DataError(
+            f"A worker process died, with {fetching} being fetched ({reason}). "
+            "If memory ran out, use fewer workers. With workers=0, a crash shows its cause."
+        ) from None
+    finally:
+        if os.getpid() == owner:  # a forked child must leave its parent's workers alone
+            pool.shutdown(kill_workers=True)
+        slots.file.close()
+
+
+def _being_fetched(slots: memoryview, tasks: Mapping[int, FetchTask], samples: int) -> str:
+    """The items that the workers are fetching, in words."""
+    descriptions = []
+    for slot, task in tasks.items():
+        if slots[slot] == ALL:
+            numbers = list(dict.fromkeys(number // samples for number in task.index))
+            more = f" and {len(numbers) - _LISTED} more" * (len(numbers) > _LISTED)
+            descriptions.append(f"the items {numbers[:_LISTED]}{more}")
+        elif slots[slot] != _IDLE:
+            descriptions.append(f"item {slots[slot]}")
+    return " and ".join(descriptions) or "no item"
+
+
+def _start_worker(payload: bytes, slots: memoryview, parent: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)  # the rank handles these, and may save first
+    _worker_state.extend([payload, slots])
+
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _work(numbered: tuple[int, FetchTask]) -> Any:
+    if isinstance(_worker_state[0], bytes):
+        try:
+            _worker_state[0] = cloudpickle.loads(_worker_state[0])
+        except Exception:
+            raise current_error(
+                "A worker can't load the source. Make its module importable"
+            ) from None
+    fetcher, slots = _worker_state
+    slot, task = numbered
+    fetcher.current = slots[slot:]
+    slots[slot] = ALL
+    try:
+        return fetcher(task)
+    finally:
+        slots[slot] = _IDLE

@@ -1,27 +1,36 @@
 """Converts the values in items to the arrays of a batch, without any silent cast."""
 
+import copy
 import operator
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tfpipe.core.source import NESTING, Field
 from tfpipe.errors import DataError
-from tfpipe.source import Field
-from tfpipe.sources.nesting import NUMBERS, is_sequence, leaves
 
 _SCALARS = (int, float, bool)
 _DTYPE = operator.attrgetter("dtype")
 
+_KeyPath = tuple[str, ...]
+_ArrayForm = tuple[tuple[int, ...], str]  # an array's shape, and its type: "" for plain numbers
+NUMBERS = (int, float, np.number, np.bool_)
+_UNCHANGING = {int, float, bool, str, bytes, *np.sctypeDict.values()} - {np.void}
+
 
 @dataclass(frozen=True)
-class Kind(Field):
+class ItemField(Field):
     """A field's shape and type, and whether the user chose them."""
 
     given: bool = False  # in `spec`, which allows casts that lose nothing
+
+    def for_rows(self, count: int) -> "ItemField":
+        """The field of a batch with that many rows."""
+        return ItemField((count, *self.shape), self.dtype, self.given)
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -60,18 +69,18 @@ def _of_list(values: Sequence[Any]) -> np.ndarray:
         return np.stack([as_array(value) for value in values])
     array = np.asarray(values)
     if int in kinds and array.dtype.kind == "f":
-        for given, held in zip(values, array.tolist(), strict=True):
-            if type(given) is int and given != held:
+        for given, stored in zip(values, array.tolist(), strict=True):
+            if type(given) is int and given != stored:
                 raise ValueError(f"{given} would be rounded in one array with the others")
     return array
 
 
-def kinds_of(item: Any, title: str) -> dict[str, Kind]:
-    arrays = {name: converted(value, name, title) for name, value in leaves(item)}
-    return {name: Kind(array.shape, array.dtype) for name, array in arrays.items()}
+def fields_of(item: Any, title: str) -> dict[str, ItemField]:
+    arrays = {name: checked_array(value, name, title) for name, value in leaves(item)}
+    return {name: ItemField(array.shape, array.dtype) for name, array in arrays.items()}
 
 
-def converted(value: Any, name: str, title: str) -> np.ndarray:
+def checked_array(value: Any, name: str, title: str) -> np.ndarray:
     """Like `as_array`, but it raises a `DataError` that names the item (`title`) and the field."""
     try:
         return as_array(value)
@@ -81,12 +90,12 @@ def converted(value: Any, name: str, title: str) -> np.ndarray:
         ) from error
 
 
-def contents(item: Any) -> list[object]:
+def checksums(item: Any) -> list[object]:
     """A checksum of each of an item's values, to tell whether two items are equal."""
 
     def checksum(name: str, value: Any) -> int:
         try:
-            array = converted(value, name, "Item 0")
+            array = checked_array(value, name, "Item 0")
         except DataError:  # no array can hold it, but `collate` may handle it
             array = np.array([str(value)], object)
         return crc(array)
@@ -98,36 +107,47 @@ def crc(array: np.ndarray) -> int:
     return zlib.crc32(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
 
 
-def fitted(value: Any, kind: Kind, name: str, title: str) -> np.ndarray:
-    """`value` as an array of `kind`. It raises `DataError` if the shape or type doesn't fit."""
-    array = converted(value, name, title)
-    sizes = zip(kind.shape, array.shape, strict=False)
-    if array.ndim == len(kind.shape) and all(want in (None, have) for want, have in sizes):
-        if array.dtype == kind.dtype or not array.size:
-            return array.astype(kind.dtype, copy=False)
-        if kind.given and object not in (array.dtype, kind.dtype):
+def fit_to_field(value: Any, field: ItemField, name: str, title: str) -> np.ndarray:
+    """`value` as an array of `field`. It raises `DataError` if the shape or type doesn't fit."""
+    array = checked_array(value, name, title)
+    sizes = zip(field.shape, array.shape, strict=False)
+    if array.ndim == len(field.shape) and all(want in (None, have) for want, have in sizes):
+        if array.dtype == field.dtype or not array.size:
+            return array.astype(field.dtype, copy=False)
+        if field.given and object not in (array.dtype, field.dtype):
             with np.errstate(all="ignore"):
-                cast = array.astype(kind.dtype)
+                cast = array.astype(field.dtype)
             rounded = array.dtype.kind == cast.dtype.kind == "f"
             if (np.isinf(cast) == np.isinf(array) if rounded else cast == array).all():
                 return cast
     raise DataError(
-        f"{title}, field {name!r} is {Kind(array.shape, array.dtype)}, but {kind} is expected. "
+        f"{title}, field {name!r} is {Field(array.shape, array.dtype)}, but {field} is expected. "
         "Make the items alike, or give spec= or collate=."
     )
 
 
-def columns(
+def checked_batch(
+    batch: Any, fields: Mapping[str, ItemField], rows: int, title: str
+) -> dict[str, np.ndarray]:
+    """A batch that users' code has made. It is copied, since that may fill the arrays again."""
+    values = dict(leaves(batch))
+    if values.keys() != fields.keys():
+        raise DataError(f"{title} has the fields {list(values)}, not {list(fields)}.")
+    return {
+        name: fit_to_field(values[name], field.for_rows(rows), name, title).copy()
+        for name, field in fields.items()
+    }
+
+
+def _by_field(
     items: Sequence[Any], names: Sequence[str], index: Sequence[int]
 ) -> list[Sequence[Any]]:
     """For each of `names`, the items' values of that field. `index` numbers the items in errors."""
-    if (
-        set(map(type, items)) == {tuple}
-        and list(names) == ["x", "y"]
-        and set(map(len, items)) == {2}
-    ):
-        return list(zip(*items, strict=True))  # the usual cases, without a call for each item
-    if set(map(type, items)) == {dict} and set(map(len, items)) == {len(names)}:
+    # The two usual cases need no call for each item.
+    types = set(map(type, items))
+    if types == {tuple} and list(names) == ["x", "y"] and set(map(len, items)) == {2}:
+        return list(zip(*items, strict=True))
+    if types == {dict} and set(map(len, items)) == {len(names)}:
         with suppress(KeyError):
             return [list(map(operator.itemgetter(name), items)) for name in names]
     rows = []
@@ -140,21 +160,22 @@ def columns(
 
 
 def stack(
-    items: Sequence[Any], kinds: dict[str, Kind], index: Sequence[int]
+    items: Sequence[Any], fields: dict[str, ItemField], index: Sequence[int]
 ) -> dict[str, np.ndarray]:
     arrays = {}
-    for (name, kind), values in zip(kinds.items(), columns(items, list(kinds), index), strict=True):
-        if (array := _stacked_if_alike(values, kind)) is None:
+    columns = _by_field(items, list(fields), index)
+    for (name, field), values in zip(fields.items(), columns, strict=True):
+        if (array := _stacked_if_alike(values, field)) is None:
             pairs = zip(values, index, strict=True)
-            array = np.stack([fitted(value, kind, name, f"Item {n}") for value, n in pairs])
+            array = np.stack([fit_to_field(value, field, name, f"Item {n}") for value, n in pairs])
         arrays[name] = array
     return arrays
 
 
-def _stacked_if_alike(values: Sequence[Any], kind: Kind) -> np.ndarray | None:
+def _stacked_if_alike(values: Sequence[Any], field: ItemField) -> np.ndarray | None:
     """A fast path for values that already have the right shape and type. Otherwise None."""
     (first, *others) = set(map(type, values))
-    if others or kind.dtype == object:
+    if others or field.dtype == object:
         return None
     if hasattr(first, "detach"):
         try:
@@ -163,13 +184,13 @@ def _stacked_if_alike(values: Sequence[Any], kind: Kind) -> np.ndarray | None:
             return None
     elif first is not np.ndarray and first not in _SCALARS and not issubclass(first, np.number):
         return None
-    if first not in _SCALARS and set(map(_DTYPE, values)) != {kind.dtype}:
+    if first not in _SCALARS and set(map(_DTYPE, values)) != {field.dtype}:
         return None
     try:
         array = np.array(values)
     except ValueError:  # the shapes differ
         return None
-    return array if (array.shape[1:], array.dtype) == (kind.shape, kind.dtype) else None
+    return array if (array.shape[1:], array.dtype) == (field.shape, field.dtype) else None
 
 
 def pad(items: Sequence[Any], value: float = 0) -> dict[str, np.ndarray]:
@@ -184,10 +205,10 @@ def pad(items: Sequence[Any], value: float = 0) -> dict[str, np.ndarray]:
     types or numbers of axes.
     """
     names, batch = [name for name, _ in leaves(items[0])], {}
-    for name, values in zip(names, columns(items, names, range(len(items))), strict=True):
+    for name, values in zip(names, _by_field(items, names, range(len(items))), strict=True):
         like = max(map(as_array, values), key=np.size)  # an empty list has no type of its own
-        kind = Kind((None,) * like.ndim, like.dtype)
-        arrays = [fitted(v, kind, name, f"Row {row}") for row, v in enumerate(values)]
+        field = ItemField((None,) * like.ndim, like.dtype)
+        arrays = [fit_to_field(v, field, name, f"Row {row}") for row, v in enumerate(values)]
         if not like.ndim:
             batch[name] = np.stack(arrays)
             continue
@@ -199,3 +220,95 @@ def pad(items: Sequence[Any], value: float = 0) -> dict[str, np.ndarray]:
         if f"{name}_mask" not in names:  # the items' own field may be a segmentation mask
             batch[f"{name}_mask"] = np.arange(batch[name].shape[1]) < shapes[:, :1]
     return batch
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def is_samples(item: Any) -> bool:
+    """Whether it is a list of dicts, as MONAI's transforms give for several crops of one scan."""
+    return isinstance(item, list) and bool(item) and all(isinstance(s, Mapping) for s in item)
+
+
+def _form(value: Any) -> _ArrayForm | None:
+    """The form of the array that would hold `value`.
+
+    None if no single array can: its parts differ in shape or type, or mix text and numbers.
+    """
+    if isinstance(value, Mapping):
+        return None
+    if not is_sequence(value):
+        if not hasattr(value, "shape"):
+            value = np.asarray(value)
+        dtype = getattr(value, "dtype", None)
+        if getattr(dtype, "kind", "") in ("S", "U", "O"):
+            return tuple(value.shape), "text"
+        return tuple(value.shape), str(dtype).removeprefix("torch.") if len(value.shape) else ""
+    if all(issubclass(kind, NUMBERS) for kind in set(map(type, value))):
+        return (len(value),), ""
+    first, *others = set(map(_form, value))
+    return None if others or first is None else ((len(value), *first[0]), first[1])
+
+
+def _is_array(value: Any) -> bool:
+    """Whether it is an array or a tensor with an axis, or a picture."""
+    if hasattr(value, "shape"):
+        return len(value.shape) > 0
+    return hasattr(value, "__array_interface__")
+
+
+def _children(value: Any, top: bool, lists: bool) -> Mapping[str, Any] | None:
+    """The named parts of a dict, a tuple or a list that is no array; None for a single value."""
+    if isinstance(value, Mapping):
+        named = {str(name): part for name, part in value.items()}
+        if len(named) < len(value.keys()):
+            raise DataError(f"The keys {list(value)} must differ as text too. Rename one.")
+        return named
+    if hasattr(value, "_asdict"):
+        return value._asdict()
+    is_record = isinstance(value, tuple) and (top or not all(map(np.isscalar, value)))
+    if top and lists and isinstance(value, list):
+        is_record = any(map(_is_array, value))  # as in [image, mask]
+    if is_record or (lists and is_sequence(value) and _form(value) is None):
+        first = ("x", "y") if top else ("0", "1")
+        return dict(zip((*first, *map(str, range(2, len(value)))), value, strict=False))
+    return {"x": value} if top else None
+
+
+def leaves(item: Any, path: _KeyPath = (), lists: bool = True) -> Iterator[tuple[str, Any]]:
+    """Yields the field name and the value of each leaf in `item`.
+
+    Args:
+        lists: False if a list is always one value, as a table's column is.
+    """
+    parts = None if path and type(item) is np.ndarray else _children(item, not path, lists)
+    if parts is None:
+        yield NESTING.join(path), item
+    for name, part in (parts or {}).items():
+        yield from leaves(part, (*path, name), lists)
+
+
+def copy_item(value: Any) -> Any:
+    """The item as it is now. A dataset may fill the same arrays or dict again for the next one."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.copy()
+    if kind is tuple or kind is list:
+        return kind([part if type(part) in _UNCHANGING else copy_item(part) for part in value])
+    if kind is dict:
+        return {
+            k: part if type(part) in _UNCHANGING else copy_item(part) for k, part in value.items()
+        }
+    if hasattr(value, "detach"):  # a PyTorch tensor
+        return value.clone()
+    if hasattr(value, "_make"):
+        return value._make(map(copy_item, value))
+    if isinstance(value, np.ndarray | np.void | bytearray) or hasattr(value, "getpixel"):
+        return value.copy()
+    if isinstance(value, MutableMapping):
+        copied = copy.copy(value)
+        for name, part in value.items():
+            copied[name] = copy_item(part)
+        return copied
+    return value

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.core.requests import Rows
 from tfpipe.errors import DataError
-from tfpipe.plan import AUGMENT, ORDER, Plan, Rows, permutation, random_bits, sampling, spans
-from tfpipe.plan.randomness import bits_before
-from tfpipe.sources.items import pad
-from tfpipe.sources.nesting import is_samples
+from tfpipe.plan import sampling
+from tfpipe.plan.order import Plan, concat_ranges
+from tfpipe.plan.randomness import AUGMENT, ORDER, bits_before, permutation, random_bits
+from tfpipe.sources.items import is_samples, pad
 
 ITEM = "item"  # the column of each example's item
 
@@ -35,7 +36,7 @@ def item_bits(rows: Rows, count: int) -> np.ndarray:
     return bits_before(rows.bits, sample) ^ random_bits(item, AUGMENT)
 
 
-def picked(
+def fetch_samples(
     fetch: Callable[[list[int], list[int]], list[Any]],
     index: Sequence[int],
     seeds: Sequence[int],
@@ -47,9 +48,9 @@ def picked(
     fetched = fetch([item for item, _ in distinct], [bits for _, bits in distinct])
     for (number, _), item in zip(distinct, fetched, strict=True):
         if not is_samples(item) or len(item) != count:
-            found = f"has {len(item)}" if is_samples(item) or item == [] else "is no list of dicts"
+            has = f"has {len(item)}" if is_samples(item) or item == [] else "is no list of dicts"
             raise DataError(
-                f"Item 0 is a list of {count} samples, but item {number} {found}. Every item must "
+                f"Item 0 is a list of {count} samples, but item {number} {has}. Every item must "
                 "have as many, so that an epoch's length is known. If that can't be, yield the "
                 "samples to from_iterable."
             )
@@ -85,7 +86,7 @@ class SamplePlan(Plan):
             return super().order(epoch, start, stop)
         items = permutation(len(self.sizes), ORDER, self.seed, epoch)
         starts = np.cumsum(self.sizes) - self.sizes
-        return spans(starts[items], self.sizes[items])[start:stop]
+        return concat_ranges(starts[items], self.sizes[items])[start:stop]
 
     def select(self, positions: np.ndarray) -> Plan:
         item = np.cumsum(self.sizes).searchsorted(positions, "right")

@@ -2,30 +2,45 @@
 
 import inspect
 import itertools
+import operator
+import os
+import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from tfpipe import seeding
-from tfpipe.errors import DataError, UsageError, in_fixed_order
-from tfpipe.plan import ORDER, RUNS, Plan, random_bits
-from tfpipe.seeding.held import Held, held_by
-from tfpipe.sources.batching import failure
-from tfpipe.sources.nesting import copied, is_samples
-from tfpipe.sources.own_share import as_another_rank
-from tfpipe.storage.retries import Patience
-from tfpipe.world import World, current_world
+from tfpipe.arguments import in_fixed_order
+from tfpipe.distributed.world import RANK_VARIABLES, World, current_world
+from tfpipe.errors import DataError, UsageError
+from tfpipe.plan.order import Plan
+from tfpipe.plan.randomness import ORDER, RUNS, random_bits
+from tfpipe.seeding import HeldGenerators, generators_of
+from tfpipe.sources.batching import current_error
+from tfpipe.sources.items import copy_item, is_samples
+from tfpipe.storage.faults import RetryBudget
 
 Numbered = tuple[int, Any]
 RESTART_ADVICE = (
     "The factory must start the stream anew, with the same items, each time that it is called: "
     "open files inside it, and draw random numbers from the global generators."
 )
-_ITEMS_PER_TURN = 256  # read each time that the global generators are borrowed
+_ITEMS_PER_TURN = 256  # read each time that the global generators are seeded
+
+_RANK_NAME = re.compile(
+    r"_*((global|world|node|ddp|dist|dp|my)_?)?rank|(process|shard)_(index|id)", re.IGNORECASE
+)
+_RANK_FUNCTIONS = {"torch.distributed": "get_rank", "jax": "process_index"}
+_DEPTH = 4  # of the objects that are searched: enough for a wrapped dataset's settings
+
+Setter = Callable[[Any], object]
 
 
 class _NoStream(Exception):
@@ -36,7 +51,7 @@ class _NoStream(Exception):
 class Stream:
     factory: Callable[..., Iterable[Any]]
     takes: tuple[str, ...]  # which of the arguments "world" and "epoch" the factory takes
-    held: Held
+    held: HeldGenerators
     samples: bool  # whether a list of dicts is several items
 
     @property
@@ -51,7 +66,7 @@ class Stream:
         So all ranks see the same stream. It reads `turn` items at a time, and in between gives the
         generators their own state back. After a passing fault, it starts anew and skips ahead.
         """
-        done, waits = 0, defaultdict[int, Patience](Patience)
+        done, budgets = 0, defaultdict[int, RetryBudget](RetryBudget)
         while True:
             try:
                 stream = self._from_start(seed, epoch, world, turn)
@@ -62,37 +77,37 @@ class Stream:
                     yield item
                 return
             except DataError as error:
-                if not waits[done].wait("the stream", error):
+                if not budgets[done].wait("the stream", error):
                     raise
 
     def _from_start(self, seed: int, epoch: int, world: World, turn: int) -> Iterator[Any]:
         bits = int(random_bits(np.array([world.rank]), ORDER, seed, epoch)[0])
         given, state, source = {"world": world, "epoch": epoch}, None, None
         for start in itertools.count(0, turn):
-            some: list[Any] = []
-            with self.held.borrowed(bits), self._as_rank_of(world):
+            items: list[Any] = []
+            with self.held.temporary_seed(bits), self._as_rank_of(world):
                 try:
                     if source is None or state is None:
                         source = self._start({name: given[name] for name in self.takes})
                     else:
-                        seeding.restore(state[0])
+                        seeding.restore_globals(state[0])
                         self.held.restore(state[1])
                     for item in itertools.islice(source, turn):
-                        some.append(copied(item))
+                        items.append(copy_item(item))
                 except _NoStream as error:
                     raise UsageError(*error.args) from None
                 except Exception:
-                    raise failure(f"The stream failed at item {start + len(some)}") from None
-                state = seeding.state(), self.held.state()
-            yield from some
-            if len(some) < turn:
+                    raise current_error(f"The stream failed at item {start + len(items)}") from None
+                state = seeding.global_state(), self.held.state()
+            yield from items
+            if len(items) < turn:
                 return
 
     def _as_rank_of(self, world: World) -> AbstractContextManager[None]:
         """A dataset may take its share by the launcher's variables, and not by `world`."""
-        own = current_world()
-        if self.shards_itself and world.size == own.size and world.rank != own.rank:
-            return as_another_rank(self.factory, own.rank, world.rank)
+        running = current_world()
+        if self.shards_itself and world.size == running.size and world.rank != running.rank:
+            return as_another_rank(self.factory, running.rank, world.rank)
         return nullcontext()
 
     def _start(self, arguments: dict[str, Any]) -> Iterator[Any]:
@@ -126,7 +141,7 @@ def as_stream(factory: Any, samples: bool) -> Stream:
             f"An iterator lasts one epoch. Pass the function that makes it. {RESTART_ADVICE}"
         )
     # Seed only transforms. Other generators may decide the order, which must be equal on all ranks.
-    held = held_by(factory, transforms_only=True)
+    held = generators_of(factory, transforms_only=True)
     if isinstance(factory, Iterable) and not inspect.isclass(factory):
 
         def start(epoch: int) -> Iterable[Any]:
@@ -164,3 +179,56 @@ def _shuffled(source: Iterator[Any], size: int, key: tuple[int, ...]) -> Generat
         place = next(draws) % len(buffer)
         buffer[place], buffer[-1] = buffer[-1], buffer[place]
         yield buffer.pop()
+
+
+@contextmanager
+def as_another_rank(factory: Any, rank: int, other: int) -> Iterator[None]:
+    """Inside, the launchers' variables, and those in `factory` that hold `rank`, say `other`."""
+    with ExitStack() as stack:
+
+        def swap(assign: Setter, before: object, now: object) -> None:
+            stack.callback(assign, before)
+            assign(now)
+
+        for name in filter(os.environ.__contains__, RANK_VARIABLES):
+            swap(partial(operator.setitem, os.environ, name), os.environ[name], str(other))
+        for home, name in _RANK_FUNCTIONS.items():
+            if module := sys.modules.get(home):
+                swap(partial(setattr, module, name), getattr(module, name), lambda *_, **__: other)
+        for assign in _held_ranks(factory, rank):
+            swap(assign, rank, other)
+        yield
+
+
+def _held_ranks(factory: Any, rank: int) -> list[Setter]:
+    """A setter for each variable that `factory` can reach, and that holds the rank by that name."""
+    setters: list[Setter] = []
+    owners, seen = [factory], {id(factory)}
+    for _ in range(_DEPTH):
+        reached = []
+        for owner in owners:
+            entries = itertools.islice(seeding.entries(owner), seeding.SAMPLED_ENTRIES)
+            for name, value in [*seeding.references(owner), *entries]:
+                if type(value) is int and value == rank and _RANK_NAME.fullmatch(name):
+                    setters += _setters(owner, name)
+                elif not issubclass(type(value), seeding.ATOMS) and id(value) not in seen:
+                    seen.add(id(value))
+                    reached.append(value)
+        owners = reached
+    return setters
+
+
+def _setters(owner: Any, name: str) -> list[Setter]:
+    """The way to assign to that variable, if there is one."""
+    if isinstance(owner, dict):
+        return [partial(dict.__setitem__, owner, name)]
+    if isinstance(owner, type):
+        return [partial(setattr, owner, name)]
+    if not isinstance(owner, FunctionType):
+        return [partial(object.__setattr__, owner, name)]
+    cells = dict(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
+    if name in cells:
+        return [partial(setattr, cells[name], "cell_contents")]
+    spaces = [owner.__kwdefaults__ or {}, owner.__globals__]
+    space = next((space for space in spaces if name in space), None)
+    return [] if space is None else [partial(operator.setitem, space, name)]

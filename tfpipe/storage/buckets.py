@@ -94,7 +94,7 @@ def head(url: str) -> Meta:
     return _request(url, "read", lambda store, key: store.head(key))
 
 
-def listed(folder: str, deep: bool) -> dict[str, Meta]:
+def list_objects(folder: str, deep: bool) -> dict[str, Meta]:
     """The objects in `folder`, by URL. With `deep`, also those in its subfolders."""
 
     def ask(store: Any, key: str) -> list[Meta]:
@@ -103,7 +103,7 @@ def listed(folder: str, deep: bool) -> dict[str, Meta]:
     return {f"{split(folder)[0]}/{meta['path']}": meta for meta in _request(folder, "list", ask)}
 
 
-class Reader:
+class ObjectReader:
     """Ranges of one version of an object."""
 
     def __init__(self, url: str, version: str) -> None:
@@ -137,7 +137,8 @@ def _await_copy(url: str, size: int) -> None:
     while head(url)["size"] != size:
         if time.monotonic() > deadline:
             raise StorageError(f"Azure hasn't finished copying to {url}. Start again.")
-        time.sleep(pause := min(2 * pause, 5))
+        pause = min(2 * pause, 5)
+        time.sleep(pause)
 
 
 def remove(url: str) -> None:

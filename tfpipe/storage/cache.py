@@ -4,31 +4,38 @@ An entry is the file `FOLDER/tfpipe-UID/KIND/DIGEST`. Beside it, `DIGEST.about` 
 That file is also the entry's lock, and its date is the entry's last use.
 """
 
-import fcntl
 import functools
 import grp
-import hashlib
 import json
 import os
+import re
+import shutil
 import stat
-import struct
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import platformdirs
-from fastcrc import crc32
 
+from tfpipe.distributed.world import current_world
 from tfpipe.errors import DataError, Error, StorageError, UsageError
-from tfpipe.storage import PathLike, folders, handles, writing
-from tfpipe.storage.retries import patiently
-from tfpipe.storage.writing import Write
-from tfpipe.world import current_world
+from tfpipe.storage import PathLike, files, folders, handles, writing
+from tfpipe.storage.faults import storage_call
+from tfpipe.storage.identity import digest
+from tfpipe.storage.serialization import read_value, write_value
+from tfpipe.storage.writing import Write, best_effort_lock
 
 T = TypeVar("T")
 ABOUT = ".about"
+# Once for each folder, since listing it for each new file would take quadratic time.
+_remove_leftovers_once = functools.cache(writing.remove_leftovers)
+
+_NAME = re.compile(r"(?:\.tmp-.*-)?([0-9a-f]{32})(\..*)?")
+_DAY = 24 * 3600
 
 
 class Unwritable(Error):
@@ -41,15 +48,6 @@ class Unwritable(Error):
             f"Can't write to the cache {self.folder}: {self.reason}. "
             "Set TFPIPE_CACHE or cache_dir to a writable folder with room."
         )
-
-
-def digest(value: object) -> str:
-    """A short name for any JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def source_key(path: PathLike) -> list[object]:
-    return [folders.real_path(path), *folders.stamp(path)]
 
 
 @dataclass(frozen=True)
@@ -68,47 +66,47 @@ class Cache:
 
     @classmethod
     def at(cls, cache_dir: PathLike | None = None) -> "Cache":
-        own = cls.private(cache_dir)
+        private = cls.private(cache_dir)
         name = os.environ.get("TFPIPE_CACHE_GROUP")
         if not name:
-            return own
+            return private
         group = _group_id(name)
-        return cls(own.folder.with_name(f"tfpipe-group-{group}"), group)
+        return cls(private.folder.with_name(f"tfpipe-group-{group}"), group)
 
     def entry(self, kind: str, key: object, sources: Iterable[PathLike] = ()) -> "Entry":
         """`kind` names the format and its version. `key` holds the sources' state and settings."""
         names = (name if "://" in name else os.path.abspath(name) for name in map(str, sources))
         return Entry(self, self.folder / kind / digest(key), tuple(names))
 
-    def trusts(self, found: os.stat_result) -> bool:
+    def trusts(self, status: os.stat_result) -> bool:
         """Whether a file or folder is this user's, or this group's."""
         if self.group is None:
-            return found.st_uid == os.geteuid()
-        return found.st_gid == self.group
+            return status.st_uid == os.geteuid()
+        return status.st_gid == self.group
 
     def prepare(self, inner: Path | None = None) -> None:
         """Makes the folder, and the folder `inner` below it. It refuses someone else's."""
         parts = (inner or self.folder).relative_to(self.folder).parts
         try:
-            patiently(self.folder, lambda: self.folder.parent.mkdir(parents=True, exist_ok=True))
+            storage_call(self.folder, lambda: self.folder.parent.mkdir(parents=True, exist_ok=True))
             for depth in range(len(parts) + 1):
                 folder = self.folder.joinpath(*parts[:depth])
-                patiently(folder, functools.partial(self._prepare_one, folder))
+                storage_call(folder, functools.partial(self._prepare_one, folder))
         except OSError as error:
             raise Unwritable(self.folder, error.strerror) from error
 
     def _prepare_one(self, folder: Path) -> None:
         with suppress(FileExistsError):
             folder.mkdir(0o700)
-        found = folder.lstat()
-        if found.st_uid == os.geteuid():
+        status = folder.lstat()
+        if status.st_uid == os.geteuid():
             mode = 0o700 if self.group is None else 0o2770
-            if stat.S_IMODE(found.st_mode) != mode or not self.trusts(found):
+            if stat.S_IMODE(status.st_mode) != mode or not self.trusts(status):
                 self._set_access(folder, mode)
-        elif not self.trusts(found) or found.st_mode & stat.S_IWOTH:
+        elif not self.trusts(status) or status.st_mode & stat.S_IWOTH:
             raise Unwritable(
                 self.folder,
-                f"{folder} belongs to the user {found.st_uid}, who could read or change the "
+                f"{folder} belongs to the user {status.st_uid}, who could read or change the "
                 "copies. A group shares a cache with TFPIPE_CACHE_GROUP",
             )
 
@@ -144,12 +142,12 @@ class Entry:
     def status(self) -> os.stat_result | None:
         """None if the file is missing, or someone else's."""
         try:
-            found = folders.status(self.path)
+            status = folders.status(self.path)
         except StorageError:
             raise
         except DataError:  # making the file will name the cause
             return None
-        return found if found and self.cache.trusts(found) else None
+        return status if status and self.cache.trusts(status) else None
 
     def read(self, read: Callable[[Path], T]) -> T | None:
         """None if the file is missing, or damaged: `read` raises ValueError for that."""
@@ -163,9 +161,10 @@ class Entry:
     def load(self, write: Write, read: Callable[[Path], T]) -> T:
         """Reads the file, which is first made if it is missing or damaged."""
         before = self.status()
-        value = self.read(read) if before else None
-        if value is not None:
-            return value
+        if before:
+            value = self.read(read)
+            if value is not None:
+                return value
         self.make(write, before)
         return read(self.path)
 
@@ -193,7 +192,7 @@ class Entry:
         about = json.dumps({"sources": self.sources, "uses": used})
         with self._naming_the_cache():
             writing.write(self.path, write_privately, replace)
-            patiently(self.about, lambda: self._write_about(about))
+            storage_call(self.about, lambda: self._write_about(about))
 
     def _write_about(self, text: str | None) -> None:
         # In place, since it is the lock too. Another member of a group owns it, perhaps.
@@ -206,8 +205,8 @@ class Entry:
     def locked(self) -> Iterator[None]:
         self.cache.prepare(self.path.parent)
         with self._naming_the_cache():
-            patiently(self.about, lambda: self._write_about(None))
-            with taking_turns(self.about):
+            storage_call(self.about, lambda: self._write_about(None))
+            with best_effort_lock(self.about):
                 yield
 
     @contextmanager
@@ -225,42 +224,77 @@ class Entry:
                 os.utime(self.about)
 
 
-# Once for each folder, since listing it for each new file would take quadratic time.
-_remove_leftovers_once = functools.cache(writing.remove_leftovers)
+@dataclass
+class EntryFiles:
+    """An entry with all its files. `used` is in seconds since 1970."""
+
+    kind: str
+    paths: list[Path]
+    size: int
+    used: float
+    sources: list[str]
+    uses: list[Path]
 
 
-@contextmanager
-def taking_turns(lock: Path) -> Iterator[None]:
-    """A lock that only saves work. Where locks fail, all enter, so no result may depend on it."""
-    # Unlike `flock`, an OFD lock spans nodes on GPFS. Unlike `lockf`, it also excludes threads.
-    whole_file = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-    with patiently(lock, lambda: open(lock, "ab")) as file:
-        with suppress(OSError):
-            fcntl.fcntl(file, fcntl.F_OFD_SETLKW, whole_file)
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # closing isn't enough if a child was forked meanwhile
-                unlock = struct.pack("hhqqi", fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
-                fcntl.fcntl(file, fcntl.F_OFD_SETLK, unlock)
+def list_entries(cache_dir: PathLike | None) -> list[EntryFiles]:
+    """The user's and the group's entries, from the one that was used last."""
+    homes = dict.fromkeys([Cache.at(cache_dir).folder, Cache.private(cache_dir).folder])
+    kinds = [child for home in homes for child in folders.children(home)]
+    entries = {path: entry for kind in kinds for path, entry in _entries(kind.path)}
+    for entry in entries.values():
+        for other in filter(None, map(entries.get, entry.uses)):
+            other.used = max(other.used, entry.used)
+    return sorted(entries.values(), key=lambda entry: -entry.used)
 
 
-def with_checksum(value: object, length: int = 0) -> bytes:
-    """A JSON value after its checksum, padded to at least `length` bytes."""
-    data = json.dumps(value, separators=(",", ":")).encode().ljust(length - 8)
-    return b"%08x" % crc32.iscsi(data) + data
+def _entries(kind: Path) -> Iterator[tuple[Path, EntryFiles]]:
+    grouped = defaultdict(list)
+    for child in folders.children(kind, hidden=True):
+        if named := _NAME.fullmatch(child.name):
+            grouped[kind / named[1]].append(child)
+    for path, children in grouped.items():
+        paths = [child.path for child in children]
+        inside = []
+        for child in children:
+            if child.is_folder:
+                inside += [file.path for file in folders.files_below(child.path, hidden=True)]
+        statuses = list(filter(None, map(folders.status, paths + inside)))
+        about = {}
+        with suppress(FileNotFoundError, ValueError, handles.FileChanged):
+            about = json.loads(handles.read_bytes(f"{path}{ABOUT}"))
+        size = sum(status.st_size for status in statuses)
+        used = max((status.st_mtime for status in statuses), default=0)
+        uses = [kind.parent / name for name in about.get("uses", ())]
+        yield path, EntryFiles(kind.name, paths, size, used, about.get("sources", []), uses)
 
 
-def checked(data: bytes) -> Any:
-    """The reverse of `with_checksum`. It raises `ValueError` for damage."""
-    if data[:8] != b"%08x" % crc32.iscsi(data[8:]):
-        raise ValueError("its checksum is wrong")
-    return json.loads(data[8:])
+def choose_entries(
+    entries: Sequence[EntryFiles], older_than: float | None, beyond: int | None, source: str | None
+) -> list[EntryFiles]:
+    """Those of the `entries` that meet every condition that is given.
+
+    Args:
+        older_than: Days without a use.
+        beyond: Bytes. The entries that were used last, up to that size, aren't chosen.
+        source: A file, or a folder above it.
+    """
+    chosen = list(entries)
+    if source is not None:
+        names = {files.absolute(source).rstrip("/"), folders.real_path(source)}
+        starts = tuple(f"{name}/" for name in names)
+        chosen = [
+            entry for entry in chosen if any(f"{s}/".startswith(starts) for s in entry.sources)
+        ]
+    while beyond is not None and chosen and chosen[0].size <= beyond:
+        beyond -= chosen.pop(0).size
+    if older_than is not None:
+        chosen = [entry for entry in chosen if entry.used < time.time() - older_than * _DAY]
+    return chosen
 
 
-def write_value(value: object, path: Path) -> None:
-    path.write_bytes(with_checksum(value))
-
-
-def read_value(path: Path) -> Any:
-    return checked(handles.read_bytes(path))
+def delete_entry(entry: EntryFiles) -> None:
+    for path in entry.paths:
+        if folders.is_folder(path):
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            files.remove(str(path))

@@ -4,21 +4,25 @@ import fnmatch
 import os
 import re
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISREG
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
-from tfpipe.errors import DataError
-from tfpipe.parallel import threaded
+from tfpipe.errors import DataError, indented_lines
+from tfpipe.parallel import threaded_map
 from tfpipe.storage import PathLike, buckets, folders, writing
-from tfpipe.storage.retries import patiently
+from tfpipe.storage.faults import storage_call
 
 A = TypeVar("A")
 B = TypeVar("B")
 _AT_ONCE = 32  # concurrent requests to a metadata server
+
+NUMBERED = re.compile(r"(.*?)(?<!\d)(\d{1,6})(-of-)(\d{1,6})(\D.*)?", re.DOTALL)
+_OWN_HASH = re.compile(r"^-[0-9a-f]{16}(?=\.)")  # after the numbers, in some of Hugging Face's sets
 
 
 @dataclass(frozen=True)
@@ -45,13 +49,13 @@ def is_remote(name: str) -> bool:
     return "://" in name
 
 
-def named(path: PathLike) -> str:
+def path_as_text(path: PathLike) -> str:
     """The path as text. `Path` collapses the two slashes of a URL, so this restores them."""
     return re.sub(rf"^({'|'.join(buckets.SCHEMES)}):/(?!/)", r"\1://", os.fspath(path))
 
 
 def absolute(path: PathLike) -> str:
-    name = named(path)
+    name = path_as_text(path)
     return name if is_remote(name) else os.path.abspath(os.path.expanduser(name))
 
 
@@ -66,19 +70,19 @@ def stat(name: str) -> File | None:
     if not S_ISREG(status.st_mode):
         raise DataError(f"{name} is not a file. Give a pattern for the shards, like DIR/train-*.")
     inode = (status.st_dev, status.st_ino) if status.st_ino else None
-    times = status.st_mtime_ns, str(status.st_ctime_ns)
-    return File(name, os.path.abspath(name), status.st_size, *times, inode)
+    version = str(status.st_ctime_ns)
+    return File(name, os.path.abspath(name), status.st_size, status.st_mtime_ns, version, inode)
 
 
 def stat_all(names: Sequence[str]) -> list[File | None]:
-    return ask_all(stat, names)
+    return map_concurrently(stat, names)
 
 
-def ask_all(ask: Callable[[A], B], names: Sequence[A]) -> list[B]:
+def map_concurrently(ask: Callable[[A], B], names: Sequence[A]) -> list[B]:
     """`map`, for many short questions to a metadata server."""
     shares = [names[first::_AT_ONCE] for first in range(min(len(names), _AT_ONCE))]
-    found = list(threaded(lambda some: list(map(ask, some)), shares, _AT_ONCE, name="stat"))
-    return [found[number % _AT_ONCE][number // _AT_ONCE] for number in range(len(names))]
+    answers = list(threaded_map(lambda some: list(map(ask, some)), shares, _AT_ONCE, name="stat"))
+    return [answers[number % _AT_ONCE][number // _AT_ONCE] for number in range(len(names))]
 
 
 def _object(url: str, meta: buckets.Meta) -> File:
@@ -93,13 +97,13 @@ def matching(pattern: str) -> list[File]:
         folder = fixed.rpartition("/")[0]
         deep = "**" in pattern or pattern.count("/") > folder.count("/") + 1
         with suppress(FileNotFoundError):
-            found = sorted(buckets.listed(folder, deep).items())
+            found = sorted(buckets.list_objects(folder, deep).items())
             return [_object(url, meta) for url, meta in found if matches(url, pattern)]
         return []
     names = folders.glob(pattern)
     files = stat_all(names)
-    for name in (name for name, file in zip(names, files, strict=True) if file is None):
-        raise folders.broken_link(name)
+    if None in files:
+        raise folders.broken_link(names[files.index(None)])
     return list(filter(None, files))
 
 
@@ -118,17 +122,17 @@ def matches(name: str, pattern: str) -> bool:
     return fits(name.split("/"), pattern.split("/"))
 
 
-def inside(folder: str) -> list[str]:
+def names_in(folder: str) -> list[str]:
     """The names of a folder's files, without the folder. A missing folder has none."""
     if not is_remote(folder):
         return [child.name for child in folders.children(folder, True) if not child.is_folder]
     with suppress(FileNotFoundError):
-        return sorted(map(os.path.basename, buckets.listed(folder, deep=False)))
+        return sorted(map(os.path.basename, buckets.list_objects(folder, deep=False)))
     return []
 
 
 @contextmanager
-def created(name: str) -> Iterator[BinaryIO]:
+def creating(name: str) -> Iterator[BinaryIO]:
     """A file to write, which gets its name only if the block ends without an error."""
     if is_remote(name):
         with tempfile.NamedTemporaryFile(prefix="tfpipe-") as spool:
@@ -136,21 +140,100 @@ def created(name: str) -> Iterator[BinaryIO]:
             spool.flush()
             buckets.upload(name, Path(spool.name))
     else:
-        with writing.atomic(name) as path, patiently(name, lambda: open(path, "wb")) as file:
+        with writing.atomic(name) as path, storage_call(name, lambda: open(path, "wb")) as file:
             yield file
 
 
 def move(source: str, target: str) -> None:
     rename = buckets.move if is_remote(source) else os.replace
-    patiently(source, lambda: rename(source, target))
+    storage_call(source, lambda: rename(source, target))
 
 
 def remove(name: str) -> None:
     with suppress(FileNotFoundError):
-        patiently(name, lambda: (buckets.remove if is_remote(name) else os.unlink)(name))
+        storage_call(name, lambda: (buckets.remove if is_remote(name) else os.unlink)(name))
 
 
 def empty_folder(folder: str) -> None:
     """Removes the files that are directly in it."""
-    names = [os.path.join(folder, name) for name in inside(folder)]
-    list(threaded(remove, names, _AT_ONCE, name="remove"))
+    names = [os.path.join(folder, name) for name in names_in(folder)]
+    list(threaded_map(remove, names, _AT_ONCE, name="remove"))
+
+
+def expand_pattern(pattern: str) -> tuple[list[File], str]:
+    """The files, and the pattern as it was read.
+
+    Brackets are first taken as part of a name, as in `run [2]`, and then as wildcards.
+    """
+    parts = (pattern if is_remote(pattern) else os.path.expanduser(pattern)).split("/")
+    escaped = [part.replace("[", "[[]") for part in parts]
+    readings = ("/".join(escaped[:count] + parts[count:]) for count in range(len(parts), -1, -1))
+    for reading in dict.fromkeys(readings):
+        if files := matching(reading):
+            return files, reading
+    hint = "the bucket's name" if is_remote(pattern) else "the working directory"
+    raise DataError(f"No file matches {pattern}. Check the path, and {hint}.")
+
+
+class _SetName(NamedTuple):
+    """Its shards are named `{start}{digits}-of-{total}{end}`."""
+
+    start: str
+    total: str
+    end: str
+
+
+class _Member(NamedTuple):
+    folder: str
+    digits: str
+
+
+def missing_shards(names: Sequence[str], pattern: str) -> list[str]:
+    """Of sets named like `-00001-of-00004`: the shards that `pattern` would match, but are missing.
+
+    A set may be spread over folders, and several folders may each hold a set of one name.
+    """
+    sets: dict[_SetName, list[_Member]] = defaultdict(list)
+    for folder, name in map(os.path.split, names):
+        numbered = NUMBERED.fullmatch(name)
+        if numbered:
+            start, digits, _, total, end = numbered.groups("")
+            sets[_SetName(start, total, _OWN_HASH.sub("", end))].append(_Member(folder, digits))
+
+    problems = []
+    name_pattern = os.path.basename(pattern).replace("**", "*")
+    for set_name, members in sets.items():
+        missing = _missing_members(set_name, members, name_pattern)
+        if missing:
+            problems.append(
+                f"{len(missing):,} of {int(set_name.total):,} shards are missing. Copy or write "
+                "them again. To read only some, pass a list of their names."
+                + indented_lines(missing, 10)
+            )
+
+    places = Counter((members[0].folder, name.start, name.end) for name, members in sets.items())
+    for (folder, start, _), set_count in places.items():
+        if set_count > 1:
+            problems.append(
+                f"{os.path.join(folder, start)}* holds sets with different numbers of shards, so "
+                "one may be an older copy. Delete it, or pass a list with a pattern for each set."
+            )
+    return problems
+
+
+def _missing_members(set_name: _SetName, members: list[_Member], name_pattern: str) -> list[str]:
+    total = int(set_name.total)
+    counts = Counter(int(member.digits) for member in members)
+    first = 1 if not counts[0] and counts[total] else 0  # some writers count from 1
+    copies = max(counts.values())
+    width = min(len(member.digits) for member in members)
+    missing = []
+    for number in range(first, first + total):
+        if counts[number] == copies:
+            continue
+        name = f"{set_name.start}{number:0{width}}-of-{set_name.total}{set_name.end}"
+        if matches(name, name_pattern):
+            having = {m.folder for m in members if int(m.digits) == number} if copies > 1 else ()
+            lacking = (member.folder for member in members if member.folder not in having)
+            missing.append(os.path.join(next(lacking, members[0].folder), name))
+    return missing

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from tfpipe.errors import DataError
 from tfpipe.storage import PathLike
-from tfpipe.storage.retries import patiently
+from tfpipe.storage.faults import storage_call
 
 T = TypeVar("T")
 Stamp = tuple[int, int, int]
@@ -27,10 +27,10 @@ _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 _remembered: ContextVar[dict[str, dict[str, "Child"]] | None] = ContextVar("listings", default=None)
 
 
-def _asked(path: PathLike, verb: str, call: Callable[[], T]) -> T | None:
+def _unless_missing(path: PathLike, verb: str, call: Callable[[], T]) -> T | None:
     """The result of `call`, or None if there is nothing at `path`."""
     try:
-        return patiently(path, call)
+        return storage_call(path, call)
     except OSError as error:
         if error.errno in _NOTHING_THERE:
             return None
@@ -39,7 +39,7 @@ def _asked(path: PathLike, verb: str, call: Callable[[], T]) -> T | None:
 
 def status(path: PathLike) -> os.stat_result | None:
     """None if there is nothing of that name."""
-    return _asked(path, "read", lambda: os.stat(path))
+    return _unless_missing(path, "read", lambda: os.stat(path))
 
 
 def exists(path: PathLike) -> bool:
@@ -47,15 +47,19 @@ def exists(path: PathLike) -> bool:
 
 
 def is_folder(path: PathLike) -> bool:
-    if (listed := _listed_beside(path)) is not None:
-        return (child := listed.get(os.path.basename(path))) is not None and child.is_folder
+    siblings = _listed_beside(path)
+    if siblings is not None:
+        child = siblings.get(os.path.basename(path))
+        return child is not None and child.is_folder
     found = status(path)
     return found is not None and stat.S_ISDIR(found.st_mode)
 
 
 def is_file(path: PathLike) -> bool:
-    if (listed := _listed_beside(path)) is not None:
-        return (child := listed.get(os.path.basename(path))) is not None and child.is_file
+    siblings = _listed_beside(path)
+    if siblings is not None:
+        child = siblings.get(os.path.basename(path))
+        return child is not None and child.is_file
     found = status(path)
     return found is not None and stat.S_ISREG(found.st_mode)
 
@@ -63,16 +67,19 @@ def is_file(path: PathLike) -> bool:
 def _listed_beside(path: PathLike) -> dict[str, "Child"] | None:
     """The entries of the folder that `path` is in, if `listing_once` remembers them."""
     folder, name = os.path.split(path)
-    return None if name in ("", ".", "..") else (_remembered.get() or {}).get(folder or ".")
+    listings = _remembered.get()
+    if listings is None or name in ("", ".", ".."):
+        return None
+    return listings.get(folder or ".")
 
 
 def real_path(path: PathLike) -> str:
     """The absolute path without links. That of a missing file is only made absolute."""
-    resolved = _asked(path, "read", lambda: os.path.realpath(path, strict=True))
+    resolved = _unless_missing(path, "read", lambda: os.path.realpath(path, strict=True))
     return resolved or os.path.abspath(path)
 
 
-def common(paths: Iterable[PathLike]) -> list[str]:
+def common_folder(paths: Iterable[PathLike]) -> list[str]:
     """The deepest folder that holds them all, in a list, which is empty if there are none."""
     parents = {os.path.dirname(os.path.abspath(path)) for path in paths}
     return [os.path.commonpath(list(parents))] if parents else []
@@ -80,11 +87,11 @@ def common(paths: Iterable[PathLike]) -> list[str]:
 
 def stamp(path: PathLike) -> Stamp:
     """Changes whenever the file does; ctime catches a rewrite that kept the size and mtime."""
-    return stamp_of(patiently(path, lambda: os.stat(path)))
+    return stamp_of(storage_call(path, lambda: os.stat(path)))
 
 
-def stamp_of(found: os.stat_result) -> Stamp:
-    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Child:
@@ -101,11 +108,11 @@ class Child:
 
     @cached_property
     def is_folder(self) -> bool:
-        return bool(_asked(self.text, "read", self._entry.is_dir))
+        return bool(_unless_missing(self.text, "read", self._entry.is_dir))
 
     @cached_property
     def is_file(self) -> bool:
-        return bool(_asked(self.text, "read", self._entry.is_file))
+        return bool(_unless_missing(self.text, "read", self._entry.is_file))
 
     def check_not_broken(self) -> None:
         """Raises `DataError` for a link that leads nowhere. Its target may not be mounted."""
@@ -124,12 +131,12 @@ def children(folder: PathLike, hidden: bool = False) -> list[Child]:
     listings = {} if remembered is None else remembered
     name = folder or "."
     if name not in listings:
-        entries = _asked(name, "list", lambda: list(os.scandir(name))) or []
+        entries = _unless_missing(name, "list", lambda: list(os.scandir(name))) or []
         entries.sort(key=lambda entry: entry.name)
         listings[name] = {e.name: Child(e, os.path.join(folder, e.name)) for e in entries}
     # lost+found is the file system's own, and only root may list it.
-    found = [child for child in listings[name].values() if child.name != "lost+found"]
-    return found if hidden else [child for child in found if not child.name.startswith(".")]
+    listed = [child for child in listings[name].values() if child.name != "lost+found"]
+    return listed if hidden else [child for child in listed if not child.name.startswith(".")]
 
 
 @contextmanager
@@ -143,7 +150,7 @@ def listing_once() -> Iterator[None]:
         _remembered.reset(token)
 
 
-def below(folder: PathLike, hidden: bool = False) -> Iterator[Child]:
+def files_below(folder: PathLike, hidden: bool = False) -> Iterator[Child]:
     """All but the folders below `folder`. Links to folders are followed, once each."""
     seen: set[str] = set()
 
@@ -168,8 +175,8 @@ def named_like(folder: PathLike, pattern: str) -> list[Path]:
 
 def glob(pattern: str) -> list[str]:
     """The paths that match, in name order. `**` is any folders, and wildcards skip hidden names."""
-    first, *parts = pattern.split("/")
-    start, parts = ("/", parts) if pattern.startswith("/") else ("", [first, *parts])
+    start = "/" if pattern.startswith("/") else ""
+    parts = pattern.removeprefix("/").split("/")
     return sorted(set(_matching(start, parts, ())))
 
 
@@ -180,7 +187,7 @@ def _matching(path: str, parts: list[str], above: tuple[str, ...]) -> Iterator[s
         inner = os.path.join(path, part)
         if rest:
             yield from _matching(inner, rest, ())
-        elif _asked(inner, "read", lambda: os.lstat(inner)):
+        elif _unless_missing(inner, "read", lambda: os.lstat(inner)):
             yield inner
         return
     if part == "**":

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 from tfpipe.errors import DataError
 from tfpipe.storage import PathLike, buckets
+from tfpipe.storage.faults import storage_call
 from tfpipe.storage.files import File, is_remote
-from tfpipe.storage.retries import patiently
 
 _PIECE = 2**23
 
@@ -49,10 +49,12 @@ class Handle:
     def __init__(self, file: File, descriptor: Descriptor | None = None) -> None:
         self.file = file
         self.descriptor = descriptor
-        self._object = buckets.Reader(file.path, file.version) if is_remote(file.path) else None
-        if not self._object:
-            with self._faults():
-                patiently(file.name, self._opened)
+        self._object = None
+        if is_remote(file.path):
+            self._object = buckets.ObjectReader(file.path, file.version)
+        else:
+            with self._as_data_errors():
+                storage_call(file.name, self._opened)
 
     def close(self) -> None:
         self.descriptor = None
@@ -61,16 +63,16 @@ class Handle:
         descriptor = self.descriptor
         if descriptor is None:
             descriptor = Descriptor(self.file.path)
-            self._compare(descriptor.status)
+            self._check_unchanged(descriptor.status)
             self.descriptor = descriptor
         return descriptor
 
     def check(self) -> None:
         """Raises `FileChanged` if the file has changed, or another file has taken its name."""
         if descriptor := self.descriptor:
-            with self._faults():
-                status = patiently(self.file.name, lambda: os.stat(self.file.path))
-                self._compare(status)
+            with self._as_data_errors():
+                status = storage_call(self.file.name, lambda: os.stat(self.file.path))
+                self._check_unchanged(status)
                 if self.file.modified is not None and status.st_ino != descriptor.status.st_ino:
                     raise buckets.Changed
 
@@ -83,15 +85,15 @@ class Handle:
     def read_into(self, offset: int, views: Sequence[memoryview]) -> None:
         """Fills `views` with consecutive bytes."""
         left = sum(map(len, views))
-        with self._faults():
+        with self._as_data_errors():
             while left:
-                count = patiently(self.file.name, lambda: self._some(offset, views))  # noqa: B023
+                count = storage_call(self.file.name, lambda: self._read_once(offset, views))  # noqa: B023
                 if not count:
                     raise buckets.Changed
                 offset, left = offset + count, left - count
                 views = _after(views, count) if left else ()
 
-    def _some(self, offset: int, views: Sequence[memoryview]) -> int:
+    def _read_once(self, offset: int, views: Sequence[memoryview]) -> int:
         if self._object:
             data = self._object.read(offset, offset + sum(map(len, views)))
             return sum(map(io.BytesIO(data).readinto, views))
@@ -102,12 +104,12 @@ class Handle:
             self.descriptor = None  # a stale one stays stale
             raise
 
-    def _compare(self, status: os.stat_result) -> None:
+    def _check_unchanged(self, status: os.stat_result) -> None:
         if status.st_size != self.file.size or self.file.modified not in (None, status.st_mtime_ns):
             raise buckets.Changed
 
     @contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _as_data_errors(self) -> Iterator[None]:
         try:
             yield
         except buckets.Changed:
@@ -143,7 +145,7 @@ def contents(file: File) -> bytes:
     return b"".join(pieces(file))
 
 
-class _Stream(io.RawIOBase):
+class _RawFile(io.RawIOBase):
     """A handle as a file object. It has no `fileno`, by which a library could go around it."""
 
     def __init__(self, handle: Handle) -> None:
@@ -198,7 +200,7 @@ def open_file(path: PathLike, buffer: int = 2**16) -> Iterator[IO[bytes]]:
     the file's end.
     """
     name = os.fspath(path)
-    descriptor = patiently(name, lambda: Descriptor(name))
+    descriptor = storage_call(name, lambda: Descriptor(name))
     status = descriptor.status
     if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
@@ -207,7 +209,7 @@ def open_file(path: PathLike, buffer: int = 2**16) -> Iterator[IO[bytes]]:
             yield pipe
         return
     file = File(name, os.path.abspath(name), status.st_size, status.st_mtime_ns)
-    stream = _Stream(Handle(file, descriptor))
+    stream = _RawFile(Handle(file, descriptor))
     del descriptor
     try:
         with _Buffered(stream, buffer) as buffered:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import os
 import resource
 import threading
@@ -9,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -16,16 +18,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 from fastcrc import crc32
 
-from tfpipe.parallel import threads
+from tfpipe.parallel import thread_pool
+from tfpipe.storage import PathLike, folders
+from tfpipe.storage.faults import StallWatch
 from tfpipe.storage.files import File
 from tfpipe.storage.handles import Handle
-from tfpipe.storage.pace import MOST_IN_FLIGHT, Pace
-from tfpipe.storage.stalls import Watched
-
-try:
-    from tfpipe.storage._native import change_times, read_runs
-except ImportError:  # installed without a compiler, or not on x86-64
-    read_runs = None
+from tfpipe.storage.read_concurrency import MOST_IN_FLIGHT, ReadTimings
 
 _GAP = 8192  # bytes between two ranges that are cheaper to read than to skip
 _SKIPPED = memoryview(bytearray(_GAP))  # receives those bytes, and is never read
@@ -36,8 +34,16 @@ _UNNOTICED = 2e-4  # seconds; from Python, a shorter wait can't be told from the
 # One pool for each process, shared by all sources. Its threads end when the last source closes.
 _pools: WeakValueDictionary[int, futures.Executor] = WeakValueDictionary()
 
+_MOST_BOX_BYTES = 2**26  # in one range, so that a retry repeats little
 
-class Part(NamedTuple):
+
+try:
+    from tfpipe.storage._native import change_times, read_runs
+except ImportError:  # installed without a compiler, or not on x86-64
+    read_runs = None
+
+
+class Destination(NamedTuple):
     """A stretch of every range: `size` bytes, which go to `buffer[start:]`.
 
     `buffer` is a flat array of uint8. `start` and `size` are one number, or one for each range.
@@ -48,7 +54,7 @@ class Part(NamedTuple):
     size: Any
 
 
-class _Request(NamedTuple):
+class _Ranges(NamedTuple):
     table: np.ndarray  # for each range: its file, its offset, and each part's address and size
     edges: np.ndarray  # the first range of each run, which is one read, and the end
     sums: np.ndarray
@@ -73,8 +79,8 @@ def _change_times(descriptors: np.ndarray) -> np.ndarray:
 class OpenFiles:
     """Opens each file when it is first read, and keeps it. Threads may share it."""
 
-    def __init__(self, files: Sequence[File], pace: Pace) -> None:
-        self.files, self.pace, self._epoch = files, pace, -1
+    def __init__(self, files: Sequence[File], timings: ReadTimings) -> None:
+        self.files, self.timings, self._epoch = files, timings, -1
         self._handles: dict[int, Handle] = {}
         self._locks: dict[int, threading.Lock] = {}
         # Descriptors that are out of use, followed by the next such list. A read holds the list of
@@ -89,7 +95,7 @@ class OpenFiles:
         self._last_kept = limit * 5 // 8
         # Limits the descriptors and sockets that are open for a single read.
         self._passing = threading.Semaphore(max(1, limit // 8))
-        self._pool = _pools.setdefault(os.getpid(), threads(MOST_IN_FLIGHT, "ranges"))
+        self._pool = _pools.setdefault(os.getpid(), thread_pool(MOST_IN_FLIGHT, "ranges"))
 
     def close(self) -> None:
         del self._pool
@@ -112,7 +118,7 @@ class OpenFiles:
         numbers, places = np.unique(file, return_inverse=True)
         retired = self._retired
         descriptors = self._fds[numbers].astype(np.int64)
-        with Watched(self.files[numbers[0]].name):
+        with StallWatch(self.files[numbers[0]].name):
             times = _change_times(descriptors)
         del retired
         return times[places]
@@ -121,7 +127,7 @@ class OpenFiles:
         self,
         file: np.ndarray,
         offset: np.ndarray,
-        parts: Sequence[Part],
+        parts: Sequence[Destination],
         summed: range = range(0),
         epoch: int = 0,
     ) -> np.ndarray:
@@ -137,26 +143,26 @@ class OpenFiles:
         order = np.lexsort((offset, file))
         request = self._request(file, offset, parts, order, summed)
         retired = self._retired
-        with Watched(partial(self._being_read, request)):
+        with StallWatch(partial(self._being_read, request)):
             self._read_request(request)
         del retired
         sums = np.empty_like(request.sums)
         sums[order] = request.sums
         return sums
 
-    def _being_read(self, request: _Request) -> str:
+    def _being_read(self, request: _Ranges) -> str:
         for run in np.flatnonzero(request.busy)[:1]:
             file, offset = request.table[request.edges[run], :2]
             return f"{self.files[file].name}, byte {offset}"
         return ""
 
-    def _read_request(self, request: _Request) -> None:
-        pace = self.pace
+    def _read_request(self, request: _Ranges) -> None:
+        timings = self.timings
         count, first = len(request.edges) - 1, 0
-        pace.note_block(count, size := int(request.table[:, 3::2].sum()))
-        if pace.wait is None:  # time one read, to choose the number of threads
-            pace.note_wait(self._read_runs(request, 0, first := 1))
-        shares = min(pace.threads, count - first)
+        timings.note_block(count, size := int(request.table[:, 3::2].sum()))
+        if timings.wait is None:  # time one read, to choose the number of threads
+            timings.note_wait(self._read_runs(request, 0, first := 1))
+        shares = min(timings.threads, count - first)
         if shares > 1:
             cuts = [first + (count - first) * share // shares for share in range(shares + 1)]
             started = [
@@ -171,17 +177,17 @@ class OpenFiles:
         else:
             waited = self._read_runs(request, first, count)
         if shares:
-            pace.note_wait(waited / (count - first))
-        pace.totals.update(reads=count, bytes=size, waited=waited)  # type: ignore[call-overload]
+            timings.note_wait(waited / (count - first))
+        timings.totals.update(reads=count, bytes=size, waited=waited)  # type: ignore[call-overload]
 
     def _request(
         self,
         file: np.ndarray,
         offset: np.ndarray,
-        parts: Sequence[Part],
+        parts: Sequence[Destination],
         order: np.ndarray,
         summed: range,
-    ) -> _Request:
+    ) -> _Ranges:
         table = np.empty((len(file), 2 + 2 * len(parts)), np.int64)
         table[:, 0], table[:, 1] = file, offset
         for number, part in enumerate(parts, 1):
@@ -206,9 +212,9 @@ class OpenFiles:
         busy = np.zeros(len(edges), bool)
         addresses = [array.ctypes.data for array in (self._fds, table, edges, sums, busy)]
         native = *addresses, len(parts), summed.start, summed.stop
-        return _Request(table, edges, sums, busy, buffers, summed, native)
+        return _Ranges(table, edges, sums, busy, buffers, summed, native)
 
-    def _read_runs(self, request: _Request, run: int, stop: int) -> float:
+    def _read_runs(self, request: _Ranges, run: int, stop: int) -> float:
         """Returns the seconds spent waiting for the storage."""
         if not read_runs:
             return self._in_python(request, run, stop)
@@ -219,7 +225,7 @@ class OpenFiles:
             run += 1
         return waited
 
-    def _in_python(self, request: _Request, run: int, stop: int) -> float:
+    def _in_python(self, request: _Ranges, run: int, stop: int) -> float:
         if run == stop:
             return 0.0
         edges = request.edges[run : stop + 1]
@@ -277,8 +283,53 @@ class OpenFiles:
                     self._handles[number], self._fds[number] = handle, fd
                     self._checked.add(number)
                 else:
-                    self.pace.totals["reopened"] += 1
+                    self.timings.totals["reopened"] += 1
                 own = copy.copy(handle)
                 del handle
             with closing(own):
                 yield own
+
+
+@dataclass(frozen=True)
+class ArrayInFile:
+    """An array in C order, which begins at the byte `offset`. It holds no open file."""
+
+    file: File
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    timings: ReadTimings = field(default_factory=ReadTimings, repr=False)
+
+    @classmethod
+    def at(
+        cls, path: PathLike, offset: int, shape: tuple[int, ...], dtype: np.dtype
+    ) -> "ArrayInFile":
+        """Raises `ValueError` if the file is too short."""
+        size, modified, _ = folders.stamp(path)
+        if offset + math.prod(shape) * dtype.itemsize > size:
+            raise ValueError(f"it is truncated, and can't hold the shape {shape}")
+        return cls(File(str(path), os.path.abspath(path), size, modified), offset, shape, dtype)
+
+    def __getitem__(self, box: tuple[slice, ...]) -> np.ndarray:
+        """Axes that `box` leaves out are read whole."""
+        whole = (slice(None),) * (len(self.shape) - len(box))
+        spans = [range(n)[part] for n, part in zip(self.shape, box + whole, strict=True)]
+        values = np.empty(list(map(len, spans)), self.dtype)
+        if not values.size:
+            return values
+        strides = np.cumprod([self.dtype.itemsize, *self.shape[:0:-1]])[::-1]
+        inner = len(spans) - 1  # the axis along which one range runs
+        while inner and len(spans[inner]) == self.shape[inner]:
+            if len(spans[inner - 1]) * strides[inner - 1] > _MOST_BOX_BYTES:
+                break
+            inner -= 1
+        offsets = np.array(self.offset + spans[inner].start * strides[inner])
+        for span, stride in zip(spans[:inner], strides, strict=False):
+            offsets = offsets[..., None] + np.arange(span.start, span.stop) * stride
+        size = values.nbytes // offsets.size
+        ranges = Destination(
+            values.reshape(-1).view(np.uint8), size * np.arange(offsets.size), size
+        )
+        with closing(OpenFiles([self.file], self.timings)) as opened:
+            opened.read(np.zeros(offsets.size, int), offsets.ravel(), [ranges])
+        return values

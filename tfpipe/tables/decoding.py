@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any
 
-from tfpipe.errors import DataError, listing
+from tfpipe.errors import DataError, indented_lines
 from tfpipe.storage import PathLike, handles
 
 MAX_LINE = 2**24  # characters, in a line or a cell
@@ -53,7 +53,7 @@ def _unpacked(path: PathLike, data: IO[bytes]) -> Any:
         if len(names) != 1:
             raise DataError(
                 f"{path} holds {len(names):,} files, and must hold one. Unpack the one that you "
-                f"mean.{listing(names, 5)}"
+                f"mean.{indented_lines(names, 5)}"
             )
         return archive.open(names[0])
 

@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,11 +13,13 @@ from typing import NamedTuple
 from tfpipe.console import warn
 from tfpipe.errors import DataError
 from tfpipe.storage import PathLike, writing
-from tfpipe.tables import separators, strays
+from tfpipe.tables import quote_checks
 from tfpipe.tables.cells import key
 from tfpipe.tables.decoding import MAX_LINE, SAMPLE, lines
 
 _SENTENCE_MARK = re.compile("[.,:;!?]")
+
+_ENOUGH = 0.3  # the share of rows that must have one width
 
 
 class Row(NamedTuple):
@@ -58,21 +61,25 @@ def rows(
         quoted: Whether quotation marks enclose cells, or are text. None decides by the file.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    separator = separator or separators.detect(path, spaces, prose, quoted is not False)
+    separator = separator or _detect_separator(path, spaces, prose, quoted is not False)
 
     def source() -> Iterator[str]:
         found = lines(path)
         return (" ".join(line.split()) + "\n" for line in found) if separator == " " else found
 
-    records = functools.partial(strays.records, source, separator)
+    records = functools.partial(quote_checks.parsed_rows, source, separator)
     # These checks read the file again, so run them only once a row gives a reason to.
-    check_quotes = functools.cache(lambda: strays.check_quotes(path, records, separator, prose))
+    check_quotes = functools.cache(
+        lambda: quote_checks.check_quotes(path, records, separator, prose)
+    )
     # Many TSV files don't quote at all, and their quotation marks are text.
     if quoted is None and separator == "\t" and not _parses(source(), separator):
-        strays.check_unquoted(path, records, separator, prose)
+        quote_checks.check_unquoted(path, records, separator, prose)
         quoted = False
     mark = None if quoted is False else '"'
-    watched = _watch(source(), lambda: strays.check_ends(path, functools.partial(records, mark)))
+    watched = _watch(
+        source(), lambda: quote_checks.check_ends(path, functools.partial(records, mark))
+    )
     reader = csv.reader(watched, delimiter=separator, strict=True, quotechar=mark)
     start = 1
     try:
@@ -87,7 +94,7 @@ def rows(
     except csv.Error as error:
         raise DataError(
             f"{path}, line {start}: a quotation mark is out of place ({error}). Close it, or "
-            f"double it inside a quoted cell.{strays.AS_TEXT if prose else ''}"
+            f"double it inside a quoted cell.{quote_checks.AS_TEXT if prose else ''}"
         ) from error
 
 
@@ -181,3 +188,30 @@ def write(path: PathLike, table: Iterable[Sequence[object]]) -> None:
     text = io.StringIO(newline="")
     csv.writer(text).writerows(map(inert, row) for row in table)
     writing.write_bytes(path, text.getvalue().encode("utf-8", "backslashreplace"))
+
+
+def _detect_separator(path: PathLike, spaces: bool, prose: bool, quoted: bool) -> str:
+    """The separator that gives the most rows the same number of cells."""
+    sample = list(itertools.islice(filter(str.strip, lines(path)), SAMPLE))
+    by_suffix = "\t" if ".tsv" in str(path).lower()[-8:] else ","
+
+    def score(separator: str) -> tuple[float, bool]:
+        text = [" ".join(line.split()) for line in sample] if separator == " " else sample
+        rows = list(csv.reader(text, delimiter=separator, quotechar='"' if quoted else None))
+        widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+        share = max(widths.values(), default=0) / max(len(rows), 1)
+        if not prose or separator == "\t":
+            return share, True
+        # In a sentence, a space follows a comma or a semicolon.
+        tight = sum(any(cell[:1].strip() for cell in cells[1:]) for cells in rows)
+        if 2 * tight >= widths.total():
+            return share, True
+        below_titles = itertools.dropwhile(lambda cells: len(cells) < 2, rows)
+        in_all = by_suffix != "\t" and all(len(cells) > 1 for cells in below_titles)
+        return share if in_all else 0, False
+
+    scores = {separator: score(separator) for separator in "\t;,"}
+    best = max(scores, key=scores.__getitem__)
+    if scores[best][0] > _ENOUGH:
+        return best
+    return " " if spaces and score(" ")[0] > 0.5 else by_suffix

@@ -1,25 +1,30 @@
-"""Items from Arrow data: Parquet and Arrow files, and tables in memory."""
+"""Items from Arrow data: Parquet and Arrow files, tables, and Hugging Face datasets."""
 
 import itertools
 import json
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
-from tfpipe.errors import DataError, import_extra, is_list, reading
-from tfpipe.storage import handles
+from tfpipe import tables
+from tfpipe.arguments import is_list
+from tfpipe.errors import DataError, UsageError, as_data_error, import_extra
+from tfpipe.storage import folders, handles, identity
 from tfpipe.tables.decoding import MAX_LINE
-from tfpipe.text import fields, rows
-from tfpipe.text.items import Item, Options
+from tfpipe.text.items import ChosenColumns, Input, Item, ReadOptions, choose_columns, items_of_rows
 
 ROWS_AT_ONCE = 1024
 _STRINGS = ("string", "large_string", "string_view")
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
+ROWS_PER_INPUT = 100_000
 
-class Data(NamedTuple):
+
+class _ArrowData(NamedTuple):
     """An open Arrow table.
 
     Attributes:
@@ -32,15 +37,15 @@ class Data(NamedTuple):
     start: int = 0
 
 
-Opener = Callable[[], AbstractContextManager[Data]]
+Opener = Callable[[], AbstractContextManager[_ArrowData]]
 
 
-def library() -> Any:
+def import_pyarrow() -> Any:
     return import_extra("pyarrow", "arrow")
 
 
 @contextmanager
-def parquet_file(path: str) -> Iterator[Data]:
+def parquet_file(path: str) -> Iterator[_ArrowData]:
     parquet = import_extra("pyarrow.parquet", "arrow")
     # Without the first two settings, a whole row group is read at once.
     settings = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
@@ -50,7 +55,7 @@ def parquet_file(path: str) -> Iterator[Data]:
             _check_stated_sizes(file.metadata, names)
             return file.iter_batches(ROWS_AT_ONCE, columns=names, use_threads=False)
 
-        yield Data(file.schema_arrow, batches)
+        yield _ArrowData(file.schema_arrow, batches)
 
 
 def _check_stated_sizes(metadata: Any, names: list[str]) -> None:
@@ -71,7 +76,7 @@ def _too_long(name: str) -> ValueError:
 
 def _longest(column: Any) -> int:
     """The most characters in one text, at any depth."""
-    pa, compute = library(), import_extra("pyarrow.compute", "arrow")
+    pa, compute = import_pyarrow(), import_extra("pyarrow.compute", "arrow")
     if isinstance(column, pa.ChunkedArray):
         return max(map(_longest, column.chunks), default=0)
     if pa.types.is_dictionary(column.type):
@@ -85,15 +90,15 @@ def _longest(column: Any) -> int:
 
 
 @contextmanager
-def ipc_file(path: str) -> Iterator[Data]:
-    pa = library()
+def ipc_file(path: str) -> Iterator[_ArrowData]:
+    pa = import_pyarrow()
     with handles.open_file(path) as file:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         if not is_stream:
             reader = pa.ipc.open_file(file)
             numbers = range(reader.num_record_batches)
-            yield Data(reader.schema, lambda _: map(reader.get_batch, numbers))
+            yield _ArrowData(reader.schema, lambda _: map(reader.get_batch, numbers))
             return
         file.seek(max(0, file.seek(0, os.SEEK_END) - 8))
         end = file.read()
@@ -101,37 +106,40 @@ def ipc_file(path: str) -> Iterator[Data]:
         stream = pa.ipc.open_stream(file)
         if end != _END_OF_STREAM:  # a stream that is cut between two batches reads without an error
             raise DataError(f"{path} is cut short: it has no end mark. Copy or write it again.")
-        yield Data(stream.schema, lambda _: stream)
+        yield _ArrowData(stream.schema, lambda _: stream)
 
 
-def items(name: str, opener: Opener, options: Options) -> Iterator[Item]:
-    with reading(name), opener() as data:
-        if (chosen := _choose(name, data, options)) is None:
+def arrow_items(name: str, opener: Opener, options: ReadOptions) -> Iterator[Item]:
+    with as_data_error(name), opener() as data:
+        chosen = _choose(name, data, options)
+        if chosen is None:
             return
         names = [c.name for c in data.schema if c.name in chosen.columns or _is_plain(c.type)]
-        found = itertools.chain.from_iterable(_rows(b, names) for b in data.batches(names))
-        numbered = enumerate(found, data.start + 1)
+        rows = itertools.chain.from_iterable(_rows(b, names) for b in data.batches(names))
+        numbered = enumerate(rows, data.start + 1)
         known = _class_names(data.schema, chosen)
-        yield from rows.items(f"{name}, row", numbered, chosen, options, known)
+        yield from items_of_rows(f"{name}, row", numbered, chosen, options, known)
 
 
-def classes(name: str, opener: Opener, options: Options) -> list[str] | None:
+def arrow_classes(name: str, opener: Opener, options: ReadOptions) -> list[str] | None:
     """The class names, from the columns of flags or a `ClassLabel` feature. Otherwise None."""
-    with reading(name), opener() as data:
+    with as_data_error(name), opener() as data:
         if not (is_list(options.label) or _features(data.schema)):
             return None
         chosen = _choose(name, data, options)
-        return chosen.flags or _class_names(data.schema, chosen) if chosen else None
+        if chosen is None:
+            return None
+        return chosen.flags or _class_names(data.schema, chosen)
 
 
-def _choose(name: str, data: Data, options: Options) -> fields.Fields | None:
+def _choose(name: str, data: _ArrowData, options: ReadOptions) -> ChosenColumns | None:
     """The columns to read. None for an empty shard, which may have been written without any."""
     names = data.schema.names
     for title, count in Counter(names).items():
         if count > 1:
             raise DataError(f"{name} has {count} columns named {title!r}. Keep one.")
     try:
-        return fields.choose(name, names, {c.name: _example(c.type) for c in data.schema}, options)
+        return choose_columns(name, names, {c.name: _example(c.type) for c in data.schema}, options)
     except DataError:
         if any(batch.num_rows for batch in data.batches(names[:1])):
             raise
@@ -139,8 +147,8 @@ def _choose(name: str, data: Data, options: Options) -> fields.Fields | None:
 
 
 def _example(kind: Any) -> Any:
-    """A stand-in value with the nesting of the Arrow type `kind`, for `fields.choose`."""
-    types = library().types
+    """A stand-in value with the nesting of the Arrow type `kind`, for `choose_columns`."""
+    types = import_pyarrow().types
     if types.is_struct(kind):
         return {inner.name: _example(inner.type) for inner in kind}
     return [] if types.is_nested(kind) or types.is_fixed_size_list(kind) else None
@@ -148,14 +156,14 @@ def _example(kind: Any) -> Any:
 
 def _is_plain(kind: Any) -> bool:
     """Whether the Arrow type is a number, a date or a text."""
-    types = library().types
+    types = import_pyarrow().types
     if types.is_dictionary(kind):
         return _is_plain(kind.value_type)
     return types.is_primitive(kind) or types.is_decimal(kind) or str(kind) in _STRINGS
 
 
 def _rows(batch: Any, names: list[str]) -> Iterator[dict[str, Any]]:
-    pa = library()
+    pa = import_pyarrow()
     for start in range(0, batch.num_rows, ROWS_AT_ONCE):
         columns = [batch.column(name).slice(start, ROWS_AT_ONCE) for name in names]
         for name, column in zip(names, columns, strict=True):
@@ -173,7 +181,7 @@ def _features(schema: Any) -> dict[str, Any]:
     return about.get("info", {}).get("features") or {}
 
 
-def _class_names(schema: Any, chosen: fields.Fields) -> list[str] | None:
+def _class_names(schema: Any, chosen: ChosenColumns) -> list[str] | None:
     """The names in the label's `ClassLabel` feature, which may be inside a list feature."""
     if chosen.flags or not chosen.labels:
         return None
@@ -186,3 +194,77 @@ def _class_names(schema: Any, chosen: fields.Fields) -> list[str] | None:
     if feature.get("_type") != "ClassLabel":
         return None
     return [str(name).strip() for name in feature.get("names") or ()] or None
+
+
+def loaded_inputs(given: Any, options: ReadOptions) -> list[Input] | None:
+    """The inputs of a Table or a Dataset, or None if `given` is neither."""
+    if _is_instance(given, "datasets", "DatasetDict", "IterableDatasetDict"):
+        raise UsageError(
+            f"from_text takes one split, such as data['train']. The splits: {', '.join(given)}."
+        )
+    if _is_instance(given, "datasets", "IterableDataset"):
+        raise UsageError(
+            "from_text needs a Dataset, which has a length, not an IterableDataset. Load it "
+            "without streaming=True, or pass its files."
+        )
+    if _is_instance(given, "pyarrow", "Table"):
+        return _inputs("the table", given, given.schema, None, options)
+    if not _is_instance(given, "datasets", "Dataset"):
+        return None
+    if given.format["type"] == "custom":
+        raise UsageError(
+            "from_text reads a Dataset's stored columns, and would skip its transform. Apply it "
+            "with map(), or remove it with with_format(None)."
+        )
+    table = given.with_format("arrow")
+    return _inputs("the dataset", table, given.features.arrow_schema, _dataset_key(table), options)
+
+
+def saved_files(folder: str) -> list[str] | None:
+    """The files of a folder that `save_to_disk` wrote, in order. None for any other path."""
+    if folders.is_file(os.path.join(folder, "dataset_dict.json")):
+        raise UsageError(f"{folder} holds several splits. Pass one, such as {folder}/train.")
+    state = os.path.join(folder, "state.json")
+    if not folders.is_file(state):
+        return None
+    with as_data_error(state):
+        files = json.loads("".join(tables.lines(state)))["_data_files"]
+        return [os.path.join(folder, file["filename"]) for file in files]
+
+
+def _is_instance(given: Any, module: str, *names: str) -> bool:
+    """`isinstance` without an import: if `given` is of such a class, its module is loaded."""
+    return any(isinstance(given, getattr(sys.modules.get(module), name, ())) for name in names)
+
+
+def _dataset_key(dataset: Any) -> object:
+    """A dataset's cache key: a hash of its values in memory, and of the files that hold the rest.
+
+    Its own fingerprint won't do, since that can stay the same when `map` or `filter` gives other
+    rows.
+    """
+    stored = dataset.data, dataset._indices
+    with as_data_error("The dataset"):
+        files = [identity.file_identity(file["filename"]) for file in dataset.cache_files]
+    hashed = sys.modules["datasets"].fingerprint.Hasher.hash(stored)
+    return identity.digest([hashed, files, dataset.features.to_dict()])
+
+
+def _inputs(name: str, table: Any, schema: Any, key: object, options: ReadOptions) -> list[Input]:
+    """An input for each `ROWS_PER_INPUT` rows of `table`, whose slices must be Arrow tables."""
+    if options.format is not None:
+        raise UsageError(f"format={options.format!r} is for files. Leave it out for {name}.")
+
+    def batches(start: int, stop: int, _: list[str]) -> Iterator[Any]:
+        for first in range(start, stop, ROWS_AT_ONCE):
+            yield table[first : min(first + ROWS_AT_ONCE, stop)]
+
+    inputs = []
+    for start in range(0, max(len(table), 1), ROWS_PER_INPUT):
+        stop = min(start + ROWS_PER_INPUT, len(table))
+        data = _ArrowData(schema, partial(batches, start, stop), start)
+        opener: Any = partial(nullcontext, data)
+        items = partial(arrow_items, name, opener, options)
+        classes = partial(arrow_classes, name, opener, options)
+        inputs.append(Input(name, items, key and [key, start, stop], "row", classes))
+    return inputs

@@ -20,9 +20,8 @@ from typing import IO, Any
 import numpy as np
 
 from tfpipe.errors import DataError
-from tfpipe.storage import handles, versions
-from tfpipe.storage.retries import patiently
-from tfpipe.storage.stalls import Watched
+from tfpipe.storage import handles, serialization
+from tfpipe.storage.faults import StallWatch, storage_call
 
 MAX_TOKENS = 2**24  # in one sequence
 _BLOCK = 2**14  # tokens with one checksum
@@ -73,27 +72,26 @@ class Corpus:
         """
         if self.watched and blocks:
             with suppress(FileNotFoundError), handles.open_file(self.watched[0], 512) as file:
-                for n in blocks:
-                    file.seek(4 * n * _BLOCK)
+                for block in blocks:
+                    file.seek(4 * block * _BLOCK)
                     file.read(4 * _BLOCK)
-        for n in blocks:
-            if zlib.crc32(self.tokens[n * _BLOCK :][:_BLOCK].data) != self.checksums[n]:
+        for block in blocks:
+            if zlib.crc32(self.tokens[block * _BLOCK :][:_BLOCK].data) != self.checksums[block]:
                 return False
-            self.unchecked[n] = False
+            self.unchecked[block] = False
         return True
 
     def _may_be_damaged(self) -> bool:
         if self.watched is None:
             return False
         self._require(not self.damaged)
-        path, then = self.watched
-        with (
-            suppress(OSError),
-            Watched(path),
-        ):  # the map outlives a file that is deleted or replaced
-            if (now := path.stat()).st_ino == then.st_ino:
-                self._require(now.st_size == then.st_size)  # past its end, a read is a bus error
-                if now.st_mtime_ns != then.st_mtime_ns:
+        path, earlier = self.watched
+        # The map outlives a file that is deleted or replaced.
+        with suppress(OSError), StallWatch(path):
+            now = path.stat()
+            if now.st_ino == earlier.st_ino:
+                self._require(now.st_size == earlier.st_size)  # past its end, a read is a bus error
+                if now.st_mtime_ns != earlier.st_mtime_ns:
                     self.unchecked[:], self.watched = True, (path, now)
         return bool(self.unchecked.any())
 
@@ -124,7 +122,8 @@ class Writer:
         ids, lengths = array("i"), []
         for number, sequence in zip(numbers, sequences, strict=True):
             try:
-                ids.fromlist(row := sequence if type(sequence) is list else as_list(sequence))
+                row = sequence if type(sequence) is list else ids_as_list(sequence)
+                ids.fromlist(row)
             except (TypeError, OverflowError) as error:
                 raise DataError(
                     f"{name} {number} is not a list of token ids ({error}). "
@@ -135,7 +134,8 @@ class Writer:
             number = numbers[lengths.index(max(lengths))]
             raise DataError(f"{name} {number} has over {MAX_TOKENS:,} tokens. Split it.")
         self.lengths.fromlist(lengths)
-        self.write(tokens := np.frombuffer(ids, np.int32))
+        tokens = np.frombuffer(ids, np.int32)
+        self.write(tokens)
         return tokens
 
     def write(self, tokens: np.ndarray) -> None:
@@ -151,14 +151,14 @@ class Writer:
     def finish(self, columns: dict[str, Any], notes: dict[str, Any]) -> None:
         text = json.dumps({**notes, "checksum": self.checksum}).encode()
         self.write(np.zeros(1, np.int32))  # gives an empty last sequence a valid offset
-        own: dict[str, Any] = {"lengths": self.lengths, "checksums": self.checksums}
+        arrays: dict[str, Any] = {"lengths": self.lengths, "checksums": self.checksums}
         directory = io.BytesIO()
-        np.savez(directory, notes=np.frombuffer(text, np.uint8), **own, **columns)
+        np.savez(directory, notes=np.frombuffer(text, np.uint8), **arrays, **columns)
         self.file.writelines([directory.getbuffer(), directory.tell().to_bytes(8, "little")])
         self.file.flush()
 
 
-def as_list(sequence: Any) -> list[int]:
+def ids_as_list(sequence: Any) -> list[int]:
     if isinstance(sequence, str):
         raise TypeError("it is text; use from_text")
     return (sequence.tolist() if hasattr(sequence, "tolist") else list(sequence)) or []
@@ -170,7 +170,7 @@ def _directory(file: IO[bytes]) -> dict[str, np.ndarray]:
         end = file.seek(-8, os.SEEK_END)
         size = int.from_bytes(file.read(8), "little")
         file.seek(end - size)
-        columns = versions.read_npz(file.read(size))
+        columns = serialization.read_npz(file.read(size))
         if end - size != 4 * (columns["lengths"].sum() + 1):
             raise ValueError("its size is wrong")
     except (OSError, OverflowError, KeyError) as error:
@@ -196,12 +196,12 @@ def read(path: Path, name: str) -> Corpus:
         with open(path, "rb") as file:
             return _mapped(file, columns, path)
 
-    found = patiently(path, map_file)
-    if found.notes.get("name") != name:
+    corpus = storage_call(path, map_file)
+    if corpus.notes.get("name") != name:
         raise ValueError("it holds other texts")
-    if not found.check(range(min(len(found.checksums), _CHECKED_ON_OPENING))):
+    if not corpus.check(range(min(len(corpus.checksums), _CHECKED_ON_OPENING))):
         raise ValueError("a checksum is wrong")
-    return found
+    return corpus
 
 
 def temporary(write: Callable[[Writer], object]) -> Corpus:

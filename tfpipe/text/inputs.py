@@ -1,25 +1,45 @@
-"""Turns the first argument of `from_text` into a list of `Input`s."""
+"""Turns the first argument of `from_text` into `Input`s, each with the reader for its format."""
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from numbers import Integral
 from typing import Any
 
-from tfpipe.blocks import Arrays
-from tfpipe.errors import DataError, UsageError, is_list
-from tfpipe.storage import files as storage
-from tfpipe.storage import folders, patterns
-from tfpipe.storage.files import File
+from tfpipe.arguments import check_choice, is_list
+from tfpipe.core.blocks import Arrays
+from tfpipe.errors import DataError, UsageError
+from tfpipe.storage import folders
+from tfpipe.storage.files import (
+    File,
+    expand_pattern,
+    is_remote,
+    missing_shards,
+    path_as_text,
+    stat,
+    stat_all,
+)
 from tfpipe.tables import columns
-from tfpipe.text import formats, loaded
-from tfpipe.text.items import Input, Item, Options
+from tfpipe.text import arrow, files
+from tfpipe.text.items import Input, Item, ReadOptions, columns_named
+
+_SUFFIXES = {
+    "table": ("csv", "tsv"),
+    "jsonl": ("jsonl", "ndjson", "json"),
+    "lines": (),
+    "parquet": ("parquet", "pq"),
+    "arrow": ("arrow", "feather", "ipc"),
+    "conll": ("conll", "iob", "bio", "iob2"),
+    "conllu": ("conllu",),
+}
+_ARROW_OPENERS = {"parquet": arrow.parquet_file, "arrow": arrow.ipc_file}
 
 
-def resolve(given: Any, options: Options) -> list[Input]:
+def resolve(given: Any, options: ReadOptions) -> list[Input]:
     """The inputs of a path, a pattern, a list of them, a Hugging Face Dataset or an Arrow Table."""
-    formats.check(options)
-    if (tables := loaded.resolve(given, options)) is not None:
+    _check_options(options)
+    if (tables := arrow.loaded_inputs(given, options)) is not None:
         return tables
     paths = list(given) if is_list(given) else [given]
     for path in paths:
@@ -29,24 +49,25 @@ def resolve(given: Any, options: Options) -> list[Input]:
                 f"pyarrow Table, not {type(path).__name__}. Make a list of other paths with "
                 "sorted(), and a Table of a DataFrame with pyarrow.Table.from_pandas()."
             )
-    found = [file for path in paths for file in _files(storage.named(path))]
-    if not found:
+    listed = [file for path in paths for file in _files(path_as_text(path))]
+    if not listed:
         raise DataError("There are no files to read. Pass at least one file or pattern.")
     seen: dict[object, File] = {}
-    for file in found:
-        if (first := seen.setdefault(file.inode or file.path, file)) is not file:
+    for file in listed:
+        first = seen.setdefault(file.inode or file.path, file)
+        if first is not file:
             raise DataError(
                 f"{first.name} and {file.name} are the same file, so its texts would come twice. "
                 "List each file once."
             )
-    return [_input(file, options) for file in found]
+    return [_input(file, options) for file in listed]
 
 
 def other_columns(inputs: Sequence[Input]) -> Arrays:
     """The columns that hold neither text nor labels. It reads the inputs again."""
     found: dict[str, list[str]] = {}
     count = 0
-    for count, item in enumerate((item for one in inputs for item in one.items()), 1):
+    for count, item in enumerate((item for file in inputs for item in file.items()), 1):
         for name, cell in item.others:
             cells = found.setdefault(name, [])
             cells += [""] * (count - 1 - len(cells)) + [_cell(cell)]  # earlier rows may lack it
@@ -63,37 +84,114 @@ def _cell(value: Any) -> str:
 
 
 def _files(pattern: str) -> list[File]:
-    if storage.is_remote(pattern):
+    if is_remote(pattern):
         raise DataError(f"{pattern} is not a file on this machine. Copy it here first.")
     path = pattern if folders.exists(pattern) else os.path.expanduser(pattern)
-    if (saved := loaded.saved_files(path)) is not None:
-        found = storage.stat_all(saved)
-        if None in found:
-            raise DataError(f"{saved[found.index(None)]} is missing. Save or copy {path} again.")
-        return list(filter(None, found))
-    if file := storage.stat(path):
+    if (saved := arrow.saved_files(path)) is not None:
+        shards = stat_all(saved)
+        if None in shards:
+            raise DataError(f"{saved[shards.index(None)]} is missing. Save or copy {path} again.")
+        return list(filter(None, shards))
+    if file := stat(path):
         return [file]
-    matched, used = patterns.matches(path)
-    for problem in patterns.gaps([file.name for file in matched], used):
-        raise DataError(problem)
+    matched, used = expand_pattern(path)
+    problems = missing_shards([file.name for file in matched], used)
+    if problems:
+        raise DataError(problems[0])
     return matched
 
 
-def _input(file: File, options: Options) -> Input:
-    format = formats.of(file.name, options)
+def _input(file: File, options: ReadOptions) -> Input:
+    format = _format_of(file.name, options)
     key = [folders.real_path(file.path), file.size, file.modified, file.version, format]
-    unit = "row" if format in formats.ARROW else "line"
-    classes = partial(formats.classes, format, file.path, options)
+    unit = "row" if format in _ARROW_OPENERS else "line"
+    classes = partial(_classes_of, format, file.path, options)
     return Input(file.name, partial(_items, file, format, options), key, unit, classes, file.path)
 
 
-def _items(file: File, format: str, options: Options) -> Iterator[Item]:
+def _items(file: File, format: str, options: ReadOptions) -> Iterator[Item]:
     _check_unchanged(file)
-    yield from formats.items(format, file.path, options)
+    yield from _items_of(format, file.path, options)
     _check_unchanged(file)
 
 
 def _check_unchanged(file: File) -> None:
-    now = storage.stat(file.path)
+    now = stat(file.path)
     if now is None or (now.size, now.modified) != (file.size, file.modified):
         raise DataError(f"{file.name} changed after it was tokenized. Build the pipeline again.")
+
+
+def _check_options(options: ReadOptions) -> None:
+    check_choice("format", options.format, (None, *_SUFFIXES))
+    check_choice("header", options.header, (None, True, False))
+    if not isinstance(options.quoted, bool | None):
+        raise UsageError(f"quoted must be True, False or None, not {options.quoted!r}.")
+    text, label, output = options.text, options.label, options.output
+    if isinstance(text, bool) or len(columns_named(text)) > 2 or not _are_columns(text):
+        raise UsageError(f"text is one column or a pair, not {text!r}.")
+    flags = columns_named(label)
+    if not _are_columns(label) or (is_list(label) and not 0 < len(set(flags)) == len(flags)):
+        raise UsageError(f"label is a column, a list of different ones, or False, not {label!r}.")
+    if isinstance(output, bool) or is_list(output) or not _are_columns(output):
+        raise UsageError(f"target and answer take one column, not {output!r}.")
+    separator = options.separator
+    is_one_character = isinstance(separator, str | None) and len(separator or "") <= 1
+    if not is_one_character or separator in ('"', "\r"):
+        raise UsageError(f"separator is the one character between cells, not {separator!r}.")
+    if (between := options.label_separator) is not None:
+        if not isinstance(between, str) or not between:
+            raise UsageError(f"label_separator must be a text such as '|', not {between!r}.")
+        if label is False or is_list(label):
+            raise UsageError(f"label_separator cuts one column of labels, but label is {label!r}.")
+
+
+def _are_columns(given: object) -> bool:
+    return all(
+        isinstance(c, str | Integral) and not isinstance(c, bool) for c in columns_named(given)
+    )
+
+
+def _format_of(name: str, options: ReadOptions) -> str:
+    """The format of the file `name`: the one given, or else that of its suffix or the options."""
+    suffix = name.lower().removesuffix(".gz").removesuffix(".zip").rpartition(".")[2]
+    by_suffix = next((format for format, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
+    for_rows = options.output is not None or options.label_separator or is_list(options.label)
+    for_tables = (
+        columns_named(options.text)
+        or columns_named(options.label)
+        or options.separator not in (None, "", "\n")
+        or (options.header, options.quoted) != (None, None)
+    )
+    format = options.format or by_suffix or ("table" if for_rows or for_tables else "lines")
+    if for_rows and format in ("lines", "conll", "conllu"):
+        raise UsageError(
+            f"{name} is read as format={format!r}, which has no target, answer or several "
+            "labels for a text. Leave those options out, or pass another format."
+        )
+    if format.startswith("conll") and len(columns_named(options.text)) > 1:
+        raise UsageError(f"{name} is a CoNLL file, so text is one column, not {options.text!r}.")
+    if format == "table" and options.separator == "\n":
+        raise UsageError(f"{name} is read as a table, but separator='\\n' needs format='lines'.")
+    if format in _ARROW_OPENERS:
+        arrow.import_pyarrow()  # report a missing pyarrow before any file is tokenized
+    return format
+
+
+def _items_of(format: str, path: str, options: ReadOptions) -> Iterator[Item]:
+    if format in _ARROW_OPENERS:
+        return arrow.arrow_items(path, partial(_ARROW_OPENERS[format], path), options)
+    readers: dict[str, Callable[[str, ReadOptions], Iterator[Item]]] = {
+        "table": files.table,
+        "jsonl": files.json_lines,
+        "lines": files.plain_lines,
+        "conll": files.conll_items,
+        "conllu": partial(files.conll_items, universal=True),
+    }
+    return readers[format](path, options)
+
+
+def _classes_of(format: str, path: str, options: ReadOptions) -> Sequence[str] | None:
+    if format in _ARROW_OPENERS:
+        return arrow.arrow_classes(path, partial(_ARROW_OPENERS[format], path), options)
+    read = {"table": files.table_classes, "jsonl": files.json_classes}.get(format)
+    return read(path, options) if read else None

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import DataError, UsageError
-from tfpipe.plan import spans
+from tfpipe.plan.order import concat_ranges
 from tfpipe.tables import cells
-from tfpipe.tables.classes import Where, places_in, values_of
+from tfpipe.tables.cells import Where, class_numbers, label_values
 
 IGNORED = -100  # Hugging Face's mark for a token that has no label
 
 
 @dataclass(frozen=True)
-class Labels:
+class EncodedLabels:
     """Encoded labels. An ignored label has the value `IGNORED`.
 
     Attributes:
@@ -38,8 +38,11 @@ class Labels:
             return self.values[texts]
         flags = np.zeros((len(texts), len(self.classes or ())), np.float32)
         if len(texts):
-            own = self.values[spans(self._starts[texts], counts := self.counts[texts])]
-            flags[np.repeat(np.arange(len(texts)), counts)[own >= 0], own[own >= 0]] = 1
+            counts = self.counts[texts]
+            classes = self.values[concat_ranges(self._starts[texts], counts)]
+            rows = np.repeat(np.arange(len(texts)), counts)
+            is_kept = classes >= 0
+            flags[rows[is_kept], classes[is_kept]] = 1
         return flags
 
     @cached_property
@@ -49,17 +52,17 @@ class Labels:
 
 
 @dataclass(frozen=True)
-class Choices:
+class LabelOptions:
     """The user's `classes` and `ignore_labels`."""
 
     classes: list[Any] | None
     ignore: list[Any] | None
 
     @classmethod
-    def of(cls, classes: Any, ignore: Any) -> "Choices":
+    def of(cls, classes: Any, ignore: Any) -> "LabelOptions":
         if isinstance(classes, Mapping) and any(
-            isinstance(number, Integral) and number != at
-            for at, number in enumerate(classes.values())
+            isinstance(number, Integral) and number != place
+            for place, number in enumerate(classes.values())
         ):
             raise UsageError(
                 "classes is a list of names in the order of their numbers. For a dict of numbers, "
@@ -80,17 +83,17 @@ def _as_list(option: str, given: Any) -> list[Any] | None:
     return sorted(values, key=lambda v: (0, v) if isinstance(v, Real) else (1, str(v)))
 
 
-def from_values(labels: Any, lengths: np.ndarray, choices: Choices) -> Labels:
+def from_values(labels: Any, lengths: np.ndarray, options: LabelOptions) -> EncodedLabels:
     """Encodes the `labels` argument of `from_sequences`. `lengths` are the sequences'."""
     if len(labels) != len(lengths):
         raise DataError(f"There are {len(lengths):,} sequences but {len(labels):,} labels.")
     first = next(iter(labels))
     if not isinstance(first, Set) and np.ndim(first) == 0:
-        return _encode_ignoring(labels, choices, lambda row: f"Label {row}")
+        return _encode_ignoring(labels, options, lambda row: f"Label {row}")
     sizes = np.array([len(x) if isinstance(x, Set) else np.size(x) for x in labels])
     if not isinstance(first, Set) and (sizes != lengths).any():
-        if (sizes == sizes[0]).all() and choices.classes is None:
-            return Labels(np.array(labels, np.float32), None)
+        if (sizes == sizes[0]).all() and options.classes is None:
+            return EncodedLabels(np.array(labels, np.float32), None)
         row = int((sizes != lengths).argmax())
         raise DataError(
             f"Sequence {row} has {lengths[row]} tokens but {sizes[row]} labels. Give each token "
@@ -102,72 +105,79 @@ def from_values(labels: Any, lengths: np.ndarray, choices: Choices) -> Labels:
     # A set's order differs between processes.
     flat = [v for x in labels for v in (sorted(x, key=str) if isinstance(x, Set) else x)]
     ends = np.cumsum(sizes)
-    found = _encode_ignoring(
-        flat, choices, lambda at: f"A label of row {ends.searchsorted(at, 'right')}", IGNORED
+    encoded = _encode_ignoring(
+        flat, options, lambda place: f"A label of row {ends.searchsorted(place, 'right')}", IGNORED
     )
     if isinstance(first, Set):
-        return _multi_label(found, sizes)
-    return Labels(np.append(found.values, found.values.dtype.type(IGNORED)), found.classes, True)
+        return _multi_label(encoded, sizes)
+    values = np.append(encoded.values, encoded.values.dtype.type(IGNORED))
+    return EncodedLabels(values, encoded.classes, per_token=True)
 
 
-def _multi_label(found: Labels, counts: np.ndarray) -> Labels:
-    if not found.classes:
+def _multi_label(encoded: EncodedLabels, counts: np.ndarray) -> EncodedLabels:
+    if not encoded.classes:
         raise DataError("Several labels for a text must be names, or class numbers from 0.")
-    return Labels(found.values.astype(np.int64), found.classes, counts=counts)
+    return EncodedLabels(encoded.values.astype(np.int64), encoded.classes, counts=counts)
 
 
-def from_lists(found: Labels, counts: np.ndarray, may_be_vectors: bool, pointed: bool) -> Labels:
+def from_lists(
+    encoded: EncodedLabels, counts: np.ndarray, may_be_vectors: bool, pointed: bool
+) -> EncodedLabels:
     """Turns a file's lists of labels into vectors or sets of classes.
 
     Args:
         may_be_vectors: False if the user has said that they are classes.
         pointed: Whether the file writes any of them with a decimal point.
     """
-    named = any(isinstance(name, str) for name in found.classes or ())
+    named = any(isinstance(name, str) for name in encoded.classes or ())
     equally_long = counts.min() == counts.max() > 1
-    if named or not (may_be_vectors and equally_long and found.kept is None):
-        return _multi_label(found, counts)
-    rows = found.values.reshape(len(counts), -1)
+    if named or not (may_be_vectors and equally_long and encoded.kept is None):
+        return _multi_label(encoded, counts)
+    rows = encoded.values.reshape(len(counts), -1)
     repeats = (np.diff(np.sort(rows), axis=1) == 0).any()
-    if pointed or repeats or not found.classes or len(found.classes) <= rows.shape[1]:
-        return Labels(rows.astype(np.float32), None)
+    if pointed or repeats or not encoded.classes or len(encoded.classes) <= rows.shape[1]:
+        return EncodedLabels(rows.astype(np.float32), None)
     raise DataError(
         f"Each label is a list such as {rows[0].tolist()}, which may be several classes or one "
-        f"vector. For classes, pass classes=range({len(found.classes)}). For vectors, write the "
+        f"vector. For classes, pass classes=range({len(encoded.classes)}). For vectors, write the "
         "numbers with a decimal point."
     )
 
 
 def from_names(
-    names: Sequence[str], codes: np.ndarray | None, choices: Choices, where: Where, *also: int
-) -> Labels:
+    names: Sequence[str], codes: np.ndarray | None, options: LabelOptions, where: Where, *also: int
+) -> EncodedLabels:
     """Encodes a file's labels, which are all read as text.
 
     The result has an entry for each of `codes`, which are positions in `names`. Without `codes`, it
     has one for each name. `also` are more labels to ignore.
     """
-    ignore = {cells.identifier(str(label)) for label in (*(choices.ignore or ()), *also)}
-    used = [at for at, name in enumerate(names) if cells.identifier(name) not in ignore]
+    ignore = {cells.identifier(str(label)) for label in (*(options.ignore or ()), *also)}
+    used = [place for place, name in enumerate(names) if cells.identifier(name) not in ignore]
     counts = np.ones(len(names)) if codes is None else np.bincount(codes, minlength=len(names))
-    values = _parsed([names[at] for at in used], counts[used], choices, lambda n: where(used[n]))
-    found = _encode_used(values, used, len(names), choices, where)
+    values = _parsed(
+        [names[place] for place in used], counts[used], options, lambda n: where(used[n])
+    )
+    encoded = _encode_used(values, used, len(names), options, where)
     if codes is None:
-        return found
-    kept = None if found.kept is None else found.kept[codes]
-    return replace(found, values=found.values[codes], kept=kept)
+        return encoded
+    kept = None if encoded.kept is None else encoded.kept[codes]
+    return replace(encoded, values=encoded.values[codes], kept=kept)
 
 
-def _parsed(names: list[str], counts: np.ndarray, choices: Choices, where: Where) -> list[Any]:
+def _parsed(names: list[str], counts: np.ndarray, options: LabelOptions, where: Where) -> list[Any]:
     """The names as numbers, or as `choices.classes` has them."""
     if "" in names:
         raise DataError(
             f"{where(names.index('')).removesuffix(': the label')} has no label. Give it one, "
             "leave such rows out with ignore_labels=[''], or pass label=False."
         )
-    if choices.classes is not None:
-        places = zip(names, places_in(choices.classes, names), strict=True)
-        return [_as_given(name) if at is None else choices.classes[at] for name, at in places]
-    values = values_of(names, counts.tolist(), where)
+    if options.classes is not None:
+        places = zip(names, class_numbers(options.classes, names), strict=True)
+        return [
+            _as_given(name) if place is None else options.classes[place] for name, place in places
+        ]
+    values = label_values(names, counts.tolist(), where)
     for place, (name, value) in enumerate(zip(names, values, strict=True)):
         if "," in name and not isinstance(value, str):
             raise DataError(
@@ -182,43 +192,44 @@ def _as_given(name: str) -> Any:
     return int(name) if cells.is_whole(name) else name
 
 
-def _encode_ignoring(labels: Any, choices: Choices, where: Where, *also: int) -> Labels:
-    if not (ignore := [*(choices.ignore or ()), *also]):
-        return _encode(labels, choices, where)
+def _encode_ignoring(labels: Any, options: LabelOptions, where: Where, *also: int) -> EncodedLabels:
+    if not (ignore := [*(options.ignore or ()), *also]):
+        return _encode(labels, options, where)
     labels = list(labels)
-    used = [at for at, label in enumerate(labels) if label not in ignore]
-    return _encode_used([labels[at] for at in used], used, len(labels), choices, where)
+    used = [place for place, label in enumerate(labels) if label not in ignore]
+    return _encode_used([labels[place] for place in used], used, len(labels), options, where)
 
 
 def _encode_used(
-    labels: list[Any], used: list[int], size: int, choices: Choices, where: Where
-) -> Labels:
+    labels: list[Any], used: list[int], size: int, options: LabelOptions, where: Where
+) -> EncodedLabels:
     """Encodes `labels`, which stand at the positions `used` of `size`. The rest are ignored."""
-    found = _encode(labels, choices, lambda at: where(used[at]))
+    encoded = _encode(labels, options, lambda place: where(used[place]))
     if len(used) == size:
-        return found
-    values, kept = np.full(size, IGNORED, found.values.dtype), np.zeros(size, bool)
-    values[used], kept[used] = found.values, True
-    return Labels(values, found.classes, kept=kept)
+        return encoded
+    values, kept = np.full(size, IGNORED, encoded.values.dtype), np.zeros(size, bool)
+    values[used], kept[used] = encoded.values, True
+    return EncodedLabels(values, encoded.classes, kept=kept)
 
 
-def _encode(labels: Any, choices: Choices, where: Where) -> Labels:
-    classes = choices.classes
+def _encode(labels: Any, options: LabelOptions, where: Where) -> EncodedLabels:
+    classes = options.classes
     if classes is None:
         try:
             values = np.asarray(labels)
         except ValueError:
             raise DataError("Some labels are single values, and some are lists.") from None
         if values.dtype.kind == "f":
-            for row in np.flatnonzero(~np.isfinite(values))[:1]:
+            if not np.isfinite(values).all():
+                row = int(np.isfinite(values).argmin())
                 raise DataError(f"{where(row)} is {values[row]}. Correct it, or leave it out.")
-            return Labels(values.astype(np.float32), None)
+            return EncodedLabels(values.astype(np.float32), None)
         if values.dtype.kind in "biu":
             numbered = len(values) and 0 <= values.min() <= values.max() < 2**20
-            if not numbered and choices.ignore is None:
+            if not numbered and options.ignore is None:
                 _check_no_missing_marker(values, where)
             named = tuple(range(int(values.max()) + 1)) if numbered else None
-            return Labels(values.astype(np.int64), named)
+            return EncodedLabels(values.astype(np.int64), named)
         for row, label in enumerate(labels):
             if not isinstance(label, str):
                 raise DataError(f"{where(row)} is {label!r}, among names. Correct it.")
@@ -232,7 +243,7 @@ def _encode(labels: Any, choices: Choices, where: Where) -> Labels:
                 f"{where(row)} is {label!r}, which is not in `classes`. Add it there, or leave it "
                 f"out with ignore_labels=[{label!r}]."
             )
-    return Labels(np.array([position[label] for label in labels], np.int64), tuple(classes))
+    return EncodedLabels(np.array([position[label] for label in labels], np.int64), tuple(classes))
 
 
 def _check_no_missing_marker(values: np.ndarray, where: Where) -> None:

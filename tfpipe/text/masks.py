@@ -32,9 +32,9 @@ def pool(values: Any, sequence_ids: Any, slot_ids: Any) -> Any:
     It takes Keras, TensorFlow, PyTorch, JAX or NumPy values, and returns the same kind.
     """
     ops = _ops(values)
-    own = _equal(slot_ids, sequence_ids) & (slot_ids[:, :, None] >= 0)
+    in_slot = _equal(slot_ids, sequence_ids) & (slot_ids[:, :, None] >= 0)
     ones = ops.ones_like(values[:, None, :, 0])
-    weights = ops.where(own, ones, ops.zeros_like(ones))
+    weights = ops.where(in_slot, ones, ops.zeros_like(ones))
     counts = ops.sum(weights, 2)[:, :, None]
     return (weights / ops.maximum(counts, ops.ones_like(counts))) @ values
 

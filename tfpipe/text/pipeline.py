@@ -1,24 +1,26 @@
 """The pipeline that both text builders return, and how it is put together."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
-from tfpipe.blocks import Arrays
+from tfpipe import plots
+from tfpipe.arguments import check_choice, check_int
 from tfpipe.console import warn
-from tfpipe.errors import DataError, UsageError, check_choice, check_int
-from tfpipe.pipeline import Pipeline
-from tfpipe.plan import FOREVER, Plan
-from tfpipe.plan.packed import PackedPlan
-from tfpipe.source import Source
-from tfpipe.text.buckets import BucketPlan
+from tfpipe.core.blocks import Arrays
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.core.source import Source
+from tfpipe.distributed.world import World
+from tfpipe.errors import DataError, UsageError
+from tfpipe.plan.order import FOREVER, Plan
+from tfpipe.plan.packing import PackedPlan
+from tfpipe.storage import PathLike
 from tfpipe.text.corpus import MAX_TOKENS, Corpus
-from tfpipe.text.labels import Labels
-from tfpipe.text.pairs import PairPlan
+from tfpipe.text.labels import EncodedLabels
+from tfpipe.text.length_buckets import LengthBucketPlan, PairPlan
 from tfpipe.text.source import TokenSource
-from tfpipe.world import World
 
 _BLOCK_TOKENS = 2**16
 _MANY_UNKNOWN = 0.05
@@ -30,7 +32,7 @@ class TextPipeline(Pipeline):
     @property
     def lengths(self) -> np.ndarray:
         """Each text's number of tokens, after cutting, in the order of `index`."""
-        return cast(BucketPlan, self.plan.base).lengths
+        return cast(LengthBucketPlan, self.plan.base).lengths
 
     @property
     def truncated(self) -> int:
@@ -40,10 +42,10 @@ class TextPipeline(Pipeline):
     @property
     def unknown_share(self) -> float | None:
         """The share of tokens that the vocabulary lacks, or None if it has no unknown token."""
-        if not all("unknown" in source.tokens.columns for source in _texts(self.source)):
+        if not all("unknown" in source.tokens.columns for source in _token_sources(self.source)):
             return None
         unknown = self._each(lambda source: source.tokens.columns["unknown"]).sum()
-        return float(unknown / max(self._each(lambda s: _stored(s.tokens)).sum(), 1))
+        return float(unknown / max(self._each(lambda s: _stored_lengths(s.tokens)).sum(), 1))
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -53,13 +55,13 @@ class TextPipeline(Pipeline):
         """
         layout = self.plan.layout(0)
         assert layout.widths is not None
-        found = np.unique(np.column_stack([np.diff(layout.bounds), layout.widths]), axis=0)
-        return sorted(map(tuple, found.tolist()), key=lambda shape: shape[1:])
+        shapes = np.unique(np.column_stack([np.diff(layout.bounds), layout.widths]), axis=0)
+        return sorted(map(tuple, shapes.tolist()), key=lambda shape: shape[1:])
 
     @property
     def padding_share(self) -> float:
         """The share of the first epoch's batches that is padding or filler rows."""
-        layout, rows = self.plan.layout(0), cast(BucketPlan, self.plan.base)
+        layout, rows = self.plan.layout(0), cast(LengthBucketPlan, self.plan.base)
         assert layout.widths is not None
         if layout.packs:
             tokens = layout.packs.take(np.flatnonzero(layout.valid)).lengths.sum()
@@ -69,16 +71,16 @@ class TextPipeline(Pipeline):
 
     def _each(self, values: Callable[[TokenSource], np.ndarray]) -> np.ndarray:
         """This pipeline's entries of `values(source)`, which has one for each text of a source."""
-        return np.concatenate(list(map(values, _texts(self.source))))[self.index]
+        return np.concatenate(list(map(values, _token_sources(self.source))))[self.index]
 
 
-def _texts(source: Source) -> list[TokenSource]:
+def _token_sources(source: Source) -> list[TokenSource]:
     if isinstance(source, TokenSource):
         return [source]
-    return [found for part in source.sources for found in _texts(part)]
+    return [inner for part in source.sources for inner in _token_sources(part)]
 
 
-def _stored(tokens: Corpus) -> np.ndarray:
+def _stored_lengths(tokens: Corpus) -> np.ndarray:
     """Each text's number of stored tokens, without the word numbers and labels after them."""
     return tokens.columns["second"] if tokens.notes["task"] == "words" else tokens.lengths
 
@@ -102,10 +104,6 @@ class Batching:
     split_long: bool | None
     task: str
 
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Batching":
-        return cls(**{option.name: arguments[option.name] for option in fields(cls)})
-
     def __post_init__(self) -> None:
         Plan(FOREVER, self.global_batch_size, self.seed, self.shuffle, self.remainder)
         check_choice("padding_side", self.padding_side, ("right", "left"))
@@ -125,8 +123,9 @@ class Batching:
             "padding_side='left'": self.padding_side == "left",
             "that pad_to_multiple_of": (self.pack or 0) % self.pad_to_multiple_of,
         }
-        for name in filter(conflicts.get, conflicts) if self.pack else ():
-            raise UsageError(f"pack={self.pack} can't be combined with {name}.")
+        for name, is_given in conflicts.items():
+            if self.pack and is_given:
+                raise UsageError(f"pack={self.pack} can't be combined with {name}.")
         if (self.pack or 0) > MAX_TOKENS:
             raise UsageError(f"pack is at most {MAX_TOKENS:,}, not {self.pack:,}.")
 
@@ -146,13 +145,15 @@ class Batching:
         if self.pack:
             return PackedPlan(*order, pack=int(self.pack), lengths=lengths)
         buckets = tuple(self.buckets) if isinstance(self.buckets, Iterable) else self.buckets
-        own = buckets, self.noise, self.pad_to_multiple_of, self.max_tokens, lengths
-        return BucketPlan(*order, *own) if targets is None else PairPlan(*order, *own, targets)
+        padding = buckets, self.noise, self.pad_to_multiple_of, self.max_tokens
+        if targets is None:
+            return LengthBucketPlan(*order, *padding, lengths)
+        return PairPlan(*order, *padding, lengths, targets)
 
 
 def build(
     tokens: Corpus,
-    labels: Labels | None,
+    labels: EncodedLabels | None,
     batching: Batching,
     world: World,
     pad_id: int,
@@ -167,8 +168,18 @@ def build(
         raise UsageError("A text's label can't be split with it. Drop split_long, or the labels.")
     lengths, targets, truncated = _cut(tokens, batching)
     plan = batching.plan(lengths, targets)
-    style = pad_id, start_id, batching.padding_side, batching.pack
-    source = TokenSource(tokens, lengths, targets, truncated, labels, *style, table)
+    source = TokenSource(
+        tokens=tokens,
+        lengths=lengths,
+        target_lengths=targets,
+        truncated=truncated,
+        labels=labels,
+        pad_id=pad_id,
+        start_id=start_id,
+        padding_side=batching.padding_side,
+        pack=batching.pack,
+        table=table,
+    )
     width = batching.pack or lengths.mean() + 1
     per_step = (batching.max_tokens or plan.global_batch_size * width) / world.size
     steps = int(np.clip(_BLOCK_TOKENS / per_step, 1, 128))
@@ -200,7 +211,8 @@ def _cut(tokens: Corpus, batching: Batching) -> tuple[np.ndarray, np.ndarray | N
     if task == "target":
         targets = np.minimum(tokens.lengths - second, batching.max_target_length or MAX_TOKENS)
         truncated |= targets < tokens.lengths - second
-    if task == "answer" and (lost := np.count_nonzero(truncated & (lengths <= second))):
+    lost = np.count_nonzero(truncated & (lengths <= second)) if task == "answer" else 0
+    if lost:
         warn(f"{lost:,} prompts leave no room for their answers in {batching.longest} tokens.")
     return lengths, targets, truncated
 
@@ -211,3 +223,24 @@ def _check_fit(too_long: int, pack: int) -> None:
             f"{too_long:,} texts are longer than pack={pack}. Raise it, cut them with "
             f"max_length={pack}, or split them with split_long=True."
         )
+
+
+def describe(data: TextPipeline, plot: PathLike) -> str:
+    """Draws a histogram of the lengths in the file `plot`, and returns a summary."""
+    lengths, widths = data.lengths, sorted({width for _, width in data.shapes})
+    with plots.figure(plot, 9, 4.5) as figure:
+        axes = figure.add_subplot(xlabel="Tokens", ylabel="Texts", yscale="log")
+        step = -(-(widths[-1] + 1) // 200)
+        axes.hist(lengths, np.arange(0, widths[-1] + step + 1, step) - 0.5)
+        for width in widths:
+            axes.axvline(width + 0.5, color="tab:red", linewidth=0.8)
+        axes.set_title(f"{len(widths)} widths, {data.padding_share:.1%} padding")
+    share = data.unknown_share
+    unknown = "" if share is None else f"; {share:.2%} unknown tokens"
+    return (
+        f"{data.num_examples:,} texts of {lengths.min():,} to {lengths.max():,} tokens, median "
+        f"{np.median(lengths):g}; {data.truncated:,} truncated; "
+        f"{len(data.classes or ())} classes{unknown}.\n"
+        f"In batches of {data.global_batch_size}: {data.padding_share:.1%} padding, at the widths "
+        f"{', '.join(map(str, widths))}.\nDrew the lengths and the widths in {plot}."
+    )

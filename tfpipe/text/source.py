@@ -4,24 +4,69 @@ import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfpipe.blocks import Arrays, Block, Ragged
-from tfpipe.plan import Packs, Rows
-from tfpipe.source import Field, Source
-from tfpipe.storage import cache
+from tfpipe.core.blocks import Arrays, Block, Ragged
+from tfpipe.core.requests import Rows
+from tfpipe.core.source import Field, Source
+from tfpipe.plan.order import Packs, concat_ranges
+from tfpipe.storage import identity
 from tfpipe.tables import columns
-from tfpipe.text import places
 from tfpipe.text.corpus import Corpus
-from tfpipe.text.labels import IGNORED, Labels
-from tfpipe.text.places import Places
+from tfpipe.text.labels import IGNORED, EncodedLabels
+
+
+class _TokenPlaces(NamedTuple):
+    """Text `texts[n]` takes the next `sizes[n]` places, its padding included.
+
+    Attributes:
+        offsets: For each text, the first token to take. None if that is 0 for all of them.
+        position: For each place, its token, counted from the text's offset.
+        mask: For each place, whether it holds a token and not padding.
+    """
+
+    texts: np.ndarray
+    sizes: np.ndarray
+    offsets: np.ndarray | None
+    position: np.ndarray
+    mask: np.ndarray
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """Repeats each text's value for each of its places."""
+        return np.repeat(values, self.sizes)
+
+    def in_text(self) -> np.ndarray:
+        """Each place's token, counted from its text's first. Padding gets 0."""
+        shift = 0 if self.offsets is None else self.spread(self.offsets)
+        return (self.position + shift) * self.mask
+
+
+def _padded_places(
+    texts: np.ndarray, lengths: np.ndarray, widths: np.ndarray, left: bool
+) -> _TokenPlaces:
+    """The places of a padded row for each of `texts`. `lengths` covers the whole source."""
+    length = lengths[texts]
+    position = concat_ranges(length - widths if left else np.zeros_like(length), widths)
+    mask = position >= 0 if left else position < np.repeat(length, widths)
+    return _TokenPlaces(texts, widths, None, position, mask)
+
+
+def _packed_places(packs: Packs, valid: np.ndarray) -> _TokenPlaces:
+    """The places of packed rows. A row's padding counts as part of its last text."""
+    row, _, start = packs.places()
+    sizes = np.diff(np.append(row * packs.width + start, len(valid) * packs.width))
+    position = concat_ranges(np.zeros_like(sizes), sizes)
+    mask = position < np.repeat(packs.lengths * valid[row], sizes)
+    return _TokenPlaces(
+        packs.texts, sizes, packs.offsets if packs.offsets.any() else None, position, mask
+    )
 
 
 @dataclass
 class TokenSource(Source):
-    """Reads batches from a `Corpus`. `tfpipe.text.tasks` describes what that holds for each task.
+    """Reads batches from a `Corpus`. tokenizing.py describes what that holds for each task.
 
     Attributes:
         lengths, target_lengths: The numbers of tokens, after cutting.
@@ -34,7 +79,7 @@ class TokenSource(Source):
     lengths: np.ndarray
     target_lengths: np.ndarray | None
     truncated: np.ndarray
-    labels: Labels | None
+    labels: EncodedLabels | None
     pad_id: int
     start_id: int
     padding_side: str
@@ -52,7 +97,7 @@ class TokenSource(Source):
             arrays += [self.tokens.columns.get("second"), self.target_lengths]
             arrays += [np.array(self.start_id), np.array(self.task)]
         crcs = [None if array is None else zlib.crc32(array.tobytes()) for array in arrays]
-        self.identity = cache.digest([self.tokens.notes["checksum"], crcs, *padding])
+        self.identity = identity.digest([self.tokens.notes["checksum"], crcs, *padding])
         self.classes, self.unit = labels.classes if labels else None, "texts"
         self.conventions = dict(zip(("pad_id", "padding_side"), padding, strict=True))
         if self.task == "target":
@@ -66,24 +111,25 @@ class TokenSource(Source):
         packs = Packs(np.arange(2), zero, zero, zero, self.pack, 1) if self.pack else None
         widths = np.ones((1, 2), np.int64) if self.task == "target" else one * (self.pack or 1)
         row = Rows(zero, one > 0, zero, 0, one, widths, packs=packs)
-        return {
-            name: Field((None, *a.shapes[0, 2:].tolist()), a.values.dtype)
-            if isinstance(a, Ragged)
-            else Field(a.shape[1:], a.dtype)
-            for name, a in self._block(row).items()
-        }
+        fields = {}
+        for name, field in self._block(row).items():
+            if isinstance(field, Ragged):
+                fields[name] = Field((None, *field.shapes[0, 2:].tolist()), field.values.dtype)
+            else:
+                fields[name] = Field(field.shape[1:], field.dtype)
+        return fields
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     @cached_property
     def columns(self) -> Mapping[str, Any]:
-        own = {"length": self.lengths}
+        known = {"length": self.lengths}
         if self.target_lengths is not None:
-            own["target_length"] = self.target_lengths
+            known["target_length"] = self.target_lengths
         if self.labels and not self.labels.per_token:
-            own["label"] = self.labels.of(np.arange(len(self)))
-        return columns.named([*own.items(), *self.table().items()])
+            known["label"] = self.labels.of(np.arange(len(self)))
+        return columns.named([*known.items(), *self.table().items()])
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         yield from map(self._block, requests)
@@ -95,71 +141,78 @@ class TokenSource(Source):
         assert rows.widths is not None
         widths = rows.widths.reshape(len(rows.sizes), -1)
         left = self.padding_side == "left"
-        at = places.padded(rows.index, self.lengths, np.repeat(widths[:, 0], rows.sizes), left)
-        block = _ragged(self._per_token(at), rows.sizes, widths[:, 0])
+        places = _padded_places(rows.index, self.lengths, np.repeat(widths[:, 0], rows.sizes), left)
+        block = _ragged(self._per_token(places), rows.sizes, widths[:, 0])
         if self.target_lengths is not None:
             width = np.repeat(widths[:, 1], rows.sizes)
-            at = places.padded(rows.index, self.target_lengths, width, left=False)
-            block |= _ragged(self._targets(at), rows.sizes, widths[:, 1])
+            places = _padded_places(rows.index, self.target_lengths, width, left=False)
+            block |= _ragged(self._targets(places), rows.sizes, widths[:, 1])
         if self.labels and not self.labels.per_token:
             block["label"] = self.labels.of(rows.index)
         return block
 
     def _packed(self, rows: Rows, packs: Packs) -> Block:
-        at, count = places.packed(packs, rows.valid), len(rows.index)
-        flat = self._per_token(at)
-        number = at.spread((packs.texts + packs.first).astype(np.int32))
-        flat["sequence_ids"] = np.where(at.mask, number, np.int32(-1))
-        flat["positions"] = (at.position * at.mask).astype(np.int32)
+        places, count = _packed_places(packs, rows.valid), len(rows.index)
+        flat = self._per_token(places)
+        number = places.spread((packs.texts + packs.first).astype(np.int32))
+        flat["sequence_ids"] = np.where(places.mask, number, np.int32(-1))
+        flat["positions"] = (places.position * places.mask).astype(np.int32)
         block: Block = {name: values.reshape(count, -1) for name, values in flat.items()}
 
         row, slot, start = packs.places()
-        each = {"slot_ids": (packs.texts + packs.first).astype(np.int32)}
-        each["slot_starts"] = start.astype(np.int32)
+        per_text = {"slot_ids": (packs.texts + packs.first).astype(np.int32)}
+        per_text["slot_starts"] = start.astype(np.int32)
         if self.labels and not self.labels.per_token:
-            each["label"] = self.labels.of(packs.texts)
-            each["sample_weight"] = np.ones(len(row), np.float32)
+            per_text["label"] = self.labels.of(packs.texts)
+            per_text["sample_weight"] = np.ones(len(row), np.float32)
         real = rows.valid[row]
-        for name, values in each.items():
+        for name, values in per_text.items():
             shape = (packs.slots, *values.shape[1:])
-            slots = np.full((count, *shape), -(name == "slot_ids"), values.dtype)
+            unused = -1 if name == "slot_ids" else 0
+            slots = np.full((count, *shape), unused, values.dtype)
             slots[row[real], slot[real]] = values[real]
             block[name] = Ragged(slots.ravel(), np.array([[size, *shape] for size in rows.sizes]))
         return block
 
-    def _per_token(self, at: Places) -> Arrays:
-        tokens, mask = self.tokens, at.mask
-        position = at.in_text()
-        cells = at.spread(tokens.starts[at.texts]) + position
+    def _per_token(self, places: _TokenPlaces) -> Arrays:
+        tokens, mask = self.tokens, places.mask
+        position = places.in_text()
+        cells = places.spread(tokens.starts[places.texts]) + position
         flat = {"token_ids": np.where(mask, tokens.at(cells), np.int32(self.pad_id))}
         flat["padding_mask"] = mask
-        second = at.spread(tokens.columns["second"][at.texts]) if "second" in tokens.columns else 0
+        second = (
+            places.spread(tokens.columns["second"][places.texts])
+            if "second" in tokens.columns
+            else 0
+        )
         if self.task == "plain" and "second" in tokens.columns:
             flat["segment_ids"] = (mask & (position >= second)).astype(np.int32)
         if self.task == "words":
             flat["word_ids"] = np.where(mask, tokens.at(cells + second), np.int32(-1))
         if self.task in ("next", "answer"):
-            counts = mask & (position + 1 < at.spread(self.lengths[at.texts]))
+            counts = mask & (position + 1 < places.spread(self.lengths[places.texts]))
             return flat | _labelled(tokens.at(cells + counts), counts & (position + 1 >= second))
         if self.labels and self.labels.per_token:
             if self.task == "words":  # tokens hold a label name's code; -1 picks the last, IGNORED
                 cells = tokens.at(cells + 2 * second).astype(np.int64)
                 if "first_label" in tokens.columns:
-                    cells += (cells >= 0) * at.spread(tokens.columns["first_label"][at.texts])
+                    cells += (cells >= 0) * places.spread(
+                        tokens.columns["first_label"][places.texts]
+                    )
             values = self.labels.values[cells * mask]
             return flat | _labelled(values, mask & (values != IGNORED))
         return flat
 
-    def _targets(self, at: Places) -> Arrays:
+    def _targets(self, places: _TokenPlaces) -> Arrays:
         """The decoder's fields. Its input is the target, shifted right by one place."""
-        tokens, later = self.tokens, at.mask & (at.position > 0)
-        starts = tokens.starts[at.texts] + tokens.columns["second"][at.texts]
-        cells = at.spread(starts) + at.in_text()
-        first = np.where(at.mask, np.int32(self.start_id), np.int32(self.pad_id))
+        tokens, later = self.tokens, places.mask & (places.position > 0)
+        starts = tokens.starts[places.texts] + tokens.columns["second"][places.texts]
+        cells = places.spread(starts) + places.in_text()
+        first = np.where(places.mask, np.int32(self.start_id), np.int32(self.pad_id))
         return {
             "decoder_token_ids": np.where(later, tokens.at(cells - later), first),
-            "decoder_padding_mask": at.mask,
-            **_labelled(tokens.at(cells), at.mask),
+            "decoder_padding_mask": places.mask,
+            **_labelled(tokens.at(cells), places.mask),
         }
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfpipe.distributed import job
 from tfpipe.errors import UsageError
-from tfpipe.training import job
 
 _WRITERS = (
     keras.callbacks.CSVLogger,
@@ -45,6 +45,8 @@ def listens(callbacks: keras.callbacks.CallbackList, hook: str) -> bool:
 class WarmUp(keras.callbacks.Callback):
     """Raises the learning rate evenly to `rate` over the first `steps`, then leaves it alone."""
 
+    stable_name = "warm_up"
+
     def __init__(self, rate: float, steps: int) -> None:
         super().__init__()
         self.rate, self.steps, self.epoch = rate, steps, 0
@@ -60,6 +62,8 @@ class WarmUp(keras.callbacks.Callback):
 
 class Profile(keras.callbacks.Callback):
     """Writes a TensorBoard trace of five steps, after one that warms up."""
+
+    stable_name = "profile"
 
     def __init__(self, folder: Path) -> None:
         super().__init__()

@@ -1,6 +1,10 @@
-"""Checkpoint files: `step-N.npz`, holding a JSON header and named lists of arrays."""
+"""Checkpoint files (`step-N.npz`: a JSON header and arrays), and the signals that ask for one."""
 
 import json
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,14 +13,17 @@ from typing import Any
 import numpy as np
 
 from tfpipe.console import warn
-from tfpipe.errors import DataError, UsageError, listing
-from tfpipe.storage import files, folders, handles, versions, writing
-from tfpipe.training.messages import sendable
+from tfpipe.distributed.messages import sendable
+from tfpipe.errors import DataError, UsageError, indented_lines
+from tfpipe.storage import files, folders, handles, serialization, writing
 
-VERSION = 2  # adds the arrays `ranks`, and the state `unvalidated`; both are optional
+VERSION = 3  # earlier_runs.py upgrades the earlier ones
 FOLDER = "checkpoints"
-# Settings that change the order of examples. If only one side has one, the runs differ.
-_ORDERS = ("patients_in_memory", "sampler's first draws", "parts")
+
+STOPPED = 75  # EX_TEMPFAIL in sysexits.h: run the same command again
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+stop_requested = threading.Event()
 
 
 @sendable
@@ -26,6 +33,7 @@ class Checkpoint:
     identity: dict[str, Any]  # what a resume must not change
     state: dict[str, Any]
     arrays: dict[str, list[np.ndarray]]
+    version: int = VERSION
 
 
 def _paths(folder: Path) -> list[Path]:
@@ -63,38 +71,41 @@ def newest(folder: Path) -> Checkpoint | None:
             return _load(path)
         except UsageError:
             raise
-        except (ValueError, KeyError) as e:
-            problems.append(f"{path} is damaged ({e})")
+        except (ValueError, KeyError) as error:
+            problems.append(f"{path} is damaged ({error})")
             warn(f"{problems[-1]}; trying the one before.")
     if problems:
         raise DataError(
             f"No checkpoint is intact. Restore one, or delete {folder} to start again."
-            + listing(problems)
+            + indented_lines(problems)
         )
     return None
 
 
 def _load(path: Path) -> Checkpoint:
-    stored = versions.read_npz(handles.read_bytes(path))
+    stored = serialization.read_npz(handles.read_bytes(path))
     header = json.loads(stored["header"].tobytes())
-    versions.check_version(path, header["version"], VERSION)
+    serialization.check_version(path, header["version"], VERSION)
     counts = header["counts"].items()
     arrays = {name: [stored[f"{name}/{i}"] for i in range(count)] for name, count in counts}
-    return Checkpoint(header["step"], header["identity"], header["state"], arrays)
+    return Checkpoint(
+        header["step"], header["identity"], header["state"], arrays, header["version"]
+    )
 
 
-def check_same_run(folder: Path, stored: dict[str, Any], identity: dict[str, Any]) -> None:
-    """Raises `UsageError` if the `stored` identity differs from this run's."""
-    absent = dict.fromkeys(_ORDERS, "none")
-    stored, now = absent | stored, absent | json.loads(json.dumps(identity))
-    # Any other setting that one side lacks was added by a later release, or couldn't be sampled.
-    changes = [
-        f"{name}: was {stored[name]}, is now {value}"
-        for name, value in now.items()
-        if stored.get(name, value) != value
-    ]
-    if changes:
-        raise UsageError(
-            f"{folder.parent} holds a different run. Use its settings, or another folder."
-            + listing(changes)
-        )
+@contextmanager
+def catching_stop_signals() -> Iterator[None]:
+    """Inside, SIGTERM and SIGUSR1 only set `stop_requested`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Python lets no other thread handle signals
+        return
+    before = [signal.signal(number, lambda *_: stop_requested.set()) for number in _SIGNALS]
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code == STOPPED:  # once one rank has exited, the launcher sends the others SIGTERM
+            before = [signal.SIG_IGN] * len(_SIGNALS)
+        raise
+    finally:
+        for number, handler in zip(_SIGNALS, before, strict=True):
+            signal.signal(number, handler)

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,26 +14,24 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.console import progress, say
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.distributed import job
+from tfpipe.distributed.world import own_cores
 from tfpipe.errors import Error
-from tfpipe.feed import keras_patches
 from tfpipe.feed.origin import origin_of
-from tfpipe.pipeline import Pipeline
-from tfpipe.training import (
-    bottleneck,
-    checkpoints,
-    evaluation,
-    job,
-    replicas,
-    signals,
-    state,
-    transfers,
-)
+from tfpipe.plan.packing import slots_of
+from tfpipe.storage.read_concurrency import ReadTimings
+from tfpipe.training import checkpoints, evaluation, keras_patches, replicas, resuming, step
 from tfpipe.training.callbacks import listens
-from tfpipe.training.step import BAD_LOSS, SIGNALLED, STOPPING, Step
-from tfpipe.world import own_cores
+from tfpipe.training.step import BAD_LOSS, SIGNALLED, STOPPING, Batches, TrainStep
 
 LAG = 2  # a header is read this many steps later, so that the loop never waits for the GPU
 _SKIPS = 5  # with a loss scaler, this many non-finite losses in a row are an error
+
+_WAIT_SHARE, _WAIT_SECONDS = 0.1, 1.0  # an epoch's wait for input is explained if it reaches both
+_BUSY = 0.8  # above this share of a rank's cores, the CPU is the limit
+_QUEUED = 3  # reads that take this many times the shortest wait are queueing
+_STREAMING = 30e6  # bytes/s. A read that is faster than this is limited by bandwidth.
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Saving:
 
 
 @dataclass
-class _Headers:
+class _StepHeaders:
     """Reads the flags in the steps' headers (see `step.py`), a few steps after they were sent.
 
     A header is equal on all ranks, and all ranks read it at the same step, so they stop together.
@@ -78,7 +76,7 @@ def _not_finite(what: str) -> Error:
 
 
 @dataclass
-class Run:
+class EpochLoop:
     """The state of one call of `fit`."""
 
     model: keras.Model
@@ -86,7 +84,7 @@ class Run:
     validation: tf.data.Dataset | None
     epochs: int
     hooks: keras.callbacks.CallbackList
-    train_step: Step
+    train_step: TrainStep
     verbose: bool
     saving: Saving | None
     step: int = 0
@@ -102,9 +100,9 @@ class Run:
         if stored:
             self.resume(stored)
         scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
-        headers = _Headers(allowed=_SKIPS - 1 if scaled else 0)
+        headers = _StepHeaders(allowed=_SKIPS - 1 if scaled else 0)
         data = self.train.dataset(max(self.epochs, len(self.history) + 1), self.step)
-        with closing(transfers.real_batches(model, iter(data), data)) as batches:
+        with closing(step.real_batches(model, iter(data), data)) as batches:
             while len(self.history) < self.epochs and (self.unvalidated or not model.stop_training):
                 self.one_epoch(batches, headers)
         model.optimizer.finalize_variable_values(model.trainable_weights)
@@ -114,9 +112,9 @@ class Run:
         model = self.model
         self.step, self.history = stored.step, stored.state["history"]
         self.unvalidated = stored.state.get("unvalidated")
-        state.restore_callbacks(self.hooks.callbacks, stored)
-        state.restore_metrics(model, stored)
-        state.restore_rank(model, stored)
+        resuming.restore_callbacks(self.hooks.callbacks, stored)
+        resuming.restore_metrics(model, stored)
+        resuming.restore_rank(model, stored)
         for epoch, logs in enumerate(self.history):
             model.history.on_epoch_end(epoch, logs)
         model.stop_training = stored.state["stopped"] and self.epochs <= stored.state["epochs"]
@@ -125,7 +123,7 @@ class Run:
         else:
             say(f"Resuming at step {self.step:,}, in epoch {len(self.history) + 1}.")
 
-    def one_epoch(self, batches: transfers.Batches, headers: _Headers) -> None:
+    def one_epoch(self, batches: Batches, headers: _StepHeaders) -> None:
         model, epoch = self.model, len(self.history)
         self.begin_epoch(epoch)
         if self.unvalidated is None:
@@ -133,12 +131,14 @@ class Run:
             replicas.average(model)
             self.check_weights()
             replicas.pool_metrics(model)
-            figures = replicas.numbers(model.get_metrics_result())
+            figures = replicas.as_floats(model.get_metrics_result())
             self.unvalidated = {"figures": figures, "speed": speed}
             self.step = (epoch + 1) * self.train.steps_per_epoch
         logs, speed = self.unvalidated["figures"] | self.validate(), self.unvalidated["speed"]
         self.hooks.on_epoch_end(epoch, logs | speed)
-        self.history.append(replicas.numbers({k: v[-1] for k, v in model.history.history.items()}))
+        self.history.append(
+            replicas.as_floats({k: v[-1] for k, v in model.history.history.items()})
+        )
         self.unvalidated = None
         if self.verbose:
             figures = ", ".join(f"{k} {v:.4f}" for k, v in logs.items() if isinstance(v, float))
@@ -148,42 +148,45 @@ class Run:
                 f"{speed['input_wait']:.0%} of the time waiting for input{self.advice}"
             )
         model.reset_metrics()
-        asked = job.total([int(signals.requested.is_set()), int(model.stop_training)], "flags")
-        model.stop_training = bool(asked[1])
-        last = model.stop_training or epoch + 1 == self.epochs
-        self.save(and_exit=bool(asked[0]) and not last)
+        flags = [int(checkpoints.stop_requested.is_set()), int(model.stop_training)]
+        signalled, stopping = job.total(flags, "flags").numpy()
+        model.stop_training = bool(stopping)
+        is_last = model.stop_training or epoch + 1 == self.epochs
+        self.save(and_exit=bool(signalled) and not is_last)
 
     def begin_epoch(self, epoch: int) -> None:
         """Calls the hook. A resumed epoch keeps its rate, so that no schedule acts twice."""
-        optimizer = replicas.inner(self.model.optimizer)
+        optimizer = replicas.inner_optimizer(self.model.optimizer)
         begun = self.step > epoch * self.train.steps_per_epoch
         rates = [v for v in optimizer.variables if v.name == "learning_rate" and begun]
         before = replicas.values(rates)
         self.hooks.on_epoch_begin(epoch)
         replicas.assign(rates, before)
 
-    def steps(self, batches: transfers.Batches, headers: _Headers, epoch: int) -> dict[str, float]:
+    def steps(self, batches: Batches, headers: _StepHeaders, epoch: int) -> dict[str, float]:
         """Runs the rest of the epoch. Returns its speed, and the longest wait of any rank."""
         model, hooks, alone = self.model, self.hooks, job.init().size == 1
         per_epoch, every = self.train.steps_per_epoch, self.saving and self.saving.every
         first = self.step - epoch * per_epoch
-        begins, ends = (listens(hooks, f"on_train_batch_{when}") for when in ("begin", "end"))
-        paces = self.train.source.paces
-        started, waited, examples, earlier = time.perf_counter(), 0.0, 0, bottleneck.totals(paces)
+        calls_begin, calls_end = (
+            listens(hooks, f"on_train_batch_{when}") for when in ("begin", "end")
+        )
+        read_timings = self.train.source.read_timings
+        started, waited, examples, earlier = time.perf_counter(), 0.0, 0, usage_so_far(read_timings)
         with progress(f"Epoch {epoch + 1}", per_epoch, "steps", first, self.verbose) as advance:
             for number in range(first, per_epoch):
                 before = time.perf_counter()
                 batch, real = next(batches)
                 waited += time.perf_counter() - before
-                if begins:
+                if calls_begin:
                     hooks.on_train_batch_begin(number)
-                signalled = self.saving is not None and signals.requested.is_set()
+                signalled = self.saving is not None and checkpoints.stop_requested.is_set()
                 logs, header = self.train_step(
                     batch, real > 0, signalled, bool(model.stop_training)
                 )
-                headers.unread.append((self.step, transfers.later(header)))
+                headers.unread.append((self.step, step.fetch_later(header)))
                 self.step, examples = self.step + 1, examples + real
-                if ends:
+                if calls_end:
                     hooks.on_train_batch_end(number, logs)
                 advance(1)
                 due = bool(every and self.step % every == 0)
@@ -196,17 +199,17 @@ class Run:
         headers.read()
         seconds = time.perf_counter() - started
         cause = ""
-        if waited >= max(bottleneck.SECONDS, bottleneck.SHARE * seconds):
-            used, cores = bottleneck.totals(paces) - earlier, own_cores(job.init())
-            shortest = max((p.shortest for p in paces if p.shortest < math.inf), default=0)
-            cause = bottleneck.explain(used, shortest, seconds, cores)
+        if waited >= max(_WAIT_SECONDS, _WAIT_SHARE * seconds):
+            used, cores = usage_so_far(read_timings) - earlier, own_cores(job.init())
+            shortest = max((p.shortest for p in read_timings if p.shortest < math.inf), default=0)
+            cause = explain_wait(used, shortest, seconds, cores)
         times, waits, counts, causes = zip(
-            *job.gather((seconds, waited / seconds, examples, cause), "times"), strict=True
+            *job.group().gather((seconds, waited / seconds, examples, cause), "times"), strict=True
         )
         worst = waits.index(max(waits))
         where = "" if alone else f" of rank {worst}"
         self.advice = causes[worst] and f"\n  The input{where} is limited by {causes[worst]}"
-        if self.train.plan.slots:  # a packed row holds several examples
+        if slots_of(self.train.plan):  # a packed row holds several examples
             counts = (self.train.examples_in(epoch, range(first, self.step - epoch * per_epoch)),)
         return {
             "examples_per_second": sum(counts) / times[0],
@@ -216,7 +219,9 @@ class Run:
 
     def validate(self) -> dict[str, Any]:
         def signalled() -> bool:
-            return bool(self.saving and job.total(int(signals.requested.is_set()), "signals"))
+            return bool(
+                self.saving and job.total(int(checkpoints.stop_requested.is_set()), "signals")
+            )
 
         if self.validation is None:
             return {}
@@ -241,8 +246,8 @@ class Run:
         if saving is None:
             return
         self.check_weights()
-        counters, arrays = state.capture(self.model, self.hooks.callbacks)
-        held = {
+        counters, arrays = resuming.capture(self.model, self.hooks.callbacks)
+        state = {
             "callbacks": counters,
             "settings": saving.settings,
             "history": self.history,
@@ -252,9 +257,54 @@ class Run:
                 self.model.stop_training and self.step % self.train.steps_per_epoch == 0
             ),
         }
-        checkpoint = checkpoints.Checkpoint(self.step, saving.identity, held, arrays)
-        job.from_first(lambda: checkpoints.save(saving.folder, checkpoint, saving.keep))
+        checkpoint = checkpoints.Checkpoint(self.step, saving.identity, state, arrays)
+        job.group().from_first(lambda: checkpoints.save(saving.folder, checkpoint, saving.keep))
         if and_exit:
             say(f"Asked to stop: saved step {self.step:,}. The same command resumes from there.")
-            signals.requested.clear()
-            raise SystemExit(signals.STOPPED)
+            checkpoints.stop_requested.clear()
+            raise SystemExit(checkpoints.STOPPED)
+
+
+def usage_so_far(read_timings: Sequence[ReadTimings]) -> Counter[str]:
+    """The totals of the reads so far, and the process's `cpu_ns`."""
+    usage = Counter(cpu_ns=time.process_time_ns())
+    for timings in dict.fromkeys(read_timings):  # a join may have one source twice
+        usage.update(dict(timings.totals))
+    return usage
+
+
+def explain_wait(used: Counter[str], shortest: float, seconds: float, cores: int) -> str:
+    """What limited the input during `seconds`, and the remedy.
+
+    `used` is the growth of `usage_so_far`. `shortest` is the quickest read's wait, in seconds.
+    """
+    busy = used["cpu_ns"] / 1e9 / seconds / cores
+    if busy >= _BUSY:
+        return (
+            f"CPU: the rank's {cores} core(s) were {min(busy, 1):.0%} busy. Give each rank more "
+            "cores, or decode and resize once, with write_records."
+        )
+    if not used["reads"]:
+        return (
+            "the dataset's own reading and decoding. Give it more workers, or store its results "
+            "once, with write_records or cache_dir."
+        )
+    if used["waited"] < seconds / 2:
+        return (
+            f"CPU: the storage kept up, and parsing and maps used {busy * cores:.1f} of {cores} "
+            "cores. Use a feature spec or 'auto', and TensorFlow's operations on whole batches."
+        )
+    wait, size = used["waited"] / used["reads"], used["bytes"] / used["reads"]
+    copy = "Copy the data to the node's own disk (stage= or cache_dir=)"
+    if wait > _QUEUED * shortest or size / wait > _STREAMING:
+        return (
+            f"bandwidth: the storage gave this rank {used['bytes'] / seconds / 1e6:,.1f} MB/s. "
+            f"{copy}, or make the examples smaller."
+        )
+    advice = (
+        f"latency: a read of {size / 1024:,.0f} KiB waited {wait * 1e3:.3g} ms. {copy}, or read "
+        "records with run_length=16."
+    )
+    if used["reopened"] > used["reads"] / 10:
+        advice += f" Files were opened again {used['reopened']:,} times: raise `ulimit -n`."
+    return advice

@@ -9,17 +9,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfpipe.arguments import FieldNames, pick_fields
 from tfpipe.console import progress
+from tfpipe.core.pipeline import Pipeline
+from tfpipe.core.requests import planned_requests
+from tfpipe.distributed import job
 from tfpipe.errors import UsageError, data_errors
-from tfpipe.pipeline import Fields, Pipeline, pick
-from tfpipe.plan import Packs
-from tfpipe.training import agreement, job
+from tfpipe.plan.order import Packs
+from tfpipe.plan.packing import slots_of
+from tfpipe.training import keras_fit
 
 # Some examples' numbers, their offset in tokens if they are pieces of texts, and their outputs.
-Part = tuple[np.ndarray, int, list[np.ndarray]]
+_Outputs = tuple[np.ndarray, int, list[np.ndarray]]
 
 
-def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = None) -> Any:
+def predict(model: Callable[..., Any], data: Pipeline, *, x: FieldNames | None = None) -> Any:
     """Returns the model's outputs as NumPy arrays, with a row for each example and no filler.
 
     Call it on every rank: the ranks divide the work, and each gets the whole result. The rows are
@@ -41,58 +45,59 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: Fields | None = Non
     data = replace(data, targets=None, plan=data.plan.once())
     batches = data.epoch(0)
     if data.world.size > 1:
-        job.check_same(agreement.about_data(batches))
+        job.check_same(keras_fit.about_data(batches))
     fields = x or _inputs(model, batches.element_spec, data.source.added)
     # Without it, Keras's random augmentation layers are on.
     options = {"training": False} if isinstance(model, keras.Layer) else {}
     call = tf.function(lambda inputs: model(inputs, **options), reduce_retracing=True)
 
-    parts: list[Part] = []
-    plans = data.plan.rows(data.world, range(1), 0, 1, data.selection)
+    parts: list[_Outputs] = []
+    requests = planned_requests(data.plan, data.world, range(1), 0, 1, data.selection)
     with (
         data_errors(),
-        closing(plans),
+        closing(requests),
         progress("Predicting", max(int(batches.cardinality()), 0), "steps") as advance,
     ):
         for batch in batches:
-            valid, outputs = batch["valid"].numpy(), call(pick(batch, fields))
+            valid, outputs = batch["valid"].numpy(), call(pick_fields(batch, fields))
             arrays = list(map(np.asarray, tf.nest.flatten(outputs)))
-            if data.plan.slots and (packs := next(plans).packs):
+            packs = next(requests).packs if slots_of(data.plan) else None
+            if packs:
                 parts += _unpacked(arrays, packs, valid)
             else:
                 parts.append((batch["index"].numpy()[valid], 0, [a[valid] for a in arrays]))
             advance(1)
     if data.world.size > 1:
-        parts = [part for theirs in job.gather(parts, "predictions") for part in theirs]
+        parts = [part for theirs in job.group().gather(parts, "predictions") for part in theirs]
     index, offsets, rows = zip(*parts, strict=True)
     places, columns = _places(index, data.selection), zip(*rows, strict=True)
     return tf.nest.pack_sequence_as(outputs, [_in_order(places, offsets, c) for c in columns])
 
 
-def _unpacked(outputs: list[np.ndarray], packs: Packs, valid: np.ndarray) -> Iterator[Part]:
+def _unpacked(outputs: list[np.ndarray], packs: Packs, valid: np.ndarray) -> Iterator[_Outputs]:
     """Packed rows' outputs, with a row for each text."""
     row, slot, start = packs.places()
     for offset in np.unique(packs.offsets[valid[row]]).tolist():
-        own = valid[row] & (packs.offsets == offset)
-        column = np.arange(packs.lengths[own].max())
-        real = column < packs.lengths[own, None]
-        found = []
+        texts = valid[row] & (packs.offsets == offset)
+        column = np.arange(packs.lengths[texts].max())
+        real = column < packs.lengths[texts, None]
+        unpacked = []
         for output in outputs:
             if output.shape[1:2] == (packs.width,):
-                found.append(output[row[own, None], (start[own, None] + column) * real])
-                found[-1][~real] = np.zeros((), output.dtype)
+                unpacked.append(output[row[texts, None], (start[texts, None] + column) * real])
+                unpacked[-1][~real] = np.zeros((), output.dtype)
             elif output.shape[1:2] == (packs.slots,) and not offset:
-                found.append(output[row[own], slot[own]])
+                unpacked.append(output[row[texts], slot[texts]])
             else:
                 raise UsageError(
                     f"On packed rows, a model gives an output for each of {packs.width} tokens, "
                     f"or, where no text is split, for each of {packs.slots} slots. This one has "
                     f"the shape {output.shape}."
                 )
-        yield packs.texts[own], offset, found
+        yield packs.texts[texts], offset, unpacked
 
 
-def _inputs(model: object, spec: dict[str, Any], added: tuple[str, ...]) -> Fields:
+def _inputs(model: object, spec: dict[str, Any], added: tuple[str, ...]) -> FieldNames:
     named = getattr(model, "input", None)
     if isinstance(named, dict):
         return list(named)

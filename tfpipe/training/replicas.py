@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.feed import keras_private
-from tfpipe.training import job
+from tfpipe.distributed import job
+from tfpipe.training import keras_private
 
 
 def values(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
@@ -34,7 +34,7 @@ def broadcast(model: keras.Model) -> None:
     if optimizer is not None and not optimizer.built:
         optimizer.build(model.trainable_variables)
     variables = model.variables + (optimizer.variables if optimizer is not None else [])
-    assign(variables, job.from_first(lambda: values(variables)))
+    assign(variables, job.group().from_first(lambda: values(variables)))
     # Dropout must not drop the same units on every rank.
     for state in random_states(model):
         state.assign(state.numpy() + np.array([world.rank, 0], state.dtype))
@@ -51,14 +51,14 @@ def statistics(model: keras.Model) -> list[keras.Variable]:
     return [v for v in model.non_trainable_weights if v.name.startswith("moving_")]
 
 
-def inner(optimizer: Any) -> Any:
+def inner_optimizer(optimizer: Any) -> Any:
     """The optimizer inside a loss scaler, or else `optimizer` itself."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def accumulators(optimizer: keras.Optimizer | None) -> list[keras.Variable]:
     """The optimizer's accumulated gradients, which differ between ranks until an update."""
-    return keras_private.accumulators(inner(optimizer))
+    return keras_private.accumulators(inner_optimizer(optimizer))
 
 
 def sums(arrays: Sequence[np.ndarray], name: str) -> list[np.ndarray]:
@@ -89,6 +89,6 @@ def pool_metrics(model: keras.Model) -> None:
         assign(model.metrics_variables, sums(values(model.metrics_variables), "metrics"))
 
 
-def numbers(logs: Any) -> Any:
+def as_floats(logs: Any) -> Any:
     """Floats, or lists of them for a metric with a value per class."""
     return tf.nest.map_structure(lambda value: np.asarray(value, float).tolist(), logs)

@@ -9,7 +9,10 @@ a signal, for `stop_training` and for a loss that isn't finite, and what the rep
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
 from typing import Any
 
 import keras
@@ -17,18 +20,27 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.console import warn
+from tfpipe.distributed import devices, job, watchdog
 from tfpipe.errors import UsageError
-from tfpipe.feed import in_use, keras_private, tf_private
-from tfpipe.training import devices, gradients, job, losses, parts, tracing, watchdog
-from tfpipe.training.optimizer import Listener, apply_as_given, listening
+from tfpipe.feed import tf_private
+from tfpipe.feed.bridge import with_autograph
+from tfpipe.feed.origin import origin_of
+from tfpipe.parallel import thread_pool, threaded_map
+from tfpipe.training import batch_parts, filler, gradients, keras_patches, keras_private
+from tfpipe.training.gradients import Listener, apply_as_given, listening
+from tfpipe.training.keras_private import is_keras_own
 
 # The entries of a step's header. Each is summed over the ranks.
 SHARE, SIGNALLED, STOPPING, BAD_LOSS = range(4)
 
-Result = tuple[dict[str, Any], tf.Tensor]  # Keras's logs, and the header
+StepResult = tuple[dict[str, Any], tf.Tensor]  # Keras's logs, and the header
+
+Batches = Generator[tuple[Any, int], None, None]  # each with its number of real rows
+
+_AHEAD = 2  # batches
 
 
-class Step:
+class TrainStep:
     """Trains `model`, whose optimizer is distributed, on this rank's rows of a batch.
 
     `spec` is the batches' `element_spec`, if it is known. The rows are computed in `micro_batches`
@@ -39,10 +51,10 @@ class Step:
         self.model, self.spec, self.micro_batches = model, spec, micro_batches
         self.divided = job.init().size > 1 or micro_batches > 1
         self.summed = self.corrects_loss = False  # until a trace shows otherwise
-        self.rows = None if spec is None else _rows(spec)
+        self.rows = None if spec is None else _row_count(spec)
         self.run: Any = None
         self.usual: Any = None  # `run` for batches that fit `spec`
-        self.layout: gradients.Layout
+        self.layout: gradients.FlatGradients
 
     def trace(self) -> None:
         """Creates the variables that a step needs, and changes none."""
@@ -61,7 +73,7 @@ class Step:
         """Only a trace shows whether the model needs a collective inside the step."""
         try:
             return traces()
-        except parts.NeedsExchange as need:
+        except batch_parts.NeedsExchange as need:
             if self.micro_batches > 1:
                 raise UsageError(f"With {need}, micro_batches must be 1.") from None
             warn(f"XLA is off for this model, since ranks exchange numbers for {need}.")
@@ -74,7 +86,7 @@ class Step:
 
     def __call__(
         self, batch: Any, real: bool = True, signalled: bool = False, stopping: bool = False
-    ) -> Result:
+    ) -> StepResult:
         """Starts the step, and doesn't wait for a GPU to finish it.
 
         `real` is False if the batch is all filler. This rank then adds nothing to the update.
@@ -85,20 +97,22 @@ class Step:
         run = functools.partial(self._run_pieces, batch, flags)
         if real:
             return self._with_exchange_if_needed(run, batch)
-        with parts.leaving_no_trace(model):
+        with batch_parts.leaving_no_trace(model):
             logs, header = self._with_exchange_if_needed(run, batch)
         results = model.get_metrics_result()
         return {name: results.get(name, value) for name, value in logs.items()}, header
 
-    def _run_pieces(self, batch: Any, flags: tf.Tensor) -> Result:
+    def _run_pieces(self, batch: Any, flags: tf.Tensor) -> StepResult:
         with watchdog.waiting("the all-reduce of a training step"):
             if self.micro_batches == 1:
-                usual = self.usual is not None and self.rows in (None, _rows(batch))
+                usual = self.usual is not None and self.rows in (None, _row_count(batch))
                 return (self.usual if usual else self.run)(batch, flags)
-            rows = _rows(batch)
+            rows = _row_count(batch)
             size, sent = -(-(self.rows or rows) // self.micro_batches), 0.0
-            for at in range(0, rows, size):
-                piece = tf.nest.map_structure(lambda field, at=at: field[at : at + size], batch)
+            for start in range(0, rows, size):
+                piece = tf.nest.map_structure(
+                    lambda field, start=start: field[start : start + size], batch
+                )
                 logs, part = self.gradients(piece, flags)
                 sent += part
             return logs, self.finish(sent)
@@ -106,9 +120,9 @@ class Step:
     def _build(self, batch: Any, xla_allowed: bool = True) -> None:
         model, xla = self.model, xla_allowed and bool(self.model.jit_compile)
         if self.divided:
-            losses.check_divisible(model)
+            batch_parts.check_divisible(model)
         split = self.micro_batches > 1 or (xla and self.divided)
-        if split and not tracing.applies_last(model, batch):
+        if split and not _applies_last(model, batch):
             why = "train_step must apply the model's optimizer once, and not use its weights after"
             if self.micro_batches > 1:
                 raise UsageError(f"This model can't train on micro-batches: {why}.")
@@ -116,7 +130,7 @@ class Step:
             split = xla = False
 
         def traced(function: Callable[..., Any], xla: bool) -> Any:
-            return tracing.function(model, function, self.spec, xla)
+            return as_graph(model, function, self.spec, xla)
 
         self.gradients, self.update = traced(self._gradients, xla), traced(self._update, xla)
         self.finish = traced(self._finish, xla=False)
@@ -125,9 +139,9 @@ class Step:
     def _part(self, batch: Any, flags: tf.Tensor, exchanges: bool) -> Any:
         if not self.divided:
             return contextlib.nullcontext()
-        return parts.computing(self.model, batch, flags[0], exchanges)
+        return batch_parts.computing(self.model, batch, flags[0], exchanges)
 
-    def _whole(self, batch: Any, flags: tf.Tensor) -> Result:
+    def _whole(self, batch: Any, flags: tf.Tensor) -> StepResult:
         """The all-reduce happens wherever `train_step` applies a distributed optimizer."""
         headers: list[tf.Tensor] = []
         graph = tf.compat.v1.get_default_graph()
@@ -135,7 +149,7 @@ class Step:
         def apply(optimizer: keras.Optimizer, grads: Sequence[Any], variables: Any) -> Any:
             header = _header(part.share if part else 1.0, flags, listener.loss, grads)
             if self.divided:
-                layout = gradients.layout_of(optimizer, grads, variables)
+                layout = gradients.flat_gradients(optimizer, grads, variables)
                 sent = gradients.weighted(layout.pack(grads), header)
                 flat, header = gradients.all_reduce(optimizer, layout, sent)
                 grads = layout.unpack(flat)
@@ -144,28 +158,29 @@ class Step:
             return apply_as_given(optimizer, grads, variables)
 
         with listening(Listener(apply)) as listener, self._part(batch, flags, True) as part:
-            logs = tracing.train_step(self.model, batch)
+            logs = train_step(self.model, batch)
         if headers:
             return logs, headers[-1]
         return logs, job.total(_header(1.0, flags, None, []), "header", devices.current())
 
-    def _split(self, batch: Any, flags: tf.Tensor) -> Result:
+    def _split(self, batch: Any, flags: tf.Tensor) -> StepResult:
         logs, sent = self.gradients(batch, flags)
         return logs, self._finish(sent)
 
-    def _gradients(self, batch: Any, flags: tf.Tensor) -> Result:
+    def _gradients(self, batch: Any, flags: tf.Tensor) -> StepResult:
         calls: list[Any] = []
 
         def note(*call: Any) -> None:
-            calls.append((*call, *parts.other_share(part)))  # now, before any metric calls a loss
+            # The share is taken now, before any metric calls a loss.
+            calls.append((*call, *batch_parts.other_share(part)))
 
         with listening(Listener(note)) as listener, self._part(batch, flags, False) as part:
-            logs = tracing.train_step(self.model, batch)
+            logs = train_step(self.model, batch)
         ((optimizer, grads, variables, share, self.summed),) = calls
-        self.layout = gradients.layout_of(optimizer, grads, variables)
+        self.layout = gradients.flat_gradients(optimizer, grads, variables)
         header = _header(part.share if share is None else share, flags, listener.loss, grads)
         # Keras averages the parts' losses by their rows, which isn't the batch's loss then.
-        by_rows = self.summed or not in_use.has_padded_labels()
+        by_rows = self.summed or not keras_patches.has_padded_labels()
         self.corrects_loss = share is not None and listener.loss is not None and by_rows
         if self.corrects_loss:
             loss = tf.cast(tf.reduce_mean(listener.loss), tf.float32)
@@ -195,7 +210,7 @@ def _header(share: Any, flags: tf.Tensor, loss: Any, grads: Sequence[Any]) -> tf
     return tf.stack([share, 1.0, 1.0, bad]) * flags
 
 
-def _rows(batch: Any) -> Any:
+def _row_count(batch: Any) -> Any:
     first = batch[0] if isinstance(batch, tuple) else batch
     first = first if isinstance(first, tf.Tensor) else tf.nest.flatten(first)[0]
     return first.shape[0] if getattr(first, "shape", None) else None
@@ -206,3 +221,109 @@ def _flags(real: bool, signalled: bool, stopping: bool) -> tf.Tensor:
     """The factors of the header's entries. An all-filler batch has no weight and no bad loss."""
     with tf.device(devices.current()):
         return tf.identity(np.array([real, signalled, stopping, real], np.float32))
+
+
+def as_graph(model: keras.Model, body: Callable[..., Any], spec: Any, xla: bool) -> Any:
+    """`body` as a `tf.function`. With a static `spec`, a short batch gets its own trace."""
+    if model.run_eagerly:
+        return body
+    fields = tf.nest.flatten(spec)
+    static = all(isinstance(f, tf.TensorSpec) and f.shape.is_fully_defined() for f in fields)
+    return tf.function(body, autograph=False, reduce_retracing=not static, jit_compile=xla)
+
+
+def _call_step(method: Callable[[Any], Any], batch: Any) -> Any:
+    """A user's method may branch on tensors, so it alone goes through AutoGraph."""
+    as_written = tf.executing_eagerly() or is_keras_own(method)
+    return method(batch) if as_written else with_autograph(method, batch)
+
+
+def train_step(model: keras.Model, batch: Any) -> Any:
+    return _call_step(model.train_step, batch)
+
+
+def test_step(model: keras.Model, batch: Any) -> Any:
+    return _call_step(model.test_step, batch)
+
+
+def _applies_last(model: keras.Model, batch: Any) -> bool:
+    """Whether the update can be put off until `train_step` has returned, with the same result.
+
+    It can't if the step applies several optimizers, or goes on to use the new weights.
+    """
+    if is_keras_own(model.train_step):
+        return bool(model.trainable_weights)
+    verdicts = []
+
+    def probe(batch: Any) -> None:
+        graph, calls = tf.compat.v1.get_default_graph(), []
+
+        def note(optimizer: keras.Optimizer, *_: Any) -> None:
+            direct = optimizer is model.optimizer and tf.compat.v1.get_default_graph() is graph
+            calls.append(len(graph.get_operations()) if direct else None)
+
+        with listening(Listener(note)):
+            train_step(model, batch)
+        if len(calls) != 1 or calls[0] is None:
+            verdicts.append(False)
+            return
+        later = {op.name for op in graph.get_operations()[calls[0] :]}
+        updated = model.trainable_variables + model.optimizer.variables
+        handles = [graph.capture(v.value.handle) for v in updated if v.name != "learning_rate"]
+        verdicts.append(not any(op.name in later for h in handles for op in h.consumers()))
+
+    tf.function(probe, autograph=False).get_concrete_function(batch)
+    return all(verdicts)
+
+
+def spec_for(model: keras.Model, data: tf.data.Dataset) -> Any:
+    """The `element_spec` of what `real_batches` yields."""
+    return data.element_spec[:2] if filler.can_drop_weights(model, data) else data.element_spec
+
+
+def real_batches(model: keras.Model, batches: Iterator[Any], data: object = None) -> Batches:
+    """The batches without their filler, on the model's device.
+
+    `data` is the dataset that they come from. Without it, nothing is read ahead.
+    """
+    origin = keras_patches.origin_in_use() if data is None else origin_of(data)
+    keeps_filler, unweighted = (
+        filler.must_keep_filler_rows(model, origin),
+        filler.can_drop_weights(model, data),
+    )
+    device = devices.current()
+
+    def prepare(batch: Any) -> tuple[Any, int]:
+        cut, real = filler.remove_filler(batch, origin)
+        batch = batch if keeps_filler else cut
+        return batch[:2] if unweighted else batch, real
+
+    def fetch(_: object) -> tuple[Any, int] | None:
+        for batch, real in map(prepare, batches):
+            with tf.device(device):
+                return tf.nest.map_structure(_copy_to_device, batch), real
+        return None
+
+    if device == job.CPU or data is None or (origin and not origin.background):
+        yield from map(prepare, batches)
+        return
+    fetched: Any = threaded_map(fetch, itertools.repeat(None), 1, depth=_AHEAD + 1, name="prefetch")
+    with closing(fetched):
+        yield from itertools.takewhile(bool, fetched)
+
+
+def _copy_to_device(field: Any) -> Any:
+    numeric = isinstance(field, tf.Tensor) and field.dtype not in (tf.string, tf.variant)
+    return tf.identity(field) if numeric else field
+
+
+def fetch_later(tensor: tf.Tensor) -> Callable[[], np.ndarray]:
+    """A function that gives the tensor's value, and waits only if that isn't computed yet."""
+    if devices.current() == job.CPU:
+        return tensor.numpy
+    return _result_reader().submit(tensor.numpy).result
+
+
+@functools.cache
+def _result_reader() -> Executor:
+    return thread_pool(1, "results")

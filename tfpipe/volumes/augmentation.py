@@ -9,15 +9,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfpipe.arguments import as_list, is_list
 from tfpipe.console import warn
-from tfpipe.errors import UsageError, is_list, several
-from tfpipe.feed.bridge import plain
-from tfpipe.feed.datasets import mapped_source
+from tfpipe.core.blocks import Batch
+from tfpipe.core.graph import mapped_source
+from tfpipe.errors import UsageError
+from tfpipe.feed.bridge import no_autograph
 from tfpipe.imaging import masks
-from tfpipe.pipeline import Batch
-from tfpipe.volumes import warping
 
 PerAxis = float | Sequence[float]
+
+_CELLS = 4  # of the elastic deformation's grid, along the longest side
+_CONTROL_POINTS = _CELLS + 3  # a cubic spline reaches one point beyond each end
 
 
 @dataclass(frozen=True)
@@ -73,10 +76,10 @@ def augment(
     """
     geometry = {"flip": flip, "rotate": rotate, "zoom": zoom, "elastic": elastic}
     _check(geometry, spacing, {"intensity": intensity, "noise": noise, "gamma": gamma})
-    soft, kept = set(several(soft_masks)), set(several(keep))
+    soft, kept = set(as_list(soft_masks)), set(as_list(keep))
     simple = not (any(map(is_list, geometry.values())) or elastic or noise or gamma)
 
-    @plain
+    @no_autograph
     def apply(batch: Batch, seeds: tf.Tensor) -> Batch:
         spatial = {key: value for key, value in batch.items() if key not in kept}
         axes, fields = _spatial_fields(spatial, same_size=any(_numbers(elastic)))
@@ -233,18 +236,16 @@ def _one_row(fields: Batch, images: Collection[str], seed: tf.Tensor, amounts: _
     coins = tf.stack([coin, coin_y, coin_z][:axes])
     mirror = tf.where(coins < [2 * chance - 1 for chance in amounts.flip], -1.0, 1.0)
     turns = tf.stack([turn] if axes == 2 else [turn_x, turn_y, turn])
-    matrix = warping.rotation(turns * list(map(math.radians, amounts.rotate)))
+    matrix = _rotation(turns * list(map(math.radians, amounts.rotate)))
     matrix = mirror[:, None] * matrix / (1 + scale * amounts.zoom)
     matrix *= [[to / of for to in spacing] for of in spacing]
-    control = _draws(seed, 2, [axes] + [warping.CONTROL_POINTS] * axes)
+    control = _draws(seed, 2, [axes] + [_CONTROL_POINTS] * axes)
 
     def positions(size: tf.Tensor) -> list[tf.Tensor]:
-        at = warping.positions(size, matrix)
+        at = _positions(size, matrix)
         for axis, most in enumerate(amounts.elastic):
             if most:
-                at[axis] += warping.displacement(size, spacing, control[axis]) * (
-                    most / spacing[axis]
-                )
+                at[axis] += _displacement(size, spacing, control[axis]) * (most / spacing[axis])
         return at
 
     changed, shared = {}, {}
@@ -252,7 +253,7 @@ def _one_row(fields: Batch, images: Collection[str], seed: tf.Tensor, amounts: _
         grid = tuple(value.shape[:-1]) if value.shape[:-1].is_fully_defined() else key
         if grid not in shared:
             shared[grid] = positions(tf.shape(value)[:-1])
-        moved = warping.sample(value, shared[grid], nearest=key not in images)
+        moved = _resample(value, shared[grid], nearest=key not in images)
         if key in images:
             # In float64, so that the result doesn't depend on how threads order the sum.
             spread = tf.math.reduce_std(tf.cast(value, tf.float64), list(range(axes)))
@@ -315,3 +316,74 @@ def _move(
         fill_mode="NEAREST",  # 0 isn't the background of a CT, or of a normalised scan
     )
     return tf.ensure_shape(moved, slices.shape)
+
+
+def _rotation(angles: tf.Tensor) -> tf.Tensor:
+    """The matrix for one angle in a plane, or for three: about X, Y and Z. In radians."""
+    planes = [(0, 1)] if angles.shape[0] == 1 else [(1, 2), (2, 0), (0, 1)]
+    matrix = identity = tf.eye(max(2, len(planes)))
+    for (i, j), angle in zip(planes, tf.unstack(angles), strict=True):
+        cos, sin = tf.cos(angle), tf.sin(angle)
+        turn = tf.tensor_scatter_nd_update(
+            identity, [[i, i], [i, j], [j, i], [j, j]], tf.stack([cos, sin, -sin, cos])
+        )
+        matrix = matrix @ turn
+    return matrix
+
+
+def _positions(size: tf.Tensor, matrix: tf.Tensor) -> list[tf.Tensor]:
+    """For each axis, where each voxel is read from. `matrix` acts about the centre."""
+    axes = matrix.shape[0]
+    centre = (tf.cast(size, tf.float32) - 1) / 2
+    offsets = [
+        tf.reshape(_steps(size[axis]) - centre[axis], [-1] + [1] * (axes - 1 - axis))
+        for axis in range(axes)
+    ]
+    return [sum((matrix[i, j] * offsets[j] for j in range(axes)), centre[i]) for i in range(axes)]
+
+
+def _displacement(size: tf.Tensor, spacing: Sequence[float], control: tf.Tensor) -> tf.Tensor:
+    """A cubic B-spline of the control points, scaled so that its largest magnitude is 1.
+
+    The points are equally far apart along all axes, in the units of `spacing`.
+    """
+    cell = tf.reduce_max(tf.cast(size, tf.float32) * spacing) / _CELLS
+    field = control
+    for axis, step in enumerate(spacing):
+        at = (_steps(size[axis]) + 0.5) * step / cell + 1
+        distance = tf.abs(_steps(_CONTROL_POINTS)[:, None] - at)
+        weights = (tf.nn.relu(2 - distance) ** 3 - 4 * tf.nn.relu(1 - distance) ** 3) / 6
+        field = tf.tensordot(field, weights, [[0], [0]])
+    return field / tf.reduce_max(tf.abs(field))
+
+
+def _resample(voxels: tf.Tensor, at: Sequence[tf.Tensor], nearest: bool) -> tf.Tensor:
+    """`(*grid, channels)` read at these positions, linearly or by nearest neighbour.
+
+    Beyond the edge, the edge repeats: 0 isn't the background of a CT, and may be a new label.
+    """
+    shape = tf.shape(voxels)
+    flat = tf.reshape(voxels, [-1, shape[-1]])
+    strides = tf.math.cumprod(shape[:-1], exclusive=True, reverse=True)
+    first, steps, weights = 0, [], []
+    for axis, position in enumerate(at):
+        last = shape[axis] - 1
+        position = tf.clip_by_value(tf.reshape(position, [-1]), 0.0, tf.cast(last, tf.float32))
+        below = tf.floor(position + 0.5 if nearest else position)
+        index = tf.cast(below, tf.int32)
+        first += index * strides[axis]
+        if not nearest:
+            steps.append(tf.minimum(last - index, 1) * strides[axis])
+            weights.append((position - below)[:, None])
+
+    def blend(index: tf.Tensor, axis: int) -> tf.Tensor:
+        if axis == len(steps):
+            return tf.gather(flat, index)
+        low, high = blend(index, axis + 1), blend(index + steps[axis], axis + 1)
+        return low + weights[axis] * (high - low)
+
+    return tf.reshape(blend(first, 0), shape)
+
+
+def _steps(count: tf.Tensor | int) -> tf.Tensor:
+    return tf.cast(tf.range(count), tf.float32)

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tfpipe.errors import UsageError, check_int
+from tfpipe.arguments import check_int
+from tfpipe.distributed.shared_work import once_for_all_ranks
+from tfpipe.errors import UsageError
+from tfpipe.imaging.manifest import PatientFiles, Patients, all_paths, read_patients
 from tfpipe.plan import splitting
 from tfpipe.storage import folders
-from tfpipe.storage.division import once_for_all_ranks
-from tfpipe.storage.files import ask_all
+from tfpipe.storage.files import map_concurrently
 from tfpipe.tables import columns, key
 from tfpipe.tables.cells import comparable, is_missing
-from tfpipe.tables.frames import coded
-from tfpipe.volumes.manifest import Files, Patients, all_paths, read_patients
+from tfpipe.tables.frames import factorize
 
 
 def split_patients(
@@ -24,7 +25,7 @@ def split_patients(
     *,
     seed: int = 0,
     group: Callable[[str], Hashable] | None = None,
-) -> list[tuple[dict[str, Files], dict[str, Files]]]:
+) -> list[tuple[dict[str, PatientFiles], dict[str, PatientFiles]]]:
     """Returns a `(train, test)` pair of patients for each fold. Each patient is tested once.
 
     Both halves are dicts that `from_volumes` and `from_patches` accept. A person's ids stay in one
@@ -40,8 +41,8 @@ def split_patients(
     names = sorted(files)
     ties = [*relations({name: files[name] for name in names}, _real_paths(files)).values()]
     if group:
-        ties.append(coded(map(group, names))[1])
-    people = splitting.connected([np.arange(len(names)), *ties])
+        ties.append(factorize(map(group, names))[1])
+    people = splitting.connected_groups([np.arange(len(names)), *ties])
     firsts, person = np.unique(people, return_inverse=True)
     if (count := len(firsts)) < folds:
         raise UsageError(f"{folds} folds need as many unrelated patients, and there are {count}.")
@@ -55,16 +56,16 @@ def split_patients(
     ]
 
 
-def _real_paths(patients: Mapping[str, Files]) -> Callable[[Path], str]:
+def _real_paths(patients: Mapping[str, PatientFiles]) -> Callable[[Path], str]:
     paths = all_paths(patients)
-    ask = partial(ask_all, folders.real_path, paths)
+    ask = partial(map_concurrently, folders.real_path, paths)
     return dict(
         zip(paths, once_for_all_ranks("real-paths-v1", None, paths, ask), strict=True)
     ).__getitem__
 
 
 def relations(
-    patients: Mapping[str, Files], real_path: Callable[[Path], str]
+    patients: Mapping[str, PatientFiles], real_path: Callable[[Path], str]
 ) -> dict[str, np.ndarray]:
     """Arrays with a value for each id. Ids with an equal value in any of them are one person's."""
     persons = [_persons(files) for files in patients.values()]
@@ -75,7 +76,7 @@ def relations(
     return found | {"file": _shared_files(patients, real_path)}
 
 
-def _persons(files: Files) -> dict[str, str]:
+def _persons(files: PatientFiles) -> dict[str, str]:
     """Who a patient is, according to the layout and to each column that says so."""
     found = {
         title: cell.text
@@ -87,7 +88,9 @@ def _persons(files: Files) -> dict[str, str]:
     return found
 
 
-def _shared_files(patients: Mapping[str, Files], real_path: Callable[[Path], str]) -> np.ndarray:
+def _shared_files(
+    patients: Mapping[str, PatientFiles], real_path: Callable[[Path], str]
+) -> np.ndarray:
     """For each id, the first file of the first id that shared files link it with."""
     paths = [
         [real_path(path) for some in files.values() for path in some] for files in patients.values()
@@ -97,5 +100,7 @@ def _shared_files(patients: Mapping[str, Files], real_path: Callable[[Path], str
     paths = [own[:1] + [path for path in own[1:] if holders[path] < len(paths)] for own in paths]
     counts = np.array(list(map(len, paths)))
     holder = np.repeat(np.arange(len(paths)), counts)
-    first_holder = splitting.connected([holder, coded(p for own in paths for p in own)[1]])
+    first_holder = splitting.connected_groups(
+        [holder, factorize(p for own in paths for p in own)[1]]
+    )
     return np.array([paths[first][0] for first in first_holder[np.cumsum(counts) - counts]], object)

@@ -5,17 +5,15 @@ from pathlib import Path
 import numpy as np
 
 from tfpipe.console import table
+from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import DataError, StorageError
-from tfpipe.imaging import values
+from tfpipe.imaging import layouts, values
 from tfpipe.imaging.geometry import centred
+from tfpipe.imaging.manifest import Patients, read_patients
+from tfpipe.imaging.patients import BLOCK, box_reader, for_each_patient, survey
 from tfpipe.imaging.volume import Chunks, Fetch
-from tfpipe.plots import Findings
+from tfpipe.plots import Inspection
 from tfpipe.storage import PathLike
-from tfpipe.volumes import layouts
-from tfpipe.volumes.each import for_all
-from tfpipe.volumes.manifest import Patients, read_patients
-from tfpipe.volumes.patients import BLOCK, reader, survey
-from tfpipe.world import allowed_cores
 
 _SHOWN, _SIDE = 16, 2048  # patients that are drawn, and the most pixels along a side
 
@@ -26,7 +24,7 @@ def is_for_patients(name: PathLike) -> bool:
     return path.suffix.lower() in (".csv", ".tsv", ".json") or (layouts.recognises(path))
 
 
-def inspect(patients: Patients) -> Findings:
+def inspect(patients: Patients) -> Inspection:
     """Reads every voxel. It draws the first patients' axial slices with the most foreground."""
     files = read_patients(patients)
     names = list(files)
@@ -46,7 +44,7 @@ def inspect(patients: Patients) -> Findings:
             shape, ranges, drawn = patient.grid.shape, [], {}
             number = shape[2] // 2
             for key in sorted(how, key=lambda key: key != mask):  # the mask chooses the slice
-                read = reader(patient, key, how[key])
+                read = box_reader(patient, key, how[key])
                 low, high, areas = _summary(read, shape)
                 ranges.append((key, f"{key} {low:.4g} to {high:.4g}"))
                 number = int(areas.argmax()) if key == mask and areas.any() else number
@@ -65,10 +63,10 @@ def inspect(patients: Patients) -> Findings:
                 masks[title] = drawn[mask]
         return cells
 
-    rows = for_all("Reading", row, names, len(allowed_cores()))
+    rows = for_each_patient("Reading", row, names, len(allowed_cores()))
     text = table(["patient", "shape (RAS)", "spacing, mm", "stored as", "values"], rows)
     shown = dict(images[name] for name in names if name in images)
-    return Findings(text, [problems[name] for name in names if name in problems], shown, masks)
+    return Inspection(text, [problems[name] for name in names if name in problems], shown, masks)
 
 
 def _summary(read: Fetch, shape: tuple[int, ...]) -> tuple[float, float, np.ndarray]:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from tfpipe import tables
-from tfpipe.errors import DataError, UsageError, is_list, listing
-from tfpipe.tables.cells import is_missing, is_whole
-from tfpipe.tables.classes import places_in, values_of
-from tfpipe.volumes.manifest import Files, Record
+from tfpipe.arguments import is_list
+from tfpipe.errors import DataError, UsageError, indented_lines
+from tfpipe.imaging.manifest import PatientFiles, PatientRecord
+from tfpipe.tables.cells import class_numbers, is_missing, is_whole, label_values
 
 
 def per_patient(
-    patients_files: dict[str, Files],
+    patients_files: dict[str, PatientFiles],
     table: dict[str, list[str]],
     label: str,
     classes: Sequence[Any] | None,
@@ -27,11 +27,13 @@ def per_patient(
     """
     title = _title(table, label)
     cells = dict(zip(patients_files, (cell.strip() for cell in table[title]), strict=True))
-    records = {name: files for name, files in patients_files.items() if isinstance(files, Record)}
+    records = {
+        name: files for name, files in patients_files.items() if isinstance(files, PatientRecord)
+    }
     if twice := [name for name, record in records.items() if title in record.disputed]:
         raise DataError(
             f"These patients are listed twice, with different values of {title!r}. Keep one row "
-            f"for each.{listing(twice)}"
+            f"for each.{indented_lines(twice)}"
         )
     if classes is not None:
         return _numbered(title, cells, _checked(classes))
@@ -39,13 +41,13 @@ def per_patient(
     if empty := [name for name, cell in cells.items() if is_missing(cell)]:
         raise DataError(
             f"These patients have no {title!r}. Fill it in, or leave them out. If their cell is a "
-            f"class, give classes=.{listing([f'{name}: {cells[name]!r}' for name in empty])}"
+            f"class, give classes=.{indented_lines([f'{name}: {cells[name]!r}' for name in empty])}"
         )
     origins = {id(c.column): c.column for r in records.values() if (c := r.cells.get(title))}
     whole = Counter(cell.strip() for column in origins.values() for cell in column)
     whole.update(set(cells.values()) - set(whole))
     known = [cell for cell in whole if not is_missing(cell)]
-    values = values_of(known, [whole[cell] for cell in known], lambda _: f"A cell of {title!r}")
+    values = label_values(known, [whole[cell] for cell in known], lambda _: f"A cell of {title!r}")
     if isinstance(values[0], str):
         return _numbered(title, cells, tuple(sorted(known, key=tables.spelling)))
     value = dict(zip(known, _as_array(title, known, values), strict=True))
@@ -87,10 +89,10 @@ def _as_array(title: str, known: list[str], values: list[Any]) -> np.ndarray:
 def _numbered(
     title: str, cells: dict[str, str], classes: tuple[Any, ...]
 ) -> tuple[np.ndarray, tuple[Any, ...]]:
-    numbers = dict(zip(cells, places_in(classes, list(cells.values())), strict=True))
+    numbers = dict(zip(cells, class_numbers(classes, list(cells.values())), strict=True))
     if unknown := [f"{name}: {cells[name]!r}" for name, n in numbers.items() if n is None]:
         raise DataError(
             f"These patients' {title!r} is none of the classes {', '.join(map(repr, classes))}. "
-            f"Correct it, or leave them out.{listing(unknown)}"
+            f"Correct it, or leave them out.{indented_lines(unknown)}"
         )
     return np.array(list(numbers.values()), np.int32), classes

@@ -1,5 +1,6 @@
 """Patches of scans as a source: read in place, or cut from patients that are loaded in turn."""
 
+import functools
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -9,23 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.blocks import Block
-from tfpipe.imaging.volume import Fetch, Triple, all_of
-from tfpipe.plan import Rows
-from tfpipe.source import Field, ThreadedSource
-from tfpipe.storage.pace import Pace
-from tfpipe.volumes import centres, lanes
+from tfpipe.core.blocks import Block
+from tfpipe.core.requests import Rows
+from tfpipe.core.source import Field, ThreadedSource
+from tfpipe.errors import DataError
+from tfpipe.imaging.patients import BLOCK, box_reader
+from tfpipe.imaging.volume import Chunks, Fetch, Triple, all_of, sides
+from tfpipe.plan import lanes
+from tfpipe.plan.randomness import uniform
+from tfpipe.storage.read_concurrency import ReadTimings
+from tfpipe.volumes import source
+from tfpipe.volumes.cached import CachedArray, CacheReader
 from tfpipe.volumes.cohort import Cohort
-from tfpipe.volumes.patients import reader
 from tfpipe.volumes.source import PatientSource
-from tfpipe.volumes.stored import Stored
-from tfpipe.volumes.stored_reading import StoredReader
 
 Patch = tuple[np.ndarray, Mapping[str, Callable[[], np.ndarray]]]  # its corner, and its voxels
 
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 2**13, 2**18  # candidates of a class, by the scan's size
+_MOST_CLASSES = 1024
+_PATCH = 6  # the number of this random stream, beside the plan's; changing it moves all patches
+
 
 @dataclass(frozen=True)
-class Sampling:
+class PatchSampling:
     """How patches are drawn.
 
     Attributes:
@@ -42,7 +49,7 @@ class Sampling:
 class PatchSource(PatientSource):
     """Places patches and makes batches of them. Subclasses add the reading."""
 
-    def __init__(self, cohort: Cohort, sampling: Sampling) -> None:
+    def __init__(self, cohort: Cohort, sampling: PatchSampling) -> None:
         owner = np.repeat(np.arange(len(cohort.people)), sampling.per_patient)
         voxels = {k: Field((*sampling.size, n), dtype) for k, (n, dtype) in cohort.kinds().items()}
         super().__init__(cohort, owner, voxels, {"corner": Field((3,), np.int64)})
@@ -56,7 +63,7 @@ class PatchSource(PatientSource):
         shape = self.cohort.people[self.owner[example]].grid.shape
         # Stratified: each of a patient's patches draws from its own part of 0 to 1.
         labelled = (example % count + draw[3]) / count < self.sampling.foreground
-        corner = centres.corner(shape, size, draw, among if labelled else None)
+        corner = _patch_corner(shape, size, draw, among if labelled else None)
         sides = zip(corner.tolist(), size, shape, strict=True)
         box = tuple(slice(first, min(first + side, n)) for first, side, n in sides)
         return corner, {key: partial(read, box) for key, read in readers.items()}
@@ -95,21 +102,23 @@ class DirectPatches(PatchSource, ThreadedSource):
     def __init__(
         self,
         cohort: Cohort,
-        sampling: Sampling,
-        volumes: Sequence[Mapping[str, Stored | Fetch]],
-        among: Sequence[Stored | None],
+        sampling: PatchSampling,
+        volumes: Sequence[Mapping[str, CachedArray | Fetch]],
+        among: Sequence[CachedArray | None],
     ) -> None:
         super().__init__(cohort, sampling)
-        self.volumes, self.among, self.paces = volumes, among, [Pace()]
+        self.volumes, self.among, self.read_timings = volumes, among, [ReadTimings()]
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], Block]]:
         everything = [*self.among, *(volume for own in self.volumes for volume in own.values())]
-        stored = list({each.file: each for each in everything if isinstance(each, Stored)}.values())
+        stored = list(
+            {each.file: each for each in everything if isinstance(each, CachedArray)}.values()
+        )
         number = {each.file: place for place, each in enumerate(stored)}
 
-        def bound(volume: Stored | Fetch) -> Fetch:
-            if not isinstance(volume, Stored):
+        def bound(volume: CachedArray | Fetch) -> Fetch:
+            if not isinstance(volume, CachedArray):
                 return volume
             return partial(opened.box, number[volume.file])
 
@@ -117,17 +126,17 @@ class DirectPatches(PatchSource, ThreadedSource):
             patient = self.owner[example]
             readers = {key: bound(own) for key, own in self.volumes[patient].items()}
             among = self.among[patient]
-            table = among and _Table(among.shape, bound(among))
+            table = among and _CachedCandidates(among.shape, bound(among))
             return self.patch(example, draw, readers, table)
 
-        with closing(StoredReader(stored, self.paces[0])) as opened:
+        with closing(CacheReader(stored, self.read_timings[0])) as opened:
             yield lambda rows: self.batch(
-                rows, list(map(patch, rows.index.tolist(), centres.draws(rows.bits)))
+                rows, list(map(patch, rows.index.tolist(), _patch_draws(rows.bits)))
             )
 
 
 @dataclass(frozen=True)
-class _Table:
+class _CachedCandidates:
     """Stored candidates, of which one is read at a time."""
 
     shape: tuple[int, ...]
@@ -140,7 +149,7 @@ class _Table:
 class LoadedPatches(PatchSource):
     """Loads a patient once for all its patches, and keeps the smaller of those and the scan."""
 
-    def __init__(self, cohort: Cohort, sampling: Sampling, plan: lanes.LanePlan) -> None:
+    def __init__(self, cohort: Cohort, sampling: PatchSampling, plan: lanes.LanePlan) -> None:
         super().__init__(cohort, sampling)
         self.plan = plan
 
@@ -149,24 +158,24 @@ class LoadedPatches(PatchSource):
             wanted = zip(rows.index.tolist(), rows.bits.tolist(), strict=True)
             return self.batch(rows, [held[self.owner[row[0]]][row] for row in wanted])
 
-        return lanes.batches(requests, self.plan, self.cohort, self._visit, batch)
+        return source.read_in_lanes(requests, self.plan, self.cohort, self._visit, batch)
 
     def _visit(
-        self, visit: lanes.Visit, bits: np.ndarray
+        self, visit: source.Visit, bits: np.ndarray
     ) -> Callable[[], dict[tuple[int, int], Patch]]:
         patient, sampling = self.cohort.people[visit.patient], self.sampling
-        readers = {key: reader(patient, key, how) for key, how in self.cohort.how.items()}
+        readers = {key: box_reader(patient, key, how) for key, how in self.cohort.how.items()}
         among = None
         if sampling.mask:
             name = f"Patient {patient.name}: {sampling.mask!r}"
-            among = centres.candidates(readers[sampling.mask], patient.grid.shape, name)
+            among = centre_candidates(readers[sampling.mask], patient.grid.shape, name)
         few = len(bits) * math.prod(sampling.size) < math.prod(patient.grid.shape)
         if not few:  # transpose the scan once, on this thread, and not each patch later
             whole = all_of(patient.grid.shape)
             readers = {key: _copied(read(whole))().__getitem__ for key, read in readers.items()}
         patches: dict[tuple[int, int], Patch] = {}
         rows = zip(visit.examples.tolist(), bits.tolist(), strict=True)
-        for row, draw in zip(rows, centres.draws(bits), strict=True):
+        for row, draw in zip(rows, _patch_draws(bits), strict=True):
             corner, voxels = self.patch(row[0], draw, readers, among)
             patches[row] = (
                 corner,
@@ -180,3 +189,58 @@ def _copied(view: np.ndarray) -> Callable[[], np.ndarray]:
     values = np.empty(view.shape, view.dtype)
     _copy(view, values)
     return lambda: values
+
+
+def centre_candidates(mask: Fetch, shape: Triple, name: str) -> np.ndarray:
+    """For each class in the scan, a row of its voxels' flat indices, evenly spread over them all.
+
+    A class is a label above 0 in one channel. In a soft mask, it is the values from 0.5 up.
+    """
+    blocks = Chunks(shape, BLOCK)
+
+    @functools.lru_cache(1)
+    def labelled(number: int) -> dict[tuple[int, int], np.ndarray]:
+        found: dict[tuple[int, int], np.ndarray] = {}
+        for channel, block in enumerate(mask(blocks[number]).T):  # most files have x fastest
+            flat = np.ascontiguousarray(block >= 0.5 if block.dtype.kind == "f" else block).ravel()
+            at = np.flatnonzero(flat > 0)
+            at = at[np.argsort(flat[at], kind="stable")]
+            cuts = np.flatnonzero(np.diff(flat[at])) + 1
+            found |= {(channel, int(flat[own[0]])): own for own in np.split(at, cuts) if len(own)}
+        return found
+
+    counts: dict[tuple[int, int], int] = {}
+    for number in range(len(blocks)):
+        counts |= {kind: counts.get(kind, 0) + len(at) for kind, at in labelled(number).items()}
+        if len(counts) > _MOST_CLASSES:
+            raise DataError(
+                f"{name} has over {_MOST_CLASSES:,} classes, too many for foreground=. If they "
+                "number objects, give a mask of their classes."
+            )
+    kept = min(max(math.prod(shape) >> 14, _FEWEST_CANDIDATES), _MOST_CANDIDATES)
+    ranks = {kind: (np.arange(kept) + 0.5) * (counts[kind] / kept) // 1 for kind in sorted(counts)}
+    chosen: dict[tuple[int, int], list[np.ndarray]] = {kind: [] for kind in ranks}
+    for number, box in enumerate(blocks):
+        for kind, at in labelled(number).items():
+            own = ranks[kind][(ranks[kind] >= 0) & (ranks[kind] < len(at))].astype(np.int64)
+            ranks[kind] -= len(at)
+            places = zip(np.unravel_index(at[own], sides(box), "F"), box, strict=True)
+            chosen[kind].append(np.ravel_multi_index([i + part.start for i, part in places], shape))
+    rows = [np.concatenate(parts) for parts in chosen.values()]
+    return np.array(rows, np.int64).reshape(-1, kept)
+
+
+def _patch_draws(bits: np.ndarray) -> np.ndarray:
+    """Four numbers from 0 to 1 for each row."""
+    return np.stack([uniform(bits, _PATCH, number) for number in range(4)], axis=1)
+
+
+def _patch_corner(
+    shape: Triple, size: Triple, draw: np.ndarray, among: np.ndarray | None
+) -> np.ndarray:
+    """A patch's first voxel. It is centred on one of the candidates `among`, if there are any."""
+    last = np.maximum(np.subtract(shape, size), 0)
+    if among is None or not among.shape[0]:
+        return (draw[:3] * (last + 1)).astype(np.int64)
+    centre = np.unravel_index(among[tuple((draw[:2] * among.shape).astype(int).tolist())], shape)
+    return np.clip(np.subtract(centre, np.floor_divide(size, 2)), 0, last)

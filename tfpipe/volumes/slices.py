@@ -1,34 +1,45 @@
-"""Slices of scans as a source: read from the cache, or from patients that are held in memory."""
+"""Slices of scans: which are examples, a user's hook, and the sources that read them."""
 
 import itertools
 import math
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfpipe.blocks import Arrays, Block
+from tfpipe import seeding, tables
+from tfpipe.core.blocks import Arrays, Block
+from tfpipe.core.requests import Rows
+from tfpipe.core.source import Field, ThreadedSource
+from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging import geometry
-from tfpipe.plan import Rows
-from tfpipe.source import Field, ThreadedSource
-from tfpipe.storage.pace import Pace
-from tfpipe.storage.ranges import Part
-from tfpipe.volumes import lanes
+from tfpipe.imaging.geometry import centred
+from tfpipe.imaging.patients import Patient, load
+from tfpipe.imaging.values import mask_key
+from tfpipe.plan import lanes
+from tfpipe.plan.randomness import SPLIT, permutation
+from tfpipe.seeding import generators_of
+from tfpipe.storage.ranges import Destination
+from tfpipe.storage.read_concurrency import ReadTimings
+from tfpipe.volumes import cached, source
+from tfpipe.volumes.cached import CachedArray, CacheReader, read_whole, scratch
 from tfpipe.volumes.cohort import Cohort
 from tfpipe.volumes.source import PatientSource
-from tfpipe.volumes.stored import Stored
-from tfpipe.volumes.stored_reading import StoredReader, scratch
 
 # The most in one request to the cache. More steps would delay reading ahead on slow storage.
 _BLOCK_BYTES, _BLOCK_STEPS = 24 * 2**20, 4
 Stacks = Mapping[str, Any]  # for each key, something that gives a slice for its number
 
+Hook = Callable[[Arrays], Mapping[str, np.ndarray]]
+
 
 @dataclass(frozen=True)
-class Plane:
+class SliceFormat:
     """How one key's slices appear in a batch. `fill` is the value that pads them."""
 
     channels: int
@@ -37,7 +48,7 @@ class Plane:
     fill: float
 
 
-class Wanted(NamedTuple):
+class _WantedSlices(NamedTuple):
     """One key's part of a batch: each row's patient, slices, and place in `array`."""
 
     key: str
@@ -60,7 +71,7 @@ class SliceSource(PatientSource):
         numbers: Sequence[np.ndarray],
         axis: int,
         size: tuple[int, ...],
-        planes: dict[str, Plane],
+        planes: dict[str, SliceFormat],
     ) -> None:
         self.shapes = {
             key: (*size, plane.channels * (2 * plane.neighbours + 1))
@@ -82,14 +93,14 @@ class SliceSource(PatientSource):
         near = numbers[:, None] + np.arange(-reach, reach + 1)
         return np.minimum(np.maximum(near, 0), last) if reach else near
 
-    def batch(self, rows: Rows, fill: Callable[[Wanted], None]) -> Arrays:
+    def batch(self, rows: Rows, fill: Callable[[_WantedSlices], None]) -> Arrays:
         owners, numbers, arrays = self.owner[rows.index], self.number[rows.index], {}
         for key, plane in self.planes.items():
             arrays[key], places = rows.room(key, self.shapes[key], plane.dtype)
-            fill(Wanted(key, owners, self.around(owners, numbers, key), arrays[key], places))
+            fill(_WantedSlices(key, owners, self.around(owners, numbers, key), arrays[key], places))
         return {**arrays, **self.patient_fields(owners), "slice": numbers}
 
-    def place(self, wanted: Wanted, slices: Iterable[np.ndarray]) -> None:
+    def place(self, wanted: _WantedSlices, slices: Iterable[np.ndarray]) -> None:
         """Pads or crops `slices`, which has each row's neighbours in turn, into the batch."""
         plane = self.planes[wanted.key]
         starts = range(0, wanted.array.shape[-1], plane.channels)
@@ -112,7 +123,7 @@ class CachedSlices(SliceSource, ThreadedSource):
     def __init__(self, stacks: Sequence[Stacks], batch_size: int, *examples: Any) -> None:
         super().__init__(*examples)
         self.stacks, self.workers = stacks, min(self.workers, 4)
-        self.paces = [Pace() for _ in self.planes]
+        self.read_timings = [ReadTimings() for _ in self.planes]
         size = sum(math.prod(self.shapes[key]) * p.dtype.itemsize for key, p in self.planes.items())
         self.rows_per_read = min(_BLOCK_BYTES // size, _BLOCK_STEPS * batch_size)
 
@@ -120,27 +131,27 @@ class CachedSlices(SliceSource, ThreadedSource):
     def open(self) -> Iterator[Callable[[Rows], Block]]:
         with ExitStack() as stack:
             readers = {
-                key: stack.enter_context(self._reader(key, pace))
-                for key, pace in zip(self.planes, self.paces, strict=True)
+                key: stack.enter_context(self._reader(key, timings))
+                for key, timings in zip(self.planes, self.read_timings, strict=True)
             }
             yield lambda rows: self.batch(rows, lambda wanted: readers[wanted.key](wanted))
 
     @contextmanager
-    def _reader(self, key: str, pace: Pace) -> Iterator[Callable[[Wanted], None]]:
-        stored: list[Stored] = [stacks[key] for stacks in self.stacks]
+    def _reader(self, key: str, timings: ReadTimings) -> Iterator[Callable[[_WantedSlices], None]]:
+        stored: list[CachedArray] = [stacks[key] for stacks in self.stacks]
         target = self.shapes[key], self.planes[key].dtype
         fits = np.array([(own.shape[1:], own.dtype) == target for own in stored])
         as_bytes = np.array([(own.shape[1:], own.dtype) == (target[0], np.uint8) for own in stored])
 
-        def fill(wanted: Wanted) -> None:
+        def fill(wanted: _WantedSlices) -> None:
             file = wanted.owners.repeat(wanted.numbers.shape[1])
             size, plane = reader.sizes[file], wanted.numbers.ravel()
             if fits[file].all():
                 flat = wanted.array.reshape(-1).view(np.uint8)
-                reader.planes(file, plane, Part(flat, size * wanted.places, size))
+                reader.planes(file, plane, Destination(flat, size * wanted.places, size))
                 return
             flat, starts = scratch((size.sum(),), np.dtype(np.uint8)), size.cumsum() - size
-            reader.planes(file, plane, Part(flat, starts, size))
+            reader.planes(file, plane, Destination(flat, starts, size))
             if as_bytes[file].all():
                 rows = slice(None) if isinstance(wanted.places, range) else wanted.places
                 wanted.array[rows] = flat.reshape(-1, *target[0])
@@ -148,7 +159,7 @@ class CachedSlices(SliceSource, ThreadedSource):
             pairs = zip(map(stored.__getitem__, file.tolist()), starts.tolist(), strict=True)
             self.place(wanted, (np.ndarray(s.shape[1:], s.dtype, flat, at) for s, at in pairs))
 
-        with closing(StoredReader(stored, pace)) as reader:
+        with closing(CacheReader(stored, timings)) as reader:
             yield fill
 
 
@@ -172,13 +183,190 @@ class LoadedSlices(SliceSource):
         def batch(rows: Rows, held: Mapping[int, Stacks]) -> Block:
             return self.batch(rows, partial(self._copy, held))
 
-        return lanes.batches(requests, self.plan, self.cohort, self._fetch, batch)
+        return source.read_in_lanes(requests, self.plan, self.cohort, self._fetch, batch)
 
-    def _copy(self, held: Mapping[int, Stacks], wanted: Wanted) -> None:
+    def _copy(self, held: Mapping[int, Stacks], wanted: _WantedSlices) -> None:
         rows = zip(wanted.owners.tolist(), wanted.numbers.tolist(), strict=True)
         self.place(wanted, (held[owner][wanted.key][n] for owner, near in rows for n in near))
 
-    def _fetch(self, visit: lanes.Visit, _: np.ndarray) -> Callable[[], Stacks]:
+    def _fetch(self, visit: source.Visit, _: np.ndarray) -> Callable[[], Stacks]:
         numbers = self.number[visit.examples]
         wanted = {key: np.unique(self.around(visit.patient, numbers, key)) for key in self.planes}
         return self.load(visit.patient, wanted, visit.epoch)
+
+
+class HookRunner:
+    """Runs a hook on stacks of slices along `axis`.
+
+    Attributes:
+        draws: Whether it uses random numbers. All threads share the generators, so such a hook
+            runs only while the user's loop waits for a batch.
+    """
+
+    def __init__(self, hook: Hook, axis: int) -> None:
+        self.hook, self.axis, self.held = hook, axis, generators_of(hook)
+        names = seeding.names_in(hook) if isinstance(hook, FunctionType) else []
+        self.draws = bool(self.held.generators) or any(name.startswith("rand") for name in names)
+
+    def first(self, patient: Patient, stacks: Arrays) -> Arrays:
+        """The result for one patient, which shows the fields and whether the hook draws."""
+        with self.held.temporary_seed(0):
+            before = seeding.global_state()
+            result = _run_hook(self.hook, patient, stacks, self.axis, None)
+            self.draws |= seeding.drawn_since(before)
+        return result
+
+    def start(
+        self,
+        patient: Patient,
+        stacks: Arrays,
+        planes: dict[str, SliceFormat],
+        wanted: Arrays,
+        bits: int,
+    ) -> Callable[[], Arrays]:
+        """Called on a loading thread. Returns a function that gives the `wanted` slices."""
+        run = partial(_run_hook, self.hook, patient, stacks, self.axis, planes)
+
+        def slices() -> Arrays:
+            whole = run()
+            return {key: whole[key][numbers] for key, numbers in wanted.items()}
+
+        def seeded() -> Arrays:
+            with self.held.temporary_seed(bits):
+                return slices()
+
+        return seeded if self.draws else partial(dict, slices())
+
+
+def _run_hook(
+    hook: Hook, patient: Patient, stacks: Arrays, axis: int, planes: dict[str, SliceFormat] | None
+) -> Arrays:
+    """Runs the hook on a patient, and checks its result against `planes`, if they are known."""
+    volumes = {key: np.moveaxis(stack, 0, axis) for key, stack in stacks.items()}
+    volumes = {k: v if v.dtype.kind == "f" else v.astype(np.int32) for k, v in volumes.items()}
+    try:
+        result = hook(volumes)
+    except Exception as error:
+        raise DataError(f"The hook failed on patient {patient.name}: {error!r}") from error
+    if not isinstance(result, Mapping) or (planes and result.keys() != planes.keys()):
+        raise DataError(
+            f"The hook must return a dict with the same keys for patient {patient.name}."
+        )
+    stacks = {}
+    for key, volume in result.items():
+        volume = np.asarray(volume)
+        volume = volume.astype(np.float32 if volume.dtype.kind == "f" else np.int32, copy=False)
+        volume = volume[..., None] if volume.ndim == 3 else volume
+        like = planes[key] if planes else SliceFormat(volume.shape[-1], volume.dtype, 0, 0)
+        if (volume.shape, volume.dtype) != ((*patient.grid.shape, like.channels), like.dtype):
+            raise DataError(
+                f"The hook gave patient {patient.name} a {key!r} of {volume.dtype} {volume.shape}. "
+                f"It must be {like.dtype} {(*patient.grid.shape, like.channels)}."
+            )
+        stacks[key] = np.moveaxis(volume, axis, 0)
+    return stacks
+
+
+@dataclass(frozen=True)
+class Foreground:
+    """A choice of slices for `from_volumes`: those in which a mask isn't all zero.
+
+    `empty` adds that share of each patient's other slices, the same ones in every epoch. A share
+    outside 0 to 1 raises `UsageError`. `key` names the mask; by default it is the first.
+    """
+
+    empty: float = 0.0
+    key: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.empty, int | float) and 0 <= self.empty <= 1):
+            raise UsageError(f"empty is a share from 0 to 1, not {self.empty!r}.")
+
+
+SliceChoice = Foreground | Mapping[Any, Iterable[int]] | Iterable[int] | None
+
+
+def chosen_slices(slices: SliceChoice, cohort: Cohort, axis: int) -> list[np.ndarray]:
+    """The numbers of each patient's chosen slices."""
+    if slices is None:
+        return [np.arange(patient.grid.shape[axis]) for patient in cohort.people]
+    if isinstance(slices, Foreground):
+        key = mask_key("Foreground", slices.key, cohort.how)
+        found = _per_slice("Choosing", "foreground-v3", cohort, key, axis, lambda s: int(s.any()))
+        pairs = zip(cohort.people, found, strict=True)
+        return [_with_empty(patient, own > 0, slices.empty) for patient, own in pairs]
+    if isinstance(slices, Mapping):
+        lists = {tables.identifier(str(name)): own for name, own in slices.items()}
+        return cohort.each(
+            "Choosing", lambda p: _listed(p, lists.get(tables.identifier(p.name)), axis)
+        )
+    if isinstance(slices, str) or not isinstance(slices, Iterable):
+        raise UsageError(
+            f"slices is None, a list, a dict of lists or a Foreground, not {slices!r}."
+        )
+    common = list(slices)
+    return cohort.each("Choosing", lambda patient: _listed(patient, common, axis))
+
+
+def _listed(patient: Patient, given: Iterable[int] | None, axis: int) -> np.ndarray:
+    if given is None:
+        raise DataError(f"Patient {patient.name} is not in `slices`. List its slices, or none: [].")
+    numbers, count = np.array(list(given)), patient.grid.shape[axis]
+    whole = numbers.dtype.kind in "iu" and numbers.ndim == 1
+    if numbers.size and not (whole and 0 <= numbers.min() <= numbers.max() < count):
+        raise DataError(
+            f"Patient {patient.name}: `slices` must be whole numbers from 0 to {count - 1}."
+        )
+    if len(np.unique(numbers)) < len(numbers):
+        raise DataError(f"Patient {patient.name}: `slices` lists a slice twice. List each once.")
+    return numbers.astype(np.int64)
+
+
+def cropped_away(cohort: Cohort, key: str, axis: int, size: tuple[int, ...]) -> list[np.ndarray]:
+    """For each patient, how many of each slice's labelled voxels lie outside `size`."""
+
+    def count(plane: np.ndarray) -> int:
+        inside = plane[centred(plane.shape[:2], size)[0]]
+        return int(np.count_nonzero(plane) - np.count_nonzero(inside))
+
+    return _per_slice("Cropping", "cropped-v2", cohort, key, axis, count, size)
+
+
+def _per_slice(
+    title: str,
+    kind: str,
+    cohort: Cohort,
+    key: str,
+    axis: int,
+    count: Callable[[np.ndarray], int],
+    settings: object = None,
+) -> list[np.ndarray]:
+    """`count` of every patient's slices. It is cached, so only the first start reads masks."""
+    how, cache_dir = cohort.how[key], cohort.cache_dir
+    entries = [
+        cached.derived_entry(
+            kind, p, key, [cached.voxels_identity(p, key, how, axis), settings], cache_dir
+        )
+        for p in cohort.people
+    ]
+
+    def counts(patient: Patient) -> list[int]:
+        if cache_dir:
+            return list(
+                map(
+                    count,
+                    read_whole(cached.voxels_recipe(patient, key, how, axis, cache_dir).made()),
+                )
+            )
+        return list(map(count, load(patient, key, how, axis)))
+
+    def kept(number: int) -> list[int]:
+        return entries[number].value(partial(counts, cohort.people[number]))
+
+    return list(map(np.array, cohort.summary(title, [[entry] for entry in entries], kept)))
+
+
+def _with_empty(patient: Patient, occupied: np.ndarray, share: float) -> np.ndarray:
+    empty = np.flatnonzero(~occupied)
+    order = permutation(len(empty), SPLIT, zlib.crc32(patient.name.encode()))
+    return np.union1d(np.flatnonzero(occupied), empty[order[: round(share * len(empty))]])

@@ -1,17 +1,24 @@
 """What slices and patches have in common: each example belongs to a patient."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+import itertools
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tfpipe.blocks import Arrays
-from tfpipe.source import Field, Source, check_fields
+from tfpipe.core.blocks import Arrays, Block
+from tfpipe.core.requests import Rows
+from tfpipe.core.source import Field, Source, check_reserved_names
+from tfpipe.parallel import threaded_map
+from tfpipe.plan.lanes import LanePlan
 from tfpipe.tables import columns
 from tfpipe.volumes import folds
 from tfpipe.volumes.cohort import Cohort
+
+T = TypeVar("T")
 
 
 class PatientSource(Source):
@@ -29,8 +36,8 @@ class PatientSource(Source):
         self.rows_per_read, self.classes = 1, cohort.classes
         self._names = np.array([patient.name.encode() for patient in cohort.people], object)
         labels = {name: Field((), column.dtype) for name, column in cohort.labels.items()}
-        check_fields(labels, "the manifest", also=("patient", *place, *voxels))
-        check_fields(voxels, "`patients`", also=("patient", *place))
+        check_reserved_names(labels, "the manifest", also=("patient", *place, *voxels))
+        check_reserved_names(voxels, "`patients`", also=("patient", *place))
         self.fields = voxels | {"patient": Field((), object)} | place | labels
 
     def __len__(self) -> int:
@@ -82,3 +89,74 @@ class PatientSource(Source):
             "pad_value": float(pad_value),
             "slices": of_slices or None,
         }
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One load of a patient, which serves its `examples` from step `first` to step `last`."""
+
+    patient: int
+    examples: np.ndarray
+    places: np.ndarray  # of those examples, among the rows of all steps
+    first: int
+    last: int
+    epoch: int
+
+
+def _visits(
+    steps: Sequence[np.ndarray], owner: np.ndarray, gap: int, epoch: int = 0
+) -> list[Visit]:
+    """The stretches of `steps` for which a patient must be in memory, in the order they begin.
+
+    `owner` gives each example's patient. A patient unused for over `gap` steps is dropped.
+    """
+    index = np.concatenate(steps)
+    step = np.repeat(np.arange(len(steps)), list(map(len, steps)))
+    order = np.lexsort((step, owner[index]))
+    index, step = index[order], step[order]
+    cuts = np.flatnonzero((np.diff(owner[index]) != 0) | (np.diff(step) > gap)) + 1
+    parts = zip(*(np.split(values, cuts) for values in (index, order, step)), strict=True)
+    found = [
+        Visit(int(owner[examples[0]]), examples, places, int(when[0]), int(when[-1]), epoch)
+        for examples, places, when in parts
+    ]
+    return sorted(found, key=lambda visit: visit.first)
+
+
+def read_in_lanes(
+    requests: Iterator[Rows],
+    plan: LanePlan,
+    cohort: Cohort,
+    load: Callable[[Visit, np.ndarray], Callable[[], T]],
+    batch: Callable[[Rows, Mapping[int, T]], Block],
+) -> Generator[Block, None, None]:
+    """Holds each patient from its first step to its last, while the next ones are loaded.
+
+    Args:
+        load: Runs on a thread, with the visit and its rows' random bits. Its result is called on
+            the reader's own thread, and gives what the visit needs.
+        batch: Makes a step's block from what is held of each patient.
+    """
+
+    def epochs() -> Iterator[tuple[list[Rows], list[Visit], np.ndarray]]:
+        for epoch, group in itertools.groupby(requests, lambda rows: rows.epoch):
+            steps = list(group)
+            found = _visits([rows.index for rows in steps], plan.owner, plan.turns, epoch)
+            yield steps, found, np.concatenate([rows.bits for rows in steps])
+
+    now, later = itertools.tee(epochs())
+    coming = ((visit, bits[visit.places]) for _, found, bits in later for visit in found)
+    depth = max(cohort.workers, -(-plan.patients_in_memory // cohort.world.size))
+    loading = threaded_map(lambda a: load(*a), coming, cohort.workers, depth=depth, name="volumes")
+    with closing(loading) as loaded:
+        for steps, found, _ in now:
+            waiting = found[::-1]
+            held: dict[int, T] = {}
+            until: dict[int, int] = {}
+            for step, rows in enumerate(steps):
+                while waiting and waiting[-1].first == step:
+                    visit = waiting.pop()
+                    held[visit.patient], until[visit.patient] = next(loaded)(), visit.last
+                block = batch(rows, held)
+                held = {patient: held[patient] for patient in held if until[patient] > step}
+                yield block

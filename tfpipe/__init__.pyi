@@ -1,0 +1,35 @@
+from . import chexnet as chexnet
+from . import chunks as chunks
+from . import sources as sources
+from . import text as text
+from . import volumes as volumes
+from .chunks.inference import infer_volume as infer_volume
+from .core.joins import concat as concat
+from .core.joins import mix as mix
+from .core.pipeline import Pipeline as Pipeline
+from .core.source import Field as Field
+from .core.source import Source as Source
+from .distributed.job import init as init
+from .distributed.world import World as World
+from .errors import DataError as DataError
+from .errors import Error as Error
+from .errors import UsageError as UsageError
+from .errors import data_errors as data_errors
+from .records.builder import from_records as from_records
+from .records.features import RawFeature as RawFeature
+from .records.interleave import interleave_records as interleave_records
+from .records.writer import write_records as write_records
+from .sources.arrays import read_idx as read_idx
+from .sources.builder import from_source as from_source
+from .sources.iterable import from_iterable as from_iterable
+from .text.builders import from_sequences as from_sequences
+from .text.builders import from_text as from_text
+from .training.fit import fit as fit
+from .training.keras_fit import distribute as distribute
+from .training.prediction import predict as predict
+from .training.replicas import broadcast as broadcast
+from .volumes.builders import from_patches as from_patches
+from .volumes.builders import from_volumes as from_volumes
+from .volumes.folds import split_patients as split_patients
+
+__version__: str

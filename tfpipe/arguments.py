@@ -1,0 +1,73 @@
+"""Checks of users' arguments, and their usual forms."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+from tfpipe.errors import UsageError
+
+if TYPE_CHECKING:
+    pass
+
+
+FieldNames = str | tuple[str, ...] | list[str]
+
+
+def check_int(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_not_a_path(builder: str, given: object) -> None:
+    if isinstance(given, str | bytes | os.PathLike):
+        raise UsageError(
+            f"{builder} takes examples, not the path or text {given!r:.100}. For files, use "
+            "from_records, from_volumes or from_text, or a dataset that reads them."
+        )
+
+
+def seconds_from_env(variable: str, default: float) -> float:
+    """The seconds that an environment variable gives."""
+    text = os.environ.get(variable) or default
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise UsageError(f"{variable} must be a number of seconds, not {text!r}.")
+
+
+def is_list(value: object) -> bool:
+    """Whether `value` is a list, a tuple, a range or an array with one axis."""
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", None) == 1
+
+
+def as_list(given: Any) -> list[Any]:
+    """An argument that is one name or path, or a list of them, as a list."""
+    if given is None:
+        return []
+    return [given] if isinstance(given, str | os.PathLike) else list(in_fixed_order(given))
+
+
+def in_fixed_order(given: Any) -> Any:
+    """Sorts a set whose order differs between processes: one that holds more than numbers."""
+
+    def numeric(value: object) -> bool:
+        return all(map(numeric, value)) if isinstance(value, tuple) else isinstance(value, Real)
+
+    varies = isinstance(given, set | frozenset) and not all(map(numeric, given))
+    return sorted(given, key=str) if varies else given
+
+
+def pick_fields(batch: Mapping[str, Any], fields: FieldNames) -> Any:
+    """The field of that name, or for a list of names a dict of those fields."""
+    if not isinstance(fields, str):
+        return {name: pick_fields(batch, name) for name in fields}
+    if fields not in batch:
+        raise UsageError(f"Batches have no field {fields!r}; they have {', '.join(sorted(batch))}.")
+    return batch[fields]

@@ -1,0 +1,1 @@
+"""Pipelines, their sources, and the operations on them."""

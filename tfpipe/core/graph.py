@@ -1,0 +1,200 @@
+"""A pipeline in TensorFlow's graph: its blocks as a dataset, and the work on each batch."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.arguments import FieldNames
+from tfpipe.core.blocks import Batch, Block, as_ragged, as_rows
+from tfpipe.core.reading import BlockReader, ResumingReads, with_index_and_valid
+from tfpipe.core.requests import Rows, UnsizedPlan
+from tfpipe.core.source import NESTING, SEEDS, Field, Parser, Source, nested, rows_in_a_mebibyte
+from tfpipe.feed import bridge, datasets
+from tfpipe.feed.bridge import no_autograph, with_autograph
+from tfpipe.feed.maps import as_fields, next_seeds, trace_seeded
+from tfpipe.feed.origin import Origin
+from tfpipe.feed.tf_private import map_inline
+from tfpipe.plan.order import FOREVER, Plan
+from tfpipe.plan.packing import slots_of
+from tfpipe.plan.randomness import seed_pairs
+
+# While a map is traced, the source of its batches. It tells `augment` which fields are masks.
+mapped_source: ContextVar[Source | None] = ContextVar("mapped_source", default=None)
+_USE_SEEDS = "Take each row's seed with random_map(lambda batch, seeds: ...)"
+
+
+@dataclass(frozen=True)
+class GraphWork:
+    """What happens to a source's batches in the graph: the builder's parser, then users' maps."""
+
+    source: Source
+    parser: Parser | None
+    maps: tuple[tuple[Callable[..., Batch], bool], ...]
+
+    @property
+    def needs_seeds(self) -> bool:
+        if self.parser and self.parser.seeded:
+            return True
+        return any(is_random for _, is_random in self.maps)
+
+    def input_spec(self, *rows: int | None, slots: int | None = None) -> dict[str, tf.TensorSpec]:
+        """The spec of a batch as it is read. `rows` are the axes before an example's own."""
+        fields = {"index": Field((), np.int64), "valid": Field((), bool), **self.source.fields}
+        if self.needs_seeds:
+            fields[SEEDS] = Field((2,), np.int64)
+        spec = {}
+        for name, field in fields.items():
+            shape = [slots if size is None else size for size in field.shape]
+            spec[name] = tf.TensorSpec([*rows, *shape], tf.as_dtype(field.dtype))
+        return spec
+
+    def as_input(self, rows: Rows, block: Block) -> Block:
+        """The block with the further fields of `input_spec`."""
+        block = with_index_and_valid(rows, block)
+        if self.needs_seeds:
+            block[SEEDS] = seed_pairs(rows.bits)
+        return block
+
+    def apply(self, batches: tf.data.Dataset, threads: int | None) -> tf.data.Dataset:
+        if self.parser:
+            batches = self.parser(batches, self.source)
+            if not self.maps and SEEDS in batches.element_spec:
+                batches = map_inline(batches, _without_seeds)
+        if any(NESTING in name for name in batches.element_spec):
+            batches = batches.map(no_autograph(nested))
+        if self.maps:
+            run_maps = no_autograph(lambda batch: self.run_maps(batch))
+            batches = batches.map(run_maps, num_parallel_calls=threads)
+        if self.parser or self.maps:
+            batches = datasets.with_weightless_filler(batches)
+        return batches
+
+    def run_maps(self, batch: Batch) -> Batch:
+        batch = dict(batch)
+        seeds = batch.pop(SEEDS, None)
+        always_kept = {name: batch[name] for name in ("index", "valid", *self.source.added)}
+        token = mapped_source.set(self.source)
+        try:
+            for function, is_random in self.maps:
+                arguments = (batch, seeds) if is_random else (batch,)
+                result = trace_seeded(function, arguments, "A map", _USE_SEEDS)
+                batch = as_fields(result) | always_kept
+                if is_random:  # each random_map gets seeds of its own
+                    seeds = next_seeds(seeds)
+        finally:
+            mapped_source.reset(token)
+        return batch
+
+    def changed_by_maps(self, batch_size: int) -> list[set[str]]:
+        """For each `map`, but no `random_map`, the fields that it makes or changes."""
+        changes: list[set[str]] = []
+
+        def watched(function: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
+            @no_autograph
+            def call(batch: Batch) -> Batch:
+                after = as_fields(with_autograph(function, dict(batch)))
+                changes.append({name for name in after if after[name] is not batch.get(name)})
+                return after
+
+            return call
+
+        maps = [(fn if is_random else watched(fn), is_random) for fn, is_random in self.maps]
+        traced = tf.function(replace(self, maps=tuple(maps)).run_maps, autograph=False)
+        traced.get_concrete_function(self.input_spec(batch_size))
+        return changes
+
+
+def _without_seeds(batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name != SEEDS}
+
+
+def build_dataset(
+    reader: BlockReader,
+    work: GraphWork,
+    targets: tuple[FieldNames, FieldNames] | None,
+    facts: dict[str, Any],
+    epochs: range,
+    skip: int,
+) -> tf.data.Dataset:
+    """The batches of `epochs`, after the first `skip`. Ranks compare `facts` before training."""
+    plan = reader.plan
+    source = reader.source
+    background = source.background and plan.background
+    batches = _read(reader, work, epochs, skip, background)
+    batches = work.apply(batches, datasets.thread_count() if background else None)
+
+    weight = batches.element_spec.get("sample_weight")
+    has_padded_labels = weight is not None and source.padded and weight.shape.rank > 1
+    if targets:
+        batches = datasets.as_keras_tuples(batches, *targets)
+
+    is_stream = isinstance(plan, UnsizedPlan)
+    if epochs.stop == FOREVER:
+        batches = datasets.with_length(batches, None)
+    elif not is_stream:
+        batches = datasets.with_length(batches, max(len(epochs) * plan.steps_per_epoch - skip, 0))
+    if is_stream:
+        start: int | str = f"epoch {epochs.start}, step {skip}"
+    else:
+        start = epochs.start * plan.steps_per_epoch + skip
+
+    origin = Origin(
+        reader.world.rank,
+        reader.world.size,
+        facts | {"start": start},
+        supervised=bool(targets),
+        unit_weights=bool(targets) and weight is None,
+        padded_labels=bool(targets) and has_padded_labels,
+        packed=bool(slots_of(plan)),
+        background=background,
+        has_filler=_may_have_filler(plan),
+        classes=None if work.maps else source.classes,  # a map may number them anew
+    )
+    return datasets.for_the_user(batches, origin)
+
+
+def _may_have_filler(plan: Plan) -> bool:
+    if plan.remainder == "drop":
+        return False
+    if isinstance(plan, UnsizedPlan) or slots_of(plan) or plan.rows_vary:
+        return True
+    return plan.num_examples % plan.global_batch_size != 0
+
+
+def _read(
+    reader: BlockReader, work: GraphWork, epochs: range, skip: int, background: bool
+) -> tf.data.Dataset:
+    """A dataset of the batches as the source reads them."""
+    fields = reader.source.fields
+    batch_size = reader.batch_size
+    start = partial(ResumingReads, reader, epochs, skip)
+
+    def flat(rows: Rows, block: Block) -> bridge.FlatSteps:
+        inputs = work.as_input(rows, block)
+        ragged = {name: as_ragged(field, rows.sizes) for name, field in inputs.items()}
+        return {name: (field.values, field.shapes) for name, field in ragged.items()}
+
+    def one_step(rows: Rows, block: Block) -> Block:
+        return {name: as_rows(field) for name, field in work.as_input(rows, block).items()}
+
+    def stacked_steps(rows: Rows, block: Block) -> Block:
+        arrays = one_step(rows, block)
+        steps = len(rows.sizes)
+        return {name: a.reshape(steps, batch_size, *a.shape[1:]) for name, a in arrays.items()}
+
+    rows_vary = reader.plan.rows_vary
+    if rows_vary or any(None in field.shape for field in fields.values()):
+        spec = work.input_spec(None if rows_vary else batch_size, slots=slots_of(reader.plan))
+        return bridge.from_flat_steps(start, flat, spec, background)
+    if reader.steps_per_read == 1:
+        return bridge.from_blocks(start, one_step, work.input_spec(batch_size))
+    blocks = bridge.from_blocks(start, stacked_steps, work.input_spec(None, batch_size))
+    if background:
+        blocks = blocks.prefetch(1)
+    steps_are_large = batch_size >= rows_in_a_mebibyte(fields, 2**20)
+    return datasets.unbatch_as_views(blocks) if steps_are_large else blocks.unbatch()

@@ -1,0 +1,337 @@
+"""A source, a plan and a world: one rank's batches."""
+
+import hashlib
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from tfpipe.arguments import FieldNames, check_int
+from tfpipe.console import note_idle_tasks
+from tfpipe.core import subsets
+from tfpipe.core.blocks import Batch, each_step
+from tfpipe.core.reading import BlockReader, with_index_and_valid
+from tfpipe.core.requests import UnsizedPlan, check_start
+from tfpipe.core.source import NESTING, Parser, Source, nested
+from tfpipe.distributed.world import World
+from tfpipe.errors import UsageError
+from tfpipe.parallel import refusing_forks
+from tfpipe.plan import sampling, splitting
+from tfpipe.plan.order import FOREVER, Plan
+from tfpipe.plan.packing import slots_of
+from tfpipe.tables.columns import Columns, names_a_person
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from tfpipe.core.graph import GraphWork
+
+
+MapFunctions = tuple[
+    tuple[Callable[..., Batch], bool], ...
+]  # each function, and whether it takes seeds
+P = TypeVar("P", bound="Pipeline")
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """One rank's share of a data set. Builders such as `from_records` return one.
+
+    A pipeline is immutable: its methods return something new. A batch is a dict of fields. It
+    always has `index`, each example's number in the source, and `valid`, which is false on the
+    filler rows that complete an epoch's last batch. `world` says whose share this is.
+
+    Iterating over bad data raises `DataError`. A stream has no length, so its `index`, `columns`,
+    `select`, `split` and `sample` raise `UsageError`.
+    """
+
+    plan: Plan
+    world: World
+    source: Source = field(repr=False)
+    maps: MapFunctions = field(default=(), repr=False)
+    targets: tuple[FieldNames, FieldNames] | None = None
+    parser: Parser | None = field(default=None, repr=False)
+    selection: np.ndarray | None = field(default=None, repr=False)  # numbers in the source
+    draws_places: bool = field(default=False, repr=False)  # as the source of patches does
+
+    def __post_init__(self) -> None:
+        check_divides(self.global_batch_size, self.world)
+        if self.world.size == 1:
+            note_idle_tasks()
+
+    @property
+    def num_examples(self) -> int:
+        """The examples in an epoch, over all ranks, before `remainder="drop"` leaves any out.
+
+        After `sample` or `mix`, an example counts each time that it is drawn.
+        """
+        return self.plan.examples_per_epoch
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The steps in an epoch, which are the same on every rank."""
+        return self.plan.steps_per_epoch
+
+    @property
+    def global_batch_size(self) -> int:
+        """The rows of a step, over all ranks."""
+        return self.plan.global_batch_size
+
+    @property
+    def batch_size(self) -> int:
+        """The rows of a step on this rank."""
+        return self.global_batch_size // self.world.size
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """What each label number stands for, or None if the builder doesn't know.
+
+        Pass it as `classes=` to the builder of a test set, so that both number their labels alike.
+        """
+        return self.source.classes
+
+    def examples_in(self, epoch: int, steps: range) -> int:
+        """Returns how many examples all ranks have in those `steps` of an epoch, without filler.
+
+        `steps` is a range of consecutive steps, counted from the epoch's start.
+        """
+        return self.plan.examples_in(epoch, steps)
+
+    @property
+    def index(self) -> np.ndarray:
+        """Each example's `index`, in the order of `columns` and of `predict`'s rows."""
+        return np.arange(self.plan.size) if self.selection is None else self.selection.copy()
+
+    @property
+    def columns(self) -> Mapping[str, np.ndarray]:
+        """Facts about the examples, as `{name: array}` with an entry for each example.
+
+        The arrays are read-only. A name is also found in another case or spacing, and an unknown
+        one raises `KeyError`.
+        """
+        return Columns(self._columns)
+
+    @cached_property
+    def _columns(self) -> dict[str, np.ndarray]:
+        rows = slice(self.plan.size) if self.selection is None else self.selection
+        columns = {name: values[rows] for name, values in self.source.columns.items()}
+        for values in columns.values():
+            values.flags.writeable = False
+        return columns
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        """All that decides the global batches, as a dict of JSON values.
+
+        It is equal on all ranks. It counts the maps, but doesn't cover what they compute.
+        """
+        return self._facts() | self.source.facts()
+
+    def _facts(self) -> dict[str, Any]:
+        """The part of the fingerprint that needs no reading."""
+        # Users store fingerprints and compare them later, so no key or value here may change.
+        is_stream = isinstance(self.plan, UnsizedPlan)
+        fields = self.source.fields.items()
+        facts = {
+            "examples": "a stream" if is_stream else int(self.plan.num_examples),
+            "files or source": self.source.identity[:12],
+            "fields": {name.replace(NESTING, "."): str(kind) for name, kind in fields},
+            **self.plan.settings(),
+            "maps": ["random_map" if random else "map" for _, random in self.maps],
+            "targets": self.targets and [t if isinstance(t, str) else [*t] for t in self.targets],
+        }
+        if self._repeats_draws:
+            facts["places"] = "the same in every epoch"
+        if self.parser:
+            facts["parse"] = self.parser.describe()
+        if self.selection is not None:
+            facts["selection"] = hashlib.sha256(self.selection.data).hexdigest()[:12]
+        return facts
+
+    def select(self: P, which: Any) -> P:
+        """Returns a pipeline of some of the examples. Each keeps its `index`.
+
+        `which` is a bool for each example, or a list of positions in `columns`, whose order is
+        kept. It raises `UsageError` for an empty selection, a mask of the wrong length, or a
+        position that is repeated or out of range.
+        """
+        positions = subsets.checked_positions(which, self.plan.size)
+        numbers = positions if self.selection is None else self.selection[positions]
+        return replace(self, plan=self.plan.select(positions), selection=numbers)
+
+    def split(
+        self: P,
+        folds: int | None = None,
+        *,
+        shares: Sequence[float] | None = None,
+        by: Any = None,
+        stratify: Any = None,
+        seed: int = 0,
+    ) -> list[Any]:
+        """Divides the examples into folds or shares.
+
+        With `folds`, which is 5 by default, it returns a `(rest, fold)` pair of pipelines for each
+        fold. With `shares`, numbers that add up to 1, it returns a pipeline for each share.
+
+        - `by`: a column's name, or a value for each example. Examples with equal values stay
+          together, and an empty value raises `DataError`. By default, all that the source knows to
+          belong together stays together: a person's examples, or an item's samples. A column such
+          as `"patient"` does the same. `False` splits the examples singly.
+        - `stratify`: a column's name, a list of names, or a value for each example. These classes,
+          measurements or rows of 0/1 flags are spread evenly over the parts.
+        - `seed`: decides the split. The pipeline's own seed doesn't.
+
+        It raises `UsageError` for an unknown column, or if there are fewer groups than parts.
+        """
+        size = self.plan.size
+        groups = self._groups(by)
+        labels = subsets.checked_column("stratify", stratify, size, lambda: self.columns)
+        part = subsets.assign_parts(size, folds, shares, seed, groups, labels)
+        if labels is None:
+            labels = self.columns.get("label", self.columns.get("y"))
+        subsets.report_lacking_classes(part, groups, labels)
+        numbers = range(part.max() + 1)
+        if shares is not None:
+            return [self.select(part == number) for number in numbers]
+        return [(self.select(part != number), self.select(part == number)) for number in numbers]
+
+    def _groups(self, by: Any) -> np.ndarray | None:
+        """A value for each example, which is equal for those that `split` keeps together."""
+        if by is False:
+            return None
+        size = self.plan.size
+        given = [] if by is None else [by]
+        if by is None or (isinstance(by, str) and names_a_person(by)):
+            rows = slice(size) if self.selection is None else self.selection
+            given += [np.asarray(values)[rows] for values in self.source.groups().values()]
+        ties: list[Any] = [
+            subsets.checked_column("by", values, size, lambda: self.columns) for values in given
+        ]
+        return splitting.connected_groups(ties) if ties else None
+
+    def sample(self: P, sampler: Any) -> P:
+        """Returns a pipeline whose epochs `sampler` draws, in place of any earlier sampler or mix.
+
+        `sampler` is `sources.weighted(...)`, `sources.balanced(...)`, a PyTorch sampler, a list, or
+        a function of the epoch. It gives positions in `columns`, and equally many in each epoch.
+
+        It raises `UsageError` for any other `sampler`, and for packed texts. A position that is out
+        of range, or an epoch of another length, raises `DataError`.
+        """
+        if slots_of(self.plan):
+            raise UsageError(
+                "Drawn texts would pack into another number of steps in each epoch. Sample without "
+                "pack=, or weigh selections of the packed texts with tfpipe.mix."
+            )
+        return replace(self, plan=sampling.sampled(self.plan.base, sampler, self.plan.remainder))
+
+    def map(self: P, fn: Callable[[Batch], Batch]) -> P:
+        """Returns a pipeline that replaces each batch with `fn(batch)`, in TensorFlow's graph.
+
+        `fn` takes and returns a dict of tensors. The fields `index` and `valid` are kept whatever
+        it returns. After `supervised`, this raises `UsageError`. So does making a dataset, if `fn`
+        draws random numbers: use `random_map` for that.
+        """
+        return self._with_map(fn, random=False)
+
+    def random_map(self: P, fn: Callable[[Batch, "tf.Tensor"], Batch]) -> P:
+        """Like `map`, for `fn(batch, seeds)`. `seeds[row]` is a seed for `tf.random.stateless_*`.
+
+        A row's seed depends on the pipeline's seed, the epoch and the example, never on the rank.
+        """
+        return self._with_map(fn, random=True)
+
+    def _with_map(self: P, fn: Callable[..., Batch], random: bool) -> P:
+        if self.targets:
+            raise UsageError("supervised() comes last: call map() and random_map() before it.")
+        return replace(self, maps=(*self.maps, (fn, random)))
+
+    def supervised(self: P, x: FieldNames, y: FieldNames) -> P:
+        """Returns a pipeline of Keras's `(x, y, weight)` tuples. Call it after the maps.
+
+        `x` and `y` each name a field, and a list of names gives a dict of those fields. A real
+        row's weight is 1, or its `sample_weight` field. Filler rows have the weight 0, and Keras's
+        `fit` and `evaluate` leave them out. An unknown name raises `UsageError` when a dataset is
+        made.
+        """
+        from tfpipe.training import keras_patches
+
+        keras_patches.install()
+        return replace(self, targets=(x, y))
+
+    def epoch(self, epoch: int = 0) -> "tf.data.Dataset":
+        """Returns one epoch, counted from 0, as a `tf.data.Dataset` of known length."""
+        check_int("epoch", epoch, 0)
+        return self._dataset(range(epoch, epoch + 1), 0)
+
+    def dataset(self, epochs: int | None = None, start_step: int = 0) -> "tf.data.Dataset":
+        """Returns a `tf.data.Dataset` from `start_step` to the end of `epochs` epochs.
+
+        Both count from the run's start, so a resumed run passes the same `epochs`. If `epochs` is
+        None, the dataset has no end. Only a stream reads the steps before `start_step`. A
+        `start_step` past the end raises `UsageError`.
+        """
+        return self._dataset(*self._epochs_and_skip(epochs, start_step))
+
+    def batches(self, epochs: int | None = 1, start_step: int = 0) -> Iterator[Any]:
+        """Returns an iterator over the batches of `dataset`, as NumPy arrays. Text is bytes.
+
+        TensorFlow is imported only for work in its graph: a map, `supervised` or a feature spec.
+        """
+        span = self._epochs_and_skip(epochs, start_step)
+        if self.parser or self.maps or self.targets:
+            from tfpipe.feed import datasets
+
+            return datasets.as_numpy(self._dataset(*span))
+        return refusing_forks(self._steps(*span))
+
+    def _epochs_and_skip(self, epochs: int | None, start_step: int) -> tuple[range, int]:
+        """The epochs to go through, and the number of steps to skip at their start."""
+        check_int("start_step", start_step, 0)
+        if epochs is None:
+            return range(FOREVER), int(start_step)
+        check_int("epochs", epochs, 0)
+        if start_step and not isinstance(self.plan, UnsizedPlan):
+            check_start(start_step, epochs * self.plan.steps_per_epoch)
+        return range(epochs), int(start_step)
+
+    def _steps(self, epochs: range, skip: int) -> Generator[Batch, None, None]:
+        is_nested = any(NESTING in name for name in self.source.fields)
+        reader = self._reader
+        with closing(reader.read(epochs, skip, reader.steps_per_read)) as reads:
+            for rows, block in reads:
+                steps = each_step(with_index_and_valid(rows, block), rows.sizes)
+                yield from map(nested, steps) if is_nested else steps
+
+    def _dataset(self, epochs: range, skip: int) -> "tf.data.Dataset":
+        from tfpipe.core import graph
+
+        facts = self._facts() | self.source.checked_among_ranks()
+        return graph.build_dataset(self._reader, self._work, self.targets, facts, epochs, skip)
+
+    @property
+    def _reader(self) -> BlockReader:
+        return BlockReader(self.source, self.plan, self.world, self.selection, self._repeats_draws)
+
+    @property
+    def _work(self) -> "GraphWork":
+        from tfpipe.core.graph import GraphWork
+
+        return GraphWork(self.source, self.parser, self.maps)
+
+    @property
+    def _repeats_draws(self) -> bool:
+        """Whether the source's own draws are the same in every epoch. A sampler's never are."""
+        return self.draws_places and not self.plan.shuffle and self.plan.base is self.plan
+
+
+def check_divides(global_batch_size: int, world: World) -> None:
+    if global_batch_size % world.size:
+        above = -(-global_batch_size // world.size) * world.size
+        raise UsageError(
+            f"A global batch of {global_batch_size} can't be divided among {world.size} ranks. "
+            f"Use a multiple of {world.size}, such as {above}, or another number of ranks."
+        )

@@ -1,0 +1,236 @@
+"""Which files belong to which patient: from a dict, a table, or a folder's layout."""
+
+import functools
+import json
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfpipe import tables
+from tfpipe.distributed.shared_work import once_for_all_ranks
+from tfpipe.errors import DataError, UsageError, indented_lines
+from tfpipe.imaging import layouts, scan_folders
+from tfpipe.imaging.scan_folders import ManifestEntry, stem
+from tfpipe.storage import PathLike, folders
+from tfpipe.storage.files import is_remote, path_as_text
+from tfpipe.tables import Row, columns, key
+
+PatientFiles = dict[str, tuple[Path, ...]]
+Patients = PathLike | Mapping[Any, Mapping[str, Any]]
+
+_IDS = ("patient", "patient id", "id", "subject", "subject id", "case", "case id", "name")
+
+
+class Cell(NamedTuple):
+    text: str
+    column: Sequence[str]  # of the whole manifest, so that every fold numbers its classes alike
+
+
+class PatientRecord(dict[str, tuple[Path, ...]]):
+    """A patient's files. It carries the manifest's other facts through splits and filters.
+
+    Attributes:
+        person: Shared by the ids of one person, such as the sessions of a BIDS subject.
+        disputed: The columns in which a patient that is listed twice has two values.
+    """
+
+    cells: Mapping[str, Cell] = {}
+    person: str | None = None
+    disputed: frozenset[str] = frozenset()
+
+    def copy(self) -> "PatientRecord":
+        record = PatientRecord(self)
+        vars(record).update(vars(self))
+        return record
+
+
+def read_patients(patients: Patients) -> dict[str, PatientFiles]:
+    """Returns `{patient: {key: (path, ...)}}` for a dict, a manifest or a folder of patients.
+
+    Relative paths in a manifest start from the manifest's folder. Each patient's dict also carries
+    the manifest's other columns, so a builder still has them after you filter the patients. It
+    raises `DataError` if the folder fits no layout, or a patient is incomplete or is listed twice
+    with different files.
+    """
+    return read_manifest(patients)[0]
+
+
+def read_manifest(patients: Patients) -> tuple[dict[str, PatientFiles], dict[str, list[str]]]:
+    """`read_patients`, and the other columns, with a cell for each patient."""
+    base, origin = Path(), "The dict of patients"
+    if isinstance(patients, Mapping):
+        entries = [ManifestEntry(str(name), given) for name, given in patients.items()]
+    elif not isinstance(patients, str | os.PathLike):
+        raise UsageError(f"patients must be a dict or a path, not a {type(patients).__name__}.")
+    else:
+        path, origin = Path(patients), str(patients)
+        start, listed = once_for_all_ranks("patients-v1", origin, [path], lambda: _entries(path))
+        base, entries = Path(start), [ManifestEntry(**entry) for entry in listed]
+
+    for entry in entries:
+        if not isinstance(entry.given, Mapping) or all(map(_is_number, entry.given.values())):
+            raise UsageError(
+                f"Patient {entry.name} needs a dict such as {{'image': path}}, not {entry.given!r}."
+            )
+    numeric = {k for entry in entries for k, value in entry.given.items() if _is_number(value)}
+    found: dict[str, PatientRecord] = {}
+    cells: dict[str, dict[str, str]] = {}
+    spelled: dict[str, str] = {}
+    problems = []
+    for entry in entries:
+        name, where = entry.name, entry.where
+        files, own = _record(entry, base, numeric)
+        first = spelled.setdefault(tables.identifier(name), name)
+        if not name:
+            problems.append(f"{where}the patient's id is empty")
+        elif found.setdefault(first, files) != files:
+            problems.append(f"{where}{name} is listed twice; give each scan an id of its own")
+        elif lacking := [f for f in {**next(iter(found.values())), **files} if not files.get(f)]:
+            problems.append(f"{where}{name} has no {', '.join(lacking)}")
+        elif files.keys() != next(iter(found.values())).keys():
+            problems.append(f"{where}{name} has other keys than {next(iter(found))}")
+        elif (earlier := cells.setdefault(first, own)) != own:
+            found[first].disputed |= {title for title in own if own[title] != earlier.get(title)}
+    if problems:
+        raise DataError(f"{origin} can't be used. Correct it.{indented_lines(problems)}")
+    if not found:
+        raise DataError(f"{origin} names no patient.")
+    return dict(found), _columns(found, cells)
+
+
+@folders.listing_once()
+def _entries(path: Path) -> list[Any]:
+    """As JSON values: the folder from which relative paths start, and the entries."""
+    if folders.is_folder(path):
+        base, entries = Path(), layouts.entries(path)
+    else:
+        is_json = path.suffix.lower() == ".json"
+        base, entries = path.parent, layouts.from_json(path) if is_json else _table(path)
+    return json.loads(json.dumps([base, list(map(vars, entries))], default=os.fspath))
+
+
+def all_paths(patients: Mapping[str, PatientFiles]) -> list[Path]:
+    return [path for files in patients.values() for paths in files.values() for path in paths]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real | np.bool_)
+
+
+def _record(
+    entry: ManifestEntry, base: Path, numeric: set[str]
+) -> tuple[PatientRecord, dict[str, str]]:
+    """An entry's files, with the cells that they already carry, and the entry's new cells."""
+    record = entry.given.copy() if isinstance(entry.given, PatientRecord) else PatientRecord()
+    record.clear()
+    record.person = entry.person or record.person
+    cells = dict(entry.cells)
+    for name, value in entry.given.items():
+        if _is_number(value):
+            cells[name] = str(int(value) if isinstance(value, Integral | np.bool_) else value)
+        elif value is None and name in numeric:
+            cells[name] = ""
+        else:
+            record[name] = _paths(value, base)
+    return record, cells
+
+
+def _columns(
+    found: dict[str, PatientRecord], new: dict[str, dict[str, str]]
+) -> dict[str, list[str]]:
+    """Adds the new cells to the records, and gives the columns of all their cells."""
+    titles = dict.fromkeys(title for own in new.values() for title in own)
+    whole = {title: tuple(own.get(title, "") for own in new.values()) for title in titles}
+    for name, record in found.items():
+        own = {title: Cell(text, whole[title]) for title, text in new[name].items()}
+        record.cells = {**record.cells, **own}
+    titles = dict.fromkeys(title for record in found.values() for title in record.cells)
+    return {
+        title: [record.cells.get(title, Cell("", ())).text for record in found.values()]
+        for title in titles
+    }
+
+
+def _paths(value: Any, base: Path) -> tuple[Path, ...]:
+    values = [value] if isinstance(value, str | os.PathLike) else value or []
+    return tuple(
+        Path(path) if _is_url(path) else (base / Path(path).expanduser()).absolute()
+        for path in values
+        if str(path)
+    )
+
+
+def _is_url(path: PathLike) -> bool:
+    """Whether it names a bucket. `named` restores the slash that `Path` drops from such a URL."""
+    return is_remote(path_as_text(Path(path)))
+
+
+def _table(path: Path) -> list[ManifestEntry]:
+    """An entry for each row, with its cells in the columns that hold neither ids nor paths."""
+
+    def split(cell: str) -> list[str]:
+        return [part.strip().replace("\\", "/") for part in cell.split("|")]
+
+    def is_scan(cell: str) -> bool:
+        name = split(cell)[0]
+        return bool(name and (is_file(name) or is_folder(path.parent / name)))
+
+    @functools.cache
+    def is_folder(place: Path) -> bool:
+        """Most cells are no paths, and a question about each would burden the storage."""
+        if place.parent not in (place, path.parent) and not is_folder(place.parent):
+            return False
+        return "\0" not in str(place) and folders.is_folder(place)
+
+    def is_file(name: str) -> bool:
+        return bool(scan_folders.SUFFIX.search(name)) or _is_url(name)
+
+    def holds_scans(cells: list[str]) -> bool:
+        names = [split(cell)[0] for cell in cells if is_scan(cell)]
+        if any(map(is_file, names)) or len(set(cells)) == len(cells):
+            return bool(names)
+        # Scans are often filed by class, and a class such as HGG then names a folder too.
+        return not all(layouts.recognises(path.parent / name) for name in set(names))
+
+    def header(rows: list[Row]) -> int:
+        named = [i for i, row in enumerate(rows) if len(row.cells) > 1 and has_id(row)]
+        data = next((i for i, row in enumerate(rows) if any(map(is_scan, row.cells))), 0)
+        if named and (named[0] <= data or not data):
+            return max(i for i in named if i <= max(data - 1, named[0]))
+        if not data or len(rows[data - 1].cells) < len(rows[data].cells):
+            raise DataError(f"{path} needs a header row, such as: patient,image,mask")
+        return data - 1
+
+    def has_id(row: Row) -> bool:
+        return bool(set(map(key, _IDS)) & set(map(key, row.cells)))
+
+    if os.access(path.parent, os.R_OK):
+        folders.children(path.parent)
+    table = tables.read(path, header)
+    rows, ids = list(table.rows), table.find(*_IDS)
+    scans, others = {}, []
+    for column, title in enumerate(table.header):
+        if column == ids or not title:
+            continue
+        cells = [row.cells[column] for row in rows]
+        if holds_scans(cells):
+            scans[title.lower()] = table.find(title) or 0
+        else:
+            others.append(column)
+    if not scans:
+        raise DataError(
+            f"No column of {path} holds the paths of scans. Check them, from {path.parent}. "
+            "For a table of texts, give a tokenizer."
+        )
+    titles = columns.distinct(table.header[column].lower() for column in others)
+    entries = []
+    for line, cells in rows:
+        files = {name: split(cells[column]) for name, column in scans.items()}
+        name = stem(next(iter(files.values()))[0]) if ids is None else cells[ids].strip()
+        own = {title: cells[column] for title, column in zip(titles, others, strict=True)}
+        entries.append(ManifestEntry(name, files, own, where=f"line {line}: "))
+    return entries

@@ -1,0 +1,278 @@
+"""A patient's scans, checked against one another and loaded onto one grid."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import numpy as np
+
+from tfpipe.console import progress
+from tfpipe.distributed.shared_work import divide_list
+from tfpipe.distributed.world import World
+from tfpipe.errors import DataError, StorageError, as_data_error, indented_lines
+from tfpipe.imaging import formats, geometry, resampling
+from tfpipe.imaging.geometry import X_FIRST, Grid, Turn
+from tfpipe.imaging.header import Header, check_held
+from tfpipe.imaging.manifest import PatientFiles
+from tfpipe.imaging.reading import on_grid_of
+from tfpipe.imaging.values import Treatment, measure, treat
+from tfpipe.imaging.volume import Box, Chunks, Fetch, Volume, all_of
+from tfpipe.parallel import threaded_map
+from tfpipe.storage import PathLike, cache
+from tfpipe.storage.cache import Entry, Unwritable
+
+LARGE = 2**28  # values in a scan, above which it is read in parts if its format allows
+BLOCK = (256, 256, 256)  # the box that a pass over such a scan reads at a time
+Spacing = Sequence[float | None]
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+@dataclass(frozen=True)
+class Scan:
+    """One file of a patient. `turn` reorients it, and `resampled` means it's on another grid."""
+
+    header: Header
+    own: Grid  # as the file has it
+    turn: Turn
+    resampled: bool
+
+    @property
+    def large(self) -> bool:
+        return math.prod(self.header.shape) > LARGE
+
+    @property
+    def in_parts(self) -> bool:
+        """Whether boxes are read from the file as they are needed."""
+        cheap = self.header.content or (self.large and not self.header.whole)
+        return bool(cheap) and not self.resampled
+
+
+@dataclass(frozen=True)
+class Patient:
+    name: str
+    scans: dict[str, list[Scan]]
+    reference: Scan  # the first image, whose grid all share
+    upright: Grid  # that grid, turned to RAS
+    grid: Grid  # and at the pipeline's spacing
+
+    def slice_shape(self, axis: int) -> tuple[int, ...]:
+        return self.grid.shape[:axis] + self.grid.shape[axis + 1 :]
+
+    def channels(self, key: str) -> int:
+        return sum(scan.header.shape[3] for scan in self.scans[key])
+
+    def in_parts(self, key: str) -> bool:
+        return all(scan.in_parts for scan in self.scans[key])
+
+    def voxel_size(self) -> np.ndarray:
+        """In millimetres along X, Y and Z. Raises `DataError` if the first image states none."""
+        if self.reference.header.placed is None:
+            raise DataError(
+                f"Patient {self.name}: {self.reference.header.name} states no voxel size, which "
+                "spacing= needs. Save it as NIfTI or Zarr with one: tfpipe infer --voxel-size."
+            )
+        return self.upright.spacing
+
+    def at(self, spacing: Spacing | None) -> "Patient":
+        """The same patient, with `grid` at that spacing."""
+        if spacing is None:
+            return self
+        self.voxel_size()
+        return replace(self, grid=self.upright.respaced(spacing))
+
+
+@contextmanager
+def _naming_patient(name: str) -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        raise
+    except DataError as error:
+        raise DataError(f"Patient {name}: {error}") from error
+
+
+def survey(
+    name: str,
+    files: PatientFiles,
+    how: Mapping[str, Treatment],
+    resample: bool | None,
+    read: Callable[[Path], Header] = formats.read_header,
+) -> Patient:
+    """Reads a patient's headers, and checks that the scans lie on one grid.
+
+    With `resample=None`, the error for another grid doesn't suggest `resample=True`.
+    """
+    with _naming_patient(name):
+        headers = {key: list(map(read, paths)) for key, paths in files.items()}
+    ranked = [
+        h for key in sorted(files, key=lambda k: how[k].kind != "image") for h in headers[key]
+    ]
+    first = next((header for header in ranked if header.placed is not None), ranked[0])
+    base = np.eye(4) if first.placed is None else first.placed
+
+    def own(header: Header) -> Grid:  # a scan without geometry takes that of `first`
+        if header.placed is None:
+            return Grid(header.shape[:3], base)
+        return Grid(header.shape[:3], geometry.in_unit_of(header.placed, header.forms, first.forms))
+
+    reference = Scan(first, own(first), geometry.turn_towards(own(first)), False)
+    grid = reference.turn.grid(reference.own)
+
+    def scan(header: Header) -> Scan:
+        stated = own(header)
+        if stated.shape == first.shape[:3] and np.array_equal(stated.affine, reference.own.affine):
+            return replace(reference, header=header)  # the usual case, without the algebra
+        turn = geometry.turn_towards(stated, grid)
+        turned = turn.grid(stated)
+        fits = geometry.same(turned, grid)
+        movable = header.placed is not None and geometry.overlap(turned, grid)
+        if not (fits or (resample and movable)):
+            offer = movable and resample is not None
+            raise DataError(
+                f"Patient {name}: {header.name} lies on another grid than {first.path.name}: "
+                f"{geometry.difference(turned, grid)}. "
+                + ("If they are registered, pass resample=True." if offer else "Register them.")
+            )
+        return Scan(header, stated, turn, not fits)
+
+    scans = {key: list(map(scan, headers[key])) for key in files}
+    return Patient(name, scans, reference, grid, grid)
+
+
+def load(
+    patient: Patient, key: str, how: Treatment, axis: int = 0, slices: np.ndarray | None = None
+) -> np.ndarray:
+    """One key's voxels with `axis` first: all its slices, or the ascending ones given."""
+    have, want, parts = patient.upright.shape, patient.grid.shape, []
+    for scan in patient.scans[key]:
+        as_stored = not (scan.resampled or how.normalize) and have == want
+        planes = slices if as_stored and scan.turn.order[axis] == 2 else None
+        if planes is not None and scan.turn.flip[axis]:
+            planes = scan.own.shape[2] - 1 - planes[::-1]
+        with _naming_patient(patient.name):
+            voxels = formats.read_voxels(scan.header, planes)
+            voxels = scan.turn.apply(treat(voxels, how, scan.header.name))
+        if scan.resampled:
+            turned = scan.turn.grid(scan.own)
+            voxels = resampling.onto(voxels, turned, patient.upright, how.kind == "mask")
+        if have != want:
+            with as_data_error(f"Patient {patient.name}, at that spacing,"):
+                check_held(want)
+            resized = resampling.resized(voxels.__getitem__, have, want, how.kind == "mask")
+            voxels = resized(all_of(want))
+        voxels = np.moveaxis(voxels, axis, 0)
+        parts.append(voxels if slices is None or planes is not None else voxels[slices])
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
+
+
+def box_reader(patient: Patient, key: str, how: Treatment) -> Fetch:
+    """Gives boxes of what `load` gives. It holds the whole scan, unless that is read `in_parts`."""
+    if not patient.in_parts(key):
+        return load(patient, key, how).__getitem__
+    with _naming_patient(patient.name):
+        readers = [_in_parts(scan, how) for scan in patient.scans[key]]
+
+    def joined(box: Box) -> np.ndarray:
+        with _naming_patient(patient.name):
+            parts = [read(box) for read in readers]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
+
+    return resampling.resized(joined, patient.upright.shape, patient.grid.shape, how.kind == "mask")
+
+
+def _in_parts(scan: Scan, how: Treatment) -> Fetch:
+    header, shape = scan.header, scan.own.shape
+    stored = X_FIRST.reader(formats.opened(header), shape[::-1])
+
+    def measured() -> list[list[float]]:
+        return measure(map(stored, Chunks(shape, BLOCK)), how, header.name).tolist()
+
+    scales = None
+    if how.normalize:  # cached, since it takes a pass over the whole scan
+        entry = cache.Cache.at().entry("scales-v2", [header.cache_keys, asdict(how)], [header.name])
+        scales = np.array(entry.value(measured), np.float32)
+    return scan.turn.reader(lambda box: treat(stored(box), how, header.name, scales), shape)
+
+
+def file_of(folder: PathLike, patient: str) -> Path:
+    return Path(folder, f"{quote(patient, safe='')}.nii.gz")  # quoted, so an id can't be a path
+
+
+def on_own_grid(patient: Patient, read: Fetch, dtype: np.dtype, channels: int) -> Volume:
+    """Moves values from `patient.grid` onto the grid of the first image's file.
+
+    Whole numbers take the nearest voxel.
+    """
+    header, upright = patient.reference.header, patient.upright.shape
+    read = resampling.resized(read, patient.grid.shape, upright, dtype.kind != "f")
+    read = patient.reference.turn.inverse.reader(read, upright)
+    return on_grid_of(header, geometry.X_FIRST.reader(read, header.shape), dtype, channels)
+
+
+def as_nifti(patient: Patient, volume: Volume) -> Volume:
+    """Gives a scan without geometry the affine for RAS, with voxels of a millimetre."""
+    known = patient.reference.header.placed is not None
+    return volume if known else replace(volume, affine=patient.reference.own.affine)
+
+
+def _attempts(
+    function: Callable[[A], B], items: Iterable[A], workers: int, advance: Callable[[int], object]
+) -> list[B | DataError]:
+    def attempt(item: A) -> B | DataError:
+        try:
+            return function(item)
+        except StorageError:
+            raise
+        except DataError as error:
+            return error
+
+    results = []
+    for result in threaded_map(attempt, items, workers, depth=4 * workers, name="volumes"):
+        results.append(result)
+        advance(1)
+    return results
+
+
+def for_each_patient(
+    title: str, function: Callable[[A], B], items: Sequence[A], workers: int
+) -> list[B]:
+    """`map` on threads, over patients. It goes on past a bad one, to report them all together."""
+    with progress(title, len(items), "patients") as advance:
+        results = _attempts(function, items, workers, advance)
+    if problems := [str(result) for result in results if isinstance(result, DataError)]:
+        raise DataError(
+            f"{len(problems)} of {len(items)} patients can't be used. Repair them, or leave them "
+            f"out.{indented_lines(problems, 1000)}"
+        )
+    return [result for result in results if not isinstance(result, DataError)]
+
+
+def cached_for_each_patient(
+    title: str,
+    entry: Entry,
+    function: Callable[[A], Any],
+    items: Sequence[A],
+    world: World,
+    workers: int,
+    uses: Iterable[Entry] = (),
+) -> list[Any]:
+    """`function`'s JSON value for each item. The ranks divide the work, and `entry` keeps it.
+
+    An item has None if it failed, or if the cache can't be written. Errors aren't remembered.
+    """
+    with progress(title, -(-len(items) // world.size), "patients") as advance:
+
+        def compute(some: Sequence[A]) -> list[Any]:
+            results = _attempts(function, some, workers, advance)
+            return [None if isinstance(result, DataError) else result for result in results]
+
+        try:
+            return divide_list(entry, items, compute, world, uses)
+        except Unwritable:
+            return [None] * len(items)
