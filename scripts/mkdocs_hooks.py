@@ -4,7 +4,6 @@ import importlib
 import inspect
 import re
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +45,8 @@ def _reference(name: str) -> Iterator[str]:
     public = {f"{name}.{own}": getattr(package, own) for own in package.__all__}
     subpackages = [path for path, value in public.items() if inspect.ismodule(value)]
     yield f"## {name}\n\n{inspect.getdoc(package)}"
-    for path, value in public.items():
+    for path in public:
         if path not in subpackages:
-            # mkdocstrings would take the function `chunks.status` for the module of that name.
-            home = f"{value.__module__}.{value.__name__}" if find_spec(path) else path
-            yield f"::: {home}\n    options: {{heading: {path}, toc_label: {path}}}"
+            yield f"::: {path}\n    options: {{heading: {path}, toc_label: {path}}}"
     for path in subpackages:
         yield from _reference(path)

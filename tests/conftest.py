@@ -101,10 +101,10 @@ def inner_loop(request, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """How often each scan's file has been read."""
-    from tfpipe.imaging import formats
+    from tfpipe.imaging import reading
 
-    counted, original = Counter(), formats.read_voxels
+    counted, original = Counter(), reading.read_voxels
     monkeypatch.setattr(
-        formats, "read_voxels", lambda h, p: counted.update([h.path.name]) or original(h, p)
+        reading, "read_voxels", lambda h, p: counted.update([h.path.name]) or original(h, p)
     )
     return counted

@@ -10,7 +10,7 @@ import tfpipe
 from tests.support import column, example, shared, write_records
 from tests.volumes.common import save
 from tfpipe import DataError, World, chexnet, sources, volumes
-from tfpipe.imaging import formats
+from tfpipe.imaging import reading
 from tfpipe.records import builder
 from tfpipe.tables.columns import from_cells
 
@@ -72,7 +72,7 @@ def test_a_manifests_other_columns(tmp_path):
     written = volumes.save_predictions(
         some, np.array([5, 6])[:, None, None] + np.zeros((2, 2), int), tmp_path
     )
-    found = {name: formats.read_voxels(formats.read_header(path)) for name, path in written.items()}
+    found = {name: reading.read_voxels(reading.read_header(path)) for name, path in written.items()}
     assert {name: v[0, 0, :, 0].tolist() for name, v in found.items()} == {"A": [0, 6], "C": [5]}
 
 

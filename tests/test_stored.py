@@ -13,7 +13,7 @@ from tests import orders
 from tests.support import ROOT, batches, column
 from tests.training.common import SPEC, distance, train
 from tfpipe import chexnet, chunks
-from tfpipe.chunks import fleet, jobs
+from tfpipe.chunks import chunk_job, queue_worker
 from tfpipe.records import index
 from tfpipe.records.framing import frame
 from tfpipe.training import earlier_runs, resuming
@@ -105,8 +105,8 @@ def test_the_small_model_is_still_known_to_its_checkpoints():
 
 
 def test_an_inference_job_and_its_queue(stored):
-    job = jobs.start(doubled(), str(stored / "out.zarr"), None, None)
-    assert job.missing() == [1] and fleet.work(job) == 1
+    job = chunk_job.start(doubled(), str(stored / "out.zarr"), None, None)
+    assert job.missing() == [1] and queue_worker.work(job) == 1
     np.testing.assert_allclose(
         chunks.open_volume(stored / "out.zarr").read()[..., 0], VOXELS / 64, 1e-5
     )

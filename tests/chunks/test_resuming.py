@@ -11,7 +11,7 @@ import torch
 import zarr
 
 from tfpipe import DataError, UsageError, World, chunks
-from tfpipe.imaging import ledger
+from tfpipe.chunks import ledger
 
 VOXELS = np.random.default_rng(0).integers(1, 256, size=(40, 20, 20), dtype=np.uint8)
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.volumes.common import stored_scans
 from tfpipe import chunks
-from tfpipe.imaging import ledger
+from tfpipe.chunks import ledger
 
 STEPS = ["--apply", "numpy:sqrt", "--mask", "mask.zarr", "--model", "model.onnx"]
 RUN = ["run", "--input", "scan.nii", *STEPS, "--patch", 2, 4, 4, "--out", "out.zarr"]

@@ -17,9 +17,9 @@ from tests.support import PYTHON, ROOT, mpirun, program, run, shared, wait_for
 from tfpipe import DataError, chunks, infer_volume
 from tfpipe.bench.chunks import unet
 from tfpipe.bench.queue import per_chunk
-from tfpipe.chunks import fleet, jobs, queues, tasks
+from tfpipe.chunks import chunk_job, ledger, queue_worker, queues
+from tfpipe.chunks.ledger import Attempt, open_ledger
 from tfpipe.errors import Error
-from tfpipe.imaging import ledger
 
 VOXELS = np.arange(6 * 4 * 5, dtype=np.uint8).reshape(6, 4, 5)
 INFER = [PYTHON, "-m", "tfpipe", "infer"]
@@ -51,7 +51,7 @@ def queue(request, monkeypatch):
 def renewals(monkeypatch):
     """The seconds of each renewal of a lease, on a real queue."""
     seconds = []
-    for kind in (queues.Folder, queues._Sqs):
+    for kind in (queues.FolderQueue, queues._SqsQueue):
         monkeypatch.setattr(
             kind, "renew", lambda q, h, s, renew=kind.renew: renew(q, h, s) or seconds.append(s)
         )
@@ -65,9 +65,9 @@ def test_a_lease_is_renewed_while_its_chunk_is_computed(tmp_path, queue, renewal
             wait_for(lambda: renewals.count(3) >= before + 2)
         return block
 
-    job = jobs.start(chunks.apply(VOXELS, function), str(tmp_path), VOXELS.shape, None)
-    fleet.submit(job, queue)
-    fleet.work(job, lease=3)
+    job = chunk_job.start(chunks.apply(VOXELS, function), str(tmp_path), VOXELS.shape, None)
+    queue_worker.submit(job, queue)
+    queue_worker.work(job, lease=3)
     assert renewals.count(3) >= 2 and not job.missing()
 
 
@@ -80,20 +80,22 @@ def test_doubles_failures_and_strangers(tmp_path, queue):
             assert not (broken and z == 3), "bad chunk"
         return block
 
-    job = jobs.start(chunks.apply(VOXELS, function, key="v1"), str(tmp_path), (1, 4, 5), None)
-    assert fleet.submit(job, queue) == 6
-    shared_queue = tasks.find(job.ledger).queue
+    job = chunk_job.start(chunks.apply(VOXELS, function, key="v1"), str(tmp_path), (1, 4, 5), None)
+    assert queue_worker.submit(job, queue) == 6
+    shared_queue = queues.find_tasks(job.ledger).queue
     shared_queue.put([{"job": "another", "chunk": 1}])
     with ThreadPoolExecutor(2) as pool:
-        for worker in [pool.submit(fleet.work, job, lease=600, attempts=2) for _ in range(2)]:
+        for worker in [
+            pool.submit(queue_worker.work, job, lease=600, attempts=2) for _ in range(2)
+        ]:
             with pytest.raises(DataError, match=r"chunk 3 \(3:4,.*bad chunk"):
                 worker.result()
     assert set(seen) == set(range(6)) and shared_queue.holds("another")
-    assert job.ledger.get("tries/3")[0] == 2
+    assert job.ledger.tries(3).count == 2
 
     broken.clear()
-    assert fleet.submit(job, queue) == fleet.submit(job, queue) == 1
-    fleet.work(job, lease=2)
+    assert queue_worker.submit(job, queue) == queue_worker.submit(job, queue) == 1
+    queue_worker.work(job, lease=2)
     np.testing.assert_array_equal(chunks.open_volume(tmp_path).read()[..., 0], VOXELS)
 
 
@@ -108,12 +110,12 @@ def rows(out, fails=lambda number: False, error=RuntimeError):
             raise error("no device")
         return block
 
-    return jobs.start(chunks.apply(ROWS, function, key="v1"), str(out), (1, 2, 3), None)
+    return chunk_job.start(chunks.apply(ROWS, function, key="v1"), str(out), (1, 2, 3), None)
 
 
 def begun(out, done, queue=None):
     job = rows(out)
-    fleet.submit(job, queue)
+    queue_worker.submit(job, queue)
     for number in range(done):
         job.compute(number)
     return job
@@ -128,18 +130,20 @@ def is_right(out):
 def test_a_broken_worker_stops_and_uses_no_attempts(tmp_path, attempts, done, breaks_after):
     job, calls = begun(tmp_path, done), itertools.count()
     with pytest.raises(Error, match=r"(?s)This worker .*stops.*RuntimeError: no device"):
-        fleet.work(rows(tmp_path, lambda _: next(calls) >= breaks_after), 600, attempts)
+        queue_worker.work(rows(tmp_path, lambda _: next(calls) >= breaks_after), 600, attempts)
     assert not job.ledger.keys("tries/") and not job.ledger.keys("failed/")
-    assert fleet.work(job, 600, attempts) == 30 - done - breaks_after and is_right(tmp_path)
+    assert queue_worker.work(job, 600, attempts) == 30 - done - breaks_after and is_right(tmp_path)
 
 
 def test_a_broken_worker_beside_a_slower_sound_one(tmp_path, queue):
     begun(tmp_path, 0, queue)
     stopped = threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        sound = pool.submit(fleet.work, rows(tmp_path, lambda _: not stopped.wait(60)), 600, 1)
+        sound = pool.submit(
+            queue_worker.work, rows(tmp_path, lambda _: not stopped.wait(60)), 600, 1
+        )
         with pytest.raises(Error, match="no device"):
-            fleet.work(rows(tmp_path, lambda _: True), 600, 1)
+            queue_worker.work(rows(tmp_path, lambda _: True), 600, 1)
         stopped.set()
         assert sound.result() == 30 and is_right(tmp_path)
 
@@ -152,14 +156,14 @@ def test_chunks_that_need_no_network_dont_show_that_it_works(tmp_path):
 
         volume = ROWS * (np.arange(30) % 10 == 9)[:, None, None]
         steps = chunks.infer(volume, model, patch=(1, 2, 3), skip_empty=True)
-        return jobs.start(steps, str(tmp_path), (1, 2, 3), None)
+        return chunk_job.start(steps, str(tmp_path), (1, 2, 3), None)
 
     broken = job(faults := [])
     faults.append(True)
-    fleet.submit(broken, None)
+    queue_worker.submit(broken, None)
     with pytest.raises(Error, match="This worker"):
-        fleet.work(broken, 600, 1)
-    fleet.work(job([]), 600, 1)
+        queue_worker.work(broken, 600, 1)
+    queue_worker.work(job([]), 600, 1)
     assert not broken.missing()
 
 
@@ -167,9 +171,9 @@ def test_chunks_that_need_no_network_dont_show_that_it_works(tmp_path):
 @pytest.mark.parametrize("bad", [{0}, set(range(12)), set(range(29))], ids=len)
 def test_a_single_worker_sets_bad_chunks_aside(tmp_path, bad, attempts):
     job = rows(tmp_path, bad.__contains__)
-    fleet.submit(job, None)
+    queue_worker.submit(job, None)
     with pytest.raises(DataError, match=rf"(?s)^{len(bad)} chunk.*chunk 0 \(0:1,.*no device"):
-        fleet.work(job, 600, attempts)
+        queue_worker.work(job, 600, attempts)
     assert set(job.missing()) == job.ledger.numbers("failed") == bad
 
 
@@ -180,11 +184,11 @@ def test_a_jobs_only_chunk_is_tried_again_but_not_set_aside(tmp_path):
         assert not (len(block) == len(ROWS) and next(faults, False)), "no device"
         return block
 
-    job = jobs.start(chunks.apply(ROWS, function), str(tmp_path), ROWS.shape, None)
-    fleet.submit(job, None)
+    job = chunk_job.start(chunks.apply(ROWS, function), str(tmp_path), ROWS.shape, None)
+    queue_worker.submit(job, None)
     with pytest.raises(DataError, match=r"(?s)This worker stops.*chunk 0 .*no device"):
-        fleet.work(job, 600, 1)
-    assert fleet.work(job, 600, 1) == 1 and is_right(tmp_path)
+        queue_worker.work(job, 600, 1)
+    assert queue_worker.work(job, 600, 1) == 1 and is_right(tmp_path)
 
 
 class Death(BaseException):
@@ -196,12 +200,12 @@ def test_deaths_set_aside_only_a_chunk_that_kills_sound_workers(tmp_path, attemp
     job = begun(tmp_path, 27)
     for _ in range(10):
         with pytest.raises(Death):
-            fleet.work(rows(tmp_path, lambda _: True, Death), 600, attempts)
+            queue_worker.work(rows(tmp_path, lambda _: True, Death), 600, attempts)
     assert not job.ledger.keys("failed/")
     with pytest.raises(DataError, match=r"(?s)^1 chunk.*chunk 28 .*kills"):
         for _ in range(attempts + 2):
             with suppress(Death):
-                fleet.work(rows(tmp_path, lambda number: number == 28, Death), 600, attempts)
+                queue_worker.work(rows(tmp_path, lambda number: number == 28, Death), 600, attempts)
     assert job.missing() == [28]
 
 
@@ -211,10 +215,10 @@ def test_no_chunk_lists_all_the_others(tmp_path, monkeypatch):
         ledger.Ledger, "keys", lambda book, prefix: listed.update([prefix]) or keys(book, prefix)
     )
     monkeypatch.setattr(queues, "_PART", 40)
-    job = jobs.start(chunks.open_volume(np.ones((250, 1, 1), "u1")), str(tmp_path), 1, None)
-    fleet.submit(job, None)
+    job = chunk_job.start(chunks.open_volume(np.ones((250, 1, 1), "u1")), str(tmp_path), 1, None)
+    queue_worker.submit(job, None)
     assert max(Counter(p.parent for p in tmp_path.glob(".tfpipe/queue/**/*.json")).values()) == 40
-    assert fleet.work(job) == 250 and not job.missing()
+    assert queue_worker.work(job) == 250 and not job.missing()
     # TensorStore lists the whole folder of a prefix.
     sizes = Counter(key.rpartition("/")[0] for key in keys(job.ledger, "done/"))
     assert max(sizes.values()) == 100 and "done" not in sizes
@@ -224,20 +228,39 @@ def test_no_chunk_lists_all_the_others(tmp_path, monkeypatch):
 
 def test_an_idle_worker_doesnt_keep_listing(tmp_path, monkeypatch):
     job = begun(tmp_path, 0)
-    tasks.find(job.ledger).queue.lease(600)
+    queues.find_tasks(job.ledger).queue.lease(600)
     listings, missing = [], ledger.Ledger.missing
     monkeypatch.setattr(ledger.Ledger, "missing", lambda book: listings.append(1) or missing(book))
-    worker = fleet._Worker(job, 600, 1)
+    worker = queue_worker._Worker(job, 600, 1)
     assert not any(worker._finished() for _ in range(20)) and len(listings) == 1
 
 
-def test_a_first_version_job_keeps_its_format(tmp_path):
+def test_a_first_version_job_keeps_its_done_chunks(tmp_path):
     shutil.copytree(ROOT / "tests/stored/v1/out.zarr", tmp_path / "out")
     book, other = (ledger.open_ledger(str(tmp_path / "out")) for _ in range(2))
     assert other.done_key(0) and not other.done_key(1)
     book.mark_done(1, {"started": 0, "seconds": {}})
-    assert book.done_key(1).startswith("done/1-") and chunks.status(tmp_path / "out")["done"] == 2
+    assert book.done_key(0).startswith("done/0-") and chunks.status(tmp_path / "out")["done"] == 2
     wait_for(lambda: other.done_key(1))
+
+
+@pytest.mark.parametrize(
+    ("sentence", "state"),
+    [
+        ("its workers died, perhaps for lack of memory", Attempt.STARTED),
+        (
+            "it kills workers that do other chunks, perhaps for lack of memory",
+            Attempt.STARTED_AFTER_CHECK,
+        ),
+        ("ValueError: bad", Attempt.FAILED),
+    ],
+)
+def test_tries_that_earlier_releases_stored_as_sentences(sentence, state, tmp_path):
+    ledger = open_ledger(str(tmp_path))
+    ledger.put("tries/3", [2, sentence])
+    ledger.put("failed/4", sentence)
+    assert (ledger.tries(3).count, ledger.tries(3).last) == (2, state)
+    assert state is Attempt.STARTED or ledger.tries(4, "failed").describe() == sentence
 
 
 def files(folder):
@@ -252,7 +275,7 @@ def test_a_half_done_output_resumes_elsewhere(tmp_path, where, how):
         list(map(rows(old / "out").compute, range(10)))
     else:
         job = begun(old / "out", 10, where and str(tmp_path / where))
-        while tasks.find(job.ledger).queue.lease(600):  # as by the original's workers
+        while queues.find_tasks(job.ledger).queue.lease(600):  # as by the original's workers
             pass
     before = {} if how == "moved" else files(old)
     (shutil.move if how == "moved" else shutil.copytree)(old, new)
@@ -260,8 +283,8 @@ def test_a_half_done_output_resumes_elsewhere(tmp_path, where, how):
         if path.is_dir() and not any(path.iterdir()):
             path.rmdir()
     if how == "moved" and where is None:  # the same output, whose workers' leases must run out
-        tasks.find(ledger.open_ledger(str(new / "out"))).queue.current.release_all()
-    assert fleet.work(rows(new / "out")) == 20 and is_right(new / "out")
+        queues.find_tasks(ledger.open_ledger(str(new / "out"))).queue.current.release_all()
+    assert queue_worker.work(rows(new / "out")) == 20 and is_right(new / "out")
     assert files(old) == before and old.exists() == (how != "moved")
 
 
@@ -270,15 +293,15 @@ def test_a_copy_leaves_the_originals_tasks(tmp_path, queue, way):
     queue = queue or str(tmp_path / "queue")
     original = begun(tmp_path / "old", 28, queue)
     copy = rows(shutil.copytree(tmp_path / "old", tmp_path / "new"))
-    theirs = tasks.find(original.ledger)
+    theirs = queues.find_tasks(original.ledger)
     if way == "same queue":
-        assert tasks.assign(copy.ledger, queue).name != theirs.name
+        assert queues.assign_queue(copy.ledger, queue).name != theirs.name
         return
     if way == "submit":
-        fleet.submit(copy, None)
+        queue_worker.submit(copy, None)
     if way == "older release":
         copy.ledger.put("place.json", None)
-    assert fleet.work(copy) == 2 and is_right(tmp_path / "new")
+    assert queue_worker.work(copy) == 2 and is_right(tmp_path / "new")
     assert original.missing() == [28, 29]
     assert len(list(iter(lambda: theirs.queue.lease(600), None))) == 30
 
@@ -290,7 +313,7 @@ def test_lost_and_damaged_tasks_are_queued_again(tmp_path):
             path.unlink()
         elif json.loads(path.read_text())["chunk"] == 3:
             path.write_text("")
-    assert fleet.work(job, 600) == 30
+    assert queue_worker.work(job, 600) == 30
 
 
 @pytest.mark.parametrize("way", ["run", "work"])
@@ -298,7 +321,9 @@ def test_the_commands_resume_a_copy(cli, tmp_path, way):
     np.save(tmp_path / "in.npy", ROWS)
     options = ["--input", tmp_path / "in.npy", "--chunk", 1, 2, 3]
     cli("infer", "submit", *options, "--out", tmp_path / "old", "--queue", tmp_path / "queue")
-    job = jobs.start(chunks.open_volume(tmp_path / "in.npy"), str(tmp_path / "old"), None, None)
+    job = chunk_job.start(
+        chunks.open_volume(tmp_path / "in.npy"), str(tmp_path / "old"), None, None
+    )
     list(map(job.compute, range(10)))
     shutil.copytree(tmp_path / "old", tmp_path / "new", copy_function=shutil.copy)
     shutil.rmtree(tmp_path / "old")

@@ -19,8 +19,8 @@ import tfpipe
 from tests.support import shared
 from tests.volumes.common import OBLIQUE, canonical, pipeline, read, save
 from tfpipe import DataError, UsageError, chunks, volumes
-from tfpipe.imaging import resampling
-from tfpipe.imaging.volume import all_of
+from tfpipe.imaging import geometry
+from tfpipe.imaging.volume import whole_box
 
 VOXELS = np.random.default_rng(0).integers(1, 200, (10, 6, 7), np.uint8)
 
@@ -233,18 +233,20 @@ def test_grids_are_compared_before_scoring(tmp_path):
 @pytest.mark.parametrize("want", [(10, 13, 3), (4, 15, 7), (23, 2, 2)])
 def test_resampling_is_pytorchs_antialiased_linear_in_any_box(want):
     values = VOXELS[..., None].astype("f4")
-    resized = resampling.resized(values.__getitem__, VOXELS.shape, want, nearest=False)
+    resized = geometry.resized_reader(values.__getitem__, VOXELS.shape, want, nearest=False)
     expected = torch.from_numpy(values[..., 0])
     for size in (want[1:], (want[2], want[0]), want[:2]):  # it takes two axes at a time
         expected = torch.nn.functional.interpolate(
             expected[None], size, mode="bilinear", antialias=True
         )
         expected = expected[0].permute(1, 2, 0)
-    whole = resized(all_of(want))
+    whole = resized(whole_box(want))
     np.testing.assert_allclose(whole[..., 0], expected, atol=1e-3)
     box = tuple(slice(n // 2, n) for n in want)
     np.testing.assert_array_equal(resized(box), whole[box])
-    nearest = resampling.resized(values.__getitem__, VOXELS.shape, want, nearest=True)(all_of(want))
+    nearest = geometry.resized_reader(values.__getitem__, VOXELS.shape, want, nearest=True)(
+        whole_box(want)
+    )
     expected = torch.nn.functional.interpolate(
         torch.from_numpy(VOXELS)[None, None], want, mode="nearest-exact"
     )

@@ -5,10 +5,10 @@ import os
 import signal
 import sys
 
-from tfpipe.chunks.jobs import Job
+from tfpipe.chunks.chunk_job import ChunkJob
 from tfpipe.cli import main
 
-begun, compute = itertools.count(1), Job.compute
+begun, compute = itertools.count(1), ChunkJob.compute
 
 
 def dying(job, number):
@@ -17,5 +17,5 @@ def dying(job, number):
     compute(job, number)
 
 
-Job.compute = dying
+ChunkJob.compute = dying
 main(sys.argv[1:])

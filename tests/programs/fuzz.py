@@ -16,7 +16,7 @@ import nibabel
 import psutil
 
 from tfpipe import DataError, World, read_idx, tables
-from tfpipe.imaging import formats
+from tfpipe.imaging import reading
 from tfpipe.records import framing, index
 from tfpipe.records.files import list_shards
 from tfpipe.records.index import open_shards
@@ -68,7 +68,7 @@ for read, path in [
     (records, written("huge-record", framing.header_for(2**40))),
     (records, written("bomb", zeros * 200)),
     (read_idx, written("huge-idx", gzip.compress(b"\0\0\x08\x02" + b"\xff" * 8) + zeros * 200)),
-    (formats.read_header, written("huge.nii.gz", gzip.compress(scan.binaryblock) + zeros * 200)),
+    (reading.read_header, written("huge.nii.gz", gzip.compress(scan.binaryblock) + zeros * 200)),
     (lambda p: list(tables.rows(p)), written("line.csv.gz", gzip.compress(b"a" * 2**24) * 200)),
 ]:
     try:

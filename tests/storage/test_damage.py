@@ -259,12 +259,12 @@ def test_boxes_of_an_array_in_a_file_are_numpys(tmp_path):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("shape", [(5, 6), (5, 6, 7), (5, 6, 7, 2), (5, 6, 7, 2, 3)])
 def test_npy_files_in_either_order(tmp_path, order, shape):
-    from tfpipe.imaging import formats
+    from tfpipe.imaging import reading
 
     array = np.asarray(np.random.default_rng(0).random(shape), order=order)
     np.save(tmp_path / "a.npy", array)
     expected = array.reshape(*(*shape, 1)[:3], -1, order="F")
-    header = formats.read_header(tmp_path / "a.npy")
-    np.testing.assert_array_equal(formats.read_voxels(header), expected)
+    header = reading.read_header(tmp_path / "a.npy")
+    np.testing.assert_array_equal(reading.read_voxels(header), expected)
     box = slice(0, 1), slice(1, 4), slice(2, 5)
-    np.testing.assert_array_equal(formats.opened(header)(box), expected.swapaxes(0, 2)[box])
+    np.testing.assert_array_equal(reading.checked_fetch(header)(box), expected.swapaxes(0, 2)[box])

@@ -11,7 +11,7 @@ import tfpipe
 from tests.support import shared
 from tests.volumes.common import canonical, pipeline, read, save
 from tfpipe import DataError
-from tfpipe.imaging import formats
+from tfpipe.imaging import reading
 
 VOXELS = np.arange(4 * 5 * 6, dtype=np.int16).reshape(4, 5, 6)
 AFFINE = np.array([[0, 0, -2.5, 30], [1.5, 0, 0, -10], [0, -1, 0, 5], [0, 0, 0, 1]])
@@ -23,7 +23,7 @@ def test_every_real_scan_gives_nibabels_voxels():
     assert len(files) > 100
     for number, path in enumerate(files):
         expected = nibabel.load(path).get_fdata().astype(np.float32)
-        voxels = formats.read_voxels(formats.read_header(path)).astype(np.float32)
+        voxels = reading.read_voxels(reading.read_header(path)).astype(np.float32)
         np.testing.assert_array_equal(voxels, expected.reshape(voxels.shape), str(path))
         if "formats" in path.parts or number % 20 == 0:
             volume = read({"image": path}, nan=-7, global_batch_size=64)["image"]
@@ -82,7 +82,7 @@ def test_other_formats_line_up_with_nifti(tmp_path, suffix):
         sitk.WriteImage(sitk.ReadImage(str(nifti)), str(other), useCompression=True)
     both = read({"image": nifti, "mask": other})
     np.testing.assert_array_equal(both["mask"], canonical(nifti))
-    assert len(formats.read_header(other).parts) == (2 if suffix in (".nhdr", ".mhd") else 1)
+    assert len(reading.read_header(other).parts) == (2 if suffix in (".nhdr", ".mhd") else 1)
 
 
 @pytest.mark.parametrize("axis", ["axial", "coronal", "sagittal"])

@@ -7,7 +7,7 @@ import tfpipe
 from tests.support import shared
 from tests.volumes.common import save
 from tfpipe import UsageError, volumes
-from tfpipe.imaging.masks import is_mask_name
+from tfpipe.imaging.values import is_mask_name
 
 BUILDERS = [tfpipe.from_volumes, lambda people, **o: tfpipe.from_patches(people, 8, **o)]
 builders = pytest.mark.parametrize("build", BUILDERS, ids=["slices", "patches"])

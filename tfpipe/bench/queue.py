@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tfpipe.chunks import fleet, jobs, open_volume
-from tfpipe.imaging import ledger
+from tfpipe.chunks import chunk_job, ledger, open_volume, queue_worker
+from tfpipe.chunks.ledger import done_prefix
+from tfpipe.imaging import stores
 
 _TIMED, _SPAN = 400, 20  # chunks
 
@@ -25,7 +26,7 @@ def per_chunk(work: Path, count: int) -> float:
     out = Path(tempfile.mkdtemp(prefix="queue-", dir=work))
     ends: list[float] = []
 
-    class Timed(jobs.Job):
+    class Timed(chunk_job.ChunkJob):
         def compute(self, number: int) -> None:
             if len(ends) > _TIMED:
                 raise _Enough
@@ -33,11 +34,11 @@ def per_chunk(work: Path, count: int) -> float:
             ends.append(time.perf_counter())
 
     try:
-        job = jobs.start(open_volume(np.ones((count, 1, 1), np.uint8)), str(out), 1, None)
+        job = chunk_job.start(open_volume(np.ones((count, 1, 1), np.uint8)), str(out), 1, None)
         _mark_done(job.ledger, out, count // 2)
-        fleet.submit(job, None)
+        queue_worker.submit(job, None)
         with suppress(_Enough):
-            fleet.work(Timed(**vars(job)))
+            queue_worker.work(Timed(**vars(job)))
     finally:
         shutil.rmtree(out)
     # A median of spans, since some chunks wait for the set-up's files to reach the disk.
@@ -49,7 +50,7 @@ def _mark_done(book: ledger.Ledger, out: Path, count: int) -> None:
     """As plain files, since the ledger would wait for the disk after each."""
     note = json.dumps({"started": time.time(), "seconds": {}})
     for number in range(count):
-        path = out / ledger.FOLDER / f"{book.done_prefix(number)}{time.time_ns()}"
+        path = out / stores.LEDGER / f"{done_prefix(number)}{time.time_ns()}"
         if not path.parent.exists():
             path.parent.mkdir(parents=True)
         path.write_text(note)

@@ -11,7 +11,7 @@ from tfpipe.arguments import check_int
 from tfpipe.chexnet import dicom, names
 from tfpipe.chexnet.levels import grey, stretched
 from tfpipe.errors import DataError, StorageError, UsageError, import_extra
-from tfpipe.imaging import deflate
+from tfpipe.imaging import itk
 from tfpipe.imaging.dicom import check_siblings
 from tfpipe.storage import PathLike, folders, handles
 from tfpipe.storage.handles import FileChanged
@@ -102,7 +102,7 @@ def _check_strips(file: IO[bytes], tags: dict[int, Any]) -> None:
     for offsets, counts in (_STRIPS, _TILES):
         for offset, count in zip(tags.get(offsets, ()), tags.get(counts, ()), strict=True):
             file.seek(offset)
-            deflate.check(io.BytesIO(file.read(count)), "a strip")
+            itk._check_deflate_stream(io.BytesIO(file.read(count)), "a strip")
 
 
 def _deep_colour(image: Any, file: IO[bytes]) -> Image.Image:

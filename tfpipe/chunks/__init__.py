@@ -5,9 +5,9 @@ and returns a new `Volume`. `save` computes it. All sizes are z, y, x.
 """
 
 from tfpipe.chunks.inference import infer, infer_volume
+from tfpipe.chunks.progress import status
 from tfpipe.chunks.saving import save
 from tfpipe.chunks.scoring import evaluate
-from tfpipe.chunks.status import status
 from tfpipe.chunks.steps import apply, crop, cutout, downsample, mask, normalize, threshold
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Volume

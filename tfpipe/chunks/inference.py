@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,21 +16,21 @@ from tfpipe.chunks.saving import to_array
 from tfpipe.core import scan_preparation
 from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.reading import open_volume
-from tfpipe.imaging.volume import Box, Triple, Volume, describe, sides, timing, triple
+from tfpipe.imaging.volume import Box, Triple, Volume, describe_box, sides, timing, triple
 from tfpipe.memory import recycled_empty
 from tfpipe.parallel import threaded_map
 
 OUTPUTS = ("float32", "float16", "uint8", "argmax")
-Size = int | Sequence[int]
+Sides = int | Sequence[int]
 
 
 def infer_volume(
     model: Any,
     volume: Any,
     *,
-    patch: Size,
-    overlap: Size | None = None,
-    chunk: Size | None = None,
+    patch: Sides,
+    overlap: Sides | None = None,
+    chunk: Sides | None = None,
     **options: Any,
 ) -> np.ndarray:
     """Runs `model` over overlapping patches of `volume`, and returns the blended array.
@@ -48,9 +49,9 @@ def infer(
     volume: Any,
     model: Any,
     *,
-    patch: Size,
-    overlap: Size | None = None,
-    crop: Size = 0,
+    patch: Sides,
+    overlap: Sides | None = None,
+    crop: Sides = 0,
     batch_size: int = 1,
     mask: Any = None,
     skip_empty: bool = False,
@@ -116,7 +117,8 @@ def infer(
 
 
 def _check_prepared(model: Any, prepared: bool) -> None:
-    if not prepared and (run := scan_preparation.run_of(model)):
+    run = None if prepared else scan_preparation.run_of(model)
+    if run:
         raise UsageError(
             f"{model} was trained on prepared scans. Use volumes.segment with like={str(run)!r}, "
             "or pass prepared=True if this volume has their axes, spacing and values."
@@ -142,30 +144,26 @@ def probe(network: models.Network, shape: tuple[int, ...]) -> np.ndarray:
     return sample
 
 
+@dataclass
 class _Runner:
-    def __init__(
-        self,
-        volume: Volume,
-        network: models.Network,
-        grid: tuple[Axis, ...],
-        patch: Triple,
-        crop: Triple,
-        batch_size: int,
-        channels: int,
-        mask: Volume | None,
-        skip_empty: bool,
-    ) -> None:
-        self.volume, self.network, self.grid, self.mask = volume, network, grid, mask
-        self.patch, self.crop, self.channels, self.skip_empty = patch, crop, channels, skip_empty
-        self.batch_size = batch_size
-        self.lock = threading.Lock()  # one chunk uses the network while another is read or written
+    volume: Volume
+    network: models.Network
+    grid: tuple[Axis, ...]
+    patch: Triple
+    crop: Triple
+    batch_size: int
+    channels: int
+    mask: Volume | None
+    skip_empty: bool
+    # One chunk uses the network while another is read or written.
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
     def blend(self, box: Box) -> np.ndarray:
         """The weighted sum of the outputs of all patches that touch `box`."""
         total = np.zeros((*sides(box), self.channels), np.float32)
         touching = [axis.touching(part) for axis, part in zip(self.grid, box, strict=True)]
-        starts = [axis.starts[some] for axis, some in zip(self.grid, touching, strict=True)]
-        corner = [int(some[0]) for some in starts]
+        starts = [axis.starts[patches] for axis, patches in zip(self.grid, touching, strict=True)]
+        corner = [int(patches[0]) for patches in starts]
         places = list(itertools.product(*touching))
 
         def window(place: Triple, size: Sequence[int]) -> Box:
@@ -191,7 +189,10 @@ class _Runner:
             places = [place for place in places if block[window(place, self.patch)].any()]
 
         views = [block[window(place, self.patch)] for place in places]
-        groups = (views[at : at + self.batch_size] for at in range(0, len(views), self.batch_size))
+        groups = (
+            views[first_view : first_view + self.batch_size]
+            for first_view in range(0, len(views), self.batch_size)
+        )
         with timing("waiting"):
             self.lock.acquire()
         try:
@@ -244,13 +245,13 @@ def converted(total: np.ndarray, output: str, dtype: np.dtype, box: Box) -> np.n
     ranges = np.array([(plane.min(), plane.max()) for plane in total])  # each plane is read once
     low, high = ranges.min(), ranges.max()
     if not np.isfinite([low, high]).all():
-        raise DataError(f"The model's output isn't finite in {describe(box)}. Check its input.")
+        raise DataError(f"The model's output isn't finite in {describe_box(box)}. Check its input.")
     if output == "argmax":
         return total.argmax(axis=3, keepdims=True).astype(dtype)
     least, most = {"uint8": (-0.002, 1.002), "float16": (-65504, 65504)}.get(output, (low, high))
     if low < least or high > most:
         raise DataError(
-            f"The model gives {low:.4g} to {high:.4g} in {describe(box)}, but the output "
+            f"The model gives {low:.4g} to {high:.4g} in {describe_box(box)}, but the output "
             f"{output} holds {round(least)} to {most:.0f}. Use float32."
         )
     if output == "uint8":

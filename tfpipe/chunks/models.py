@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.chunks import recognising, runtimes
-from tfpipe.chunks.runtimes import Batch
+from tfpipe.chunks import history, runtimes
+from tfpipe.chunks.runtimes import ModelInput
 from tfpipe.errors import Error, UsageError
 from tfpipe.feed import tf_private
 from tfpipe.storage import folders, handles, identity
@@ -34,7 +34,7 @@ class Network:
         samples: What `inference.probe` found for each input shape.
     """
 
-    call: Callable[[Batch], np.ndarray]
+    call: Callable[[ModelInput], np.ndarray]
     digest: str | None = None
     code: str | None = None
     torch_weights: str | None = None
@@ -43,15 +43,17 @@ class Network:
     def description(self, key: str | None) -> dict[str, Any]:
         """Its entries in a step, by which a job is recognised."""
         weights = {"weights": self.torch_weights} if self.torch_weights else {}
-        identity = recognising.of_key(key) or self.code
-        return {"model": self.digest, **weights, recognising.IDENTITY: identity}
+        identity = history.identity_of_key(key) or self.code
+        return {"model": self.digest, **weights, history.IDENTITY: identity}
 
 
 def load(model: Any, channels_first: bool | None) -> Network:
     """Loads any model. By default, `channels_first` is true for PyTorch and ONNX."""
     if isinstance(model, Network):
         return model
-    digest, code, torch_weights, usually_first = None, None, None, False
+    torch = sys.modules.get("torch")
+    digest = code = torch_weights = None
+    usually_first = False
     if isinstance(model, str | os.PathLike):
         path, output = _path_and_output(model)
         if not folders.exists(path):
@@ -70,21 +72,23 @@ def load(model: Any, channels_first: bool | None) -> Network:
     elif isinstance(model, keras.Model):
         digest, code = _of_arrays(model.get_weights()), _architecture(model)
         model = runtimes.from_keras(model)
-    elif (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+    elif torch and isinstance(model, torch.nn.Module):
         tensors = (t for t in model.state_dict().values() if isinstance(t, torch.Tensor))
         torch_weights = _of_arrays(map(_array, tensors))
         model, usually_first = runtimes.from_module(model), True
     if not callable(model):
         raise UsageError(f"model is a file, a SavedModel's folder or a callable, not {model!r}.")
-    first = usually_first if channels_first is None else channels_first
+    is_channels_first = usually_first if channels_first is None else channels_first
 
-    def call(batch: Batch) -> np.ndarray:
-        if first:
+    def call(batch: ModelInput) -> np.ndarray:
+        if is_channels_first:
             batch = tf.nest.map_structure(lambda array: _moved(array, -1, 1), batch)
         output = _only_output(model(batch), batch)
-        return _moved(output, 1, -1) if first else output
+        return _moved(output, 1, -1) if is_channels_first else output
 
-    return Network(call, digest, code and f"{code}, channels first: {first}", torch_weights)
+    return Network(
+        call, digest, code and f"{code}, channels first: {is_channels_first}", torch_weights
+    )
 
 
 def _path_and_output(model: str | os.PathLike[str]) -> tuple[Path, str]:
@@ -104,10 +108,10 @@ def _architecture(model: keras.Model) -> str | None:
     """A digest of the model's configuration, or None if it holds any code but Keras's own."""
     names: dict[str, int] = {}
 
-    def plain(part: Any, role: str = "") -> Any:
+    def canonical(part: Any, role: str = "") -> Any:
         """The same in every process: names, which Keras numbers, are replaced by their order."""
         if isinstance(part, list | tuple):
-            return [plain(inner, role) for inner in part]
+            return [canonical(inner, role) for inner in part]
         if not isinstance(part, dict):
             is_name = role in ("name", "keras_history", "input_layers", "output_layers")
             return names.setdefault(part, len(names)) if is_name and isinstance(part, str) else part
@@ -115,12 +119,12 @@ def _architecture(model: keras.Model) -> str | None:
         is_activation = home == "builtins" and hasattr(keras.activations, str(part.get("config")))
         if kind in ("Lambda", "__lambda__") or not (home.startswith("keras") or is_activation):
             raise TypeError(kind)
-        return {k: plain(v, k) for k, v in part.items() if k not in _NOT_ARCHITECTURE}
+        return {k: canonical(v, k) for k, v in part.items() if k not in _NOT_ARCHITECTURE}
 
     try:
         if not type(model).__module__.startswith("keras"):
             return None
-        return identity.digest(plain(model.get_config()))
+        return identity.digest(canonical(model.get_config()))
     except (TypeError, NotImplementedError):
         return None
 
@@ -138,7 +142,7 @@ def _moved(array: np.ndarray, source: int, target: int) -> np.ndarray:
     return np.moveaxis(array, source, target) if array.ndim > 2 else array
 
 
-def _only_output(result: Any, batch: Batch) -> np.ndarray:
+def _only_output(result: Any, batch: ModelInput) -> np.ndarray:
     if _is_list_of_rows(result, batch):
         return np.stack([_array(row) for row in result])
     outputs = dict(_outputs(result))
@@ -153,7 +157,7 @@ def _only_output(result: Any, batch: Batch) -> np.ndarray:
     return _array(*outputs.values())
 
 
-def _is_list_of_rows(result: Any, batch: Batch) -> bool:
+def _is_list_of_rows(result: Any, batch: ModelInput) -> bool:
     """Whether it is like `[f(patch) for patch in batch]`, and not a list of several outputs."""
     if isinstance(batch, Mapping) or not isinstance(result, list | tuple):
         return False
@@ -178,7 +182,8 @@ def _outputs(result: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _array(output: Any) -> np.ndarray:
-    if (torch := sys.modules.get("torch")) and isinstance(output, torch.Tensor):
+    torch = sys.modules.get("torch")
+    if torch and isinstance(output, torch.Tensor):
         output = (output.float() if output.dtype == torch.bfloat16 else output).numpy(force=True)
     elif isinstance(output, tf.Tensor):
         output = tf_private.array_view(output)

@@ -17,8 +17,8 @@ from tfpipe.distributed.world import current_world, own_cores
 from tfpipe.errors import UsageError, import_extra
 from tfpipe.storage import folders, handles
 
-Batch = np.ndarray | Mapping[str, np.ndarray]  # a mapping holds named inputs
-Call = Callable[[Batch], Any]
+ModelInput = np.ndarray | Mapping[str, np.ndarray]  # a mapping holds named inputs
+Call = Callable[[ModelInput], Any]
 
 _ONNX_FLOATS = {"tensor(float16)": "f2", "tensor(float)": "f4", "tensor(double)": "f8"}
 _ONNX_GPU = "CUDAExecutionProvider"
@@ -43,7 +43,7 @@ def from_keras(model: keras.Model) -> Call:
     given = getattr(model, "input", None) if isinstance(model, keras.Function) else None
     names = [tensor.name for tensor in given] if isinstance(given, list | tuple) else None
 
-    def call(batch: Batch) -> Any:
+    def call(batch: ModelInput) -> Any:
         if names and isinstance(batch, Mapping):
             return traced(list(_named(batch, names).values()))
         return traced(batch)
@@ -55,7 +55,7 @@ def from_module(module: Any) -> Call:
     """A `torch.nn.Module`, on its own device and in evaluation mode, which is undone afterwards."""
     turn = threading.Lock()
 
-    def call(batch: Batch) -> Any:
+    def call(batch: ModelInput) -> Any:
         weights = itertools.chain(module.parameters(), module.buffers())
         like = next((weight for weight in weights if weight.is_floating_point()), None)
         place = ("cpu", None) if like is None else (like.device, like.dtype)
@@ -72,7 +72,7 @@ def from_module(module: Any) -> Call:
     return call
 
 
-def _named(batch: Batch, inputs: Iterable[str]) -> dict[str, np.ndarray]:
+def _named(batch: ModelInput, inputs: Iterable[str]) -> dict[str, np.ndarray]:
     names = list(inputs)
     if not isinstance(batch, Mapping) and len(names) == 1:
         return {names[0]: batch}
@@ -86,7 +86,7 @@ def _saved_model(path: Path) -> Call:
     devices.check_cpu_is_meant(devices.gpu_problem())
     saved = tf.saved_model.load(str(path))
 
-    def call(batch: Batch) -> Any:
+    def call(batch: ModelInput) -> Any:
         function = saved.signatures["serving_default"]  # `saved` must live: it owns the variables
         return function(**_named(batch, function.structured_input_signature[1]))
 
@@ -111,7 +111,7 @@ def _exported(path: Path) -> Call:
     return lambda batch: _forward(module, batch, device, dtype, positional)
 
 
-def _forward(module: Any, batch: Batch, device: Any, dtype: Any, positional: int = 0) -> Any:
+def _forward(module: Any, batch: ModelInput, device: Any, dtype: Any, positional: int = 0) -> Any:
     """Named inputs go to the parameters of those names, or else as one dict to the first.
 
     Args:
@@ -121,8 +121,8 @@ def _forward(module: Any, batch: Batch, device: Any, dtype: Any, positional: int
 
     def tensor(array: np.ndarray) -> Any:
         # A copy, since the model may write to its input, or take views that need C order.
-        own = torch.from_numpy(np.array(array, order="C"))
-        return own.to(device, dtype if own.is_floating_point() else None)
+        copied = torch.from_numpy(np.array(array, order="C"))
+        return copied.to(device, dtype if copied.is_floating_point() else None)
 
     with torch.no_grad():
         if not isinstance(batch, Mapping):
@@ -143,8 +143,7 @@ def _onnx(path: Path, output: str) -> Call:
     providers: list[Any] = ["CPUExecutionProvider"]
     count = len(hardware.gpus())
     if count and _ONNX_GPU in runtime.get_available_providers():
-        if hasattr(runtime, "preload_dlls"):  # finds the CUDA libraries that pip installed
-            runtime.preload_dlls()
+        runtime.preload_dlls()  # finds the CUDA libraries that pip installed
         providers.insert(0, (_ONNX_GPU, {"device_id": devices.ordinal(world, count)}))
     session = runtime.InferenceSession(path, options, providers)
     if _ONNX_GPU not in session.get_providers():
@@ -156,7 +155,7 @@ def _onnx(path: Path, output: str) -> Call:
         raise UsageError(f"{path} has the outputs {names}. Pick one, as in {path}:{names[0]}.")
     dtypes = {given.name: _ONNX_FLOATS.get(given.type) for given in session.get_inputs()}
 
-    def call(batch: Batch) -> Any:
+    def call(batch: ModelInput) -> Any:
         named = _named(batch, dtypes).items()
         return session.run(
             [output or names[0]], {name: np.asarray(x, dtypes[name]) for name, x in named}

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tfpipe.arguments import check_choice, check_int
-from tfpipe.chunks import jobs
+from tfpipe.chunks import chunk_job
+from tfpipe.chunks.attempts import Attempts
 from tfpipe.chunks.grid import chunk_for, repeated_share
 from tfpipe.console import progress, say
 from tfpipe.distributed.world import World, current_world
@@ -62,31 +63,26 @@ def save(
         return to_nifti(replace(volume, forms=forms), Path(out), chunk)
     if overwrite:
         raise UsageError("overwrite is for NIfTI files. To replace a store, delete it.")
-    job = jobs.start(volume, out, chunk, format, recipe)
+    job = chunk_job.start(volume, out, chunk, format, recipe)
     job.forget_stale(world)
-    mine = [number for number in job.missing() if number % world.size == world.rank]
+    share = [number for number in job.missing() if number % world.size == world.rank]
     announce(job)
-    for number in job.ledger.numbers("failed") & set(mine):
-        job.ledger.put(f"failed/{number}", None)
+    job.ledger.forget_tries(set(share))
+    attempting = Attempts(job, attempts, queued=False)
 
-    def attempt(number: int) -> bool:
-        for _ in range(attempts):
-            try:
-                job.compute(number)
-                return True
-            except Exception as error:
-                reason = f"{type(error).__name__}: {error}"
-        job.ledger.put(f"failed/{number}", reason)
-        return False
+    def settle(number: int) -> None:
+        while not attempting.attempt(number):
+            pass
 
-    if not all(_each(attempt, mine)):
+    _each(settle, share)
+    if not attempting.finished.issuperset(share):
         # A launcher ends all ranks when one fails, so wait until the others have finished.
         while world.launcher and set(job.missing()) - job.ledger.numbers("failed"):
             time.sleep(1)
         job.ledger.check_failures()
 
 
-def announce(job: jobs.Job) -> None:
+def announce(job: chunk_job.ChunkJob) -> None:
     say(
         f"{len(job.missing()):,} of {len(job.chunks):,} chunks of {job.chunks.chunk} to do; "
         f"{repeated_share(job.volume.grid, job.chunks.chunk):.1%} of the patches are repeats."

@@ -12,13 +12,13 @@ from tfpipe.console import progress
 from tfpipe.errors import DataError, UsageError, import_extra
 from tfpipe.imaging.geometry import Grid, difference, in_unit_of, same, turn_towards
 from tfpipe.imaging.reading import open_volume
-from tfpipe.imaging.volume import UNKNOWN_SIZE, Box, Chunks, Volume, placed
+from tfpipe.imaging.volume import UNKNOWN_SIZE, Box, Chunks, Volume, affine_or_default
 
 FOREGROUND = "foreground"  # the name for every value but 0
 _MOST_CLASSES = 1024
 _MOST_HELD = 2**29  # voxels of a volume whose distances are measured, for which it is held whole
 
-Name = int | float | str
+ClassName = int | float | str
 
 
 @dataclass(frozen=True)
@@ -76,30 +76,33 @@ def of_volumes(
     threshold: float | None = None,
     channel: int | None = None,
     distances: bool = False,
-) -> dict[Name, Score]:
+) -> dict[ClassName, Score]:
     """As `evaluate`. `distances` are measured if the volume has a scale and fits in memory."""
-    ours = open_volume(result)
-    truth = _on_same_grid(open_volume(labels), ours)
-    if (*ours.shape[:3], 1) != truth.shape:
-        raise DataError(f"The result is {ours.shape}, but the labels are {truth.shape}.")
-    if channel is not None and not 0 <= channel < ours.shape[3]:
-        raise UsageError(f"channel must be from 0 to {ours.shape[3] - 1}, not {channel}.")
-    by_arg_max = ours.shape[3] > 1 and channel is None
+    found_volume = open_volume(result)
+    truth = _on_same_grid(open_volume(labels), found_volume)
+    if (*found_volume.shape[:3], 1) != truth.shape:
+        raise DataError(f"The result is {found_volume.shape}, but the labels are {truth.shape}.")
+    if channel is not None and not 0 <= channel < found_volume.shape[3]:
+        raise UsageError(f"channel must be from 0 to {found_volume.shape[3] - 1}, not {channel}.")
+    by_arg_max = found_volume.shape[3] > 1 and channel is None
     if by_arg_max and threshold is not None:
         raise UsageError("The result has several channels. Say which the threshold is for.")
     chunks = Chunks(
-        ours.shape[:3], default_chunk((*ours.shape[:3], 4 * ours.shape[3]), None, (32, 128, 128))
+        found_volume.shape[:3],
+        default_chunk((*found_volume.shape[:3], 4 * found_volume.shape[3]), None, (32, 128, 128)),
     )
     if threshold is None and not by_arg_max:
-        threshold = _usual_threshold(ours, chunks)
+        threshold = _usual_threshold(found_volume, chunks)
 
     def masks(box: Box) -> tuple[np.ndarray, np.ndarray]:
-        block, true = ours.read(box), truth.read(box)[..., 0]
+        block, true = found_volume.read(box), truth.read(box)[..., 0]
         found = block.argmax(axis=3) if by_arg_max else block[..., channel or 0]
         return (found, true) if threshold is None else (found > threshold, true != 0)
 
-    scale = next((v.voxel_size for v in (ours, truth) if v.voxel_size != UNKNOWN_SIZE), None)
-    if distances and scale and math.prod(ours.shape[:3]) <= _MOST_HELD:
+    scale = next(
+        (v.voxel_size for v in (found_volume, truth) if v.voxel_size != UNKNOWN_SIZE), None
+    )
+    if distances and scale and math.prod(found_volume.shape[:3]) <= _MOST_HELD:
         found, true = _held(masks, chunks)
         scores = of_masks(found, true, np.divide(scale, 1e6))
     else:
@@ -133,7 +136,7 @@ def _held(masks: Any, chunks: Chunks) -> list[np.ndarray]:
 
 def of_masks(
     found: np.ndarray, true: np.ndarray, spacing: Any, foreground: bool = True
-) -> dict[Name, Score]:
+) -> dict[ClassName, Score]:
     """The scores of two arrays of classes. `spacing` has a voxel's sides, in millimetres."""
     overlap = _Overlap()
     overlap.add(found, true)
@@ -153,7 +156,7 @@ class _Overlap:
     """Counts each class's voxels in the found mask, the true mask and both."""
 
     def __init__(self) -> None:
-        self.counts: list[Counter[Name]] = [Counter(), Counter(), Counter()]
+        self.counts: list[Counter[ClassName]] = [Counter(), Counter(), Counter()]
 
     def add(self, found: np.ndarray, true: np.ndarray) -> None:
         labelled = (found != 0) | (true != 0)
@@ -168,9 +171,9 @@ class _Overlap:
         for counts, mask in zip(self.counts, either, strict=True):
             counts[FOREGROUND] += int(np.count_nonzero(mask))
 
-    def scores(self) -> dict[Name, Score]:
+    def scores(self) -> dict[ClassName, Score]:
         classes = sorted({name for counts in self.counts for name in counts} - {FOREGROUND})
-        names: list[Name] = [FOREGROUND, *classes]
+        names: list[ClassName] = [FOREGROUND, *classes]
         return {name: Score(*(counts[name] for counts in self.counts)) for name in names}
 
 
@@ -190,19 +193,19 @@ def _on_same_grid(labels: Volume, result: Volume) -> Volume:
     pair = labels, result
     if any(volume.affine is None and volume.voxel_size == UNKNOWN_SIZE for volume in pair):
         return labels
-    own, other = (placed(volume.affine, volume.voxel_size, volume.offset) for volume in pair)
-    own, other = (
-        in_unit_of(own, labels.forms, result.forms),
-        in_unit_of(other, result.forms, labels.forms),
-    )
-    if (labels.affine is None) != (result.affine is None):
-        own, other = (np.diag([*np.linalg.norm(a[:3, :3], axis=0), 1]) for a in (own, other))
-    theirs, ours = (
-        Grid(volume.shape[:3], affine[:, [2, 1, 0, 3]])
-        for volume, affine in zip(pair, (own, other), strict=True)
-    )
+
+    def grid_of(volume: Volume, other: Volume) -> Grid:
+        affine = affine_or_default(volume.affine, volume.voxel_size, volume.offset)
+        affine = in_unit_of(affine, volume.forms, other.forms)
+        if (volume.affine is None) != (other.affine is None):  # only their spacings can be compared
+            affine = np.diag([*np.linalg.norm(affine[:3, :3], axis=0), 1])
+        return Grid(volume.shape[:3], affine[:, [2, 1, 0, 3]])
+
+    theirs = grid_of(labels, result)
+    ours = grid_of(result, labels)
     turn = turn_towards(theirs, ours)
-    if not same(turned := turn.grid(theirs), ours):
+    turned = turn.grid(theirs)
+    if not same(turned, ours):
         raise DataError(
             f"The labels lie on another grid than the result: {difference(turned, ours)}. Bring "
             "them onto one."

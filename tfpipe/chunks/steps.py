@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tfpipe.chunks import recognising
+from tfpipe.chunks import history
 from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.reading import open_volume
-from tfpipe.imaging.volume import Box, Triple, Volume, describe, shifted, triple
+from tfpipe.imaging.volume import Box, Triple, Volume, describe_box, shifted, triple
 
 
 def cutout(volume: Any, box: Sequence[slice]) -> Volume:
@@ -25,7 +25,7 @@ def cutout(volume: Any, box: Sequence[slice]) -> Volume:
     ]
     if len(box) != 3 or any(p.step for p in box) or not all(0 <= a < b <= n for a, b, n in spans):
         raise UsageError(
-            f"The box {describe(tuple(box))} doesn't lie in the volume, {volume.shape[:3]}."
+            f"The box {describe_box(tuple(box))} doesn't lie in the volume, {volume.shape[:3]}."
         )
     corner = np.array([start for start, _, _ in spans])
     before, whole = volume.within or ((0, 0, 0), volume.shape[:3])
@@ -70,8 +70,10 @@ def normalize(volume: Any, low: float | None = None, high: float | None = None) 
             (slice(z, z + 2), slice(y, y + 128), slice(x, x + 128))
             for z, y, x in itertools.product(*starts)
         ]
-        found = np.percentile(np.concatenate([volume.read(b) for b in boxes], axis=None), (1, 99))
-        low, high = found[0] if low is None else low, found[1] if high is None else high
+        percentiles = np.percentile(
+            np.concatenate([volume.read(b) for b in boxes], axis=None), (1, 99)
+        )
+        low, high = percentiles[0] if low is None else low, percentiles[1] if high is None else high
     start, span = np.float32(low), np.float32(high - low)
     if not span > 0:
         raise DataError(f"There is no contrast to stretch from {low} to {high}. Give low and high.")
@@ -107,8 +109,8 @@ def as_mask(given: Any, volume: Volume) -> Volume:
         block: Any = coarse.read(tuple(slice(p[0], p[-1] + 1) for p in places)).any(
             axis=3, keepdims=True
         )
-        for axis, some in enumerate(places):
-            block = block.take(some - some[0], axis)
+        for axis, along_axis in enumerate(places):
+            block = block.take(along_axis - along_axis[0], axis)
         return block
 
     return coarse.then({"step": "mask"}, fetch, shape=(*volume.shape[:3], 1), dtype=np.dtype(bool))
@@ -116,9 +118,8 @@ def as_mask(given: Any, volume: Volume) -> Volume:
 
 def _factor(fine: int, coarse: int) -> int:
     """The whole factor that shrinks `fine` to `coarse`, rounding either way; 0 if none does."""
-    candidates = [fine // coarse] * (fine % coarse == 0) + [
-        2**n for n in range(16)
-    ]  # as in pyramids
+    candidates = [fine // coarse] if fine % coarse == 0 else []
+    candidates += [2**n for n in range(16)]  # as in pyramids
     candidates += [-(-fine // coarse), fine // coarse]
     return next((f for f in candidates if f and coarse in (fine // f, -(-fine // f))), 0)
 
@@ -229,16 +230,13 @@ def apply(
         return result.view(np.uint8) if result.dtype == bool else result
 
     def fetch(box: Box) -> np.ndarray:
-        return call(
-            volume.read_mirrored(
-                tuple(slice(p.start - r, p.stop + r) for p, r in zip(box, reach, strict=True))
-            )
-        )
+        with_halo = tuple(slice(p.start - r, p.stop + r) for p, r in zip(box, reach, strict=True))
+        return call(volume.read_mirrored(with_halo))
 
     sample = call(trial_block((*(8 + 2 * r for r in reach), volume.shape[3]), volume.dtype))
     name = getattr(function, "__name__", type(function).__name__)
     step: dict[str, Any] = {"step": "apply", "function": name, "halo": reach}
-    step[recognising.IDENTITY] = recognising.of_key(key) or recognising.of_library(function)
+    step[history.IDENTITY] = history.identity_of_key(key) or history.identity_of_library(function)
     labels = sample.dtype.kind != "f" and (volume.labels or None)
     return volume.then(
         step, fetch, shape=(*volume.shape[:3], sample.shape[3]), dtype=sample.dtype, labels=labels

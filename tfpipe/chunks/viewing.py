@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.chunks.ledger import open_ledger
 from tfpipe.errors import import_extra
 from tfpipe.imaging import stores
-from tfpipe.imaging.ledger import open_ledger
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Volume
 from tfpipe.storage import folders
@@ -70,10 +70,10 @@ def _source(name: str, volume: Volume, space: Any, kind: str) -> Any:
 def with_input(names: Sequence[str]) -> list[tuple[str, Volume]]:
     """Opens the volumes. If the only one is a job's output, the job's input is put before it."""
     opened = [(name, open_volume(name, unfinished=True)) for name in names]
-    about: Any = (
-        len(names) == 1 and not folders.is_file(names[0]) and open_ledger(names[0]).get("job.json")
-    )
-    if recipe := about and about["recipe"]:
+    if len(names) > 1 or folders.is_file(names[0]):
+        return opened
+    recipe = (open_ledger(names[0]).get("job.json") or {}).get("recipe")
+    if recipe:
         source = open_volume(recipe["input"], voxel_size=recipe["voxel_size"])
         opened.insert(0, (recipe["input"], source))
     return opened

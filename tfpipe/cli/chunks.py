@@ -150,17 +150,19 @@ def _recipe(options: dict[str, Any]) -> dict[str, Any]:
         like["like"] = runs
         say(f"Preparing the input as in {', '.join(map(str, runs))}.")
     if like:
-        from tfpipe.segmentation import commands
+        from tfpipe.cli import segmentation
 
-        return commands.recipe(source, size, chain, infer | like | ({"key": key} if key else {}))
+        return segmentation.recipe(
+            source, size, chain, infer | like | ({"key": key} if key else {})
+        )
     return recipes.write(source, size, chain, infer, key)
 
 
 def _build(recipe: dict[str, Any]) -> Any:
     from tfpipe.chunks import recipes
-    from tfpipe.segmentation import commands
+    from tfpipe.cli import segmentation
 
-    return commands.volume(recipe) if "like" in recipe["infer"] else recipes.build(recipe)
+    return segmentation.volume(recipe) if "like" in recipe["infer"] else recipes.build(recipe)
 
 
 def _prepare() -> None:
@@ -179,12 +181,12 @@ def run(share: str | None = None, **options: Any) -> None:
         world = World(int(numbers[1]) * world.size + world.rank, int(numbers[2]) * world.size)
     _prepare()
     from tfpipe.chunks import save
-    from tfpipe.segmentation import commands
+    from tfpipe.cli import segmentation
     from tfpipe.volumes.inspection import is_for_patients
 
     recipe = _recipe(options)
     if "like" in recipe["infer"] and is_for_patients(recipe["input"]):
-        return commands.segment_all(recipe, world, **options)
+        return segmentation.segment_all(recipe, world, **options)
     save(_build(recipe), world=world, recipe=recipe, **options)
 
 
@@ -197,47 +199,46 @@ def submit(
     if nifti.is_name(out):
         raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
     _prepare()
-    from tfpipe.chunks import fleet, jobs, recipes, saving
+    from tfpipe.chunks import chunk_job, queue_worker, recipes, saving
 
     recipe = _recipe(options)
-    job = jobs.start(_build(recipe), out, chunk, format, recipe)
+    job = chunk_job.start(_build(recipe), out, chunk, format, recipe)
     saving.announce(job)
-    queued = fleet.submit(job, queue, recipes.code_digests(recipe))
+    queued = queue_worker.submit(job, queue, recipes.code_digests(recipe))
     say(f"Queued {queued:,}. Start workers with `tfpipe infer work --out`.")
 
 
 def work(out: str, allow_code: bool = False, **options: Any) -> None:
     """Take chunks from a job's queue until all are done. Any worker may be killed."""
     _prepare()
-    from tfpipe.chunks import fleet, jobs, recipes
-    from tfpipe.imaging import ledger
+    from tfpipe.chunks import chunk_job, ledger, queue_worker, recipes
 
-    recipe = ledger.open_ledger(out).about()["recipe"]
+    recipe = ledger.open_ledger(out).settings()["recipe"]
     if recipe is None:
         raise UsageError(f"The job in {out} was made in Python, and not by `tfpipe infer submit`.")
     if (functions := recipes.runs_code(recipe)) and not allow_code:
         raise UsageError(f"This job runs {', '.join(functions)}. To allow that, add --allow-code.")
-    job = jobs.start(_build(recipe), out, None, None)
-    fleet.check_code(job, recipes.code_digests(recipe))
-    done = fleet.work(job, **options)
+    job = chunk_job.start(_build(recipe), out, None, None)
+    queue_worker.check_code(job, recipes.code_digests(recipe))
+    done = queue_worker.work(job, **options)
     print(f"The job is finished. This worker did {done:,} chunks.")
 
 
 def status(json: bool = False, **options: Any) -> None:
     """Show how far a job is, and how fast it runs."""
     import_tensorflow()
-    from tfpipe.chunks.status import describe, status
+    from tfpipe.chunks.progress import describe_status, status
 
     report = status(**options)
-    print(jsonlib.dumps(report) if json else describe(report))
+    print(jsonlib.dumps(report) if json else describe_status(report))
 
 
 def evaluate(**options: Any) -> None:
     """Score a result against a label volume, or a folder of results against the patients' masks."""
     import_tensorflow()
-    from tfpipe.segmentation import commands
+    from tfpipe.cli import segmentation
 
-    commands.score(**options)
+    segmentation.score(**options)
 
 
 def view(volumes: list[str], port: int = 0) -> None:

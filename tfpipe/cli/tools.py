@@ -59,7 +59,7 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
     """Show what data holds, find damage, and draw a sample."""
     import_tensorflow()
     from tfpipe import plots
-    from tfpipe.imaging import formats
+    from tfpipe.imaging import reading
     from tfpipe.records import inspection as records
     from tfpipe.storage import folders
     from tfpipe.volumes import inspection as volumes
@@ -79,7 +79,7 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
         if len(paths) > 1:
             raise UsageError("Inspect one manifest at a time.")
         report = volumes.inspect(first)
-    elif not shards and formats.recognises(first):
+    elif not shards and reading.recognises(first):
         report = volumes.inspect({path: {"image": path} for path in paths})
     else:
         report = records.inspect(paths)

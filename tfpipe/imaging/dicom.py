@@ -30,11 +30,12 @@ def series_files(folder: Path) -> list[Path]:
     """The DICOM files in and below the folder."""
     with folders.listing_once():
         children = list(folders.files_below(folder))
-        found = sorted(child.path for child in children if is_dicom(child.path))
-    for child in children if found else ():
-        child.check_not_broken()
-    check_siblings(found, [child.path for child in children])
-    return found
+        dicoms = sorted(child.path for child in children if is_dicom(child.path))
+    if dicoms:
+        for child in children:
+            child.check_not_broken()
+    check_siblings(dicoms, [child.path for child in children])
+    return dicoms
 
 
 def check_siblings(dicoms: list[Path], files: list[Path]) -> None:
@@ -76,16 +77,17 @@ def series_of(path: Path) -> str:
 
 def _slices(files: list[Path]) -> dict[int, Any]:
     """The images among `files`, by number. Exports also hold contours, plans, doses and reports."""
-    found = {}
+    images = {}
     for number, path in enumerate(files):
         try:
-            found[number] = read_info(path)
+            images[number] = read_info(path)
         except ValueError:
             if _is_meant_as_image(path):
                 raise
-    if not found:
+    if not images:
         raise ValueError("none of its DICOM files is an image")
-    return {n: a for n, a in found.items() if tag_of(a, _MODALITY) not in _OVERLAYS} or found
+    scan = {n: info for n, info in images.items() if tag_of(info, _MODALITY) not in _OVERLAYS}
+    return scan or images
 
 
 def _is_meant_as_image(path: Path) -> bool:

@@ -1,13 +1,14 @@
-"""Voxel grids: their units, reorienting them, and comparing them."""
+"""Voxel grids: their units, and reorienting, comparing and resampling them."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tfpipe.errors import import_extra
-from tfpipe.imaging.volume import Box, Fetch
+from tfpipe.imaging.volume import Box, Fetch, Triple
 
 AXES = {"sagittal": 0, "coronal": 1, "axial": 2}
 _TOLERANCE = 0.05  # of a voxel: grids that are closer are the same
@@ -33,7 +34,7 @@ def nanometres(unit: str) -> float:
 
 
 @dataclass(frozen=True)
-class Forms:
+class NiftiForms:
     """The codes and the unit of a NIfTI header's two affines, the qform and the sform.
 
     Programs differ in which of them they trust, so a result keeps both.
@@ -52,13 +53,16 @@ def scaled(affine: np.ndarray, factor: float) -> np.ndarray:
     return np.diag([factor, factor, factor, 1]) @ affine
 
 
-def in_unit_of(affine: np.ndarray, own: Forms | None, other: Forms | None) -> np.ndarray:
-    """`affine`, in the unit of `other` if `own` states none.
+def in_unit_of(
+    affine: np.ndarray, forms: NiftiForms | None, other: NiftiForms | None
+) -> np.ndarray:
+    """`affine`, in the unit of `other` if `forms` states none.
 
     Masks are often saved with their image's affine, but without its unit.
     """
-    unstated = own and other and own.unit == "unknown"
-    return scaled(affine, MILLIMETRES[other.unit]) if unstated and other else affine
+    if forms and other and forms.unit == "unknown":
+        return scaled(affine, MILLIMETRES[other.unit])
+    return affine
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Turn:
+class Reorientation:
     """A reorientation: new axis `i` is old axis `order[i]`, reversed if `flip[i]`."""
 
     order: tuple[int, ...]
@@ -103,9 +107,9 @@ class Turn:
         return np.flip(voxels.transpose(*self.order, 3), tuple(np.flatnonzero(self.flip)))
 
     @property
-    def inverse(self) -> "Turn":
+    def inverse(self) -> "Reorientation":
         order = np.argsort(self.order).tolist()
-        return Turn(tuple(order), tuple(self.flip[axis] for axis in order))
+        return Reorientation(tuple(order), tuple(self.flip[axis] for axis in order))
 
     def reader(self, read: Fetch, shape: tuple[int, ...]) -> Fetch:
         """Reads boxes of the turned volume, from one of that `shape`."""
@@ -127,15 +131,15 @@ class Turn:
         return Grid(tuple(old.shape[axis] for axis in self.order), old.affine @ to_old)
 
 
-X_FIRST = Turn((2, 1, 0), (False, False, False))  # z, y, x as x, y, z, and the reverse
+X_FIRST = Reorientation((2, 1, 0), (False, False, False))  # z, y, x as x, y, z, and the reverse
 
 
-def turn_towards(grid: Grid, target: Grid | None = None) -> Turn:
+def turn_towards(grid: Grid, target: Grid | None = None) -> Reorientation:
     """The turn that comes closest to the axes of `target`, or to right, anterior and superior."""
     relative = grid.affine if target is None else np.linalg.inv(target.affine) @ grid.affine
     becomes, sign = import_extra("nibabel", "volumes").io_orientation(relative).T
     order = np.argsort(becomes)
-    return Turn(tuple(order.tolist()), tuple((sign[order] < 0).tolist()))
+    return Reorientation(tuple(order.tolist()), tuple((sign[order] < 0).tolist()))
 
 
 def distance(grid: Grid, other: Grid) -> float:
@@ -160,11 +164,79 @@ def overlap(grid: Grid, other: Grid) -> bool:
 
 def centred(have: tuple[int, ...], want: tuple[int, ...]) -> tuple[tuple[slice, ...], ...]:
     """Where to read and where to write, to pad or crop a slice about its centre."""
-    common = list(map(min, have, want))
-    return tuple(
-        tuple(
-            slice((size - n) // 2, (size - n) // 2 + n)
-            for size, n in zip(shape, common, strict=True)
+
+    def middle(shape: tuple[int, ...]) -> tuple[slice, ...]:
+        sides = zip(shape, map(min, have, want), strict=True)
+        return tuple(slice((size - n) // 2, (size - n) // 2 + n) for size, n in sides)
+
+    return middle(have), middle(want)
+
+
+def resized_reader(read: Fetch, have: Triple, want: Triple, nearest: bool) -> Fetch:
+    """Reads boxes of the same field of view, resampled from the shape `have` to `want`.
+
+    A box reads only what it needs, and its values are the same as in any larger box.
+    """
+    if have == want:
+        return read
+    shrinking_first = sorted(range(3), key=lambda axis: want[axis] / have[axis])
+
+    def fetch(box: Box) -> np.ndarray:
+        taps = [_taps(*axis_sizes, nearest) for axis_sizes in zip(box, have, want, strict=True)]
+        block = read(
+            tuple(slice(int(old_voxels.min()), int(old_voxels.max()) + 1) for old_voxels, _ in taps)
         )
-        for shape in (have, want)
+        for axis in shrinking_first:
+            old_voxels, weights = taps[axis]
+            if weights is not None:
+                block = _weighted_sum(block, axis, old_voxels - old_voxels.min(), weights)
+            elif have[axis] != want[axis]:
+                block = block[(slice(None),) * axis + (old_voxels - old_voxels.min(),)]
+        return block
+
+    return fetch
+
+
+def _taps(part: slice, have: int, want: int, nearest: bool) -> tuple[np.ndarray, Any]:
+    """For each new voxel, the old ones that it is made of, and their weights."""
+    new = np.arange(part.start, part.stop)
+    if nearest or have == want:
+        return (2 * new + 1) * have // (2 * want), None
+    # Linear weights. When shrinking they span as many old voxels as a new one, which smooths.
+    centres, radius = (new[:, None] + 0.5) * have / want - 0.5, max(have / want, 1)
+    old_voxels = (np.floor(centres - radius) + 1 + np.arange(np.ceil(2 * radius))).astype(np.int64)
+    weights = np.maximum(1 - np.abs(old_voxels - centres) / radius, 0) * (
+        (old_voxels >= 0) & (old_voxels < have)
     )
+    return old_voxels.clip(0, have - 1), (weights / weights.sum(axis=1, keepdims=True)).astype(
+        np.float32
+    )
+
+
+def _weighted_sum(
+    block: np.ndarray, axis: int, old_voxels: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    rows = np.arange(0, old_voxels.size + 1, old_voxels.shape[1])
+    matrix = import_extra("scipy.sparse", "volumes").csr_array(
+        (weights.ravel(), old_voxels.ravel(), rows)
+    )
+    # The other axes keep their order in memory, which makes the copy cheap.
+    order = sorted(range(4), key=lambda other: (other != axis, -abs(block.strides[other])))
+    moved = block.transpose(order)
+    result = matrix @ np.ascontiguousarray(moved, np.float32).reshape(len(moved), -1)
+    return result.reshape(len(old_voxels), *moved.shape[1:]).transpose(np.argsort(order))
+
+
+def resample_onto(voxels: np.ndarray, grid: Grid, target: Grid, nearest: bool) -> np.ndarray:
+    """`voxels` on the grid `target`. The outermost voxels reach to their faces; beyond is 0."""
+    ndimage = import_extra("scipy.ndimage", "volumes")
+    matrix = np.linalg.inv(grid.affine) @ target.affine
+
+    def moved(values: np.ndarray, order: int, mode: str) -> np.ndarray:
+        return ndimage.affine_transform(values, matrix, 0, target.shape, order=order, mode=mode)
+
+    channels = np.moveaxis(voxels, 3, 0)
+    if nearest:
+        return np.stack([moved(channel, 0, "grid-constant") for channel in channels], axis=3)
+    inside = moved(np.ones(grid.shape, np.uint8), 0, "grid-constant")
+    return np.stack([moved(channel, 1, "nearest") * inside for channel in channels], axis=3)

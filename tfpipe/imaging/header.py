@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from tfpipe.errors import DataError
-from tfpipe.imaging.geometry import Forms
-from tfpipe.imaging.volume import UNKNOWN_SIZE, Fetch, Triple, placed
+from tfpipe.imaging.geometry import NiftiForms
+from tfpipe.imaging.volume import UNKNOWN_SIZE, Fetch, Triple, affine_or_default
 from tfpipe.storage import folders
 
 MAX_HELD = 2**31  # values that are decoded at once
@@ -38,7 +38,7 @@ class Header:
     open: Callable[[], Fetch]
     whole: bool = False
     affine: np.ndarray | None = None
-    forms: Forms | None = None
+    forms: NiftiForms | None = None
     voxel_size: tuple[float, ...] = UNKNOWN_SIZE
     offset: Triple = (0, 0, 0)
     labels: bool | None = None
@@ -66,7 +66,7 @@ class Header:
     def placed(self) -> np.ndarray | None:
         """The affine, else one from the voxel size. None if the format gives neither."""
         known = self.affine is not None or self.voxel_size != UNKNOWN_SIZE
-        return placed(self.affine, self.voxel_size, self.offset) if known else None
+        return affine_or_default(self.affine, self.voxel_size, self.offset) if known else None
 
     @cached_property
     def cache_keys(self) -> list[list[object]]:
@@ -78,13 +78,13 @@ class Header:
     def check_unchanged(self, planes: slice = slice(None)) -> None:
         """Raises `DataError` if a file changed. With a file for each z, it checks only `planes`."""
         is_folder = self.path not in self.parts
-        some = planes if is_folder and len(self.parts) == self.shape[2] else slice(None)
-        for part, stamp in zip(self.parts[some], self.stamps[some], strict=True):
+        checked = planes if is_folder and len(self.parts) == self.shape[2] else slice(None)
+        for part, stamp in zip(self.parts[checked], self.stamps[checked], strict=True):
             if folders.stamp(part) != stamp:
-                raise changed(part)
+                raise changed_error(part)
 
 
-def changed(name: object) -> DataError:
+def changed_error(name: object) -> DataError:
     return DataError(f"{name} was moved or changed after it was opened. Start again.")
 
 
@@ -107,6 +107,6 @@ def four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*sizes[:3], math.prod(sizes[3:]))
 
 
-def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+def reversed_sides(shape: tuple[int, ...]) -> tuple[int, ...]:
     """x, y, z and channels as z, y, x and channels, or the reverse."""
     return (*shape[2::-1], shape[3])

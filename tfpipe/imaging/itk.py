@@ -5,16 +5,16 @@ local copy, unless the file is uncompressed: a short read of those does fail.
 """
 
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from tfpipe.errors import import_extra
-from tfpipe.imaging import deflate
 from tfpipe.imaging.header import Header, four_axes
 from tfpipe.imaging.volume import Fetch
 from tfpipe.storage import handles
@@ -128,7 +128,7 @@ def _check_streams(path: Path) -> None:
             file.seek(max(0, int(fields.get("headersize", 0))) or (0 if others else length))
             for _ in range(int(fields.get("lineskip", 0))):
                 file.readline()
-            deflate.check(file, part.name)
+            _check_deflate_stream(file, part.name)
 
 
 def tag_of(info: Any, tag: str) -> str:
@@ -146,3 +146,25 @@ def affine_of(info: Any) -> np.ndarray:
     steps = np.reshape(info.GetDirection(), (count, count)) * info.GetSpacing()
     affine[:axes, :axes], affine[:axes, 3] = steps[:axes, :axes], info.GetOrigin()[:axes]
     return _TO_RAS @ affine
+
+
+_PIECE = 2**20
+
+
+def _check_deflate_stream(file: IO[bytes], name: str) -> None:
+    """Raises `ValueError` unless an intact stream begins at the file's position."""
+    data = b""
+    while True:
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either format
+        while not inflater.eof:
+            data = data or file.read(_PIECE)
+            try:
+                inflated = inflater.decompress(data, _PIECE)
+            except zlib.error as error:
+                raise ValueError(f"{name} is damaged ({error})") from error
+            if not (data or inflated or inflater.eof):
+                raise ValueError(f"{name} is truncated")
+            data = inflater.unconsumed_tail
+        data = inflater.unused_data + file.read(2)
+        if not data.startswith(b"\x1f\x8b"):  # a further member of gzip
+            return

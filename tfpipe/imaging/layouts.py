@@ -11,7 +11,6 @@ from tfpipe import tables
 from tfpipe.console import warn
 from tfpipe.errors import DataError, as_data_error, indented_lines
 from tfpipe.imaging.dicom import series_of
-from tfpipe.imaging.masks import CONTRASTS, is_mask_name, mentions_mask
 from tfpipe.imaging.scan_folders import (
     BRATS,
     REMEDY,
@@ -27,6 +26,7 @@ from tfpipe.imaging.scan_folders import (
     subfolders,
     volumes_in,
 )
+from tfpipe.imaging.values import CONTRASTS, is_mask_name, mentions_mask
 from tfpipe.storage import folders
 
 _CHANNEL = re.compile(r"(.+)_([0-9]{4})")
@@ -44,7 +44,8 @@ def recognises(folder: Path) -> bool:
     """
     if not folders.is_folder(folder):
         return False
-    if (images := _images_folder(folder)) and _images_in(images):
+    images = _images_folder(folder)
+    if images and _images_in(images):
         return True
     if is_store(folder) or dicom_in(folder) or folders.named_like(folder, "*.tfrec*"):
         return False
@@ -81,8 +82,8 @@ def entries(folder: Path) -> list[ManifestEntry]:
     if anatomies := _anatomy_folders(folder):
         return _bids_sessions(folder, anatomies)
     inner = {case: volumes_in(case) for case in subfolders(folder) if not is_store(case)}
-    if found := _brats_cases(folder, inner):
-        return found
+    if brats := _brats_cases(folder, inner):
+        return brats
     cases = [case for case, volumes in inner.items() if volumes]
     if not cases:
         return _plain_scans(folder)
@@ -166,12 +167,13 @@ def _paired_channels(
 def _unlabelled_channels(folder: Path, names: Sequence[str], declared: int) -> int:
     """As `_paired_channels`, where no label's name shows what an id is."""
     ends = _numbered(names)
-    numbers = {number for own in ends.values() for number in own}
+    numbers = {number for of_case in ends.values() for number in of_case}
     if not numbers or max(numbers) >= max(_MOST_CHANNELS, declared):
         return 0
     if declared or 0 not in numbers:
         return declared
-    if len(ends) > 1 or (case := next(iter(ends)))[-1].isdigit():
+    case = next(iter(ends))
+    if len(ends) > 1 or case[-1].isdigit():
         return 1 + max(numbers)
     if folder.name == "images" or len(numbers) == 1:
         return 0
@@ -264,8 +266,8 @@ def _plain_channels(folder: Path, names: Sequence[str]) -> int:
     masks = list(map(stem, _images_in(folder.with_name("labelsTr"))))
     if known and masks:
         return _paired_channels(training, known, masks)
-    own = _images_in(folder.with_name(folder.name.replace("images", "labels")))
-    return _paired_channels(folder, names, map(stem, own))
+    own_labels = _images_in(folder.with_name(folder.name.replace("images", "labels")))
+    return _paired_channels(folder, names, map(stem, own_labels))
 
 
 def _case_folders(folder: Path, inner: Mapping[Path, list[Path]]) -> list[ManifestEntry]:
@@ -290,8 +292,11 @@ def _case_folders(folder: Path, inner: Mapping[Path, list[Path]]) -> list[Manife
 
 def _key(case: str, name: str) -> str:
     """A file's name without its case's."""
-    own = re.escape(case)
-    return re.sub(rf"^{own}([-_. ]+|$)|[-_. ]+{own}$", "", name, flags=re.IGNORECASE) or "image"
+    pattern = re.escape(case)
+    return (
+        re.sub(rf"^{pattern}([-_. ]+|$)|[-_. ]+{pattern}$", "", name, flags=re.IGNORECASE)
+        or "image"
+    )
 
 
 def _common_keys(
@@ -304,7 +309,8 @@ def _common_keys(
     if not keys or max(counts.values()) == 1 < len(cases):
         raise DataError(
             f"The folders in {folder} have no file names in common, so it isn't clear which scans "
-            f"are of a kind. Name them alike, or give a manifest table.{indented_lines(list(counts), 6)}"
+            "are of a kind. Name them alike, or give a manifest table."
+            + indented_lines(list(counts), 6)
         )
     if rare:
         warn(
@@ -325,11 +331,14 @@ def _brats_cases(folder: Path, inner: Mapping[Path, list[Path]]) -> list[Manifes
     older = {new: old for old, new in BRATS.items()}
     named, others = defaultdict(list), []
     for home, scans in {folder: scan_files(folder), **homes}.items():
-        matches = [(m, p) for p in scans if (m := _BRATS_FILE.fullmatch(stem(p)))]
-        matches = [(m, p) for m, p in matches if home == folder or m[1] == home.name]
-        for match, path in matches:
-            named[match[1]].append((older.get(match[2].lower(), match[2].lower()), path))
-        if home != folder and not matches:
+        has_case = False
+        for path in scans:
+            match = _BRATS_FILE.fullmatch(stem(path))
+            if match and (home == folder or match[1] == home.name):
+                contrast = match[2].lower()
+                named[match[1]].append((older.get(contrast, contrast), path))
+                has_case = True
+        if home != folder and not has_case:
             others.append(home)
     if not any(BRATS.keys() <= dict(files).keys() for files in named.values()):
         if grades and not any(inner.values()):
@@ -345,16 +354,16 @@ def _brats_cases(folder: Path, inner: Mapping[Path, list[Path]]) -> list[Manifes
     for home in others:
         warn(f"{home} holds no scan, and is left out.")
     labelled = any("seg" in files for files in cases.values())
-    return [
-        ManifestEntry(
-            name,
-            {"image": [files[contrast] for contrast in BRATS]}
-            | ({"label": files.get("seg")} if labelled else {}),
-            {"grade": above.name} if (above := files["t1"].parent.parent) in grades else {},
-            visit[1] if (visit := _BRATS_VISIT.fullmatch(name)) else None,
-        )
-        for name, files in cases.items()
-    ]
+    entries = []
+    for name, files in cases.items():
+        given: dict[str, Any] = {"image": [files[contrast] for contrast in BRATS]}
+        if labelled:
+            given["label"] = files.get("seg")
+        above = files["t1"].parent.parent
+        cells = {"grade": above.name} if above in grades else {}
+        visit = _BRATS_VISIT.fullmatch(name)
+        entries.append(ManifestEntry(name, given, cells, person=visit[1] if visit else None))
+    return entries
 
 
 def _anatomy_folders(folder: Path) -> list[Path]:
@@ -373,9 +382,9 @@ def _bids_sessions(folder: Path, anatomies: Sequence[Path]) -> list[ManifestEntr
     def key(path: Path) -> str:
         return re.sub(r"(sub|ses)-[^_]+_", "", stem(path))
 
-    def mask_key(path: Path) -> str | None:
+    def is_mask(path: Path) -> bool:
         last = key(path).rpartition("_")[2]
-        return key(path) if last != "probseg" and is_mask_name(last) else None
+        return last != "probseg" and is_mask_name(last)
 
     derivatives = folder / "derivatives"
     pipelines = [derivatives, *(p for p in subfolders(derivatives) if p.name[:4] != "sub-")]
@@ -383,7 +392,8 @@ def _bids_sessions(folder: Path, anatomies: Sequence[Path]) -> list[ManifestEntr
     for anatomy in anatomies:
         place = anatomy.relative_to(folder)
         homes = [root / inner for root in pipelines for inner in (place, place.parent)]
-        masks = [(k, p) for home in homes for p in scan_files(home) if (k := mask_key(p))]
+        derived = [path for home in homes for path in scan_files(home)]
+        masks = [(key(path), path) for path in derived if is_mask(path)]
         kinds |= {kind for kind, _ in masks}
         scans = [(key(path), path) for path in scan_files(anatomy)]
         cases["_".join(place.parent.parts)] = by_name(scans + masks)
@@ -398,11 +408,12 @@ def _bids_sessions(folder: Path, anatomies: Sequence[Path]) -> list[ManifestEntr
     for lacking in sorted({p.name for p in _starting("sub-", folder)} - {*subjects.values()}):
         warn(f"{folder / lacking} has no anat folder, and is left out.")
     rows = _participants(folder / "participants.tsv")
-    return [
-        ManifestEntry(name, files, {"subject": person, **rows.get(person, {})}, person)
-        for name, files in _common_keys(folder, cases).items()
-        for person in [subjects[name]]
-    ]
+    entries = []
+    for name, files in _common_keys(folder, cases).items():
+        person = subjects[name]
+        cells = {"subject": person, **rows.get(person, {})}
+        entries.append(ManifestEntry(name, files, cells, person))
+    return entries
 
 
 def _participants(path: Path) -> dict[str, dict[str, str]]:
@@ -415,9 +426,9 @@ def _participants(path: Path) -> dict[str, dict[str, str]]:
     rows: dict[str, dict[str, str]] = {}
     for line, cells in table.rows:
         subject = "sub-" + cells[ids].strip().removeprefix("sub-")
-        own = {
+        row = {
             title.lower(): cells[i] for i, title in enumerate(table.header) if i != ids and title
         }
-        if rows.setdefault(subject, own) != own:
+        if rows.setdefault(subject, row) != row:
             raise DataError(f"{path}, line {line}: {subject} is listed twice. Keep one row.")
     return rows

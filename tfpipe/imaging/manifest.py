@@ -20,12 +20,12 @@ from tfpipe.storage.files import is_remote, path_as_text
 from tfpipe.tables import Row, columns, key
 
 PatientFiles = dict[str, tuple[Path, ...]]
-Patients = PathLike | Mapping[Any, Mapping[str, Any]]
+PatientsSource = PathLike | Mapping[Any, Mapping[str, Any]]
 
 _IDS = ("patient", "patient id", "id", "subject", "subject id", "case", "case id", "name")
 
 
-class Cell(NamedTuple):
+class ManifestCell(NamedTuple):
     text: str
     column: Sequence[str]  # of the whole manifest, so that every fold numbers its classes alike
 
@@ -38,7 +38,7 @@ class PatientRecord(dict[str, tuple[Path, ...]]):
         disputed: The columns in which a patient that is listed twice has two values.
     """
 
-    cells: Mapping[str, Cell] = {}
+    cells: Mapping[str, ManifestCell] = {}
     person: str | None = None
     disputed: frozenset[str] = frozenset()
 
@@ -48,7 +48,7 @@ class PatientRecord(dict[str, tuple[Path, ...]]):
         return record
 
 
-def read_patients(patients: Patients) -> dict[str, PatientFiles]:
+def read_patients(patients: PatientsSource) -> dict[str, PatientFiles]:
     """Returns `{patient: {key: (path, ...)}}` for a dict, a manifest or a folder of patients.
 
     Relative paths in a manifest start from the manifest's folder. Each patient's dict also carries
@@ -59,7 +59,7 @@ def read_patients(patients: Patients) -> dict[str, PatientFiles]:
     return read_manifest(patients)[0]
 
 
-def read_manifest(patients: Patients) -> tuple[dict[str, PatientFiles], dict[str, list[str]]]:
+def read_manifest(patients: PatientsSource) -> tuple[dict[str, PatientFiles], dict[str, list[str]]]:
     """`read_patients`, and the other columns, with a cell for each patient."""
     base, origin = Path(), "The dict of patients"
     if isinstance(patients, Mapping):
@@ -77,29 +77,44 @@ def read_manifest(patients: Patients) -> tuple[dict[str, PatientFiles], dict[str
                 f"Patient {entry.name} needs a dict such as {{'image': path}}, not {entry.given!r}."
             )
     numeric = {k for entry in entries for k, value in entry.given.items() if _is_number(value)}
-    found: dict[str, PatientRecord] = {}
+    records: dict[str, PatientRecord] = {}
     cells: dict[str, dict[str, str]] = {}
-    spelled: dict[str, str] = {}
+    first_spellings: dict[str, str] = {}
     problems = []
     for entry in entries:
-        name, where = entry.name, entry.where
-        files, own = _record(entry, base, numeric)
-        first = spelled.setdefault(tables.identifier(name), name)
-        if not name:
-            problems.append(f"{where}the patient's id is empty")
-        elif found.setdefault(first, files) != files:
-            problems.append(f"{where}{name} is listed twice; give each scan an id of its own")
-        elif lacking := [f for f in {**next(iter(found.values())), **files} if not files.get(f)]:
-            problems.append(f"{where}{name} has no {', '.join(lacking)}")
-        elif files.keys() != next(iter(found.values())).keys():
-            problems.append(f"{where}{name} has other keys than {next(iter(found))}")
-        elif (earlier := cells.setdefault(first, own)) != own:
-            found[first].disputed |= {title for title in own if own[title] != earlier.get(title)}
+        files, new_cells = _record(entry, base, numeric)
+        name = first_spellings.setdefault(tables.identifier(entry.name), entry.name)
+        if entry.name:
+            records.setdefault(name, files)
+        problem = _problem_with(entry.name, files, records.get(name), records)
+        if problem:
+            problems.append(entry.where + problem)
+            continue
+        earlier = cells.setdefault(name, new_cells)
+        differing = {title for title, cell in new_cells.items() if cell != earlier.get(title)}
+        records[name].disputed |= differing
     if problems:
         raise DataError(f"{origin} can't be used. Correct it.{indented_lines(problems)}")
-    if not found:
+    if not records:
         raise DataError(f"{origin} names no patient.")
-    return dict(found), _columns(found, cells)
+    return dict(records), _columns(records, cells)
+
+
+def _problem_with(
+    name: str, files: PatientFiles, listed: PatientFiles | None, records: Mapping[str, PatientFiles]
+) -> str | None:
+    """`listed` are the files of the first entry with that id, and `records` those of all so far."""
+    if not name:
+        return "the patient's id is empty"
+    if listed != files:
+        return f"{name} is listed twice; give each scan an id of its own"
+    first_name, first_files = next(iter(records.items()))
+    lacking = [key for key in {**first_files, **files} if not files.get(key)]
+    if lacking:
+        return f"{name} has no {', '.join(lacking)}"
+    if files.keys() != first_files.keys():
+        return f"{name} has other keys than {first_name}"
+    return None
 
 
 @folders.listing_once()
@@ -140,17 +155,17 @@ def _record(
 
 
 def _columns(
-    found: dict[str, PatientRecord], new: dict[str, dict[str, str]]
+    records: dict[str, PatientRecord], new: dict[str, dict[str, str]]
 ) -> dict[str, list[str]]:
     """Adds the new cells to the records, and gives the columns of all their cells."""
-    titles = dict.fromkeys(title for own in new.values() for title in own)
-    whole = {title: tuple(own.get(title, "") for own in new.values()) for title in titles}
-    for name, record in found.items():
-        own = {title: Cell(text, whole[title]) for title, text in new[name].items()}
-        record.cells = {**record.cells, **own}
-    titles = dict.fromkeys(title for record in found.values() for title in record.cells)
+    titles = dict.fromkeys(title for cells in new.values() for title in cells)
+    whole = {title: tuple(cells.get(title, "") for cells in new.values()) for title in titles}
+    for name, record in records.items():
+        cells = {title: ManifestCell(text, whole[title]) for title, text in new[name].items()}
+        record.cells = {**record.cells, **cells}
+    titles = dict.fromkeys(title for record in records.values() for title in record.cells)
     return {
-        title: [record.cells.get(title, Cell("", ())).text for record in found.values()]
+        title: [record.cells.get(title, ManifestCell("", ())).text for record in records.values()]
         for title in titles
     }
 
@@ -165,7 +180,7 @@ def _paths(value: Any, base: Path) -> tuple[Path, ...]:
 
 
 def _is_url(path: PathLike) -> bool:
-    """Whether it names a bucket. `named` restores the slash that `Path` drops from such a URL."""
+    """Whether it names a bucket, also after `Path` has dropped one of the URL's slashes."""
     return is_remote(path_as_text(Path(path)))
 
 
@@ -231,6 +246,6 @@ def _table(path: Path) -> list[ManifestEntry]:
     for line, cells in rows:
         files = {name: split(cells[column]) for name, column in scans.items()}
         name = stem(next(iter(files.values()))[0]) if ids is None else cells[ids].strip()
-        own = {title: cells[column] for title, column in zip(titles, others, strict=True)}
-        entries.append(ManifestEntry(name, files, own, where=f"line {line}: "))
+        other_cells = {title: cells[column] for title, column in zip(titles, others, strict=True)}
+        entries.append(ManifestEntry(name, files, other_cells, where=f"line {line}: "))
     return entries

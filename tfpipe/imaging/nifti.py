@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import DataError, StorageError, UsageError, as_data_error, import_extra
-from tfpipe.imaging.geometry import MILLIMETRES, Forms, scaled
-from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
-from tfpipe.imaging.volume import Box, Fetch, Volume, placed
+from tfpipe.imaging.geometry import MILLIMETRES, NiftiForms, scaled
+from tfpipe.imaging.header import Header, check_held, check_type, four_axes, reversed_sides
+from tfpipe.imaging.volume import Box, Fetch, Volume, affine_or_default
 from tfpipe.storage import folders, handles, writing
 from tfpipe.storage.ranges import ArrayInFile
 
@@ -43,7 +43,7 @@ def files_of(path: Path) -> list[Path]:
     if not re.search(r"\.(hdr|img)(\.gz)?$", path.name, re.IGNORECASE):
         return [path]
     names = import_extra("nibabel", "volumes").Spm2AnalyzeImage.filespec_to_file_map(path)
-    return list(filter(folders.exists, (Path(own.filename) for own in names.values())))
+    return list(filter(folders.exists, (Path(holder.filename) for holder in names.values())))
 
 
 def _is_zipped(name: str) -> bool:
@@ -82,9 +82,10 @@ def _loaded(path: Path) -> Iterator[Any]:
 
 def read_header(path: Path) -> Header:
     with _loaded(path) as image:
-        parts = tuple(Path(own.filename) for own in image.file_map.values() if own.fileobj)
+        parts = tuple(Path(holder.filename) for holder in image.file_map.values() if holder.fileobj)
     name, proxy, shape = image.file_map["image"].filename, image.dataobj, four_axes(image.shape)
-    if zipped := _is_zipped(name):
+    zipped = _is_zipped(name)
+    if zipped:
         check_held(shape)
     check_type(proxy.dtype)
     room = folders.stamp(name)[0] * (_MOST_COMPRESSION if zipped else 1)
@@ -95,18 +96,20 @@ def read_header(path: Path) -> Header:
     return Header(path, shape, parts, start, zipped, *_geometry(image))
 
 
-def _geometry(image: Any) -> tuple[np.ndarray, Forms | None]:
+def _geometry(image: Any) -> tuple[np.ndarray, NiftiForms | None]:
     header = image.header
     if "sform_code" not in header:
         return image.affine, None
     unit = _UNITS.get(int(header["xyzt_units"]) % 8, "unknown")
-    affine, forms = scaled(image.affine, MILLIMETRES[unit]), Forms(unit=unit)
+    affine, forms = scaled(image.affine, MILLIMETRES[unit]), NiftiForms(unit=unit)
     try:
         to_qform = scaled(header.get_qform(), MILLIMETRES[unit]) @ np.linalg.inv(affine)
     except (ValueError, import_extra("nibabel.spatialimages", "volumes").HeaderDataError):
         return affine, forms  # a qform that isn't in use may hold anything
     if np.isfinite(to_qform).all() and np.linalg.det(to_qform):
-        forms = Forms(int(header["qform_code"]), int(header["sform_code"]), unit, to_qform.tolist())
+        forms = NiftiForms(
+            int(header["qform_code"]), int(header["sform_code"]), unit, to_qform.tolist()
+        )
     return affine, forms
 
 
@@ -116,7 +119,8 @@ def _open(
     """`shape` is channels, z, y and x."""
     array: np.ndarray | ArrayInFile
     if _is_zipped(name):
-        data = _inflate(name, size := offset + math.prod(shape) * dtype.itemsize)
+        size = offset + math.prod(shape) * dtype.itemsize
+        data = _inflate(name, size)
         if len(data) < size:
             raise ValueError("it is truncated")
         array = np.ndarray(shape, dtype, data, offset)
@@ -135,7 +139,8 @@ def _open(
 def _inflate(path: str, size: int) -> bytes:
     """Decompresses with libdeflate where it can, since zlib would be most of a scan's cost."""
     packed, most = handles.read_bytes(path), size + _MOST_TRAILING
-    if size <= (stated := int.from_bytes(packed[-4:], "little")) < most:
+    stated = int.from_bytes(packed[-4:], "little")
+    if size <= stated < most:
         # NumPy asks for huge pages, which spares thousands of page faults.
         decode = import_extra("imagecodecs", "volumes").gzip_decode
         return decode(packed, out=np.empty(stated, np.uint8))
@@ -197,12 +202,15 @@ def _header(like: Volume) -> Any:
     if like.dtype.name in ("float16", "bool"):
         raise UsageError(f"NIfTI has no {like.dtype}. Use Zarr, or float32.")
     header = nibabel.Nifti1Header() if max(like.shape) < 2**15 else nibabel.Nifti2Header()
-    shape = swapped(like.shape)
+    shape = reversed_sides(like.shape)
     header.set_data_shape(shape if shape[3] > 1 else shape[:3])
     header.set_data_dtype(like.dtype)
-    forms = like.forms or Forms()
+    forms = like.forms or NiftiForms()
     header.set_xyzt_units(forms.unit)
-    affine, factor = placed(like.affine, like.voxel_size, like.offset), 1 / MILLIMETRES[forms.unit]
+    affine, factor = (
+        affine_or_default(like.affine, like.voxel_size, like.offset),
+        1 / MILLIMETRES[forms.unit],
+    )
     qform = affine if forms.to_qform is None else forms.to_qform @ affine
     affine = scaled(affine, factor)
     header.set_qform(scaled(qform, factor), forms.qform_code)

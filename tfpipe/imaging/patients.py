@@ -14,13 +14,13 @@ from tfpipe.console import progress
 from tfpipe.distributed.shared_work import divide_list
 from tfpipe.distributed.world import World
 from tfpipe.errors import DataError, StorageError, as_data_error, indented_lines
-from tfpipe.imaging import formats, geometry, resampling
-from tfpipe.imaging.geometry import X_FIRST, Grid, Turn
+from tfpipe.imaging import geometry, reading
+from tfpipe.imaging.geometry import X_FIRST, Grid, Reorientation
 from tfpipe.imaging.header import Header, check_held
 from tfpipe.imaging.manifest import PatientFiles
 from tfpipe.imaging.reading import on_grid_of
 from tfpipe.imaging.values import Treatment, measure, treat
-from tfpipe.imaging.volume import Box, Chunks, Fetch, Volume, all_of
+from tfpipe.imaging.volume import Box, Chunks, Fetch, Volume, whole_box
 from tfpipe.parallel import threaded_map
 from tfpipe.storage import PathLike, cache
 from tfpipe.storage.cache import Entry, Unwritable
@@ -38,8 +38,8 @@ class Scan:
     """One file of a patient. `turn` reorients it, and `resampled` means it's on another grid."""
 
     header: Header
-    own: Grid  # as the file has it
-    turn: Turn
+    stored_grid: Grid
+    turn: Reorientation
     resampled: bool
 
     @property
@@ -100,9 +100,9 @@ def _naming_patient(name: str) -> Iterator[None]:
 def survey(
     name: str,
     files: PatientFiles,
-    how: Mapping[str, Treatment],
+    treatments: Mapping[str, Treatment],
     resample: bool | None,
-    read: Callable[[Path], Header] = formats.read_header,
+    read: Callable[[Path], Header] = reading.read_header,
 ) -> Patient:
     """Reads a patient's headers, and checks that the scans lie on one grid.
 
@@ -110,23 +110,24 @@ def survey(
     """
     with _naming_patient(name):
         headers = {key: list(map(read, paths)) for key, paths in files.items()}
-    ranked = [
-        h for key in sorted(files, key=lambda k: how[k].kind != "image") for h in headers[key]
-    ]
+    images_first = sorted(files, key=lambda key: treatments[key].kind != "image")
+    ranked = [header for key in images_first for header in headers[key]]
     first = next((header for header in ranked if header.placed is not None), ranked[0])
     base = np.eye(4) if first.placed is None else first.placed
 
-    def own(header: Header) -> Grid:  # a scan without geometry takes that of `first`
+    def grid_of(header: Header) -> Grid:  # a scan without geometry takes that of `first`
         if header.placed is None:
             return Grid(header.shape[:3], base)
         return Grid(header.shape[:3], geometry.in_unit_of(header.placed, header.forms, first.forms))
 
-    reference = Scan(first, own(first), geometry.turn_towards(own(first)), False)
-    grid = reference.turn.grid(reference.own)
+    reference = Scan(first, grid_of(first), geometry.turn_towards(grid_of(first)), False)
+    grid = reference.turn.grid(reference.stored_grid)
 
-    def scan(header: Header) -> Scan:
-        stated = own(header)
-        if stated.shape == first.shape[:3] and np.array_equal(stated.affine, reference.own.affine):
+    def as_scan(header: Header) -> Scan:
+        stated = grid_of(header)
+        if stated.shape == first.shape[:3] and np.array_equal(
+            stated.affine, reference.stored_grid.affine
+        ):
             return replace(reference, header=header)  # the usual case, without the algebra
         turn = geometry.turn_towards(stated, grid)
         turned = turn.grid(stated)
@@ -141,63 +142,75 @@ def survey(
             )
         return Scan(header, stated, turn, not fits)
 
-    scans = {key: list(map(scan, headers[key])) for key in files}
+    scans = {key: list(map(as_scan, headers[key])) for key in files}
     return Patient(name, scans, reference, grid, grid)
 
 
 def load(
-    patient: Patient, key: str, how: Treatment, axis: int = 0, slices: np.ndarray | None = None
+    patient: Patient,
+    key: str,
+    treatment: Treatment,
+    axis: int = 0,
+    slices: np.ndarray | None = None,
 ) -> np.ndarray:
     """One key's voxels with `axis` first: all its slices, or the ascending ones given."""
     have, want, parts = patient.upright.shape, patient.grid.shape, []
     for scan in patient.scans[key]:
-        as_stored = not (scan.resampled or how.normalize) and have == want
+        as_stored = not (scan.resampled or treatment.normalize) and have == want
         planes = slices if as_stored and scan.turn.order[axis] == 2 else None
         if planes is not None and scan.turn.flip[axis]:
-            planes = scan.own.shape[2] - 1 - planes[::-1]
+            planes = scan.stored_grid.shape[2] - 1 - planes[::-1]
         with _naming_patient(patient.name):
-            voxels = formats.read_voxels(scan.header, planes)
-            voxels = scan.turn.apply(treat(voxels, how, scan.header.name))
+            voxels = reading.read_voxels(scan.header, planes)
+            voxels = scan.turn.apply(treat(voxels, treatment, scan.header.name))
         if scan.resampled:
-            turned = scan.turn.grid(scan.own)
-            voxels = resampling.onto(voxels, turned, patient.upright, how.kind == "mask")
+            turned = scan.turn.grid(scan.stored_grid)
+            voxels = geometry.resample_onto(
+                voxels, turned, patient.upright, treatment.kind == "mask"
+            )
         if have != want:
             with as_data_error(f"Patient {patient.name}, at that spacing,"):
                 check_held(want)
-            resized = resampling.resized(voxels.__getitem__, have, want, how.kind == "mask")
-            voxels = resized(all_of(want))
+            resized = geometry.resized_reader(
+                voxels.__getitem__, have, want, treatment.kind == "mask"
+            )
+            voxels = resized(whole_box(want))
         voxels = np.moveaxis(voxels, axis, 0)
         parts.append(voxels if slices is None or planes is not None else voxels[slices])
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
 
 
-def box_reader(patient: Patient, key: str, how: Treatment) -> Fetch:
+def box_reader(patient: Patient, key: str, treatment: Treatment) -> Fetch:
     """Gives boxes of what `load` gives. It holds the whole scan, unless that is read `in_parts`."""
     if not patient.in_parts(key):
-        return load(patient, key, how).__getitem__
+        return load(patient, key, treatment).__getitem__
     with _naming_patient(patient.name):
-        readers = [_in_parts(scan, how) for scan in patient.scans[key]]
+        readers = [_in_parts(scan, treatment) for scan in patient.scans[key]]
 
     def joined(box: Box) -> np.ndarray:
         with _naming_patient(patient.name):
             parts = [read(box) for read in readers]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
 
-    return resampling.resized(joined, patient.upright.shape, patient.grid.shape, how.kind == "mask")
+    return geometry.resized_reader(
+        joined, patient.upright.shape, patient.grid.shape, treatment.kind == "mask"
+    )
 
 
-def _in_parts(scan: Scan, how: Treatment) -> Fetch:
-    header, shape = scan.header, scan.own.shape
-    stored = X_FIRST.reader(formats.opened(header), shape[::-1])
+def _in_parts(scan: Scan, treatment: Treatment) -> Fetch:
+    header, shape = scan.header, scan.stored_grid.shape
+    stored = X_FIRST.reader(reading.checked_fetch(header), shape[::-1])
 
     def measured() -> list[list[float]]:
-        return measure(map(stored, Chunks(shape, BLOCK)), how, header.name).tolist()
+        return measure(map(stored, Chunks(shape, BLOCK)), treatment, header.name).tolist()
 
     scales = None
-    if how.normalize:  # cached, since it takes a pass over the whole scan
-        entry = cache.Cache.at().entry("scales-v2", [header.cache_keys, asdict(how)], [header.name])
+    if treatment.normalize:  # cached, since it takes a pass over the whole scan
+        entry = cache.Cache.at().entry(
+            "scales-v2", [header.cache_keys, asdict(treatment)], [header.name]
+        )
         scales = np.array(entry.value(measured), np.float32)
-    return scan.turn.reader(lambda box: treat(stored(box), how, header.name, scales), shape)
+    return scan.turn.reader(lambda box: treat(stored(box), treatment, header.name, scales), shape)
 
 
 def file_of(folder: PathLike, patient: str) -> Path:
@@ -210,7 +223,7 @@ def on_own_grid(patient: Patient, read: Fetch, dtype: np.dtype, channels: int) -
     Whole numbers take the nearest voxel.
     """
     header, upright = patient.reference.header, patient.upright.shape
-    read = resampling.resized(read, patient.grid.shape, upright, dtype.kind != "f")
+    read = geometry.resized_reader(read, patient.grid.shape, upright, dtype.kind != "f")
     read = patient.reference.turn.inverse.reader(read, upright)
     return on_grid_of(header, geometry.X_FIRST.reader(read, header.shape), dtype, channels)
 
@@ -218,7 +231,7 @@ def on_own_grid(patient: Patient, read: Fetch, dtype: np.dtype, channels: int) -
 def as_nifti(patient: Patient, volume: Volume) -> Volume:
     """Gives a scan without geometry the affine for RAS, with voxels of a millimetre."""
     known = patient.reference.header.placed is not None
-    return volume if known else replace(volume, affine=patient.reference.own.affine)
+    return volume if known else replace(volume, affine=patient.reference.stored_grid.affine)
 
 
 def _attempts(
@@ -268,8 +281,8 @@ def cached_for_each_patient(
     """
     with progress(title, -(-len(items) // world.size), "patients") as advance:
 
-        def compute(some: Sequence[A]) -> list[Any]:
-            results = _attempts(function, some, workers, advance)
+        def compute(part: Sequence[A]) -> list[Any]:
+            results = _attempts(function, part, workers, advance)
             return [None if isinstance(result, DataError) else result for result in results]
 
         try:

@@ -11,8 +11,8 @@ from typing import Any
 from tfpipe.errors import DataError, as_data_error
 from tfpipe.imaging import stores
 from tfpipe.imaging.dicom import is_dicom
-from tfpipe.imaging.masks import CONTRASTS, mentions_mask
 from tfpipe.imaging.stacks import SECTIONS, TIFFS, open_tiff
+from tfpipe.imaging.values import CONTRASTS, mentions_mask
 from tfpipe.storage import PathLike, folders
 
 SUFFIX = re.compile(
@@ -53,19 +53,19 @@ def _children(folder: Path) -> list[Path]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    found = [child for child in folders.children(folder) if child.name != "__MACOSX"]
-    for child in found:
+    children = [child for child in folders.children(folder) if child.name != "__MACOSX"]
+    for child in children:
         child.check_not_broken()  # it may be a patient
-    return [child.path for child in found if child.is_folder]
+    return [child.path for child in children if child.is_folder]
 
 
 def scan_files(folder: Path, dicom: bool = False) -> list[Path]:
     """The files, and `.zarr` folders, that are each a whole scan."""
-    found = [path for path in _children(folder) if SUFFIX.search(path.name)]
-    tiffs = [path for path in found if path.suffix.lower() in TIFFS]
+    scans = [path for path in _children(folder) if SUFFIX.search(path.name)]
+    tiffs = [path for path in scans if path.suffix.lower() in TIFFS]
     parts = set(() if tiffs and _is_stack(tiffs[0]) else tiffs)
-    parts |= {p.with_name(p.name.replace(".hdr", ".img")) for p in found if ".hdr" in p.name}
-    return [p for p in found if p not in parts and (dicom or p.suffix.lower() != ".dcm")]
+    parts |= {p.with_name(p.name.replace(".hdr", ".img")) for p in scans if ".hdr" in p.name}
+    return [p for p in scans if p not in parts and (dicom or p.suffix.lower() != ".dcm")]
 
 
 def volumes_in(folder: Path) -> list[Path]:
@@ -114,8 +114,9 @@ def dicom_in(folder: Path) -> Path | None:
 
 def dicom_below(folder: Path, depth: int = 4) -> Path | None:
     """One DICOM file in the folder or up to `depth` folders below it, if there is any."""
-    if (found := dicom_in(folder)) or not depth:
-        return found
+    dicom = dicom_in(folder)
+    if dicom or not depth:
+        return dicom
     inner = (p for p in subfolders(folder) if not is_store(p))
     return next(filter(None, (dicom_below(p, depth - 1) for p in inner)), None)
 
@@ -126,11 +127,11 @@ def words_of(name: str) -> list[str]:
 
 def by_name(named: Iterable[tuple[str, Path]]) -> dict[str, Path]:
     """The pairs as a dict. Two files with one name raise `DataError`."""
-    found: dict[str, Path] = {}
+    paths: dict[str, Path] = {}
     for name, path in named:
-        if found.setdefault(name, path) != path:
-            raise DataError(f"{found[name]} and {path} both count as {name!r}. {REMEDY}")
-    return found
+        if paths.setdefault(name, path) != path:
+            raise DataError(f"{paths[name]} and {path} both count as {name!r}. {REMEDY}")
+    return paths
 
 
 def check_patients(folder: Path, names: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from PIL.PngImagePlugin import PngImageFile
 
 from tfpipe.errors import DataError, import_extra
 from tfpipe.imaging.geometry import nanometres
-from tfpipe.imaging.header import Header, check_held, check_type, four_axes, swapped
+from tfpipe.imaging.header import Header, check_held, check_type, four_axes, reversed_sides
 from tfpipe.imaging.volume import UNKNOWN_SIZE, Fetch
 from tfpipe.storage import folders, handles
 from tfpipe.storage.ranges import ArrayInFile
@@ -57,7 +57,7 @@ def tiff_header(path: Path) -> Header:
             check_type(series.dtype)
             shape, dtype = four_axes(series.shape), series.dtype.newbyteorder(file.byteorder)
             fetch = ArrayInFile.at(path, series.dataoffset, shape, dtype).__getitem__
-            return Header(path, swapped(shape), (path,), lambda: fetch, voxel_size=size)
+            return Header(path, reversed_sides(shape), (path,), lambda: fetch, voxel_size=size)
         pages = _pages(path, file)
         if series.keyframe.axes == "SYX":  # how tifffile saves three or four sections by default
             return _planes(path, len(series.asarray()), lambda z: _page(path, 0)[z], [path], size)
@@ -112,7 +112,9 @@ def _page(path: Path, number: int | None) -> np.ndarray:
 
 
 def sections_in(folder: Path) -> list[Path]:
-    return [own.path for own in folders.children(folder) if own.name.lower().endswith(SECTIONS)]
+    return [
+        child.path for child in folders.children(folder) if child.name.lower().endswith(SECTIONS)
+    ]
 
 
 def folder_header(folder: Path, sections: list[Path]) -> Header:
@@ -123,10 +125,12 @@ def folder_header(folder: Path, sections: list[Path]) -> Header:
     if len(sections) > 1:
         steps = np.diff([numbers[path] for path in sections], axis=0)
         usual = steps[np.abs(steps).sum(axis=1).argmin()]
-        for at in np.flatnonzero((steps != usual).any(axis=1) | ~steps.any(axis=1)):
+        is_odd = (steps != usual).any(axis=1) | ~steps.any(axis=1)
+        if is_odd.any():
+            before, after = sections[is_odd.argmax() :][:2]
             raise DataError(
-                f"In {folder}, {sections[at + 1].name} follows {sections[at].name}. A section is "
-                "missing or doubled: supply it, or number them anew."
+                f"In {folder}, {after.name} follows {before.name}. A section is missing or "
+                "doubled: supply it, or number them anew."
             )
 
     def plane(z: int) -> np.ndarray:
@@ -166,4 +170,4 @@ def _planes(
         kept = functools.lru_cache(room)(checked)
         return lambda box: np.stack([kept(z)[box[1:]].copy() for z in range(depth)[box[0]]])
 
-    return Header(path, swapped((depth, *shape)), tuple(parts), start, voxel_size=voxel_size)
+    return Header(path, reversed_sides((depth, *shape)), tuple(parts), start, voxel_size=voxel_size)

@@ -17,10 +17,9 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import DataError, UsageError, as_data_error, import_extra
-from tfpipe.imaging import omezarr
-from tfpipe.imaging.geometry import Forms
-from tfpipe.imaging.header import Header, changed, check_type, swapped
-from tfpipe.imaging.volume import UNKNOWN_SIZE, Box, Triple, Volume, placed
+from tfpipe.imaging.geometry import NiftiForms, nanometres
+from tfpipe.imaging.header import Header, changed_error, check_type, reversed_sides
+from tfpipe.imaging.volume import UNKNOWN_SIZE, Box, Chunks, Triple, Volume, affine_or_default
 from tfpipe.memory import mapped_zeros
 from tfpipe.storage import buckets, folders, handles, identity, serialization
 from tfpipe.storage.faults import storage_call
@@ -29,6 +28,10 @@ PRECOMPUTED, OME = "neuroglancer_precomputed", "ome-zarr"
 FORMATS = ("zarr", OME, "precomputed")
 _DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "info": PRECOMPUTED}
 _GEOMETRY = "geometry.json"  # neither Zarr nor precomputed has a place for an orientation
+
+LEDGER = ".tfpipe"
+LEDGER_VERSION = 3
+
 _MOST_STAMPS, _MOST_IN_BUCKET = 20_000, 64  # blocks that are checked for a store's changes
 
 
@@ -41,10 +44,10 @@ class Store:
     offset: Triple
     labels: bool | None
     affine: np.ndarray | None = None
-    forms: Forms | None = None
+    forms: NiftiForms | None = None
 
 
-def library() -> Any:
+def tensorstore() -> Any:
     return import_extra("tensorstore", "chunks")
 
 
@@ -63,7 +66,7 @@ def folder(name: str) -> Any:
         # own into place. That is enough, since a worker writes whole blocks only.
         local = {"driver": "file", "path": where, "file_io_locking": {"mode": "none"}}
         spec = _in_bucket(where) if "://" in where else local
-        return library().KvStore.open(spec).result()
+        return tensorstore().KvStore.open(spec).result()
 
 
 def _in_bucket(url: str) -> Any:
@@ -72,8 +75,9 @@ def _in_bucket(url: str) -> Any:
     bucket, _, path = rest.partition("/")
     if scheme == "az":
         raise UsageError(f"Volumes are read from s3:// and gs://, and not from {url}. Copy it.")
-    if scheme == "gs" and (endpoint := buckets.variable("GOOGLE_BASE_URL")):
-        os.environ["TENSORSTORE_GCS_HTTP_URL"] = endpoint
+    google_endpoint = buckets.variable("GOOGLE_BASE_URL")
+    if scheme == "gs" and google_endpoint:
+        os.environ["TENSORSTORE_GCS_HTTP_URL"] = google_endpoint
     if scheme != "s3":
         return url
     endpoint = buckets.variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
@@ -90,7 +94,7 @@ def _in_bucket(url: str) -> Any:
     }
 
 
-def done(where: Any, start: Callable[[], Any]) -> Any:
+def result_of(where: Any, start: Callable[[], Any]) -> Any:
     """The result of TensorStore's future, started again after a passing fault.
 
     `where` is the array or the key-value store that it is about.
@@ -98,22 +102,17 @@ def done(where: Any, start: Callable[[], Any]) -> Any:
     return storage_call(getattr(where, "kvstore", where).path, lambda: start().result())
 
 
-def value(files: Any, key: str) -> bytes:
+def read_file(files: Any, key: str) -> bytes:
     """A file's content, which is empty if it is missing."""
-    return done(files, lambda: files.read(key)).value
+    return result_of(files, lambda: files.read(key)).value
 
 
 def _version(files: Any, key: str) -> bytes:
-    return done(files, lambda: files.read(key)).stamp.generation
+    return result_of(files, lambda: files.read(key)).stamp.generation
 
 
 def _open(files: Any, spec: dict[str, Any], **options: bool) -> Any:
-    return done(files, lambda: library().open(spec, kvstore=_spec(files), **options))
-
-
-def _spec(files: Any) -> Any:
-    """TensorStore before 0.1.75 opens no array from an open `KvStore`."""
-    return files.spec(retain_context=True)
+    return result_of(files, lambda: tensorstore().open(spec, kvstore=files, **options))
 
 
 def is_store(path: Path) -> bool:
@@ -125,7 +124,7 @@ def is_store(path: Path) -> bool:
 
 
 def _json(files: Any, key: str) -> dict[str, Any]:
-    return json.loads(value(files, key) or "{}")
+    return json.loads(read_file(files, key) or "{}")
 
 
 def _attributes(files: Any) -> dict[str, Any]:
@@ -134,11 +133,12 @@ def _attributes(files: Any) -> dict[str, Any]:
 
 def find(files: Any) -> Store | None:
     """The array in that folder, or the finest of an OME-Zarr group."""
-    group = omezarr.levels(_attributes(files))
+    group = _ome_levels(_attributes(files))
     store = _in_group(files, *group[0]) if group else _array(files, {})
-    if store and (text := value(files, _GEOMETRY)):
+    text = read_file(files, _GEOMETRY) if store else b""
+    if store and text:
         kept = serialization.parse_json(text, _GEOMETRY, 1)
-        forms = kept["nifti"] and Forms(**kept["nifti"])
+        forms = kept["nifti"] and NiftiForms(**kept["nifti"])
         return replace(store, affine=np.array(kept["affine"]), forms=forms)
     return store
 
@@ -151,7 +151,7 @@ def _in_group(files: Any, path: str, attributes: dict[str, Any]) -> Store:
 
 
 def _array(files: Any, attributes: dict[str, Any]) -> Store | None:
-    driver = next((d for key, d in _DRIVERS.items() if value(files, key)), None)
+    driver = next((d for key, d in _DRIVERS.items() if read_file(files, key)), None)
     if driver is None:
         return None
     array = _open(files, {"driver": driver})
@@ -160,21 +160,23 @@ def _array(files: Any, attributes: dict[str, Any]) -> Store | None:
 
 def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
     """Views an array of any axis order and origin as a `Store`."""
-    ts = library()
+    ts = tensorstore()
     names = [name.lower() for name in attributes.get("_ARRAY_DIMENSIONS") or array.domain.labels]
     if not {"z", "y", "x"} <= set(names):
         usual = ["z", "y", "x", "c"][: array.rank]
         known = {"z", "y", "x", "c", "t", "channel", "time"}
-        if any(name in known and name[0] != own for name, own in zip(names, usual, strict=False)):
+        if any(
+            name in known and name[0] != expected
+            for name, expected in zip(names, usual, strict=False)
+        ):
             raise ValueError(f"its axes are {', '.join(names)}, and a volume has z, y and x")
         names = usual
     others = [i for i, name in enumerate(names) if name not in ("z", "y", "x")]
     if array.rank != len(names) or array.rank < 3 or sum(array.shape[i] > 1 for i in others) > 1:
         raise DataError(f"A store of the shape {array.shape} isn't a volume with channels.")
     zyx = [list(names).index(name) for name in "zyx"]
-    unit, origin = (
-        tuple(v[i] for i in zyx) for v in (array.chunk_layout.write_chunk.shape, array.origin)
-    )
+    unit = tuple(array.chunk_layout.write_chunk.shape[axis] for axis in zyx)
+    origin = tuple(array.origin[axis] for axis in zyx)
     size, offset = attributes.get("voxel_size", UNKNOWN_SIZE), attributes.get("offset", origin)
     labels = attributes.get("labels")
     if driver == PRECOMPUTED:
@@ -187,15 +189,42 @@ def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
     array = array if array.rank == 4 else array[..., ts.newaxis]
     size, whole = tuple(map(float, size)), tuple(np.rint(offset).astype(int).tolist())
     # An offset that isn't whole voxels is kept as an affine.
-    between = None if np.allclose(offset, whole, 0, 1e-3) else placed(None, size, offset)
+    between = None if np.allclose(offset, whole, 0, 1e-3) else affine_or_default(None, size, offset)
     return Store(array, driver, unit, size, whole, labels, between)
 
 
 def read(store: Store, box: Box) -> np.ndarray:
     part = store.array[box]
     block = mapped_zeros(part.shape, part.dtype.numpy_dtype)
-    done(part, lambda: library().array(block, copy=False, write=True).write(part))
+    result_of(part, lambda: tensorstore().array(block, copy=False, write=True).write(part))
     return block
+
+
+def ledger_folder(name: str) -> Any:
+    """Where the inference that writes a store keeps its ledger."""
+    return folder(name) / f"{LEDGER}/"
+
+
+def missing_chunks(name: str) -> list[int]:
+    """The chunks that the inference which writes this store has yet to do. They read as zeros."""
+    ledger = ledger_folder(name)
+    settings = _json(ledger, "job.json")
+    if not settings:
+        return []
+    serialization.check_version(name, settings["version"], LEDGER_VERSION)
+    count = len(Chunks(tuple(settings["shape"][:3]), tuple(settings["chunk"])))
+    done_chunks = map(chunk_number, keys_with(ledger, "done/"))
+    return sorted(set(range(count)).difference(done_chunks))
+
+
+def keys_with(files: Any, prefix: str) -> list[str]:
+    keys = result_of(files, lambda: files.list(files.KeyRange(prefix, prefix + "~")))
+    return [key.decode() for key in keys if not key.endswith(b"__lock")]
+
+
+def chunk_number(key: str) -> int:
+    """The number in a ledger's key such as `done/12xx/1234-TIME` or `tries/1234`."""
+    return int(key.rpartition("/")[2].partition("-")[0])
 
 
 def read_header(name: str) -> Header:
@@ -204,39 +233,49 @@ def read_header(name: str) -> Header:
         raise DataError(f"{name} is no Zarr array or precomputed volume.")
     array, files = store.array, store.array.kvstore
     check_type(array.dtype.numpy_dtype)
-    key = next(key for key in _DRIVERS if value(files, key))
+    key = next(key for key in _DRIVERS if read_file(files, key))
 
     version = partial(_version, files, key)
 
     def fetch(box: Box) -> np.ndarray:
         block = read(store, box)
         if version() != opened:  # blocks that are gone read as zeros, without an error
-            raise changed(name)
+            raise changed_error(name)
         return block
 
     def content() -> str:
         if version() != opened:
-            raise changed(name)
+            raise changed_error(name)
         return _content(files, "://" in location(name))
 
-    opened, geometry = version(), (store.affine, store.forms, store.voxel_size, store.offset)
-    shape = swapped(tuple(array.shape))
+    opened = version()
     return Header(
-        Path(location(name)), shape, (), lambda: fetch, False, *geometry, store.labels, content
+        path=Path(location(name)),
+        shape=reversed_sides(tuple(array.shape)),
+        parts=(),
+        open=lambda: fetch,
+        affine=store.affine,
+        forms=store.forms,
+        voxel_size=store.voxel_size,
+        offset=store.offset,
+        labels=store.labels,
+        content=content,
     )
 
 
 def _content(files: Any, remote: bool) -> str:
     """A digest of the array's file names, the dates of all or an even sample, and a few files."""
     keys = sorted(
-        key.decode() for key in done(files, files.list) if not key.startswith(b".tfpipe/")
+        key.decode()
+        for key in result_of(files, files.list)
+        if not key.startswith(f"{LEDGER}/".encode())
     )
     sample = keys[:: -(-len(keys) // (_MOST_IN_BUCKET if remote else _MOST_STAMPS))]
     stamps = [
         _version(files, key).hex() if remote else folders.stamp(files.path + key)[:2]
         for key in sample
     ]
-    sums = [zlib.crc32(value(files, key)) for key in keys[:: -(-len(keys) // 4)]]
+    sums = [zlib.crc32(read_file(files, key)) for key in keys[:: -(-len(keys) // 4)]]
     return identity.digest([keys, stamps, sums])
 
 
@@ -274,11 +313,16 @@ def create(files: Any, driver: str, like: Volume, unit: Triple, level: int = 0) 
             "scale_metadata": {"encoding": "raw", **{k: list(v[::-1]) for k, v in scale.items()}},
         }
     else:
-        files = files / (f"{level}/" if driver == OME else f"pyramid/{level}/" if level else "")
-        axes = list(zip("zyxc", [*shape, channels], [*unit, channels], strict=True))
-        names, sides, block = map(
-            list, zip(*(axes[3:] + axes[:3] if driver == OME else axes), strict=True)
-        )
+        if driver == OME:
+            files = files / f"{level}/"
+            names = ["c", "z", "y", "x"]
+            sides = [channels, *shape]
+            block = [channels, *unit]
+        else:
+            files = files / (f"pyramid/{level}/" if level else "")
+            names = ["z", "y", "x", "c"]
+            sides = [*shape, channels]
+            block = [*unit, channels]
         metadata = {
             "shape": sides,
             "data_type": like.dtype.name,
@@ -292,15 +336,15 @@ def create(files: Any, driver: str, like: Volume, unit: Triple, level: int = 0) 
     return _wrap(array, driver, attributes)
 
 
-def describe(files: Any, driver: str, like: Volume, levels: int) -> None:
+def write_metadata(files: Any, driver: str, like: Volume, levels: int) -> None:
     """Writes OME-Zarr's group and `geometry.json`, after the arrays. Existing files stay."""
-    written = {"zarr.json": omezarr.group(like, levels)} if driver == OME else {}
+    written = {"zarr.json": _ome_group(like, levels)} if driver == OME else {}
     if like.affine is not None:
         forms = like.forms and dataclasses.asdict(like.forms)
         written[_GEOMETRY] = {"version": 1, "affine": like.affine.tolist(), "nifti": forms}
     for key, content in written.items():
-        if not (value(files, key) or (key == "zarr.json" and _attributes(files))):
-            done(files, partial(files.write, key, json.dumps(content)))
+        if not (read_file(files, key) or (key == "zarr.json" and _attributes(files))):
+            result_of(files, partial(files.write, key, json.dumps(content)))
 
 
 def pyramid(files: Any) -> list[Store]:
@@ -308,7 +352,46 @@ def pyramid(files: Any) -> list[Store]:
     if scales := _json(files, "info").get("scales"):
         specs = [{"driver": PRECOMPUTED, "scale_index": number} for number in range(len(scales))]
         return [_wrap(_open(files, s), PRECOMPUTED, {}) for s in specs]
-    if group := omezarr.levels(_attributes(files)):
+    if group := _ome_levels(_attributes(files)):
         return [_in_group(files, *level) for level in group]
     levels = itertools.chain([files], (files / f"pyramid/{n}/" for n in itertools.count(1)))
     return list(filter(None, itertools.takewhile(bool, map(find, levels))))
+
+
+def _ome_levels(attributes: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Each array's path, and its geometry as our own attributes. Empty for any other Zarr."""
+    arrays = []
+    for image in attributes.get("ome", attributes).get("multiscales", [])[:1]:
+        axes = [{"name": a} if isinstance(a, str) else a for a in image.get("axes", "tczyx")]
+        names = [axis["name"].lower() for axis in axes]
+        if not set("zyx") <= set(names):
+            raise ValueError(f"its axes are {', '.join(names)}, and a volume has z, y and x")
+        zyx = [names.index(name) for name in "zyx"]
+        units = [nanometres(axes[i].get("unit") or "nm") for i in zyx]
+        for level in image["datasets"]:
+            scale, shift = np.ones(len(axes)), np.zeros(len(axes))
+            for part in (level, image):  # the image's own apply after each level's
+                for move in part.get("coordinateTransformations") or []:
+                    factor = np.array(move.get("scale", 1))
+                    scale, shift = scale * factor, shift * factor + move.get("translation", 0)
+            geometry = {"voxel_size": scale[zyx] * units, "offset": (shift / scale)[zyx]}
+            arrays.append((level["path"], geometry | {"_ARRAY_DIMENSIONS": names}))
+    return arrays
+
+
+def _ome_group(like: Volume, count: int) -> dict[str, Any]:
+    """The `zarr.json` of version 0.5, for `count` arrays that each halve y and x."""
+    unit = {} if like.voxel_size == UNKNOWN_SIZE else {"unit": "nanometer"}
+    axes = [{"name": "c", "type": "channel"}, *({"name": n, "type": "space"} | unit for n in "zyx")]
+    datasets = []
+    for level in range(count):
+        factors = np.array([1, 2**level, 2**level])
+        # A translation is to the first voxel's centre. Labels keep each block's first voxel.
+        centre = like.offset + (factors - 1) / 2 * (not like.labels)
+        moves = [
+            {"type": "scale", "scale": [1.0, *(factors * like.voxel_size).tolist()]},
+            {"type": "translation", "translation": [0.0, *(centre * like.voxel_size).tolist()]},
+        ]
+        datasets.append({"path": str(level), "coordinateTransformations": moves})
+    image = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets}]}
+    return {"zarr_format": 3, "node_type": "group", "attributes": {"ome": image}}

@@ -1,5 +1,6 @@
-"""From a file's values to a batch's: windows, normalisation, whole numbers and NaNs."""
+"""From a file's values to a batch's: what is a mask, windows, normalisation and NaNs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -9,11 +10,10 @@ import numpy as np
 
 from tfpipe.arguments import check_choice
 from tfpipe.errors import DataError, UsageError
-from tfpipe.imaging.masks import is_mask_name
 
 WINDOWS = {"brain": (0, 80), "soft tissue": (-160, 240), "lung": (-1350, 150), "bone": (-500, 1300)}
 _NORMALISATIONS = (None, "zscore", "nonzero", "minmax")
-_PIECE = 2**16  # values that are summed at a time, which fit the processor's cache
+_SUMMED_AT_ONCE = 2**16  # values that are summed at a time, which fit the processor's cache
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,21 @@ class Treatment:
     nan: float | None = None
 
 
-def named(option: str, names: Iterable[str] | str, keys: Collection[str]) -> set[str]:
+def checked_keys(option: str, names: Iterable[str] | str, keys: Collection[str]) -> set[str]:
     """Checks that an option names only existing keys, and returns those names."""
     chosen = {names} if isinstance(names, str) else set(names)
-    for unknown in chosen - set(keys):
-        raise UsageError(f"{option} names {unknown!r}, but the keys are {', '.join(keys)}.")
+    unknown = chosen - set(keys)
+    if unknown:
+        raise UsageError(f"{option} names {unknown.pop()!r}, but the keys are {', '.join(keys)}.")
     return chosen
 
 
-def mask_key(option: str, key: str | None, how: Mapping[str, Treatment]) -> str:
+def mask_key(option: str, key: str | None, treatments: Mapping[str, Treatment]) -> str:
     """`key`, or else the first mask."""
-    key = key or next((key for key in how if how[key].kind != "image"), None)
+    key = key or next((key for key in treatments if treatments[key].kind != "image"), None)
     if key is None:
         raise UsageError(f"{option} needs a mask. Name its key with masks=.")
-    named(option, key, how)
+    checked_keys(option, key, treatments)
     return key
 
 
@@ -52,14 +53,14 @@ def treatments(
     nan: Any = None,
 ) -> dict[str, Treatment]:
     """Each key's treatment, from the builders' options of the same names."""
-    hard = set(filter(is_mask_name, keys)) if masks is None else named("masks", masks, keys)
-    soft = named("soft_masks", soft_masks, keys)
+    hard = set(filter(is_mask_name, keys)) if masks is None else checked_keys("masks", masks, keys)
+    soft = checked_keys("soft_masks", soft_masks, keys)
     images = [key for key in keys if key not in hard | soft]
 
     def per_key(option: str, value: Any) -> Mapping[str, Any]:
         if not isinstance(value, Mapping):
             return dict.fromkeys(images, value)
-        named(option, value, images)
+        checked_keys(option, value, images)
         return value
 
     windows, normalisations = per_key("window", window), per_key("normalize", normalize)
@@ -82,40 +83,43 @@ def _window(window: Any) -> tuple[float, ...] | None:
 
 
 def treat(
-    voxels: np.ndarray, how: Treatment, name: str, scales: np.ndarray | None = None
+    voxels: np.ndarray, treatment: Treatment, name: str, scales: np.ndarray | None = None
 ) -> np.ndarray:
-    """Applies `how`. The result is float32, or for a mask uint8 if that holds it, else int32.
+    """Applies `treatment`. The result is float32, or for a mask uint8 if that holds it, else int32.
 
     Args:
         scales: What `measure` gave for the whole scan, if `voxels` are only a part of it.
     """
-    voxels = _windowed(voxels, how, name)
-    if not how.normalize:
+    voxels = _windowed(voxels, treatment, name)
+    if not treatment.normalize:
         return voxels
-    shift, spread = _scales([voxels], how.normalize) if scales is None else scales
+    shift, spread = _scales([voxels], treatment.normalize) if scales is None else scales
     result = voxels - shift
     result /= spread
-    return np.where(voxels != 0, result, np.float32(0)) if how.normalize == "nonzero" else result
+    return (
+        np.where(voxels != 0, result, np.float32(0)) if treatment.normalize == "nonzero" else result
+    )
 
 
-def measure(blocks: Iterable[np.ndarray], how: Treatment, name: str) -> np.ndarray:
+def measure(blocks: Iterable[np.ndarray], treatment: Treatment, name: str) -> np.ndarray:
     """What normalisation subtracts from each channel, and what it then divides by."""
-    return _scales((_windowed(block, how, name) for block in blocks), how.normalize)
+    return _scales((_windowed(block, treatment, name) for block in blocks), treatment.normalize)
 
 
-def _windowed(voxels: np.ndarray, how: Treatment, name: str) -> np.ndarray:
-    if voxels.dtype.kind == "f" and not (finite := np.isfinite(voxels)).all():
-        if how.nan is None:
+def _windowed(voxels: np.ndarray, treatment: Treatment, name: str) -> np.ndarray:
+    if voxels.dtype.kind == "f" and not np.isfinite(voxels).all():
+        finite = np.isfinite(voxels)
+        if treatment.nan is None:
             raise DataError(
                 f"{name} has {finite.size - finite.sum():,} voxels that are NaN or infinite. "
                 "Repair it, or give them a value, as with nan=0."
             )
-        voxels = np.where(finite, voxels, how.nan)
-    if how.kind == "mask":
+        voxels = np.where(finite, voxels, treatment.nan)
+    if treatment.kind == "mask":
         return _whole(voxels, name)
     voxels = voxels.astype(np.float32, copy=False)
-    if how.window:
-        low, high = how.window
+    if treatment.window:
+        low, high = treatment.window
         voxels = (np.clip(voxels, low, high) - low) / (high - low)
     return voxels
 
@@ -123,7 +127,8 @@ def _windowed(voxels: np.ndarray, how: Treatment, name: str) -> np.ndarray:
 def _whole(voxels: np.ndarray, name: str) -> np.ndarray:
     if voxels.dtype.kind == "f":
         rounded = np.rint(voxels)
-        if (off := np.abs(voxels - rounded) > 0.01).any():
+        off = np.abs(voxels - rounded) > 0.01
+        if off.any():
             raise DataError(
                 f"{name} is a mask, but has values such as {voxels[off][0]:.4g}. "
                 "If it is meant to be soft, name its key in soft_masks."
@@ -136,31 +141,81 @@ def _whole(voxels: np.ndarray, name: str) -> np.ndarray:
     return voxels.astype(np.int32)
 
 
-def _scales(blocks: Iterable[np.ndarray], how: str | None) -> np.ndarray:
+def _scales(blocks: Iterable[np.ndarray], method: str | None) -> np.ndarray:
     summaries: dict[int, list[tuple[Any, ...]]] = defaultdict(list)
     for block in blocks:
         for number, channel in enumerate(np.moveaxis(block, 3, 0)):
             flat = channel.ravel("K")
             summaries[number] += (
-                _summary(flat[at : at + _PIECE], how) for at in range(0, len(flat), _PIECE)
+                _summary(flat[start : start + _SUMMED_AT_ONCE], method)
+                for start in range(0, len(flat), _SUMMED_AT_ONCE)
             )
-    found = []
-    for columns in (np.array(own).T for own in summaries.values()):
-        if how == "minmax":
+    scales = []
+    for columns in (np.array(of_channel).T for of_channel in summaries.values()):
+        if method == "minmax":
             shift, spread = columns[0].min(), columns[1].max() - columns[0].min()
         else:
             counts, means, squares = columns
             shift = (counts * means).sum() / max(counts.sum(), 1)
             spread = np.sqrt((squares + counts * (means - shift) ** 2).sum() / max(counts.sum(), 1))
-        found.append((shift, np.float32(spread) or 1))
-    return np.array(found, np.float32).T
+        scales.append((shift, np.float32(spread) or 1))
+    return np.array(scales, np.float32).T
 
 
-def _summary(piece: np.ndarray, how: str | None) -> tuple[Any, ...]:
+def _summary(piece: np.ndarray, method: str | None) -> tuple[Any, ...]:
     """For minmax, the least and greatest value. Else count, mean and summed squared deviations."""
-    if how == "minmax":
+    if method == "minmax":
         return piece.min(), piece.max()
-    wide = (piece[piece != 0] if how == "nonzero" else piece).astype(np.float64)
+    wide = (piece[piece != 0] if method == "nonzero" else piece).astype(np.float64)
     mean = wide.sum() / max(len(wide), 1)
     wide -= mean
     return len(wide), mean, np.einsum("i,i", wide, wide)
+
+
+CONTRASTS = {
+    *("flair", "t1", "t1ce", "t2", "t2f", "t1n", "t1c", "t2w", "t1w"),
+    *("pd", "dwi", "adc", "ct", "pet"),
+}
+_IMAGE_WORDS = {"image", "img", "scan", "mr", "mri", *CONTRASTS}
+_ENDINGS = ("mask", "masks", "label", "labels", "seg", "segmentation", "groundtruth")
+_WORDS = {*_ENDINGS, "msk", "labelmap", "gt", "truth", "gold", "lesion", "lesions", "roi"}
+_FEW_VALUES, _MOST_LABELS = 8, 256
+_FLAT = 0.7  # the share of a mask's labelled voxels that equal their neighbour, at least
+
+
+def _words(name: str) -> list[str]:
+    """`tumorSeg_2` gives tumor and seg, and `T1w` stays whole."""
+    words = re.findall("[a-z0-9]+", re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
+    bare = (word if word in CONTRASTS else word.rstrip("0123456789") for word in words)
+    return list(filter(None, bare)) or [""]
+
+
+def mentions_mask(name: str) -> bool:
+    """Whether any word of the name is one for a mask."""
+    words = _words(name)
+    return words[-1].endswith(_ENDINGS) or not _WORDS.isdisjoint(words)
+
+
+def is_mask_name(name: str) -> bool:
+    """True for `truth`, `seg_tumor` and `t1_mask`. A name such as `lesion_t1` may be an image's."""
+    return mentions_mask(name) and _words(name)[-1] not in _IMAGE_WORDS
+
+
+def look_like_labels(voxels: np.ndarray) -> bool:
+    """Whether they are a few whole numbers, or up to 256 that form flat regions."""
+    distinct = np.unique(voxels)
+    if len(distinct) > _MOST_LABELS or not np.array_equal(distinct, np.rint(distinct)):
+        return False
+    if len(distinct) <= _FEW_VALUES:
+        return True
+    labelled = voxels[:, :, 1:] != 0
+    same = voxels[:, :, 1:] == voxels[:, :, :-1]
+    return bool(distinct[0] >= 0 and np.count_nonzero(same & labelled) > _FLAT * labelled.sum())
+
+
+def unnamed_mask_message(key: str) -> str:
+    """The message for a key that looks like a mask, and isn't named like one."""
+    return (
+        f"{key!r} looks like a mask, but isn't named like one, so its labels would be blended or "
+        f"scaled. List all masks in the builder's masks=, with {key!r} if it is one."
+    )

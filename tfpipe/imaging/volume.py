@@ -43,7 +43,7 @@ class Volume:
     affine: np.ndarray | None = field(default=None, repr=False)  # from x, y, z to RAS millimetres
     within: tuple[Triple, Triple] | None = None  # a cut-out's corner, and its source's shape
     grid: Any = field(default=None, repr=False)  # a `grid.Axis` for z, y and x, after `infer`
-    forms: Any = field(default=None, repr=False)  # the `geometry.Forms` of a NIfTI source
+    forms: Any = field(default=None, repr=False)  # the `NiftiForms` of a NIfTI source
     cost: int = 1  # values in memory for each voxel while it is computed, if above the channels
     inputs: tuple[str, ...] = field(default=(), repr=False)  # the files that it is read from
 
@@ -79,7 +79,9 @@ class Volume:
         return block
 
 
-def placed(affine: np.ndarray | None, voxel_size: Sequence[float], offset: Any) -> np.ndarray:
+def affine_or_default(
+    affine: np.ndarray | None, voxel_size: Sequence[float], offset: Any
+) -> np.ndarray:
     """`affine`, or else one from the voxel size and offset, with x, y and z counting as RAS."""
     if affine is None:
         affine = np.diag([*np.divide(voxel_size[::-1], 1e6), 1])
@@ -87,7 +89,7 @@ def placed(affine: np.ndarray | None, voxel_size: Sequence[float], offset: Any) 
     return affine
 
 
-def all_of(shape: Sequence[int]) -> Box:
+def whole_box(shape: Sequence[int]) -> Box:
     return tuple(slice(0, size) for size in shape[:3])
 
 
@@ -131,10 +133,12 @@ class Chunks(Sequence[Box]):
         places = zip(
             map(int, np.unravel_index(number, self.counts)), self.chunk, self.shape, strict=True
         )
-        return tuple(slice(at * side, min((at + 1) * side, size)) for at, side, size in places)
+        return tuple(
+            slice(place * side, min((place + 1) * side, size)) for place, side, size in places
+        )
 
 
-def describe(box: Box) -> str:
+def describe_box(box: Box) -> str:
     return ",".join(f"{part.start}:{part.stop}" for part in box)
 
 

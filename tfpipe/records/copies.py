@@ -34,7 +34,7 @@ class InflatedCopy:
     entry: Entry
 
     @classmethod
-    def of(cls, source: File, cache_dir: PathLike | None) -> "Inflated":
+    def of(cls, source: File, cache_dir: PathLike | None) -> "InflatedCopy":
         path = source.path if files.is_remote(source.path) else folders.real_path(source.path)
         key = [path, source.size, source.modified, source.version]
         return cls(source, Cache.at(cache_dir).entry("inflated-v1", key, [source.path]))

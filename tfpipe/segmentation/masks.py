@@ -1,7 +1,8 @@
-"""`segment`: a mask for each patient, prepared as the training data was."""
+"""`segment`: a mask for each patient, and beside it a note that says what made it."""
 
+import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,24 +10,23 @@ from typing import Any
 import numpy as np
 
 from tfpipe.arguments import FieldNames, check_choice
-from tfpipe.chunks import inference, recognising, saving
+from tfpipe.chunks import history, inference, saving
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.distributed import group
 from tfpipe.distributed.world import World, current_world
-from tfpipe.errors import DataError, UsageError
-from tfpipe.imaging import geometry
-from tfpipe.imaging.manifest import Patients, all_paths, read_patients
+from tfpipe.errors import DataError, UsageError, indented_lines
+from tfpipe.imaging import geometry, nifti, stores
+from tfpipe.imaging.manifest import PatientsSource, all_paths, read_patients
 from tfpipe.imaging.patients import Patient, as_nifti, file_of, for_each_patient
 from tfpipe.imaging.reading import read_step
-from tfpipe.imaging.volume import Box, Volume, describe
-from tfpipe.segmentation import notes
-from tfpipe.segmentation.members import Member, Options, members
-from tfpipe.storage import PathLike, writing
+from tfpipe.imaging.volume import Box, Volume, describe_box
+from tfpipe.segmentation.members import Member, MemberOptions, members
+from tfpipe.storage import PathLike, folders, handles, serialization, writing
 
 
 def segment(
     model: Any,
-    patients: Patients,
+    patients: PatientsSource,
     *,
     like: Any,
     out: PathLike,
@@ -73,54 +73,57 @@ def segment(
     world = world or (first.world if isinstance(first, Pipeline) else current_world())
     files = read_patients(patients)
     paths = {name: file_of(out, name) for name in files}
-    mine = list(files)[world.rank :: world.size]
-    options = Options(x, flip, size, overlap, batch_size, channels_first, key, ignore_maps)
+    share = list(files)[world.rank :: world.size]
+    options = MemberOptions(x, flip, size, overlap, batch_size, channels_first, key, ignore_maps)
 
     def check_outputs() -> None:
         writing.check_replaceable(
-            (paths[name] for name in mine), all_paths(files), notes.is_own, overwrite
+            (paths[name] for name in share), all_paths(files), is_own_mask, overwrite
         )
 
     def work(call: str) -> None:
         ensemble = members(model, like, options)
 
         def write(name: str) -> None:
-            people = [member.patient(name, files[name]) for member in ensemble]
-            steps = recognising.as_json(history(ensemble, people, output, threshold))
-            if not notes.is_current(paths[name], steps):
-                volume = result(ensemble, people, output, threshold)
-                saving.to_nifti(as_nifti(people[0], volume), paths[name], None)
-                notes.write(paths[name], steps, call)
+            prepared = [member.patient(name, files[name]) for member in ensemble]
+            steps = history.as_json(_history(ensemble, prepared, output, threshold))
+            if not _is_current(paths[name], steps):
+                volume = _result(ensemble, prepared, output, threshold)
+                saving.to_nifti(as_nifti(prepared[0], volume), paths[name], None)
+                write_note(paths[name], steps, call)
 
-        for_each_patient("Segmenting", write, mine, workers=1)
+        for_each_patient("Segmenting", write, share, workers=1)
 
     with group.connect(world if world.launcher else World(), "segment") as ranks:
         ranks.each(check_outputs)
         call = ranks.from_first(lambda: uuid.uuid4().hex)
         ranks.each(lambda: work(call))
-    return paths if world.launcher else {name: paths[name] for name in mine}
+    return paths if world.launcher else {name: paths[name] for name in share}
 
 
-def history(
-    ensemble: list[Member], people: list[Patient], output: str, threshold: float | None
+def _history(
+    ensemble: list[Member], prepared: list[Patient], output: str, threshold: float | None
 ) -> tuple[dict[str, Any], ...]:
     """The inputs and steps by which a result is recognised later."""
-    headers = {s.header.name: s.header for p in people for own in p.scans.values() for s in own}
+    headers = {
+        s.header.name: s.header for p in prepared for scans in p.scans.values() for s in scans
+    }
     last = {"step": "classes", "output": output, "threshold": threshold}
     return *map(read_step, headers.values()), *(member.step for member in ensemble), last
 
 
-def result(
-    ensemble: list[Member], people: list[Patient], output: str, threshold: float | None
+def _result(
+    ensemble: list[Member], prepared: list[Patient], output: str, threshold: float | None
 ) -> Volume:
-    """The ensemble's mean, as `output`. `people` is one patient, as each member prepares it."""
+    """The ensemble's mean, as `output`. `prepared` is one patient, as each member prepares it."""
     check_choice("output", output, inference.OUTPUTS)
-    parts = [member.scores(patient) for member, patient in zip(ensemble, people, strict=True)]
+    parts = [member.scores(patient) for member, patient in zip(ensemble, prepared, strict=True)]
     if len({part.shape for part in parts}) > 1:
         raise UsageError(f"The models' results differ in shape: {[part.shape for part in parts]}.")
-    if not all(geometry.same(own.reference.own, people[0].reference.own) for own in people):
+    grids = [patient.reference.stored_grid for patient in prepared]
+    if not all(geometry.same(grid, grids[0]) for grid in grids):
         raise DataError(
-            f"Patient {people[0].name}: the models take scans that are stored on different grids. "
+            f"Patient {prepared[0].name}: the models take scans that are stored on different grids. "
             "Save them on one."
         )
     channels, labels = parts[0].shape[3], output == "argmax"
@@ -139,8 +142,8 @@ def result(
         if threshold is None and (total.min() < -0.002 or total.max() > 1.002):
             raise DataError(
                 f"The model's one channel is {total.min():.4g} to {total.max():.4g} in "
-                f"{describe(box)} of {people[0].name}, so it is no probability. For logits, give "
-                "a threshold of 0."
+                f"{describe_box(box)} of {prepared[0].name}, so it is no probability. For logits, "
+                "give a threshold of 0."
             )
         return (total > (0.5 if threshold is None else threshold)).astype(dtype)
 
@@ -149,7 +152,7 @@ def result(
         shape=(*parts[0].shape[:3], 1 if labels else channels),
         dtype=dtype,
         fetch=fetch,
-        history=history(ensemble, people, output, threshold),
+        history=_history(ensemble, prepared, output, threshold),
         labels=labels,
         cost=-(-max(part.cost for part in parts) // 4),  # so that a chunk may take 1 GiB
     )
@@ -164,6 +167,72 @@ def of_scan(
     **options: Any,
 ) -> Volume:
     """What `segment` writes for one scan, as a volume for the chunk engine."""
-    ensemble = members(model, like, Options(**options))
-    people = [member.patient(Path(path).name, {"image": (Path(path),)}) for member in ensemble]
-    return result(ensemble, people, output, threshold)
+    ensemble = members(model, like, MemberOptions(**options))
+    prepared = [member.patient(Path(path).name, {"image": (Path(path),)}) for member in ensemble]
+    return _result(ensemble, prepared, output, threshold)
+
+
+_NOTE_VERSION = 1
+
+
+def write_note(mask: Path, steps: history.History, call: str) -> None:
+    """`call` names this call of `segment`, which is all that identifies an unknown function."""
+    note = {"version": _NOTE_VERSION, "steps": steps, "file": _file_digest(mask)}
+    writing.write_json(
+        _note_path(mask), note | {"identity": history.functions_identity(steps) or call}
+    )
+
+
+def read_note(mask: Path) -> dict[str, Any] | None:
+    """The mask's note, unless it has none or has been changed since."""
+    if not (folders.is_file(mask) and folders.exists(_note_path(mask))):
+        return None
+    note = serialization.read_json(_note_path(mask), _NOTE_VERSION)
+    return note if note["file"] == _file_digest(mask) else None
+
+
+def is_own_mask(mask: Path) -> bool:
+    return read_note(mask) is not None or nifti.is_own(
+        mask, was_own=folders.exists(_note_path(mask))
+    )
+
+
+def _is_current(mask: Path, steps: history.History) -> bool:
+    """Whether these steps are known to have made the mask."""
+    note = read_note(mask)
+    if note is None or history.changes(note["steps"], steps):
+        return False
+    return history.still_holds(note, history.functions_identity(steps))
+
+
+def check_one_model(masks: Iterable[Path]) -> None:
+    """Raises `DataError` if different models or settings made these masks."""
+    notes = {mask.name: read_note(mask) for mask in masks}
+    (first, expected), *others = notes.items()
+    differing = [name for name, note in others if _differ(expected, note)]
+    if differing:
+        raise DataError(
+            f"These masks aren't known to come from the same model and settings as {first}. "
+            "Segment all patients again. If the mixture is meant, as with one model for each fold, "
+            f"pass mixed=True (--mixed).{indented_lines(differing, 10)}"
+        )
+
+
+def _differ(one: dict[str, Any] | None, other: dict[str, Any] | None) -> bool:
+    if one is None or other is None:
+        return one is not other
+    identities = {note["identity"] for note in (one, other) if "identity" in note}
+    steps = ([step for step in note["steps"] if step["step"] != "read"] for note in (one, other))
+    return len(identities) > 1 or bool(history.changes(*steps))
+
+
+def _note_path(mask: Path) -> Path:
+    return mask.parent / stores.LEDGER / f"{mask.name}.json"
+
+
+def _file_digest(path: Path) -> list[object]:
+    """The file's size and its last bytes, where gzip keeps a checksum."""
+    with handles.open_file(path) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - 8, 0))
+        return [size, file.read().hex()]

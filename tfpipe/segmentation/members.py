@@ -16,12 +16,11 @@ from tfpipe.chunks.grid import Axis
 from tfpipe.core import scan_preparation
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.errors import DataError, UsageError
-from tfpipe.imaging.geometry import AXES, X_FIRST, Turn, centred
+from tfpipe.imaging.geometry import AXES, X_FIRST, Reorientation, centred
 from tfpipe.imaging.manifest import PatientFiles
-from tfpipe.imaging.masks import is_mask_name
 from tfpipe.imaging.patients import Patient, box_reader, on_own_grid, survey
-from tfpipe.imaging.values import Treatment
-from tfpipe.imaging.volume import Box, Fetch, Volume, all_of, shifted, sides, triple
+from tfpipe.imaging.values import Treatment, is_mask_name
+from tfpipe.imaging.volume import Box, Fetch, Volume, shifted, sides, triple, whole_box
 
 
 @dataclass(frozen=True)
@@ -29,22 +28,22 @@ class Member:
     """A model of patches or of slices, wrapped to take the batches of `inference.infer`.
 
     Attributes:
-        like: The content of a `preparation.json`.
+        preparation: The content of a `preparation.json`.
         inputs: The keys that the network gets, joined along the channels.
         options: For `inference.infer`, in the order of `turn`.
         step: All that decides its results.
     """
 
     network: models.Network
-    like: dict[str, Any]
+    preparation: dict[str, Any]
     inputs: list[str]
-    turn: Turn  # puts a slice model's axis first
+    turn: Reorientation  # puts a slice model's axis first
     options: dict[str, Any]
     step: dict[str, Any]
 
     def patient(self, name: str, files: PatientFiles) -> Patient:
         """Reads the headers of the files that the model needs."""
-        keys, images = self.like["keys"], [key for key in files if not is_mask_name(key)]
+        keys, images = self.preparation["keys"], [key for key in files if not is_mask_name(key)]
         if len(self.inputs) == 1 and self.inputs[0] not in files and len(images) == 1:
             files = {self.inputs[0]: files[images[0]]}
         if lacking := [key for key in self.inputs if key not in files]:
@@ -54,22 +53,27 @@ class Member:
             )
         # In training's order, since the first image gives the grid.
         used = [k for k in keys if k in self.inputs or (k in files and keys[k]["kind"] == "image")]
-        patient = survey(name, {k: files[k] for k in used}, self.how, self.like["resample"])
+        patient = survey(
+            name, {k: files[k] for k in used}, self.treatments, self.preparation["resample"]
+        )
         for key in self.inputs:
             if patient.channels(key) != keys[key]["channels"]:
                 raise DataError(
                     f"Patient {name} has {patient.channels(key)} channel(s) of {key!r}, and "
                     f"training had {keys[key]['channels']}. Give the same scans, in the same order."
                 )
-        return patient.at(self.like["spacing"])
+        return patient.at(self.preparation["spacing"])
 
     @property
-    def how(self) -> dict[str, Treatment]:
+    def treatments(self) -> dict[str, Treatment]:
         return {
             key: Treatment(
-                own["kind"], own["window"] and tuple(own["window"]), own["normalize"], own["nan"]
+                stored["kind"],
+                stored["window"] and tuple(stored["window"]),
+                stored["normalize"],
+                stored["nan"],
             )
-            for key, own in self.like["keys"].items()
+            for key, stored in self.preparation["keys"].items()
         }
 
     def scores(self, patient: Patient) -> Volume:
@@ -77,14 +81,14 @@ class Member:
         shape, patch = self.turn.grid(patient.grid).shape, self.options["patch"]
         padded = tuple(map(max, shape, patch))
         # As in training: a slice is padded about its centre, and a patch at its end.
-        place = centred(shape, padded)[1] if self.like["slices"] else all_of(shape)
+        place = centred(shape, padded)[1] if self.preparation["slices"] else whole_box(shape)
         readers = [self._input(patient, key, shape, place) for key in self.inputs]
 
         def fetch(box: Box) -> np.ndarray:
             parts = [read(box) for read in readers]
             return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
 
-        width = sum(_widths(self.like, self.inputs))
+        width = sum(_widths(self.preparation, self.inputs))
         volume = Volume((*padded, width), np.dtype(np.float32), fetch, ({"step": "prepare"},))
         blended = inference.infer(volume, self.network, **self.options)
 
@@ -106,16 +110,21 @@ class Member:
         return replace(result, grid=grid, cost=cost)
 
     def _input(self, patient: Patient, key: str, shape: tuple[int, ...], place: Box) -> Fetch:
-        how, slices = self.how[key], self.like["slices"]
-        read = self.turn.reader(box_reader(patient, key, how), patient.grid.shape)
-        reach = slices["neighbours"] if slices and how.kind == "image" else 0
-        fill, width = self.like["pad_value"] * (how.kind == "image"), _widths(self.like, [key])[0]
+        treatment, slices = self.treatments[key], self.preparation["slices"]
+        read = self.turn.reader(box_reader(patient, key, treatment), patient.grid.shape)
+        reach = slices["neighbours"] if slices and treatment.kind == "image" else 0
+        fill, width = (
+            self.preparation["pad_value"] * (treatment.kind == "image"),
+            _widths(self.preparation, [key])[0],
+        )
 
         def with_neighbours(box: Box) -> np.ndarray:
             numbers = np.arange(box[0].start - reach, box[0].stop + reach).clip(0, shape[0] - 1)
             block = read((slice(numbers[0], numbers[-1] + 1), *box[1:]))[numbers - numbers[0]]
             count = len(block) - 2 * reach
-            return np.concatenate([block[at : at + count] for at in range(2 * reach + 1)], axis=3)
+            return np.concatenate(
+                [block[start : start + count] for start in range(2 * reach + 1)], axis=3
+            )
 
         def fetch(box: Box) -> np.ndarray:
             inside = tuple(
@@ -134,14 +143,14 @@ class Member:
         return fetch
 
 
-def _widths(like: Mapping[str, Any], keys: Sequence[str]) -> list[int]:
-    around = 2 * like["slices"]["neighbours"] + 1 if like["slices"] else 1
-    own = [like["keys"][key] for key in keys]
-    return [key["channels"] * (around if key["kind"] == "image" else 1) for key in own]
+def _widths(preparation: Mapping[str, Any], keys: Sequence[str]) -> list[int]:
+    around = 2 * preparation["slices"]["neighbours"] + 1 if preparation["slices"] else 1
+    stored = [preparation["keys"][key] for key in keys]
+    return [key["channels"] * (around if key["kind"] == "image" else 1) for key in stored]
 
 
 @dataclass(frozen=True)
-class Options:
+class MemberOptions:
     """The arguments of `segment` that apply to each model."""
 
     x: FieldNames | None = None
@@ -161,7 +170,7 @@ class Options:
         return sorted(set(map("xyz".index, axes.lower())))
 
 
-def members(model: Any, like: Any, options: Options) -> list[Member]:
+def members(model: Any, like: Any, options: MemberOptions) -> list[Member]:
     """One `Member` for each model. `model` and `like` are each one or a list, as in `segment`."""
     likes, given = ([*a] if isinstance(a, list | tuple) else [a] for a in (like, model))
     if model is None:
@@ -174,51 +183,54 @@ def members(model: Any, like: Any, options: Options) -> list[Member]:
     return [_member(*pair, options) for pair in zip(given, itertools.cycle(preparations))]
 
 
-def _preparation(like: Any, options: Options) -> dict[str, Any]:
+def _preparation(like: Any, options: MemberOptions) -> dict[str, Any]:
     if not isinstance(like, Pipeline | str | os.PathLike):
         raise UsageError(f"like is a pipeline or a run's folder, not a {type(like).__name__}.")
-    found = (
+    preparation = (
         scan_preparation.of_pipeline(like)
         if isinstance(like, Pipeline)
         else scan_preparation.of_run(like)
     )
-    if found["slices"] and found["slices"]["hook"]:
+    if preparation["slices"] and preparation["slices"]["hook"]:
         raise UsageError(
             "The training pipeline has a hook, which can't be repeated here. Use tfpipe.predict "
             "and volumes.save_predictions."
         )
-    if found["maps"] and not options.ignore_maps:
+    if preparation["maps"] and not options.ignore_maps:
         raise UsageError(
             "The training pipeline has a map() of the model's input, which can't be repeated here. "
             "Make it a part of the model, and then pass ignore_maps=True (--ignore-maps)."
         )
     if options.size is None:
-        return found
-    if found["slices"]:
+        return preparation
+    if preparation["slices"]:
         raise UsageError("This model takes slices, so size (--patch) doesn't apply.")
-    return found | {"size": list(triple("size", options.size, order="X, Y and Z"))}
+    return preparation | {"size": list(triple("size", options.size, order="X, Y and Z"))}
 
 
-def _member(model: Any, like: dict[str, Any], given: Options) -> Member:
+def _member(model: Any, preparation: dict[str, Any], given: MemberOptions) -> Member:
     flips, overlap = given.flips, given.overlap
-    images = [key for key, own in like["keys"].items() if own["kind"] == "image"]
-    fields = given.x or like["inputs"] or (images[0] if len(images) == 1 else None)
-    if not fields or not set(inputs := as_list(fields)) <= like["keys"].keys():
+    images = [key for key, stored in preparation["keys"].items() if stored["kind"] == "image"]
+    fields = given.x or preparation["inputs"] or (images[0] if len(images) == 1 else None)
+    inputs = as_list(fields)
+    if not fields or not set(inputs) <= preparation["keys"].keys():
         raise UsageError(
-            f"Say which of the keys {', '.join(like['keys'])} the model takes, with x= or --x"
+            f"Say which of the keys {', '.join(preparation['keys'])} the model takes, with x= or --x"
             + (f"; {fields!r} isn't among them." if fields else ".")
         )
-    slices, network = like["slices"], models.load(model, given.channels_first)
+    slices, network = preparation["slices"], models.load(model, given.channels_first)
     first = AXES[slices["axis"]] if slices else 0
-    turn = Turn((first, *(axis for axis in range(3) if axis != first)), (False,) * 3)
+    turn = Reorientation((first, *(axis for axis in range(3) if axis != first)), (False,) * 3)
     own_axes = turn.order[1:] if slices else turn.order
     mirrors = [1 + own_axes.index(axis) for axis in flips if axis in own_axes]
     ways = [way for n in range(len(mirrors) + 1) for way in itertools.combinations(mirrors, n)]
-    cuts = np.cumsum(_widths(like, inputs))[:-1]
+    cuts = np.cumsum(_widths(preparation, inputs))[:-1]
 
     def once(batch: np.ndarray) -> np.ndarray:
         parts = {
-            key: np.ascontiguousarray(part, "i4" if like["keys"][key]["kind"] == "mask" else "f4")
+            key: np.ascontiguousarray(
+                part, "i4" if preparation["keys"][key]["kind"] == "mask" else "f4"
+            )
             for key, part in zip(inputs, np.split(batch, cuts, axis=-1), strict=True)
         }
         return network.call(parts[fields] if isinstance(fields, str) else parts)
@@ -231,16 +243,18 @@ def _member(model: Any, like: dict[str, Any], given: Options) -> Member:
         total = total / len(ways) if mirrors else total
         return total[:, None] if slices else total
 
-    options = {"patch": (1, *like["size"]) if slices else tuple(like["size"])}
+    options = {"patch": (1, *preparation["size"]) if slices else tuple(preparation["size"])}
     if overlap is not None:
         along = [triple("overlap", overlap, 0, "X, Y and Z")[axis] for axis in turn.order]
         options["overlap"] = (0, *along[1:]) if slices else tuple(along)
     wrapped = models.Network(call)  # `step` has the identity of the model inside
-    inference.probe(wrapped, (1, *options["patch"], sum(_widths(like, inputs))))
+    inference.probe(wrapped, (1, *options["patch"], sum(_widths(preparation, inputs))))
     step: dict[str, Any] = {
         "step": "segment",
-        "preparation": like | {"inputs": inputs, "maps": 0},
+        "preparation": preparation | {"inputs": inputs, "maps": 0},
         "flip": flips,
     }
     step |= {"overlap": options.get("overlap"), **network.description(given.key)}
-    return Member(wrapped, like, inputs, turn, options | {"batch_size": given.batch_size}, step)
+    return Member(
+        wrapped, preparation, inputs, turn, options | {"batch_size": given.batch_size}, step
+    )

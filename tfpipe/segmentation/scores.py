@@ -7,14 +7,14 @@ from typing import Any
 
 from tfpipe import tables
 from tfpipe.chunks import scoring
-from tfpipe.chunks.scoring import Name, Score
+from tfpipe.chunks.scoring import ClassName, Score
 from tfpipe.console import warn
 from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging import values
-from tfpipe.imaging.manifest import Patients, all_paths, read_patients
+from tfpipe.imaging.manifest import PatientsSource, all_paths, read_patients
 from tfpipe.imaging.patients import file_of, for_each_patient, load, survey
-from tfpipe.segmentation import notes
+from tfpipe.segmentation import masks
 from tfpipe.storage import PathLike, folders, handles, writing
 
 COLUMNS = ("patient", "class", "dice", "hd95", "found", "true", "precision", "recall")
@@ -22,7 +22,7 @@ COLUMNS = ("patient", "class", "dice", "hd95", "found", "true", "precision", "re
 
 def evaluate(
     found: PathLike | Mapping[str, PathLike],
-    patients: Patients,
+    patients: PatientsSource,
     *,
     key: str | None = None,
     out: PathLike | None = None,
@@ -48,16 +48,17 @@ def evaluate(
     """
     files = read_patients(patients)
     keys = list(next(iter(files.values())))
-    how = values.treatments(keys, masks=keys if len(keys) == 1 else None)
-    if key is None and all(own.kind == "image" for own in how.values()):
+    treatments = values.treatments(keys, masks=keys if len(keys) == 1 else None)
+    if key is None and all(part.kind == "image" for part in treatments.values()):
         raise UsageError(
             f"Say which of {', '.join(keys)} holds the true masks, with key= or --key."
         )
-    key = values.mask_key("key", key, how)
+    key = values.mask_key("key", key, treatments)
     if not isinstance(found, Mapping):
-        paths = {name: path for name in files if folders.exists(path := file_of(found, name))}
+        paths = {name: file_of(found, name) for name in files}
+        paths = {name: path for name, path in paths.items() if folders.exists(path)}
         if paths and not mixed:
-            notes.check_one_model(paths.values())
+            masks.check_one_model(paths.values())
         found = paths
     if out is not None:
         manifest = [] if isinstance(patients, Mapping) else [patients]
@@ -68,13 +69,13 @@ def evaluate(
     if lacking := [name for name in files if name not in found]:
         warn(f"{len(lacking):,} of {len(files):,} patients, such as {lacking[0]}, have no result.")
 
-    def compare(name: str) -> dict[Name, Score]:
+    def compare(name: str) -> dict[ClassName, Score]:
         both = {"true": files[name][key], "found": (Path(found[name]),)}
         masks = dict.fromkeys(both, values.Treatment("mask"))
         patient = survey(name, both, masks, None)
-        if any(patient.channels(own) > 1 for own in both):
+        if any(patient.channels(part) > 1 for part in both):
             raise DataError(f"Patient {name}: each mask must have one channel of classes.")
-        true, ours = (load(patient, own, masks[own])[..., 0] for own in both)
+        true, ours = (load(patient, part, masks[part])[..., 0] for part in both)
         return scoring.of_masks(ours, true, patient.grid.spacing, foreground=False)
 
     scores = for_each_patient("Scoring", compare, names, min(len(allowed_cores()), 8))
@@ -84,17 +85,17 @@ def evaluate(
     return rows
 
 
-def as_rows(scores: Mapping[str, Mapping[Name, Score]]) -> list[dict[str, Any]]:
+def as_rows(scores: Mapping[str, Mapping[ClassName, Score]]) -> list[dict[str, Any]]:
     """A row for each patient, and each class that any of them has."""
-    classes = sorted({name for own in scores.values() for name in own}, key=_in_order)
+    classes = sorted({name for of_patient in scores.values() for name in of_patient}, key=_in_order)
     return [
-        {"patient": patient, "class": name, **own.get(name, Score()).figures()}
-        for patient, own in scores.items()
+        {"patient": patient, "class": name, **of_patient.get(name, Score()).figures()}
+        for patient, of_patient in scores.items()
         for name in classes
     ]
 
 
-def _in_order(name: Name) -> float:
+def _in_order(name: ClassName) -> float:
     return -math.inf if isinstance(name, str) else name
 
 
@@ -114,16 +115,22 @@ def write_table(out: PathLike, rows: Sequence[Mapping[str, Any]]) -> None:
 def summary(rows: Sequence[Mapping[str, Any]]) -> list[list[object]]:
     """For each class: the means over the patients with a finite figure, and how many missed it."""
 
-    def mean(own: list[Mapping[str, Any]], name: str) -> float:
-        known = [row[name] for row in own if math.isfinite(row[name])]
+    def mean(of_class: list[Mapping[str, Any]], name: str) -> float:
+        known = [row[name] for row in of_class if math.isfinite(row[name])]
         return sum(known) / len(known) if known else math.nan
 
     lines: list[list[object]] = []
     for number in dict.fromkeys(row["class"] for row in rows):
-        own = [row for row in rows if row["class"] == number]
-        missed = sum(row["true"] > 0 and not row["found"] for row in own)
-        invented = sum(row["found"] > 0 and not row["true"] for row in own)
+        of_class = [row for row in rows if row["class"] == number]
+        missed = sum(row["true"] > 0 and not row["found"] for row in of_class)
+        invented = sum(row["found"] > 0 and not row["true"] for row in of_class)
         lines.append(
-            [number, f"{mean(own, 'dice'):.4f}", f"{mean(own, 'hd95'):.2f}", missed, invented]
+            [
+                number,
+                f"{mean(of_class, 'dice'):.4f}",
+                f"{mean(of_class, 'hd95'):.2f}",
+                missed,
+                invented,
+            ]
         )
     return lines

@@ -232,8 +232,8 @@ def end_token(tokenizer: Tokenizer, end_id: Any) -> int | None:
     if len(tokenizer.ends) > 1 or (tokenizer.vocabulary and not tokenizer.ends):
         candidates = ", ".join(f"{name} is {number}" for name, number in tokenizer.ends.items())
         raise UsageError(
-            f"It isn't clear which token ends a text ({candidates or 'none has a usual name'}). Give "
-            "its id as end_id=, or None to add none."
+            f"It isn't clear which token ends a text ({candidates or 'none has a usual name'}). "
+            "Give its id as end_id=, or None to add none."
         )
     return next(iter(tokenizer.ends.values()), None)
 

@@ -15,7 +15,7 @@ from tfpipe.core.blocks import Batch
 from tfpipe.core.graph import mapped_source
 from tfpipe.errors import UsageError
 from tfpipe.feed.bridge import no_autograph
-from tfpipe.imaging import masks
+from tfpipe.imaging import values
 
 PerAxis = float | Sequence[float]
 
@@ -119,9 +119,9 @@ def augment(
 def _is_mask(key: str) -> bool:
     """What the pipeline's builder decided, or else what the field's name says."""
     source = mapped_source.get()
-    is_mask = (source.masks() if source else {}).get(key, masks.is_mask_name(key))
+    is_mask = (source.masks() if source else {}).get(key, values.is_mask_name(key))
     if is_mask is None:
-        raise UsageError(masks.unnamed(key))
+        raise UsageError(values.unnamed_mask_message(key))
     return is_mask
 
 
@@ -156,39 +156,39 @@ def _each(name: str, value: Any, count: int) -> list[float]:
 
 def _spatial_fields(batch: Batch, same_size: bool) -> tuple[int, Batch]:
     """The number of spatial axes, and the fields that have them, each with an axis of channels."""
-    found = {key: v for key, v in batch.items() if any(map(_is_spatial, tf.nest.flatten(v)))}
+    spatial = {key: v for key, v in batch.items() if any(map(_is_spatial, tf.nest.flatten(v)))}
     remedy = (
         "Reshape it, or augment before the map that changes it. If it must not move, use keep=."
     )
-    if not found:
+    if not spatial:
         raise UsageError(f"augment found no slices or patches among {', '.join(batch)}.")
-    for key, value in found.items():
+    for key, value in spatial.items():
         if not tf.is_tensor(value) or isinstance(value, tf.SparseTensor | tf.RaggedTensor):
             raise UsageError(f"augment can't move {key!r}, which is no dense tensor. {remedy}")
         if value.shape.rank is None:
             raise UsageError(
                 f"augment needs the shape of {key!r}. Set it with tf.ensure_shape, or use keep=."
             )
-    lead = max(found, key=lambda key: found[key].shape.rank)
-    rank = found[lead].shape.rank
+    lead = max(spatial, key=lambda key: spatial[key].shape.rank)
+    rank = spatial[lead].shape.rank
     # Patches without a channel axis have the rank of slices. Their `corner` tells them apart.
     axes = 3 if rank > 4 or (rank == 4 and {"patient", "corner"} <= batch.keys()) else 2
     fields = {}
-    for key, value in found.items():
+    for key, value in spatial.items():
         problem = (
-            f"augment can't move {key!r} {value.shape} with {lead!r} {found[lead].shape}. Each "
+            f"augment can't move {key!r} {value.shape} with {lead!r} {spatial[lead].shape}. Each "
             f"must be (rows, {', '.join('XYZ'[:axes])}, channels), of one size. {remedy}"
         )
-        if value.shape.rank == 3 and not _is_bare_slice(value, found[lead], axes, key):
+        if value.shape.rank == 3 and not _is_bare_slice(value, spatial[lead], axes, key):
             warn(f"augment leaves {key!r} {value.shape} as it is. If it should, name it in keep=.")
             continue
         if value.shape.rank not in (axes + 1, axes + 2):
             raise UsageError(problem)
         # A field of a proportional size rotates and zooms alike, but `elastic` needs one size.
-        own, usual = _size(value, axes), _size(found[lead], axes)
+        size, usual = _size(value, axes), _size(spatial[lead], axes)
         fits = [
-            a == b if same_size else a * usual[0] == b * own[0]
-            for a, b in zip(own, usual, strict=True)
+            a == b if same_size else a * usual[0] == b * size[0]
+            for a, b in zip(size, usual, strict=True)
         ]
         if any(fit is False for fit in fits):
             raise UsageError(problem)
@@ -242,11 +242,11 @@ def _one_row(fields: Batch, images: Collection[str], seed: tf.Tensor, amounts: _
     control = _draws(seed, 2, [axes] + [_CONTROL_POINTS] * axes)
 
     def positions(size: tf.Tensor) -> list[tf.Tensor]:
-        at = _positions(size, matrix)
+        places = _positions(size, matrix)
         for axis, most in enumerate(amounts.elastic):
             if most:
-                at[axis] += _displacement(size, spacing, control[axis]) * (most / spacing[axis])
-        return at
+                places[axis] += _displacement(size, spacing, control[axis]) * (most / spacing[axis])
+        return places
 
     changed, shared = {}, {}
     for key, value in fields.items():
@@ -262,9 +262,9 @@ def _one_row(fields: Batch, images: Collection[str], seed: tf.Tensor, amounts: _
                 moved = _gamma(moved, (1 + amounts.gamma) ** power)
             moved = moved * (1 + amounts.intensity * gain) + amounts.intensity * shift * spread
             if amounts.noise:
-                own = _stream(seed, 3, zlib.crc32(key.encode()))
+                noise_seed = _stream(seed, 3, zlib.crc32(key.encode()))
                 deviation = amounts.noise * tf.abs(level) * spread
-                moved += tf.random.stateless_normal(tf.shape(moved), own) * deviation
+                moved += tf.random.stateless_normal(tf.shape(moved), noise_seed) * deviation
         changed[key] = tf.ensure_shape(moved, value.shape)
     return changed
 
@@ -350,14 +350,14 @@ def _displacement(size: tf.Tensor, spacing: Sequence[float], control: tf.Tensor)
     cell = tf.reduce_max(tf.cast(size, tf.float32) * spacing) / _CELLS
     field = control
     for axis, step in enumerate(spacing):
-        at = (_steps(size[axis]) + 0.5) * step / cell + 1
-        distance = tf.abs(_steps(_CONTROL_POINTS)[:, None] - at)
+        places = (_steps(size[axis]) + 0.5) * step / cell + 1
+        distance = tf.abs(_steps(_CONTROL_POINTS)[:, None] - places)
         weights = (tf.nn.relu(2 - distance) ** 3 - 4 * tf.nn.relu(1 - distance) ** 3) / 6
         field = tf.tensordot(field, weights, [[0], [0]])
     return field / tf.reduce_max(tf.abs(field))
 
 
-def _resample(voxels: tf.Tensor, at: Sequence[tf.Tensor], nearest: bool) -> tf.Tensor:
+def _resample(voxels: tf.Tensor, positions: Sequence[tf.Tensor], nearest: bool) -> tf.Tensor:
     """`(*grid, channels)` read at these positions, linearly or by nearest neighbour.
 
     Beyond the edge, the edge repeats: 0 isn't the background of a CT, and may be a new label.
@@ -366,7 +366,7 @@ def _resample(voxels: tf.Tensor, at: Sequence[tf.Tensor], nearest: bool) -> tf.T
     flat = tf.reshape(voxels, [-1, shape[-1]])
     strides = tf.math.cumprod(shape[:-1], exclusive=True, reverse=True)
     first, steps, weights = 0, [], []
-    for axis, position in enumerate(at):
+    for axis, position in enumerate(positions):
         last = shape[axis] - 1
         position = tf.clip_by_value(tf.reshape(position, [-1]), 0.0, tf.cast(last, tf.float32))
         below = tf.floor(position + 0.5 if nearest else position)

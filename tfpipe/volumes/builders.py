@@ -1,7 +1,8 @@
 """`from_volumes` and `from_patches`: 2D slices and random 3D patches of scans."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -10,37 +11,33 @@ import numpy as np
 
 from tfpipe.arguments import check_choice, check_int
 from tfpipe.console import warn
-from tfpipe.core.blocks import Arrays
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.distributed.world import World
 from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.imaging import values
 from tfpipe.imaging.geometry import AXES
-from tfpipe.imaging.manifest import Patients
-from tfpipe.imaging.patients import Patient, box_reader, load
+from tfpipe.imaging.manifest import PatientsSource
+from tfpipe.imaging.patients import Patient, box_reader
 from tfpipe.imaging.volume import Fetch, triple
 from tfpipe.plan import lanes
-from tfpipe.plan.lanes import PATCHES_A_LANE
-from tfpipe.plan.randomness import AUGMENT, random_bits
+from tfpipe.plan.lanes import PATCHES_A_LANE, LanePlan
 from tfpipe.storage import PathLike, identity
 from tfpipe.volumes import cached, patches, slices
 from tfpipe.volumes.cached import CachedArray, CacheRecipe, read_whole, voxels_recipe
-from tfpipe.volumes.cohort import Cohort, gather_cohort, outliers
+from tfpipe.volumes.cohort import Cohort, CohortOptions, gather_cohort, outliers
 from tfpipe.volumes.patches import DirectPatches, LoadedPatches, PatchSampling, PatchSource
 from tfpipe.volumes.slices import (
     CachedSlices,
     Hook,
-    HookRunner,
     LoadedSlices,
-    SliceFormat,
+    SliceLoader,
     SliceSource,
-    Stacks,
     chosen_slices,
 )
 
 
 def from_volumes(
-    patients: Patients,
+    patients: PatientsSource,
     slices: slices.SliceChoice = None,
     cache_dir: PathLike | None = None,
     *,
@@ -105,109 +102,123 @@ def from_volumes(
     check_choice("axis", axis, list(AXES))
     check_int("global_batch_size", global_batch_size)
     check_int("neighbours", neighbours, 0)
-    along, count = AXES[axis], lanes.lane_count(patients_in_memory, global_batch_size)
+    lane_count = lanes.lane_count(patients_in_memory, global_batch_size)
 
-    cohort = gather_cohort(
-        patients,
-        resample,
-        spacing,
-        label,
-        classes,
-        world,
-        workers,
-        cache_dir,
+    options = CohortOptions(
         masks=masks,
         soft_masks=soft_masks,
         window=window,
         normalize=normalize,
         nan=nan,
+        resample=resample,
+        spacing=spacing,
+        label=label,
+        classes=classes,
+        world=world,
+        workers=workers,
+        cache_dir=cache_dir,
     )
-    how, keys = cohort.how, list(cohort.how)
-    numbers = chosen_slices(slices, cohort, along)
-    chosen = [number for number, own in enumerate(numbers) if len(own)]
-    if not chosen:
+    cohort = gather_cohort(patients, options)
+
+    numbers = chosen_slices(slices, cohort, AXES[axis])
+    with_slices = [patient for patient, chosen in enumerate(numbers) if len(chosen)]
+    if not with_slices:
         raise DataError("No patient has a slice that `slices` selects. Check it, and the masks.")
-    cohort, numbers = cohort.only(chosen), [numbers[number] for number in chosen]
-    people, kinds = cohort.people, cohort.kinds()
-    shape = _common_size(people, along, size)
+    cohort = cohort.only(with_slices)
+    numbers = [numbers[patient] for patient in with_slices]
+    shape = _common_size(cohort.patients, AXES[axis], size)
 
-    cached = None
-    if cache_dir:
-        cached = cohort.cached(
-            [{k: voxels_recipe(p, k, how[k], along, cache_dir) for k in keys} for p in people]
-        )
-    _warn_of_cropping(cohort, numbers, along, shape)
-
-    def whole(number: int) -> Arrays:
-        if cached:
-            return {key: read_whole(stack) for key, stack in cached[number].items()}
-        return {key: load(people[number], key, how[key], along) for key in keys}
-
-    hooked = HookRunner(hook, along) if hook else None
-    if hooked:
-        sample = hooked.first(people[0], whole(0))
-        kinds = {key: (stack.shape[3], stack.dtype) for key, stack in sample.items()}
-    planes = {}
-    for key, (channels, dtype) in kinds.items():
-        is_image = how[key].kind == "image" if key in how else dtype.kind == "f"
-        planes[key] = SliceFormat(channels, dtype, neighbours * is_image, pad_value * is_image)
-
-    def visit(number: int, wanted: Arrays, epoch: int) -> Callable[[], Stacks]:
-        patient = people[number]
-        if not hooked:
-            some = {k: load(patient, k, how[k], along, slices) for k, slices in wanted.items()}
-            return partial(_by_number, wanted, some)
-        bits = int(random_bits(np.array([number]), AUGMENT, seed, epoch if shuffle else 0)[0])
-        result = hooked.start(patient, whole(number), planes, wanted, bits)
-        return lambda: _by_number(wanted, result())
-
-    owner = np.repeat(np.arange(len(people)), list(map(len, numbers)))
-    plan = lanes.LanePlan(len(owner), global_batch_size, seed, shuffle, remainder, count, owner)
-    source: SliceSource
-    if cached and not hook:
-        rows = global_batch_size // cohort.world.size
-        source = CachedSlices(cached, rows, cohort, numbers, along, shape, planes)
-    else:
-        source = LoadedSlices(visit, plan, cohort, numbers, along, shape, planes)
-    source.background = not (hooked and hooked.draws)
-
-    source.note_preparation(
-        shape, pad_value, axis=axis, neighbours=int(neighbours), hook=bool(hook)
-    )
-    settings = [axis, shape, pad_value, neighbours, [dataclasses.asdict(h) for h in how.values()]]
-    each = [
-        [p.name, own.tolist(), cohort.content_samples(p)]
-        for p, own in zip(people, numbers, strict=True)
-    ]
-    source.identity = identity.digest([settings, each, *cohort.extras()])
+    owner = np.repeat(np.arange(len(numbers)), list(map(len, numbers)))
+    plan = LanePlan(len(owner), global_batch_size, seed, shuffle, remainder, lane_count, owner)
+    slicing = _Slicing(numbers, axis, shape, pad_value, neighbours, hook)
+    source = _slice_source(cohort, slicing, plan)
     in_lanes = patients_in_memory is not None or isinstance(source, LoadedSlices)
     return Pipeline(plan if in_lanes else plan.without_lanes(), cohort.world, source)
 
 
-def _by_number(numbers: Arrays, slices: Arrays) -> Stacks:
-    return {key: dict(zip(numbers[key].tolist(), slices[key], strict=True)) for key in numbers}
+@dataclass(frozen=True)
+class _Slicing:
+    """Which slices of each patient are examples, and how they appear in a batch."""
+
+    numbers: list[np.ndarray]
+    axis: str
+    shape: tuple[int, ...]
+    pad_value: float
+    neighbours: int
+    hook: Hook | None
+
+
+def _slice_source(cohort: Cohort, slicing: _Slicing, plan: LanePlan) -> SliceSource:
+    axis = AXES[slicing.axis]
+    kinds = cohort.kinds()
+    stacks = _cached_stacks(cohort, axis)
+    _warn_of_cropping(cohort, slicing.numbers, axis, slicing.shape)
+    loader = SliceLoader(cohort, axis, stacks, slicing.hook, plan.seed, plan.shuffle)
+    formats = loader.formats(kinds, slicing.neighbours, slicing.pad_value)
+
+    examples = cohort, slicing.numbers, axis, slicing.shape, formats
+    source: SliceSource
+    if stacks and not slicing.hook:
+        source = CachedSlices(stacks, plan.global_batch_size // cohort.world.size, *examples)
+    else:
+        source = LoadedSlices(partial(loader.load, formats), plan, *examples)
+    source.background = not loader.draws
+    source.note_preparation(
+        slicing.shape,
+        slicing.pad_value,
+        axis=slicing.axis,
+        neighbours=int(slicing.neighbours),
+        hook=bool(slicing.hook),
+    )
+
+    treatments = [dataclasses.asdict(treatment) for treatment in cohort.treatments.values()]
+    settings = [slicing.axis, slicing.shape, slicing.pad_value, slicing.neighbours, treatments]
+    contents = [
+        [patient.name, numbers.tolist(), cohort.content_samples(patient)]
+        for patient, numbers in zip(cohort.patients, slicing.numbers, strict=True)
+    ]
+    source.identity = identity.digest([settings, contents, *cohort.extras()])
+    return source
+
+
+def _cached_stacks(cohort: Cohort, axis: int) -> list[dict[str, CachedArray]]:
+    """Each patient's slices in the cache. Empty if there is no `cache_dir`."""
+    cache_dir = cohort.cache_dir
+    if not cache_dir:
+        return []
+    treatments = cohort.treatments.items()
+    recipes = [
+        {
+            key: voxels_recipe(patient, key, treatment, axis, cache_dir)
+            for key, treatment in treatments
+        }
+        for patient in cohort.patients
+    ]
+    return cohort.cached(recipes)
 
 
 def _warn_of_cropping(
     cohort: Cohort, numbers: list[np.ndarray], axis: int, size: tuple[int, ...]
 ) -> None:
-    for key, how in cohort.how.items():
+    for key, treatment in cohort.treatments.items():
         larger = [
-            n for n, p in enumerate(cohort.people) if any(np.greater(p.slice_shape(axis), size))
+            n for n, p in enumerate(cohort.patients) if any(np.greater(p.slice_shape(axis), size))
         ]
-        if how.kind == "image" or not larger:
+        if treatment.kind == "image" or not larger:
             continue
         counts = slices.cropped_away(cohort.only(larger), key, axis, size)
-        lost = [int(own[numbers[n]].sum()) for n, own in zip(larger, counts, strict=True)]
+        lost = [
+            int(of_slices[numbers[n]].sum()) for n, of_slices in zip(larger, counts, strict=True)
+        ]
         if any(lost):
             warn(
                 f"size={size} crops {sum(lost):,} labelled voxels of {key!r} away, in "
                 f"{np.count_nonzero(lost):,} patient(s); most in "
-                f"{cohort.people[larger[np.argmax(lost)]].name}. Use a larger size."
+                f"{cohort.patients[larger[np.argmax(lost)]].name}. Use a larger size."
             )
 
 
-def _common_size(people: list[Patient], axis: int, size: Any) -> tuple[int, ...]:
+def _common_size(patients: list[Patient], axis: int, size: Any) -> tuple[int, ...]:
     if size is not None:
         sides = tuple(size) if isinstance(size, Sequence) else (size, size)
         if len(sides) != 2:
@@ -215,17 +226,17 @@ def _common_size(people: list[Patient], axis: int, size: Any) -> tuple[int, ...]
         for side in sides:
             check_int("size", side)
         return tuple(map(int, sides))
-    if others := outliers(people, lambda patient: patient.slice_shape(axis)):
-        largest = tuple(np.max([p.slice_shape(axis) for p in people], axis=0).tolist())
+    if others := outliers(patients, lambda patient: patient.slice_shape(axis)):
+        largest = tuple(np.max([p.slice_shape(axis) for p in patients], axis=0).tolist())
         raise DataError(
             f"The slices differ in shape. Pad or crop them with size=; size={largest} loses "
             f"nothing.{indented_lines(others, 10)}"
         )
-    return people[0].slice_shape(axis)
+    return patients[0].slice_shape(axis)
 
 
 def from_patches(
-    patients: Patients,
+    patients: PatientsSource,
     size: int | Sequence[int],
     *,
     global_batch_size: int,
@@ -269,42 +280,44 @@ def from_patches(
     check_int("global_batch_size", global_batch_size)
     check_int("per_patient", per_patient)
     sides = triple("size", size, order="X, Y and Z")
-    count = lanes.lane_count(patients_in_memory, global_batch_size, PATCHES_A_LANE)
+    lane_count = lanes.lane_count(patients_in_memory, global_batch_size, PATCHES_A_LANE)
     if not (isinstance(foreground, Real) and 0 <= foreground <= 1):
         raise UsageError(f"foreground is a share from 0 to 1, not {foreground!r}.")
 
-    cohort = gather_cohort(
-        patients,
-        resample,
-        spacing,
-        label,
-        classes,
-        world,
-        workers,
-        cache_dir,
+    options = CohortOptions(
         masks=masks,
         soft_masks=soft_masks,
         window=window,
         normalize=normalize,
         nan=nan,
+        resample=resample,
+        spacing=spacing,
+        label=label,
+        classes=classes,
+        world=world,
+        workers=workers,
+        cache_dir=cache_dir,
     )
-    mask = values.mask_key("foreground", foreground_key, cohort.how) if foreground else None
+    cohort = gather_cohort(patients, options)
+    mask = values.mask_key("foreground", foreground_key, cohort.treatments) if foreground else None
     sampling = PatchSampling(sides, int(per_patient), float(foreground), mask, float(pad_value))
 
-    owner = np.repeat(np.arange(len(cohort.people)), per_patient)
-    plan = lanes.LanePlan(len(owner), global_batch_size, seed, shuffle, remainder, count, owner)
+    owner = np.repeat(np.arange(len(cohort.patients)), per_patient)
+    plan = LanePlan(len(owner), global_batch_size, seed, shuffle, remainder, lane_count, owner)
     if patients_in_memory is None:
         plan = dataclasses.replace(plan, earlier_lanes=lanes.lane_count(None, global_batch_size))
     source: PatchSource
-    if cache_dir or all(patient.in_parts(key) for patient in cohort.people for key in cohort.how):
+    if cache_dir or all(
+        patient.in_parts(key) for patient in cohort.patients for key in cohort.treatments
+    ):
         volumes = _volumes(cohort)
         source = DirectPatches(cohort, sampling, volumes, _candidates(cohort, mask, volumes))
     else:
         source = LoadedPatches(cohort, sampling, plan)
 
-    settings = [dataclasses.asdict(each) for each in (sampling, *cohort.how.values())]
-    people = [[patient.name, cohort.content_samples(patient)] for patient in cohort.people]
-    source.identity = identity.digest([settings, people, cohort.extras()])
+    settings = [dataclasses.asdict(part) for part in (sampling, *cohort.treatments.values())]
+    contents = [[patient.name, cohort.content_samples(patient)] for patient in cohort.patients]
+    source.identity = identity.digest([settings, contents, cohort.extras()])
     in_lanes = patients_in_memory is not None or isinstance(source, LoadedPatches)
     return Pipeline(
         plan if in_lanes else plan.without_lanes(), cohort.world, source, draws_places=True
@@ -317,19 +330,20 @@ def _volumes(cohort: Cohort) -> list[dict[str, CachedArray | Fetch]]:
 
     def recipes(patient: Patient) -> dict[str, CacheRecipe]:
         return {
-            key: voxels_recipe(patient, key, how, 0, cache_dir)
-            for key, how in cohort.how.items()
+            key: voxels_recipe(patient, key, treatment, 0, cache_dir)
+            for key, treatment in cohort.treatments.items()
             if cache_dir
             and not (patient.in_parts(key) and any(s.large for s in patient.scans[key]))
         }
 
-    kept = cohort.cached(list(map(recipes, cohort.people))) if cache_dir else []
-    cached = {patient.name: own for patient, own in zip(cohort.people, kept, strict=False)}
+    kept = cohort.cached(list(map(recipes, cohort.patients))) if cache_dir else []
+    by_name = {patient.name: arrays for patient, arrays in zip(cohort.patients, kept, strict=False)}
 
     def volumes(patient: Patient) -> dict[str, CachedArray | Fetch]:
-        own = cached.get(patient.name, {})
+        arrays = by_name.get(patient.name, {})
         return {
-            key: own.get(key) or box_reader(patient, key, how) for key, how in cohort.how.items()
+            key: arrays.get(key) or box_reader(patient, key, treatment)
+            for key, treatment in cohort.treatments.items()
         }
 
     return cohort.each("Opening", volumes)
@@ -342,17 +356,17 @@ def _candidates(
     if mask is None:
         return [None] * len(volumes)
 
-    def recipe(patient: Patient, own: CachedArray | Fetch) -> cached.CacheRecipe:
+    def recipe(patient: Patient, voxels: CachedArray | Fetch) -> cached.CacheRecipe:
         def find() -> np.ndarray:
-            read = read_whole(own).__getitem__ if isinstance(own, CachedArray) else own
+            read = read_whole(voxels).__getitem__ if isinstance(voxels, CachedArray) else voxels
             return patches.centre_candidates(
                 read, patient.grid.shape, f"Patient {patient.name}: {mask!r}"
             )
 
-        identity = cached.voxels_identity(patient, mask, cohort.how[mask], 0)
+        identity = cached.voxels_identity(patient, mask, cohort.treatments[mask], 0)
         entry = cached.derived_entry("centres-v2", patient, mask, identity, cohort.cache_dir)
         return cached.CacheRecipe(entry, find)
 
-    pairs = zip(cohort.people, volumes, strict=True)
-    found = cohort.cached([{mask: recipe(patient, own[mask])} for patient, own in pairs])
-    return [own[mask] for own in found]
+    pairs = zip(cohort.patients, volumes, strict=True)
+    candidates = cohort.cached([{mask: recipe(patient, voxels[mask])} for patient, voxels in pairs])
+    return [voxels[mask] for voxels in candidates]

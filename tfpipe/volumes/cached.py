@@ -57,7 +57,7 @@ class CacheRecipe:
         return self.known(self.entry.load(self.write, _read_head))
 
     def known(self, head: list[Any]) -> "CachedArray":
-        """The array that had this `Stored.head`. A file that is gone is made when it is read."""
+        """The array that had this `head`. A file that is gone is made when it is read."""
         return CachedArray(self, tuple(head[0]), np.dtype(head[1]))
 
     def write(self, path: Path) -> None:
@@ -69,7 +69,9 @@ class CacheRecipe:
             for plane in array:
                 data, step = plane.reshape(-1).view(np.uint8).data, stored.strip_bytes
                 file.writelines([data, crc32.iscsi(data).to_bytes(AFTER_PLANE, "little")])
-                sums += [crc32.iscsi(data[at : at + step]) for at in range(0, len(data), step)]
+                sums += [
+                    crc32.iscsi(data[start : start + step]) for start in range(0, len(data), step)
+                ]
             file.write(np.array(sums, "<u4").data)
 
 
@@ -123,12 +125,16 @@ def _read_head(path: Path) -> list[Any]:
     return serialization.parse_checked(handles.read_bytes(path, HEAD))
 
 
-def voxels_identity(patient: Patient, key: str, how: Treatment, axis: int) -> list[object]:
+def voxels_identity(patient: Patient, key: str, treatment: Treatment, axis: int) -> list[object]:
     """All that `load`'s result depends on."""
-    sources = [own for scan in patient.scans[key] for own in scan.header.cache_keys]
-    grid = [patient.grid.shape, patient.grid.affine.tolist(), patient.reference.own.affine.tolist()]
-    moved = [scan.own.affine.tolist() for scan in patient.scans[key] if scan.resampled]
-    return [sources, grid, dataclasses.asdict(how), axis, *moved]
+    sources = [cache_key for scan in patient.scans[key] for cache_key in scan.header.cache_keys]
+    grid = [
+        patient.grid.shape,
+        patient.grid.affine.tolist(),
+        patient.reference.stored_grid.affine.tolist(),
+    ]
+    moved = [scan.stored_grid.affine.tolist() for scan in patient.scans[key] if scan.resampled]
+    return [sources, grid, dataclasses.asdict(treatment), axis, *moved]
 
 
 def derived_entry(
@@ -140,13 +146,13 @@ def derived_entry(
 
 
 def voxels_recipe(
-    patient: Patient, key: str, how: Treatment, axis: int, cache_dir: PathLike
+    patient: Patient, key: str, treatment: Treatment, axis: int, cache_dir: PathLike
 ) -> CacheRecipe:
     """One key's voxels as `load` gives them."""
     entry = derived_entry(
-        "volumes-v2", patient, key, voxels_identity(patient, key, how, axis), cache_dir
+        "volumes-v2", patient, key, voxels_identity(patient, key, treatment, axis), cache_dir
     )
-    return CacheRecipe(entry, partial(load, patient, key, how, axis))
+    return CacheRecipe(entry, partial(load, patient, key, treatment, axis))
 
 
 class _Damaged(Exception):
@@ -163,9 +169,9 @@ class CacheReader:
 
     def __init__(self, stored: Sequence[CachedArray], timings: ReadTimings) -> None:
         self.stored = stored
-        self.sizes = np.array([own.plane_bytes for own in stored])
-        self._opened = OpenFiles([own.file for own in stored], timings)
-        self._first_plane = np.cumsum([0, *(own.shape[0] for own in stored)])
+        self.sizes = np.array([cached.plane_bytes for cached in stored])
+        self._opened = OpenFiles([cached.file for cached in stored], timings)
+        self._first_plane = np.cumsum([0, *(cached.shape[0] for cached in stored)])
         # For each plane of all arrays: its file's date when it was found sound, or else 0.
         self._sound_planes = np.zeros(self._first_plane[-1], np.int64)
         # For each array that was mapped: its file's stamp, and the strips that were found sound.
@@ -208,24 +214,24 @@ class CacheReader:
         return self._read_box(number, box)
 
     def _read_box(self, number: int, box: Box) -> np.ndarray:
-        own = self.stored[number]
-        crossed = _strips(own, box)
+        cached = self.stored[number]
+        crossed = _strips(cached, box)
         planes, strips = (grid.ravel() for grid in np.mgrid[box[0], crossed])
         data = self._mending(partial(self._read_strips, number, planes, strips))
-        values = data.view(own.dtype).reshape(box[0].stop - box[0].start, -1, *own.shape[2:])
-        top = crossed.start * own.strip_rows
+        values = data.view(cached.dtype).reshape(box[0].stop - box[0].start, -1, *cached.shape[2:])
+        top = crossed.start * cached.strip_rows
         return values[(slice(None), slice(box[1].start - top, box[1].stop - top), *box[2:])]
 
     def _map_box(self, number: int, box: Box) -> np.ndarray:
         """Faster from the page cache. Each strip is read once, to check it."""
-        own = self.stored[number]
-        with StallWatch(own.file.name):
-            descriptor = Descriptor(own.file.path)
+        cached = self.stored[number]
+        with StallWatch(cached.file.name):
+            descriptor = Descriptor(cached.file.path)
         stamp = folders.stamp_of(descriptor.status)
         if number not in self._sound_strips or self._sound_strips[number][0] != stamp:
             self._opened.forget(number)  # it may still have the file that was replaced
-            self._sound_strips[number] = stamp, np.zeros((own.shape[0], own.strips), bool)
-        crossed = _strips(own, box)
+            self._sound_strips[number] = stamp, np.zeros((cached.shape[0], cached.strips), bool)
+        crossed = _strips(cached, box)
         sound = self._sound_strips[number][1][box[0], crossed]
         if next(self._boxes) % _READ_EVERY == 0:
             sound[0] = False
@@ -233,18 +239,18 @@ class CacheReader:
         if planes.size:
             self._read_strips(number, box[0].start + planes, crossed.start + strips)
             sound[...] = True
-        data = mmap.mmap(descriptor.number, own.file.size, access=mmap.ACCESS_READ)
-        mapped = np.ndarray((own.shape[0], own.plane_bytes + AFTER_PLANE), "u1", data, HEAD)
-        return mapped[:, : own.plane_bytes].view(own.dtype).reshape(own.shape)[box]
+        data = mmap.mmap(descriptor.number, cached.file.size, access=mmap.ACCESS_READ)
+        mapped = np.ndarray((cached.shape[0], cached.plane_bytes + AFTER_PLANE), "u1", data, HEAD)
+        return mapped[:, : cached.plane_bytes].view(cached.dtype).reshape(cached.shape)[box]
 
     def _read_strips(self, number: int, planes: np.ndarray, strips: np.ndarray) -> np.ndarray:
         """Their checked bytes, end to end. The two arrays have an entry for each, in order."""
-        own = self.stored[number]
-        within = strips * own.strip_bytes
-        sizes = np.minimum(own.strip_bytes, own.plane_bytes - within)
+        cached = self.stored[number]
+        within = strips * cached.strip_bytes
+        sizes = np.minimum(cached.strip_bytes, cached.plane_bytes - within)
         ends = sizes.cumsum()
         data = scratch((ends[-1],), np.dtype(np.uint8))
-        table = np.empty((planes[-1] - planes[0] + 1, own.strips), "<u4")
+        table = np.empty((planes[-1] - planes[0] + 1, cached.strips), "<u4")
 
         # The last range is the table, so that slow storage is asked for both at once.
         parts = [
@@ -253,7 +259,7 @@ class CacheReader:
                 table.ravel().view(np.uint8), 0, np.append(np.zeros_like(sizes), table.nbytes)
             ),
         ]
-        offset = np.append(own.plane_offset(planes) + within, own.sums_offset(planes[0]))
+        offset = np.append(cached.plane_offset(planes) + within, cached.sums_offset(planes[0]))
         sums = self._opened.read(np.full(len(offset), number), offset, parts, range(1))
         if not np.array_equal(sums[:-1], table[planes - planes[0], strips]):
             raise _Damaged(number)
@@ -269,7 +275,7 @@ class CacheReader:
             except _Damaged as damage:
                 number = damage.number
             except FileChanged as change:
-                number = [own.file.path for own in self.stored].index(change.path)
+                number = [cached.file.path for cached in self.stored].index(change.path)
             recipe = self.stored[number].recipe
             if number in remade:
                 raise DataError(
@@ -280,22 +286,22 @@ class CacheReader:
                 recipe.entry.make(recipe.write, seen[number])
                 remade.add(number)
             seen[number] = recipe.entry.status()
-            for other, own in enumerate(self.stored):  # patients may share a file
-                if own.file == self.stored[number].file:
+            for other, cached in enumerate(self.stored):  # patients may share a file
+                if cached.file == self.stored[number].file:
                     self._opened.forget(other)
 
 
-def _strips(own: CachedArray, box: Box) -> slice:
-    return slice(box[1].start // own.strip_rows, -(-box[1].stop // own.strip_rows))
+def _strips(cached: CachedArray, box: Box) -> slice:
+    return slice(box[1].start // cached.strip_rows, -(-box[1].stop // cached.strip_rows))
 
 
-def read_whole(own: CachedArray) -> np.ndarray:
-    array, planes = np.empty(own.shape, own.dtype), np.arange(own.shape[0])
+def read_whole(cached: CachedArray) -> np.ndarray:
+    array, planes = np.empty(cached.shape, cached.dtype), np.arange(cached.shape[0])
     if array.size:
         into = Destination(
-            array.reshape(-1).view(np.uint8), own.plane_bytes * planes, own.plane_bytes
+            array.reshape(-1).view(np.uint8), cached.plane_bytes * planes, cached.plane_bytes
         )
-        with closing(CacheReader([own], ReadTimings())) as reader:
+        with closing(CacheReader([cached], ReadTimings())) as reader:
             reader.planes(np.zeros_like(planes), planes, into)
     return array
 

@@ -3,7 +3,7 @@
 import stat
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from numbers import Real
@@ -16,10 +16,10 @@ from tfpipe.arguments import check_int, is_list
 from tfpipe.distributed.shared_work import once_for_all_ranks
 from tfpipe.distributed.world import World, current_world, own_cores
 from tfpipe.errors import DataError, StorageError, UsageError, as_data_error, indented_lines
-from tfpipe.imaging import formats, masks, values
-from tfpipe.imaging.geometry import Forms
+from tfpipe.imaging import reading, values
+from tfpipe.imaging.geometry import NiftiForms
 from tfpipe.imaging.header import Header
-from tfpipe.imaging.manifest import PatientFiles, Patients, read_manifest, read_patients
+from tfpipe.imaging.manifest import PatientFiles, PatientsSource, read_manifest, read_patients
 from tfpipe.imaging.patients import (
     Patient,
     Spacing,
@@ -48,7 +48,7 @@ class KnownHeaders:
 
     def read(self, path: Path) -> Header:
         facts = self.known.get(path)
-        return _restored_header(path, facts) if facts else formats.read_header(path)
+        return _restored_header(path, facts) if facts else reading.read_header(path)
 
     def real_path(self, path: Path) -> str:
         facts = self.known.get(path)
@@ -59,20 +59,42 @@ class KnownHeaders:
         return facts["sample"] if facts else _content_sample(header)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CohortOptions:
+    """The arguments that `from_volumes` and `from_patches` share, as the user gave them."""
+
+    masks: Iterable[str] | None
+    soft_masks: Iterable[str]
+    window: Any
+    normalize: Any
+    nan: float | None
+    resample: Any
+    spacing: Any
+    label: str | None
+    classes: Sequence[Any] | None
+    world: World | None
+    workers: int | None
+    cache_dir: PathLike | None
+
+    def treatments(self, keys: list[str]) -> dict[str, Treatment]:
+        return values.treatments(
+            keys, self.masks, self.soft_masks, self.window, self.normalize, self.nan
+        )
+
+
 @dataclass(frozen=True)
 class Cohort:
     """All that a builder knows of its patients before it reads voxels.
 
     Attributes:
-        how: Each key's treatment.
         masks_by_name: Whether the keys' names decided which are masks, and not the user.
         table: The manifest's other columns, with a cell for each patient.
         labels: The column that batches hold, with a value for each patient.
     """
 
-    people: list[Patient]
+    patients: list[Patient]
     files: dict[str, PatientFiles]
-    how: dict[str, Treatment]
+    treatments: dict[str, Treatment]
     masks_by_name: bool
     table: dict[str, list[str]]
     labels: dict[str, np.ndarray]
@@ -86,7 +108,7 @@ class Cohort:
 
     def each(self, title: str, function: Callable[[Patient], B]) -> list[B]:
         """`function` for every patient, on threads. `title` names the progress bar."""
-        return for_each_patient(title, function, self.people, self.workers)
+        return for_each_patient(title, function, self.patients, self.workers)
 
     def summary(
         self, title: str, entries: Sequence[Sequence[Entry]], function: Callable[[int], Any]
@@ -95,19 +117,19 @@ class Cohort:
 
         A later start reads one file for all patients, and doesn't open those entries.
         """
-        used = [entry for own in entries for entry in own]
-        key = [[entry.path.parts[-2:] for entry in own] for own in entries]
+        used = [entry for of_patient in entries for entry in of_patient]
+        key = [[entry.path.parts[-2:] for entry in of_patient] for of_patient in entries]
         sources = folders.common_folder(source for entry in used for source in entry.sources)
         entry = Cache.at(self.cache_dir).entry("summaries-v1", key, sources)
-        numbers = range(len(self.people))
-        found = cached_for_each_patient(
+        numbers = range(len(self.patients))
+        summaries = cached_for_each_patient(
             title, entry, function, numbers, self.world, self.workers, used
         )
-        if None not in found:
-            return found
+        if None not in summaries:
+            return summaries
 
         def again(number: int) -> Any:
-            return function(number) if found[number] is None else found[number]
+            return function(number) if summaries[number] is None else summaries[number]
 
         return for_each_patient(title, again, numbers, self.workers)
 
@@ -115,110 +137,125 @@ class Cohort:
         """Each patient's arrays, which are made unless the cache has them."""
         heads = self.summary(
             "Caching",
-            [[recipe.entry for recipe in own.values()] for own in recipes],
+            [[recipe.entry for recipe in of_patient.values()] for of_patient in recipes],
             lambda number: [recipe.made().head for recipe in recipes[number].values()],
         )
         return [
-            {key: own[key].known(head) for key, head in zip(own, known, strict=True)}
-            for own, known in zip(recipes, heads, strict=True)
+            {key: of_patient[key].known(head) for key, head in zip(of_patient, known, strict=True)}
+            for of_patient, known in zip(recipes, heads, strict=True)
         ]
 
     def content_samples(self, patient: Patient) -> list[object]:
         """Checksums of parts of the patient's files, which don't depend on their paths or dates."""
-        return [self.headers.sample(scan.header) for own in patient.scans.values() for scan in own]
+        return [
+            self.headers.sample(scan.header) for scans in patient.scans.values() for scan in scans
+        ]
 
     def only(self, numbers: list[int]) -> "Cohort":
         table = {name: [cells[n] for n in numbers] for name, cells in self.table.items()}
-        own = {name: column[numbers] for name, column in self.labels.items()}
-        return replace(self, people=[self.people[n] for n in numbers], table=table, labels=own)
+        labels_kept = {name: column[numbers] for name, column in self.labels.items()}
+        return replace(
+            self, patients=[self.patients[n] for n in numbers], table=table, labels=labels_kept
+        )
 
     def kinds(self) -> dict[str, tuple[int, np.dtype]]:
         """Each key's channels and type in a batch."""
-        for key in self.how:
-            if others := outliers(self.people, partial(Patient.channels, key=key)):
+        for key in self.treatments:
+            if others := outliers(self.patients, partial(Patient.channels, key=key)):
                 raise DataError(
                     f"{key!r} must have as many channels in all patients.{indented_lines(others)}"
                 )
         return {
-            key: (self.people[0].channels(key), np.dtype("i4" if how.kind == "mask" else "f4"))
-            for key, how in self.how.items()
+            key: (
+                self.patients[0].channels(key),
+                np.dtype("i4" if treatment.kind == "mask" else "f4"),
+            )
+            for key, treatment in self.treatments.items()
         }
 
     def may_be_mask(self, key: str) -> bool:
         """Whether a key counts as an image by its name alone, and its voxels look like labels."""
-        if key == "image" or self.how[key].kind != "image" or not self.masks_by_name:
+        if key == "image" or self.treatments[key].kind != "image" or not self.masks_by_name:
             return False
-        for patient in self.people[:_MOST_EMPTY]:
+        for patient in self.patients[:_MOST_EMPTY]:
             header = patient.scans[key][0].header
-            voxels = formats.opened(header)(_middle_box(header, 256))
+            voxels = reading.checked_fetch(header)(_middle_box(header, 256))
             if voxels.min() < voxels.max():
-                return masks.look_like_labels(voxels)
+                return values.look_like_labels(voxels)
         return not voxels.any()
 
     def extras(self) -> list[object]:
         """What decides the batches, beyond the files and the builder's own settings."""
-        own: list[object] = [[name, column.tolist()] for name, column in self.labels.items()]
-        return own if self.spacing is None else [self.spacing, *own]
+        extras: list[object] = [[name, column.tolist()] for name, column in self.labels.items()]
+        return extras if self.spacing is None else [self.spacing, *extras]
 
 
-def gather_cohort(
-    patients: Patients,
-    resample: Any,
-    spacing: Any,
-    label: str | None,
-    classes: Sequence[Any] | None,
-    world: World | None,
-    workers: int | None,
-    cache_dir: PathLike | None,
-    **treatment: Any,
-) -> Cohort:
-    """Reads the manifest and all headers, and checks them.
-
-    `treatment` has the options of `values.treatments`.
-    """
-    world = world or current_world()
-    workers = own_cores(world) if workers is None else workers
+def gather_cohort(manifest: PatientsSource, options: CohortOptions) -> Cohort:
+    """Reads the manifest and all headers, and checks them."""
+    world = options.world or current_world()
+    workers = own_cores(world) if options.workers is None else options.workers
     check_int("workers", workers)
+    resample = _checked_resample(options.resample)
+    spacing = _checked_spacing(options.spacing)
+
+    files, table = read_manifest(manifest)
+    persons = {name: getattr(record, "person", None) for name, record in files.items()}
+    if any(persons.values()):  # so that `split(by="person")` keeps a person's sessions together
+        table = {"person": [person or name for name, person in persons.items()], **table}
+    treatments = options.treatments(list(next(iter(files.values()))))
+    label_columns = {}
+    classes = None
+    if options.label is not None:
+        column, classes = labels.per_patient(files, table, options.label, options.classes)
+        label_columns[options.label] = column
+    elif options.classes is not None:
+        raise UsageError("classes= names the values of the column that label= gives.")
+    headers = _headers(files, options.cache_dir, world, workers)
+
+    def examine(name: str) -> Patient:
+        patient = survey(name, files[name], treatments, resample, headers.read)
+        if options.spacing is not None:
+            patient.voxel_size()  # raises here, so that one error lists all patients without one
+        return patient
+
+    patients = for_each_patient("Checking", examine, list(files), workers)
+    if options.spacing is not None:
+        spacing = spacing or _median(patients)
+        patients = [patient.at(spacing) for patient in patients]
+    cohort = Cohort(
+        patients=patients,
+        files=files,
+        treatments=treatments,
+        masks_by_name=options.masks is None,
+        table=table,
+        labels=label_columns,
+        classes=classes,
+        spacing=spacing,
+        resample=resample,
+        world=world,
+        workers=workers,
+        cache_dir=options.cache_dir,
+        headers=headers,
+    )
+    _check_masks(cohort)
+    return cohort
+
+
+def _checked_resample(resample: Any) -> bool:
     if not (isinstance(resample, int | np.bool_ | None) and resample in (None, False, True)):
         raise UsageError(
             f"resample is True or False, not {resample!r}: it moves a patient's scans onto one "
             "grid. For a voxel size, use spacing=."
         )
-    wanted = _checked_spacing(spacing)
-    files, table = read_manifest(patients)
-    persons = [getattr(own, "person", None) for own in files.values()]
-    if any(persons):  # so that `split(by="person")` keeps a person's sessions together
-        table = {"person": [a or b for a, b in zip(persons, files, strict=True)], **table}
-    how = values.treatments(list(next(iter(files.values()))), **treatment)
-    own, names = {}, None
-    if label is not None:
-        own[label], names = labels.per_patient(files, table, label, classes)
-    elif classes is not None:
-        raise UsageError("classes= names the values of the column that label= gives.")
-
-    headers = _headers(files, cache_dir, world, workers)
-
-    def examine(name: str) -> Patient:
-        patient = survey(name, files[name], how, bool(resample), headers.read)
-        if spacing is not None:
-            patient.voxel_size()  # raises here, so that one error lists all patients without one
-        return patient
-
-    people = for_each_patient("Checking", examine, list(files), workers)
-    if spacing is not None:
-        wanted = wanted or _median(people)
-        people = [patient.at(wanted) for patient in people]
-    by_name = treatment.get("masks") is None
-    known = table, own, names, wanted, bool(resample)
-    cohort = Cohort(people, files, how, by_name, *known, world, workers, cache_dir, headers)
-    _check_masks(cohort)
-    return cohort
+    return bool(resample)
 
 
 def _headers(
     files: dict[str, PatientFiles], cache_dir: PathLike | None, world: World, workers: int
 ) -> KnownHeaders:
-    paths = [[path for some in own.values() for path in some] for own in files.values()]
+    paths = [
+        [path for of_key in of_patient.values() for path in of_key] for of_patient in files.values()
+    ]
     return read_headers(paths, cache_dir, world, workers)
 
 
@@ -238,12 +275,12 @@ def _checked_spacing(spacing: Any) -> Spacing | None:
     return tuple(side and float(side) for side in sides)
 
 
-def _median(people: Sequence[Patient]) -> tuple[float, ...]:
+def _median(patients: Sequence[Patient]) -> tuple[float, ...]:
     # Rounded, so that the last digits of a header don't change a run's identity.
-    return tuple(float(f"{n:.5g}") for n in np.median([p.voxel_size() for p in people], axis=0))
+    return tuple(float(f"{n:.5g}") for n in np.median([p.voxel_size() for p in patients], axis=0))
 
 
-def median_spacing(patients: Patients) -> tuple[float, ...]:
+def median_spacing(patients: PatientsSource) -> tuple[float, ...]:
     """Returns the patients' median voxel size along X, Y and Z, in millimetres.
 
     This is what `spacing="median"` stands for. Give it to both the training and the validation
@@ -251,10 +288,12 @@ def median_spacing(patients: Patients) -> tuple[float, ...]:
     scan that is unreadable or states no voxel size.
     """
     files = read_patients(patients)
-    how = values.treatments(list(next(iter(files.values()))))
+    treatments = values.treatments(list(next(iter(files.values()))))
     world = current_world()
     cores = own_cores(world)
-    examine = partial(survey, how=how, resample=True, read=_headers(files, None, world, cores).read)
+    examine = partial(
+        survey, treatments=treatments, resample=True, read=_headers(files, None, world, cores).read
+    )
     return _median(
         for_each_patient("Checking", lambda name: examine(name, files[name]), [*files], cores)
     )
@@ -262,20 +301,20 @@ def median_spacing(patients: Patients) -> tuple[float, ...]:
 
 def _check_masks(cohort: Cohort) -> None:
     """Raises if a key that would be scaled or interpolated seems to hold labels."""
-    for key, how in cohort.how.items():
+    for key, treatment in cohort.treatments.items():
         moved = (
             patient.grid.shape != patient.upright.shape
             or any(scan.resampled for scan in patient.scans[key])
-            for patient in cohort.people
+            for patient in cohort.patients
         )
-        if (how.normalize or how.window or any(moved)) and cohort.may_be_mask(key):
-            raise UsageError(masks.unnamed(key))
+        if (treatment.normalize or treatment.window or any(moved)) and cohort.may_be_mask(key):
+            raise UsageError(values.unnamed_mask_message(key))
 
 
-def outliers(people: Sequence[Patient], value: Callable[[Patient], object]) -> list[str]:
+def outliers(patients: Sequence[Patient], value: Callable[[Patient], object]) -> list[str]:
     """A line for each patient whose `value` differs from the most common one."""
-    usual = Counter(map(value, people)).most_common(1)[0][0]
-    return [f"{p.name} has {value(p)}, not {usual}" for p in people if value(p) != usual]
+    usual = Counter(map(value, patients)).most_common(1)[0][0]
+    return [f"{p.name} has {value(p)}, not {usual}" for p in patients if value(p) != usual]
 
 
 def read_headers(
@@ -283,7 +322,10 @@ def read_headers(
 ) -> KnownHeaders:
     """`patients` has each one's paths."""
     paths = [
-        path for own in patients for path in own if not files.is_remote(files.path_as_text(path))
+        path
+        for of_patient in patients
+        for path in of_patient
+        if not files.is_remote(files.path_as_text(path))
     ]
     if not paths:
         return KnownHeaders({})
@@ -291,31 +333,38 @@ def read_headers(
         "stamps-v1", None, paths, lambda: files.map_concurrently(_scan_stamp, paths)
     )
     steady = {path for path, state in zip(paths, states, strict=True) if state}
-    names = [list(map(str, own)) for own in patients]
+    names = [list(map(str, of_patient)) for of_patient in patients]
     entry = Cache.at(cache_dir).entry("headers-v1", [names, states], folders.common_folder(paths))
 
-    def describe(own: Sequence[Path]) -> dict[str, Any]:
-        return {str(path): _header_facts(path) for path in own if path in steady}
+    def describe(of_patient: Sequence[Path]) -> dict[str, Any]:
+        return {str(path): _header_facts(path) for path in of_patient if path in steady}
 
-    found = cached_for_each_patient("Checking", entry, describe, patients, world, workers)
-    return KnownHeaders({Path(name): facts for own in found if own for name, facts in own.items()})
+    described = cached_for_each_patient("Checking", entry, describe, patients, world, workers)
+    return KnownHeaders(
+        {
+            Path(name): facts
+            for of_patient in described
+            if of_patient
+            for name, facts in of_patient.items()
+        }
+    )
 
 
 def _scan_stamp(path: Path) -> str | None:
     """Text that changes with any of the scan's files. A store or an unreadable scan has none."""
     try:
         with as_data_error(path), folders.listing_once():
-            own = folders.status(path)
-            if own is None:
+            status = folders.status(path)
+            if status is None:
                 return None
-            if not stat.S_ISDIR(own.st_mode):
-                parts = [part for part in formats.files_of(path) if part != path]
+            if not stat.S_ISDIR(status.st_mode):
+                parts = [part for part in reading.files_of(path) if part != path]
             elif is_store(path):
                 return None
             else:
                 parts = [child.path for child in folders.files_below(path)]
             stamps = [[str(part), folders.stamp(part)] for part in parts]
-            return digest([own.st_ino, folders.stamp_of(own), stamps])
+            return digest([status.st_ino, folders.stamp_of(status), stamps])
     except StorageError:
         raise
     except DataError:  # reading the header will say why
@@ -323,7 +372,7 @@ def _scan_stamp(path: Path) -> str | None:
 
 
 def _header_facts(path: Path) -> dict[str, Any]:
-    header = formats.read_header(path)
+    header = reading.read_header(path)
     real_parts = [key[0] for key in header.cache_keys]
     return {
         "shape": header.shape,
@@ -341,7 +390,7 @@ def _header_facts(path: Path) -> dict[str, Any]:
 
 def _restored_header(path: Path, facts: dict[str, Any]) -> Header:
     def start() -> Fetch:
-        return formats.read_header(path).open()
+        return reading.read_header(path).open()
 
     return Header(
         path,
@@ -350,7 +399,7 @@ def _restored_header(path: Path, facts: dict[str, Any]) -> Header:
         start,
         facts["whole"],
         facts["affine"] and np.array(facts["affine"]),
-        facts["forms"] and Forms(**facts["forms"]),
+        facts["forms"] and NiftiForms(**facts["forms"]),
         tuple(facts["voxel size"]),
         stamps=list(map(tuple, facts["stamps"])),
         real_parts=facts["real parts"],
@@ -363,7 +412,10 @@ def _content_sample(header: Header) -> list[object]:
     It includes the file's end, where gzip keeps a checksum of the whole.
     """
     if header.content:
-        return [header.shape, zlib.crc32(formats.opened(header)(_middle_box(header, 16)).tobytes())]
+        return [
+            header.shape,
+            zlib.crc32(reading.checked_fetch(header)(_middle_box(header, 16)).tobytes()),
+        ]
     size, checksum = header.stamps[0][0], 0
     with as_data_error(header.name), handles.open_file(header.parts[0], buffer=4096) as file:
         for start in (size // 2, max(size - 4096, 0)):

@@ -10,7 +10,7 @@ import numpy as np
 from tfpipe.arguments import check_int
 from tfpipe.distributed.shared_work import once_for_all_ranks
 from tfpipe.errors import UsageError
-from tfpipe.imaging.manifest import PatientFiles, Patients, all_paths, read_patients
+from tfpipe.imaging.manifest import PatientFiles, PatientsSource, all_paths, read_patients
 from tfpipe.plan import splitting
 from tfpipe.storage import folders
 from tfpipe.storage.files import map_concurrently
@@ -20,7 +20,7 @@ from tfpipe.tables.frames import factorize
 
 
 def split_patients(
-    patients: Patients,
+    patients: PatientsSource,
     folds: int = 5,
     *,
     seed: int = 0,
@@ -42,8 +42,8 @@ def split_patients(
     ties = [*relations({name: files[name] for name in names}, _real_paths(files)).values()]
     if group:
         ties.append(factorize(map(group, names))[1])
-    people = splitting.connected_groups([np.arange(len(names)), *ties])
-    firsts, person = np.unique(people, return_inverse=True)
+    groups = splitting.connected_groups([np.arange(len(names)), *ties])
+    firsts, person = np.unique(groups, return_inverse=True)
     if (count := len(firsts)) < folds:
         raise UsageError(f"{folds} folds need as many unrelated patients, and there are {count}.")
     fold = dict(zip(names, splitting.assign(count, [1] * folds, seed)[person], strict=True))
@@ -58,10 +58,9 @@ def split_patients(
 
 def _real_paths(patients: Mapping[str, PatientFiles]) -> Callable[[Path], str]:
     paths = all_paths(patients)
-    ask = partial(map_concurrently, folders.real_path, paths)
-    return dict(
-        zip(paths, once_for_all_ranks("real-paths-v1", None, paths, ask), strict=True)
-    ).__getitem__
+    resolve_all = partial(map_concurrently, folders.real_path, paths)
+    real_paths = once_for_all_ranks("real-paths-v1", None, paths, resolve_all)
+    return dict(zip(paths, real_paths, strict=True)).__getitem__
 
 
 def relations(
@@ -69,23 +68,23 @@ def relations(
 ) -> dict[str, np.ndarray]:
     """Arrays with a value for each id. Ids with an equal value in any of them are one person's."""
     persons = [_persons(files) for files in patients.values()]
-    found = {}
-    for title in dict.fromkeys(title for own in persons for title in own):
-        values = (own.get(title, name) for name, own in zip(patients, persons, strict=True))
-        found[title] = columns.from_texts(list(map(comparable, values)))
-    return found | {"file": _shared_files(patients, real_path)}
+    related = {}
+    for title in dict.fromkeys(title for of_id in persons for title in of_id):
+        values = (of_id.get(title, name) for name, of_id in zip(patients, persons, strict=True))
+        related[title] = columns.from_texts(list(map(comparable, values)))
+    return related | {"file": _shared_files(patients, real_path)}
 
 
 def _persons(files: PatientFiles) -> dict[str, str]:
     """Who a patient is, according to the layout and to each column that says so."""
-    found = {
+    persons = {
         title: cell.text
         for title, cell in getattr(files, "cells", {}).items()
         if (columns.names_a_person(title) or key(title) == "subject") and not is_missing(cell.text)
     }
     if person := getattr(files, "person", None):
-        found["person in the layout"] = person
-    return found
+        persons["person in the layout"] = person
+    return persons
 
 
 def _shared_files(
@@ -93,14 +92,17 @@ def _shared_files(
 ) -> np.ndarray:
     """For each id, the first file of the first id that shared files link it with."""
     paths = [
-        [real_path(path) for some in files.values() for path in some] for files in patients.values()
+        [real_path(path) for of_key in files.values() for path in of_key]
+        for files in patients.values()
     ]
-    holders = Counter(path for own in paths for path in set(own))
+    holders = Counter(path for of_id in paths for path in set(of_id))
     # A further file that everybody has is an atlas or a template, and no person's.
-    paths = [own[:1] + [path for path in own[1:] if holders[path] < len(paths)] for own in paths]
+    paths = [
+        of_id[:1] + [path for path in of_id[1:] if holders[path] < len(paths)] for of_id in paths
+    ]
     counts = np.array(list(map(len, paths)))
     holder = np.repeat(np.arange(len(paths)), counts)
     first_holder = splitting.connected_groups(
-        [holder, factorize(p for own in paths for p in own)[1]]
+        [holder, factorize(p for of_id in paths for p in of_id)[1]]
     )
     return np.array([paths[first][0] for first in first_holder[np.cumsum(counts) - counts]], object)

@@ -9,7 +9,7 @@ from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import DataError, StorageError
 from tfpipe.imaging import layouts, values
 from tfpipe.imaging.geometry import centred
-from tfpipe.imaging.manifest import Patients, read_patients
+from tfpipe.imaging.manifest import PatientsSource, read_patients
 from tfpipe.imaging.patients import BLOCK, box_reader, for_each_patient, survey
 from tfpipe.imaging.volume import Chunks, Fetch
 from tfpipe.plots import Inspection
@@ -24,27 +24,31 @@ def is_for_patients(name: PathLike) -> bool:
     return path.suffix.lower() in (".csv", ".tsv", ".json") or (layouts.recognises(path))
 
 
-def inspect(patients: Patients) -> Inspection:
+def inspect(patients: PatientsSource) -> Inspection:
     """Reads every voxel. It draws the first patients' axial slices with the most foreground."""
     files = read_patients(patients)
     names = list(files)
-    how = values.treatments(list(files[names[0]]))
-    image = next((key for key in how if how[key].kind == "image"), next(iter(how)))
-    mask = next((key for key in how if how[key].kind == "mask"), None)
+    treatments = values.treatments(list(files[names[0]]))
+    image = next(
+        (key for key in treatments if treatments[key].kind == "image"), next(iter(treatments))
+    )
+    mask = next((key for key in treatments if treatments[key].kind == "mask"), None)
     problems, images, masks = {}, {}, {}
 
     def row(name: str) -> list[object]:
         cells: list[object] = [name, "", "", "", "problem"]
         try:
-            patient = survey(name, files[name], how, resample=False)
+            patient = survey(name, files[name], treatments, resample=False)
             cells[1] = " x ".join(map(str, patient.grid.shape))
             spacing = " x ".join(f"{step:.3g}" for step in patient.grid.spacing)
             cells[2] = "unknown" if patient.reference.header.placed is None else spacing
             cells[3] = "".join(_codes(patient.reference.turn.order, patient.reference.turn.flip))
             shape, ranges, drawn = patient.grid.shape, [], {}
             number = shape[2] // 2
-            for key in sorted(how, key=lambda key: key != mask):  # the mask chooses the slice
-                read = box_reader(patient, key, how[key])
+            for key in sorted(
+                treatments, key=lambda key: key != mask
+            ):  # the mask chooses the slice
+                read = box_reader(patient, key, treatments[key])
                 low, high, areas = _summary(read, shape)
                 ranges.append((key, f"{key} {low:.4g} to {high:.4g}"))
                 number = int(areas.argmax()) if key == mask and areas.any() else number
@@ -56,9 +60,10 @@ def inspect(patients: Patients) -> Inspection:
         except DataError as error:
             problems[name] = str(error)
             return cells
-        cells[4] = "; ".join(map(dict(ranges).__getitem__, how))
+        cells[4] = "; ".join(map(dict(ranges).__getitem__, treatments))
         if drawn:
-            images[name] = (title := f"{name}, slice {number}"), drawn[image]
+            title = f"{name}, slice {number}"
+            images[name] = title, drawn[image]
             if mask:
                 masks[title] = drawn[mask]
         return cells

@@ -43,7 +43,8 @@ def per_patient(
             f"These patients have no {title!r}. Fill it in, or leave them out. If their cell is a "
             f"class, give classes=.{indented_lines([f'{name}: {cells[name]!r}' for name in empty])}"
         )
-    origins = {id(c.column): c.column for r in records.values() if (c := r.cells.get(title))}
+    known_cells = [record.cells[title] for record in records.values() if title in record.cells]
+    origins = {id(cell.column): cell.column for cell in known_cells}
     whole = Counter(cell.strip() for column in origins.values() for cell in column)
     whole.update(set(cells.values()) - set(whole))
     known = [cell for cell in whole if not is_missing(cell)]

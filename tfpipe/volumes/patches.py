@@ -15,7 +15,7 @@ from tfpipe.core.requests import Rows
 from tfpipe.core.source import Field, ThreadedSource
 from tfpipe.errors import DataError
 from tfpipe.imaging.patients import BLOCK, box_reader
-from tfpipe.imaging.volume import Chunks, Fetch, Triple, all_of, sides
+from tfpipe.imaging.volume import Chunks, Fetch, Triple, sides, whole_box
 from tfpipe.plan import lanes
 from tfpipe.plan.randomness import uniform
 from tfpipe.storage.read_concurrency import ReadTimings
@@ -50,34 +50,34 @@ class PatchSource(PatientSource):
     """Places patches and makes batches of them. Subclasses add the reading."""
 
     def __init__(self, cohort: Cohort, sampling: PatchSampling) -> None:
-        owner = np.repeat(np.arange(len(cohort.people)), sampling.per_patient)
+        owner = np.repeat(np.arange(len(cohort.patients)), sampling.per_patient)
         voxels = {k: Field((*sampling.size, n), dtype) for k, (n, dtype) in cohort.kinds().items()}
         super().__init__(cohort, owner, voxels, {"corner": Field((3,), np.int64)})
         self.sampling, self.unit = sampling, "patches"
         self.note_preparation(sampling.size, sampling.pad_value)
 
     def patch(
-        self, example: int, draw: np.ndarray, readers: Mapping[str, Fetch], among: Any
+        self, example: int, draw: np.ndarray, readers: Mapping[str, Fetch], candidates: Any
     ) -> Patch:
         size, count = self.sampling.size, self.sampling.per_patient
-        shape = self.cohort.people[self.owner[example]].grid.shape
+        shape = self.cohort.patients[self.owner[example]].grid.shape
         # Stratified: each of a patient's patches draws from its own part of 0 to 1.
         labelled = (example % count + draw[3]) / count < self.sampling.foreground
-        corner = _patch_corner(shape, size, draw, among if labelled else None)
+        corner = _patch_corner(shape, size, draw, candidates if labelled else None)
         sides = zip(corner.tolist(), size, shape, strict=True)
         box = tuple(slice(first, min(first + side, n)) for first, side, n in sides)
         return corner, {key: partial(read, box) for key, read in readers.items()}
 
     def batch(self, rows: Rows, patches: Sequence[Patch]) -> Block:
         arrays = {}
-        for key, how in self.cohort.how.items():
+        for key, treatment in self.cohort.treatments.items():
             field: Any = self.fields[key]
             arrays[key], places = rows.room(key, field.shape, field.dtype)
             for place, (_, voxels) in zip(places, patches, strict=True):
                 values, target = voxels[key](), arrays[key][place]
                 if values.shape != target.shape:
-                    target[...] = self.sampling.pad_value if how.kind == "image" else 0
-                _copy(values, target[all_of(values.shape)])
+                    target[...] = self.sampling.pad_value if treatment.kind == "image" else 0
+                _copy(values, target[whole_box(values.shape)])
         corners = np.stack([corner for corner, _ in patches])
         return {**arrays, **self.patient_fields(self.owner[rows.index]), "corner": corners}
 
@@ -96,7 +96,7 @@ class DirectPatches(PatchSource, ThreadedSource):
 
     Args:
         volumes: For each patient and key, its file in the cache or a reader of its store.
-        among: Each patient's candidates for centres.
+        candidates: Each patient's candidates for centres.
     """
 
     def __init__(
@@ -104,18 +104,21 @@ class DirectPatches(PatchSource, ThreadedSource):
         cohort: Cohort,
         sampling: PatchSampling,
         volumes: Sequence[Mapping[str, CachedArray | Fetch]],
-        among: Sequence[CachedArray | None],
+        candidates: Sequence[CachedArray | None],
     ) -> None:
         super().__init__(cohort, sampling)
-        self.volumes, self.among, self.read_timings = volumes, among, [ReadTimings()]
+        self.volumes, self.candidates, self.read_timings = volumes, candidates, [ReadTimings()]
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], Block]]:
-        everything = [*self.among, *(volume for own in self.volumes for volume in own.values())]
+        everything = [
+            *self.candidates,
+            *(volume for volume_of in self.volumes for volume in volume_of.values()),
+        ]
         stored = list(
-            {each.file: each for each in everything if isinstance(each, CachedArray)}.values()
+            {array.file: array for array in everything if isinstance(array, CachedArray)}.values()
         )
-        number = {each.file: place for place, each in enumerate(stored)}
+        number = {array.file: place for place, array in enumerate(stored)}
 
         def bound(volume: CachedArray | Fetch) -> Fetch:
             if not isinstance(volume, CachedArray):
@@ -124,9 +127,9 @@ class DirectPatches(PatchSource, ThreadedSource):
 
         def patch(example: int, draw: np.ndarray) -> Patch:
             patient = self.owner[example]
-            readers = {key: bound(own) for key, own in self.volumes[patient].items()}
-            among = self.among[patient]
-            table = among and _CachedCandidates(among.shape, bound(among))
+            readers = {key: bound(volume_of) for key, volume_of in self.volumes[patient].items()}
+            candidates = self.candidates[patient]
+            table = candidates and _CachedCandidates(candidates.shape, bound(candidates))
             return self.patch(example, draw, readers, table)
 
         with closing(CacheReader(stored, self.read_timings[0])) as opened:
@@ -143,7 +146,7 @@ class _CachedCandidates:
     read: Fetch
 
     def __getitem__(self, place: tuple[int, ...]) -> int:
-        return self.read(tuple(slice(at, at + 1) for at in place)).item()
+        return self.read(tuple(slice(index, index + 1) for index in place)).item()
 
 
 class LoadedPatches(PatchSource):
@@ -163,20 +166,23 @@ class LoadedPatches(PatchSource):
     def _visit(
         self, visit: source.Visit, bits: np.ndarray
     ) -> Callable[[], dict[tuple[int, int], Patch]]:
-        patient, sampling = self.cohort.people[visit.patient], self.sampling
-        readers = {key: box_reader(patient, key, how) for key, how in self.cohort.how.items()}
-        among = None
+        patient, sampling = self.cohort.patients[visit.patient], self.sampling
+        readers = {
+            key: box_reader(patient, key, treatment)
+            for key, treatment in self.cohort.treatments.items()
+        }
+        candidates = None
         if sampling.mask:
             name = f"Patient {patient.name}: {sampling.mask!r}"
-            among = centre_candidates(readers[sampling.mask], patient.grid.shape, name)
+            candidates = centre_candidates(readers[sampling.mask], patient.grid.shape, name)
         few = len(bits) * math.prod(sampling.size) < math.prod(patient.grid.shape)
         if not few:  # transpose the scan once, on this thread, and not each patch later
-            whole = all_of(patient.grid.shape)
+            whole = whole_box(patient.grid.shape)
             readers = {key: _copied(read(whole))().__getitem__ for key, read in readers.items()}
         patches: dict[tuple[int, int], Patch] = {}
         rows = zip(visit.examples.tolist(), bits.tolist(), strict=True)
         for row, draw in zip(rows, _patch_draws(bits), strict=True):
-            corner, voxels = self.patch(row[0], draw, readers, among)
+            corner, voxels = self.patch(row[0], draw, readers, candidates)
             patches[row] = (
                 corner,
                 {key: _copied(read()) if few else read for key, read in voxels.items()},
@@ -200,18 +206,24 @@ def centre_candidates(mask: Fetch, shape: Triple, name: str) -> np.ndarray:
 
     @functools.lru_cache(1)
     def labelled(number: int) -> dict[tuple[int, int], np.ndarray]:
-        found: dict[tuple[int, int], np.ndarray] = {}
+        by_class: dict[tuple[int, int], np.ndarray] = {}
         for channel, block in enumerate(mask(blocks[number]).T):  # most files have x fastest
             flat = np.ascontiguousarray(block >= 0.5 if block.dtype.kind == "f" else block).ravel()
-            at = np.flatnonzero(flat > 0)
-            at = at[np.argsort(flat[at], kind="stable")]
-            cuts = np.flatnonzero(np.diff(flat[at])) + 1
-            found |= {(channel, int(flat[own[0]])): own for own in np.split(at, cuts) if len(own)}
-        return found
+            voxels = np.flatnonzero(flat > 0)
+            voxels = voxels[np.argsort(flat[voxels], kind="stable")]
+            cuts = np.flatnonzero(np.diff(flat[voxels])) + 1
+            by_class |= {
+                (channel, int(flat[picked[0]])): picked
+                for picked in np.split(voxels, cuts)
+                if len(picked)
+            }
+        return by_class
 
     counts: dict[tuple[int, int], int] = {}
     for number in range(len(blocks)):
-        counts |= {kind: counts.get(kind, 0) + len(at) for kind, at in labelled(number).items()}
+        counts |= {
+            kind: counts.get(kind, 0) + len(voxels) for kind, voxels in labelled(number).items()
+        }
         if len(counts) > _MOST_CLASSES:
             raise DataError(
                 f"{name} has over {_MOST_CLASSES:,} classes, too many for foreground=. If they "
@@ -221,10 +233,10 @@ def centre_candidates(mask: Fetch, shape: Triple, name: str) -> np.ndarray:
     ranks = {kind: (np.arange(kept) + 0.5) * (counts[kind] / kept) // 1 for kind in sorted(counts)}
     chosen: dict[tuple[int, int], list[np.ndarray]] = {kind: [] for kind in ranks}
     for number, box in enumerate(blocks):
-        for kind, at in labelled(number).items():
-            own = ranks[kind][(ranks[kind] >= 0) & (ranks[kind] < len(at))].astype(np.int64)
-            ranks[kind] -= len(at)
-            places = zip(np.unravel_index(at[own], sides(box), "F"), box, strict=True)
+        for kind, voxels in labelled(number).items():
+            picked = ranks[kind][(ranks[kind] >= 0) & (ranks[kind] < len(voxels))].astype(np.int64)
+            ranks[kind] -= len(voxels)
+            places = zip(np.unravel_index(voxels[picked], sides(box), "F"), box, strict=True)
             chosen[kind].append(np.ravel_multi_index([i + part.start for i, part in places], shape))
     rows = [np.concatenate(parts) for parts in chosen.values()]
     return np.array(rows, np.int64).reshape(-1, kept)
@@ -236,11 +248,13 @@ def _patch_draws(bits: np.ndarray) -> np.ndarray:
 
 
 def _patch_corner(
-    shape: Triple, size: Triple, draw: np.ndarray, among: np.ndarray | None
+    shape: Triple, size: Triple, draw: np.ndarray, candidates: np.ndarray | None
 ) -> np.ndarray:
-    """A patch's first voxel. It is centred on one of the candidates `among`, if there are any."""
+    """A patch's first voxel. It is centred on one of the `candidates`, if there are any."""
     last = np.maximum(np.subtract(shape, size), 0)
-    if among is None or not among.shape[0]:
+    if candidates is None or not candidates.shape[0]:
         return (draw[:3] * (last + 1)).astype(np.int64)
-    centre = np.unravel_index(among[tuple((draw[:2] * among.shape).astype(int).tolist())], shape)
+    centre = np.unravel_index(
+        candidates[tuple((draw[:2] * candidates.shape).astype(int).tolist())], shape
+    )
     return np.clip(np.subtract(centre, np.floor_divide(size, 2)), 0, last)

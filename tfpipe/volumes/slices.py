@@ -22,7 +22,7 @@ from tfpipe.imaging.geometry import centred
 from tfpipe.imaging.patients import Patient, load
 from tfpipe.imaging.values import mask_key
 from tfpipe.plan import lanes
-from tfpipe.plan.randomness import SPLIT, permutation
+from tfpipe.plan.randomness import AUGMENT, SPLIT, permutation, random_bits
 from tfpipe.seeding import generators_of
 from tfpipe.storage.ranges import Destination
 from tfpipe.storage.read_concurrency import ReadTimings
@@ -82,7 +82,7 @@ class SliceSource(PatientSource):
         super().__init__(cohort, owner, voxels, {"slice": Field((), np.int64)})
         self.number, self.axis, self.size, self.planes = np.concatenate(numbers), axis, size, planes
         self.unit = "slices"
-        self._last = np.array([patient.grid.shape[axis] - 1 for patient in cohort.people])
+        self._last = np.array([patient.grid.shape[axis] - 1 for patient in cohort.patients])
 
     def own_columns(self) -> list[tuple[str, np.ndarray]]:
         return [("slice", self.number)]
@@ -105,8 +105,8 @@ class SliceSource(PatientSource):
         plane = self.planes[wanted.key]
         starts = range(0, wanted.array.shape[-1], plane.channels)
         targets = (
-            wanted.array[row, ..., at : at + plane.channels]
-            for row, at in itertools.product(wanted.places, starts)
+            wanted.array[row, ..., start : start + plane.channels]
+            for row, start in itertools.product(wanted.places, starts)
         )
         for target, values in zip(targets, slices, strict=True):
             if values.shape == target.shape:
@@ -140,8 +140,10 @@ class CachedSlices(SliceSource, ThreadedSource):
     def _reader(self, key: str, timings: ReadTimings) -> Iterator[Callable[[_WantedSlices], None]]:
         stored: list[CachedArray] = [stacks[key] for stacks in self.stacks]
         target = self.shapes[key], self.planes[key].dtype
-        fits = np.array([(own.shape[1:], own.dtype) == target for own in stored])
-        as_bytes = np.array([(own.shape[1:], own.dtype) == (target[0], np.uint8) for own in stored])
+        fits = np.array([(array.shape[1:], array.dtype) == target for array in stored])
+        as_bytes = np.array(
+            [(array.shape[1:], array.dtype) == (target[0], np.uint8) for array in stored]
+        )
 
         def fill(wanted: _WantedSlices) -> None:
             file = wanted.owners.repeat(wanted.numbers.shape[1])
@@ -157,7 +159,9 @@ class CachedSlices(SliceSource, ThreadedSource):
                 wanted.array[rows] = flat.reshape(-1, *target[0])
                 return
             pairs = zip(map(stored.__getitem__, file.tolist()), starts.tolist(), strict=True)
-            self.place(wanted, (np.ndarray(s.shape[1:], s.dtype, flat, at) for s, at in pairs))
+            self.place(
+                wanted, (np.ndarray(s.shape[1:], s.dtype, flat, start) for s, start in pairs)
+            )
 
         with closing(CacheReader(stored, timings)) as reader:
             yield fill
@@ -193,6 +197,74 @@ class LoadedSlices(SliceSource):
         numbers = self.number[visit.examples]
         wanted = {key: np.unique(self.around(visit.patient, numbers, key)) for key in self.planes}
         return self.load(visit.patient, wanted, visit.epoch)
+
+
+class SliceLoader:
+    """Loads a patient's slices from its files or its cached `stacks`, and runs the hook."""
+
+    def __init__(
+        self,
+        cohort: Cohort,
+        axis: int,
+        stacks: Sequence[Mapping[str, CachedArray]],
+        hook: Hook | None,
+        seed: int,
+        shuffle: bool,
+    ) -> None:
+        self.cohort = cohort
+        self.axis = axis
+        self.stacks = stacks
+        self.hook = HookRunner(hook, axis) if hook else None
+        self.seed = seed
+        self.shuffle = shuffle
+
+    @property
+    def draws(self) -> bool:
+        return bool(self.hook and self.hook.draws)
+
+    def formats(
+        self, kinds: Mapping[str, tuple[int, np.dtype]], neighbours: int, pad_value: float
+    ) -> dict[str, SliceFormat]:
+        """`kinds` are the keys' channels and types, which a hook may change."""
+        if self.hook:
+            sample = self.hook.first(self.cohort.patients[0], self._whole(0))
+            kinds = {key: (stack.shape[3], stack.dtype) for key, stack in sample.items()}
+        formats = {}
+        for key, (channels, dtype) in kinds.items():
+            treatment = self.cohort.treatments.get(key)
+            is_image = treatment.kind == "image" if treatment else dtype.kind == "f"
+            if is_image:
+                formats[key] = SliceFormat(channels, dtype, neighbours, pad_value)
+            else:
+                formats[key] = SliceFormat(channels, dtype, 0, 0)
+        return formats
+
+    def load(
+        self, formats: dict[str, SliceFormat], number: int, wanted: Arrays, epoch: int
+    ) -> Callable[[], Stacks]:
+        """Called on a loading thread. Returns a function that gives patient `number`'s slices."""
+        patient = self.cohort.patients[number]
+        if not self.hook:
+            slices = {
+                key: load(patient, key, self.cohort.treatments[key], self.axis, numbers)
+                for key, numbers in wanted.items()
+            }
+            return partial(_by_number, wanted, slices)
+        epoch = epoch if self.shuffle else 0
+        bits = int(random_bits(np.array([number]), AUGMENT, self.seed, epoch)[0])
+        result = self.hook.start(patient, self._whole(number), formats, wanted, bits)
+        return lambda: _by_number(wanted, result())
+
+    def _whole(self, number: int) -> Arrays:
+        if self.stacks:
+            return {key: read_whole(stack) for key, stack in self.stacks[number].items()}
+        patient = self.cohort.patients[number]
+        treatments = self.cohort.treatments.items()
+        return {key: load(patient, key, treatment, self.axis) for key, treatment in treatments}
+
+
+def _by_number(numbers: Arrays, slices: Arrays) -> Stacks:
+    return {key: dict(zip(numbers[key].tolist(), slices[key], strict=True)) for key in numbers}
 
 
 class HookRunner:
@@ -289,14 +361,16 @@ SliceChoice = Foreground | Mapping[Any, Iterable[int]] | Iterable[int] | None
 def chosen_slices(slices: SliceChoice, cohort: Cohort, axis: int) -> list[np.ndarray]:
     """The numbers of each patient's chosen slices."""
     if slices is None:
-        return [np.arange(patient.grid.shape[axis]) for patient in cohort.people]
+        return [np.arange(patient.grid.shape[axis]) for patient in cohort.patients]
     if isinstance(slices, Foreground):
-        key = mask_key("Foreground", slices.key, cohort.how)
-        found = _per_slice("Choosing", "foreground-v3", cohort, key, axis, lambda s: int(s.any()))
-        pairs = zip(cohort.people, found, strict=True)
-        return [_with_empty(patient, own > 0, slices.empty) for patient, own in pairs]
+        key = mask_key("Foreground", slices.key, cohort.treatments)
+        occupied = _per_slice(
+            "Choosing", "foreground-v3", cohort, key, axis, lambda s: int(s.any())
+        )
+        pairs = zip(cohort.patients, occupied, strict=True)
+        return [_with_empty(patient, of_patient > 0, slices.empty) for patient, of_patient in pairs]
     if isinstance(slices, Mapping):
-        lists = {tables.identifier(str(name)): own for name, own in slices.items()}
+        lists = {tables.identifier(str(name)): of_patient for name, of_patient in slices.items()}
         return cohort.each(
             "Choosing", lambda p: _listed(p, lists.get(tables.identifier(p.name)), axis)
         )
@@ -342,26 +416,24 @@ def _per_slice(
     settings: object = None,
 ) -> list[np.ndarray]:
     """`count` of every patient's slices. It is cached, so only the first start reads masks."""
-    how, cache_dir = cohort.how[key], cohort.cache_dir
+    treatment, cache_dir = cohort.treatments[key], cohort.cache_dir
     entries = [
         cached.derived_entry(
-            kind, p, key, [cached.voxels_identity(p, key, how, axis), settings], cache_dir
+            kind, p, key, [cached.voxels_identity(p, key, treatment, axis), settings], cache_dir
         )
-        for p in cohort.people
+        for p in cohort.patients
     ]
 
     def counts(patient: Patient) -> list[int]:
         if cache_dir:
-            return list(
-                map(
-                    count,
-                    read_whole(cached.voxels_recipe(patient, key, how, axis, cache_dir).made()),
-                )
-            )
-        return list(map(count, load(patient, key, how, axis)))
+            recipe = cached.voxels_recipe(patient, key, treatment, axis, cache_dir)
+            stack = read_whole(recipe.made())
+        else:
+            stack = load(patient, key, treatment, axis)
+        return list(map(count, stack))
 
     def kept(number: int) -> list[int]:
-        return entries[number].value(partial(counts, cohort.people[number]))
+        return entries[number].value(partial(counts, cohort.patients[number]))
 
     return list(map(np.array, cohort.summary(title, [[entry] for entry in entries], kept)))
 

@@ -34,7 +34,7 @@ class PatientSource(Source):
         """`place` is the field that says where in its scan an example lies."""
         self.cohort, self.owner, self.workers = cohort, owner, cohort.workers
         self.rows_per_read, self.classes = 1, cohort.classes
-        self._names = np.array([patient.name.encode() for patient in cohort.people], object)
+        self._names = np.array([patient.name.encode() for patient in cohort.patients], object)
         labels = {name: Field((), column.dtype) for name, column in cohort.labels.items()}
         check_reserved_names(labels, "the manifest", also=("patient", *place, *voxels))
         check_reserved_names(voxels, "`patients`", also=("patient", *place))
@@ -48,29 +48,29 @@ class PatientSource(Source):
 
     @cached_property
     def columns(self) -> Mapping[str, Any]:
-        names = columns.from_texts([patient.name for patient in self.cohort.people])
+        names = columns.from_texts([patient.name for patient in self.cohort.patients])
         table = self.cohort.table.items()
         others = [(name, columns.from_cells(name, cells)[self.owner]) for name, cells in table]
         return columns.named([("patient", names[self.owner]), *self.own_columns(), *others])
 
     def groups(self) -> Mapping[str, np.ndarray]:
-        names = [patient.name for patient in self.cohort.people]
+        names = [patient.name for patient in self.cohort.patients]
         related = folds.relations(
             {name: self.cohort.files[name] for name in names}, self.cohort.headers.real_path
         )
-        each = {"patient": columns.from_texts(names)}
-        each |= {f"related by {title}": values for title, values in related.items()}
-        return {title: values[self.owner] for title, values in each.items()}
+        of_patients = {"patient": columns.from_texts(names)}
+        of_patients |= {f"related by {title}": values for title, values in related.items()}
+        return {title: values[self.owner] for title, values in of_patients.items()}
 
     def masks(self) -> Mapping[str, bool | None]:
         return self._masks
 
     @cached_property
     def _masks(self) -> dict[str, bool | None]:
-        found: dict[str, bool | None] = {}
-        for key, how in self.cohort.how.items():
-            found[key] = None if self.cohort.may_be_mask(key) else how.kind != "image"
-        return found
+        masks: dict[str, bool | None] = {}
+        for key, treatment in self.cohort.treatments.items():
+            masks[key] = None if self.cohort.may_be_mask(key) else treatment.kind != "image"
+        return masks
 
     def patient_fields(self, owners: np.ndarray) -> Arrays:
         """The fields that depend on the patient alone."""
@@ -79,12 +79,14 @@ class PatientSource(Source):
 
     def note_preparation(self, size: Sequence[int], pad_value: float, **of_slices: Any) -> None:
         """Sets `preparation`, which a run stores so that `segment` can repeat it."""
-        cohort, first = self.cohort, self.cohort.people[0]
+        cohort, first = self.cohort, self.cohort.patients[0]
         self.preparation = {
             "orientation": "RAS",
             "spacing": cohort.spacing and list(cohort.spacing),
             "resample": cohort.resample,
-            "keys": {k: asdict(h) | {"channels": first.channels(k)} for k, h in cohort.how.items()},
+            "keys": {
+                k: asdict(h) | {"channels": first.channels(k)} for k, h in cohort.treatments.items()
+            },
             "size": list(size),
             "pad_value": float(pad_value),
             "slices": of_slices or None,
@@ -116,11 +118,11 @@ def _visits(
     index, step = index[order], step[order]
     cuts = np.flatnonzero((np.diff(owner[index]) != 0) | (np.diff(step) > gap)) + 1
     parts = zip(*(np.split(values, cuts) for values in (index, order, step)), strict=True)
-    found = [
+    visits = [
         Visit(int(owner[examples[0]]), examples, places, int(when[0]), int(when[-1]), epoch)
         for examples, places, when in parts
     ]
-    return sorted(found, key=lambda visit: visit.first)
+    return sorted(visits, key=lambda visit: visit.first)
 
 
 def read_in_lanes(
@@ -141,16 +143,16 @@ def read_in_lanes(
     def epochs() -> Iterator[tuple[list[Rows], list[Visit], np.ndarray]]:
         for epoch, group in itertools.groupby(requests, lambda rows: rows.epoch):
             steps = list(group)
-            found = _visits([rows.index for rows in steps], plan.owner, plan.turns, epoch)
-            yield steps, found, np.concatenate([rows.bits for rows in steps])
+            visits = _visits([rows.index for rows in steps], plan.owner, plan.turns, epoch)
+            yield steps, visits, np.concatenate([rows.bits for rows in steps])
 
     now, later = itertools.tee(epochs())
-    coming = ((visit, bits[visit.places]) for _, found, bits in later for visit in found)
+    coming = ((visit, bits[visit.places]) for _, visits, bits in later for visit in visits)
     depth = max(cohort.workers, -(-plan.patients_in_memory // cohort.world.size))
     loading = threaded_map(lambda a: load(*a), coming, cohort.workers, depth=depth, name="volumes")
     with closing(loading) as loaded:
-        for steps, found, _ in now:
-            waiting = found[::-1]
+        for steps, visits, _ in now:
+            waiting = visits[::-1]
             held: dict[int, T] = {}
             until: dict[int, int] = {}
             for step, rows in enumerate(steps):

@@ -34,7 +34,8 @@ def save_predictions(
     A file that tfpipe didn't write raises `UsageError`, unless you pass `overwrite`. One of the
     patients' own files always does.
     """
-    if not isinstance(examples := data.source, SliceSource):
+    examples = data.source
+    if not isinstance(examples, SliceSource):
         raise UsageError(
             "save_predictions takes a pipeline from from_volumes, or a selection of one. "
             "Predict and save the parts of a concat or mix one by one. For patches, use segment."
@@ -52,17 +53,17 @@ def save_predictions(
 
     numbers = np.unique(owner)[data.world.rank :: data.world.size].tolist()
     written = {
-        name: file_of(folder, name) for name in (examples.cohort.people[n].name for n in numbers)
+        name: file_of(folder, name) for name in (examples.cohort.patients[n].name for n in numbers)
     }
     writing.check_replaceable(
         written.values(), all_paths(examples.cohort.files), nifti.is_own, overwrite
     )
     for number in numbers:
-        patient, mine = examples.cohort.people[number], owner == number
+        patient, its_rows = examples.cohort.patients[number], owner == number
         values = np.zeros((*patient.grid.shape, rows.shape[3]), dtype)
         inside, kept = geometry.centred(patient.slice_shape(examples.axis), examples.size)
         stack = np.moveaxis(values, examples.axis, 0)
-        stack[slices[mine], inside[0], inside[1]] = rows[mine, kept[0], kept[1]]
+        stack[slices[its_rows], inside[0], inside[1]] = rows[its_rows, kept[0], kept[1]]
         volume = as_nifti(patient, on_own_grid(patient, values.__getitem__, dtype, rows.shape[3]))
         nifti.write(written[patient.name], volume, partial(np.copyto, src=volume.read()))
     return written

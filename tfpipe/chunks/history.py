@@ -6,22 +6,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfpipe.errors import UsageError
-from tfpipe.storage.identity import digest
+from tfpipe.storage.identity import differences, digest
 
-Steps = Sequence[dict[str, Any]]
+History = Sequence[dict[str, Any]]
 IDENTITY = "identity"  # in a step that runs the user's code: text that names it, or None
 _LIBRARIES = ("numpy", "scipy", "skimage")
-_GUESSES = ("code", "values", "probe", "means")  # by which 0.1.0 and 0.2.0 told functions apart
+# Stored steps of tfpipe 0.1.0 and 0.2.0 told functions apart by these.
+_EARLIER_KEYS = ("code", "values", "probe", "means")
 
 
-def of_key(key: object) -> str | None:
+def identity_of_key(key: object) -> str | None:
     """The identity of a function whose version the user has named."""
     if key is not None and not (isinstance(key, str) and key):
         raise UsageError(f"key is a name for the function's version, such as 'v1', not {key!r}.")
     return key and f"key {key}"
 
 
-def of_library(function: object) -> str | None:
+def identity_of_library(function: object) -> str | None:
     """The identity of a function of NumPy, SciPy or scikit-image, which their version settles."""
     home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
     library = home.partition(".")[0]
@@ -30,18 +31,18 @@ def of_library(function: object) -> str | None:
     return f"{home}.{name} {sys.modules[library].__version__}"
 
 
-def identity(steps: Steps) -> str | None:
+def functions_identity(steps: History) -> str | None:
     """A digest of all the steps' functions, or None if any of them is unknown.
 
     What a function computes can't be told from its code, which may read anything.
     """
 
-    def identities(steps: Steps) -> list[str | None]:
-        masks = [own for step in steps for own in identities(step.get("mask") or ())]
+    def identities(steps: History) -> list[str | None]:
+        masks = [name for step in steps for name in identities(step.get("mask") or ())]
         return [step[IDENTITY] for step in steps if IDENTITY in step] + masks
 
-    found = identities(steps)
-    return None if None in found else digest(found)
+    names = identities(steps)
+    return None if None in names else digest(names)
 
 
 def still_holds(note: Mapping[str, Any], now: str | None) -> bool:
@@ -57,12 +58,12 @@ def as_json(steps: Any) -> Any:
     return json.loads(json.dumps(steps, default=lambda find: find()))
 
 
-class Change(NamedTuple):
+class StepChange(NamedTuple):
     text: str
     of_input: bool = False  # of the input's or a mask's data, and not of a setting
 
 
-def changes(stored: Steps, now: Steps) -> list[Change]:
+def changes(stored: History, now: History) -> list[StepChange]:
     """The differences between a job's stored steps and today's.
 
     A key that only one side has belongs to another release, and isn't compared. Nor is the
@@ -70,17 +71,19 @@ def changes(stored: Steps, now: Steps) -> list[Change]:
     """
     before, after = ([step["step"] for step in steps] for steps in (stored, now))
     if before != after:
-        return [Change(f"steps: were {before}, are now {after}")]
-    found = []
+        return [StepChange(f"steps: were {before}, are now {after}")]
+    changed = []
     for old, new in zip(stored, now, strict=True):
-        for key in sorted(old.keys() & new.keys() - {IDENTITY, *_GUESSES}):
+        for key, was, is_now in sorted(differences(old, new), key=lambda change: change.key):
             title = f"{old['step']}, {key}"
-            if key == "mask" and old[key] and new[key]:
-                inner = changes(old[key], new[key])
-                found += [Change(f"{title}, {text}", of_input) for text, of_input in inner]
-            elif key == "source" and "content" in old and "content" in new:
+            if key in (IDENTITY, *_EARLIER_KEYS):
+                continue
+            if key == "source" and "content" in old and "content" in new:
                 continue  # the same content may lie elsewhere
-            elif old[key] != new[key]:
-                text = f"{title}: was {old[key]}, is now {new[key]}"
-                found.append(Change(text, of_input=old["step"] == "read"))
-    return list(dict.fromkeys(found))
+            if key == "mask" and was and is_now:
+                inner = changes(was, is_now)
+                changed += [StepChange(f"{title}, {text}", of_input) for text, of_input in inner]
+            else:
+                text = f"{title}: was {was}, is now {is_now}"
+                changed.append(StepChange(text, of_input=old["step"] == "read"))
+    return list(dict.fromkeys(changed))

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tfpipe.chunks import recognising
+from tfpipe.chunks import history
 from tfpipe.chunks.grid import chunk_for, repeated_share
+from tfpipe.chunks.ledger import Ledger, open_ledger
 from tfpipe.chunks.steps import shrink
 from tfpipe.console import say
 from tfpipe.distributed.world import World
 from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.imaging import stores
-from tfpipe.imaging.ledger import VERSION, Ledger, open_ledger
 from tfpipe.imaging.volume import Chunks, Triple, Volume, take_timings, timing, triple
 from tfpipe.storage import writing
 
@@ -26,7 +26,7 @@ class ChangedInput(DataError, UsageError):
 
 
 @dataclass(frozen=True)
-class Job:
+class ChunkJob:
     volume: Volume
     ledger: Ledger
     chunks: Chunks
@@ -44,26 +44,29 @@ class Job:
             for level, store in enumerate(self.levels):
                 block = shrink(block, (1, 2, 2), self.volume.labels) if level else block
                 corner = [box[0].start, box[1].start >> level, box[2].start >> level]
-                part = tuple(slice(at, at + n) for at, n in zip(corner, block.shape, strict=False))
+                part = tuple(
+                    slice(start, start + n) for start, n in zip(corner, block.shape, strict=False)
+                )
                 write = partial(
                     store.array[part].write, can_reference_source_data_indefinitely=True
                 )
-                stores.done(store.array, partial(write, block))
+                stores.result_of(store.array, partial(write, block))
         note: dict[str, Any] = {"started": started, "seconds": take_timings()}
-        note[recognising.IDENTITY] = recognising.identity(self.volume.history)
+        note[history.IDENTITY] = history.functions_identity(self.volume.history)
         self.ledger.mark_done(number, note)
 
     def forget_stale(self, world: World) -> None:
         """Counts this rank's chunks as missing, unless the same functions are known to have run."""
-        now = recognising.identity(self.volume.history)
-        self.ledger.put(own := f"functions/{now or 'unknown'}", True)
-        if now and self.ledger.keys("functions/") == [own]:  # no other function ever ran here
+        now = history.functions_identity(self.volume.history)
+        functions = f"functions/{now or 'unknown'}"
+        self.ledger.put(functions, True)
+        if now and self.ledger.keys("functions/") == [functions]:  # no other function ever ran here
             return
         stale = [
             key
             for number, key in self.ledger.all_done_keys()
             if number % world.size == world.rank
-            and not (now and recognising.still_holds(self.ledger.get(key) or {}, now))
+            and not (now and history.still_holds(self.ledger.get(key) or {}, now))
         ]
         if stale and now:
             say(f"The model or function has changed, so {len(stale):,} chunks are done anew.")
@@ -76,21 +79,21 @@ class Job:
             self.ledger.put(key, None)
 
 
-def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any = None) -> Job:
+def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any = None) -> ChunkJob:
     """Makes the job in `out`, or opens it if it is the same. Errors come before any write."""
     files, ledger = stores.folder(out), open_ledger(out)
     writing.check_not_inputs([stores.location(out)], volume.inputs)
     store = stores.find(files)
     _check_output(out, volume, store, ledger)
-    earlier = ledger.get("job.json") and ledger.about()
-    chunk, unit = _chunk_and_block(
-        out, volume, store, earlier["chunk"] if earlier and chunk is None else chunk
-    )
-    about = {
-        "version": VERSION,
+    earlier = ledger.get("job.json") and ledger.settings()
+    if earlier and chunk is None:
+        chunk = earlier["chunk"]
+    chunk, unit = _chunk_and_block(out, volume, store, chunk)
+    settings = {
+        "version": stores.LEDGER_VERSION,
         "shape": volume.shape,
         "chunk": chunk,
-        "steps": recognising.as_json(volume.history),
+        "steps": history.as_json(volume.history),
         "driver": store.driver if store else stores.driver_for(out, format, volume.dtype),
         # A precomputed volume or an OME-Zarr of the user's own has its own scales.
         "pyramid": not (store and store.driver in (stores.PRECOMPUTED, stores.OME)),
@@ -98,31 +101,32 @@ def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any 
         "recipe": recipe,
     }
     if ledger.get("job.json") is None:
-        ledger.put("job.json", about)
-    stored = ledger.about()
-    _check_same(out, stored, about)
+        ledger.put("job.json", settings)
+    stored = ledger.settings()
+    _check_same(out, stored, settings)
     store = store or stores.create(files, stored["driver"], volume, unit)
     levels = _pyramid(files, stored["driver"], store, volume, chunk) if stored["pyramid"] else []
-    stores.describe(files, stored["driver"], volume, 1 + len(levels))
-    return Job(volume, ledger, Chunks(volume.shape[:3], chunk), [store, *levels])
+    stores.write_metadata(files, stored["driver"], volume, 1 + len(levels))
+    return ChunkJob(volume, ledger, Chunks(volume.shape[:3], chunk), [store, *levels])
 
 
 def _check_output(out: str, volume: Volume, store: stores.Store | None, ledger: Ledger) -> None:
     if store:
-        held = store.array.dtype.numpy_dtype, tuple(store.array.shape)
-        if held != (volume.dtype, volume.shape):
+        stored = store.array.dtype.numpy_dtype, tuple(store.array.shape)
+        if stored != (volume.dtype, volume.shape):
             raise UsageError(
-                f"{out} is {held[0]} {held[1]}, and the result is {volume.dtype} {volume.shape}. "
+                f"{out} is {stored[0]} {stored[1]}, and the result is {volume.dtype} {volume.shape}. "
                 "Use another output."
             )
     if ledger.get("job.json"):
         return
     if store:
         ask = partial(store.array.storage_statistics, query_not_stored=True)
-        empty = stores.done(store.array, ask).not_stored
+        empty = stores.result_of(store.array, ask).not_stored
     else:
         files = stores.folder(out)
-        empty = all(key.startswith(b".tfpipe/") for key in stores.done(files, files.list))
+        keys = stores.result_of(files, files.list)
+        empty = all(key.startswith(f"{stores.LEDGER}/".encode()) for key in keys)
     if not empty and not ledger.get("job.json"):  # another rank may have begun meanwhile
         raise UsageError(f"{out} already holds other data. Use another output.")
 
@@ -179,9 +183,9 @@ def _pyramid(
 
 
 def _check_same(out: str, stored: dict[str, Any], now: dict[str, Any]) -> None:
-    found = recognising.changes(stored["steps"], now["steps"])
-    changes = [change.text for change in found]
-    if found and all(change.of_input for change in found):
+    differences = history.changes(stored["steps"], now["steps"])
+    changes = [change.text for change in differences]
+    if differences and all(change.of_input for change in differences):
         raise ChangedInput(
             f"The input of the job in {out} was moved or changed since it began. Put it back, or "
             f"use another output.{indented_lines(changes)}"
@@ -190,5 +194,6 @@ def _check_same(out: str, stored: dict[str, Any], now: dict[str, Any]) -> None:
         changes.insert(0, f"chunk: was {stored['chunk']}, is now {list(now['chunk'])}")
     if changes:
         raise UsageError(
-            f"{out} holds another job. Use its settings, or another output.{indented_lines(changes)}"
+            f"{out} holds another job. Use its settings, or another output."
+            + indented_lines(changes)
         )

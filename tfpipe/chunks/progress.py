@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tfpipe import plots
-from tfpipe.imaging import ledger, stores
+from tfpipe.chunks.ledger import Ledger, open_ledger
+from tfpipe.imaging import stores
 from tfpipe.imaging.volume import sides
 from tfpipe.storage import PathLike
 
@@ -23,36 +24,36 @@ def status(out: PathLike, png: PathLike | None = None) -> dict[str, Any]:
     `repeated_patches`. `png` is a file to draw an overview into. It raises `UsageError` if `out`
     holds no job.
     """
-    book = ledger.open_ledger(os.fspath(out))
-    chunks = book.chunks()
-    ends = {n: (int(key.rpartition("-")[2]) / 1e9, key) for n, key in book.done_keys().items()}
+    ledger = open_ledger(os.fspath(out))
+    chunks = ledger.chunks()
+    ends = {n: (int(key.rpartition("-")[2]) / 1e9, key) for n, key in ledger.done_keys().items()}
     recent = sorted(ends, key=ends.__getitem__)[-_RECENT:]
-    notes = [book.get(ends[number][1]) for number in recent]
+    notes = [ledger.get(ends[number][1]) for number in recent]
     seconds: Counter[str] = Counter()
     busy = reached = 0.0  # the time in which any worker ran, without pauses between runs
-    for started, ended in sorted(
-        (note["started"], ends[n][0]) for n, note in zip(recent, notes, strict=True)
-    ):
-        busy, reached = busy + max(0, ended - max(started, reached)), max(reached, ended)
+    spans = [(note["started"], ends[n][0]) for n, note in zip(recent, notes, strict=True)]
+    for started, ended in sorted(spans):
+        busy += max(0, ended - max(started, reached))
+        reached = max(reached, ended)
     for note in notes:
         seconds.update({step: time / len(notes) for step, time in note["seconds"].items()})
     speed = sum(math.prod(sides(chunks[n])) for n in recent) / busy if busy else None
     left = math.prod(chunks.shape) - sum(math.prod(sides(chunks[n])) for n in ends)
     if png:
-        _overview(book, list(ends), png)
+        _overview(ledger, list(ends), png)
     return {
         "version": 1,
         "chunks": len(chunks),
         "done": len(ends),
-        "failed": book.failures(),
+        "failed": ledger.failures(),
         "voxels_per_second": speed,
         "seconds_left": speed and left / speed,
         "seconds_per_chunk": dict(seconds),
-        "repeated_patches": book.about()["repeated"],
+        "repeated_patches": ledger.settings()["repeated"],
     }
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe_status(report: dict[str, Any]) -> str:
     lines = [
         f"{report['done']:,} of {report['chunks']:,} chunks done, {len(report['failed'])} "
         f"set aside; {report['repeated_patches']:.1%} of the patches are repeats."
@@ -66,24 +67,19 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(lines + report["failed"])
 
 
-def _overview(book: ledger.Ledger, done: list[int], png: PathLike) -> None:
-    chunks = book.chunks()
+def _overview(ledger: Ledger, done: list[int], png: PathLike) -> None:
+    chunks = ledger.chunks()
     finished = np.isin(np.arange(len(chunks)), done).reshape(chunks.counts)
     layer = int(finished.sum(axis=(1, 2)).argmax())
     z = (layer * chunks.chunk[0] + min((layer + 1) * chunks.chunk[0], chunks.shape[0])) // 2
-    array = stores.pyramid(stores.folder(book.name))[-1].array
+    array = stores.pyramid(stores.folder(ledger.name))[-1].array
     step = max(1, max(array.shape[1:3]) // 1024)
     plots.check_output(png, "--png")
     with plots.figure(png, 11, 5) as figure:
         left, right = figure.subplots(1, 2)
         extent = (0, chunks.shape[2], chunks.shape[1], 0)
-        left.imshow(
-            stores.done(array, array[z, ::step, ::step, array.shape[3] - 1].read).astype(
-                np.float32
-            ),
-            "gray",
-            extent=extent,
-        )
+        plane = stores.result_of(array, array[z, ::step, ::step, array.shape[3] - 1].read)
+        left.imshow(plane.astype(np.float32), "gray", extent=extent)
         left.set_title(f"Last channel, at z = {z}")
         shown = right.imshow(finished.mean(axis=0), "Greens", vmin=0, vmax=1)
         right.set_title(f"{len(done):,} of {len(chunks):,} chunks, seen along z")

@@ -10,7 +10,7 @@ from tfpipe.chunks import scoring
 from tfpipe.console import say, table
 from tfpipe.distributed.world import World
 from tfpipe.errors import UsageError
-from tfpipe.imaging import formats, nifti, stores
+from tfpipe.imaging import nifti, reading, stores
 from tfpipe.imaging.scan_folders import stem
 from tfpipe.imaging.volume import Volume
 from tfpipe.segmentation import masks, scores
@@ -36,20 +36,20 @@ def recipe(source: str, voxel_size: Any, chain: list[list[Any]], options: dict[s
             f"The run gives all steps and sizes. Leave out {', '.join(others) or '--voxel-size'}, "
             "or use its model without its preparation, with --no-like in place of --like."
         )
-    own: dict[str, Any] = {"like": list(map(os.path.abspath, options["like"]))}
-    own |= {"model": [os.path.abspath(path) for name, path in chain if name == "model"] or None}
-    own |= {name: value for name, value in chain if name == "threshold"}
+    of_run: dict[str, Any] = {"like": list(map(os.path.abspath, options["like"]))}
+    of_run |= {"model": [os.path.abspath(path) for name, path in chain if name == "model"] or None}
+    of_run |= {name: value for name, value in chain if name == "threshold"}
     if len(options.get("x", ())) == 1:
-        own["x"] = options["x"][0]
+        of_run["x"] = options["x"][0]
     if "overlap" in options:  # flags count z, y, x
-        own["overlap"] = options["overlap"][::-1]
+        of_run["overlap"] = options["overlap"][::-1]
     if "patch" in options:
-        own["size"] = options.pop("patch")[::-1]
+        of_run["size"] = options.pop("patch")[::-1]
     return {
         "input": stores.location(source),
         "voxel_size": None,
         "steps": [],
-        "infer": options | own,
+        "infer": options | of_run,
     }
 
 
@@ -75,7 +75,7 @@ def segment_all(
 
 def holds_results(out: str) -> bool:
     """Whether it is a folder of patients' results, and not one volume."""
-    return not formats.recognises(Path(out)) and bool(folders.named_like(out, "*.nii.gz"))
+    return not reading.recognises(Path(out)) and bool(folders.named_like(out, "*.nii.gz"))
 
 
 def score(
@@ -102,8 +102,8 @@ def score(
             raise UsageError(f"--key and --mixed are for patients' results, and {out} has none.")
         if csv:
             scores.check_table(csv, [out, labels], overwrite)
-        found = scoring.of_volumes(out, labels, **of_volume, distances=True)
-        rows = scores.as_rows({stem(Path(out)): found})
+        by_class = scoring.of_volumes(out, labels, **of_volume, distances=True)
+        rows = scores.as_rows({stem(Path(out)): by_class})
         if csv:
             scores.write_table(csv, rows)
     if json:
@@ -117,11 +117,11 @@ def score(
         print(jsonlib.dumps(known))
         return
     figures = "dice", "precision", "recall"
-    each = [
+    lines = [
         [row["patient"], row["class"], *(f"{row[n]:.4f}" for n in figures), f"{row['hd95']:.2f}"]
         for row in rows
     ]
-    print(table(["patient", "class", "Dice", "precision", "recall", "HD95, mm"], each))
+    print(table(["patient", "class", "Dice", "precision", "recall", "HD95, mm"], lines))
     if len({row["patient"] for row in rows}) > 1:
         titles = ["class", "mean Dice", "mean HD95, mm", "missed", "falsely found"]
         print(f"\n{table(titles, scores.summary(rows))}")
