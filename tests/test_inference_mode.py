@@ -5,7 +5,7 @@ import numpy as np
 
 import tfpipe
 from tfpipe import chexnet
-from tfpipe.chexnet import maps
+from tfpipe.chexnet import activation_maps
 from tfpipe.chunks import runtimes
 
 
@@ -20,10 +20,10 @@ def test_random_layers_are_off():
     model = chexnet.build_model(2, 8, augmenting, "none")
     expected = model.predict(images, verbose=0)
     data = tfpipe.from_source({"image": images}, global_batch_size=4)
-    scores, activations = maps.activation_maps(model)(images)
+    scores, activations = activation_maps.activation_maps(model)(images)
     for found in (tfpipe.predict(model, data), runtimes.from_keras(model)(images), scores):
         np.testing.assert_allclose(found, expected, atol=1e-5)
-    np.testing.assert_array_equal(maps.activation_maps(model)(images)[1], activations)
+    np.testing.assert_array_equal(activation_maps.activation_maps(model)(images)[1], activations)
 
 
 def test_a_model_whose_call_has_no_training_argument():
@@ -41,7 +41,7 @@ def test_batch_norm_learns_in_training_alone():
     mean = next(v for v in model.non_trainable_weights if v.name == "moving_mean")
     images = np.full((1, 8, 8, 1), 200, np.uint8)
     tfpipe.predict(model, tfpipe.from_source({"image": images}, global_batch_size=1))
-    maps.activation_maps(model)(images)
+    activation_maps.activation_maps(model)(images)
     assert not mean.numpy().any()
     model(images, training=True)
     assert mean.numpy().any()

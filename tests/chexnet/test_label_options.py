@@ -7,7 +7,7 @@ import pytest
 
 from tests.chexnet.drawn import draw, stored
 from tfpipe import DataError, Error, UsageError, chexnet
-from tfpipe.chexnet.names import locate
+from tfpipe.chexnet.image_names import locate
 
 VIEWS = [f"valid/patient{p}/study{s}/view1_frontal.jpg" for p in range(10) for s in (1, 2, 3)]
 IMAGES = "image,study_id,View,Age\na,1,PA,30\nb,1,LL,30\nc,2,AP,\nd,3,ap,71\n"

@@ -6,7 +6,7 @@ import pytest
 from tests.support import shared
 from tfpipe import DataError
 from tfpipe.chexnet import FINDINGS, read_labels
-from tfpipe.chexnet.splits import split
+from tfpipe.chexnet.conversion import split_by_patient
 
 CLEAN = """\
 Image Index,Finding Labels,Follow-up #,Patient ID
@@ -122,20 +122,20 @@ def patients(parts):
 
 
 def test_random_splits_go_by_patient(nih):
-    train, val, test = patients(split(nih.examples, 0, {}))
+    train, val, test = patients(split_by_patient(nih.examples, 0, {}))
     assert not (train & val or train & test or val & test)
     assert [round(len(part) / 30_805, 3) for part in (train, val, test)] == [0.7, 0.1, 0.2]
-    assert patients(split(nih.examples[::-1], 0, {}))[2] == test
-    assert patients(split(nih.examples, 1, {}))[2] != test
+    assert patients(split_by_patient(nih.examples[::-1], 0, {}))[2] == test
+    assert patients(split_by_patient(nih.examples, 1, {}))[2] != test
 
 
 def test_the_official_lists(nih, tmp_path):
     lists = {"train": shared("cxr/labels/train_val_list.txt")}
     lists["test"] = shared("cxr/labels/test_list.txt")
-    parts = split(nih.examples, 0, lists)
+    parts = split_by_patient(nih.examples, 0, lists)
     assert (len(parts["train"]) + len(parts["val"]), len(parts["test"])) == (86_524, 25_596)
     assert not patients(parts)[0] & patients(parts)[1]
 
     (tmp_path / "test.txt").write_text("Test images\n\n00000001_000.PNG\n")
     with pytest.raises(DataError, match=r"patient 1: test, (train|val)"):
-        split(nih.examples, 0, {"test": tmp_path / "test.txt"})
+        split_by_patient(nih.examples, 0, {"test": tmp_path / "test.txt"})

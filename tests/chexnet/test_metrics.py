@@ -6,7 +6,7 @@ from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
 from tfpipe import DataError, UsageError, chexnet
-from tfpipe.chexnet import classes, metrics, subgroups
+from tfpipe.chexnet import classes, evaluation, metrics
 from tfpipe.tables.columns import Columns
 
 
@@ -100,7 +100,7 @@ def test_subgroups():
     columns = Columns(age=ages, sex=np.array(["F", "f.", "", *"MMMMMMMMMM"]))
 
     def sizes(by):
-        return {name: mask.sum() for name, mask in subgroups.of_column(columns, by).items()}
+        return {name: mask.sum() for name, mask in evaluation._subgroups(columns, by).items()}
 
     assert sizes("Sex") == {"(empty)": 1, "F": 2, "M": 10}
     assert sizes("Age:60,40") == {"< 40": 4, "40 to < 60": 4, ">= 60": 4, "(empty)": 1}

@@ -13,9 +13,9 @@ from tests.chexnet.test_evaluation import SMALL, converted_from
 from tests.support import PYTHON, ROOT, column, mpirun, require_ranks, run
 from tests.training.common import distance
 from tfpipe import UsageError, World, chexnet
-from tfpipe.chexnet import augmentation, sets, training
-from tfpipe.chexnet.losses import balanced_loss
-from tfpipe.chexnet.maps import activation_maps
+from tfpipe.chexnet import augmentation, dataset, training
+from tfpipe.chexnet.activation_maps import activation_maps
+from tfpipe.chexnet.model import balanced_loss
 
 OWN = """
 import keras
@@ -127,7 +127,7 @@ def test_folds_divide_the_patients_outside_the_test_set(converted, fitted, tmp_p
     def patients(data):
         return set(data.columns["patient"])
 
-    found = sets.gather(converted)
+    found = dataset.gather_sets(converted)
     folds = [patients(found.parts("val", [k, 3], global_batch_size=4)[0]) for k in (1, 2, 3)]
     test = patients(chexnet.load(converted, "test", global_batch_size=4))
     assert sum(map(len, folds)) == 48 and len(test.union(*folds)) == 60

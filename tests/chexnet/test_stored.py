@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import ROOT, column
 from tfpipe import chexnet
-from tfpipe.chexnet import run_folder, sets
+from tfpipe.chexnet import dataset, run_folder
 from tfpipe.records import index
 from tfpipe.training import checkpoints, earlier_runs
 
@@ -70,7 +70,7 @@ def test_a_run_gives_its_figures_again(stored):
     assert chexnet.evaluate(run, stored / "data").items() >= earlier.items()
     assert (run / "report-test.html").exists()  # so it knew the data as its own
 
-    found = sets.gather(stored / "data")
+    found = dataset.gather_sets(stored / "data")
     (fold,) = found.parts("val", run_folder.about(run)["fold"], global_batch_size=4)
     own, validation = numbers(fold.columns["image/filename"]), run_folder.validation(run)
     scores = run_folder.load_model(run)(np.array([pixels(n) for n in own]))

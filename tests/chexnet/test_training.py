@@ -14,9 +14,9 @@ import tfpipe
 from tests.support import PYTHON, ROOT, batches, column, mpirun, require_ranks, run, shared
 from tests.training.common import distance
 from tfpipe import UsageError, chexnet
+from tfpipe.chexnet.activation_maps import activation_maps
 from tfpipe.chexnet.images import read_grey
-from tfpipe.chexnet.losses import balanced_loss
-from tfpipe.chexnet.maps import activation_maps
+from tfpipe.chexnet.model import balanced_loss
 
 
 @pytest.mark.ranks

@@ -16,7 +16,7 @@ from tfpipe.bench import measure
 from tfpipe.bench.report import Report
 from tfpipe.chexnet import metrics, phantoms
 from tfpipe.chexnet.images import list_images, read_grey
-from tfpipe.chexnet.presets import CHEXPERT
+from tfpipe.chexnet.label_tables import CHEXPERT
 from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import import_extra
 from tfpipe.parallel import threaded_map

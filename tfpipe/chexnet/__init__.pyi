@@ -2,10 +2,10 @@ from .conversion import convert as convert
 from .dataset import load as load
 from .dataset import manifest as manifest
 from .evaluation import evaluate as evaluate
+from .label_tables import FINDINGS as FINDINGS
 from .labels import read_labels as read_labels
-from .losses import masked_loss as masked_loss
 from .metrics import auroc as auroc
 from .model import build_model as build_model
+from .model import masked_loss as masked_loss
 from .prediction import predict as predict
-from .presets import FINDINGS as FINDINGS
 from .training import train as train

@@ -24,21 +24,21 @@ Augment = str | Sequence[str] | Mapping[str, float]
 def amounts(given: Augment) -> dict[str, float]:
     """Each chosen augmentation's amount, from words such as `crop`, `rotation=15` or `all`."""
     listed = [f"{k}={v}" for k, v in given.items()] if isinstance(given, Mapping) else given
-    found: dict[str, float] = {}
-    for one in ",".join(as_list(listed)).casefold().replace(" ", "").split(","):
-        name, _, amount = one.partition("=")
-        if one == "all":
-            found = {name: usual for name, (usual, _) in _AMOUNTS.items()} | found
+    chosen: dict[str, float] = {}
+    for word in ",".join(as_list(listed)).casefold().replace(" ", "").split(","):
+        name, _, amount = word.partition("=")
+        if word == "all":
+            chosen = {name: usual for name, (usual, _) in _AMOUNTS.items()} | chosen
         elif name in _AMOUNTS:
             usual, most = _AMOUNTS[name]
             is_number = amount.replace(".", "", 1).isdecimal()
-            found[name] = float(amount) if is_number else math.nan if amount else usual
-            if not found[name] <= most or (name == "flip" and found[name] % 1):
+            chosen[name] = float(amount) if is_number else math.nan if amount else usual
+            if not chosen[name] <= most or (name == "flip" and chosen[name] % 1):
                 allowed = "0 or 1" if name == "flip" else f"a number from 0 to {most:g}"
                 raise UsageError(f"--augment {name} takes {allowed}, not {amount!r}.")
-        elif one not in ("none", ""):
-            raise UsageError(f"--augment takes none, all, or {', '.join(_AMOUNTS)}; not {one!r}.")
-    return {name: found[name] for name in _AMOUNTS if found.get(name)}
+        elif word not in ("none", ""):
+            raise UsageError(f"--augment takes none, all, or {', '.join(_AMOUNTS)}; not {word!r}.")
+    return {name: chosen[name] for name in _AMOUNTS if chosen.get(name)}
 
 
 def augmenter(amount: Mapping[str, float]) -> Callable[[Batch, tf.Tensor], Batch]:
@@ -67,7 +67,7 @@ def _flip(images: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
     """Mirrors the chosen rows. `tf.reverse` is several times faster on the last axis."""
     planes = tf.squeeze(images, 3)
     rows = tf.dynamic_partition(tf.range(tf.shape(planes)[0]), tf.cast(chosen, tf.int32), 2)
-    kept, turned = (tf.gather(planes, some) for some in rows)
+    kept, turned = (tf.gather(planes, picked) for picked in rows)
     # This copies whole rows, while `tf.where` would choose pixel by pixel.
     merged = tf.dynamic_stitch(rows, [kept, tf.reverse(turned, [2])])
     return tf.ensure_shape(merged[..., None], images.shape)

@@ -6,7 +6,7 @@ from tfpipe.arguments import as_list
 from tfpipe.errors import UsageError
 from tfpipe.tables import spelling
 
-Match = Mapping[str, str] | Sequence[str] | str
+ClassMatches = Mapping[str, str] | Sequence[str] | str
 
 _SYNONYMS = (
     ("Effusion", "Pleural Effusion"),
@@ -22,26 +22,26 @@ _SYNONYMS = (
 )
 
 
-def plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """`name` without case, spaces and `_`. Other marks stay: `COVID+` is not `COVID-`."""
     return spelling(name).replace("_", "").replace(" ", "")
 
 
-_MEANING = {plain(name): plain(names[0]) for names in _SYNONYMS for name in names}
+_MEANING = {plain_name(name): plain_name(names[0]) for names in _SYNONYMS for name in names}
 
 
-def pairs(match: Match, names: Sequence[str]) -> list[tuple[str, str]]:
+def pairs(match: ClassMatches, names: Sequence[str]) -> list[tuple[str, str]]:
     """Parses `--match A=B` into pairs of `plain` names. Both must be among `names`."""
     given = match.items() if isinstance(match, Mapping) else (m.split("=") for m in as_list(match))
-    known, found = set(map(plain, names)), []
+    known, parsed = set(map(plain_name, names)), []
     for pair in given:
-        if len(pair) != 2 or not known.issuperset(map(plain, pair)):
+        if len(pair) != 2 or not known.issuperset(map(plain_name, pair)):
             raise UsageError(
                 f"--match takes two classes, as in A=B, not {'='.join(pair)!r}. "
                 f"The classes are {', '.join(dict.fromkeys(names))}."
             )
-        found.append((plain(pair[0]), plain(pair[1])))
-    return found
+        parsed.append((plain_name(pair[0]), plain_name(pair[1])))
+    return parsed
 
 
 def places(
@@ -53,29 +53,31 @@ def places(
     """
 
     def meaning(name: str) -> str:
-        return _MEANING.get(plain(name), plain(name))
+        return _MEANING.get(plain_name(name), plain_name(name))
 
-    own = {plain(name): at for at, name in enumerate(there)}
-    chosen = {b: a for a, b in same if a in own and b not in own}
-    chosen |= {a: b for a, b in same if b in own}
-    found = [
-        there.index(name)
-        if name in there and plain(name) not in chosen
-        else own.get(chosen.get(plain(name), plain(name)), -1)
-        for name in wanted
-    ]
-    for at, name in enumerate(wanted):
-        if found[at] < 0:
-            alike = [
-                i for i, n in enumerate(there) if meaning(n) == meaning(name) and i not in found
-            ]
-            if len(alike) > 1:
-                raise UsageError(
-                    f"The class {name!r} could be {' or '.join(repr(there[i]) for i in alike)}. "
-                    f"Choose one, as in --match '{name}={there[alike[0]]}'."
-                )
-            found[at] = alike[0] if alike else -1
-    return found
+    place_of = {plain_name(name): place for place, name in enumerate(there)}
+    paired = {b: a for a, b in same if a in place_of and b not in place_of}
+    paired |= {a: b for a, b in same if b in place_of}
+
+    def by_name(name: str) -> int:
+        if name in there and plain_name(name) not in paired:
+            return there.index(name)
+        return place_of.get(paired.get(plain_name(name), plain_name(name)), -1)
+
+    matched = list(map(by_name, wanted))
+    for number, name in enumerate(wanted):
+        if matched[number] >= 0:
+            continue
+        free = (place for place in range(len(there)) if place not in matched)
+        alike = [place for place in free if meaning(there[place]) == meaning(name)]
+        if len(alike) > 1:
+            raise UsageError(
+                f"The class {name!r} could be {' or '.join(repr(there[i]) for i in alike)}. "
+                f"Choose one, as in --match '{name}={there[alike[0]]}'."
+            )
+        if alike:
+            matched[number] = alike[0]
+    return matched
 
 
 def union(sets: Sequence[Sequence[str]], same: Sequence[tuple[str, str]] = ()) -> list[str]:
@@ -83,5 +85,5 @@ def union(sets: Sequence[Sequence[str]], same: Sequence[tuple[str, str]] = ()) -
     classes: list[str] = []
     for names in sets:
         matched = places(classes, names, same)
-        classes += [name for at, name in enumerate(names) if at not in matched]
+        classes += [name for place, name in enumerate(names) if place not in matched]
     return classes

@@ -1,22 +1,25 @@
 """`convert`: decodes and resizes every X-ray once, into TFRecord shards."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tfpipe import tables
 from tfpipe.arguments import check_int
-from tfpipe.chexnet import dataset, splits
-from tfpipe.chexnet.images import PREPARATION, check_size, read_grey
-from tfpipe.chexnet.label_rows import IGNORED, Example
-from tfpipe.chexnet.labels import Labels, read_labels
-from tfpipe.chexnet.names import locate
+from tfpipe.chexnet import dataset
+from tfpipe.chexnet.image_names import is_image, locate, matching_paths, without_suffix
+from tfpipe.chexnet.images import PIXELS_VERSION, check_size, read_grey
+from tfpipe.chexnet.labels import IGNORED, LabelledImage, Labels, read_labels
 from tfpipe.console import progress, say, warn
 from tfpipe.distributed.group import Group, connect
 from tfpipe.distributed.world import current_world, own_cores
@@ -29,13 +32,10 @@ from tfpipe.records.files import shard_name
 from tfpipe.records.shard_sets import Draft, PlannedShard
 from tfpipe.storage import PathLike, files, folders, handles, identity, writing
 from tfpipe.storage.handles import FileChanged
-from tfpipe.storage.identity import digest
 
 _DRAFTS, _BAD = ".converting", "bad-images.txt"
 
 _DIFFERENT = "The ranks differ in their images, labels or options. Give all the same."
-
-_Records = Callable[[Sequence[Example]], Iterator[EncodedExample | str]]
 
 
 def convert(
@@ -97,8 +97,6 @@ def convert(
     lists = {"train": train_list, "val": val_list, "test": test_list}
     if split_column and any(lists.values()):
         raise UsageError("Give --split-column or lists of images, not both.")
-    world, out = current_world(), files.path_as_text(out)
-    threads, drafts = workers or own_cores(world), os.path.join(out, _DRAFTS)
     table = read_labels(
         labels,
         join=join,
@@ -122,140 +120,194 @@ def convert(
     paths, problems = locate((example.image for example in table.examples), images)
     present = [example for example in table.examples if example.image in paths]
 
-    def records(examples: Sequence[Example]) -> Iterator[EncodedExample | str]:
-        one = partial(_record, paths=paths, size=size)
-        return threaded_map(one, examples, threads, depth=4 * threads, name="convert")
-
-    def report_all_problems() -> None:
-        # If most images are missing, the folder is wrong: say so without decoding the rest.
-        if len(problems) < len(present):
-            with progress("Checking the other images", len(present), "images") as advance:
-                for record in records(present):
-                    if isinstance(record, str):
-                        problems.append(record)
-                    advance(1)
-        raise _bad_images(images, out, problems)
-
+    world = current_world()
+    out = files.path_as_text(out)
     with connect(world, "convert") as group, shard_sets.locked_folder(out, group):
-        group.check_same(
-            {
-                "out": files.absolute(out),
-                "problems": len(problems),
-                "skip_bad": skip_bad,
-                "overwrite": overwrite,
-            },
-            _DIFFERENT,
+        conversion = _Conversion(
+            images=images,
+            labels=labels,
+            out=out,
+            size=size,
+            seed=seed,
+            skip_bad=skip_bad,
+            overwrite=overwrite,
+            threads=workers or own_cores(world),
+            group=group,
+            table=table,
+            paths=paths,
+            problems=problems,
         )
-        if problems and not (skip_bad and present):
-            group.from_first(report_all_problems)
-
-        parts = splits.split(present, seed, {name: path for name, path in lists.items() if path})
+        conversion.check_images(present)
+        parts = split_by_patient(
+            present, seed, {name: path for name, path in lists.items() if path}
+        )
         if "train" in parts:
             parts["train"] = _shuffled(parts["train"], seed)
+        return conversion.write(present, parts, shards)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Conversion:
+    """One call of `convert`, once its labels are read. Every rank calls each public method.
+
+    Attributes:
+        paths: The file of each image that has one.
+        problems: A line for each image that is missing or unreadable.
+    """
+
+    images: PathLike
+    labels: PathLike
+    out: str
+    size: int
+    seed: int
+    skip_bad: bool
+    overwrite: bool
+    threads: int
+    group: Group
+    table: Labels
+    paths: dict[str, str]
+    problems: list[str]
+
+    @property
+    def drafts(self) -> str:
+        return os.path.join(self.out, _DRAFTS)
+
+    def check_images(self, present: list[LabelledImage]) -> None:
+        """Raises `DataError` with all problems, if images are missing and may not be skipped."""
+        options = {"skip_bad": self.skip_bad, "overwrite": self.overwrite}
+        facts = {"out": files.absolute(self.out), "missing images": len(self.problems), **options}
+        self.group.check_same(facts, _DIFFERENT)
+        if self.problems and not (self.skip_bad and present):
+            self.group.from_first(lambda: self._report_all_problems(present))
+
+    def write(
+        self,
+        present: list[LabelledImage],
+        parts: dict[str, list[LabelledImage]],
+        shards: int | None,
+    ) -> dict[str, Any]:
+        """Writes each split, unless `out` holds them already. Returns the manifest."""
         first = len(next(iter(parts.values())))  # images in the training set, if there is one
-        count = shards or -(-first * size**2 // shard_sets.SHARD_BYTES)
-        group.check_same(
-            {
-                "size": size,
-                "shards": count,
-                "images": digest([[e.image for e in p] for p in parts.values()]),
-            },
-            _DIFFERENT,
-        )
-        planned, keys = _plan_shards(out, parts, count, size, paths, records, group)
-        every = [shard for part in planned.values() for shard in part]
+        count = shards or -(-first * self.size**2 // shard_sets.SHARD_BYTES)
+        names = identity.digest([[example.image for example in part] for part in parts.values()])
+        self.group.check_same({"size": self.size, "shards": count, "images": names}, _DIFFERENT)
+
+        planned, keys = self._plan_shards(parts, count)
         by_name = sorted(present, key=lambda example: example.image)
-        identity = {
-            "key": digest([table.classes, keys]),
-            "columns_key": hashlib.sha256(_columns(table, by_name)).hexdigest(),
+        inputs = {
+            "key": identity.digest([self.table.classes, keys]),
+            "columns_key": hashlib.sha256(_columns(self.table, by_name)).hexdigest(),
         }
-        if not overwrite and (earlier := group.from_first(lambda: _earlier(out, identity))):
-            say(f"{out} already holds this conversion.")
-            return earlier
-        group.each(lambda: shard_sets.draft_share(drafts, every, world))
+        if not self.overwrite:
+            earlier = self.group.from_first(lambda: _earlier(self.out, inputs))
+            if earlier:
+                say(f"{self.out} already holds this conversion.")
+                return earlier
+        all_shards = list(itertools.chain(*planned.values()))
+        self.group.each(lambda: shard_sets.draft_share(self.drafts, all_shards, self.group.world))
+        return self.group.from_first(lambda: self._finish(parts, planned, inputs))
 
-        def finish() -> dict[str, Any]:
-            done = {name: shard_sets.drafts(drafts, part) for name, part in planned.items()}
-            unreadable = [
-                why for part in done.values() for d in part for why in d.left_out.values()
-            ]
-            problems.extend(unreadable)
-            if unreadable and not skip_bad:
-                raise _bad_images(images, out, problems)
-            if problems:
-                warn(f"{len(problems):,} images are left out.{indented_lines(problems, 10)}")
-            kept = {name: _kept(name, parts[name], done[name]) for name in parts}
-            columns = {name: _columns(table, kept[name]) for name in parts}
-            manifest = {
-                "version": dataset.VERSION,
-                "classes": list(table.classes),
-                "size": size,
-                "preparation": PREPARATION,
-                "seed": seed,
-                "labels_sha256": hashlib.sha256(handles.read_bytes(labels)).hexdigest(),
-                **identity,
-                "skipped": len(problems),
-                "splits": {k: _summary(kept[k], planned[k], done[k], columns[k]) for k in parts},
-            }
-            _publish(out, planned, done, columns, manifest)
-            return manifest
+    def _records(self, examples: Sequence[LabelledImage]) -> Iterator[EncodedExample | str]:
+        record = partial(_record, paths=self.paths, size=self.size)
+        return threaded_map(record, examples, self.threads, depth=4 * self.threads, name="convert")
 
-        return group.from_first(finish)
+    def _report_all_problems(self, present: list[LabelledImage]) -> None:
+        # If most images are missing, the folder is wrong: say so without decoding the rest.
+        if len(self.problems) < len(present):
+            with progress("Checking the other images", len(present), "images") as advance:
+                for record in self._records(present):
+                    if isinstance(record, str):
+                        self.problems.append(record)
+                    advance(1)
+        raise _bad_images(self.images, self.out, self.problems)
+
+    def _plan_shards(
+        self, parts: dict[str, list[LabelledImage]], count: int
+    ) -> tuple[dict[str, list[PlannedShard]], list[str]]:
+        """Each split's shards, and a digest of each shard's sources. The ranks share that work.
+
+        The first split gets `count` shards, and the others shards of the same size.
+        """
+        first = len(next(iter(parts.values())))
+        shards = []
+        for split, examples in parts.items():
+            total = min(len(examples), -(-count * len(examples) // first))
+            cuts = [len(examples) * number // total for number in range(total + 1)]
+            for number, (start, stop) in enumerate(itertools.pairwise(cuts)):
+                shards.append((split, shard_name(split, number, total), range(start, stop)))
+
+        def key(split: str, name: str, numbers: range) -> str:
+            sources = []
+            for example in parts[split][numbers.start : numbers.stop]:
+                size_and_date = folders.stamp(self.paths[example.image])[:2]
+                sources.append((example.image, example.patient, example.label, size_and_date))
+            return identity.digest([name, self.size, sources])
+
+        def read(split: str, numbers: Sequence[int]) -> Iterator[EncodedExample | str]:
+            return self._records([parts[split][number] for number in numbers])
+
+        world = self.group.world
+        share = shards[world.rank :: world.size]
+        of_rank = self.group.each(lambda: [key(*shard) for shard in share])
+        keys = [of_rank[n % world.size][n // world.size] for n in range(len(shards))]
+        planned: dict[str, list[PlannedShard]] = {split: [] for split in parts}
+        for sources, (split, name, numbers) in zip(keys, shards, strict=True):
+            path = os.path.join(self.out, name)
+            draft = identity.digest([sources, PIXELS_VERSION])
+            planned[split].append(PlannedShard(path, draft, numbers, partial(read, split)))
+        return planned, keys
+
+    def _finish(
+        self,
+        parts: dict[str, list[LabelledImage]],
+        planned: dict[str, list[PlannedShard]],
+        inputs: dict[str, str],
+    ) -> dict[str, Any]:
+        done = {split: shard_sets.drafts(self.drafts, planned[split]) for split in parts}
+        drafts = itertools.chain(*done.values())
+        unreadable = [reason for draft in drafts for reason in draft.left_out.values()]
+        problems = self.problems + unreadable
+        if unreadable and not self.skip_bad:
+            raise _bad_images(self.images, self.out, problems)
+        if problems:
+            warn(f"{len(problems):,} images are left out.{indented_lines(problems, 10)}")
+
+        columns = {}
+        summaries = {}
+        for split, examples in parts.items():
+            kept = _kept(split, examples, done[split])
+            columns[split] = _columns(self.table, kept)
+            summaries[split] = _summary(kept, planned[split], done[split], columns[split])
+        manifest = {
+            "version": dataset.VERSION,
+            "classes": list(self.table.classes),
+            "size": self.size,
+            "preparation": PIXELS_VERSION,
+            "seed": self.seed,
+            "labels_sha256": hashlib.sha256(handles.read_bytes(self.labels)).hexdigest(),
+            **inputs,
+            "skipped": len(problems),
+            "splits": summaries,
+        }
+        _publish(self.out, planned, done, columns, manifest)
+        return manifest
 
 
-def _shuffled(examples: list[Example], seed: int) -> list[Example]:
+def _shuffled(examples: list[LabelledImage], seed: int) -> list[LabelledImage]:
     """Shuffles the stored order, for other programs that read through a shuffle buffer."""
     examples = sorted(examples, key=lambda example: example.image)
     return [examples[i] for i in permutation(len(examples), SPLIT, seed, 2)]
 
 
-def _plan_shards(
-    out: str,
-    parts: dict[str, list[Example]],
-    count: int,
-    size: int,
-    paths: dict[str, str],
-    records: _Records,
-    group: Group,
-) -> tuple[dict[str, list[PlannedShard]], list[str]]:
-    """Each split's shards, and a digest of each shard's sources. The ranks share that work."""
-    shards, first = [], len(next(iter(parts.values())))
-    for name, examples in parts.items():
-        total = min(len(examples), -(-count * len(examples) // first))
-        cuts = [len(examples) * number // total for number in range(total + 1)]
-        shards += [
-            (name, shard_name(name, n, total), range(*cuts[n : n + 2])) for n in range(total)
-        ]
-
-    def key(name: str, title: str, numbers: range) -> str:
-        some = (parts[name][number] for number in numbers)
-        sources = [(e.image, e.patient, e.label, folders.stamp(paths[e.image])[:2]) for e in some]
-        return identity.digest([title, size, sources])
-
-    def read(name: str, numbers: Sequence[int]) -> Iterator[EncodedExample | str]:
-        return records([parts[name][number] for number in numbers])
-
-    rank, ranks = group.world.rank, group.world.size
-    of_rank = group.each(lambda: [key(*shard) for shard in shards[rank::ranks]])
-    keys = [of_rank[at % ranks][at // ranks] for at in range(len(shards))]
-    planned: dict[str, list[PlannedShard]] = {name: [] for name in parts}
-    for sources, (name, title, numbers) in zip(keys, shards, strict=True):
-        own = identity.digest([sources, PREPARATION])
-        planned[name].append(
-            PlannedShard(os.path.join(out, title), own, numbers, partial(read, name))
-        )
-    return planned, keys
-
-
-def _earlier(out: str, identity: dict[str, str]) -> dict[str, Any] | None:
+def _earlier(out: str, inputs: dict[str, str]) -> dict[str, Any] | None:
     """The manifest, if `out` holds all of this conversion. Raises if it holds a different one.
 
-    A manifest of tfpipe 0.1.0 may lack a key of `identity`, which then counts as equal.
+    A manifest of tfpipe 0.1.0 may lack a key of `inputs`, which then counts as equal.
     """
-    there = {path for name in splits.SPLITS for path in shard_sets.existing(f"{out}/{name}")}
+    there = {path for name in SPLITS for path in shard_sets.existing(f"{out}/{name}")}
     if files.stat(os.path.join(out, dataset.MANIFEST)):
         manifest = dataset.manifest(out)
-        if all(manifest.get(name, own) == own for name, own in identity.items()):
+        if not identity.changes(manifest, inputs):
             parts = manifest["splits"]
             names = [name for part in parts.values() for name in part["shards"]]
             names += [dataset.columns_file(name) for name in parts if "columns" in parts[name]]
@@ -268,7 +320,7 @@ def _earlier(out: str, identity: dict[str, str]) -> dict[str, Any] | None:
     )
 
 
-def _record(example: Example, paths: dict[str, str], size: int) -> EncodedExample | str:
+def _record(example: LabelledImage, paths: dict[str, str], size: int) -> EncodedExample | str:
     """The example's record, or the reason why its image can't be read."""
     try:
         pixels = read_grey(paths[example.image], size)
@@ -287,7 +339,7 @@ def _record(example: Example, paths: dict[str, str], size: int) -> EncodedExampl
     return encode(fields, example.image, last=dataset.PIXELS)
 
 
-def _kept(name: str, examples: list[Example], done: list[Draft]) -> list[Example]:
+def _kept(name: str, examples: list[LabelledImage], done: list[Draft]) -> list[LabelledImage]:
     """The examples whose images were readable."""
     skipped = {number for draft in done for number in draft.left_out}
     if len(skipped) == len(examples):
@@ -295,8 +347,8 @@ def _kept(name: str, examples: list[Example], done: list[Draft]) -> list[Example
     return [example for number, example in enumerate(examples) if number not in skipped]
 
 
-def _columns(table: Labels, examples: list[Example]) -> bytes:
-    place = {example.image: at for at, example in enumerate(table.examples)}
+def _columns(table: Labels, examples: list[LabelledImage]) -> bytes:
+    place = {example.image: row for row, example in enumerate(table.examples)}
     rows = [place[example.image] for example in examples]
     return dataset.encode_columns(
         [
@@ -309,7 +361,7 @@ def _columns(table: Labels, examples: list[Example]) -> bytes:
 
 
 def _summary(
-    examples: list[Example], shards: list[PlannedShard], done: list[Draft], columns: bytes
+    examples: list[LabelledImage], shards: list[PlannedShard], done: list[Draft], columns: bytes
 ) -> dict[str, Any]:
     labels = np.array([example.label for example in examples], np.int8)
     return {
@@ -332,9 +384,9 @@ def _publish(
 ) -> None:
     """Remove the manifest first and write it last, so that no reader mixes two conversions."""
     drafts = os.path.join(out, _DRAFTS)
-    writing._check_still_owned(Path(out))
+    writing.check_still_owned(Path(out))
     files.remove(os.path.join(out, dataset.MANIFEST))
-    for name in splits.SPLITS:
+    for name in SPLITS:
         shard_sets.remove(os.path.join(out, name))
         files.remove(os.path.join(out, dataset.columns_file(name)))
     for name in planned:
@@ -349,9 +401,88 @@ def _publish(
 
 
 def _bad_images(images: PathLike, out: str, problems: list[str]) -> DataError:
-    with files.creating(path := os.path.join(out, _BAD)) as file:
+    path = os.path.join(out, _BAD)
+    with files.creating(path) as file:
         file.write(("\n".join(problems) + "\n").encode(errors="backslashreplace"))
     return DataError(
         f"{len(problems):,} images of the label table can't be read from {images}. Supply them, "
         f"or leave them out with --skip-bad. All are in {path}." + indented_lines(problems)
     )
+
+
+SPLITS = ("train", "val", "test")
+
+
+def split_by_patient(
+    examples: Sequence[LabelledImage], seed: int, lists: Mapping[str, PathLike]
+) -> dict[str, list[LabelledImage]]:
+    """Splits as `lists` say, or else by the examples' own `split`, or else 70/10/20 by patient.
+
+    A missing test or validation set is taken from the training patients, if there are any.
+    """
+    if lists and "test" not in lists:
+        raise UsageError("A list for training or validation needs a test list beside it.")
+    parts: dict[str, list[LabelledImage]] = _listed(examples, lists) if lists else {}
+    if not lists:
+        for example in examples:
+            parts.setdefault(example.split or "train", []).append(example)
+    if "train" in parts and "test" not in parts and examples[0].split:
+        warn("No image is in the table's test split, so a fifth of the training patients are.")
+    for number, (name, share) in enumerate((("test", 0.2), ("val", 1 / 8))):
+        if "train" in parts and name not in parts:
+            parts["train"], parts[name] = _hold_out(parts["train"], share, seed, number)
+
+    splits_of = defaultdict(set)
+    for name, part in parts.items():
+        for example in part:
+            splits_of[example.patient].add(name)
+    leaks = [f"patient {p}: {', '.join(sorted(s))}" for p, s in splits_of.items() if len(s) > 1]
+    if leaks:
+        source = "lists" if lists else "split column"
+        raise DataError(f"Patients are in two splits. Correct the {source}.{indented_lines(leaks)}")
+    for name in SPLITS:
+        if name in parts and not parts[name]:
+            raise DataError(
+                f"The {name} split is empty. There must be at least 3 patients, and each list "
+                "must name images of the label table."
+            )
+    return {name: parts[name] for name in SPLITS if name in parts}
+
+
+def _hold_out(
+    examples: Sequence[LabelledImage], share: float, seed: int, number: int
+) -> tuple[list[LabelledImage], list[LabelledImage]]:
+    """Holds out `share` of the patients. Returns the rest, and the held-out examples."""
+    patients = sorted({example.patient for example in examples})  # the rows' order mustn't matter
+    order = permutation(len(patients), SPLIT, seed, number)
+    held = {patients[i] for i in order[: max(1, round(share * len(patients)))]}
+    rest = [example for example in examples if example.patient not in held]
+    return rest, [example for example in examples if example.patient in held]
+
+
+def _listed(
+    examples: Sequence[LabelledImage], lists: Mapping[str, PathLike]
+) -> dict[str, list[LabelledImage]]:
+    images = [example.image for example in examples]
+    places = {name: _read_list(path, images) for name, path in lists.items()}
+    parts = {name: [examples[place] for place in sorted(listed)] for name, listed in places.items()}
+    taken = set().union(*places.values())
+    rest = [example for place, example in enumerate(examples) if place not in taken]
+    if "train" in parts and rest:
+        warn(f"{len(rest):,} labelled images are in no list, such as {rest[0].image}; left out.")
+    return {"train": rest} | parts
+
+
+def _read_list(path: PathLike, images: Sequence[str]) -> set[int]:
+    """The indices of the `images` that a file names. Lines that match none are skipped."""
+    rows = (row.cells for row in tables.rows(path, spaces=True))
+    listed = (next(filter(is_image, cells), cells[0]).strip() for cells in rows)
+    names = list(dict.fromkeys(without_suffix(name).replace("\\", "/") for name in listed))
+    places = matching_paths(names, images)
+    for name, of_name in zip(names, places, strict=True):
+        if len(of_name) > 1:
+            raise DataError(
+                f"{name} in {path} could be {images[of_name[0]]} or {images[of_name[1]]}. "
+                "List the images with their folders."
+            )
+    return {of_name[0] for of_name in places if of_name}

@@ -1,11 +1,12 @@
-"""Converted X-rays as a `Pipeline`."""
+"""Converted X-rays as a `Pipeline`: one folder, or several under one list of classes."""
 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -14,9 +15,10 @@ import numpy as np
 from tfpipe.arguments import as_list, check_choice
 from tfpipe.chexnet import classes as class_names
 from tfpipe.core.blocks import Block
+from tfpipe.core.joins import concat
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import Rows
-from tfpipe.core.source import Field, ThreadedSource
+from tfpipe.core.source import Field, ThreadedSource, WrappedSource
 from tfpipe.errors import DataError, UsageError
 from tfpipe.records.builder import RecordSource, from_records
 from tfpipe.records.features import RawFeature, floats
@@ -34,7 +36,9 @@ def manifest(data: PathLike) -> dict[str, Any]:
     It has the `classes`, the images' `size` and `preparation`, and under `splits` each split's
     `count`, `patients`, `positives` and `shards`. Raises `DataError` if `data` has no manifest.
     """
-    if not (file := files.stat(os.path.join(data := files.path_as_text(data), MANIFEST))):
+    data = files.path_as_text(data)
+    file = files.stat(os.path.join(data, MANIFEST))
+    if not file:
         raise DataError(f"{data} has no {MANIFEST}. Run `tfpipe convert`, and let it finish.")
     about = serialization.parse_json(handles.contents(file), file.name, VERSION)
     about.setdefault("preparation", 1)
@@ -47,7 +51,7 @@ def load(
     *,
     global_batch_size: int,
     classes: Sequence[str] | None = None,
-    match: class_names.Match = (),
+    match: class_names.ClassMatches = (),
     **options: Any,
 ) -> Pipeline:
     """Returns a `Pipeline` of one split of the X-rays that `convert` wrote.
@@ -65,11 +69,11 @@ def load(
     Raises `DataError` if a file is missing or changed, and `UsageError` if `data` lacks the split
     or all of `classes`.
     """
-    own = manifest(data)["classes"]
-    wanted = own if classes is None else as_list(classes)
-    places = class_names.places(wanted, own, class_names.pairs(match, [*wanted, *own]))
+    stored = manifest(data)["classes"]
+    wanted = stored if classes is None else as_list(classes)
+    places = class_names.places(wanted, stored, class_names.pairs(match, [*wanted, *stored]))
     if max(places, default=-1) < 0:
-        raise UsageError(f"{data} has none of the classes {wanted}. It has {', '.join(own)}.")
+        raise UsageError(f"{data} has none of the classes {wanted}. It has {', '.join(stored)}.")
     return open_splits(
         data, [split], wanted, places, global_batch_size=global_batch_size, **options
     )
@@ -114,8 +118,11 @@ def open_splits(
     def read_columns() -> Mapping[str, np.ndarray]:
         if not use_columns_files:
             return records.columns
-        each = [_read_columns(data, split, part) for split, part in parts.items()]
-        return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+        of_splits = [_read_columns(data, split, part) for split, part in parts.items()]
+        return {
+            name: np.concatenate([of_split[name] for of_split in of_splits])
+            for name in of_splits[0]
+        }
 
     return replace(pipeline, source=_XRays(records, classes, places, read_columns))
 
@@ -123,9 +130,9 @@ def open_splits(
 def _check_shards(data: str, parts: dict[str, Any], records: RecordSource) -> None:
     shards = iter(records.store.shards)
     for split, part in parts.items():
-        own = [next(shards) for _ in part["shards"]]
-        if identity.digest([shard.index.digest for shard in own]) != part["digest"]:
-            count = sum(map(len, own))
+        of_split = [next(shards) for _ in part["shards"]]
+        if identity.digest([shard.index.digest for shard in of_split]) != part["digest"]:
+            count = sum(map(len, of_split))
             raise DataError(
                 f"The shards {os.path.join(data, split)}-* aren't those of {MANIFEST}: they hold "
                 f"{count:,} records, and it lists {part['count']:,}"
@@ -134,10 +141,10 @@ def _check_shards(data: str, parts: dict[str, Any], records: RecordSource) -> No
             )
 
 
-class _XRays(ThreadedSource):
+class _XRays(WrappedSource, ThreadedSource):
     """The records, with their labels in the order that was asked for."""
 
-    unit = "images"
+    inner: ThreadedSource
 
     def __init__(
         self,
@@ -146,22 +153,16 @@ class _XRays(ThreadedSource):
         places: Sequence[int],
         read_columns: Callable[[], Mapping[str, np.ndarray]],
     ) -> None:
-        self.records, self.classes, self._read_columns = records, tuple(classes), read_columns
-        unchanged = list(places) == list(range(records.fields[LABEL].shape[0] or 0))
-        self.places = None if unchanged else np.array(places)
+        super().__init__(records)
+        self.workers = records.workers
+        self.unit = "images"
+        self.classes = tuple(classes)
         self.fields = {**records.fields, LABEL: Field((len(classes),), np.float32)}
-        self.identity = (
-            records.identity if unchanged else identity.digest([records.identity, places])
-        )
-        self.sources = [records]
-        self.read_timings, self.workers = records.read_timings, records.workers
-        self.rows_per_read = records.rows_per_read
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def locate(self, number: int) -> str:
-        return self.records.locate(number)
+        self._read_columns = read_columns
+        self.places = None
+        if list(places) != list(range(records.fields[LABEL].shape[0] or 0)):
+            self.places = np.array(places)
+            self.identity = identity.digest([records.identity, places])
 
     @cached_property
     def columns(self) -> Mapping[str, Any]:
@@ -170,11 +171,11 @@ class _XRays(ThreadedSource):
     def groups(self) -> Mapping[str, np.ndarray]:
         if PATIENT in self.columns:
             return {PATIENT: self.columns[PATIENT]}
-        return self.records.groups()
+        return self.inner.groups()
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], Block]]:
-        with self.records.open() as block:
+        with self.inner.open() as block:
             yield lambda rows: self._relabelled(block(rows))
 
     def _relabelled(self, arrays: dict[str, Any]) -> dict[str, Any]:
@@ -208,16 +209,120 @@ def encode_columns(named: Sequence[tuple[str, np.ndarray]]) -> bytes:
 
 
 def _read_columns(data: str, split: str, part: dict[str, Any]) -> dict[str, np.ndarray]:
-    file = files.stat(name := os.path.join(data, columns_file(split)))
+    name = os.path.join(data, columns_file(split))
+    file = files.stat(name)
     contents = handles.contents(file) if file else b""
     if hashlib.sha256(contents).hexdigest() != part["columns"]:
         raise DataError(
             f"{name} is missing or changed. Copy it again, or run `tfpipe convert --overwrite`."
         )
-    found = {
-        title: columns.from_texts(own["values"])
-        if own["type"] == "text"
-        else np.array(own["values"], own["type"])
-        for title, own in serialization.parse_json(contents, name, 1)["columns"].items()
-    }
-    return found | {LABEL: as_stored(found[LABEL])}
+    arrays = {}
+    for title, column in serialization.parse_json(contents, name, 1)["columns"].items():
+        if column["type"] == "text":
+            arrays[title] = columns.from_texts(column["values"])
+        else:
+            arrays[title] = np.array(column["values"], column["type"])
+    return arrays | {LABEL: as_stored(arrays[LABEL])}
+
+
+Folders = PathLike | Sequence[PathLike]
+
+
+@dataclass(frozen=True)
+class ConvertedSets:
+    """Converted folders whose labels are mapped to one list of `classes`.
+
+    `places` has, for each folder, each class's index among the folder's own classes, or -1. `same`
+    has the pairs of names that the user matched.
+    """
+
+    folders: list[str]
+    manifests: list[dict[str, Any]]
+    classes: list[str]
+    same: list[tuple[str, str]]
+    places: list[list[int]]
+
+    @property
+    def size(self) -> int:
+        return self.manifests[0]["size"]
+
+    def digests(self) -> list[dict[str, str]]:
+        """The digest of each folder's splits. They stay the same when a folder is moved."""
+        return [{k: part["digest"] for k, part in m["splits"].items()} for m in self.manifests]
+
+    def parts(
+        self, split: str, fold: Sequence[int] | None = None, **options: Any
+    ) -> list[Pipeline]:
+        """A pipeline for each folder. Folds divide the training and validation patients anew."""
+        pooled = fold and split in ("train", "val")
+        splits = ["train", "val"] if pooled else [split]
+        parts = [
+            open_splits(folder, splits, self.classes, places, **options)
+            for folder, places in zip(self.folders, self.places, strict=True)
+        ]
+        if not (fold and pooled):
+            return parts
+        folds = (part.split(fold[1], by=PATIENT, stratify=LABEL) for part in parts)
+        return [of_part[fold[0] - 1][split == "val"] for of_part in folds]
+
+    def matched(self) -> dict[str, list[str]]:
+        """The folders' own names of each class that any of them has."""
+        spellings: dict[str, dict[str, None]] = {name: {} for name in self.classes}
+        for about, places in zip(self.manifests, self.places, strict=True):
+            for name, place in zip(self.classes, places, strict=True):
+                spellings[name] |= {about["classes"][place]: None} if place >= 0 else {}
+        return {name: list(theirs) for name, theirs in spellings.items() if theirs}
+
+    def unmatched(self) -> list[str]:
+        """The folders' classes that are none of `classes`."""
+        pairs = zip(self.manifests, self.places, strict=True)
+        names = (
+            n for m, places in pairs for place, n in enumerate(m["classes"]) if place not in places
+        )
+        return list(dict.fromkeys(names))
+
+
+def gather_sets(
+    data: Folders,
+    match: class_names.ClassMatches = (),
+    classes: Sequence[str] | None = None,
+    known: Sequence[Sequence[str]] = (),
+) -> ConvertedSets:
+    """Reads the folders' manifests, and matches their classes.
+
+    `classes` defaults to those of all the folders. `known` has the pairs matched in training.
+    """
+    folders = [files.absolute(folder) for folder in as_list(data)]
+    if not folders or len(set(folders)) < len(folders):
+        raise UsageError("--data takes one or more folders, each once.")
+    manifests = list(map(manifest, folders))
+    sizes = {about["size"] for about in manifests}
+    if len(sizes) > 1:
+        raise UsageError(f"The folders' images have the sizes {sorted(sizes)}. Convert them alike.")
+    theirs = [about["classes"] for about in manifests]
+    names = [*(classes or ()), *(name for of_folder in theirs for name in of_folder)]
+    same = [*((a, b) for a, b in known), *class_names.pairs(match, names)]
+    classes = class_names.union(theirs, same) if classes is None else list(classes)
+    return ConvertedSets(
+        folders, manifests, classes, same, [class_names.places(classes, t, same) for t in theirs]
+    )
+
+
+def joined(parts: list[Pipeline]) -> Pipeline:
+    return concat(parts) if len(parts) > 1 else parts[0]
+
+
+def patient_numbers(images: Pipeline, folders: int) -> np.ndarray:
+    """A number for each image's patient. Equal ids in two folders are two patients."""
+    numbers = np.unique(images.columns[PATIENT], return_inverse=True)[1]
+    return numbers * folders + images.columns["source"] if folders > 1 else numbers
+
+
+def parse_fold(fold: str | Sequence[int] | None) -> list[int] | None:
+    if fold is None:
+        return None
+    text = "/".join(map(str, fold)) if isinstance(fold, list | tuple) else str(fold)
+    numbers = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", text)
+    if not (numbers and 1 <= int(numbers[1]) <= int(numbers[2]) > 1):
+        raise UsageError(f"--fold takes K/N, with K from 1 to N, as in 1/5; not {fold!r}.")
+    return [int(numbers[1]), int(numbers[2])]

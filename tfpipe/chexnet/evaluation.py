@@ -1,31 +1,25 @@
 """`evaluate`: one run or an ensemble on a converted set, with all the files that it writes."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfpipe.arguments import as_list, check_choice, check_int
-from tfpipe.chexnet import (
-    dataset,
-    metrics,
-    result_files,
-    result_tables,
-    results,
-    run_folder,
-    runs,
-    sets,
-    subgroups,
-)
-from tfpipe.chexnet.classes import Match
+from tfpipe.chexnet import dataset, metrics, report, results, run_folder
+from tfpipe.chexnet.classes import ClassMatches
+from tfpipe.chexnet.dataset import ConvertedSets, Folders
 from tfpipe.chexnet.metrics import Figures
-from tfpipe.chexnet.model import Model
+from tfpipe.chexnet.model import ModelChoice
+from tfpipe.chexnet.results import TrainedRun
 from tfpipe.chexnet.run_folder import Validation
-from tfpipe.chexnet.runs import Run
-from tfpipe.chexnet.sets import Folders, Sets
 from tfpipe.console import say, table, warn
 from tfpipe.distributed import job
 from tfpipe.errors import UsageError
 from tfpipe.storage import PathLike, folders
+from tfpipe.tables import spelling
 
 MOST_DRAWS = 100_000
 
@@ -38,13 +32,13 @@ def evaluate(
     batch_size: int = 16,
     backend: str = "auto",
     out: PathLike | None = None,
-    match: Match = (),
+    match: ClassMatches = (),
     by: str | Sequence[str] = (),
     bootstrap: int = 1000,
     seed: int = 0,
     threshold: str = "youden",
     val_data: Folders | None = None,
-    model: Model | None = None,
+    model: ModelChoice | None = None,
 ) -> Figures:
     """Scores a run's model on converted X-rays, and returns the figures of that split.
 
@@ -82,68 +76,121 @@ def evaluate(
     if out is not None and folders.exists(Path(out, run_folder.ABOUT)):
         raise UsageError(f"--out {out} holds a run, whose results would be lost. Use another.")
     if out is not None:
-        result_files.check_folder(Path(out))
-    members = runs.load(run, model)
-    found, first = _sets(members, data, match), members[0].about
-    is_own = len(members) == 1 and first.get("data") == found.digests()
+        report.check_folder(Path(out))
+    members = results.load_runs(run, model)
+    converted, first = _sets(members, data, match), members[0].about
+    is_own = len(members) == 1 and first.get("data") == converted.digests()
     options: dict[str, Any] = {"global_batch_size": batch_size * world.size, "shuffle": False}
-    images = sets.joined(found.parts(split, first.get("fold") if is_own else None, **options))
-    groups = {column: subgroups.of_column(images.columns, column) for column in as_list(by)}
+    images = dataset.joined(
+        converted.parts(split, first.get("fold") if is_own else None, **options)
+    )
+    groups = {column: _subgroups(images.columns, column) for column in as_list(by)}
 
     validations = job.group().from_first(lambda: [member.validation() for member in members])
     source = "the validation images of the training"
     # Without stored scores, the data's val split can serve a test. A fold has trained on it.
     can_use_val = split == "test" and not any(m.about.get("fold") for m in members)
     if val_data is not None or (None in validations and can_use_val):
-        other = found if val_data is None else _sets(members, val_data, match)
+        other = converted if val_data is None else _sets(members, val_data, match)
         if val_data is not None or all("val" in about["splits"] for about in other.manifests):
-            held = sets.joined(other.parts("val", **options))
-            labels = held.columns[dataset.LABEL]
-            validations = [Validation("", labels, member.scores(held)) for member in members]
+            held_out = dataset.joined(other.parts("val", **options))
+            labels = held_out.columns[dataset.LABEL]
+            validations = [Validation("", labels, member.scores(held_out)) for member in members]
             source = f"the val split of {', '.join(other.folders)}"
-    result = results.Result(members, found, split, images, [m.scores(images) for m in members])
+    result = results.ScoredSplit(
+        members, converted, split, images, [m.scores(images) for m in members]
+    )
 
     def finish() -> Figures:
         figures = result.figures(validations, threshold, groups, bootstrap, seed)
         cautions = results.cautions(result, figures, None in validations, is_own)
         renamed = [
             f"{ours} is {' and '.join(theirs)} in the data."
-            for ours, theirs in found.matched().items()
+            for ours, theirs in converted.matched().items()
             if theirs != [ours]
         ]
         notes = [
             f"Runs: {', '.join(member.folder for member in members)}",
-            f"Data: {', '.join(found.folders)}",
+            f"Data: {', '.join(converted.folders)}",
             f"Intervals are from {bootstrap:,} draws of patients, with replacement.",
             f"A score at or above the threshold is a yes. It gives the best "
             f"{'F1' if threshold == 'f1' else 'sum of sensitivity and specificity'} on {source}.",
             *renamed,
         ]
-        shown = list(result_tables.of_figures(split, figures))
-        folder = result_files.write(result, out, is_own, figures, notes + cautions, shown)
+        shown = list(report.figure_tables(split, figures))
+        folder = report.write_results(result, out, is_own, figures, notes + cautions, shown)
         for caution in cautions:
             warn(caution)
-        for own in shown:
-            say(f"\n{own.title}\n{table(own.header, own.rows)}")
+        for section in shown:
+            say(f"\n{section.title}\n{table(section.header, section.rows)}")
         say("\n".join(["", *renamed, f"The figures, scores and report are in {folder}."]))
         return figures
 
     return job.group().from_first(finish)
 
 
-def _sets(members: list[Run], data: Folders, match: Match) -> Sets:
+def _sets(members: list[TrainedRun], data: Folders, match: ClassMatches) -> ConvertedSets:
     """The converted folders under the runs' classes. It checks that they suit the runs."""
     known = [pair for member in members for pair in member.about.get("match", ())]
-    found = sets.gather(data, match, members[0].classes, known)
+    converted = dataset.gather_sets(data, match, members[0].classes, known)
     for member in members:
-        if member.about["size"] != found.size:
+        if member.about["size"] != converted.size:
             raise UsageError(
                 f"The model in {member.folder} takes the size {member.about['size']}, and "
-                f"{found.folders[0]} has {found.size}. Convert the images with that --size."
+                f"{converted.folders[0]} has {converted.size}. Convert the images with that --size."
             )
-    if not found.matched():
+    if not converted.matched():
         raise UsageError(
-            f"None of the run's classes ({', '.join(found.classes)}) is among the data's "
-            f"({', '.join(found.unmatched())}). Pair them with --match A=B."
+            f"None of the run's classes ({', '.join(converted.classes)}) is among the data's "
+            f"({', '.join(converted.unmatched())}). Pair them with --match A=B."
         )
-    return found
+    return converted
+
+
+_MOST_SUBGROUPS = 50
+_MOST_NUMBERS = 10  # a column with more distinct numbers is cut at its quartiles
+_EMPTY = "(empty)"
+
+
+def _subgroups(columns: Mapping[str, np.ndarray], by: str) -> dict[str, np.ndarray]:
+    """A mask for each subgroup. `by` is a column's name; `Age:40,60` also says where to cut it."""
+    name, _, listed = by.partition(":") if by.lower() not in columns else (by, "", "")
+    try:
+        values = columns[name]
+    except KeyError as error:
+        raise UsageError(f"--by: {error.args[0]}") from None
+    if values.ndim > 1:
+        raise UsageError(f"--by needs a column with one value for each image, and {name} has more.")
+    if values.dtype.kind in "if":
+        groups = _number_subgroups(values, by, listed) | {_EMPTY: np.isnan(values)}
+    elif listed:
+        raise UsageError(f"--by {by} can't cut {name}, which is text.")
+    else:
+        groups = _text_subgroups(values, name)
+    return {title: mask for title, mask in groups.items() if mask.any()}
+
+
+def _text_subgroups(values: np.ndarray, name: str) -> dict[str, np.ndarray]:
+    forms = {text: spelling(text) for text in sorted(set(values.tolist()), reverse=True)}
+    folded = np.array([forms[value] for value in values.tolist()], object)
+    titles = {form: text for text, form in forms.items()}
+    if len(titles) > _MOST_SUBGROUPS:
+        raise UsageError(
+            f"--by {name} gives {len(titles):,} subgroups, above the limit of {_MOST_SUBGROUPS}."
+        )
+    return {titles[form] or _EMPTY: folded == form for form in sorted(titles)}
+
+
+def _number_subgroups(values: np.ndarray, by: str, listed: str) -> dict[str, np.ndarray]:
+    distinct = np.unique(values[~np.isnan(values)])
+    if not listed and len(distinct) <= _MOST_NUMBERS:
+        return {f"{value:.15g}": values == value for value in distinct}
+    try:
+        quartiles = np.nanquantile(values, [0.25, 0.5, 0.75], method="higher") if not listed else ()
+        cuts = sorted({*map(float, listed.split(",") if listed else quartiles)})
+    except ValueError:
+        raise UsageError(f"--by takes numbers to cut at, as in Age:40,60; not {by!r}.") from None
+    groups = {f"< {cuts[0]:.15g}": values < cuts[0]}
+    for low, high in itertools.pairwise(cuts):
+        groups[f"{low:.15g} to < {high:.15g}"] = (values >= low) & (values < high)
+    return groups | {f">= {cuts[-1]:.15g}": values >= cuts[-1]}

@@ -1,20 +1,394 @@
 """`read_labels`: each image's patient, labels and other facts, from one table or several."""
 
-from collections.abc import Mapping, Sequence
+import ast
+import re
+import struct
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tfpipe.arguments import as_list, check_choice, check_int
-from tfpipe.chexnet import label_cells, label_tables, presets
-from tfpipe.chexnet.classes import plain
-from tfpipe.chexnet.label_cells import BLANK, UNCERTAIN, UNLABELLED
-from tfpipe.chexnet.label_rows import IGNORED, POLICIES, Example, ImageRows, Roles
-from tfpipe.chexnet.presets import Layout
-from tfpipe.console import table
+from tfpipe.chexnet import label_tables
+from tfpipe.chexnet.classes import plain_name
+from tfpipe.chexnet.label_tables import FINDINGS, NIH, TableLayout, is_id
+from tfpipe.console import table, warn
 from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.storage import PathLike
-from tfpipe.tables import frames
+from tfpipe.tables import columns, frames
+from tfpipe.tables.cells import flag, identifier, is_missing, key
+from tfpipe.tables.frames import Column, Frame, factorize
+
+# The codes of cells that are neither 0 nor 1.
+UNCERTAIN, BLANK, UNLABELLED, BAD = -1, -2, -3, -4
+
+
+_NIH = {key(finding): finding for finding in FINDINGS}
+
+
+_HEALTHY = {"nofinding", "nofindings", "normal"}
+
+
+_NO_CLASS = re.compile(
+    r"followup|patientage|patientgender|patientsex|viewposition|unnamed\d*|index|"
+)
+
+
+IGNORED = -1  # in `LabelledImage.label`
+
+
+POLICIES = {"zeros": 0, "ones": 1, "ignore": IGNORED}
+
+
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+_LONGEST = 100  # characters in a kept column. Longer cells are reports, which may name a patient.
+
+
+@dataclass(frozen=True)
+class LabelCells:
+    """`values` has a row for each of the table's, and a column for each class."""
+
+    classes: tuple[str, ...]
+    values: np.ndarray
+    columns: list[Column]  # where each class is read
+    faults: dict[str, str]  # why each bad cell in a column of findings is bad
+
+
+def _read_cells(frame: Frame, layout: TableLayout, taken: Collection[Column | None]) -> LabelCells:
+    """The table's classes, and every row's labels. Columns in `taken` have other roles."""
+    listed = layout.findings_column and frame.need(layout.findings_column, "--findings-column")
+    sources = dict(layout.classes)
+    findings = _Findings(listed, layout, frame) if listed else None
+    if not sources:
+        sources = findings.classes() if findings else _flag_columns(frame, layout, taken)
+    if not sources and findings and findings.faults:
+        raise DataError(
+            f"{frame.path} names no finding.{indented_lines([*findings.faults.values()])}"
+        )
+    if not sources:
+        raise DataError(
+            f"{frame.path} has neither findings nor a column of 0 and 1. Its columns are "
+            f"{frame.titles()}. Name the labels with --findings-column or --classes, or add their "
+            "table with --join."
+        )
+    values, columns = np.empty((len(frame), len(sources)), np.int8), []
+    for place, source in enumerate(sources.values()):
+        if findings and findings.knows(source):
+            column, values[:, place] = findings.column, findings.flags(source)
+        elif findings and not frame.find(source):
+            raise UsageError(
+                f"--classes: {source!r} is no column of {frame.path}, and none of its findings: "
+                f"{', '.join(findings.classes())}."
+            )
+        else:
+            column = frame.need(source, "--classes")
+            values[:, place] = np.where(column.lines, column.parsed(_flag, np.int8), UNLABELLED)
+        columns.append(column)
+    return LabelCells(tuple(sources), values, columns, findings.faults if findings else {})
+
+
+def _flag(cell: str) -> int:
+    if is_missing(cell):
+        return BLANK
+    value = flag(cell)
+    return BAD if value is None else value
+
+
+def _flag_columns(
+    frame: Frame, layout: TableLayout, taken: Collection[Column | None]
+) -> dict[str, str]:
+    """Finds the columns of 0 and 1. Returns each class's name, and its column's title."""
+    titles = []
+    for column in frame.columns:
+        if column not in taken and not _NO_CLASS.fullmatch(key(column.title)):
+            # A column of labels with some bad cells is still one, and those cells are errors.
+            flags = column.parsed(_flag, np.int8)[~column.is_empty]
+            share = np.mean(flags >= UNCERTAIN) if len(flags) else 0
+            if key(column.title) in _NIH or share >= (1 if is_id(column.title) else 0.5):
+                titles.append(column.title)
+    if layout.name:
+        return {title: title for title in titles if key(title) not in _HEALTHY}
+    # Put NIH's findings in their usual order and spelling. Other classes keep their positions.
+    nih = [name for form, name in _NIH.items() if form in map(key, titles)]
+    for title in titles:
+        frame.find(title)  # raises if two columns have this title
+    usual = iter(nih)
+    names = (next(usual) if key(title) in _NIH else title for title in titles)
+    return {name: name for name in names if not (nih and key(name) == "nofinding")}
+
+
+class _Findings:
+    """A column that names one finding or a list of them. Each distinct cell is read once."""
+
+    def __init__(self, column: Column, layout: TableLayout, frame: Frame) -> None:
+        self.column, self.frame = column, frame
+        self.is_nih = layout.name == NIH and all(
+            key(source) in _NIH or frame.find(source) for source in layout.classes.values()
+        )
+        self.form = key if self.is_nih else plain_name
+        self.cells, self.places = column.used()
+        self.faults: dict[str, str] = {}
+        self.spellings: Counter[str] = Counter()
+        self.cells_with: dict[str, list[int]] = {name: [] for name in _NIH if self.is_nih}
+        self.if_absent = np.zeros(len(self.cells), np.int8)  # for findings that a cell lacks
+        for place, (cell, rows) in enumerate(
+            zip(self.cells, np.bincount(self.places), strict=True)
+        ):
+            try:
+                names = self._checked(list(_finding_names(cell, single=layout.merge_rows)))
+            except ValueError as error:
+                self.faults[cell], self.if_absent[place], names = str(error), BAD, []
+            else:
+                self.if_absent[place] = 0 if names else UNLABELLED
+            self.spellings.update(dict.fromkeys(names, rows))
+            for name in names:
+                self.cells_with.setdefault(self.form(name), []).append(place)
+
+    def _checked(self, names: list[str]) -> list[str]:
+        if not self.is_nih:
+            return names
+        for name in names:
+            if key(name) == "nofinding" and len(set(map(key, names))) > 1:
+                raise ValueError(f"{'|'.join(names)!r} has both 'No Finding' and a finding")
+            if key(name) not in (*_NIH, "nofinding"):
+                raise ValueError(
+                    f"{name!r} is not one of NIH's 14 findings (--findings-column takes any)"
+                )
+        return names
+
+    def classes(self) -> dict[str, str]:
+        """The findings in alphabetical order, each in its most common spelling."""
+        rarest_first = sorted(self.spellings, key=lambda name: (self.spellings[name], name))
+        names = {self.form(name): name for name in rarest_first if key(name) not in _HEALTHY}
+        return {name: name for name in sorted(names.values(), key=str.casefold)}
+
+    def knows(self, finding: str) -> bool:
+        return self.form(finding) in self.cells_with
+
+    def flags(self, finding: str) -> np.ndarray:
+        of_cell = self.if_absent.copy()
+        of_cell[self.cells_with[self.form(finding)]] = 1
+        flags = of_cell[self.places]
+        twice = self.frame.find(finding) if self.is_nih else None
+        if twice:
+            contradicts = (twice.parsed(_flag, np.int8) != flags) & (flags >= 0)
+            if contradicts.any():
+                row = int(contradicts.argmax())
+                raise DataError(
+                    f"{twice.place(row)}: the column {finding} contradicts "
+                    f"{self.column[row]!r}. Correct it."
+                )
+        return flags
+
+
+def _finding_names(cell: str, single: bool) -> Iterator[str]:
+    """The findings in `A|B`, `A, B` or `['A', 'B']`. With `single`, commas don't separate."""
+    if not re.search(r"^\[|\[\s*['\"]", cell):
+        names = re.split("[|]" if single else "[|,;]", cell)
+    else:
+        try:
+            names = ast.literal_eval(" ".join(cell.split()))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            names = [None]
+        # Python would read NumPy's ['A' 'B'] as ['AB'].
+        is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
+        if not is_list or re.search(r"['\"]\s+['\"]", cell):
+            raise ValueError(f"{cell!r:.100} is not a list such as ['mass', 'nodule']")
+    cleaned = (" ".join(name.split()) for name in names)
+    return (name for name in cleaned if not is_missing(name))
+
+
+@dataclass(frozen=True, slots=True)
+class LabelledImage:
+    image: str
+    patient: str
+    label: tuple[int, ...]
+    split: str | None = None
+
+
+@dataclass(frozen=True)
+class ColumnRoles:
+    """The columns that name each row's image, patient, split and reader."""
+
+    image: Column
+    patient: Column | None
+    split: Column | None
+    reader: Column | None
+
+    @classmethod
+    def of(cls, frame: Frame, layout: TableLayout) -> "ColumnRoles":
+        def named(title: str | None, option: str) -> Column | None:
+            return frame.need(title, option) if title else None
+
+        image = named(layout.image_column, "--image-column")
+        image = image or label_tables.find_image_column(frame, layout)
+        if image is None:
+            raise DataError(
+                f"{frame.path} has no column of image names. Its columns are {frame.titles()}. "
+                "Name it with --image-column, or add the table that has it with --join."
+            )
+        split = named(layout.split_column, "--split-column")
+        reader = named(layout.reader_column, "--reader-column")
+        return cls(image, label_tables.find_patient_column(frame, layout), split, reader)
+
+
+class ImageRows:
+    """The rows that are kept, grouped by image. It collects their faults in `problems`."""
+
+    def __init__(self, rows: np.ndarray, roles: ColumnRoles, layout: TableLayout) -> None:
+        self.rows, self.roles, self.image = rows, roles, roles.image.take(rows)
+        self.merges = layout.merge_rows or roles.reader is not None
+        self.problems: list[tuple[int, str]] = []
+        self.names, self.group = factorize(self.image.parsed(lambda name: name.replace("\\", "/")))
+        self.first = np.unique(self.group, return_index=True)[1]
+        self._fault(self.image.is_empty, self.image, "the image's name is empty")
+        self.patients = self._patients(layout.patient_pattern, layout.no_patients)
+        self._same(self.patients, "another patient")
+        self.splits = np.full(len(rows), None)
+        if roles.split:
+            split = roles.split.take(rows)
+            self.splits = split.parsed(lambda cell: _SPLIT_NAMES.get(key(cell)))
+            unknown = ~self.splits.astype(bool)
+            self._fault(unknown, split, "the split is {!r}, not train, val or test")
+            self._same(self.splits, "another split")
+
+    def _fault(self, bad: np.ndarray, column: Column, text: str) -> None:
+        """Notes a problem for each `bad` row. `text` may have a `{}` for the cell."""
+        for row in np.flatnonzero(bad).tolist():
+            if column.lines[row]:
+                fault = f"{column.place(row)}: {text.format(column[row])}"
+            else:
+                fault = f"{self.image.place(row)}: {column.path} has no {column.title} for it"
+            self.problems.append((row, fault))
+
+    def _same(self, values: np.ndarray, what: str) -> None:
+        """Notes a problem for each row whose value differs from its image's first row."""
+        earlier = self.first[self.group]
+        differs = (values != values[earlier]).reshape(len(values), -1).any(axis=1)
+        for row in np.flatnonzero(differs).tolist():
+            text = f"{self.image[row]} has {what} on line {self.image.lines[earlier[row]]}"
+            self.problems.append((row, f"{self.image.place(row)}: {text}"))
+
+    def _patients(self, pattern: str | None, no_patients: bool) -> np.ndarray:
+        if self.roles.patient:
+            column = self.roles.patient.take(self.rows)
+            ids = label_tables.patients_from_column(column)
+            missing = column.parsed(is_missing, bool)
+            self._fault(missing, column, "the patient id is empty")
+            rounded = (ids == "") & ~missing
+            self._fault(rounded, column, "a spreadsheet has rounded the patient id to {}")
+            return ids
+        names = np.array(self.names, object)
+        ids = label_tables.patients_from_paths(names, pattern)
+        unknown = list(filter(None, names[ids == ""]))
+        if pattern:
+            self._fault(ids[self.group] == "", self.image, "--patient-pattern finds nothing in {}")
+        elif unknown and not no_patients:
+            raise UsageError(
+                f"{self.image.path} names no patient for {unknown[0]}, so one patient's images "
+                "could land in two splits. Give --patient-column or --patient-pattern. If each "
+                "image is of another patient, give --no-patients."
+            )
+        return np.where(ids == "", names, ids)[self.group]
+
+    def resolved(self, cells: LabelCells, policies: Mapping[int, str | None]) -> np.ndarray:
+        """0, 1 or `IGNORED` for each row and class."""
+        raw = cells.values[self.rows]
+        values = raw.copy()
+        for code, policy in policies.items():
+            values[raw == code] = POLICIES.get(policy or "", 0)
+        unusable = np.isin(raw, [BAD, *(code for code, policy in policies.items() if not policy)])
+        for row in np.flatnonzero(unusable.any(axis=1)).tolist():
+            number = int(unusable[row].argmax())
+            place, text = _cell_problem(cells, int(self.rows[row]), number)
+            self.problems.append((row, f"{place or self.image.place(row)}: {text}"))
+        return values
+
+    def merged(self, values: np.ndarray, min_readers: int) -> np.ndarray:
+        """Each image's labels. A label is ignored if the ignored votes could decide it."""
+        if not self.merges:
+            self._same(values, "other labels (--merge-rows would join them)")
+            return values[self.first]
+        readers = np.zeros(len(values), np.int64)
+        if self.roles.reader:
+            column = self.roles.reader.take(self.rows)
+            unknown = column.is_empty & values.any(axis=1) & (min_readers > 1)
+            self._fault(unknown, column, "the reader is empty")
+            readers = factorize(column.parsed(lambda cell: plain_name(identifier(cell))).tolist())[
+                1
+            ]
+        reader_count = readers.max() + 1
+
+        def enough(votes: np.ndarray) -> np.ndarray:
+            voters = np.unique((self.group * reader_count + readers)[votes])
+            return np.bincount(voters // reader_count, minlength=len(self.names)) >= min_readers
+
+        if few := np.count_nonzero(~enough(np.ones(len(values), bool))):
+            warn(f"{few:,} images have fewer than {min_readers} readers, and so no finding.")
+        of_classes = (
+            np.where(enough(of_class == 1), 1, IGNORED * enough(of_class != 0))
+            for of_class in values.T
+        )
+        return np.column_stack(list(of_classes))
+
+    def examples(self, labels: np.ndarray) -> tuple[LabelledImage, ...]:
+        packed = np.ascontiguousarray(labels, np.int8).view(f"V{labels.shape[1]}").ravel()
+        distinct, kind = factorize(packed.tolist())  # images with equal labels share one tuple
+        tuples = list(struct.iter_unpack(f"{labels.shape[1]}b", b"".join(distinct)))
+        of_images = (tuples[number] for number in kind.tolist())
+        return tuple(
+            map(
+                LabelledImage,
+                self.names,
+                self.patients[self.first],
+                of_images,
+                self.splits[self.first],
+            )
+        )
+
+    def other_columns(self, others: list[Column]) -> tuple[dict[str, np.ndarray], list[str]]:
+        """The columns that have one value for each image, and notes on those left out."""
+        kept, dropped = [], {}
+        for column in others:
+            kept_rows = column.take(self.rows)
+            if not key(kept_rows.title) or key(kept_rows.title).startswith("unnamed"):
+                continue
+            if (
+                label_tables.is_private(kept_rows.title)
+                or max(map(len, kept_rows.texts)) > _LONGEST
+            ):
+                dropped[kept_rows.title] = "may identify patients"
+            elif (kept_rows.codes != kept_rows.codes[self.first][self.group]).any():
+                dropped[kept_rows.title] = "differ between an image's rows"
+            else:
+                kept.append((kept_rows.title.lower(), kept_rows.take(self.first).typed()))
+        notes = [
+            f"Left out the columns that {reason}: "
+            f"{', '.join(title for title, why in dropped.items() if why == reason)}."
+            for reason in dict.fromkeys(dropped.values())
+        ]
+        return columns.named(kept), notes
+
+
+def _cell_problem(cells: LabelCells, row: int, number: int) -> tuple[str | None, str]:
+    """Where a cell is, and why it can't be used."""
+    column, name, code = cells.columns[number], cells.classes[number], cells.values[row, number]
+    cell, place = column[row], column.place(row) if column.lines[row] else None
+    if code == UNLABELLED:
+        fault = "the findings are empty" if place else f"{column.path} has no row for it"
+        return place, f"{fault} (--unlabelled skip|zeros|ignore)"
+    if code == BLANK:
+        return place, f"{name} is empty (--blank zeros|ones|ignore)"
+    if code == UNCERTAIN:
+        return place, f"{name} is {cell!r}, which is uncertain (--uncertain zeros|ones|ignore)"
+    return place, cells.faults.get(cell, f"{name} is {cell!r}, and must be 0 or 1")
 
 
 @dataclass(frozen=True)
@@ -26,7 +400,7 @@ class Labels:
     """
 
     classes: tuple[str, ...]
-    examples: tuple[Example, ...]
+    examples: tuple[LabelledImage, ...]
     columns: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)  # what was understood and left out
 
@@ -34,8 +408,8 @@ class Labels:
         labels = np.array([example.label for example in self.examples], np.int8)
         counts = ([f"{n:,}" for n in (labels == value).sum(axis=0)] for value in (1, 0, IGNORED))
         rows = list(zip(self.classes, *counts, strict=True))
-        people = len({example.patient for example in self.examples})
-        total = f"{len(labels):,} images of {people:,} patients:"
+        patients = len({example.patient for example in self.examples})
+        total = f"{len(labels):,} images of {patients:,} patients:"
         return "\n".join([*self.notes, total, table(["class", "yes", "no", "ignored"], rows)])
 
 
@@ -87,20 +461,33 @@ def read_labels(
     check_choice("unlabelled", unlabelled, (None, "skip", "zeros", "ignore"))
     if patient_column and patient_pattern:
         raise UsageError("Give --patient-column or --patient-pattern, not both.")
-    titles = image_column, patient_column, patient_pattern, split_column, findings_column
-    given = Layout("", *titles, reader_column, _renamed(classes), merge_rows, blank, no_patients)
-    frame, unused = label_tables.read([path, *as_list(join)], given, as_list(join_on))
-    layout = presets.completed(given, frame)
-    roles = Roles.of(frame, layout)
+    given = TableLayout(
+        image_column=image_column,
+        patient_column=patient_column,
+        patient_pattern=patient_pattern,
+        split_column=split_column,
+        findings_column=findings_column,
+        reader_column=reader_column,
+        classes=_renamed(classes),
+        merge_rows=merge_rows,
+        blank=blank,
+        no_patients=no_patients,
+    )
+    frame, unused = label_tables.read_joined([path, *as_list(join)], given, as_list(join_on))
+    layout = label_tables.completed_layout(given, frame)
+    roles = ColumnRoles.of(frame, layout)
     if min_readers > 1 and roles.reader is None:
         raise UsageError("--min-readers needs the readers' column. Name it with --reader-column.")
-    cells = label_cells.read(frame, layout, vars(roles).values())
+    cells = _read_cells(frame, layout, vars(roles).values())
 
     recognised = f" in the layout of {layout.name}" if layout.name else ""
     notes = [f"Read {len(frame):,} rows{recognised}."]
     notes += [f"{n:,} rows of {name} belong to no image." for name, n in unused.items() if n]
     kept = np.ones(len(frame), bool)
-    tests = [(f"by --where {one}", frames.matching_rows(frame, one)) for one in as_list(where)]
+    tests = [
+        (f"by --where {condition}", frames.matching_rows(frame, condition))
+        for condition in as_list(where)
+    ]
     if unlabelled == "skip":
         tests.append(("without labels", (cells.values != UNLABELLED).all(axis=1)))
     for reason, passed in tests:
@@ -133,7 +520,7 @@ def _renamed(classes: str | Sequence[str]) -> dict[str, str]:
     """Each class's name, and the column or finding that it is read from."""
     listed = as_list(classes)
     listed = listed[0].split(",") if len(listed) == 1 else listed
-    parts = [one.partition("=") for one in listed if one.strip()]
-    if len({plain(name) for name, _, _ in parts}) < len(parts):
+    parts = [text.partition("=") for text in listed if text.strip()]
+    if len({plain_name(name) for name, _, _ in parts}) < len(parts):
         raise UsageError(f"--classes names a class twice: {', '.join(listed)}.")
     return {name.strip(): (source or name).strip() for name, _, source in parts}

@@ -17,7 +17,8 @@ def known(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray]:
     labels, scores = np.asarray(labels), np.asarray(scores, np.float64)
     if not np.isfinite(scores).all():
         raise DataError("The model's scores aren't finite. Train it with a lower learning rate.")
-    if len(others := labels[(labels > 0) & (labels != 1)]):
+    others = labels[(labels > 0) & (labels != 1)]
+    if others.size:
         raise DataError(f"A label must be 0 or 1, or NaN or -1 to be ignored, not {others[0]}.")
     return labels[labels >= 0] == 1, scores[labels >= 0]
 
@@ -35,9 +36,9 @@ def counts(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray
 
 
 def roc(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    if (found := counts(labels, scores)) is None:
+    if (cumulative := counts(labels, scores)) is None:
         return None
-    _, false, true = found
+    _, false, true = cumulative
     return np.append(0, false / false[-1]), np.append(0, true / true[-1])
 
 
@@ -55,17 +56,17 @@ def auroc(labels: np.ndarray, scores: np.ndarray) -> float | None:
 
 
 def average_precision(labels: Any, scores: Any) -> float | None:
-    if (found := counts(labels, scores)) is None:
+    if (cumulative := counts(labels, scores)) is None:
         return None
-    _, false, true = found
+    _, false, true = cumulative
     return float(np.sum(np.diff(true, prepend=0) * true / (true + false)) / true[-1])
 
 
 def best_threshold(labels: Any, scores: Any, rule: str) -> float | None:
     """The highest threshold with the best Youden's J or F1. A score equal to it is positive."""
-    if (found := counts(labels, scores)) is None:
+    if (cumulative := counts(labels, scores)) is None:
         return None
-    levels, false, true = found
+    levels, false, true = cumulative
     youden = true * false[-1] - false * true[-1]  # whole numbers, so that ties are exact
     return float(levels[np.argmax(true / (true + false + true[-1]) if rule == "f1" else youden)])
 
@@ -87,8 +88,10 @@ def calibration(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray]:
     """The mean score and the share of positives, in ten bins of equally many images."""
     truth, scores = known(labels, scores)
     edges = np.percentile(scores, np.linspace(0, 1, 11) * 100)[1:-1]
-    own = np.unique(np.searchsorted(edges, scores), return_inverse=True)[1]
-    return np.bincount(own, scores) / np.bincount(own), np.bincount(own, truth) / np.bincount(own)
+    bins = np.unique(np.searchsorted(edges, scores), return_inverse=True)[1]
+    return np.bincount(bins, scores) / np.bincount(bins), np.bincount(bins, truth) / np.bincount(
+        bins
+    )
 
 
 def bootstrap(
@@ -109,16 +112,18 @@ def bootstrap(
 
     random, areas = np.random.default_rng(seed), np.full((draws, len(ranked)), np.nan)
     for start in range(0, draws, _DRAWS_AT_ONCE):
-        some = areas[start : start + _DRAWS_AT_ONCE]
-        drawn = (random.integers(len(ids), size=len(ids)) for _ in some)
-        times = np.stack([np.bincount(own, minlength=len(ids)) for own in drawn], 1, dtype=np.int32)
-        for at, (positive, negative, below, through) in enumerate(ranked):
-            lower = np.zeros((len(negative) + 1, len(some)), np.int32)
+        batch = areas[start : start + _DRAWS_AT_ONCE]
+        drawn = (random.integers(len(ids), size=len(ids)) for _ in batch)
+        times = np.stack(
+            [np.bincount(draw, minlength=len(ids)) for draw in drawn], 1, dtype=np.int32
+        )
+        for number, (positive, negative, below, through) in enumerate(ranked):
+            lower = np.zeros((len(negative) + 1, len(batch)), np.int32)
             np.cumsum(times[negative], axis=0, out=lower[1:])
             weights = times[positive].astype(np.int64)
             wins = (weights * (lower[below] + lower[through])).sum(axis=0)
             pairs = 2 * weights.sum(axis=0) * lower[-1]
-            np.divide(wins, pairs, out=some[:, at], where=pairs > 0)
+            np.divide(wins, pairs, out=batch[:, number], where=pairs > 0)
     return areas
 
 
@@ -139,14 +144,14 @@ def summary(
     rows = [
         {
             "auroc": auroc(label, score),
-            "auroc_interval": interval(own),
+            "auroc_interval": interval(of_class),
             "average_precision": average_precision(label, score),
             "threshold": threshold,
             **at_threshold(label, score, threshold),
             "positives": int(np.sum(label == 1)),
             "negatives": int(np.sum(label == 0)),
         }
-        for label, score, threshold, own in zip(
+        for label, score, threshold, of_class in zip(
             labels.T, scores.T, thresholds, drawn.T, strict=True
         )
     ]
@@ -167,13 +172,13 @@ def _means(values: np.ndarray, drawn: np.ndarray) -> tuple[float | None, np.ndar
 def difference(ours: Figures, theirs: Figures, drawn: np.ndarray) -> Figures:
     """Our AUROCs minus theirs. `drawn` has that difference for each bootstrap draw."""
 
-    def test(value: float | None, own: np.ndarray) -> Figures | None:
-        own = own[~np.isnan(own)]
+    def test(value: float | None, of_draws: np.ndarray) -> Figures | None:
+        of_draws = of_draws[~np.isnan(of_draws)]
         if value is None or np.isnan(value):
             return None
-        beyond = min(np.sum(own <= 0), np.sum(own >= 0))
-        p = min(1.0, float(2 * (beyond + 1) / (len(own) + 1))) if len(own) else None
-        return {"difference": float(value), "interval": interval(own), "p": p}
+        beyond = min(np.sum(of_draws <= 0), np.sum(of_draws >= 0))
+        p = min(1.0, float(2 * (beyond + 1) / (len(of_draws) + 1))) if len(of_draws) else None
+        return {"difference": float(value), "interval": interval(of_draws), "p": p}
 
     a, b = (np.array([*figures["auroc"].values()], float) for figures in (ours, theirs))
     by_class = dict(zip(ours["auroc"], map(test, a - b, drawn.T), strict=True))

@@ -10,10 +10,10 @@ from PIL.PngImagePlugin import PngInfo
 
 from tfpipe import tables
 from tfpipe.arguments import as_list, check_int
-from tfpipe.chexnet import maps, run_folder
+from tfpipe.chexnet import activation_maps, run_folder
 from tfpipe.chexnet.images import list_images, read_grey
-from tfpipe.chexnet.model import Model
-from tfpipe.chexnet.result_files import is_scores
+from tfpipe.chexnet.model import ModelChoice
+from tfpipe.chexnet.report import is_scores
 from tfpipe.distributed import job
 from tfpipe.distributed.world import own_cores
 from tfpipe.errors import DataError, UsageError, indented_lines
@@ -33,7 +33,7 @@ def predict(
     cam_class: str | None = None,
     batch_size: int = 16,
     backend: str = "auto",
-    model: Model | None = None,
+    model: ModelChoice | None = None,
     overwrite: bool = False,
 ) -> np.ndarray:
     """Applies a run's model to image files, and returns `(images, classes)` probabilities.
@@ -61,20 +61,20 @@ def predict(
     network, about = run_folder.load_model(run, model), run_folder.about(run)
     classes, chosen = about["classes"], None
     if cam_class is not None:
-        keys = {tables.key(name): at for at, name in enumerate(classes)}
+        keys = {tables.key(name): place for place, name in enumerate(classes)}
         chosen = (
             classes.index(cam_class) if cam_class in classes else keys.get(tables.key(cam_class))
         )
         if chosen is None or cam is None:
             raise UsageError(f"--cam-class goes with --cam, and is one of {', '.join(classes)}.")
 
-    pictures = _Pictures(paths, about["size"], about["preparation"])
+    pictures = _XRayFiles(paths, about["size"], about["preparation"])
     rows_in_all = batch_size * world.size
     data = from_source(pictures, own_cores(world), threads=True, global_batch_size=rows_in_all)
     if cam is None:
         scores = prediction.predict(network, data)
     else:
-        scores, activations = prediction.predict(maps.activation_maps(network), data)
+        scores, activations = prediction.predict(activation_maps.activation_maps(network), data)
         for row in range(world.rank, len(paths), world.size):
             which = int(scores[row].argmax()) if chosen is None else chosen
             # The row's number keeps equal names from different folders apart.
@@ -92,7 +92,9 @@ def _expand(given: Sequence[PathLike]) -> list[Path]:
     if missing := [f"{path} is missing" for path in given if not folders.exists(path)]:
         raise DataError(f"Check these paths.{indented_lines(missing)}")
     paths = [
-        p for one in given for p in (list_images(one) if folders.is_folder(one) else [Path(one)])
+        p
+        for path_given in given
+        for p in (list_images(path_given) if folders.is_folder(path_given) else [Path(path_given)])
     ]
     if not paths:
         raise DataError(f"There are no images in {', '.join(map(str, given))}.")
@@ -100,7 +102,7 @@ def _expand(given: Sequence[PathLike]) -> list[Path]:
 
 
 @dataclass
-class _Pictures:
+class _XRayFiles:
     paths: list[Path]
     size: int
     preparation: int
@@ -113,7 +115,10 @@ class _Pictures:
 
 
 def _draw(path: Path, grey: np.ndarray, activation: np.ndarray, title: str) -> None:
-    picture, about = maps.overlay(grey, maps.heat(activation, len(grey))), PngInfo()
-    maps.label(picture, title)
+    picture, about = (
+        activation_maps.overlay(grey, activation_maps.heat(activation, len(grey))),
+        PngInfo(),
+    )
+    activation_maps.write_title(picture, title)
     about.add_text("Title", title)
     writing.write(path, lambda temporary: picture.save(temporary, pnginfo=about))

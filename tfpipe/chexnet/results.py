@@ -1,32 +1,99 @@
-"""Computes an evaluation's figures from the runs' scores, and the warnings that go with them."""
+"""Trained runs as one ensemble: their scores, thresholds and figures, and the warnings on them."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 
-from tfpipe.chexnet import dataset, metrics, runs, sets
+from tfpipe.arguments import as_list
+from tfpipe.chexnet import classes as class_names
+from tfpipe.chexnet import dataset, metrics, run_folder
+from tfpipe.chexnet.dataset import ConvertedSets
 from tfpipe.chexnet.metrics import Figures
+from tfpipe.chexnet.model import ModelChoice
 from tfpipe.chexnet.run_folder import Validation
-from tfpipe.chexnet.runs import Run
-from tfpipe.chexnet.sets import Sets
 from tfpipe.core.pipeline import Pipeline
+from tfpipe.errors import DataError, UsageError
+from tfpipe.storage import PathLike
+from tfpipe.training.prediction import predict
+
+Thresholds = list[float | None]
 
 
 @dataclass(frozen=True)
-class Result:
+class TrainedRun:
+    """A trained run. `places` has the output index of each class that all the runs share."""
+
+    folder: str
+    about: dict[str, Any]
+    model: keras.Model
+    places: list[int]
+
+    @property
+    def classes(self) -> list[str]:
+        return [self.about["classes"][place] for place in self.places]
+
+    def scores(self, images: Pipeline) -> np.ndarray:
+        scores = predict(self.model, images, x="image")[:, self.places].astype(np.float64)
+        if ((scores < 0) | (scores > 1)).any():
+            raise DataError(f"The model of {self.folder} gives no probabilities. Add a sigmoid.")
+        return scores
+
+    def validation(self) -> Validation | None:
+        stored = run_folder.validation(self.folder)
+        return stored and Validation(
+            stored.images, stored.labels[:, self.places], stored.scores[:, self.places]
+        )
+
+
+def load_runs(runs: PathLike | Sequence[PathLike], model: ModelChoice | None) -> list[TrainedRun]:
+    folders = list(map(os.fspath, as_list(runs)))
+    if not folders or len(set(map(os.path.realpath, folders))) < len(folders):
+        raise UsageError("--run takes one or more runs, each once.")
+    models = [run_folder.load_model(folder, model) for folder in folders]
+    abouts = list(map(run_folder.about, folders))
+    places = np.array([class_names.places(abouts[0]["classes"], a["classes"]) for a in abouts])
+    common = places[:, (places >= 0).all(axis=0)]
+    if not common.size:
+        raise UsageError(f"The runs {', '.join(folders)} have no class in common.")
+    return list(map(TrainedRun, folders, abouts, models, common.tolist()))
+
+
+def thresholds(validations: Sequence[Validation | None], count: int, rule: str) -> Thresholds:
+    """Each class's threshold for the runs' mean score.
+
+    If the runs were validated on different images, it is the mean of their own thresholds.
+    """
+    known = [validation for validation in validations if validation]
+    if len(known) < len(validations):
+        return [None] * count
+    if len({validation.images for validation in known}) == 1:
+        scores = np.mean([validation.scores for validation in known], axis=0)
+        classes = zip(known[0].labels.T, scores.T, strict=True)
+        return [metrics.best_threshold(label, score, rule) for label, score in classes]
+    means: Thresholds = []
+    for of_class in zip(*(thresholds([run], count, rule) for run in known), strict=True):
+        cuts = [cut for cut in of_class if cut is not None]
+        means.append(float(np.mean(cuts)) if cuts else None)
+    return means
+
+
+@dataclass(frozen=True)
+class ScoredSplit:
     """The scores of one run, or of an ensemble's members, on one split."""
 
-    members: list[Run]
-    sets: Sets
+    members: list[TrainedRun]
+    sets: ConvertedSets
     split: str
     images: Pipeline
-    each: list[np.ndarray]  # each run's scores, for the classes of `sets`
+    of_runs: list[np.ndarray]  # each run's scores, for the classes of `sets`
 
     @property
     def scores(self) -> np.ndarray:
-        return np.mean(self.each, axis=0)
+        return np.mean(self.of_runs, axis=0)
 
     @property
     def matched(self) -> list[int]:
@@ -43,46 +110,50 @@ class Result:
     ) -> Figures:
         places, names = self.matched, self.sets.matched()
         labels = self.images.columns[dataset.LABEL][:, places]
-        patients = sets.patients(self.images, len(self.sets.folders))
+        patients = dataset.patient_numbers(self.images, len(self.sets.folders))
 
         def summarize(
             scores: np.ndarray, validated: list[Validation | None], rows: Any = slice(None)
         ) -> tuple[Figures, np.ndarray]:
-            cuts = runs.thresholds(validated, len(self.sets.classes), rule)
-            own = labels[rows], scores[rows][:, places]
-            drawn = metrics.bootstrap(*own, patients[rows], draws, seed)
-            sizes = {"count": len(own[0]), "patients": len(np.unique(patients[rows]))}
-            return sizes | metrics.summary([*names], *own, [cuts[i] for i in places], drawn), drawn
+            cuts = thresholds(validated, len(self.sets.classes), rule)
+            truth = labels[rows]
+            scores = scores[rows][:, places]
+            drawn = metrics.bootstrap(truth, scores, patients[rows], draws, seed)
+            sizes = {"count": len(truth), "patients": len(np.unique(patients[rows]))}
+            summary = metrics.summary([*names], truth, scores, [cuts[i] for i in places], drawn)
+            return sizes | summary, drawn
 
         figures, mean = summarize(self.scores, validations)[0], self.scores
         unmatched = (
             name
             for member in self.members
-            for at, name in enumerate(member.about["classes"])
-            if at not in [member.places[place] for place in places]
+            for output, name in enumerate(member.about["classes"])
+            if output not in [member.places[place] for place in places]
         )
         figures["matched"] = names
         figures["unmatched"] = {"run": [*dict.fromkeys(unmatched)], "data": self.sets.unmatched()}
         if groups:
-            figures["by"] = {
-                column: {
-                    value: summarize(mean, validations, rows)[0] for value, rows in own.items()
-                }
-                for column, own in groups.items()
-            }
+            figures["by"] = {}
+            for column, masks in groups.items():
+                of_values = {value: summarize(mean, validations, masks[value]) for value in masks}
+                figures["by"][column] = {value: of_values[value][0] for value in masks}
         if len(self.members) > 1:
-            each = zip(self.members, self.each, validations, strict=True)
-            alone = {member.folder: summarize(scores, [own]) for member, scores, own in each}
-            (_, (base, theirs)), *others = alone.items()
-            figures["runs"] = {name: own for name, (own, _) in alone.items()}
-            figures["comparison"] = {
-                name: metrics.difference(own, base, drawn - theirs) for name, (own, drawn) in others
-            }
+            figures["runs"] = {}
+            figures["comparison"] = {}
+            runs_alone = zip(self.members, self.of_runs, validations, strict=True)
+            for member, scores, validation in runs_alone:
+                alone, drawn = summarize(scores, [validation])
+                figures["runs"][member.folder] = alone
+                if member is self.members[0]:
+                    first, first_drawn = alone, drawn
+                else:
+                    comparison = metrics.difference(alone, first, drawn - first_drawn)
+                    figures["comparison"][member.folder] = comparison
         return figures
 
 
-def cautions(result: Result, figures: Figures, unvalidated: bool, is_own: bool) -> list[str]:
-    found, split = result.sets, result.split
+def cautions(result: ScoredSplit, figures: Figures, unvalidated: bool, is_own: bool) -> list[str]:
+    converted, split = result.sets, result.split
     lists = {
         "The data lacks these classes of the run": figures["unmatched"]["run"],
         "The run lacks these classes of the data": figures["unmatched"]["data"],
@@ -96,14 +167,19 @@ def cautions(result: Result, figures: Figures, unvalidated: bool, is_own: bool) 
     said = [f"{what}: {', '.join(names)}." for what, names in lists.items() if names]
     if unvalidated:
         said.append("No thresholds, since a run has no validation scores. Give --val-data.")
-    used = {d for own in found.digests() for name, d in own.items() if split in (name, "all")}
+    used = {
+        d
+        for digests in converted.digests()
+        for name, d in digests.items()
+        if split in (name, "all")
+    }
     for member in result.members:
         about = member.about
         trained = ("train", "val") if about.get("fold") else ("train",)
-        seen = {own[name] for own in about.get("data", ()) for name in trained}
+        seen = {digests[name] for digests in about.get("data", ()) for name in trained}
         if used & seen and not (is_own and split in ("train", "val")):
             said.append(f"{member.folder} was trained on some of these images.")
-        if {manifest["preparation"] for manifest in found.manifests} != {about["preparation"]}:
+        if {manifest["preparation"] for manifest in converted.manifests} != {about["preparation"]}:
             said.append(
                 f"Another release prepared the images of {member.folder}. 8-bit PNGs are the same, "
                 "but deep images and large JPEGs differ."

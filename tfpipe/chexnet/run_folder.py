@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfpipe.chexnet.model import Model, build_model
+from tfpipe.chexnet.model import ModelChoice, build_model
 from tfpipe.distributed.messages import sendable
 from tfpipe.errors import DataError, UsageError, as_data_error
 from tfpipe.storage import PathLike, folders, handles, serialization, writing
@@ -37,20 +37,21 @@ def about(run: PathLike) -> dict[str, Any]:
 def save_model(run: PathLike, model: keras.Model) -> None:
     with tempfile.TemporaryDirectory() as folder:  # Keras and HDF5 hide the cause of a fault
         # A fresh wrapper isn't compiled, so the file names none of our losses.
-        keras.Model(model.input, model.output, name=model.name).save(saved := Path(folder, MODEL))
+        saved = Path(folder, MODEL)
+        keras.Model(model.input, model.output, name=model.name).save(saved)
         writing.write(Path(run, MODEL), partial(shutil.copyfile, saved))
 
 
-def load_model(run: PathLike, own: Model | None = None) -> keras.Model:
-    """`own` builds a user's model anew. Code that a run's files name is never run."""
+def load_model(run: PathLike, own_model: ModelChoice | None = None) -> keras.Model:
+    """`own_model` builds a user's model anew. Code that a run's files name is never run."""
     path = Path(run, MODEL)
     if not (folders.is_file(path) and folders.is_file(Path(run, ABOUT))):
         raise DataError(
             f"{run} has no {MODEL} and {ABOUT}. Give the --out folder of `tfpipe train`."
         )
     facts = about(run)
-    if facts.get("model") == OWN and own is not None:
-        model = build_model(len(facts["classes"]), facts["size"], own, "none")
+    if facts.get("model") == OWN and own_model is not None:
+        model = build_model(len(facts["classes"]), facts["size"], own_model, "none")
         with as_data_error(f"With this --model, {path}"), handles.local_copy(path) as copy:
             model.load_weights(copy)
         return model
@@ -67,20 +68,21 @@ def load_model(run: PathLike, own: Model | None = None) -> keras.Model:
         raise DataError(f"{path} is damaged ({error}). Copy it again.") from error
 
 
-def record_validation(run: PathLike, found: Validation) -> None:
-    arrays = {"version": VERSION, "model": _model_digest(run), **found._asdict()}
+def record_validation(run: PathLike, validation: Validation) -> None:
+    arrays = {"version": VERSION, "model": _model_digest(run), **validation._asdict()}
     writing.write(Path(run, VALIDATION), partial(np.savez, **arrays))
 
 
 def validation(run: PathLike) -> Validation | None:
     """The stored validation scores. None if the run is unfinished, or has a newer model."""
-    if not folders.exists(path := Path(run, VALIDATION)):
+    path = Path(run, VALIDATION)
+    if not folders.exists(path):
         return None
     with as_data_error(path):
         stored = serialization.read_npz(handles.read_bytes(path))
         serialization.check_version(path, int(stored["version"]), VERSION)
-        found = Validation(str(stored["images"]), stored["labels"], stored["scores"])
-        return found if str(stored["model"]) == _model_digest(run) else None
+        scores = Validation(str(stored["images"]), stored["labels"], stored["scores"])
+        return scores if str(stored["model"]) == _model_digest(run) else None
 
 
 def _model_digest(run: PathLike) -> str:
@@ -108,7 +110,7 @@ def may_be_own(run: PathLike, split: str, figures: dict[str, Any]) -> bool:
     earlier = _metrics(run).get(split, figures)
     if (earlier["count"], [*earlier["auroc"]]) != (figures["count"], [*figures["auroc"]]):
         return False
-    then, now = (np.array([*own["auroc"].values()], float) for own in (earlier, figures))
+    then, now = (np.array([*of_split["auroc"].values()], float) for of_split in (earlier, figures))
     return np.allclose(then, now, rtol=0, atol=1e-4, equal_nan=True)
 
 

@@ -43,11 +43,14 @@ _ALIASES: dict[str, Any] = {
 def load(backbone: keras.Model, weights: str) -> None:
     """Sets all the backbone's weights, or raises `UsageError`. The file's head is left out."""
     state = _without_prefix({_renamed(k, _ALIASES): v for k, v in _read(_file(weights)).items()})
-    found, problems = [], []
+    assignments, problems = [], []
     for layer in backbone.layers:
-        own = _renamed(layer.name, _DENSENET) if backbone.name == "densenet121" else layer.name
+        torch_name = (
+            _renamed(layer.name, _DENSENET) if backbone.name == "densenet121" else layer.name
+        )
         for variable, part in zip(layer.weights, _BATCH_NORM, strict=False):
-            value = state.pop(name := f"{own}.{part}", None)
+            name = f"{torch_name}.{part}"
+            value = state.pop(name, None)
             if value is None:
                 problems.append(f"{name} is missing")
                 continue
@@ -56,7 +59,7 @@ def load(backbone: keras.Model, weights: str) -> None:
                 problems.append(f"{name} has the shape {value.shape}, not {variable.shape}")
             elif part == "running_var":
                 value = value + np.float32(_EPSILON - layer.epsilon)
-            found.append((variable, value))
+            assignments.append((variable, value))
     # Leftover convolutions show that the file is of a deeper network.
     problems += [f"{name} is left over" for name, value in state.items() if value.ndim == 4]
     if problems:
@@ -64,7 +67,7 @@ def load(backbone: keras.Model, weights: str) -> None:
             f"--weights {weights} doesn't fit the model {backbone.name}. Give the --model that "
             f"they were trained in.{indented_lines(problems, 3)}"
         )
-    for variable, value in found:
+    for variable, value in assignments:
         variable.assign(value)
 
 
@@ -85,7 +88,8 @@ def _file(weights: str) -> str:
     if folders.is_file(weights):
         return weights
     for name in _HUB_FILES:
-        if folders.is_file(path := os.path.join(weights, name)):
+        path = os.path.join(weights, name)
+        if folders.is_file(path):
             return path
     is_file_name = weights.endswith((".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt"))
     if is_file_name or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights):
@@ -117,7 +121,8 @@ def _read(path: str) -> dict[str, np.ndarray]:
         try:
             data = handles.read_bytes(path)
             # PyTorch's own reader ignores the archive's checksums.
-            if data.startswith(b"PK") and (bad := zipfile.ZipFile(io.BytesIO(data)).testzip()):
+            bad = data.startswith(b"PK") and zipfile.ZipFile(io.BytesIO(data)).testzip()
+            if bad:
                 raise ValueError(f"the checksum of {bad} is wrong")
             state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:

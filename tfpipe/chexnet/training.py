@@ -1,20 +1,27 @@
 """`train`: CheXNet's recipe, on any number of ranks."""
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from tfpipe.arguments import check_int
-from tfpipe.chexnet import augmentation, dataset, run_folder, runs, sets
-from tfpipe.chexnet.classes import Match
+from tfpipe.chexnet import augmentation, dataset, results, run_folder
+from tfpipe.chexnet.classes import ClassMatches
+from tfpipe.chexnet.dataset import ConvertedSets, Folders
 from tfpipe.chexnet.evaluation import evaluate
-from tfpipe.chexnet.losses import balanced_loss, masked_loss
-from tfpipe.chexnet.model import Model, build_model, has_backbone, is_own
-from tfpipe.chexnet.sets import Folders, Sets
+from tfpipe.chexnet.model import (
+    ModelChoice,
+    balanced_loss,
+    build_model,
+    has_backbone,
+    is_own,
+    masked_loss,
+)
 from tfpipe.console import say, warn
 from tfpipe.core.joins import mix
 from tfpipe.core.pipeline import Pipeline
@@ -22,6 +29,7 @@ from tfpipe.distributed import devices, job
 from tfpipe.distributed.world import World
 from tfpipe.errors import Error, UsageError
 from tfpipe.plan import sampling
+from tfpipe.records import shard_sets
 from tfpipe.storage import PathLike, folders, writing
 from tfpipe.storage.identity import digest
 from tfpipe.training import checkpoints
@@ -40,7 +48,7 @@ def train(
     epochs: int = 20,
     batch_size: int | None = None,
     global_batch_size: int | None = None,
-    model: Model = "densenet121",
+    model: ModelChoice = "densenet121",
     weights: PathLike | None = None,
     seed: int = 0,
     learning_rate: float | None = None,
@@ -57,7 +65,7 @@ def train(
     fold: str | tuple[int, int] | None = None,
     balanced: bool = False,
     mix_weights: Sequence[float] | None = None,
-    match: Match = (),
+    match: ClassMatches = (),
 ) -> dict[str, Any]:
     """Trains CheXNet or resumes it, and returns the best model's figures on the test set.
 
@@ -91,105 +99,157 @@ def train(
     raise `SystemExit(75)`.
     """
     world = job.init(backend)
-    out, found, folds = Path(out).absolute(), sets.gather(data, match), sets.parse_fold(fold)
-    _check_sets(found, mix_weights)
-    amounts = augmentation.amounts(augment)
-    name = run_folder.OWN if is_own(model) else model
-    weights = str(weights or ("imagenet" if has_backbone(model) else "none"))
-    if learning_rate is None:
-        learning_rate = 1e-3 if weights == "none" else 1e-4
-    if not 0 < learning_rate < math.inf:
-        raise UsageError(f"The learning rate must be above 0, not {learning_rate}.")
+    out = Path(out).absolute()
+    converted = dataset.gather_sets(data, match)
+    folds = dataset.parse_fold(fold)
+    _check_sets(converted, mix_weights)
     check_int("epochs", epochs)
     check_int("seed", seed, 0)
     check_int("accumulate", accumulate)
-    settings = {
-        "learning_rate": learning_rate,
-        "class_weights": class_weights,
-        "mixed_precision": mixed_precision,
-        "augment": amounts,
-    }
+    weights = str(weights or ("imagenet" if has_backbone(model) else "none"))
+    recipe = _Recipe(
+        learning_rate=_checked_rate(learning_rate, weights),
+        class_weights=class_weights,
+        mixed_precision=mixed_precision,
+        augment=augmentation.amounts(augment),
+    )
+    name = run_folder.OWN if is_own(model) else model
     sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size}
     job.check_same(sizes | {"accumulate": accumulate, "model": name, "weights": weights})
 
-    with ExitStack() as stack:
-        job.group().from_first(lambda: stack.enter_context(writing.sole_writer(out)))
-        earlier = job.group().from_first(lambda: _earlier_run(out))
+    with _holding_run(out) as earlier, _precision(mixed_precision):
         batch = _global_batch(batch_size, global_batch_size, accumulate, earlier, world)
-        at_once = -(-batch // world.size // accumulate)  # rows in a rank's micro-batch
+        micro_batch = -(-batch // world.size // accumulate)
         options = {"global_batch_size": batch, "seed": seed, "run_length": run_length}
-        parts = found.parts("train", folds, stage=stage, **options)
-        labels = sets.joined(parts).columns[dataset.LABEL] if class_weights else None
+        parts = converted.parts("train", folds, stage=stage, **options)
         images = _sampled(parts, balanced, mix_weights)
-        options = {"global_batch_size": at_once * world.size, "shuffle": False}
-        validation = sets.joined(found.parts("val", folds, stage=stage, **options))
+        options = {"global_batch_size": micro_batch * world.size, "shuffle": False}
+        validation = dataset.joined(converted.parts("val", folds, stage=stage, **options))
 
         keras.utils.set_random_seed(seed % 2**32)
-        stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
-        keras.config.set_dtype_policy("mixed_float16" if mixed_precision else "float32")
         start = weights if world.rank == 0 and not earlier else "none"  # the others get a broadcast
-        network = build_model(len(found.classes), found.size, model, start)
-        loss = (
-            masked_loss
-            if labels is None
-            else balanced_loss((labels == 1).sum(0), (labels >= 0).sum(0))
-        )
-        rate = learning_rate * math.sqrt(batch / _REFERENCE_BATCH)
-        network.compile(
-            distribute(keras.optimizers.Adam(rate)),
-            loss,
-            jit_compile="auto" if xla is None else xla,
-        )
-        say(
-            f"Training {'your model' if is_own(model) else name} on {images.num_examples:,} "
-            f"images: {world.size} rank(s), back end {job.backend_name()}, global batch {batch}, "
-            f"on the {devices.current()[1:4]}, XLA {'on' if network.jit_compile else 'off'}."
-        )
-        newest = max(about["preparation"] for about in found.manifests)
-        facts = {
-            "classes": found.classes,
-            "size": found.size,
-            "preparation": earlier["preparation"] if earlier else newest,
-            "global_batch_size": batch,
-            "model": name,
-            "data": found.digests(),
-            "match": found.same,
-            "fold": folds,
-        }
-        callbacks = [
-            WarmUp(rate, min(images.steps_per_epoch, 500)),
-            keras.callbacks.ReduceLROnPlateau(factor=0.1, patience=2, min_lr=rate / 1000),
-            _BestModelSaver(out, facts),
-            *([Profile(out / "profile")] if profile and world.rank == 0 else []),
-        ]
+        network = build_model(len(converted.classes), converted.size, model, start)
+        recipe.compile(network, parts, xla)
+        _announce("your model" if is_own(model) else str(name), network, images)
+        callbacks = recipe.schedule(images)
+        callbacks.append(_BestModelSaver(out, _run_facts(converted, name, batch, folds, earlier)))
+        if profile and world.rank == 0:
+            callbacks.append(Profile(out / "profile"))
         history = fit(
             network,
-            images.random_map(augmentation.augmenter(amounts)).supervised("image", "label"),
+            images.random_map(augmentation.augmenter(recipe.augment)).supervised("image", "label"),
             validation=validation.supervised("image", "label"),
             epochs=epochs,
             run_dir=out,
             callbacks=callbacks,
             checkpoint_every=checkpoint_every,
-            settings=settings,
+            settings=asdict(recipe),
             micro_batches=accumulate,
         )
+
         job.group().from_first(lambda: run_folder.record_history(out, history.history))
         _record_validation(out, model, validation)
-        by = ["source"] if len(found.folders) > 1 else []
-        return evaluate(out, found.folders, batch_size=at_once, by=by, model=model)
+        by = ["source"] if len(converted.folders) > 1 else []
+        return evaluate(out, converted.folders, batch_size=micro_batch, by=by, model=model)
 
 
-def _check_sets(found: Sets, mix_weights: Sequence[float] | None) -> None:
-    if mix_weights is not None and not 1 < len(found.folders) == len(mix_weights):
+@dataclass(frozen=True)
+class _Recipe:
+    """The settings that a resume must not change. Checkpoints hold them under these names."""
+
+    learning_rate: float
+    class_weights: bool
+    mixed_precision: bool
+    augment: dict[str, float]
+
+    def rate_for(self, global_batch_size: int) -> float:
+        return self.learning_rate * math.sqrt(global_batch_size / _REFERENCE_BATCH)
+
+    def compile(self, network: keras.Model, parts: list[Pipeline], xla: bool | None) -> None:
+        loss: Callable[[Any, Any], Any] = masked_loss
+        if self.class_weights:
+            labels = dataset.joined(parts).columns[dataset.LABEL]
+            loss = balanced_loss((labels == 1).sum(0), (labels >= 0).sum(0))
+        optimizer = distribute(keras.optimizers.Adam(self.rate_for(parts[0].global_batch_size)))
+        network.compile(optimizer, loss, jit_compile="auto" if xla is None else xla)
+
+    def schedule(self, images: Pipeline) -> list[keras.callbacks.Callback]:
+        rate = self.rate_for(images.global_batch_size)
+        return [
+            WarmUp(rate, min(images.steps_per_epoch, 500)),
+            keras.callbacks.ReduceLROnPlateau(factor=0.1, patience=2, min_lr=rate / 1000),
+        ]
+
+
+def _checked_rate(learning_rate: float | None, weights: str) -> float:
+    if learning_rate is None:
+        return 1e-3 if weights == "none" else 1e-4
+    if not 0 < learning_rate < math.inf:
+        raise UsageError(f"The learning rate must be above 0, not {learning_rate}.")
+    return learning_rate
+
+
+@contextmanager
+def _holding_run(out: Path) -> Iterator[dict[str, Any] | None]:
+    """Keeps other jobs out of the folder. Yields the `run.json` of the run to resume, if any."""
+    with shard_sets.locked_folder(str(out), job.group()):
+        yield job.group().from_first(lambda: _earlier_run(out))
+
+
+@contextmanager
+def _precision(mixed: bool) -> Iterator[None]:
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("mixed_float16" if mixed else "float32")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def _announce(name: str, network: keras.Model, images: Pipeline) -> None:
+    say(
+        f"Training {name} on {images.num_examples:,} images: {images.world.size} rank(s), back end "
+        f"{job.backend_name()}, global batch {images.global_batch_size}, on the "
+        f"{devices.current()[1:4]}, XLA {'on' if network.jit_compile else 'off'}."
+    )
+
+
+def _run_facts(
+    converted: ConvertedSets,
+    model: object,
+    global_batch_size: int,
+    fold: list[int] | None,
+    earlier: dict[str, Any] | None,
+) -> dict[str, Any]:
+    """What `run.json` holds."""
+    newest = max(about["preparation"] for about in converted.manifests)
+    return {
+        "classes": converted.classes,
+        "size": converted.size,
+        "preparation": earlier["preparation"] if earlier else newest,
+        "global_batch_size": global_batch_size,
+        "model": model,
+        "data": converted.digests(),
+        "match": converted.same,
+        "fold": fold,
+    }
+
+
+def _check_sets(converted: ConvertedSets, mix_weights: Sequence[float] | None) -> None:
+    if mix_weights is not None and not 1 < len(converted.folders) == len(mix_weights):
         raise UsageError("--mix-weights takes a number for each of two or more --data folders.")
-    for folder, about, places in zip(found.folders, found.manifests, found.places, strict=True):
+    for folder, about, places in zip(
+        converted.folders, converted.manifests, converted.places, strict=True
+    ):
         dataset.split_names(folder, about, ["train", "val", "test"])
-        if lacking := [name for name, at in zip(found.classes, places, strict=True) if at < 0]:
+        if lacking := [
+            name for name, place in zip(converted.classes, places, strict=True) if place < 0
+        ]:
             say(f"{folder} lacks these classes, which its images ignore: {', '.join(lacking)}.")
-    for name, theirs in found.matched().items():
+    for name, theirs in converted.matched().items():
         if theirs != [name]:
             say(f"The class {name} joins {' and '.join(theirs)}.")
-    if len({about["preparation"] for about in found.manifests}) > 1:
+    if len({about["preparation"] for about in converted.manifests}) > 1:
         warn(
             "tfpipe 0.1.0 converted some of these folders. If those have images of more than 8 "
             "bits, convert them anew."
@@ -199,15 +259,15 @@ def _check_sets(found: Sets, mix_weights: Sequence[float] | None) -> None:
 def _sampled(parts: list[Pipeline], balanced: bool, weights: Sequence[float] | None) -> Pipeline:
     if balanced:
         parts = [part.sample(sampling.balanced(part.columns[dataset.LABEL])) for part in parts]
-    return sets.joined(parts) if weights is None else mix(parts, weights)
+    return dataset.joined(parts) if weights is None else mix(parts, weights)
 
 
-def _record_validation(out: Path, model: Model, images: Pipeline) -> None:
+def _record_validation(out: Path, model: ModelChoice, images: Pipeline) -> None:
     """Stores the best model's scores, so that choosing thresholds needs no training data."""
-    (best,) = runs.load(out, model)
+    (best,) = results.load_runs(out, model)
     identity = digest([images.source.identity, images.index.tolist()])
-    found = run_folder.Validation(identity, images.columns[dataset.LABEL], best.scores(images))
-    job.group().from_first(lambda: run_folder.record_validation(out, found))
+    validation = run_folder.Validation(identity, images.columns[dataset.LABEL], best.scores(images))
+    job.group().from_first(lambda: run_folder.record_validation(out, validation))
 
 
 def _earlier_run(out: Path) -> dict[str, Any] | None:
@@ -253,10 +313,7 @@ def _global_batch(
 
 
 class _BestModelSaver(keras.callbacks.Callback):
-    """Writes `run.json`, and saves the model whenever its validation loss is the best so far.
-
-    Checkpoints store `best` under this class's name, so don't rename it.
-    """
+    """Writes `run.json`, and saves the model whenever its validation loss is the best so far."""
 
     stable_name = "keep_best"
 

@@ -115,8 +115,8 @@ def _check_output(out: str, volume: Volume, store: stores.Store | None, ledger: 
         stored = store.array.dtype.numpy_dtype, tuple(store.array.shape)
         if stored != (volume.dtype, volume.shape):
             raise UsageError(
-                f"{out} is {stored[0]} {stored[1]}, and the result is {volume.dtype} {volume.shape}. "
-                "Use another output."
+                f"{out} is {stored[0]} {stored[1]}, and the result is {volume.dtype} "
+                f"{volume.shape}. Use another output."
             )
     if ledger.get("job.json"):
         return

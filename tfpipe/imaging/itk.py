@@ -128,7 +128,7 @@ def _check_streams(path: Path) -> None:
             file.seek(max(0, int(fields.get("headersize", 0))) or (0 if others else length))
             for _ in range(int(fields.get("lineskip", 0))):
                 file.readline()
-            _check_deflate_stream(file, part.name)
+            check_deflate_stream(file, part.name)
 
 
 def tag_of(info: Any, tag: str) -> str:
@@ -151,7 +151,7 @@ def affine_of(info: Any) -> np.ndarray:
 _PIECE = 2**20
 
 
-def _check_deflate_stream(file: IO[bytes], name: str) -> None:
+def check_deflate_stream(file: IO[bytes], name: str) -> None:
     """Raises `ValueError` unless an intact stream begins at the file's position."""
     data = b""
     while True:

@@ -123,8 +123,8 @@ def _result(
     grids = [patient.reference.stored_grid for patient in prepared]
     if not all(geometry.same(grid, grids[0]) for grid in grids):
         raise DataError(
-            f"Patient {prepared[0].name}: the models take scans that are stored on different grids. "
-            "Save them on one."
+            f"Patient {prepared[0].name}: the models take scans that are stored on different "
+            "grids. Save them on one."
         )
     channels, labels = parts[0].shape[3], output == "argmax"
     if threshold is not None and (channels > 1 or not labels):

@@ -215,8 +215,8 @@ def _member(model: Any, preparation: dict[str, Any], given: MemberOptions) -> Me
     inputs = as_list(fields)
     if not fields or not set(inputs) <= preparation["keys"].keys():
         raise UsageError(
-            f"Say which of the keys {', '.join(preparation['keys'])} the model takes, with x= or --x"
-            + (f"; {fields!r} isn't among them." if fields else ".")
+            f"Say which of the keys {', '.join(preparation['keys'])} the model takes, "
+            "with x= or --x" + (f"; {fields!r} isn't among them." if fields else ".")
         )
     slices, network = preparation["slices"], models.load(model, given.channels_first)
     first = AXES[slices["axis"]] if slices else 0

@@ -55,13 +55,13 @@ def atomic(path: PathLike, replace: bool = True) -> Iterator[Path]:
         yield temporary
         with storage_call(path, lambda: open(temporary, "rb")) as file:
             os.fsync(file.fileno())
-        _check_still_owned(path.parent)
+        check_still_owned(path.parent)
         if replace:
             os.replace(temporary, path)
         else:
             _keep_first(temporary, path)
     except OSError as error:
-        _check_still_owned(path.parent)
+        check_still_owned(path.parent)
         if error.errno and error.filename in (None, str(temporary)):
             raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
         raise
@@ -179,7 +179,7 @@ def _temporary_folder(folder: Path) -> Path:
     return _claims.get(Path(folders.real_path(folder)), folder)
 
 
-def _check_still_owned(folder: Path) -> None:
+def check_still_owned(folder: Path) -> None:
     claim = _temporary_folder(folder)
     if claim != folder and not folders.exists(claim / _HEARTBEAT):
         raise Error(

@@ -23,11 +23,11 @@ def list_files(folder: PathLike) -> list[str]:
     """All files below `folder` that aren't hidden. Links to folders are followed, once each."""
     if not folders.is_folder(folder):
         raise DataError(f"{folder} is not a folder. Give the one that holds the images.")
-    found = list(folders.files_below(folder))
-    for child in found:
+    children = list(folders.files_below(folder))
+    for child in children:
         if not is_image(child.name):  # it may be a folder; a missing image is reported when read
             child.check_not_broken()
-    return [child.text for child in found]
+    return [child.text for child in children]
 
 
 def locate(names: Iterable[str], folder: PathLike) -> tuple[dict[str, str], list[str]]:
@@ -36,19 +36,23 @@ def locate(names: Iterable[str], folder: PathLike) -> tuple[dict[str, str], list
     files = list_files(root if folders.is_folder(root) else folder)
     claims = defaultdict(list)
     problems = []
-    for name, found in zip(names, matches(names, files), strict=True):
-        if len(found) == 1:
-            claims[files[found[0]]].append(name)
-        elif found:
-            problems.append(f"{name} could be {' or '.join(files[at] for at in found[:3])}")
+    for name, places in zip(names, matching_paths(names, files), strict=True):
+        if len(places) == 1:
+            claims[files[places[0]]].append(name)
+        elif places:
+            problems.append(f"{name} could be {' or '.join(files[place] for place in places[:3])}")
         else:
             problems.append(f"{name} is missing")
-    for path, own in claims.items():
-        problems += [f"{name} and another name both lead to {path}" for name in own if own[1:]]
-    return {own[0]: path for path, own in claims.items() if len(own) == 1}, problems
+    for path, claimants in claims.items():
+        problems += [
+            f"{name} and another name both lead to {path}" for name in claimants if claimants[1:]
+        ]
+    return {
+        claimants[0]: path for path, claimants in claims.items() if len(claimants) == 1
+    }, problems
 
 
-def matches(names: Sequence[str], paths: Sequence[str]) -> list[list[int]]:
+def matching_paths(names: Sequence[str], paths: Sequence[str]) -> list[list[int]]:
     """For each name, the indices of the paths that end in it. Case and suffix don't matter.
 
     Names may start with folders that the paths lack. The same number of folders is then removed
@@ -58,16 +62,17 @@ def matches(names: Sequence[str], paths: Sequence[str]) -> list[list[int]]:
     @functools.cache
     def by_ending(depth: int) -> dict[str, list[int]]:
         index = defaultdict(list)
-        for at, path in enumerate(paths):
-            index[ending := "/".join(path.casefold().rsplit("/", depth)[-depth:])].append(at)
+        for place, path in enumerate(paths):
+            ending = "/".join(path.casefold().rsplit("/", depth)[-depth:])
+            index[ending].append(place)
             if is_image(ending):
-                index[without_suffix(ending)].append(at)
+                index[without_suffix(ending)].append(place)
         return index
 
     def ending_in(name: str) -> list[int]:
         found = by_ending(name.count("/") + 1).get(name.casefold(), [])
         # Prefer a match in the same case. Skip that for many matches, where it would be quadratic.
-        exact = [at for at in found if name in paths[at]] if 1 < len(found) < 9 else found
+        exact = [place for place in found if name in paths[place]] if 1 < len(found) < 9 else found
         return exact or found
 
     endings = ["/".join(part for part in name.split("/") if part.strip(".")) for name in names]
@@ -80,5 +85,5 @@ def matches(names: Sequence[str], paths: Sequence[str]) -> list[list[int]]:
     if not all(found):  # where no file name occurs twice, the folders don't matter
         bases = [ending.rpartition("/")[2] for ending in endings]
         if len(set(bases)) == count and len({p.rpartition("/")[2] for p in paths}) == len(paths):
-            return [own or ending_in(base) for own, base in zip(found, bases, strict=True)]
+            return [places or ending_in(base) for places, base in zip(found, bases, strict=True)]
     return found

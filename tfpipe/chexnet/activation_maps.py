@@ -10,15 +10,14 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image, ImageDraw, ImageFont
 
-from tfpipe.chexnet import own_model
-from tfpipe.chexnet.model import FEATURES, OUTPUT
+from tfpipe.chexnet.model import FEATURES, OUTPUT, OWN_MODEL
 
 _GRID = 7
 
 
 def activation_maps(model: keras.Model) -> Callable[[Any], tuple[Any, Any]]:
     """A function from images to probabilities and `(rows, height, width, classes)` maps."""
-    if model.name == own_model.NAME:
+    if model.name == OWN_MODEL:
         return lambda images: _by_occlusion(model, images)
     both = keras.Model(model.input, [model.output, model.get_layer(FEATURES).output])
     _, height, width, channels = both.output[1].shape
@@ -41,7 +40,7 @@ def _by_occlusion(model: keras.Model, images: tf.Tensor) -> tuple[tf.Tensor, tf.
     place = tf.constant((band[:, None] * _GRID + band)[..., None])
     grey = tf.cast(tf.reduce_mean(tf.cast(images, tf.float32), [1, 2], keepdims=True), tf.uint8)
     hidden = tf.map_fn(
-        lambda own: model(tf.where(place == own, grey, images), training=False),
+        lambda square: model(tf.where(place == square, grey, images), training=False),
         tf.range(_GRID**2, dtype=place.dtype),
         fn_output_signature=tf.float32,
         parallel_iterations=1,
@@ -64,7 +63,7 @@ def overlay(grey: np.ndarray, warmth: np.ndarray) -> Image.Image:
     return Image.fromarray((grey[..., None] * (1 - opacity) + colour * opacity).astype(np.uint8))
 
 
-def label(picture: Image.Image, text: str) -> None:
+def write_title(picture: Image.Image, text: str) -> None:
     """Writes `text` into the top left corner, small enough to fit."""
     path = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
     font = ImageFont.truetype(path, 22)
