@@ -1,7 +1,6 @@
 import gzip
 import json
 import os
-import sys
 import zipfile
 
 import datasets
@@ -174,6 +173,46 @@ def test_arrow_types(tmp_path):
     assert list(others) == ["when"] and others["when"][0].startswith("2024-01-02")
 
 
+@pytest.mark.parametrize("stored", ["t.parquet", "t.feather", "table", "dataset"], indirect=True)
+def test_other_columns_keep_their_arrow_types(stored):
+    given = {
+        "code": pa.array(["007", "7", None]),
+        "large": pa.array([2**62, 2**62 + 1, 3]),
+        "small": pa.array([1, 2, 3], pa.int16()),
+        "score": pa.array([0.1, 0.2, 0.3], pa.float32()),
+        "ok": pa.array([True, False, True]),
+        "age": pa.array([1, None, 3]),
+        "id": pa.array([2**62, None, 2**62 + 1]),
+    }
+    expected = {
+        "code": np.array(["007", "7", ""]),
+        "large": np.array([2**62, 2**62 + 1, 3]),
+        "small": np.array([1, 2, 3], np.int16),
+        "score": np.array([0.1, 0.2, 0.3], np.float32),
+        "ok": np.array([True, False, True]),
+        "age": np.array([1, np.nan, 3]),
+        "id": np.array([str(2**62), "", str(2**62 + 1)]),
+    }
+    others = inputs.other_columns(resolve(stored(text=list("abc"), **given)))
+    assert list(others) == list(expected)
+    for name, values in expected.items():
+        np.testing.assert_array_equal(others[name], values, strict=True)
+
+
+def test_other_columns_of_inputs_that_differ(tmp_path):
+    pq.write_table(
+        pa.table({"text": ["a"], "n": [1], "mixed": [1], "once": [5]}), tmp_path / "0.pq"
+    )
+    pq.write_table(pa.table({"text": ["b", "c"]}), tmp_path / "1.pq")
+    pq.write_table(pa.table({"text": ["d"], "n": [0.5], "mixed": ["2"]}), tmp_path / "2.pq")
+    (tmp_path / "3.csv").write_text("text,n\ne,4\n")
+    nan = np.nan
+    expected = {"n": [1, nan, nan, 0.5], "mixed": [1, nan, nan, 2], "once": [5, nan, nan, nan]}
+    np.testing.assert_equal(inputs.other_columns(resolve(tmp_path / "*.pq")), expected)
+    with_csv = inputs.other_columns(resolve([tmp_path / "0.pq", tmp_path / "3.csv"]))
+    np.testing.assert_equal(with_csv["n"], [1, 4])
+
+
 def test_empty_shards(tmp_path):
     table = pa.table({"text": ["a"]})
     for number, part in enumerate([table[:0], pa.table({}), table]):
@@ -224,10 +263,6 @@ def test_what_is_no_corpus(tmp_path, monkeypatch):
     ]:
         with pytest.raises(UsageError, match=message):
             resolve(given)
-    (tmp_path / "t.parquet").touch()
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(UsageError, match=r"tfpipe\[arrow\]"):
-        resolve(tmp_path / "t.parquet")
 
 
 @pytest.mark.parametrize(

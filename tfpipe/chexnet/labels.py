@@ -18,7 +18,8 @@ from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.storage import PathLike
 from tfpipe.tables import columns, frames
 from tfpipe.tables.cells import flag, identifier, is_missing, key
-from tfpipe.tables.frames import Column, Frame, factorize
+from tfpipe.tables.columns import factorize
+from tfpipe.tables.frames import Column, Frame
 
 # The codes of cells that are neither 0 nor 1.
 UNCERTAIN, BLANK, UNLABELLED, BAD = -1, -2, -3, -4
@@ -321,9 +322,8 @@ class ImageRows:
             column = self.roles.reader.take(self.rows)
             unknown = column.is_empty & values.any(axis=1) & (min_readers > 1)
             self._fault(unknown, column, "the reader is empty")
-            readers = factorize(column.parsed(lambda cell: plain_name(identifier(cell))).tolist())[
-                1
-            ]
+            names = column.parsed(lambda cell: plain_name(identifier(cell)))
+            _, readers = factorize(names.tolist())
         reader_count = readers.max() + 1
 
         def enough(votes: np.ndarray) -> np.ndarray:
@@ -358,7 +358,7 @@ class ImageRows:
         kept, dropped = [], {}
         for column in others:
             kept_rows = column.take(self.rows)
-            if not key(kept_rows.title) or key(kept_rows.title).startswith("unnamed"):
+            if column.is_untitled:
                 continue
             if (
                 label_tables.is_private(kept_rows.title)

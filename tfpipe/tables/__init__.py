@@ -1,4 +1,4 @@
-"""Tables as people save them, and their columns as arrays."""
+"""Tables as users save them, and their columns as arrays."""
 
 from tfpipe.tables.cells import comparable, identifier, key, spelling
 from tfpipe.tables.decoding import lines

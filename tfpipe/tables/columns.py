@@ -2,7 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +20,7 @@ class Columns(dict[str, np.ndarray]):
     """A dict that also finds a name in another case or spacing."""
 
     def __missing__(self, name: str) -> np.ndarray:
-        alike = [own for own in self if key(own) == key(str(name))]
+        alike = [title for title in self if key(title) == key(str(name))]
         if len(alike) != 1:
             raise KeyError(f"There is no column {name!r}. Columns: {', '.join(self) or 'none'}.")
         return self[alike[0]]
@@ -35,16 +37,17 @@ def person_columns(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def distinct(names: Iterable[str]) -> list[str]:
     """The names, made unique: one that is taken gets a number, as in `length_1`."""
-    found: dict[str, None] = {}
+    taken: dict[str, None] = {}
     for name in names:
         tries = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
-        found[next(free for free in tries if free not in found)] = None
-    return list(found)
+        taken[next(free for free in tries if free not in taken)] = None
+    return list(taken)
 
 
 def named(columns: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
     pairs = list(columns)
-    return dict(zip(distinct(name for name, _ in pairs), (a for _, a in pairs), strict=True))
+    names = distinct(name for name, _ in pairs)
+    return {name: values for name, (_, values) in zip(names, pairs, strict=True)}
 
 
 def from_texts(texts: Sequence[str]) -> np.ndarray:
@@ -86,3 +89,10 @@ def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     if all(part.dtype.kind in "biuf" for part in parts):
         return np.concatenate(parts)
     return np.concatenate([p.astype(str) if p.dtype.kind in "biuf" else p for p in parts])
+
+
+def factorize(values: Iterable[Hashable]) -> tuple[list[Any], np.ndarray]:
+    """The distinct values in order of appearance, and each value's place among them."""
+    numbers: dict[Any, int] = defaultdict(itertools.count().__next__)
+    places = np.fromiter(map(numbers.__getitem__, values), np.int64)
+    return list(numbers), places

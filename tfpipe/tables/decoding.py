@@ -7,6 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any
 
@@ -18,30 +19,34 @@ SAMPLE = 200  # lines or rows that decide how a file is read
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 
 
-def lines(path: PathLike, newline: str = "") -> Iterator[str]:
-    """The lines of a UTF-8 file, plain, `.gz` or `.zip`, with their endings."""
+@contextmanager
+def open_text(path: PathLike, newline: str = "") -> Iterator[IO[str]]:
+    """A UTF-8 file, plain, `.gz` or `.zip`. Bytes that aren't UTF-8 become lone surrogates."""
     try:
-        with (
-            handles.open_file(path, 2**18) as data,
-            io.TextIOWrapper(
-                _unpacked(path, data), "utf-8-sig", "surrogateescape", newline
-            ) as file,
-        ):
-            for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
-                if ("\0" in line or not line.isascii()) and _NOT_UTF8.search(line):
-                    raise DataError(
-                        f"{path}, line {number} is not UTF-8 text. Save the file with the "
-                        "encoding UTF-8 (in a spreadsheet: 'CSV UTF-8'), without NUL characters."
-                    )
-                if len(line) == MAX_LINE:
-                    raise DataError(
-                        f"{path}, line {number} is longer than the limit of {MAX_LINE:,} "
-                        "characters. Split it."
-                    )
-                yield line
+        with handles.open_file(path, 2**18) as data:
+            unpacked = _unpacked(path, data)
+            with io.TextIOWrapper(unpacked, "utf-8-sig", "surrogateescape", newline) as file:
+                yield file
     except (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile) as error:
         reason = getattr(error, "strerror", None) or error
         raise DataError(f"Can't read {path}: {reason}. Check the path and the file.") from error
+
+
+def lines(path: PathLike, newline: str = "") -> Iterator[str]:
+    """The lines of a UTF-8 file, plain, `.gz` or `.zip`, with their endings."""
+    with open_text(path, newline) as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
+            if ("\0" in line or not line.isascii()) and _NOT_UTF8.search(line):
+                raise DataError(
+                    f"{path}, line {number} is not UTF-8 text. Save the file with the "
+                    "encoding UTF-8 (in a spreadsheet: 'CSV UTF-8'), without NUL characters."
+                )
+            if len(line) == MAX_LINE:
+                raise DataError(
+                    f"{path}, line {number} is longer than the limit of {MAX_LINE:,} "
+                    "characters. Split it."
+                )
+            yield line
 
 
 def _unpacked(path: PathLike, data: IO[bytes]) -> Any:

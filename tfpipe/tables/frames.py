@@ -3,34 +3,27 @@
 import itertools
 import operator
 import re
-from array import array
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan.order import concat_ranges
-from tfpipe.tables import columns
-from tfpipe.tables.cells import comparable, key
-from tfpipe.tables.columns import from_cells
-from tfpipe.tables.reading import Table
+from tfpipe.tables import arrow_csv
+from tfpipe.tables.cells import PLAIN_NUMBER, comparable, key
+from tfpipe.tables.columns import factorize, from_cells
+from tfpipe.tables.reading import Table, find_column
 
-_ROWS_AT_ONCE = 256  # few enough to stay in the processor's cache
+_ROWS_AT_ONCE = 4096
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 MOST_ROWS = 20_000_000
-
-
-def factorize(values: Iterable[Hashable]) -> tuple[list[Any], np.ndarray]:
-    """The distinct values in order of appearance, and each value's place among them."""
-    numbers: dict[Any, int] = defaultdict(itertools.count().__next__)
-    places = np.fromiter(map(numbers.__getitem__, values), np.int64)
-    return list(numbers), places
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,13 +43,18 @@ class Column:
     def is_empty(self) -> np.ndarray:
         return self.codes == 0
 
+    @property
+    def is_untitled(self) -> bool:
+        """Whether it has no title, or the one that pandas gives to a saved index."""
+        return not key(self.title) or key(self.title).startswith("unnamed")
+
     def take(self, rows: np.ndarray) -> "Column":
         return replace(self, codes=self.codes[rows], lines=self.lines[rows])
 
     def used(self) -> tuple[list[str], np.ndarray]:
         """The texts that rows have, and each row's place among them."""
-        has = np.bincount(self.codes, minlength=len(self.texts)) > 0
-        return list(itertools.compress(self.texts, has)), (np.cumsum(has) - 1)[self.codes]
+        is_used = np.bincount(self.codes, minlength=len(self.texts)) > 0
+        return list(itertools.compress(self.texts, is_used)), (np.cumsum(is_used) - 1)[self.codes]
 
     def parsed(self, function: Callable[[str], Any], dtype: Any = object) -> np.ndarray:
         """`function` of each row's text. It is called once for each distinct one."""
@@ -65,10 +63,27 @@ class Column:
     def typed(self, measured: bool = False) -> np.ndarray:
         """Numbers if all cells are, and else text."""
         texts, places = self.used()
-        return from_cells(self.title, texts, measured)[places]
+        numbers = _plain_numbers(texts)
+        if numbers is None:
+            return from_cells(self.title, texts, measured)[places]
+        return numbers[places]
 
     def place(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
+
+
+def _plain_numbers(texts: list[str]) -> np.ndarray | None:
+    """What `from_cells` gives for distinct texts, if none of them needs a second look."""
+    cells = pa.array(texts, pa.string())
+    cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    if not pc.all(pc.match_substring_regex(cells, f"^{PLAIN_NUMBER.pattern}$")).as_py():
+        return None
+    numbers = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    if len(np.unique(numbers)) < len(numbers):  # 1.1 and 1.10 may be two codes
+        return None
+    if cells.null_count or pc.any(pc.match_substring(cells, ".")).as_py():
+        return numbers
+    return numbers.astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -81,11 +96,12 @@ class Frame:
 
     def find(self, *titles: str) -> Column | None:
         """The column with the first of these titles that is there."""
-        at = Table(self.path, [c.title for c in self.columns], iter(())).find(*titles)
-        return None if at is None else self.columns[at]
+        place = find_column(self.path, [column.title for column in self.columns], *titles)
+        return None if place is None else self.columns[place]
 
     def need(self, title: str, option: str) -> Column:
-        if (column := self.find(title)) is None:
+        column = self.find(title)
+        if column is None:
             raise UsageError(
                 f"{option}: {self.path} has no column {title!r}. Its columns are {self.titles()}."
             )
@@ -99,23 +115,52 @@ class Frame:
 
 
 def load(table: Table) -> Frame:
-    lines = array("q")
-    numbers = [defaultdict(itertools.count(1).__next__, {"": 0}) for _ in table.header]
-    codes = [array("i") for _ in table.header]
+    frame = _load_regular(table)
+    return _load_by_rows(table) if frame is None else frame
+
+
+def _load_regular(table: Table) -> Frame | None:
+    if table.body is None:
+        return None
+    cells = arrow_csv.read_cells(table.path, table.body, len(table.header))
+    if cells is None:
+        return None
+    frame = _frame(table, cells, table.body.first_line + np.arange(len(cells[0])))
+    if _repeats_header(frame):
+        return None
+    is_empty = np.logical_and.reduce([column.is_empty for column in frame.columns])
+    return frame.take(np.flatnonzero(~is_empty)) if is_empty.any() else frame
+
+
+def _repeats_header(frame: Frame) -> bool:
+    rows = np.arange(len(frame))
+    for column in sorted(frame.columns, key=lambda column: len(column.texts)):  # cheapest first
+        codes = np.unique(column.codes[rows])
+        titles = [code for code in codes.tolist() if key(column.texts[code]) == key(column.title)]
+        rows = rows[np.isin(column.codes[rows], titles)]
+    return bool(rows.size)
+
+
+def _load_by_rows(table: Table) -> Frame:
+    lines: list[int] = []
+    chunks: list[list[pa.Array]] = [[] for _ in table.header]
     while rows := list(itertools.islice(table.rows, _ROWS_AT_ONCE)):
-        at, cells = zip(*rows, strict=True)
-        lines.extend(at)
-        for own, number, column in zip(codes, numbers, zip(*cells, strict=True), strict=True):
-            own.fromlist(list(map(number.__getitem__, column)))
+        lines += [row.line for row in rows]
+        by_column = zip(*(row.cells for row in rows), strict=True)
+        for of_column, cells in zip(chunks, by_column, strict=True):
+            of_column.append(pa.array(cells, pa.string()))
+    joined = [pa.chunked_array(of_column, pa.string()) for of_column in chunks]
+    return _frame(table, joined, np.array(lines, np.int64))
 
-    def built(title: str, raw: Iterable[str], own: Any) -> Column:
-        texts, own = list(map(str.strip, raw)), np.asarray(own)
-        if texts != list(raw):
-            texts, places = factorize(texts)
-            own = places[own]
-        return Column(title, table.path, tuple(texts), own, np.asarray(lines))
 
-    return Frame(table.path, list(map(built, table.header, numbers, codes)))
+def _frame(table: Table, cells: list[pa.ChunkedArray], lines: np.ndarray) -> Frame:
+    def column(title: str, of_column: pa.ChunkedArray) -> Column:
+        with_empty = pa.chunked_array([[""], *of_column.chunks], pa.string())  # so its code is 0
+        encoded = pc.utf8_trim_whitespace(with_empty).dictionary_encode().combine_chunks()
+        texts = tuple(encoded.dictionary.to_numpy(zero_copy_only=False))
+        return Column(title, table.path, texts, encoded.indices.to_numpy()[1:], lines)
+
+    return Frame(table.path, list(map(column, table.header, cells)))
 
 
 def matching_rows(frame: Frame, condition: str) -> np.ndarray:
@@ -123,11 +168,12 @@ def matching_rows(frame: Frame, condition: str) -> np.ndarray:
     parts = re.fullmatch(r"(.+?)(==?|!=|<=?|>=?)(.*)", condition, re.DOTALL)
     if not parts:
         raise UsageError(f"--where takes COLUMN=A,B, COLUMN!=A or COLUMN>=N, not {condition!r}.")
-    column, sign, value = frame.need(parts[1].strip(), "--where"), parts[2], parts[3].strip()
+    title, sign, value = map(str.strip, parts.groups())
+    column = frame.need(title, "--where")
     if sign not in _ORDERS:
         return _is_among(column, value) != (sign == "!=")
     numbers = column.typed(measured=True)
-    limit = columns.from_cells(condition, [value])
+    limit = from_cells(condition, [value])
     if numbers.dtype.kind not in "if" or limit.dtype.kind not in "if":
         raise UsageError(f"--where {condition!r} needs a column of numbers, and a number.")
     return _ORDERS[sign](numbers, limit[0])
@@ -135,12 +181,12 @@ def matching_rows(frame: Frame, condition: str) -> np.ndarray:
 
 def _is_among(column: Column, listed: str) -> np.ndarray:
     forms = column.parsed(comparable)
-    there = set(forms.tolist())
-    values = [listed] if comparable(listed) in there else re.split("[,|]", listed)
+    present = set(forms.tolist())
+    values = [listed] if comparable(listed) in present else re.split("[,|]", listed)
     for value in values:
-        if comparable(value) not in there:
-            some = ", ".join(map(repr, sorted(column.used()[0])[:10]))
-            warn(f"No row has the {column.title} {value.strip()!r}. Its values include {some}.")
+        if comparable(value) not in present:
+            samples = ", ".join(map(repr, sorted(column.used()[0])[:10]))
+            warn(f"No row has the {column.title} {value.strip()!r}. Its values include {samples}.")
     return np.logical_or.reduce([forms == comparable(value) for value in values])
 
 
@@ -153,31 +199,35 @@ def join(
         on: Pairs of key columns. An empty key matches nothing.
         form: Normalises a key's cell before it is compared.
     """
-    ours, theirs = _key_numbers(on, form)
-    order = np.argsort(theirs, kind="stable")
-    first, last = (theirs[order].searchsorted(ours, side) for side in ("left", "right"))
-    counts = np.maximum(last - first, 1)
+    left_keys, right_keys = _key_numbers(on, form)
+    order = np.argsort(right_keys, kind="stable")
+    first = right_keys[order].searchsorted(left_keys, "left")
+    matches = right_keys[order].searchsorted(left_keys, "right") - first
+    counts = np.maximum(matches, 1)  # a row without a match stays
     if counts.sum() > MOST_ROWS:
         raise DataError(
             f"Joining {right.path} on {', '.join(a.title for a, _ in on)} gives {counts.sum():,} "
             f"rows, above the limit of {MOST_ROWS:,}. Name a better key with --join-on."
         )
-    rows = np.repeat(np.arange(len(left)), counts)
-    found = np.append(order, -1)[concat_ranges(np.where(last > first, first, len(order)), counts)]
-    joined, keys = left.take(rows), [column for _, column in on]
+    joined = left.take(np.repeat(np.arange(len(left)), counts))
+    # A row without a match gets row -1, an empty one that is appended to each column.
+    places = concat_ranges(np.where(matches > 0, first, len(order)), counts)
+    right_rows = np.append(order, -1)[places]
 
+    key_columns = [column for _, column in on]
     added = []
     for column in right.columns:
-        if column in keys or not key(column.title) or key(column.title).startswith("unnamed"):
+        if column in key_columns or column.is_untitled:
             continue
         with_empty = replace(
             column, codes=np.append(column.codes, 0), lines=np.append(column.lines, 0)
         )
-        if (own := joined.find(column.title)) is None:
-            added.append(with_empty.take(found))
+        existing = joined.find(column.title)
+        if existing is None:
+            added.append(with_empty.take(right_rows))
         else:
-            _check_equal(own, with_empty.take(found))
-    unused = int(np.count_nonzero(~np.isin(theirs, ours)))
+            _check_equal(existing, with_empty.take(right_rows))
+    unused = int(np.count_nonzero(~np.isin(right_keys, left_keys)))
     return Frame(f"{left.path} with {right.path}", joined.columns + added), unused
 
 
@@ -185,24 +235,30 @@ def _key_numbers(
     on: Sequence[tuple[Column, Column]], form: Callable[[str], str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """A number for each row of both sides. Equal keys have equal numbers."""
-    count = len(on[0][0].codes)
-    numbers = np.zeros(count + len(on[0][1].codes), np.int64)
-    empty = np.zeros(len(numbers), bool)
-    for ours, theirs in on:
-        forms, places = factorize(ours.texts + theirs.texts)
-        if len(forms) > min(len(ours.texts), len(theirs.texts)):  # some have no exact match
-            forms, of_text = factorize(map(form, forms))
-            places = of_text[places]
-        own = places[np.concatenate([ours.codes, theirs.codes + len(ours.texts)])]
-        numbers = np.unique(numbers * len(forms) + own, return_inverse=True)[1]
-        empty |= own == 0
-    return np.where(empty, -1, numbers)[:count], np.where(empty, -2, numbers)[count:]
+    left_count = len(on[0][0].codes)
+    numbers = np.zeros(left_count + len(on[0][1].codes), np.int64)
+    is_empty = np.zeros(len(numbers), bool)
+    for left, right in on:
+        encoded = pa.array(left.texts + right.texts, pa.string()).dictionary_encode()
+        forms = encoded.dictionary
+        form_of_text = encoded.indices.to_numpy()
+        if len(forms) > min(len(left.texts), len(right.texts)):  # some have no exact match
+            forms, normalised = factorize(map(form, forms.to_pylist()))
+            form_of_text = normalised[form_of_text]
+        form_of_row = form_of_text[np.concatenate([left.codes, right.codes + len(left.texts)])]
+        numbers = np.unique(numbers * len(forms) + form_of_row, return_inverse=True)[1]
+        is_empty |= form_of_row == 0
+    # Empty keys get another number on each side, so that they match nothing.
+    return np.where(is_empty, -1, numbers)[:left_count], np.where(is_empty, -2, numbers)[
+        left_count:
+    ]
 
 
-def _check_equal(ours: Column, theirs: Column) -> None:
-    differs = (ours.parsed(comparable) != theirs.parsed(comparable)) & (theirs.lines > 0)
-    for row in np.flatnonzero(differs)[:1].tolist():
+def _check_equal(left: Column, right: Column) -> None:
+    differs = (left.parsed(comparable) != right.parsed(comparable)) & (right.lines > 0)
+    if differs.any():
+        row = int(differs.argmax())
         raise DataError(
-            f"{ours.title} is {ours[row]!r} in {ours.place(row)}, but {theirs[row]!r} in "
-            f"{theirs.place(row)}. Remove or rename that column in one of the tables."
+            f"{left.title} is {left[row]!r} in {left.place(row)}, but {right[row]!r} in "
+            f"{right.place(row)}. Remove or rename that column in one of the tables."
         )

@@ -23,6 +23,10 @@ class _ParsedRow(NamedTuple):
     lines: list[str]
     cells: list[str]
 
+    @property
+    def last_line(self) -> int:
+        return self.line + len(self.lines) - 1
+
 
 _ParsedRows = Callable[[], Iterator[_ParsedRow]]
 
@@ -40,8 +44,10 @@ def parsed_rows(
             return
         except csv.Error:
             cells = []
-        own = list(itertools.islice(raw, reader.line_num - done))
-        yield _ParsedRow(done + 1, own, cells if any(map(str.strip, cells)) else [])
+        lines = list(itertools.islice(raw, reader.line_num - done))
+        if not any(map(str.strip, cells)):
+            cells = []
+        yield _ParsedRow(done + 1, lines, cells)
 
 
 def check_quotes(path: PathLike, read: _ParsedRows, separator: str, prose: bool) -> None:
@@ -51,60 +57,70 @@ def check_quotes(path: PathLike, read: _ParsedRows, separator: str, prose: bool)
     values that other rows have in the same columns.
     """
     sample, width = _sample(read)
-    known, terse = _label_values(sample), _terse_ends(sample)
+    label_values = _label_values(sample)
+    terse_ends = _terse_ends(sample)
     # Some writers quote all text, the header included.
-    proper = len(sample) > 1 and all('"' in record.lines[0] for record in sample)
-    bare, doubtful = False, None
-    for record in read():
-        raw = "".join(record.lines)
-        if '"' not in raw or not record.cells:
+    quotes_properly = len(sample) > 1 and all('"' in row.lines[0] for row in sample)
+    has_bare_marks = False
+    first_doubtful = None
+    for row in read():
+        raw = "".join(row.lines)
+        if '"' not in raw or not row.cells:
             continue
-        marked = [cell for cell in record.cells if '"' in cell]
-        bare = bare or any(_quoted(cell) not in raw for cell in marked)
-        all_quoted = separator.join(map(_quoted, record.cells))
-        if len(record.cells) > 1 and raw.rstrip("\r\n") == all_quoted:
-            proper = True
-        elif rows := _as_rows(record, separator, width, terse):
-            if width > 1 and _has_known_column(rows, record, known):
-                raise _ambiguous(path, record, prose)
-            doubtful = doubtful or record
-        elif len(record.cells) >= width:
-            needs_quotes = marked or any(separator in cell for cell in record.cells)
-            proper = proper or len(record.lines) > 1 or bool(needs_quotes)
-    if doubtful and (bare or not proper):
-        raise _ambiguous(path, doubtful, prose)
+        with_marks = [cell for cell in row.cells if '"' in cell]
+        if any(_quoted(cell) not in raw for cell in with_marks):
+            has_bare_marks = True
+        if len(row.cells) > 1 and raw.rstrip("\r\n") == separator.join(map(_quoted, row.cells)):
+            quotes_properly = True
+            continue
+        as_rows = _as_rows(row, separator, width, terse_ends)
+        if as_rows:
+            if width > 1 and _has_known_column(as_rows, row, label_values):
+                raise _ambiguous(path, row, prose)
+            first_doubtful = first_doubtful or row
+        elif len(row.cells) >= width:
+            has_separator = any(separator in cell for cell in row.cells)
+            if with_marks or has_separator or len(row.lines) > 1:
+                quotes_properly = True
+    if first_doubtful and (has_bare_marks or not quotes_properly):
+        raise _ambiguous(path, first_doubtful, prose)
 
 
 def check_unquoted(path: PathLike, read: _ParsedRows, separator: str, prose: bool) -> None:
     """Raises if a file whose quotation marks seem to be text has a quoted cell of several lines."""
     _, width = _sample(read)
-    for record in read():
-        if record.cells and len(record.lines) > 1 and not _as_rows(record, separator, width, []):
-            raise _ambiguous(path, record, prose)
+    for row in read():
+        if row.cells and len(row.lines) > 1 and not _as_rows(row, separator, width, []):
+            raise _ambiguous(path, row, prose)
 
 
 def check_ends(path: PathLike, read: _ParsedRows) -> None:
     """Raises if rows end in two ways, and an end of the rarer kind may have cut a row in two."""
     _, width = _sample(read)
     counts: Counter[str] = Counter()
-    cuts: dict[str, int] = {}
-    before, end = None, ""
-    for record in read():
-        if record.cells:
-            if before:
+    first_cuts: dict[str, int] = {}  # for each kind of end, the first line that it may have cut
+    previous = None
+    end = ""  # of the previous row: a line feed, if it or an empty line below it has one
+    for row in read():
+        if row.cells:
+            if previous:
                 counts[end] += 1
-                if width == 1 or min(len(before.cells), len(record.cells)) < width:
-                    cuts.setdefault(end, before.line + len(before.lines) - 1)
-            before, end = record, "\r"
-        if record.lines[-1][-1] == "\n":
+                if width == 1 or min(len(previous.cells), len(row.cells)) < width:
+                    first_cuts.setdefault(end, previous.last_line)
+            previous = row
+            end = "\r"
+        if row.lines[-1].endswith("\n"):
             end = "\n"
-    counts["\n"] += end == "\n"
-    odd = "\n" if counts["\n"] < counts["\r"] and "\n" in cuts else "\r"
-    if counts["\n"] and odd in cuts:
-        name = "line feed" if odd == "\n" else "carriage return"
+    if end == "\n":
+        counts[end] += 1
+
+    rare_end, name = "\r", "carriage return"
+    if counts["\n"] < counts["\r"] and "\n" in first_cuts:
+        rare_end, name = "\n", "line feed"
+    if counts["\n"] and rare_end in first_cuts:
         raise DataError(
-            f"{path}, line {cuts[odd]} has a {name} that may be text or a row's end, since other "
-            "rows end in another way. Remove it, or put its cell in quotation marks."
+            f"{path}, line {first_cuts[rare_end]} has a {name} that may be text or a row's end, "
+            "since other rows end in another way. Remove it, or put its cell in quotation marks."
         )
 
 
@@ -114,54 +130,60 @@ def _quoted(cell: str) -> str:
 
 def _sample(read: _ParsedRows) -> tuple[list[_ParsedRow], int]:
     """The first rows, and their usual number of cells."""
-    sample = list(itertools.islice((record for record in read() if record.cells), SAMPLE))
-    widths = Counter(len(record.cells) for record in sample)
+    sample = list(itertools.islice((row for row in read() if row.cells), SAMPLE))
+    widths = Counter(len(row.cells) for row in sample)
     return sample, max(widths, key=lambda width: (widths[width], width), default=1)
 
 
 def _terse_ends(sample: list[_ParsedRow]) -> list[int]:
     """Those of the first (0) and last (-1) column that hold only single words."""
-    return [at for at in (0, -1) if all(len(record.cells[at].split()) < 2 for record in sample)]
+    return [place for place in (0, -1) if all(len(row.cells[place].split()) < 2 for row in sample)]
 
 
-def _as_rows(record: _ParsedRow, separator: str, width: int, terse: list[int]) -> list[list[str]]:
-    """The record's lines that look like rows, if at least two and half of them do."""
-    cells = record.cells
+def _as_rows(row: _ParsedRow, separator: str, width: int, terse: list[int]) -> list[list[str]]:
+    """The row's lines that look like rows, if at least two and half of them do."""
+    cells = row.cells
     if separator in ",;" and not any(cell[:1] == " " and "\n" not in cell for cell in cells[1:]):
         # Unless the table pads its cells, a comma before a space belongs to a sentence.
         cells = [re.sub(rf"{separator}(?=\s)", "", cell) for cell in cells]
     lines = [line for line in re.split("[\r\n]", separator.join(cells)) if line.strip()]
     rows = [line.split(separator) for line in lines]
-    full = [row for row in rows if len(row) >= min(width, len(cells))]
-    full = [row for row in full if all(len(row[at].split()) < _SENTENCE for at in terse)]
+    full = [pieces for pieces in rows if len(pieces) >= min(width, len(cells))]
+    full = [
+        pieces for pieces in full if all(len(pieces[place].split()) < _SENTENCE for place in terse)
+    ]
     return full if len(full) >= max(2, len(rows) / 2) else []
 
 
 def _label_values(sample: list[_ParsedRow]) -> dict[int, set[str]]:
     """The values of each column, except of those in which none comes twice, such as ids."""
-    columns = itertools.zip_longest(*(record.cells for record in sample), fillvalue="")
+    columns = itertools.zip_longest(*(row.cells for row in sample), fillvalue="")
     values = (set(map(str.strip, column)) for column in columns)
-    return {at: own for at, own in enumerate(values) if len(own) < max(len(sample), _FEW_ROWS)}
+    return {
+        place: distinct
+        for place, distinct in enumerate(values)
+        if len(distinct) < max(len(sample), _FEW_ROWS)
+    }
 
 
-def _has_known_column(
-    rows: list[list[str]], record: _ParsedRow, known: dict[int, set[str]]
-) -> bool:
-    for at, column in enumerate(zip(*rows, strict=False)):
+def _has_known_column(rows: list[list[str]], row: _ParsedRow, known: dict[int, set[str]]) -> bool:
+    """Whether the lines hold, in some column, only values that other rows have there."""
+    for place, column in enumerate(zip(*rows, strict=False)):
         values = set(map(str.strip, column))
-        if at in known and all(values) and values <= known[at].union(record.cells[at : at + 1]):
+        if (
+            place in known
+            and all(values)
+            and values <= known[place].union(row.cells[place : place + 1])
+        ):
             return True
     return False
 
 
-def _ambiguous(path: PathLike, record: _ParsedRow, prose: bool) -> DataError:
-    remedy = (
-        f"If they are one, pass quoted=True.{AS_TEXT}"
-        if prose
-        else "Remove the marks or the line breaks, or save the table with all cells quoted."
-    )
-    last = record.line + len(record.lines) - 1
+def _ambiguous(path: PathLike, row: _ParsedRow, prose: bool) -> DataError:
+    remedy = "Remove the marks or the line breaks, or save the table with all cells quoted."
+    if prose:
+        remedy = f"If they are one, pass quoted=True.{AS_TEXT}"
     return DataError(
-        f"{path}, line {record.line} opens a quotation mark that line {last} closes, so these "
-        f"lines may be one row or several. {remedy}"
+        f"{path}, line {row.line} opens a quotation mark that line {row.last_line} closes, "
+        f"so these lines may be one row or several. {remedy}"
     )

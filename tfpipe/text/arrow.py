@@ -5,17 +5,30 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from tfpipe import tables
 from tfpipe.arguments import is_list
-from tfpipe.errors import DataError, UsageError, as_data_error, import_extra
+from tfpipe.errors import DataError, UsageError, as_data_error
 from tfpipe.storage import folders, handles, identity
+from tfpipe.tables import columns
 from tfpipe.tables.decoding import MAX_LINE
-from tfpipe.text.items import ChosenColumns, Input, Item, ReadOptions, choose_columns, items_of_rows
+from tfpipe.text.items import (
+    ChosenColumns,
+    Input,
+    Item,
+    OtherColumns,
+    ReadOptions,
+    choose_columns,
+    items_of_rows,
+)
 
 ROWS_AT_ONCE = 1024
 _STRINGS = ("string", "large_string", "string_view")
@@ -40,13 +53,10 @@ class _ArrowData(NamedTuple):
 Opener = Callable[[], AbstractContextManager[_ArrowData]]
 
 
-def import_pyarrow() -> Any:
-    return import_extra("pyarrow", "arrow")
-
-
 @contextmanager
 def parquet_file(path: str) -> Iterator[_ArrowData]:
-    parquet = import_extra("pyarrow.parquet", "arrow")
+    from pyarrow import parquet
+
     # Without the first two settings, a whole row group is read at once.
     settings = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
     with handles.open_file(path) as data, parquet.ParquetFile(data, **settings) as file:
@@ -76,7 +86,6 @@ def _too_long(name: str) -> ValueError:
 
 def _longest(column: Any) -> int:
     """The most characters in one text, at any depth."""
-    pa, compute = import_pyarrow(), import_extra("pyarrow.compute", "arrow")
     if isinstance(column, pa.ChunkedArray):
         return max(map(_longest, column.chunks), default=0)
     if pa.types.is_dictionary(column.type):
@@ -86,12 +95,11 @@ def _longest(column: Any) -> int:
         return max(map(_longest, inner if isinstance(inner, list) else [inner]), default=0)
     if str(column.type) not in _STRINGS:
         return 0
-    return compute.max(compute.utf8_length(column.cast(pa.large_string()))).as_py() or 0
+    return pc.max(pc.utf8_length(column.cast(pa.large_string()))).as_py() or 0
 
 
 @contextmanager
 def ipc_file(path: str) -> Iterator[_ArrowData]:
-    pa = import_pyarrow()
     with handles.open_file(path) as file:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
@@ -114,11 +122,49 @@ def arrow_items(name: str, opener: Opener, options: ReadOptions) -> Iterator[Ite
         chosen = _choose(name, data, options)
         if chosen is None:
             return
-        names = [c.name for c in data.schema if c.name in chosen.columns or _is_plain(c.type)]
+        names = [title for title in data.schema.names if title in chosen.columns]
         rows = itertools.chain.from_iterable(_rows(b, names) for b in data.batches(names))
         numbered = enumerate(rows, data.start + 1)
         known = _class_names(data.schema, chosen)
         yield from items_of_rows(f"{name}, row", numbered, chosen, options, known)
+
+
+def arrow_columns(name: str, opener: Opener, options: ReadOptions) -> OtherColumns:
+    """The columns of numbers, dates and texts that hold neither the text nor the labels."""
+    with as_data_error(name), opener() as data:
+        chosen = _choose(name, data, options)
+        if chosen is None:
+            return OtherColumns(0, {})
+        others = [c for c in data.schema if c.name not in chosen.columns and _is_plain(c.type)]
+        names = [column.name for column in others]
+        count = 0
+        chunks: dict[str, list[Any]] = {title: [] for title in names}
+        for batch in data.batches(names):
+            count += batch.num_rows
+            for title in names:
+                column = _checked(title, batch.column(title))
+                chunks[title] += column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+        typed = {title: pa.chunked_array(parts) for title, parts in chunks.items() if count}
+        return OtherColumns(count, typed)
+
+
+def as_array(name: str, parts: Sequence[Any]) -> np.ndarray | None:
+    """One column from its parts, in their type. None if they have no type in common."""
+    try:
+        as_tables = [pa.table({name: part}) for part in parts]
+        column = pa.concat_tables(as_tables, promote_options="permissive")[name]
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return None
+    if str(column.type) in _STRINGS:
+        return columns.from_texts([(text or "").strip() for text in column.to_pylist()])
+    if pa.types.is_decimal(column.type) or pa.types.is_null(column.type):
+        return None  # NumPy has no such type
+    if not column.null_count:
+        return column.to_numpy().copy()  # Arrow's own memory is read-only
+    try:
+        return column.cast(pa.float64()).to_numpy().copy()  # with NaN for null
+    except pa.ArrowInvalid:  # ids, whose last digits a float would lose
+        return None
 
 
 def arrow_classes(name: str, opener: Opener, options: ReadOptions) -> list[str] | None:
@@ -148,31 +194,34 @@ def _choose(name: str, data: _ArrowData, options: ReadOptions) -> ChosenColumns 
 
 def _example(kind: Any) -> Any:
     """A stand-in value with the nesting of the Arrow type `kind`, for `choose_columns`."""
-    types = import_pyarrow().types
-    if types.is_struct(kind):
+    if pa.types.is_struct(kind):
         return {inner.name: _example(inner.type) for inner in kind}
-    return [] if types.is_nested(kind) or types.is_fixed_size_list(kind) else None
+    return [] if pa.types.is_nested(kind) or pa.types.is_fixed_size_list(kind) else None
 
 
 def _is_plain(kind: Any) -> bool:
     """Whether the Arrow type is a number, a date or a text."""
-    types = import_pyarrow().types
-    if types.is_dictionary(kind):
+    if pa.types.is_dictionary(kind):
         return _is_plain(kind.value_type)
-    return types.is_primitive(kind) or types.is_decimal(kind) or str(kind) in _STRINGS
+    return pa.types.is_primitive(kind) or pa.types.is_decimal(kind) or str(kind) in _STRINGS
 
 
 def _rows(batch: Any, names: list[str]) -> Iterator[dict[str, Any]]:
-    pa = import_pyarrow()
     for start in range(0, batch.num_rows, ROWS_AT_ONCE):
-        columns = [batch.column(name).slice(start, ROWS_AT_ONCE) for name in names]
-        for name, column in zip(names, columns, strict=True):
-            if column.get_total_buffer_size() >= MAX_LINE and _longest(column) >= MAX_LINE:
-                raise _too_long(name)
-        # Python's own dates have no nanoseconds.
-        columns = [c.cast(pa.string()) if pa.types.is_temporal(c.type) else c for c in columns]
-        for values in zip(*(column.to_pylist() for column in columns), strict=True):
+        parts = [_checked(name, batch.column(name).slice(start, ROWS_AT_ONCE)) for name in names]
+        for values in zip(*(part.to_pylist() for part in parts), strict=True):
             yield dict(zip(names, values, strict=True))
+
+
+def _checked(name: str, column: Any) -> Any:
+    """The column without a dictionary, and with dates as text. Refuses a cell that is too long."""
+    if column.get_total_buffer_size() >= MAX_LINE and _longest(column) >= MAX_LINE:
+        raise _too_long(name)
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_temporal(column.type):  # Python's own dates have no nanoseconds
+        return column.cast(pa.string())
+    return column
 
 
 def _features(schema: Any) -> dict[str, Any]:
@@ -207,7 +256,7 @@ def loaded_inputs(given: Any, options: ReadOptions) -> list[Input] | None:
             "from_text needs a Dataset, which has a length, not an IterableDataset. Load it "
             "without streaming=True, or pass its files."
         )
-    if _is_instance(given, "pyarrow", "Table"):
+    if isinstance(given, pa.Table):
         return _inputs("the table", given, given.schema, None, options)
     if not _is_instance(given, "datasets", "Dataset"):
         return None
@@ -266,5 +315,6 @@ def _inputs(name: str, table: Any, schema: Any, key: object, options: ReadOption
         opener: Any = partial(nullcontext, data)
         items = partial(arrow_items, name, opener, options)
         classes = partial(arrow_classes, name, opener, options)
-        inputs.append(Input(name, items, key and [key, start, stop], "row", classes))
+        others = partial(arrow_columns, name, opener, options)
+        inputs.append(Input(name, items, others, key and [key, start, stop], "row", classes))
     return inputs

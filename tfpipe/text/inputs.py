@@ -1,11 +1,15 @@
 """Turns the first argument of `from_text` into `Input`s, each with the reader for its format."""
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from tfpipe.arguments import check_choice, is_list
 from tfpipe.core.blocks import Arrays
@@ -22,7 +26,7 @@ from tfpipe.storage.files import (
 )
 from tfpipe.tables import columns
 from tfpipe.text import arrow, files
-from tfpipe.text.items import Input, Item, ReadOptions, columns_named
+from tfpipe.text.items import Input, Item, OtherColumns, ReadOptions, columns_named
 
 _SUFFIXES = {
     "table": ("csv", "tsv"),
@@ -65,22 +69,43 @@ def resolve(given: Any, options: ReadOptions) -> list[Input]:
 
 def other_columns(inputs: Sequence[Input]) -> Arrays:
     """The columns that hold neither text nor labels. It reads the inputs again."""
-    found: dict[str, list[str]] = {}
+    of_inputs = [one.other_columns() for one in inputs]
+    names = dict.fromkeys(name for others in of_inputs for name in others.by_name)
+    return {name: _column(name, of_inputs) for name in names}
+
+
+def _column(name: str, of_inputs: list[OtherColumns]) -> np.ndarray:
+    """Arrow's columns keep their type. Cells of text files get the one that fits them all."""
+    parts = [others.by_name.get(name, pa.nulls(others.rows)) for others in of_inputs]
+    if not any(isinstance(part, list) for part in parts):
+        typed = arrow.as_array(name, parts)
+        if typed is not None:
+            return typed
+    values = (part if isinstance(part, list) else part.to_pylist() for part in parts)
+    return columns.from_cells(name, list(map(_cell, itertools.chain.from_iterable(values))))
+
+
+def _cells_of_items(items: Iterator[Item]) -> OtherColumns:
+    by_name: dict[str, list[Any]] = {}
     count = 0
-    for count, item in enumerate((item for file in inputs for item in file.items()), 1):
-        for name, cell in item.others:
-            cells = found.setdefault(name, [])
-            cells += [""] * (count - 1 - len(cells)) + [_cell(cell)]  # earlier rows may lack it
-    return {
-        name: columns.from_cells(name, c + [""] * (count - len(c))) for name, c in found.items()
-    }
+    for item in items:
+        for name, value in item.others:
+            values = by_name.setdefault(name, [])
+            values += [None] * (count - len(values))  # earlier rows may lack it
+            values.append(value)
+        count += 1
+    for values in by_name.values():
+        values += [None] * (count - len(values))
+    return OtherColumns(count, by_name)
 
 
 def _cell(value: Any) -> str:
     """A value as a table would hold it."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    return "" if value is None else str(int(value) if isinstance(value, bool) else value)
+    if isinstance(value, bool):
+        return str(int(value))
+    return "" if value is None else str(value)
 
 
 def _files(pattern: str) -> list[File]:
@@ -106,13 +131,24 @@ def _input(file: File, options: ReadOptions) -> Input:
     key = [folders.real_path(file.path), file.size, file.modified, file.version, format]
     unit = "row" if format in _ARROW_OPENERS else "line"
     classes = partial(_classes_of, format, file.path, options)
-    return Input(file.name, partial(_items, file, format, options), key, unit, classes, file.path)
+    items = partial(_items, file, format, options)
+    others = partial(_other_columns, file, format, options)
+    return Input(file.name, items, others, key, unit, classes, file.path)
 
 
 def _items(file: File, format: str, options: ReadOptions) -> Iterator[Item]:
     _check_unchanged(file)
     yield from _items_of(format, file.path, options)
     _check_unchanged(file)
+
+
+def _other_columns(file: File, format: str, options: ReadOptions) -> OtherColumns:
+    if format not in _ARROW_OPENERS:
+        return _cells_of_items(_items(file, format, options))
+    _check_unchanged(file)
+    others = arrow.arrow_columns(file.path, partial(_ARROW_OPENERS[format], file.path), options)
+    _check_unchanged(file)
+    return others
 
 
 def _check_unchanged(file: File) -> None:
@@ -172,8 +208,6 @@ def _format_of(name: str, options: ReadOptions) -> str:
         raise UsageError(f"{name} is a CoNLL file, so text is one column, not {options.text!r}.")
     if format == "table" and options.separator == "\n":
         raise UsageError(f"{name} is read as a table, but separator='\\n' needs format='lines'.")
-    if format in _ARROW_OPENERS:
-        arrow.import_pyarrow()  # report a missing pyarrow before any file is tokenized
     return format
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from tfpipe.arguments import is_list
 from tfpipe.errors import DataError
-from tfpipe.tables import Table, cells, key
+from tfpipe.tables import cells, key
+from tfpipe.tables.reading import find_column
 
 ColumnRef = str | int
 Text = str | tuple[str, ...] | list[str]  # one text, a pair, or a sentence's words
@@ -56,6 +57,13 @@ class Item(NamedTuple):
     output: str | None = None
 
 
+class OtherColumns(NamedTuple):
+    """An input's columns that hold neither text nor labels: lists of cells, or Arrow's arrays."""
+
+    rows: int
+    by_name: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Input:
     """A file, or some rows of a table. It is tokenized and cached as a whole.
@@ -70,6 +78,7 @@ class Input:
 
     name: str
     items: Callable[[], Iterator[Item]]
+    other_columns: Callable[[], OtherColumns]
     key: object
     unit: str = "line"
     classes: Callable[[], Sequence[str] | None] = lambda: None
@@ -117,11 +126,13 @@ def choose_columns(
     Args:
         row: An example value for each title, which shows the columns that are nested or lists.
     """
-    table, keys = Table(name, list(titles), iter(())), list(row)
+    keys = list(row)
 
     def place(column: ColumnRef) -> int | None:
         if isinstance(column, str):
-            return titles.index(column) if titles.count(column) == 1 else table.find(column)
+            if titles.count(column) == 1:
+                return titles.index(column)
+            return find_column(name, titles, column)
         return column if 0 <= column < len(titles) else None
 
     def find(column: ColumnRef) -> ColumnPath:
@@ -138,7 +149,7 @@ def choose_columns(
     output = None if options.output is None else find(options.output)
 
     def usual(candidates: Sequence[str], option: str) -> list[ColumnPath]:
-        positions = [table.find(title) for title in candidates]
+        positions = [find_column(name, titles, title) for title in candidates]
         present = [n for n in positions if n is not None and (keys[n],) != output]
         # The first candidate wins over the others. Any other two are ambiguous.
         if len(present) > 1 and present[0] != positions[0]:

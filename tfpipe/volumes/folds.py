@@ -16,7 +16,7 @@ from tfpipe.storage import folders
 from tfpipe.storage.files import map_concurrently
 from tfpipe.tables import columns, key
 from tfpipe.tables.cells import comparable, is_missing
-from tfpipe.tables.frames import factorize
+from tfpipe.tables.columns import factorize
 
 
 def split_patients(
