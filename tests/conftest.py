@@ -1,5 +1,6 @@
 import gc
 import os
+import platform
 from collections import Counter
 
 import numpy as np
@@ -92,10 +93,15 @@ def unbroken_plain(points, tmp_path_factory):
 @pytest.fixture(params=["C", "Python"])
 def inner_loop(request, monkeypatch):
     """Runs a test with the C extension, and as if it had not been built."""
+    from tests.support import require
     from tfpipe.storage import ranges
 
     if request.param == "Python":
         monkeypatch.setattr(ranges, "read_runs", None)
+    elif platform.machine() != "x86_64":
+        pytest.skip("the C extension is for x86-64")
+    else:
+        require(ranges.read_runs, "the C extension: run scripts/setup")
 
 
 @pytest.fixture

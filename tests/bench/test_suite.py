@@ -7,11 +7,11 @@ from PIL import Image
 
 from tfpipe.bench import measure
 from tfpipe.bench.report import Report
-from tfpipe.cli.tools import _BENCHMARKS
+from tfpipe.cli.bench import BENCHMARKS
 
 
 @pytest.mark.benchmarks
-@pytest.mark.parametrize("name", _BENCHMARKS)
+@pytest.mark.parametrize("name", BENCHMARKS)
 def test_it_runs_without_data(cli, tmp_path, name):
     out = ["--json", tmp_path / "b.json", "--plot", tmp_path / "b.png"]
     printed = cli("bench", name, "--quick", *out)

@@ -15,8 +15,7 @@ from moto.server import ThreadedMotoServer
 
 from tests.support import PYTHON, ROOT, mpirun, program, run, shared, wait_for
 from tfpipe import DataError, chunks, infer_volume
-from tfpipe.bench.chunks import unet
-from tfpipe.bench.queue import per_chunk
+from tfpipe.bench.chunks import per_chunk, unet
 from tfpipe.chunks import chunk_job, ledger, queue_worker, queues
 from tfpipe.chunks.ledger import Attempt, open_ledger
 from tfpipe.errors import Error

@@ -1,22 +1,14 @@
-import importlib.util
 import os
-import platform
 from contextlib import closing
 
 import numpy as np
 import pytest
 from fastcrc import crc32
 
-from tests.support import require
 from tfpipe import DataError, memory
 from tfpipe.storage import files, read_concurrency
 from tfpipe.storage.ranges import Destination, OpenFiles
 from tfpipe.storage.read_concurrency import ReadTimings
-
-
-def test_the_extension_is_built_where_it_can_be():
-    built = importlib.util.find_spec("tfpipe.storage._native")
-    require(built or platform.machine() != "x86_64", "the C extension: run scripts/setup")
 
 
 @pytest.fixture

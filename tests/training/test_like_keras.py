@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import tfpipe
-from tests.support import PYTHON, ROOT, run
+from tests.support import PYTHON, run
 from tests.training.common import distance
 
 RANDOM = np.random.default_rng(0)
@@ -320,5 +320,4 @@ for call in (lambda: tfpipe.distribute("adam"), lambda: tfpipe.fit(keras.Sequent
         call()
 """
     env = {"KERAS_BACKEND": "torch", "TF_NUM_INTRAOP_THREADS": "5", "TF_NUM_INTEROP_THREADS": "3"}
-    env["PYTHONPATH"] = str(ROOT)  # this back end needs the packages that tests/startup hides
     assert "threads 5 3" in run([PYTHON, "-c", code], env=env)

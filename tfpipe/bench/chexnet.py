@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tfpipe import chexnet, tables
+from tfpipe import chexnet, tables, timing
 from tfpipe.bench import measure
 from tfpipe.bench.report import Report
 from tfpipe.chexnet import metrics, phantoms
@@ -52,7 +52,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     rows, images, draws = (2_000, 500, 20) if quick else (380_000, 25_000, 1_000)
     timings = {"tables": _tables(work, rows), "bootstrap": _bootstrap(images, draws)}
     joining, drawing = measure.medians(timings, rounds).values()
-    report.at_most(10, f"Seconds to read and join three tables of {rows:,} images", joining)
+    report.at_most(5, f"Seconds to read and join three tables of {rows:,} images", joining)
     report.at_most(30, f"Seconds for {draws:,} bootstrap draws of {images:,} images", drawing)
     return report
 
@@ -154,12 +154,12 @@ def _files(
 def _convert(work: Path, files: list[Path]) -> float:
     shutil.rmtree(work / "data", ignore_errors=True)
     given = work / "images", work / "labels.csv", work / "data"
-    return len(files) / measure.timed(lambda: chexnet.convert(*given, size=SIZE))
+    return len(files) / timing.timed(lambda: chexnet.convert(*given, size=SIZE))
 
 
 def _decode(decode: Callable[[Path], Any], files: list[Path]) -> float:
     images = threaded_map(decode, files, len(allowed_cores()), name="decode")
-    return len(files) / measure.timed(lambda: measure.drain(images))
+    return len(files) / timing.timed(lambda: measure.drain(images))
 
 
 def _tables(work: Path, count: int) -> Callable[[], float]:
@@ -202,7 +202,7 @@ def _tables(work: Path, count: int) -> Callable[[], float]:
         rows = (",".join(map(str, row)) for row in [columns, *zip(*cells, strict=True)])
         path.write_text("\n".join(rows))
     read = partial(chexnet.read_labels, paths[0], join=paths[1:], uncertain="ignore")
-    return lambda: measure.timed(read)
+    return lambda: timing.timed(read)
 
 
 def _bootstrap(count: int, draws: int) -> Callable[[], float]:
@@ -217,4 +217,4 @@ def _bootstrap(count: int, draws: int) -> Callable[[], float]:
         drawn = metrics.bootstrap(labels, scores, patients, draws, 0)
         metrics.summary(chexnet.FINDINGS, labels, scores, [0.5] * 14, drawn)
 
-    return lambda: measure.timed(figures)
+    return lambda: timing.timed(figures)

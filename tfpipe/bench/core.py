@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import tfpipe
+from tfpipe import timing
 from tfpipe.bench import measure
 from tfpipe.bench.report import Report, Result
 from tfpipe.core.blocks import Block
@@ -35,8 +36,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     """All its data is synthetic."""
     count, seconds, rounds = (10**6, 0.02, 1) if quick else (10**8, 0.5, 15)
     report = Report("core", f"synthetic data, batch {BATCH}, {rounds} rounds of {seconds:g} s")
-    found = [_huge(count, 6 * seconds) for _ in range(1 if quick else 5)]
-    start, peak, pause = map(Result.of, zip(*found, strict=True))
+    trials = [_huge(count, 6 * seconds) for _ in range(1 if quick else 5)]
+    start, peak, pause = map(Result.of, zip(*trials, strict=True))
     report.at_most(5, f"Seconds to the first batch of {count:,}, mid-epoch", start)
     report.at_most(500, "That process's peak MiB", peak)
     report.at_most(1, f"Wait at the epoch's end ÷ a step of {STEP * 1e3:g} ms", pause)
@@ -49,14 +50,15 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         }
         timings = {way: partial(_rate, pipeline, seconds) for way, pipeline in ways.items()}
         rates = measure.medians(timings, rounds)
-        report.add("Alone", "Examples/s", {name: (alone := rates.pop("A part"))})
+        alone = rates.pop("A part")
+        report.add("Alone", "Examples/s", {name: alone})
         for way, rate in rates.items():
             report.at_least(0.9, f"{name}: {way} ÷ alone", rate / alone)
     return report
 
 
 def _huge(count: int, seconds: float) -> tuple[float, float, float]:
-    with measure.apart() as call:
+    with measure.fresh_process() as call:
         return call(_first_batch, count), call(measure.peak_memory), call(_pause, count, seconds)
 
 
@@ -76,11 +78,11 @@ def _pause(count: int, seconds: float) -> float:
     for _ in range(steps):
         next(batches)
         time.sleep(STEP)
-    return measure.timed(lambda: next(batches)) / STEP
+    return timing.timed(lambda: next(batches)) / STEP
 
 
 def _rate(data: tfpipe.Pipeline, seconds: float) -> float:
-    return measure.rate(data.dataset(), BATCH, seconds, warm_up=8)
+    return timing.rate(data.dataset(), BATCH, seconds, warm_up=8)
 
 
 def _pairs(work: Path, quick: bool) -> dict[str, list[tfpipe.Pipeline]]:

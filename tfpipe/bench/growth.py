@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfpipe
+from tfpipe import timing
 from tfpipe.bench import corpora, measure, peers, scans
 from tfpipe.bench.report import Report
 
@@ -36,13 +37,18 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     )
     for name, (size, unit) in _SIZES.items():
         size = max(size // 100, 1) if quick else size
-        with measure.apart(True, here=quick) as one, measure.apart(True, here=quick) as other:
+        with (
+            measure.fresh_process(True, here=quick) as one,
+            measure.fresh_process(True, here=quick) as other,
+        ):
             ways = {}
             for call, count in ((one, size), (other, 10 * size)):
                 folder = _files(work, unit, count, quick)
                 _build(name, folder, count)  # which indexes or tokenizes, once
                 ways[count] = partial(call, _measured, name, folder, count, seconds)
-            (slow, fast), (small, large) = (f.values() for f in measure.several(ways, rounds))
+            (slow, fast), (small, large) = (
+                f.values() for f in measure.medians_of_figures(ways, rounds)
+            )
         way = f"`{name}`, {size:,} {unit}"
         columns = {"Examples/s": slow, "At 10×": fast, "Peak MiB": small, "Peak at 10×": large}
         for column, result in columns.items():
@@ -55,7 +61,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
 def _measured(name: str, folder: Path, count: int, seconds: float) -> tuple[float, float]:
     """The rate, and the peak memory of building and reading."""
     with measure.sampled(measure.memory, 0.05) as used:
-        rate = measure.rate(_build(name, folder, count), BATCH, seconds, warm_up=8)
+        rate = timing.rate(_build(name, folder, count), BATCH, seconds, warm_up=8)
     return rate, max(used)
 
 

@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import psutil
 
 from tfpipe.bench.report import Result
 from tfpipe.console import import_tensorflow, progress
+from tfpipe.timing import timed
 
 K = TypeVar("K")
 S = TypeVar("S", bound=tuple[Any, ...])
@@ -24,59 +24,47 @@ def medians(ways: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, Resul
     return {name: Result.of(values) for name, values in _in_turns(ways, rounds).items()}
 
 
-def several(ways: Mapping[K, Callable[[], Sequence[float]]], rounds: int) -> list[dict[K, Result]]:
+def medians_of_figures(
+    ways: Mapping[K, Callable[[], Sequence[float]]], rounds: int
+) -> list[dict[K, Result]]:
     """`medians` for ways that return several figures. The list has an entry for each figure."""
-    found = _in_turns(ways, rounds)
-    columns = (map(Result.of, zip(*own, strict=True)) for own in found.values())
-    return [dict(zip(found, results, strict=True)) for results in zip(*columns, strict=True)]
+    by_way = _in_turns(ways, rounds)
+    columns = (map(Result.of, zip(*of_way, strict=True)) for of_way in by_way.values())
+    return [dict(zip(by_way, results, strict=True)) for results in zip(*columns, strict=True)]
 
 
 def _in_turns(ways: Mapping[K, Callable[[], Any]], rounds: int) -> dict[K, list[Any]]:
-    found: dict[K, list[Any]] = {name: [] for name in ways}
+    by_way: dict[K, list[Any]] = {name: [] for name in ways}
     with progress("Measuring", rounds * len(ways), "runs") as advance:
         for _ in range(rounds):
             for name, way in ways.items():
                 gc.collect()
-                found[name].append(way())
+                by_way[name].append(way())
                 advance(1)
-    return found
+    return by_way
 
 
 def fastest(rate: Callable[..., float], settings: Sequence[S]) -> S:
     """The arguments with which one trial of `rate` is highest."""
-    return settings[0] if len(settings) == 1 else max(settings, key=lambda own: rate(*own))
-
-
-def rate(batches: Iterable[object], batch_size: int, seconds: float, warm_up: int = 2) -> float:
-    """Examples a second from an endless stream, once it has given `warm_up` batches."""
-    stream = iter(batches)
-    for _ in range(warm_up):
-        next(stream)
-    start, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < seconds or count < 3:
-        next(stream)
-        count += 1
-    return count * batch_size / elapsed
-
-
-def timed(work: Callable[[], object]) -> float:
-    """Seconds. What `work` returns is freed afterwards, so closing an iterator isn't timed."""
-    start = time.perf_counter()
-    kept = work()
-    seconds = time.perf_counter() - start
-    del kept
-    return seconds
+    return settings[0] if len(settings) == 1 else max(settings, key=lambda setting: rate(*setting))
 
 
 def drain(batches: Iterable[object]) -> Iterator[object]:
-    for _ in (stream := iter(batches)):
+    """Returns the iterator, so that `timed` doesn't count its closing."""
+    stream = iter(batches)
+    for _ in stream:
         pass
     return stream
 
 
 def first_batch(build: Callable[[], Iterable[object]]) -> float:
     """Seconds to build a pipeline and take one batch."""
-    return timed(lambda: (stream := iter(build()), next(stream)))
+
+    def start() -> object:
+        stream = iter(build())
+        return stream, next(stream)
+
+    return timed(start)
 
 
 def memory() -> float:
@@ -100,7 +88,8 @@ def sampled(read: Callable[[], float], every: float) -> Iterator[list[float]]:
         while not ended.wait(every):
             values.append(read())
 
-    (watcher := threading.Thread(target=watch)).start()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
     try:
         yield values
     finally:
@@ -109,7 +98,9 @@ def sampled(read: Callable[[], float], every: float) -> Iterator[list[float]]:
 
 
 @contextmanager
-def apart(with_tensorflow: bool = False, here: bool = False) -> Iterator[Callable[..., Any]]:
+def fresh_process(
+    with_tensorflow: bool = False, here: bool = False
+) -> Iterator[Callable[..., Any]]:
     """Yields `call(function, *args)` for a fresh process. PyTorch's loaders fork, and need one.
 
     With `here`, the calls run in this process, which saves importing TensorFlow again.

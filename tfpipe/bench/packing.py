@@ -32,8 +32,9 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         report.at_most(1, f"Shapes on {name}", len(packed.shapes))
 
     name, (rows, _) = list(named.items())[-1]
-    rates, shares = measure.several(_ways(rows, count, WIDTHS[name]), rounds)
-    report.add(table := f"{count:,} texts of {name}, at {WIDTHS[name]}", "Texts/s", rates)
+    rates, shares = measure.medians_of_figures(_ways(rows, count, WIDTHS[name]), rounds)
+    table = f"{count:,} texts of {name}, at {WIDTHS[name]}"
+    report.add(table, "Texts/s", rates)
     report.add(table, "% padding", shares)
     (ours, theirs), (our_share, their_share) = rates.values(), shares.values()
     report.at_least(5, "`pack` ÷ Grain", ours / theirs)

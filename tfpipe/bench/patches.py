@@ -1,44 +1,169 @@
-"""Patches of 3D scans: `from_patches` beside TorchIO's queue and MONAI's cache."""
+"""Patches of 3D scans: `from_patches` beside TorchIO's queue and MONAI's cache.
 
-from contextlib import ExitStack
+Each loader's process imports this module, so it must not import TensorFlow.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import psutil
+
+import tfpipe
 from tfpipe.bench import measure, scans
-from tfpipe.bench import patch_peers as peers
-from tfpipe.bench.patch_peers import CACHED, PLAIN, QUEUE, RAM
 from tfpipe.bench.report import Report
+from tfpipe.errors import import_extra
 
+QUEUE, RAM = "TorchIO `Queue`", "MONAI `CacheDataset`"
+PLAIN, CACHED = "`from_patches`", "`from_patches` with `cache_dir`"
+PER_PATIENT = 16
 _WORKERS = {PLAIN: (1, 2), CACHED: (1, 2), QUEUE: (0, 1, 2), RAM: (0, 1, 2)}  # to try
+
+
+@dataclass(frozen=True)
+class PatchWorkload:
+    """z-scored patches with their masks, half of them centred on a labelled voxel."""
+
+    patients: dict[str, Any]
+    side: int
+    batch: int
+    work: Path
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     count, side, rounds = (2, 4, 1) if quick else (24, 96, 3)
     pairs = scans.pairs(work, data, quick)
-    job = peers.Job(scans.copies(pairs, work, count), side, 8, work)
+    workload = PatchWorkload(scans.copies(pairs, work, count), side, 8, work)
     report = Report(
         "patches",
         f"{count} patients (copies of {len(pairs)} {'real' if data else 'synthetic'} pairs), "
-        f"{peers.PER_PATIENT} patches of {side}³ each, batch {job.batch}, {rounds} rounds of "
+        f"{PER_PATIENT} patches of {side}³ each, batch {workload.batch}, {rounds} rounds of "
         "whole epochs",
     )
     ways, titles = {}, {}
     with ExitStack() as stack:
         for name, counts in _WORKERS.items():
-            with measure.apart() as call:
+            with measure.fresh_process() as call:
                 settings = [(workers,) for workers in (counts[:1] if quick else counts)]
-                (workers,) = measure.fastest(partial(call, peers.trial, name, job), settings)
+                (workers,) = measure.fastest(partial(call, trial, name, workload), settings)
             # A new process, so that its memory is that of this loader alone.
-            call = stack.enter_context(measure.apart())
-            call(peers.start, name, job, workers)
-            ways[name] = partial(call, peers.rate_and_memory)
+            call = stack.enter_context(measure.fresh_process())
+            call(start, name, workload, workers)
+            ways[name] = partial(call, rate_and_memory)
             titles[name] = f"{name} (workers: {workers})"
-        rates, peaks = measure.several(ways, rounds)
-    for unit, found in (("Patches/s", rates), ("Peak MiB", peaks)):
-        report.add("Way", unit, {titles[name]: result for name, result in found.items()})
+        rates, peaks = measure.medians_of_figures(ways, rounds)
+    for unit, results in (("Patches/s", rates), ("Peak MiB", peaks)):
+        report.add("Way", unit, {titles[name]: result for name, result in results.items()})
     faster = max((QUEUE, RAM), key=rates.__getitem__)
     for title, ours in (("No cache", PLAIN), ("Cached", CACHED)):
         report.at_least(3, f"{title} ÷ the faster peer", rates[ours] / rates[faster])
         report.at_most(1, f"{title}: memory ÷ that peer's", peaks[ours] / peaks[faster])
     report.at_least(3, "No cache ÷ TorchIO, which has none", rates[PLAIN] / rates[QUEUE])
     return report
+
+
+_epoch: Callable[[], Iterable[Any]]  # of the one loader that this process runs
+
+
+def start(name: str, workload: PatchWorkload, workers: int) -> None:
+    """Builds the caches, starts the workers and runs a first epoch, none of which is timed."""
+    global _epoch
+    _epoch = {QUEUE: _torchio, RAM: _monai}.get(name, _ours)(name, workload, workers)
+    measure.drain(_epoch())
+
+
+def trial(name: str, workload: PatchWorkload, workers: int) -> float:
+    start(name, workload, workers)
+    return _rate()
+
+
+def rate_and_memory() -> tuple[float, float]:
+    """Patches a second, and the peak MiB of this process and its workers."""
+    # Reading the memory takes time, so it has an epoch of its own.
+    with measure.sampled(_memory, 0.1) as used:
+        measure.drain(_epoch())
+    return _rate(), max(used)
+
+
+def _rate() -> float:
+    begun = time.perf_counter()
+    return sum(map(len, _epoch())) / (time.perf_counter() - begun)
+
+
+def _memory() -> float:
+    """Pages that forked workers share count once."""
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total / 2**20
+
+
+def _ours(name: str, workload: PatchWorkload, workers: int) -> Callable[[], Iterable[Any]]:
+    data = tfpipe.from_patches(
+        workload.patients,
+        workload.side,
+        per_patient=PER_PATIENT,
+        foreground=0.5,
+        normalize="zscore",
+        global_batch_size=workload.batch,
+        cache_dir=workload.work / "patches" if name == CACHED else None,
+        workers=workers,
+    )
+    return lambda: (batch["image"] for batch in data.batches())
+
+
+def _torchio(name: str, workload: PatchWorkload, workers: int) -> Callable[[], Iterable[Any]]:
+    """The workers load subjects for the queue, and the loader itself has none."""
+    tio = import_extra("torchio", "bench")
+    import_extra("torch.multiprocessing", "bench").set_start_method("fork", force=True)
+    subjects = [
+        tio.Subject(image=tio.ScalarImage(paths["image"]), mask=tio.LabelMap(paths["mask"]))
+        for paths in workload.patients.values()
+    ]
+    sampler = tio.LabelSampler(workload.side, "mask", {0: 1, 1: 1})
+    dataset = tio.SubjectsDataset(subjects, tio.ZNormalization(copy=False))
+    # As many patients in the queue as `from_patches` mixes.
+    queue = tio.Queue(dataset, 8 * PER_PATIENT, PER_PATIENT, sampler, num_workers=workers)
+    loader = tio.SubjectsLoader(queue, batch_size=workload.batch, num_workers=0)
+    return lambda: (batch["image"][tio.DATA] for batch in loader)
+
+
+def _monai(name: str, workload: PatchWorkload, workers: int) -> Callable[[], Iterable[Any]]:
+    """As in its fast-training tutorial: cached indices, no copies, no metadata, and threads."""
+    data, steps = (import_extra(f"monai.{part}", "bench") for part in ("data", "transforms"))
+    keys, indices = ["image", "mask"], ["mask_fg_indices", "mask_bg_indices"]
+    chain = [
+        steps.LoadImaged(keys, ensure_channel_first=True),
+        steps.Orientationd(keys, "RAS", labels=None),
+        steps.NormalizeIntensityd("image"),
+        steps.FgBgToIndicesd("mask"),
+        steps.EnsureTyped(keys, track_meta=False),
+        steps.RandCropByPosNegLabeld(
+            keys,
+            "mask",
+            (workload.side,) * 3,
+            num_samples=workload.batch,
+            fg_indices_key=indices[0],
+            bg_indices_key=indices[1],
+        ),
+        steps.SelectItemsd(keys),
+    ]
+    items = [
+        {key: str(path) for key, path in paths.items()} for paths in workload.patients.values()
+    ]
+    cached = data.CacheDataset(items, steps.Compose(chain), progress=False, copy_cache=False)
+    data.set_track_meta(False)
+    options = {"batch_size": 1, "shuffle": True}
+    if workers:
+        forked = {"multiprocessing_context": "fork", "persistent_workers": True}
+        loader = data.DataLoader(cached, num_workers=workers, **options, **forked)
+    else:
+        loader = data.ThreadDataLoader(cached, num_workers=0, **options)
+    return lambda: (
+        batch["image"] for _ in range(PER_PATIENT // workload.batch) for batch in loader
+    )

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tfpipe.bench.measure import rate
 from tfpipe.errors import import_extra
+from tfpipe.timing import rate
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Shifted(Digits):
         return self.images[number] + np.uint8(random.getrandbits(2)), int(self.labels[number])
 
 
-class Table(Digits):
+class BatchedDigits(Digits):
     """It is indexed by a whole batch's numbers."""
 
     def __getitem__(self, numbers: Any) -> Any:
@@ -76,7 +76,7 @@ def data_loader(source: Any, workers: int, batch: int, seconds: float) -> float:
     options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
     kind = import_extra("torch.utils.data", "bench").DataLoader
     loader = kind(source, batch, shuffle=True, drop_last=True, num_workers=workers, **options)
-    return rate((step for _ in iter(int, 1) for step in loader), batch, seconds, 8)
+    return rate((step for _ in itertools.count() for step in loader), batch, seconds, 8)
 
 
 def batch_sampler(source: Any, workers: int, batch: int, seconds: float) -> float:
@@ -84,7 +84,7 @@ def batch_sampler(source: Any, workers: int, batch: int, seconds: float) -> floa
     data = import_extra("torch.utils.data", "bench")
     sampler = data.BatchSampler(data.RandomSampler(source), batch, drop_last=True)
     loader = data.DataLoader(source, batch_size=None, sampler=sampler, num_workers=workers)
-    return rate((step for _ in iter(int, 1) for step in loader), batch, seconds, 8)
+    return rate((step for _ in itertools.count() for step in loader), batch, seconds, 8)
 
 
 def whole_batches(source: Any, batch: int) -> Iterator[tuple[np.ndarray, ...]]:
@@ -146,10 +146,9 @@ def dali_records(
             dont_use_mmap=not mapped,
             prefetch_queue_depth=depth // 2,
         )
-        return fn.reinterpret(
-            fields["image/encoded"], shape=[size, size, 1], dtype=types.UINT8
-        ), fields["label"]
+        image = fn.reinterpret(fields["image/encoded"], shape=[size, size, 1], dtype=types.UINT8)
+        return image, fields["label"]
 
     options = {"num_threads": threads, "device_id": None, "prefetch_queue_depth": depth}
     pipeline = pipeline_def(graph, batch_size=batch, **options)()
-    return rate((pipeline.run() for _ in iter(int, 1)), batch, seconds, 8)
+    return rate((pipeline.run() for _ in itertools.count()), batch, seconds, 8)

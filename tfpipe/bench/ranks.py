@@ -33,9 +33,9 @@ def call(work: Path, ranks: int, backend: str, function: Callable[..., Any], *ar
 def _rank(backend: str, given: str, result: str) -> None:
     world = tfpipe.init(backend)
     function, args = pickle.loads(Path(given).read_bytes())
-    found = function(*args)
+    returned = function(*args)
     if world.rank == 0:
-        Path(result).write_bytes(pickle.dumps(found))
+        Path(result).write_bytes(pickle.dumps(returned))
 
 
 if __name__ == "__main__":

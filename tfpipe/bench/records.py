@@ -1,4 +1,4 @@
-"""X-rays from TFRecords: tfpipe beside the pipelines that people write by hand."""
+"""X-rays from TFRecords: tfpipe beside the pipelines that users write by hand."""
 
 import importlib.util
 import itertools
@@ -19,6 +19,7 @@ from tfpipe.chexnet.images import list_images
 from tfpipe.records.files import list_shards
 from tfpipe.records.framing import frame
 from tfpipe.records.index import open_shards
+from tfpipe.timing import rate
 
 SHARDS = 8
 _OURS, _NUMPY, _DALI = "`chexnet.load`", "`chexnet.load`, `batches()`", "NVIDIA DALI"
@@ -48,7 +49,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         return tfpipe.interleave_records(png, _decode, global_batch_size=size, world=world)
 
     def timing(build: Callable[[], Any]) -> Callable[[], float]:
-        return lambda: measure.rate(build(), BATCH, seconds)
+        return lambda: rate(build(), BATCH, seconds)
 
     tuned_way, settings = xrays.hand_tuned(raw, seconds / 3, (2, SHARDS), quick)
     in_runs = chexnet.load(converted, global_batch_size=BATCH, run_length=16)
@@ -57,14 +58,15 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         "`interleave_records` (one rank of 4)": timing(partial(interleaved, tfpipe.World(0, 4))),
         "`interleave_records` (one process)": timing(partial(interleaved, tfpipe.World())),
     }
+    tuned = f"Hand-tuned tf.data ({settings})"
     ways = {
         _OURS: timing(ours.dataset),
         f"{_OURS}, `run_length=16`": timing(in_runs.dataset),
         _NUMPY: timing(partial(ours.batches, None)),
-        (tuned := f"Hand-tuned tf.data ({settings})"): timing(tuned_way),
+        tuned: timing(tuned_way),
     }
     tried = 1 if quick else None  # of a peer's settings
-    with measure.apart() as call:
+    with measure.fresh_process() as call:
         if importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"):
             dali = partial(call, peers.dali_records, raw, _dali_indexes(raw, work), SIZE, BATCH)
             best = measure.fastest(partial(dali, seconds / 3), _DALI_SETTINGS[:tried])
@@ -105,9 +107,8 @@ def _png_shard(converted: str, links: dict[str, Path], path: Path) -> str:
 def _array_record(data: tfpipe.Pipeline, work: Path) -> str:
     from array_record.python.array_record_module import ArrayRecordWriter
 
-    writer = ArrayRecordWriter(
-        path := str(work / "pixels.array_record"), "group_size:1,uncompressed"
-    )
+    path = str(work / "pixels.array_record")
+    writer = ArrayRecordWriter(path, "group_size:1,uncompressed")
     for batch in data.epoch(0).as_numpy_iterator():
         for image, label in zip(batch["image"][batch["valid"]], batch["label"], strict=False):
             writer.write(image.tobytes() + label.tobytes())
@@ -121,7 +122,7 @@ def _dali_indexes(shards: list[str], work: Path) -> list[str]:
     for path, shard in zip(paths, open_shards(list_shards(shards), tfpipe.World()), strict=True):
         sizes = shard.index.sizes.tolist()
         starts = itertools.accumulate(sizes, initial=0)
-        path.write_text("".join(f"{at} {n}\n" for at, n in zip(starts, sizes, strict=False)))
+        path.write_text("".join(f"{start} {n}\n" for start, n in zip(starts, sizes, strict=False)))
     return list(map(str, paths))
 
 
@@ -156,5 +157,5 @@ def _start_up(work: Path, count: int, rounds: int) -> dict[str, Result]:
 
     build(0)  # makes the indexes
     epochs = {f"Seconds to the first batch of {count:,}": 0, "The same, resumed in epoch 50": 49.5}
-    ways = {name: partial(measure.first_batch, partial(build, at)) for name, at in epochs.items()}
+    ways = {name: partial(measure.first_batch, partial(build, n)) for name, n in epochs.items()}
     return measure.medians(ways, rounds)

@@ -58,7 +58,7 @@ class Report:
 
     def add(self, table: str, unit: str, ways: Mapping[str, Result | float]) -> None:
         """Each way is a row of that table, and the unit is a column. A number has no spread."""
-        self.figures += [Figure(table, way, unit, *_spread(own)) for way, own in ways.items()]
+        self.figures += [Figure(table, way, unit, *_spread(result)) for way, result in ways.items()]
 
     def at_least(self, limit: float, what: str, result: Result | float) -> None:
         self.targets.append(Target(what, limit, False, *_spread(result)))
@@ -91,9 +91,9 @@ def _table(title: str, figures: list[Figure]) -> str:
     return table([title, *units], rows)
 
 
-def _cell(found: Figure | Target) -> str:
+def _cell(figure: Figure | Target) -> str:
     value, low, high = (
         f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
-        for number in (found.value, found.low, found.high)
+        for number in (figure.value, figure.low, figure.high)
     )
     return value if low == high else f"{value} ({low} to {high})"

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfpipe
+from tfpipe import timing
 from tfpipe.bench import measure, peers
 from tfpipe.bench.report import Report
 from tfpipe.chexnet import phantoms
@@ -42,15 +43,15 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
 
     def ours(source: Any, workers: int = 0, batch: int = BATCH) -> Callable[[], float]:
         dataset = tfpipe.from_source(source, workers, global_batch_size=batch).dataset()
-        return partial(measure.rate, dataset, batch, seconds * (1 + workers), 8)
+        return partial(timing.rate, dataset, batch, seconds * (1 + workers), 8)
 
     table = tfpipe.from_source((images, labels), global_batch_size=BATCH)
     ready = tf.data.Dataset.from_tensors((images[:BATCH], labels[:BATCH])).repeat()
     # `from_generator` retunes malloc for its whole process, so it gets one of its own.
     with (
-        measure.apart() as call,
-        measure.apart() as second,
-        measure.apart(with_tensorflow=True, here=quick) as generating,
+        measure.fresh_process() as call,
+        measure.fresh_process() as second,
+        measure.fresh_process(with_tensorflow=True, here=quick) as generating,
     ):
 
         def theirs(way: Callable[..., float], source: Any, workers: int, batch: int = BATCH) -> Any:
@@ -78,12 +79,12 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
             },
             "Arrays": {
                 "`from_source`": ours((images, labels)),
-                "`batches()`": lambda: measure.rate(table.batches(None), BATCH, seconds, 8),
+                "`batches()`": lambda: timing.rate(table.batches(None), BATCH, seconds, 8),
                 "DataLoader with a `BatchSampler`": theirs(
-                    peers.batch_sampler, peers.Table(images, labels), 0
+                    peers.batch_sampler, peers.BatchedDigits(images, labels), 0
                 ),
                 "tf.data's ceiling: one batch, repeated": partial(
-                    measure.rate, ceiling, BATCH, seconds
+                    timing.rate, ceiling, BATCH, seconds
                 ),
             },
             "PNGs": {
@@ -92,21 +93,25 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
                 "The ceiling: two processes that only decode": decoding,
             },
         }
-        ways = {(title, way): own[way] for title, own in tables.items() for way in own}
+        ways = {
+            (title, way): of_table[way] for title, of_table in tables.items() for way in of_table
+        }
         rates = measure.medians(ways, rounds)
-    found = {title: {way: rates[title, way] for way in own} for title, own in tables.items()}
-    for title, own in found.items():
-        report.add(title, "Items/s", own)
+    by_table = {
+        title: {way: rates[title, way] for way in of_table} for title, of_table in tables.items()
+    }
+    for title, of_table in by_table.items():
+        report.add(title, "Items/s", of_table)
 
-    plain, plain_2, _, loader, loader_2, _, whole, single = found["A class"].values()
+    plain, plain_2, _, loader, loader_2, _, whole, single = by_table["A class"].values()
     report.at_least(1, "A class ÷ DataLoader", plain / loader)
     report.at_least(1.5, "A class, 2 workers ÷ DataLoader's 2", plain_2 / loader_2)
     report.at_least(1.2, "A class ÷ `from_generator` of batches", plain / whole)
     report.at_least(15, "A class ÷ `from_generator` of items", plain / single)
-    arrays, numpy, sampled, _ = found["Arrays"].values()
+    arrays, numpy, sampled, _ = by_table["Arrays"].values()
     report.at_least(0.5, "Arrays ÷ DataLoader", arrays / sampled)
     report.at_least(1, "Arrays, `batches()` ÷ DataLoader", numpy / sampled)
-    png, loader_png, _ = found["PNGs"].values()
+    png, loader_png, _ = by_table["PNGs"].values()
     report.at_least(1.1, "PNGs ÷ DataLoader", png / loader_png)
     return report
 
@@ -120,4 +125,4 @@ def _generated(digits: peers.Digits, stacked: bool, seconds: float) -> float:
 
     generate = partial(peers.whole_batches, digits, BATCH) if stacked else items
     data = tf.data.Dataset.from_generator(generate, output_signature=spec)
-    return measure.rate((data if stacked else data.batch(BATCH)).prefetch(2), BATCH, seconds)
+    return timing.rate((data if stacked else data.batch(BATCH)).prefetch(2), BATCH, seconds)

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfpipe
+from tfpipe import timing
 from tfpipe.bench import latency, measure
 from tfpipe.bench.report import Report
 from tfpipe.bench.xrays import BATCH, SIZE, hand_tuned
@@ -17,7 +18,7 @@ from tfpipe.bench.xrays import BATCH, SIZE, hand_tuned
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     """All its data is synthetic."""
-    with latency.preloaded(work), measure.apart(with_tensorflow=True) as call:
+    with latency.preloaded(work), measure.fresh_process(with_tensorflow=True) as call:
         return call(_measured, work.absolute(), quick)
 
 
@@ -35,7 +36,7 @@ def _measured(work: Path, quick: bool) -> Report:
 
     def rate(way: Callable[[], tf.data.Dataset]) -> float:
         """From the first batch on, so that what was read ahead during a warm-up doesn't count."""
-        return measure.rate(way(), BATCH, seconds, warm_up=1)
+        return timing.rate(way(), BATCH, seconds, warm_up=1)
 
     load = partial(tfpipe.from_records, folder / "train-*", "auto", global_batch_size=BATCH)
     for delay in (2, 20):
@@ -69,8 +70,10 @@ def _many_shards(report: Report, work: Path, most: int, rounds: int) -> None:
     caches = (work / f"cache-{number}" for number in itertools.count())
 
     def start(count: int, cache: Path | None, delay: float = 0) -> float:
-        files, own = work / f"many/{count}/s-*", cache or next(caches)
-        load = partial(tfpipe.from_records, files, "auto", global_batch_size=BATCH, cache_dir=own)
+        files, cache_dir = work / f"many/{count}/s-*", cache or next(caches)
+        load = partial(
+            tfpipe.from_records, files, "auto", global_batch_size=BATCH, cache_dir=cache_dir
+        )
         with latency.slow(work / "many", delay):
             return measure.first_batch(lambda: load().dataset())
 

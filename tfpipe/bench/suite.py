@@ -53,7 +53,7 @@ def run(
         # A process for each, since peers retune malloc and leave threads behind.
         with (
             tempfile.TemporaryDirectory(prefix="tfpipe-bench-", dir=work) as folder,
-            measure.apart(with_tensorflow=True, here=quick or len(names) == 1) as call,
+            measure.fresh_process(with_tensorflow=True, here=quick or len(names) == 1) as call,
         ):
             reports.append(call(_one, name, Path(folder), paths.get(name), quick))
         print(f"\n{reports[-1]}", flush=True)

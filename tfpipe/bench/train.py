@@ -68,7 +68,7 @@ def _measured(folder: Path, cases: tuple[str, ...], rounds: int) -> list[dict[st
     model = keras.Model(image, scores)
     model.compile(keras.optimizers.Adam(), chexnet.masked_loss, jit_compile=False)
     ways = {name: partial(_epoch, model, folder, _CASES[name]) for name in cases}
-    return measure.several(ways, rounds)
+    return measure.medians_of_figures(ways, rounds)
 
 
 def _epoch(model: keras.Model, folder: Path, case: _Case) -> tuple[float, float, float]:

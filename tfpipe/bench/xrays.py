@@ -7,8 +7,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tfpipe import chexnet, tables
-from tfpipe.bench import measure
+from tfpipe import chexnet, tables, timing
 
 BATCH, SIZE = 64, 256
 AUTO = tf.data.AUTOTUNE
@@ -21,7 +20,8 @@ def repeat(originals: list[Path], count: int, work: Path) -> dict[str, Path]:
     (work / "links").mkdir()
     links = {}
     for number, original in zip(range(count), itertools.cycle(originals)):
-        links[name := f"{number:08}_000.png"] = original
+        name = f"{number:08}_000.png"
+        links[name] = original
         (work / "links" / name).symlink_to(original.absolute())
     rows = [[name, chexnet.FINDINGS[i % 14]] for i, name in enumerate(links)]
     tables.write(work / "labels.csv", [["Image Index", "Finding Labels"], *rows])
@@ -42,7 +42,7 @@ def hand_tuned(
     }
     best = max(
         list(ways)[: 1 if quick else None],
-        key=lambda name: measure.rate(ways[name](), BATCH, seconds),
+        key=lambda name: timing.rate(ways[name](), BATCH, seconds),
     )
     return ways[best], best
 

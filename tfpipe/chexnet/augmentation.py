@@ -32,7 +32,10 @@ def amounts(given: Augment) -> dict[str, float]:
         elif name in _AMOUNTS:
             usual, most = _AMOUNTS[name]
             is_number = amount.replace(".", "", 1).isdecimal()
-            chosen[name] = float(amount) if is_number else math.nan if amount else usual
+            if is_number:
+                chosen[name] = float(amount)
+            else:
+                chosen[name] = math.nan if amount else usual
             if not chosen[name] <= most or (name == "flip" and chosen[name] % 1):
                 allowed = "0 or 1" if name == "flip" else f"a number from 0 to {most:g}"
                 raise UsageError(f"--augment {name} takes {allowed}, not {amount!r}.")

@@ -47,9 +47,8 @@ def locate(names: Iterable[str], folder: PathLike) -> tuple[dict[str, str], list
         problems += [
             f"{name} and another name both lead to {path}" for name in claimants if claimants[1:]
         ]
-    return {
-        claimants[0]: path for path, claimants in claims.items() if len(claimants) == 1
-    }, problems
+    located = {claimants[0]: path for path, claimants in claims.items() if len(claimants) == 1}
+    return located, problems
 
 
 def matching_paths(names: Sequence[str], paths: Sequence[str]) -> list[list[int]]:
@@ -70,20 +69,24 @@ def matching_paths(names: Sequence[str], paths: Sequence[str]) -> list[list[int]
         return index
 
     def ending_in(name: str) -> list[int]:
-        found = by_ending(name.count("/") + 1).get(name.casefold(), [])
+        candidates = by_ending(name.count("/") + 1).get(name.casefold(), [])
         # Prefer a match in the same case. Skip that for many matches, where it would be quadratic.
-        exact = [place for place in found if name in paths[place]] if 1 < len(found) < 9 else found
-        return exact or found
+        exact = (
+            [place for place in candidates if name in paths[place]]
+            if 1 < len(candidates) < 9
+            else candidates
+        )
+        return exact or candidates
 
     endings = ["/".join(part for part in name.split("/") if part.strip(".")) for name in names]
     count = len(set(endings))
-    while not any(found := list(map(ending_in, endings))):
+    while not any(matches := list(map(ending_in, endings))):
         shorter = [ending.partition("/")[2] or ending for ending in endings]
         if shorter == endings or len(set(shorter)) < count:
-            return found
+            return matches
         endings = shorter
-    if not all(found):  # where no file name occurs twice, the folders don't matter
+    if not all(matches):  # where no file name occurs twice, the folders don't matter
         bases = [ending.rpartition("/")[2] for ending in endings]
         if len(set(bases)) == count and len({p.rpartition("/")[2] for p in paths}) == len(paths):
-            return [places or ending_in(base) for places, base in zip(found, bases, strict=True)]
-    return found
+            return [places or ending_in(base) for places, base in zip(matches, bases, strict=True)]
+    return matches

@@ -25,7 +25,7 @@ ClassName = int | float | str
 class Score:
     """One class's numbers of voxels, and its 95% Hausdorff distance. NaN is undefined."""
 
-    found: int = 0
+    predicted: int = 0
     true: int = 0
     both: int = 0
     hd95: float = math.nan
@@ -33,11 +33,11 @@ class Score:
     def figures(self) -> dict[str, float]:
         """As in MONAI, a class that the true mask lacks has no Dice."""
         return {
-            "dice": _share(2 * self.both, self.found + self.true) if self.true else math.nan,
+            "dice": _share(2 * self.both, self.predicted + self.true) if self.true else math.nan,
             "hd95": self.hd95,
-            "found": self.found,
+            "found": self.predicted,
             "true": self.true,
-            "precision": _share(self.both, self.found),
+            "precision": _share(self.both, self.predicted),
             "recall": _share(self.both, self.true),
         }
 
@@ -96,15 +96,15 @@ def of_volumes(
 
     def masks(box: Box) -> tuple[np.ndarray, np.ndarray]:
         block, true = found_volume.read(box), truth.read(box)[..., 0]
-        found = block.argmax(axis=3) if by_arg_max else block[..., channel or 0]
-        return (found, true) if threshold is None else (found > threshold, true != 0)
+        predicted = block.argmax(axis=3) if by_arg_max else block[..., channel or 0]
+        return (predicted, true) if threshold is None else (predicted > threshold, true != 0)
 
     scale = next(
         (v.voxel_size for v in (found_volume, truth) if v.voxel_size != UNKNOWN_SIZE), None
     )
     if distances and scale and math.prod(found_volume.shape[:3]) <= _MOST_HELD:
-        found, true = _held(masks, chunks)
-        scores = of_masks(found, true, np.divide(scale, 1e6))
+        predicted, true = _held(masks, chunks)
+        scores = of_masks(predicted, true, np.divide(scale, 1e6))
     else:
         overlap = _Overlap()
         with progress("Scoring", len(chunks), "chunks") as advance:
@@ -135,20 +135,20 @@ def _held(masks: Any, chunks: Chunks) -> list[np.ndarray]:
 
 
 def of_masks(
-    found: np.ndarray, true: np.ndarray, spacing: Any, foreground: bool = True
+    predicted: np.ndarray, true: np.ndarray, spacing: Any, foreground: bool = True
 ) -> dict[ClassName, Score]:
     """The scores of two arrays of classes. `spacing` has a voxel's sides, in millimetres."""
     overlap = _Overlap()
-    overlap.add(found, true)
+    overlap.add(predicted, true)
     scores = overlap.scores()
     if not foreground:
         del scores[FOREGROUND]
     for name, score in scores.items():
-        if score.found and score.true:
-            a, b = (mask != 0 if name == FOREGROUND else mask == name for mask in (found, true))
-            scores[name] = Score(score.found, score.true, score.both, _hd95(a, b, spacing))
-        elif score.found or score.true:
-            scores[name] = Score(score.found, score.true, score.both, math.inf)
+        if score.predicted and score.true:
+            a, b = (mask != 0 if name == FOREGROUND else mask == name for mask in (predicted, true))
+            scores[name] = Score(score.predicted, score.true, score.both, _hd95(a, b, spacing))
+        elif score.predicted or score.true:
+            scores[name] = Score(score.predicted, score.true, score.both, math.inf)
     return scores
 
 
@@ -158,16 +158,18 @@ class _Overlap:
     def __init__(self) -> None:
         self.counts: list[Counter[ClassName]] = [Counter(), Counter(), Counter()]
 
-    def add(self, found: np.ndarray, true: np.ndarray) -> None:
-        labelled = (found != 0) | (true != 0)
-        found, true = found[labelled], true[labelled]
-        for counts, values in zip(self.counts, (found, true, found[found == true]), strict=True):
+    def add(self, predicted: np.ndarray, true: np.ndarray) -> None:
+        labelled = (predicted != 0) | (true != 0)
+        predicted, true = predicted[labelled], true[labelled]
+        for counts, values in zip(
+            self.counts, (predicted, true, predicted[predicted == true]), strict=True
+        ):
             classes, sizes = np.unique(values[values != 0], return_counts=True)
             names = [value if value % 1 else int(value) for value in classes.tolist()]
             counts.update(dict(zip(names, sizes.tolist(), strict=True)))
             if len(counts) > _MOST_CLASSES + 1:
                 raise DataError(f"There are over {_MOST_CLASSES:,} classes. Give a threshold.")
-        either = found != 0, true != 0, (found != 0) & (true != 0)
+        either = predicted != 0, true != 0, (predicted != 0) & (true != 0)
         for counts, mask in zip(self.counts, either, strict=True):
             counts[FOREGROUND] += int(np.count_nonzero(mask))
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tfpipe
-from tfpipe.cli import cache, chexnet, chunks, cluster, tools
+from tfpipe.cli import bench, cache, chexnet, chunks, cluster, inspection
 from tfpipe.distributed.world import current_world, end_job
 from tfpipe.errors import Error, UsageError, data_errors
 
@@ -17,19 +17,21 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="tfpipe", description=tfpipe.__doc__, allow_abbrev=False)
     top.add_argument("--version", action="version", version=f"tfpipe {tfpipe.__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (chexnet, chunks, tools, cache, cluster):
+    for module in (chexnet, chunks, inspection, bench, cache, cluster):
         module.add_commands(commands)
     return top
 
 
 def _parse(words: list[str]) -> dict[str, Any]:
-    if words[:1] == ["infer"] and words[1:] and words[1] not in (*chunks.ACTIONS, "-h", "--help"):
+    command = words[0] if words else None
+    if command == "infer" and len(words) > 1 and words[1] not in (*chunks.ACTIONS, "-h", "--help"):
         words.insert(1, "run")
-    if words[:1] != ["launch"]:
+    if command != "launch":
         return vars(parser().parse_args(words))
-    cut = words.index("--") if "--" in words else len(words)
-    options, others = parser().parse_known_args(words[:cut])
-    return vars(options) | {"arguments": others + words[cut + 1 :]}
+    # `launch` passes on what it doesn't know, and everything after `--`.
+    dashes = words.index("--") if "--" in words else len(words)
+    options, unknown = parser().parse_known_args(words[:dashes])
+    return vars(options) | {"arguments": unknown + words[dashes + 1 :]}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,13 +46,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Error, OSError) as error:
-        world, status = current_world(), 2 if isinstance(error, UsageError) else 1
-        named = isinstance(error, OSError) and error.filename
-        text = f"{error.filename}: {error.strerror}" if named else error  # type: ignore[union-attr]
-        message = f"tfpipe{f' (rank {world.rank})' if world.size > 1 else ''}: error: {text}"
-        if world.size > 1:
-            end_job(lambda: print(message, file=sys.stderr), status)
-        print(message, file=sys.stderr)
-        return status
+        return _report(error)
     except KeyboardInterrupt:
         return 130
+
+
+def _report(error: Error | OSError) -> int:
+    """Prints the error, ends the job's other ranks, and returns the exit status."""
+    status = 2 if isinstance(error, UsageError) else 1
+    text = str(error)
+    if isinstance(error, OSError) and error.filename:
+        text = f"{error.filename}: {error.strerror}"
+    world = current_world()
+    name = f"tfpipe (rank {world.rank})" if world.size > 1 else "tfpipe"
+
+    def show() -> None:
+        print(f"{name}: error: {text}", file=sys.stderr)
+
+    if world.size > 1:
+        end_job(show, status)
+    show()
+    return status

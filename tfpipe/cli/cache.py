@@ -1,4 +1,4 @@
-"""cache."""
+"""The command `cache`."""
 
 import argparse
 import re
@@ -51,15 +51,15 @@ def cache(
 
     entries = choose_entries(list_entries(folder), older_than, beyond, source)
     rows = []
-    for held in entries:
-        first, *others = held.sources or ["-"]
-        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(held.used))
+    for entry in entries:
+        first, *others = entry.sources or ["-"]
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
         more = f" and {len(others):,} more" if others else ""
-        rows.append([held.kind, _readable(held.size), used, first + more])
+        rows.append([entry.kind, _readable(entry.size), used, first + more])
         if delete:
-            delete_entry(held)
+            delete_entry(entry)
     if rows:
         print(table(["kind", "size", "last use", "source"], rows))
-    total = _readable(sum(held.size for held in entries))
-    where = Cache.private(folder).folder.parent
-    print(f"{'Deleted ' * delete}{len(entries):,} entries, {total}, in {where}.")
+    total = _readable(sum(entry.size for entry in entries))
+    root = Cache.private(folder).folder.parent
+    print(f"{'Deleted ' * delete}{len(entries):,} entries, {total}, in {root}.")

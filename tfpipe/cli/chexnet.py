@@ -8,13 +8,15 @@ from tfpipe.cli.common import MODELS, add_backend, command
 from tfpipe.console import import_tensorflow, say, table
 from tfpipe.training import checkpoints
 
-_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
+_LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _POLICIES = ("zeros", "ones", "ignore")
 _MATCH = "classes that are the same under other names"
 _OWN_MODEL = "as in training, if Keras alone can't load the model"
 
 
 class _Models(tuple[str, ...]):
+    """Choices that also take any FILE.py:FUNCTION."""
+
     def __contains__(self, name: object) -> bool:
         return ":" in str(name) or super().__contains__(name)
 
@@ -52,10 +54,10 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
 
     known = "NIH, CheXpert, MIMIC-CXR, RSNA, VinDr-CXR and PadChest are known by their titles."
     add = parser.add_argument_group("the label table", known).add_argument
-    add("--join", **_SEVERAL, metavar="FILE", help="more tables about the same images")
-    add("--join-on", **_SEVERAL, metavar="COLUMN[=THEIRS]", help="(default: the ids in common)")
-    add("--where", **_SEVERAL, metavar="CONDITION", help="keep rows: View=AP,PA or 'Age>=18'")
-    add("--classes", **_SEVERAL, metavar="[NAME=]COLUMN", help="columns or findings, in order")
+    add("--join", **_LIST, metavar="FILE", help="more tables about the same images")
+    add("--join-on", **_LIST, metavar="COLUMN[=THEIRS]", help="(default: the ids in common)")
+    add("--where", **_LIST, metavar="CONDITION", help="keep rows: View=AP,PA or 'Age>=18'")
+    add("--classes", **_LIST, metavar="[NAME=]COLUMN", help="columns or findings, in order")
     add("--image-column", metavar="COLUMN")
     add("--patient-column", metavar="COLUMN")
     add("--patient-pattern", metavar="REGEX", help="finds the patient in an image's name")
@@ -72,9 +74,9 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", required=True, **_SEVERAL, help="folders that convert wrote, or their URLs")
+    add("--data", required=True, **_LIST, help="folders that convert wrote, or their URLs")
     add("--mix-weights", type=float, nargs="+", metavar="N", help="each folder's share of a batch")
-    add("--match", **_SEVERAL, metavar="A=B", help=_MATCH)
+    add("--match", **_LIST, metavar="A=B", help=_MATCH)
     add("--fold", metavar="K/N", help="validate on the Kth of N folds of the patients")
     add("--out", required=True, metavar="RUN", help="a run that is there is resumed")
     add("--epochs", type=int, metavar="N", help="counted from the run's start (default: 20)")
@@ -87,7 +89,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--weights", metavar="imagenet|none|NAME|FILE", help="NAME is a Hugging Face model")
     add(
         "--augment",
-        **_SEVERAL,
+        **_LIST,
         metavar="NAME[=AMOUNT]",
         help="flip, crop, rotation, brightness, contrast, all or none (default: flip)",
     )
@@ -111,18 +113,16 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
 
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--run", required=True, **_SEVERAL, help="the folder that train wrote; several are averaged"
-    )
-    add("--data", required=True, **_SEVERAL, help="folders that convert wrote")
+    add("--run", required=True, **_LIST, help="the folder that train wrote; several are averaged")
+    add("--data", required=True, **_LIST, help="folders that convert wrote")
     add("--split", choices=("train", "val", "test", "all"), help="(default: test)")
     add("--out", metavar="DIR", help="(default: in RUN)")
-    add("--match", **_SEVERAL, metavar="A=B", help=_MATCH)
-    add("--by", **_SEVERAL, metavar="COLUMN[:CUTS]", help="subgroups, such as Sex or Age:40,60")
+    add("--match", **_LIST, metavar="A=B", help=_MATCH)
+    add("--by", **_LIST, metavar="COLUMN[:CUTS]", help="subgroups, such as Sex or Age:40,60")
     add("--bootstrap", type=int, metavar="N", help="draws of patients (default: 1000)")
     add("--seed", type=int, metavar="N", help="of those draws (default: 0)")
     add("--threshold", choices=("youden", "f1"), help="best on validation (default: youden)")
-    add("--val-data", **_SEVERAL, metavar="DATA", help="choose thresholds on its val split")
+    add("--val-data", **_LIST, metavar="DATA", help="choose thresholds on its val split")
     add("--model", metavar="FILE.py:FUNCTION", help=_OWN_MODEL)
     add("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
     add_backend(parser)

@@ -12,7 +12,18 @@ from tfpipe.distributed.world import World, current_world
 from tfpipe.errors import UsageError
 
 ACTIONS = ("run", "submit", "work", "status", "evaluate")
-_FOR_PATCHES = ("patch", "overlap", "batch_size", "skip_empty", "output", "channels_first")
+# Flags, and the keywords of `chunks.infer` that they stand for.
+_PATCH_FLAGS = {
+    "patch": "patch",
+    "overlap": "overlap",
+    "batch_size": "batch_size",
+    "skip_empty": "skip_empty",
+    "output": "output",
+    "channels_first": "channels_first",
+    "patch_crop": "crop",
+    "only_in": "mask",
+}
+_LIKE_FLAGS = ("like", "flip", "x", "ignore_maps")
 
 
 class _Step(argparse.Action):
@@ -134,12 +145,13 @@ def _recipe(options: dict[str, Any]) -> dict[str, Any]:
     from tfpipe.chunks import recipes
     from tfpipe.core import scan_preparation
 
-    names = {name: name for name in _FOR_PATCHES} | {"patch_crop": "crop", "only_in": "mask"}
-    infer = {ours: options.pop(name) for name, ours in names.items() if name in options}
-    of_run = "like", "flip", "x", "ignore_maps"
-    like = {name: options.pop(name) for name in of_run if name in options}
-    source, size = options.pop("input"), options.pop("voxel_size", None)
-    chain, key = options.pop("chain", []), options.pop("key", None)
+    infer = {name: options.pop(flag) for flag, name in _PATCH_FLAGS.items() if flag in options}
+    like = {flag: options.pop(flag) for flag in _LIKE_FLAGS if flag in options}
+    source = options.pop("input")
+    voxel_size = options.pop("voxel_size", None)
+    chain = options.pop("chain", [])
+    key = options.pop("key", None)
+
     runs = [scan_preparation.run_of(value) for name, value in chain if name == "model"]
     if options.pop("no_like", False):
         if "like" in like:
@@ -152,20 +164,22 @@ def _recipe(options: dict[str, Any]) -> dict[str, Any]:
     if like:
         from tfpipe.cli import segmentation
 
-        return segmentation.recipe(
-            source, size, chain, infer | like | ({"key": key} if key else {})
-        )
-    return recipes.write(source, size, chain, infer, key)
+        if key:
+            like["key"] = key
+        return segmentation.recipe(source, voxel_size, chain, infer | like)
+    return recipes.write(source, voxel_size, chain, infer, key)
 
 
 def _build(recipe: dict[str, Any]) -> Any:
     from tfpipe.chunks import recipes
     from tfpipe.cli import segmentation
 
-    return segmentation.volume(recipe) if "like" in recipe["infer"] else recipes.build(recipe)
+    if "like" in recipe["infer"]:
+        return segmentation.volume(recipe)
+    return recipes.build(recipe)
 
 
-def _prepare() -> None:
+def _claim_device() -> None:
     import_tensorflow()
     from tfpipe.distributed import devices
 
@@ -178,8 +192,9 @@ def run(share: str | None = None, **options: Any) -> None:
     if share:
         if not (numbers := re.fullmatch(r"(\d+)/(\d+)", share)):
             raise UsageError(f"--share is I/N, such as 0/8, not {share!r}.")
-        world = World(int(numbers[1]) * world.size + world.rank, int(numbers[2]) * world.size)
-    _prepare()
+        index, count = map(int, numbers.groups())
+        world = World(index * world.size + world.rank, count * world.size)
+    _claim_device()
     from tfpipe.chunks import save
     from tfpipe.cli import segmentation
     from tfpipe.volumes.inspection import is_for_patients
@@ -198,7 +213,7 @@ def submit(
 
     if nifti.is_name(out):
         raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
-    _prepare()
+    _claim_device()
     from tfpipe.chunks import chunk_job, queue_worker, recipes, saving
 
     recipe = _recipe(options)
@@ -210,13 +225,14 @@ def submit(
 
 def work(out: str, allow_code: bool = False, **options: Any) -> None:
     """Take chunks from a job's queue until all are done. Any worker may be killed."""
-    _prepare()
+    _claim_device()
     from tfpipe.chunks import chunk_job, ledger, queue_worker, recipes
 
     recipe = ledger.open_ledger(out).settings()["recipe"]
     if recipe is None:
         raise UsageError(f"The job in {out} was made in Python, and not by `tfpipe infer submit`.")
-    if (functions := recipes.runs_code(recipe)) and not allow_code:
+    functions = recipes.runs_code(recipe)
+    if functions and not allow_code:
         raise UsageError(f"This job runs {', '.join(functions)}. To allow that, add --allow-code.")
     job = chunk_job.start(_build(recipe), out, None, None)
     queue_worker.check_code(job, recipes.code_digests(recipe))

@@ -1,4 +1,4 @@
-"""launch, doctor, scaling and install-horovod."""
+"""The commands `launch`, `doctor`, `scaling` and `install-horovod`."""
 
 import argparse
 import json as jsonlib
@@ -16,9 +16,9 @@ def add_commands(commands: Any) -> None:
     parser = command(commands, "launch", launch)
     add = parser.add_argument
     add("-np", dest="ranks", type=int, metavar="N", help="ranks (default: one for each GPU)")
-    where = parser.add_mutually_exclusive_group().add_argument
-    where("--hostfile", metavar="FILE", help="Open MPI's format")
-    where("-H", "--hosts", metavar="A,B", help="(default: this host, or the Slurm allocation)")
+    add_hosts = parser.add_mutually_exclusive_group().add_argument
+    add_hosts("--hostfile", metavar="FILE", help="Open MPI's format")
+    add_hosts("-H", "--hosts", metavar="A,B", help="(default: this host, or the Slurm allocation)")
     for name in ("sockets", "cores", "gpus"):
         add(f"--{name}", type=int, metavar="N", help="of each host (default: as on this one)")
     add("-x", "--export", action="append", metavar="NAME", help="forward this variable too")

@@ -36,8 +36,9 @@ def recipe(source: str, voxel_size: Any, chain: list[list[Any]], options: dict[s
             f"The run gives all steps and sizes. Leave out {', '.join(others) or '--voxel-size'}, "
             "or use its model without its preparation, with --no-like in place of --like."
         )
-    of_run: dict[str, Any] = {"like": list(map(os.path.abspath, options["like"]))}
-    of_run |= {"model": [os.path.abspath(path) for name, path in chain if name == "model"] or None}
+    runs = [os.path.abspath(run) for run in options["like"]]
+    models = [os.path.abspath(path) for name, path in chain if name == "model"]
+    of_run: dict[str, Any] = {"like": runs, "model": models or None}
     of_run |= {name: value for name, value in chain if name == "threshold"}
     if len(options.get("x", ())) == 1:
         of_run["x"] = options["x"][0]
@@ -107,15 +108,17 @@ def score(
         if csv:
             scores.write_table(csv, rows)
     if json:
-        known = [
-            {
-                k: None if isinstance(v, float) and not math.isfinite(v) else v
-                for k, v in row.items()
-            }
-            for row in rows
-        ]
-        print(jsonlib.dumps(known))
-        return
+        print(jsonlib.dumps([{name: _for_json(row[name]) for name in row} for row in rows]))
+    else:
+        _print_scores(rows)
+
+
+def _for_json(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print_scores(rows: list[dict[str, Any]]) -> None:
     figures = "dice", "precision", "recall"
     lines = [
         [row["patient"], row["class"], *(f"{row[n]:.4f}" for n in figures), f"{row['hd95']:.2f}"]

@@ -13,7 +13,6 @@ import tensorflow as tf
 
 import tfpipe
 from tfpipe import chexnet
-from tfpipe.bench.measure import rate
 from tfpipe.cluster import trial
 from tfpipe.cluster.findings import Finding, Rank, about_places
 from tfpipe.console import table
@@ -21,6 +20,7 @@ from tfpipe.distributed import backends, devices, hardware, horovod_build, job, 
 from tfpipe.distributed.world import World, allowed_cores, current_world
 from tfpipe.errors import Error, UsageError
 from tfpipe.storage import PathLike
+from tfpipe.timing import rate
 
 
 def examine(
@@ -43,11 +43,11 @@ def examine(
     if devices.set_up_nccl(job.group().gather(devices.own_place(world, gpu, problem))):
         findings.append(Finding("hidden-gpus", devices.HIDDEN_GPUS, devices.SHOW_GPUS))
     of_wheels = job.group().gather([Finding(*problem) for problem in hardware.wheel_problems()])
-    findings += dict.fromkeys(finding for own in of_wheels for finding in own)
+    findings += dict.fromkeys(finding for of_rank in of_wheels for finding in of_rank)
     # NCCL would hang or fail on ranks that lack a GPU of their own.
-    fit = all(r.gpu for r in ranks) and "shared-gpu" not in {f.code for f in findings}
+    each_has_a_gpu = all(r.gpu for r in ranks) and "shared-gpu" not in {f.code for f in findings}
     reduced = trained = None
-    if fit or not any(rank.gpu for rank in ranks):
+    if each_has_a_gpu or not any(rank.gpu for rank in ranks):
         reduced, trained = trial.all_reduce(), trial.training()
         findings += _about_trial(reduced, trained, world)
 
@@ -178,14 +178,17 @@ def _speed(data: PathLike, name: str, batch_size: int, world: World) -> dict[str
 
 def describe(report: dict[str, Any]) -> str:
     def shown(value: object) -> object:
-        return "-" if value is None else _spans(value) if isinstance(value, list) else value
+        if isinstance(value, list):
+            return _spans(value)
+        return "-" if value is None else value
 
     fields = ("rank", "host", "sockets", "cpus", "cores", "threads", "gpu", "gpu_numa_node")
     rows = [[shown(rank[name]) for name in fields] for rank in report["ranks"]]
     lines = [table([name.replace("_", " ") for name in fields], rows), ""]
     lines.append(", ".join(f"{name} {v or 'not found'}" for name, v in report["versions"].items()))
     lines += [f"Back end {name}: {result}" for name, result in report["backends"].items()]
-    if (reduced := report["all_reduce"]) and len(rows) > 1:
+    reduced = report["all_reduce"]
+    if reduced and len(rows) > 1:
         lines.append(
             f"All-reduce of {reduced['megabytes']:.0f} MB on the {reduced['device']}, by "
             f"{reduced['backend']}{' with NCCL' * reduced['nccl']}: "

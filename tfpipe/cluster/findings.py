@@ -31,45 +31,60 @@ class Finding:
 
 
 def about_places(ranks: Sequence[Rank]) -> Iterator[Finding]:
-    def named(some: Sequence[Rank]) -> str:
-        numbers = sorted({rank.rank for rank in some})
-        return f"Rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
-
-    if starved := [rank for rank in ranks if rank.cores == 1]:
+    one_core = [rank for rank in ranks if rank.cores == 1]
+    if one_core:
         yield Finding(
             "one-core",
-            f"{named(starved)}: bound to one core, which the model and tf.data must share.",
+            f"{_named(one_core)}: bound to one core, which the model and tf.data must share.",
             "mpirun --map-by socket, or tfpipe launch, or srun --cpus-per-task=N",
         )
-    pairs = [(a, b) for a, b in itertools.combinations(ranks, 2) if a.host == b.host]
-    if crowded := [rank for a, b in pairs if set(a.cpus) & set(b.cpus) for rank in (a, b)]:
+
+    neighbours = [(a, b) for a, b in itertools.combinations(ranks, 2) if a.host == b.host]
+    crowded = [rank for a, b in neighbours if _overlap(a.cpus, b.cpus) for rank in (a, b)]
+    if crowded:
         first = crowded[0]
-        sharing = sum(r.host == first.host and bool(set(r.cpus) & set(first.cpus)) for r in ranks)
-        each = max(1, first.cores // sharing)
+        sharing = sum(rank.host == first.host and _overlap(rank.cpus, first.cpus) for rank in ranks)
+        cores_each = max(1, first.cores // sharing)
         yield Finding(
             "overlap",
-            f"{named(crowded)}: their bindings overlap, so their threads compete for cores.",
-            f"mpirun --map-by ppr:{sharing}:socket:PE={each}, or tfpipe launch, or "
+            f"{_named(crowded)}: their bindings overlap, so their threads compete for cores.",
+            f"mpirun --map-by ppr:{sharing}:socket:PE={cores_each}, or tfpipe launch, or "
             "srun --cpus-per-task=N --cpu-bind=cores",
         )
-    if far := [rank for rank in ranks if rank.gpu_cpus and not set(rank.gpu_cpus) & set(rank.cpus)]:
+
+    far = [rank for rank in ranks if rank.gpu_cpus and not _overlap(rank.gpu_cpus, rank.cpus)]
+    if far:
         yield Finding(
             "far-gpu",
-            f"{named(far)}: the GPU is on another socket, so every batch crosses between sockets.",
+            f"{_named(far)}: the GPU is on another socket, so every batch crosses between sockets.",
             "as many ranks on each socket as it has GPUs; in Slurm, --gres-flags=enforce-binding",
         )
-    unused = [rank for rank in ranks if rank.gpu_problem]
+
     if any(rank.gpu for rank in ranks):
-        unused = [rank for rank in ranks if not rank.gpu]
-    if unused:
+        on_cpu = [rank for rank in ranks if not rank.gpu]
+    else:
+        on_cpu = [rank for rank in ranks if rank.gpu_problem]
+    if on_cpu:
         yield Finding(
             "no-gpu",
-            f"{named(unused)}: on the CPU, though this job has GPUs.",
-            unused[0].gpu_problem or "hosts that all have GPUs; check CUDA_VISIBLE_DEVICES",
+            f"{_named(on_cpu)}: on the CPU, though this job has GPUs.",
+            on_cpu[0].gpu_problem or "hosts that all have GPUs; check CUDA_VISIBLE_DEVICES",
         )
-    if doubled := [rank for a, b in pairs if a.gpu and a.gpu == b.gpu for rank in (a, b)]:
+
+    on_one_gpu = [rank for a, b in neighbours if a.gpu and a.gpu == b.gpu for rank in (a, b)]
+    if on_one_gpu:
         yield Finding(
             "shared-gpu",
-            f"{named(doubled)}: two ranks are on one GPU.",
+            f"{_named(on_one_gpu)}: two ranks are on one GPU.",
             "one rank per GPU: mpirun --map-by ppr:GPUS:node, or srun --ntasks-per-node=GPUS",
         )
+
+
+def _overlap(cpus: list[int], others: list[int]) -> bool:
+    return not set(cpus).isdisjoint(others)
+
+
+def _named(ranks: Sequence[Rank]) -> str:
+    numbers = sorted({rank.rank for rank in ranks})
+    noun = "Ranks" if len(numbers) > 1 else "Rank"
+    return f"{noun} {', '.join(map(str, numbers))}"

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tfpipe import tables
 from tfpipe.arguments import check_int
@@ -20,6 +21,16 @@ _FORWARDED = re.compile(
     r"PATH|LD_LIBRARY_PATH|PYTHONPATH|VIRTUAL_ENV|XDG_CACHE_HOME"
     r"|(TFPIPE|TF|XLA|KERAS|HOROVOD|NCCL|UCX|FI|HF|AWS|GOOGLE|AZURE|TENSORSTORE)_\w+"
 )
+
+
+class _Placement(NamedTuple):
+    ranks: int
+    hosts: int
+    before_open_mpi_5: bool
+
+    @property
+    def per_host(self) -> int:
+        return -(-self.ranks // self.hosts)
 
 
 def command_line(
@@ -38,52 +49,94 @@ def command_line(
     version = mpi_version() or "Open MPI"
     if "Open MPI" not in version and "OpenRTE" not in version:
         raise UsageError(f"This writes Open MPI's options, but mpirun is {version!r}. Use srun.")
-    listed = tables.lines(hostfile) if hostfile else (hosts or "").split(",")
-    names = list(dict.fromkeys(m[1] for text in listed if (m := re.match(r"\s*([^\s#:]+)", text))))
-    count = len(names) or allocated_hosts()
-    gpus = len(hardware.gpus()) if gpus is None else gpus
-    if ranks is None and not gpus:
-        raise UsageError("There is no GPU here to count. Give the number of ranks with -np.")
-    ranks = gpus * count if ranks is None else ranks
+    host_names = _host_names(hostfile, hosts)
+    host_count = len(host_names) or allocated_hosts()
+    if gpus is None:
+        gpus = len(hardware.gpus())
+    if ranks is None:
+        if not gpus:
+            raise UsageError("There is no GPU here to count. Give the number of ranks with -np.")
+        ranks = gpus * host_count
     check_int("-np", ranks)
-    per_host = -(-ranks // count)
-    if 0 < gpus < per_host:
+    placement = _Placement(ranks, host_count, _is_before_5(version))
+    if 0 < gpus < placement.per_host:
         raise UsageError(
-            f"{per_host} ranks on a host can't share {gpus} GPUs. Use -np {gpus * count}."
+            f"{placement.per_host} ranks on a host can't share {gpus} GPUs. "
+            f"Use -np {gpus * host_count}."
         )
 
-    usable, present = _on_sockets(hardware.usable_cpu_places()), _on_sockets(hardware.cpu_places())
-    # Slurm gives a job any share of each socket, and another share on each host.
-    hosts_differ = allocated_hosts() > 1 and count > 1 and usable != present
-    even = sockets is not None or (len(set(usable)) == 1 and not hosts_differ)
-    known = cores is None and not hosts_differ
-    sockets = len(present if hosts_differ else usable) if sockets is None else sockets
-    cores = sum(usable) if cores is None else cores
-    check_int("--sockets", sockets)
-    check_int("--cores", cores)
-
     line = ["mpirun", "-np", str(ranks)]
-    if even or cores < per_host:
-        line += _binding(per_host, sockets, cores, count > 1, oversubscribe, ranks, version)
-    else:
-        each = cores // per_host
-        # Open MPI 5 lets no rank span two sockets.
-        while (
-            not _is_before_5(version)
-            and _room(each, usable if known else [], sockets, cores) < per_host
-        ):
-            each -= 1
-        line += ["--map-by", f"ppr:{per_host}:node:PE={each}", "--bind-to", "core"]
-    line += _network(one_host=count == 1 and not names)
+    line += _binding(placement, sockets, cores, oversubscribe)
+    line += _network(one_host=host_count == 1 and not host_names)
     if hostfile:
         line += ["--hostfile", hostfile]
-    elif names:
-        line += ["--host", ",".join(f"{name}:{per_host}" for name in names)]
+    elif host_names:
+        line += ["--host", ",".join(f"{name}:{placement.per_host}" for name in host_names)]
     if os.geteuid() == 0:
         line.append("--allow-run-as-root")
     for name in [*sorted(filter(_FORWARDED.fullmatch, os.environ)), *export]:
         line += ["-x", name]
     return line + _program(arguments)
+
+
+def _host_names(hostfile: str | None, hosts: str | None) -> list[str]:
+    """Each host once, without its slots and comments."""
+    entries = tables.lines(hostfile) if hostfile else (hosts or "").split(",")
+    matches = (re.match(r"\s*([^\s#:]+)", entry) for entry in entries)
+    return list(dict.fromkeys(match[1] for match in matches if match))
+
+
+def _binding(
+    placement: _Placement, sockets: int | None, cores: int | None, oversubscribe: bool
+) -> list[str]:
+    """The options that bind each rank to cores of its own."""
+    usable = _on_sockets(hardware.usable_cpu_places())
+    present = _on_sockets(hardware.cpu_places())
+    # Slurm gives a job any share of each socket, and another share on each host.
+    hosts_differ = allocated_hosts() > 1 and placement.hosts > 1 and usable != present
+    sockets_are_even = sockets is not None or (len(set(usable)) == 1 and not hosts_differ)
+    known_sockets = usable if cores is None and not hosts_differ else []
+    if sockets is None:
+        sockets = len(present if hosts_differ else usable)
+    if cores is None:
+        cores = sum(usable)
+    check_int("--sockets", sockets)
+    check_int("--cores", cores)
+    if sockets_are_even or cores < placement.per_host:
+        return _binding_by_socket(placement, sockets, cores, oversubscribe)
+
+    cores_each = cores // placement.per_host
+    if not placement.before_open_mpi_5:  # Open MPI 5 lets no rank span two sockets
+        while _room(cores_each, known_sockets, sockets, cores) < placement.per_host:
+            cores_each -= 1
+    return ["--map-by", f"ppr:{placement.per_host}:node:PE={cores_each}", "--bind-to", "core"]
+
+
+def _binding_by_socket(
+    placement: _Placement, sockets: int, cores: int, oversubscribe: bool
+) -> list[str]:
+    per_host = placement.per_host
+    one_host = placement.hosts == 1
+    per_socket = -(-per_host // sockets)
+    cores_each = cores // sockets // per_socket
+    if not cores_each:
+        if not oversubscribe:
+            raise UsageError(
+                f"{per_host} ranks on a host need more than its {cores} cores. "
+                "Use fewer ranks, or --oversubscribe."
+            )
+        unit = "socket" if one_host else "node"
+        return ["--oversubscribe", "--map-by", unit, "--bind-to", "none"]
+    if per_socket == 1 and one_host:
+        return ["--map-by", "socket", "--bind-to", "socket"]
+    # `ppr` fills a socket at a time, and keeps mpirun from filling one host before the next.
+    # Open MPI 5 fills the last socket too, even beyond -np.
+    whole_sockets = placement.ranks % per_socket == 0 or placement.before_open_mpi_5
+    if whole_sockets and (one_host or per_host == per_socket * sockets):
+        mapping = f"ppr:{per_socket}:socket"
+    else:
+        mapping = f"ppr:{per_host}:node"
+    return ["--map-by", f"{mapping}:PE={cores_each}", "--bind-to", "core"]
 
 
 def _on_sockets(places: hardware.CpuPlaces) -> list[int]:
@@ -96,41 +149,6 @@ def _room(each: int, on_sockets: list[int], sockets: int, cores: int) -> int:
     if on_sockets:
         return sum(count // each for count in on_sockets)
     return -(-(cores - sockets * (each - 1)) // each)
-
-
-def _binding(
-    ranks: int,
-    sockets: int,
-    cores: int,
-    many_hosts: bool,
-    oversubscribe: bool,
-    total: int,
-    version: str,
-) -> list[str]:
-    """The binding options, for `ranks` ranks on each host and `total` in all."""
-    sharing = -(-ranks // sockets)
-    each = cores // sockets // sharing
-    if not each:
-        if not oversubscribe:
-            raise UsageError(
-                f"{ranks} ranks on a host need more than its {cores} cores. "
-                "Use fewer ranks, or --oversubscribe."
-            )
-        return [
-            "--oversubscribe",
-            "--map-by",
-            "node" if many_hosts else "socket",
-            "--bind-to",
-            "none",
-        ]
-    if sharing == 1 and not many_hosts:
-        return ["--map-by", "socket", "--bind-to", "socket"]
-    # `ppr` fills a socket at a time, and keeps mpirun from filling one host before the next.
-    # Open MPI 5 fills the last socket too, even beyond -np.
-    whole_sockets = total % sharing == 0 or _is_before_5(version)
-    by_socket = whole_sockets and (ranks == sharing * sockets or not many_hosts)
-    where = f"ppr:{sharing}:socket" if by_socket else f"ppr:{ranks}:node"
-    return ["--map-by", f"{where}:PE={each}", "--bind-to", "core"]
 
 
 def _network(one_host: bool) -> list[str]:
@@ -153,4 +171,6 @@ def _is_before_5(version: str) -> bool:
 def _program(arguments: Sequence[str]) -> list[str]:
     if not arguments or arguments[0].startswith("-"):
         return [sys.executable, "-m", "tfpipe", "train", *arguments]
-    return [sys.executable, *arguments] if Path(arguments[0]).suffix == ".py" else list(arguments)
+    if Path(arguments[0]).suffix == ".py":
+        return [sys.executable, *arguments]
+    return list(arguments)

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 import tfpipe
-from tfpipe.bench.measure import timed
 from tfpipe.distributed import devices, job
+from tfpipe.timing import timed
 
 TOLERANCE = 1e-4
 _FLOATS = 7_000_000  # as many as DenseNet-121 has gradients

@@ -128,9 +128,9 @@ class Source:
         Examples that have an equal value in any of them stay together. The default is the columns
         that name a person, such as `patient`.
         """
-        people = person_columns(self.columns)
-        if people:
-            return people
+        person_ids = person_columns(self.columns)
+        if person_ids:
+            return person_ids
         for path in self.fields:
             name = path.rpartition(NESTING)[2]
             if names_a_person(name):

@@ -118,15 +118,15 @@ def divide_list(
 ) -> list[Any]:
     """`compute(items)`, which is a JSON value for each item, made once and kept in `entry`."""
 
-    def write_part(some: Sequence[A], path: Path) -> None:
-        serialization.write_value(compute(some), path)
+    def write_part(part: Sequence[A], path: Path) -> None:
+        serialization.write_value(compute(part), path)
 
     def join(parts: Callable[[], Iterator[list[Any]]]) -> list[Any]:
         values = list(itertools.chain.from_iterable(parts()))
         entry.store(partial(serialization.write_value, values), uses=uses)
         return values
 
-    parts = [partial(write_part, some) for some in in_parts(items, world)] if items else []
+    parts = [partial(write_part, part) for part in in_parts(items, world)] if items else []
     return divide_work(
         entry,
         parts,

@@ -97,8 +97,8 @@ def matching(pattern: str) -> list[File]:
         folder = fixed.rpartition("/")[0]
         deep = "**" in pattern or pattern.count("/") > folder.count("/") + 1
         with suppress(FileNotFoundError):
-            found = sorted(buckets.list_objects(folder, deep).items())
-            return [_object(url, meta) for url, meta in found if matches(url, pattern)]
+            objects = sorted(buckets.list_objects(folder, deep).items())
+            return [_object(url, meta) for url, meta in objects if matches(url, pattern)]
         return []
     names = folders.glob(pattern)
     files = stat_all(names)
@@ -183,7 +183,7 @@ class _SetName(NamedTuple):
     end: str
 
 
-class _Member(NamedTuple):
+class _ShardOfSet(NamedTuple):
     folder: str
     digits: str
 
@@ -193,12 +193,12 @@ def missing_shards(names: Sequence[str], pattern: str) -> list[str]:
 
     A set may be spread over folders, and several folders may each hold a set of one name.
     """
-    sets: dict[_SetName, list[_Member]] = defaultdict(list)
+    sets: dict[_SetName, list[_ShardOfSet]] = defaultdict(list)
     for folder, name in map(os.path.split, names):
         numbered = NUMBERED.fullmatch(name)
         if numbered:
             start, digits, _, total, end = numbered.groups("")
-            sets[_SetName(start, total, _OWN_HASH.sub("", end))].append(_Member(folder, digits))
+            sets[_SetName(start, total, _OWN_HASH.sub("", end))].append(_ShardOfSet(folder, digits))
 
     problems = []
     name_pattern = os.path.basename(pattern).replace("**", "*")
@@ -221,7 +221,9 @@ def missing_shards(names: Sequence[str], pattern: str) -> list[str]:
     return problems
 
 
-def _missing_members(set_name: _SetName, members: list[_Member], name_pattern: str) -> list[str]:
+def _missing_members(
+    set_name: _SetName, members: list[_ShardOfSet], name_pattern: str
+) -> list[str]:
     total = int(set_name.total)
     counts = Counter(int(member.digits) for member in members)
     first = 1 if not counts[0] and counts[total] else 0  # some writers count from 1

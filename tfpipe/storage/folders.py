@@ -51,8 +51,8 @@ def is_folder(path: PathLike) -> bool:
     if siblings is not None:
         child = siblings.get(os.path.basename(path))
         return child is not None and child.is_folder
-    found = status(path)
-    return found is not None and stat.S_ISDIR(found.st_mode)
+    stat_result = status(path)
+    return stat_result is not None and stat.S_ISDIR(stat_result.st_mode)
 
 
 def is_file(path: PathLike) -> bool:
@@ -60,8 +60,8 @@ def is_file(path: PathLike) -> bool:
     if siblings is not None:
         child = siblings.get(os.path.basename(path))
         return child is not None and child.is_file
-    found = status(path)
-    return found is not None and stat.S_ISREG(found.st_mode)
+    stat_result = status(path)
+    return stat_result is not None and stat.S_ISREG(stat_result.st_mode)
 
 
 def _listed_beside(path: PathLike) -> dict[str, "Child"] | None:

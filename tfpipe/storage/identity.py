@@ -24,12 +24,12 @@ class Difference(NamedTuple):
 
 def differences(first: Identity, second: Identity, absent: Any = ANY) -> list[Difference]:
     """The keys whose values differ. Where one identity lacks a key, its value is `absent`."""
-    found = []
+    differing = []
     for key in {**second, **first}:
         values = first.get(key, absent), second.get(key, absent)
         if not any(value is ANY for value in values) and values[0] != values[1]:
-            found.append(Difference(key, *values))
-    return found
+            differing.append(Difference(key, *values))
+    return differing
 
 
 def changes(stored: Identity, now: Identity) -> list[Difference]:

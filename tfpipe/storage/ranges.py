@@ -61,7 +61,7 @@ class _Ranges(NamedTuple):
     busy: np.ndarray  # whether each run is being read
     buffers: list[tuple[memoryview, int]]  # with their addresses
     summed: range
-    addresses: tuple[int, ...]  # for `read_runs`
+    native_arguments: tuple[int, ...]  # the same as addresses and numbers, for `read_runs`
 
 
 def _change_times(descriptors: np.ndarray) -> np.ndarray:
@@ -76,11 +76,27 @@ def _change_times(descriptors: np.ndarray) -> np.ndarray:
     return times
 
 
+def _run_edges(table: np.ndarray) -> np.ndarray:
+    """Cuts sorted ranges into runs, each of which one system call reads."""
+    lengths = table[:, 3::2].sum(axis=1)
+    gaps = table[1:, 1] - table[:-1, 1] - lengths[:-1]
+    in_next_file = table[1:, 0] != table[:-1, 0]
+    is_edge = np.ones(len(table) + 1, bool)
+    is_edge[1:-1] = (gaps < 0) | (gaps > _GAP) | in_next_file
+    is_edge[::_MOST_RANGES] = True
+    bytes_so_far = lengths.cumsum()
+    if bytes_so_far[-1] > _MOST_BYTES:
+        is_edge[1:-1] |= np.diff(bytes_so_far // _MOST_BYTES) != 0
+    return is_edge.nonzero()[0]
+
+
 class OpenFiles:
     """Opens each file when it is first read, and keeps it. Threads may share it."""
 
     def __init__(self, files: Sequence[File], timings: ReadTimings) -> None:
-        self.files, self.timings, self._epoch = files, timings, -1
+        self.files = files
+        self.timings = timings
+        self._epoch = -1
         self._handles: dict[int, Handle] = {}
         self._locks: dict[int, threading.Lock] = {}
         # Descriptors that are out of use, followed by the next such list. A read holds the list of
@@ -94,7 +110,7 @@ class OpenFiles:
         # so this limits the whole process.
         self._last_kept = limit * 5 // 8
         # Limits the descriptors and sockets that are open for a single read.
-        self._passing = threading.Semaphore(max(1, limit // 8))
+        self._single_use = threading.Semaphore(max(1, limit // 8))
         self._pool = _pools.setdefault(os.getpid(), thread_pool(MOST_IN_FLIGHT, "ranges"))
 
     def close(self) -> None:
@@ -116,7 +132,7 @@ class OpenFiles:
     def changed_at(self, file: np.ndarray) -> np.ndarray:
         """When each of those files was last changed, in ns. It is 0 for one that isn't open."""
         numbers, places = np.unique(file, return_inverse=True)
-        retired = self._retired
+        retired = self._retired  # keeps their descriptors open
         descriptors = self._fds[numbers].astype(np.int64)
         with StallWatch(self.files[numbers[0]].name):
             times = _change_times(descriptors)
@@ -139,10 +155,12 @@ class OpenFiles:
             epoch: In each new one, the files are checked again for a change.
         """
         if epoch > self._epoch:
-            self._epoch, self._checked, self._fds[:] = epoch, set(), -1
+            self._epoch = epoch
+            self._checked = set()
+            self._fds[:] = -1
         order = np.lexsort((offset, file))
         request = self._request(file, offset, parts, order, summed)
-        retired = self._retired
+        retired = self._retired  # keeps their descriptors open
         with StallWatch(partial(self._being_read, request)):
             self._read_request(request)
         del retired
@@ -151,20 +169,26 @@ class OpenFiles:
         return sums
 
     def _being_read(self, request: _Ranges) -> str:
-        for run in np.flatnonzero(request.busy)[:1]:
-            file, offset = request.table[request.edges[run], :2]
-            return f"{self.files[file].name}, byte {offset}"
-        return ""
+        busy_runs = np.flatnonzero(request.busy)
+        if not busy_runs.size:
+            return ""
+        file, offset = request.table[request.edges[busy_runs[0]], :2]
+        return f"{self.files[file].name}, byte {offset}"
 
     def _read_request(self, request: _Ranges) -> None:
         timings = self.timings
-        count, first = len(request.edges) - 1, 0
-        timings.note_block(count, size := int(request.table[:, 3::2].sum()))
+        run_count = len(request.edges) - 1
+        size = int(request.table[:, 3::2].sum())
+        timings.note_block(run_count, size)
+        first = 0
         if timings.wait is None:  # time one read, to choose the number of threads
-            timings.note_wait(self._read_runs(request, 0, first := 1))
-        shares = min(timings.threads, count - first)
+            timings.note_wait(self._read_runs(request, 0, 1))
+            first = 1
+
+        remaining = run_count - first
+        shares = min(timings.threads, remaining)
         if shares > 1:
-            cuts = [first + (count - first) * share // shares for share in range(shares + 1)]
+            cuts = [first + remaining * share // shares for share in range(shares + 1)]
             started = [
                 self._pool.submit(self._read_runs, request, *pair)
                 for pair in itertools.pairwise(cuts[1:])
@@ -172,13 +196,13 @@ class OpenFiles:
             try:
                 waited = self._read_runs(request, cuts[0], cuts[1])
             finally:
-                futures.wait(started)
+                futures.wait(started)  # they write into the caller's buffers
             waited += sum(future.result() for future in started)
         else:
-            waited = self._read_runs(request, first, count)
-        if shares:
-            timings.note_wait(waited / (count - first))
-        timings.totals.update(reads=count, bytes=size, waited=waited)  # type: ignore[call-overload]
+            waited = self._read_runs(request, first, run_count)
+        if remaining:
+            timings.note_wait(waited / remaining)
+        timings.totals.update(reads=run_count, bytes=size, waited=waited)  # type: ignore[call-overload]
 
     def _request(
         self,
@@ -201,18 +225,12 @@ class OpenFiles:
         buffers = [(part.buffer.data, part.buffer.ctypes.data) for part in parts]
         starts += [address for _, address in buffers]
 
-        lengths = sizes.sum(axis=1)
-        gaps = table[1:, 1] - table[:-1, 1] - lengths[:-1]
-        first = np.ones(len(table) + 1, bool)
-        first[1:-1] = (gaps < 0) | (gaps > _GAP) | (table[1:, 0] != table[:-1, 0])
-        first[::_MOST_RANGES] = True
-        if (ends := lengths.cumsum())[-1] > _MOST_BYTES:
-            first[1:-1] |= np.diff(ends // _MOST_BYTES) != 0
-        edges, sums = first.nonzero()[0], np.zeros(len(table), np.uint32)
+        edges = _run_edges(table)
+        sums = np.zeros(len(table), np.uint32)
         busy = np.zeros(len(edges), bool)
         addresses = [array.ctypes.data for array in (self._fds, table, edges, sums, busy)]
-        native = *addresses, len(parts), summed.start, summed.stop
-        return _Ranges(table, edges, sums, busy, buffers, summed, native)
+        native_arguments = *addresses, len(parts), summed.start, summed.stop
+        return _Ranges(table, edges, sums, busy, buffers, summed, native_arguments)
 
     def _read_runs(self, request: _Ranges, run: int, stop: int) -> float:
         """Returns the seconds spent waiting for the storage."""
@@ -220,7 +238,8 @@ class OpenFiles:
             return self._in_python(request, run, stop)
         waited = 0.0
         while run < stop:
-            run, seconds = read_runs(*request.addresses, run, stop)
+            # C stops at a run that doesn't succeed at once, and leaves that one to Python.
+            run, seconds = read_runs(*request.native_arguments, run, stop)
             waited += seconds + self._in_python(request, run, min(run + 1, stop))
             run += 1
         return waited
@@ -230,22 +249,23 @@ class OpenFiles:
             return 0.0
         edges = request.edges[run : stop + 1]
         table, sums, waits = request.table[edges[0] : edges[-1]], [], []
-        files, offsets, *columns = table.T.tolist()
+        files, offsets = table[:, :2].T.tolist()
         ends = (table[:, 1] + table[:, 3::2].sum(axis=1)).tolist()
-        parts = [
-            [view[at - base : at - base + size] for at, size in zip(ats, sizes, strict=True)]
-            for (view, base), ats, sizes in zip(
-                request.buffers, columns[::2], columns[1::2], strict=True
-            )
-        ]
-        ranges, summed = list(zip(*parts, strict=True)), [parts[n] for n in request.summed]
-        for own, (first, after) in enumerate(itertools.pairwise((edges - edges[0]).tolist()), run):
+        parts = []  # for each part, each range's place in its buffer
+        for number, (view, address) in enumerate(request.buffers):
+            starts = (table[:, 2 + 2 * number] - address).tolist()
+            sizes = table[:, 3 + 2 * number].tolist()
+            parts.append([view[n : n + size] for n, size in zip(starts, sizes, strict=True)])
+        ranges = list(zip(*parts, strict=True))
+        summed = [parts[number] for number in request.summed]
+        rows_of_runs = itertools.pairwise((edges - edges[0]).tolist())
+        for this_run, (first, after) in enumerate(rows_of_runs, run):
             views = [*ranges[first]]
             for row in range(first + 1, after):
                 views += [_SKIPPED[: offsets[row] - ends[row - 1]], *ranges[row]]
-            request.busy[own] = True
+            request.busy[this_run] = True
             waits.append(self._one_read(files[first], offsets[first], ends[after - 1], views))
-            request.busy[own] = False
+            request.busy[this_run] = False
             for row in range(first, after):
                 total = 0
                 for part in summed:
@@ -272,7 +292,7 @@ class OpenFiles:
     @contextmanager
     def _opened(self, number: int) -> Iterator[Handle]:
         """A handle for one read. It shares the kept one's descriptor, until a fault drops it."""
-        with self._passing:
+        with self._single_use:
             with self._locks.setdefault(number, threading.Lock()):
                 handle = self._handles.get(number)
                 if handle and number not in self._checked:
@@ -284,10 +304,10 @@ class OpenFiles:
                     self._checked.add(number)
                 else:
                     self.timings.totals["reopened"] += 1
-                own = copy.copy(handle)
+                for_this_read = copy.copy(handle)
                 del handle
-            with closing(own):
-                yield own
+            with closing(for_this_read):
+                yield for_this_read
 
 
 @dataclass(frozen=True)
@@ -327,9 +347,8 @@ class ArrayInFile:
         for span, stride in zip(spans[:inner], strides, strict=False):
             offsets = offsets[..., None] + np.arange(span.start, span.stop) * stride
         size = values.nbytes // offsets.size
-        ranges = Destination(
-            values.reshape(-1).view(np.uint8), size * np.arange(offsets.size), size
-        )
+        as_bytes = values.reshape(-1).view(np.uint8)
+        ranges = Destination(as_bytes, size * np.arange(offsets.size), size)
         with closing(OpenFiles([self.file], self.timings)) as opened:
             opened.read(np.zeros(offsets.size, int), offsets.ravel(), [ranges])
         return values

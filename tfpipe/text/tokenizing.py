@@ -130,7 +130,7 @@ def _from_function(given: Any, key: str | None, pad_id: int) -> Tokenizer:
 def _as_target(given: Any) -> Encode:
     def encode(texts: list[str], max_length: int | None) -> EncodedTexts:
         ids = given(text_target=texts).input_ids
-        long = [i for i, some in enumerate(ids) if max_length and len(some) > max_length]
+        long = [i for i, row in enumerate(ids) if max_length and len(row) > max_length]
         for i in long:
             ids[i] = given(text_target=texts[i], truncation=True, max_length=max_length).input_ids
         return EncodedTexts(ids, None, long)
@@ -174,7 +174,7 @@ def _from_hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
     def encode(texts: list[Any], max_length: int | None) -> EncodedTexts:
         results = variant().encode_batch(texts)
         ids = [result.ids for result in results]
-        long = [i for i, some in enumerate(ids) if max_length and len(some) > max_length]
+        long = [i for i, row in enumerate(ids) if max_length and len(row) > max_length]
         for i in long:
             results[i] = variant(max_length).encode_batch([texts[i]])[0]
             ids[i] = results[i].ids
@@ -268,8 +268,8 @@ def _encode_for_task(
     # These are stored whole and cut when they are read, so a text that is cut has no end token.
     ids = tokenizer.encode(texts, None).ids
     if task.name == "next":
-        return EncodedTexts([_ended(some, task.end_id) for some in ids])
-    return _concatenated(ids, [_ended(some, task.end_id) for some in tokenizer.bare(outputs)])
+        return EncodedTexts([_ended(row, task.end_id) for row in ids])
+    return _concatenated(ids, [_ended(row, task.end_id) for row in tokenizer.bare(outputs)])
 
 
 def _concatenated(

@@ -112,7 +112,7 @@ def _places(index: Sequence[np.ndarray], selection: np.ndarray | None) -> list[n
     """Each row's place in the result. The numbers of a selection or a stream have gaps."""
     numbers = np.unique(np.concatenate(index))
     place = np.arange(len(numbers)) if selection is None else np.argsort(selection)
-    return [place[numbers.searchsorted(some)] for some in index]
+    return [place[numbers.searchsorted(of_batch)] for of_batch in index]
 
 
 def _in_order(

@@ -1,4 +1,4 @@
-"""inspect and bench."""
+"""The command `inspect`."""
 
 import argparse
 from pathlib import Path
@@ -7,22 +7,6 @@ from typing import Any
 from tfpipe.cli.common import command
 from tfpipe.console import import_tensorflow
 from tfpipe.errors import DataError, UsageError, indented_lines
-
-_BENCHMARKS = (
-    "train",
-    "records",
-    "storage",
-    "volumes",
-    "patches",
-    "text",
-    "packing",
-    "sources",
-    "chunks",
-    "step",
-    "core",
-    "growth",
-    "chexnet",
-)
 
 
 def add_commands(commands: Any) -> None:
@@ -41,14 +25,6 @@ def add_commands(commands: Any) -> None:
     add("--buckets", type=int, metavar="N", help="(default: 16)")
     add("--max-length", type=int, metavar="TOKENS")
     add("--global-batch-size", type=int, metavar="N", help="(default: 32)")
-
-    add = command(commands, "bench", bench).add_argument
-    add("name", nargs="?", default="all", choices=("all", *_BENCHMARKS), help="(default: all)")
-    add("--data", type=Path, metavar="PATH", help="real data (default: synthetic)")
-    add("--work", metavar="DIR", help="for up to 3 GB of temporary files")
-    add("--json", metavar="FILE", help="also write the figures to this file")
-    add("--plot", metavar="PNG", help="also draw each result against its target")
-    add("--quick", action="store_true", help="tiny sizes: shows that it runs, and measures nothing")
 
 
 def _column(word: str) -> str | int:
@@ -89,26 +65,3 @@ def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
         print(f"\nDrew {len(report.images)} of them in {out}.")
     if report.problems:
         raise DataError(f"{len(report.problems)} problem(s).{indented_lines(report.problems)}")
-
-
-def bench(
-    name: str,
-    data: Path | None = None,
-    work: str | None = None,
-    json: str | None = None,
-    plot: str | None = None,
-    quick: bool = False,
-) -> None:
-    """Measure tfpipe beside other ways to do the same job. Run it on a quiet machine."""
-    if data and not data.exists():
-        raise UsageError(f"--data {data} does not exist.")
-    import_tensorflow()
-    from tfpipe import plots
-    from tfpipe.bench import suite
-    from tfpipe.storage import writing
-
-    if plot:
-        plots.check_output(plot, "--plot")
-    if json:
-        writing.check_replaceable([json], (), suite.is_report, remedy="Give --json another name.")
-    suite.run(_BENCHMARKS if name == "all" else [name], data, work, json, plot, quick)
