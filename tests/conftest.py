@@ -20,7 +20,8 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers finish together."""
-    longest = ("training", "cluster", "bench", "test_contract", "test_manual", "test_bounded")
+    longest = ("training", "distributed", "cluster", "bench")
+    longest += ("test_contract", "test_manual", "test_bounded")
     items.sort(key=lambda item: not item.nodeid.removeprefix("tests/").startswith(longest))
 
 

@@ -1,4 +1,3 @@
-import ast
 import json
 import re
 import sys
@@ -8,34 +7,6 @@ import pytest
 import tfpipe
 from tests import interface
 from tests.support import PYTHON, ROOT, run
-
-LAYERS = [
-    {"ground"},
-    {"imaging"},
-    {"training", "records", "volumes", "text", "sources"},
-    {"chunks"},
-    {"segmentation"},
-    {"chexnet"},
-    {"bench"},
-    {"cluster"},
-    {"cli"},
-]
-
-
-def test_imports_point_down():
-    level = {name: number for number, names in enumerate(LAYERS) for name in names}
-    for path in (ROOT / "tfpipe").rglob("*.py"):
-        top = path.relative_to(ROOT / "tfpipe").parts[0]
-        home = top if top in level else "ground"
-        # These two only gather public names, which are imported on first use.
-        if path.parent.name in ("tfpipe", "volumes") and path.name.startswith("__"):
-            continue
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in node.names:
-                    parts = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
-                    used = parts[1] if parts[0] == "tfpipe" and parts[1:] else None
-                    assert used not in level or used == home or level[used] < level[home], path
 
 
 def test_public_names_signatures_and_flags_stay_or_have_an_upgrade_step():

@@ -51,14 +51,18 @@ def as_list(given: Any) -> list[Any]:
     """An argument that is one name or path, or a list of them, as a list."""
     if given is None:
         return []
-    return [given] if isinstance(given, str | os.PathLike) else list(in_fixed_order(given))
+    if isinstance(given, str | os.PathLike):
+        return [given]
+    return list(in_fixed_order(given))
 
 
 def in_fixed_order(given: Any) -> Any:
     """Sorts a set whose order differs between processes: one that holds more than numbers."""
 
     def numeric(value: object) -> bool:
-        return all(map(numeric, value)) if isinstance(value, tuple) else isinstance(value, Real)
+        if isinstance(value, tuple):
+            return all(map(numeric, value))
+        return isinstance(value, Real)
 
     varies = isinstance(given, set | frozenset) and not all(map(numeric, given))
     return sorted(given, key=str) if varies else given

@@ -21,7 +21,8 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    if (held := _held.get()) is not None:
+    held = _held.get()
+    if held is not None:
         held.append(text)
     elif current_world().rank == 0:
         print(f"Warning: {text}", file=sys.stderr, flush=True)

@@ -62,7 +62,8 @@ def _new_pages(size: int) -> mmap.mmap:
 def _take_spare(size: int) -> mmap.mmap | None:
     with suppress(IndexError):
         for _ in range(len(_spare)):
-            if len(memory := _spare.pop()) == size:
+            memory = _spare.pop()
+            if len(memory) == size:
                 return memory
             _spare.appendleft(memory)
     return None

@@ -54,7 +54,8 @@ def global_generators() -> list[Any]:
 def seed_globals(bits: int) -> None:
     random.seed(bits)
     np.random.seed(bits >> 32)  # PyTorch has the same algorithm, so give NumPy other bits
-    if generator := _torch_generator():
+    generator = _torch_generator()
+    if generator:
         generator.manual_seed(bits)
 
 
@@ -168,7 +169,8 @@ def _global_variables(function: FunctionType) -> Iterator[Named]:
     if is_library(function.__module__):
         return
     names = names_in(function)
-    spaces, seen = [function.__globals__], set()
+    spaces = [function.__globals__]
+    seen = set()
     for space in spaces:
         for name in filter(space.__contains__, names):
             value = space[name]
@@ -218,27 +220,27 @@ class HeldGenerators:
 
     @property
     def paths(self) -> set[str]:
-        return {found.path for found in self.generators}
+        return {entry.path for entry in self.generators}
 
     def within(self, part: Any) -> "HeldGenerators":
         """The generators that can be reached from `part`."""
         if id(part) not in self._parts:
-            reached = {id(found.generator) for found in _find_generators((part,))}
-            kept = [n for n, found in enumerate(self.generators) if id(found.generator) in reached]
+            reached = {id(entry.generator) for entry in _find_generators((part,))}
+            kept = [n for n, entry in enumerate(self.generators) if id(entry.generator) in reached]
             held = HeldGenerators([self.generators[n] for n in kept], [self.keys[n] for n in kept])
             self._parts[id(part)] = part, held  # with `part`, so that no other object gets its id
         return self._parts[id(part)][1]
 
     def seed(self, bits: int) -> None:
-        for found, key in zip(self.generators, self.keys, strict=True):
-            found.controls.seed(bits ^ key)
+        for entry, key in zip(self.generators, self.keys, strict=True):
+            entry.controls.seed(bits ^ key)
 
     def state(self) -> list[Any]:
-        return [found.controls.state() for found in self.generators]
+        return [entry.controls.state() for entry in self.generators]
 
     def restore(self, saved: list[Any]) -> None:
-        for found, state in zip(self.generators, saved, strict=True):
-            found.controls.restore(state)
+        for entry, state in zip(self.generators, saved, strict=True):
+            entry.controls.restore(state)
 
     def drawn_since(self, saved: list[Any]) -> bool:
         return list(map(pickle.dumps, saved)) != list(map(pickle.dumps, self.state()))
@@ -260,7 +262,7 @@ def generators_of(*roots: Any, transforms_only: bool = False) -> HeldGenerators:
 
     A generator's key comes from its path of attributes, which is the same in every process.
 
-    Generators in the same state share a key, since people seed an image's transform and its mask's
+    Generators in the same state share a key, since users seed an image's transform and its mask's
     alike to make them agree. Within one transform, they get different keys: MONAI and
     Albumentations give all its parts one seed, which would tie whether it is applied to how
     strongly.
@@ -268,25 +270,25 @@ def generators_of(*roots: Any, transforms_only: bool = False) -> HeldGenerators:
     with temporary_seed(0):  # so that no other pipeline has seeded them
         generators = _find_generators(roots)
         if transforms_only:
-            generators = [found for found in generators if found.owner is not None]
-        states = [pickle.dumps(found.controls.state()) for found in generators]
+            generators = [entry for entry in generators if entry.owner is not None]
+        states = [pickle.dumps(entry.controls.state()) for entry in generators]
 
     # The nth generator of one role and state in a transform shares its key with the nth in another.
     seen_in_transform: Counter[object] = Counter()
     first_paths: dict[object, str] = {}
     keys = []
-    for found, state in zip(generators, states, strict=True):
-        kind_in_transform = (found.owner or found.path, found.role, state)
+    for entry, state in zip(generators, states, strict=True):
+        kind_in_transform = (entry.owner or entry.path, entry.role, state)
         seen_in_transform[kind_in_transform] += 1
-        twins = (found.role, state, seen_in_transform[kind_in_transform])
-        path = first_paths.setdefault(twins, found.path)
+        twins = (entry.role, state, seen_in_transform[kind_in_transform])
+        path = first_paths.setdefault(twins, entry.path)
         digest = hashlib.blake2b(path.encode(errors="replace"), digest_size=8).digest()
         keys.append(int.from_bytes(digest, "little"))
     return HeldGenerators(generators, keys)
 
 
 def _find_generators(roots: tuple[Any, ...]) -> list[_FoundGenerator]:
-    found: list[_FoundGenerator] = []
+    generators: list[_FoundGenerator] = []
     seen = {id(generator): generator for generator in global_generators()}
     monai = _loaded_classes("monai.transforms.transform", "Randomizable")
     monai_compose = _loaded_classes("monai.transforms.compose", "Compose")
@@ -299,28 +301,32 @@ def _find_generators(roots: tuple[Any, ...]) -> list[_FoundGenerator]:
         seen[id(value)] = value  # kept, so that no other object gets its id
         if issubclass(kind, np.random.Generator):
             return visit(value.bit_generator, path, owner, role, depth)
-        if controls := _controls_of(value):
-            return found.append(_FoundGenerator(value, path, controls, owner, role))
+        controls = _controls_of(value)
+        if controls:
+            return generators.append(_FoundGenerator(value, path, controls, owner, role))
 
         def visit_all(named: Any, owner: str | None) -> None:
             for name, part in named:
                 visit(part, f"{path}.{name}", owner, role, depth + 1)
 
         if issubclass(kind, albumentations):
-            owner, role = owner or path, kind.__name__
+            owner = owner or path
+            role = kind.__name__
         elif issubclass(kind, monai):
             is_transform = callable(value)  # and not a dataset
             its_owner = (owner or path) if is_transform else owner
             visit_all([("R", value.R)], its_owner)  # R may be an attribute of the class
-            owner = owner if issubclass(kind, monai_compose) else its_owner
+            if not issubclass(kind, monai_compose):
+                owner = its_owner
         visit_all(references(value), owner)
-        before, contents = len(found), entries(value)
+        before = len(generators)
+        contents = entries(value)
         visit_all(itertools.islice(contents, SAMPLED_ENTRIES), owner)
-        if len(found) > before:  # the entries are datasets or transforms, so search them all
+        if len(generators) > before:  # the entries are datasets or transforms, so search them all
             visit_all(contents, owner)
 
     visit(roots, "", None, "", 0)
-    return found
+    return generators
 
 
 def _loaded_classes(module: str, *names: str) -> tuple[type, ...]:

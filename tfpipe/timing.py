@@ -9,7 +9,8 @@ def rate(batches: Iterable[object], batch_size: int, seconds: float, warm_up: in
     stream = iter(batches)
     for _ in range(warm_up):
         next(stream)
-    start, count = time.perf_counter(), 0
+    start = time.perf_counter()
+    count = 0
     while (elapsed := time.perf_counter() - start) < seconds or count < 3:
         next(stream)
         count += 1

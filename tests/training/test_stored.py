@@ -1,7 +1,7 @@
-"""Checkpoints of format version 2. The sample is synthetic. Never remake it.
+"""Checkpoints of the format versions 2 and 3. The samples are synthetic. Never remake them.
 
-Two ranks of `common.train` wrote them: at step 4, and at step 6, where a signal interrupted the
-first epoch's validation.
+Two ranks of `common.train` wrote those of version 2: at step 4, and at step 6, where a signal
+interrupted the first epoch's validation. One process wrote that of version 3, after two epochs.
 """
 
 import shutil
@@ -93,3 +93,15 @@ def test_a_changed_rate_is_noticed_in_a_checkpoint_without_settings(stored, monk
     monkeypatch.setattr(keras.optimizers, "Adam", lambda rate, **options: adam(1e-5, **options))
     assert train(points, run, epochs=2).history.history["learning_rate"][1] == pytest.approx(1e-5)
     assert "learning_rate was 0.05, and is now 1e-05" in capsys.readouterr().out
+
+
+def test_a_run_of_version_3_resumes_with_its_callbacks_state(stored, tmp_path):
+    points, _ = stored
+    run = shutil.copytree(ROOT / "tests/stored/v3/fit", tmp_path / "v3")
+    with np.load(path(run, 12)) as arrays:
+        weights = [arrays[f"model/{number}"] for number in range(2)]
+    with pytest.raises(tfpipe.UsageError, match="parameters"):
+        train(points, run, units=9)
+    assert distance(train(points, run, epochs=2).get_weights()[:2], weights) == 0
+    rates = train(points, run, epochs=4).history.history["learning_rate"]
+    assert rates == pytest.approx([0.05, 0.05, 0.05, 0.005])

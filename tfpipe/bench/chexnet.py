@@ -21,7 +21,9 @@ from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import import_extra
 from tfpipe.parallel import threaded_map
 
-SIZE, _LARGE, _ORIGINALS = 256, (2544, 3056), 8
+SIZE = 256
+_LARGE = (2544, 3056)
+_ORIGINALS = 8
 _SYNTAX = "1.2.840.10008.1.2.4."
 _JPEG, _LOSSLESS, _JPEG_LS, _JPEG_2000 = (_SYNTAX + number for number in ("50", "70", "80", "90"))
 
@@ -112,7 +114,8 @@ def _write_dicom(path: Path, pixels: np.ndarray, syntax: str, encode: Callable[.
     header.SOPClassUID = pydicom.uid.ComputedRadiographyImageStorage
     header.set_pixel_data(pixels, "MONOCHROME2", 8 if pixels.itemsize == 1 else 12)
     if pixels.itemsize > 1:
-        header.WindowCenter, header.WindowWidth = 2000, 3800
+        header.WindowCenter = 2000
+        header.WindowWidth = 3800
     header.file_meta.TransferSyntaxUID = syntax
     header.PixelData = pydicom.encaps.encapsulate([bytes(encode(pixels))])
     header["PixelData"].VR = "OB"
@@ -208,10 +211,8 @@ def _tables(work: Path, count: int) -> Callable[[], float]:
 def _bootstrap(count: int, draws: int) -> Callable[[], float]:
     random = np.random.default_rng(0)
     labels = (random.random((count, 14)) < np.linspace(0.005, 0.3, 14)).astype(np.float32)
-    scores, patients = (
-        random.random(labels.shape) + labels / 3,
-        random.integers(count // 3, size=count),
-    )
+    scores = random.random(labels.shape) + labels / 3
+    patients = random.integers(count // 3, size=count)
 
     def figures() -> None:
         drawn = metrics.bootstrap(labels, scores, patients, draws, 0)

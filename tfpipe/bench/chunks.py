@@ -49,7 +49,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         work()
         return volume.size / 1e6 / (time.process_time() - start)
 
-    torch, inferers = import_extra("torch", "bench"), import_extra("monai.inferers", "bench")
+    torch = import_extra("torch", "bench")
+    inferers = import_extra("monai.inferers", "bench")
     torch.set_num_threads(1)  # idle threads spin, which would count against it
 
     def monai() -> object:
@@ -82,7 +83,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     rates, peaks = measure.medians_of_figures(ways, min(rounds, 3))
     report.add("From disk to disk", "Mvoxel/s", rates)
     report.add("From disk to disk", "Peak MiB", peaks)
-    (slow, fast), (small, large) = rates.values(), peaks.values()
+    slow, fast = rates.values()
+    small, large = peaks.values()
     report.at_least(0.9, "Rate, ten times the volume", fast / slow)
     report.at_most(1.1, "Peak memory, ten times the volume", large / small)
 
@@ -114,7 +116,8 @@ def unet(filters: int = 8) -> keras.Model:
 def _with_network(volume: np.ndarray, patch: Shape, rounds: int) -> dict[str, Result]:
     network = models.load(unet(), None).call
     step = chunks.infer(volume, network, patch=patch)
-    count, batch = math.prod(len(axis.starts) for axis in step.grid), np.ones((1, *patch, 1), "f4")
+    count = math.prod(len(axis.starts) for axis in step.grid)
+    batch = np.ones((1, *patch, 1), "f4")
     network(batch)  # traces it
     inside = partial(tfpipe.infer_volume, network, volume, patch=patch)
     ways = {

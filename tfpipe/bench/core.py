@@ -16,7 +16,8 @@ from tfpipe.core.requests import Rows
 from tfpipe.errors import import_extra
 from tfpipe.records import examples, framing
 
-BATCH, HUGE_BATCH = 64, 1024
+BATCH = 64
+HUGE_BATCH = 1024
 DEPTH = 96  # slices of a scan. A selection keeps three of every four scans, or stretches as long.
 STEP = 0.005  # seconds, of the stand-in for a training step
 
@@ -87,7 +88,8 @@ def _rate(data: tfpipe.Pipeline, seconds: float) -> float:
 
 def _pairs(work: Path, quick: bool) -> dict[str, list[tfpipe.Pipeline]]:
     """Two data sets of each kind, which differ only in their values."""
-    random, nibabel = np.random.default_rng(0), import_extra("nibabel", "bench")
+    random = np.random.default_rng(0)
+    nibabel = import_extra("nibabel", "bench")
     count, side, scans = (100, 8, 2) if quick else (2000, 256, 24)
 
     def records(name: str) -> tfpipe.Pipeline:

@@ -12,8 +12,11 @@ from tfpipe.text.pipeline import TextPipeline
 
 BATCH = 32
 TOKENIZER = "google-bert/bert-base-multilingual-cased"
-OURS, NOISY = "`buckets=16`", "`buckets=None`, a noisy sort"
-STOCK, RANDOM, LONGEST = "`bucket_by_sequence_length`", "Random batches", "Padded to the longest"
+OURS = "`buckets=16`"
+NOISY = "`buckets=None`, a noisy sort"
+STOCK = "`bucket_by_sequence_length`"
+RANDOM = "Random batches"
+LONGEST = "Padded to the longest"
 Texts = tuple[list[list[int]], list[int]]
 
 

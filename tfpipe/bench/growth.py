@@ -36,7 +36,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         f"synthetic data, batch {BATCH}, through tf.data, {rounds} rounds of {seconds:g} s",
     )
     for name, (size, unit) in _SIZES.items():
-        size = max(size // 100, 1) if quick else size
+        if quick:
+            size = max(size // 100, 1)
         with (
             measure.fresh_process(True, here=quick) as one,
             measure.fresh_process(True, here=quick) as other,
@@ -66,7 +67,8 @@ def _measured(name: str, folder: Path, count: int, seconds: float) -> tuple[floa
 
 
 def _files(work: Path, unit: str, count: int, quick: bool) -> Path:
-    if (folder := work / f"{unit}-{count}").exists():
+    folder = work / f"{unit}-{count}"
+    if folder.exists():
         return folder
     folder.mkdir()
     if unit == "records":

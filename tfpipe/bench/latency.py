@@ -15,7 +15,8 @@ _COUNTERS = ("opens", "stats", "seeks", "bytes", "most_at_once")
 
 def build(folder: Path) -> Path:
     """The library to name in `LD_PRELOAD`."""
-    library, source = folder / "latency.so", Path(__file__).with_suffix(".c")
+    library = folder / "latency.so"
+    source = Path(__file__).with_suffix(".c")
     try:
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
@@ -37,7 +38,8 @@ def preloaded(work: Path) -> Iterator[None]:
 @contextmanager
 def slow(folder: Path, seconds: float) -> Iterator[dict[str, int]]:
     """In a process that has preloaded the library. The dict gets the counts at the end."""
-    process, counts = ctypes.CDLL(None), dict[str, int]()
+    process = ctypes.CDLL(None)
+    counts = dict[str, int]()
     counters = {name: ctypes.c_long.in_dll(process, f"latency_{name}") for name in _COUNTERS}
     watched = (ctypes.c_char * 4096).in_dll(process, "latency_folder")
     for counter in counters.values():

@@ -46,7 +46,9 @@ def _in_turns(ways: Mapping[K, Callable[[], Any]], rounds: int) -> dict[K, list[
 
 def fastest(rate: Callable[..., float], settings: Sequence[S]) -> S:
     """The arguments with which one trial of `rate` is highest."""
-    return settings[0] if len(settings) == 1 else max(settings, key=lambda setting: rate(*setting))
+    if len(settings) == 1:
+        return settings[0]
+    return max(settings, key=lambda setting: rate(*setting))
 
 
 def drain(batches: Iterable[object]) -> Iterator[object]:
@@ -82,7 +84,8 @@ def peak_memory() -> float:
 @contextmanager
 def sampled(read: Callable[[], float], every: float) -> Iterator[list[float]]:
     """Yields a list, to which a thread adds `read()` every so many seconds."""
-    values, ended = [read()], threading.Event()
+    values = [read()]
+    ended = threading.Event()
 
     def watch() -> None:
         while not ended.wait(every):

@@ -12,7 +12,8 @@ from tfpipe.bench import corpora, measure
 from tfpipe.bench.report import Report
 from tfpipe.errors import import_extra
 
-ROWS, BINS = 8, 1024
+ROWS = 8
+BINS = 1024
 WIDTHS = {"BANKING77": 128, "AG News": 512, "Synthetic": 128}
 
 
@@ -36,7 +37,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     table = f"{count:,} texts of {name}, at {WIDTHS[name]}"
     report.add(table, "Texts/s", rates)
     report.add(table, "% padding", shares)
-    (ours, theirs), (our_share, their_share) = rates.values(), shares.values()
+    ours, theirs = rates.values()
+    our_share, their_share = shares.values()
     report.at_least(5, "`pack` ÷ Grain", ours / theirs)
     report.at_most(1, "Its padding ÷ Grain's", our_share / their_share)
     return report
@@ -47,7 +49,8 @@ def _ways(
 ) -> dict[str, Callable[[], tuple[float, float]]]:
     """From texts in memory to an epoch's shuffled batches of ids, segments and positions."""
     picks = np.random.default_rng(0).integers(len(rows), size=count).tolist()
-    texts, tokens = [rows[n] for n in picks], sum(len(rows[n]) for n in picks)
+    texts = [rows[n] for n in picks]
+    tokens = sum(len(rows[n]) for n in picks)
     arrays = [{"ids": np.array(row, np.int32)} for row in rows]
     grain = import_extra("grain", "bench")
 

@@ -18,8 +18,10 @@ from tfpipe.bench import measure, scans
 from tfpipe.bench.report import Report
 from tfpipe.errors import import_extra
 
-QUEUE, RAM = "TorchIO `Queue`", "MONAI `CacheDataset`"
-PLAIN, CACHED = "`from_patches`", "`from_patches` with `cache_dir`"
+QUEUE = "TorchIO `Queue`"
+RAM = "MONAI `CacheDataset`"
+PLAIN = "`from_patches`"
+CACHED = "`from_patches` with `cache_dir`"
 PER_PATIENT = 16
 _WORKERS = {PLAIN: (1, 2), CACHED: (1, 2), QUEUE: (0, 1, 2), RAM: (0, 1, 2)}  # to try
 
@@ -44,7 +46,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         f"{PER_PATIENT} patches of {side}³ each, batch {workload.batch}, {rounds} rounds of "
         "whole epochs",
     )
-    ways, titles = {}, {}
+    ways = {}
+    titles = {}
     with ExitStack() as stack:
         for name, counts in _WORKERS.items():
             with measure.fresh_process() as call:
@@ -136,7 +139,8 @@ def _torchio(name: str, workload: PatchWorkload, workers: int) -> Callable[[], I
 def _monai(name: str, workload: PatchWorkload, workers: int) -> Callable[[], Iterable[Any]]:
     """As in its fast-training tutorial: cached indices, no copies, no metadata, and threads."""
     data, steps = (import_extra(f"monai.{part}", "bench") for part in ("data", "transforms"))
-    keys, indices = ["image", "mask"], ["mask_fg_indices", "mask_bg_indices"]
+    keys = ["image", "mask"]
+    indices = ["mask_fg_indices", "mask_bg_indices"]
     chain = [
         steps.LoadImaged(keys, ensure_channel_first=True),
         steps.Orientationd(keys, "RAS", labels=None),

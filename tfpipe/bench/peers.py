@@ -73,7 +73,10 @@ def bare(source: Any, seconds: float) -> float:
 
 
 def data_loader(source: Any, workers: int, batch: int, seconds: float) -> float:
-    options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+    if workers:
+        options = {"persistent_workers": True, "multiprocessing_context": "fork"}
+    else:
+        options = {}
     kind = import_extra("torch.utils.data", "bench").DataLoader
     loader = kind(source, batch, shuffle=True, drop_last=True, num_workers=workers, **options)
     return rate((step for _ in itertools.count() for step in loader), batch, seconds, 8)

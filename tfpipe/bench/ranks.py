@@ -18,7 +18,8 @@ def has_open_mpi() -> bool:
 
 def call(work: Path, ranks: int, backend: str, function: Callable[..., Any], *args: Any) -> Any:
     """Returns what `function(*args)` returns on rank 0."""
-    given, result = work / "call.pickle", work / "result.pickle"
+    given = work / "call.pickle"
+    result = work / "result.pickle"
     given.write_bytes(pickle.dumps((function, args)))
     command = [sys.executable, "-m", __name__, backend, str(given), str(result)]
     if ranks > 1:

@@ -22,7 +22,9 @@ from tfpipe.records.index import open_shards
 from tfpipe.timing import rate
 
 SHARDS = 8
-_OURS, _NUMPY, _DALI = "`chexnet.load`", "`chexnet.load`, `batches()`", "NVIDIA DALI"
+_OURS = "`chexnet.load`"
+_NUMPY = "`chexnet.load`, `batches()`"
+_DALI = "NVIDIA DALI"
 _DALI_SETTINGS = list(itertools.product((1, 2), (2, 4), (True, False)))
 
 
@@ -32,7 +34,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     originals = list_images(
         data or phantoms.draw(work / "drawn", count // 32, 256 if quick else 1024)[0]
     )
-    links, converted = xrays.repeat(originals, count, work), work / "converted"
+    links = xrays.repeat(originals, count, work)
+    converted = work / "converted"
     chexnet.convert(work / "links", work / "labels.csv", converted, shards=SHARDS)
     raw = sorted(map(str, converted.glob("train-*")))
     png = [_png_shard(shard, links, work / f"png-{i}") for i, shard in enumerate(raw)]
@@ -151,7 +154,8 @@ def _start_up(work: Path, count: int, rounds: int) -> dict[str, Result]:
         (work / f"many-{number:03}").write_bytes(record * (count // 550))
 
     def build(epoch: float) -> tf.data.Dataset:
-        files, spec = work / "many-*", {"label": LABEL}
+        files = work / "many-*"
+        spec = {"label": LABEL}
         data = tfpipe.from_records(files, spec, global_batch_size=BATCH, cache_dir=work / "cache")
         return data.dataset(start_step=int(epoch * data.steps_per_epoch))
 

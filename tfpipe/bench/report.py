@@ -46,7 +46,9 @@ class Target:
 
     @property
     def met(self) -> bool:
-        return self.value <= self.limit if self.at_most else self.value >= self.limit
+        if self.at_most:
+            return self.value <= self.limit
+        return self.value >= self.limit
 
 
 @dataclass
@@ -80,7 +82,8 @@ class Report:
 
 
 def _spread(result: Result | float) -> tuple[float, float, float]:
-    result = result if isinstance(result, Result) else Result.of([result])
+    if not isinstance(result, Result):
+        result = Result.of([result])
     return result.value, min(result.rounds), max(result.rounds)
 
 
@@ -96,4 +99,6 @@ def _cell(figure: Figure | Target) -> str:
         f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
         for number in (figure.value, figure.low, figure.high)
     )
-    return value if low == high else f"{value} ({low} to {high})"
+    if low == high:
+        return value
+    return f"{value} ({low} to {high})"

@@ -16,7 +16,8 @@ def pairs(work: Path, data: Path | None, quick: bool) -> list[Pair]:
     """`data` has a folder for each patient, with FLAIR.nii.gz and GOLD_STANDARD.nii.gz."""
     if not data:
         return [synthetic(work, (8, 8, 40) if quick else (182, 218, 182))]
-    if not (images := sorted(data.glob("*/FLAIR.nii.gz"))):
+    images = sorted(data.glob("*/FLAIR.nii.gz"))
+    if not images:
         raise DataError(f"{data} needs patient folders with FLAIR.nii.gz and GOLD_STANDARD.nii.gz.")
     return [(image, image.with_name("GOLD_STANDARD.nii.gz")) for image in images]
 

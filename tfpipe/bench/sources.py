@@ -20,7 +20,8 @@ from tfpipe.errors import import_extra
 from tfpipe.feed import tf_private
 from tfpipe.feed.datasets import without_autotuning
 
-BATCH, PNG_BATCH = 64, 16
+BATCH = 64
+PNG_BATCH = 16
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
@@ -33,8 +34,12 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     else:
         images = np.random.default_rng(0).integers(256, size=(10_000, 28, 28), dtype=np.uint8)
         labels = images[:, 0, 0] % 10
-    folder = data / "cxr/images" if data else phantoms.draw(work, 16, 64 if quick else 1024)[0]
-    digits, pictures = peers.Digits(images, labels), peers.Pictures(list_images(folder))
+    if data:
+        folder = data / "cxr/images"
+    else:
+        folder = phantoms.draw(work, 16, 64 if quick else 1024)[0]
+    digits = peers.Digits(images, labels)
+    pictures = peers.Pictures(list_images(folder))
     report = Report(
         "sources",
         f"{'MNIST' if data else 'synthetic digits'} in memory at batch {BATCH}, 1024² PNGs at "

@@ -16,7 +16,8 @@ from tfpipe.bench.report import Report, Result
 from tfpipe.distributed import job
 
 BATCH = 32  # on each rank
-_BARE, _FIT = "A bare `tf.function` loop", "`tfpipe.fit`"
+_BARE = "A bare `tf.function` loop"
+_FIT = "`tfpipe.fit`"
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
@@ -58,7 +59,9 @@ def _model() -> keras.Model:
 
 def _bare_loop(data: tfpipe.Pipeline) -> Callable[[], float]:
     """The least that trains: no metrics, flags or callbacks, and one flat all-reduce."""
-    model, size, loss = _model(), job.init().size, keras.losses.MeanSquaredError()
+    model = _model()
+    size = job.init().size
+    loss = keras.losses.MeanSquaredError()
     variables = model.trainable_variables
 
     @tf.function(autograph=False)
@@ -93,7 +96,8 @@ class _Clock(keras.callbacks.Callback):
 
 
 def _fit(data: tfpipe.Pipeline) -> Callable[[], float]:
-    model, clock = _model(), _Clock()
+    model = _model()
+    clock = _Clock()
 
     def epoch() -> float:
         tfpipe.fit(model, data.supervised("x", "y"), epochs=2, callbacks=[clock], verbose=False)

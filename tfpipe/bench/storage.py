@@ -24,7 +24,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
 
 def _measured(work: Path, quick: bool) -> Report:
     shards, each, seconds, rounds = (8, 16, 0.05, 1) if quick else (256, 80, 3.0, 5)
-    folder, random = work / "data", np.random.default_rng(0)
+    folder = work / "data"
+    random = np.random.default_rng(0)
     images = random.integers(256, size=(16, SIZE, SIZE, 1), dtype=np.uint8)
     examples = [{"image/encoded": image, "label": np.zeros(14, np.float32)} for image in images]
     names = tfpipe.write_records(examples * (shards * each // 16), folder / "train", shards=shards)
@@ -70,7 +71,8 @@ def _many_shards(report: Report, work: Path, most: int, rounds: int) -> None:
     caches = (work / f"cache-{number}" for number in itertools.count())
 
     def start(count: int, cache: Path | None, delay: float = 0) -> float:
-        files, cache_dir = work / f"many/{count}/s-*", cache or next(caches)
+        files = work / f"many/{count}/s-*"
+        cache_dir = cache or next(caches)
         load = partial(
             tfpipe.from_records, files, "auto", global_batch_size=BATCH, cache_dir=cache_dir
         )

@@ -40,7 +40,10 @@ def run(
     plot: str | None,
     quick: bool,
 ) -> None:
-    paths = _folders(data) if data and len(names) > 1 else dict.fromkeys(names, data)
+    if data and len(names) > 1:
+        paths = _folders(data)
+    else:
+        paths = dict.fromkeys(names, data)
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = (
         f"{len(allowed_cores())} cores of {cpu[1] if cpu else platform.machine()}, "
@@ -67,7 +70,8 @@ def run(
 
 def _folders(data: Path) -> dict[str, Path | None]:
     wanted = dict.fromkeys([*_FOLDERS.values(), "idx/mnist"])
-    if missing := [folder for folder in wanted if not (data / folder).is_dir()]:
+    missing = [folder for folder in wanted if not (data / folder).is_dir()]
+    if missing:
         raise UsageError(
             f"For all benchmarks, {data} needs the folders {', '.join(missing)}. "
             "Or name one benchmark, and give --data its own folder."

@@ -33,12 +33,14 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
 
 
 def _padding(report: Report, name: str, texts: Texts) -> None:
-    shares, shapes = {}, {}
+    shares = {}
+    shapes = {}
     for way in (OURS, NOISY, STOCK, RANDOM, LONGEST):
         steps = list(corpora.epoch(way, texts, 0).as_numpy_iterator())
         tokens = sum(x["padding_mask"][weight > 0].sum() for x, _, weight in steps)
         cells = [x["padding_mask"].shape for x, _, _ in steps]
-        shares[way], shapes[way] = 100 * (1 - tokens / sum(map(np.prod, cells))), len(set(cells))
+        shares[way] = 100 * (1 - tokens / sum(map(np.prod, cells)))
+        shapes[way] = len(set(cells))
     report.add("Padding", f"{name}, %", shares)
     report.add("Padding", f"{name}, shapes", shapes)
     report.at_most(5.5, f"% padding on {name}", shares[OURS])
@@ -104,12 +106,15 @@ def _epochs(report: Report, model: Callable[..., keras.Model], train: Texts, qui
             data = corpora.epoch(way, train, 0)
         return partial(timing.timed, partial(network.fit, data, verbose=0, shuffle=False))
 
-    table, ways, titles = "Seconds an epoch", {}, {}
+    table = "Seconds an epoch"
+    ways = {}
+    titles = {}
     for way in (OURS, pack, STOCK, LONGEST):
         modes = {xla: epoch(way, xla) for xla in ((False,) if quick else (False, True))}
         firsts = {xla: timing() for xla, timing in modes.items()}
         _, xla = min((timing(), xla) for xla, timing in modes.items())
-        ways[way], titles[way] = modes[xla], f"{way} (warm, {'with' if xla else 'without'} XLA)"
+        ways[way] = modes[xla]
+        titles[way] = f"{way} (warm, {'with' if xla else 'without'} XLA)"
         for xla, seconds in firsts.items():
             report.add(table, f"The first{', with XLA' * xla}", {titles[way]: seconds})
     warm = measure.medians(ways, 1 if quick else 5)
@@ -137,17 +142,23 @@ def _accuracy(report: Report, model: Callable[..., keras.Model], train: Texts, t
 
 
 def _encoder(pieces: int, classes: int, depth: int, packed: bool, width: int = 64) -> keras.Model:
-    layers, ops = keras.layers, keras.ops
-    names = ["sequence_ids", "positions", "slot_ids"] if packed else ["padding_mask"]
+    layers = keras.layers
+    ops = keras.ops
+    if packed:
+        names = ["sequence_ids", "positions", "slot_ids"]
+    else:
+        names = ["padding_mask"]
     given = {
         name: keras.Input((None,), dtype="bool" if name == "padding_mask" else "int32", name=name)
         for name in ("token_ids", *names)
     }
     if packed:
-        place, attends = given["positions"], tfpipe.text.attention_mask(given["sequence_ids"])
+        place = given["positions"]
+        attends = tfpipe.text.attention_mask(given["sequence_ids"])
     else:
         mask = given["padding_mask"]
-        place, attends = ops.cumsum(ops.cast(mask, "int32"), axis=1), ops.expand_dims(mask, 1)
+        place = ops.cumsum(ops.cast(mask, "int32"), axis=1)
+        attends = ops.expand_dims(mask, 1)
     x = layers.Embedding(pieces, width)(given["token_ids"]) + layers.Embedding(512, width)(place)
     for _ in range(depth):
         y = layers.LayerNormalization()(x)

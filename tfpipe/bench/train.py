@@ -73,7 +73,8 @@ def _measured(folder: Path, cases: tuple[str, ...], rounds: int) -> list[dict[st
 
 def _epoch(model: keras.Model, folder: Path, case: _Case) -> tuple[float, float, float]:
     """The pipeline is that of `tfpipe train`, and the rate and the wait are those it prints."""
-    batch, device = BATCH * job.init().size, _Device()
+    batch = BATCH * job.init().size
+    device = _Device()
     augment = augmentation.augmenter(augmentation.amounts(case.augment))
     with latency.slow(folder, case.delay) if case.delay else contextlib.nullcontext():
         data = chexnet.load(folder, global_batch_size=batch, run_length=case.run_length)

@@ -22,10 +22,13 @@ from tfpipe.bench.scans import Pair
 from tfpipe.errors import import_extra
 
 SLICES = 32
-_PLAIN, _CACHED = "`from_volumes`", "`from_volumes` with `cache_dir`"
+_PLAIN = "`from_volumes`"
+_CACHED = "`from_volumes` with `cache_dir`"
 _NUMPY = "`from_volumes` with `cache_dir`, `batches()`"
-SHUFFLED, ONE_EACH = "DataLoader, shuffled", "DataLoader, one worker per patient"
-DISK, RAM = "MONAI `PersistentDataset`", "MONAI `CacheDataset`"
+SHUFFLED = "DataLoader, shuffled"
+ONE_EACH = "DataLoader, one worker per patient"
+DISK = "MONAI `PersistentDataset`"
+RAM = "MONAI `CacheDataset`"
 MAPS = "DataLoader over slice-major memory maps"
 WIDE_MAPS = "The same, with int32 masks"
 # The numbers of workers to try.
@@ -97,7 +100,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
 def _peer_rate(workload: SliceWorkload, name: str, workers: int, batch: int) -> float:
     """Slices a second. Building caches and starting workers isn't counted."""
     loader = _loader(workload, name, workers, batch)
-    epochs, start = CACHED_EPOCHS if name in (MAPS, WIDE_MAPS) else 1, time.perf_counter()
+    epochs = CACHED_EPOCHS if name in (MAPS, WIDE_MAPS) else 1
+    start = time.perf_counter()
     masks = (batch["mask"] for _ in range(epochs) for batch in loader)
     count = sum(len(mask.int() if name == WIDE_MAPS else mask) for mask in masks)
     return count / (time.perf_counter() - start)
@@ -107,8 +111,12 @@ def _peer_rate(workload: SliceWorkload, name: str, workers: int, batch: int) -> 
 def _loader(workload: SliceWorkload, name: str, workers: int, batch: int) -> Any:
     """A loader that has run an epoch, and whose workers wait for the next."""
     module = import_extra("monai.data" if name in (DISK, RAM) else "torch.utils.data", "bench")
-    forked = {"multiprocessing_context": "fork", "persistent_workers": True} if workers else {}
-    name = MAPS if name == WIDE_MAPS else name
+    if workers:
+        forked = {"multiprocessing_context": "fork", "persistent_workers": True}
+    else:
+        forked = {}
+    if name == WIDE_MAPS:
+        name = MAPS
     options = {"batch_size": batch, "shuffle": name in (SHUFFLED, MAPS), "num_workers": workers}
     loader = module.DataLoader(_dataset(workload, name), **options, **forked)
     for _ in loader:

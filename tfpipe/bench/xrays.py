@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from tfpipe import chexnet, tables, timing
 
-BATCH, SIZE = 64, 256
+BATCH = 64
+SIZE = 256
 AUTO = tf.data.AUTOTUNE
 LABEL = tf.io.FixedLenFeature((14,), tf.float32)
 SPEC = {"image/encoded": tf.io.FixedLenFeature((), tf.string), "label": LABEL}

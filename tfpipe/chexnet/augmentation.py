@@ -37,7 +37,10 @@ def amounts(given: Augment) -> dict[str, float]:
             else:
                 chosen[name] = math.nan if amount else usual
             if not chosen[name] <= most or (name == "flip" and chosen[name] % 1):
-                allowed = "0 or 1" if name == "flip" else f"a number from 0 to {most:g}"
+                if name == "flip":
+                    allowed = "0 or 1"
+                else:
+                    allowed = f"a number from 0 to {most:g}"
                 raise UsageError(f"--augment {name} takes {allowed}, not {amount!r}.")
         elif word not in ("none", ""):
             raise UsageError(f"--augment takes none, all, or {', '.join(_AMOUNTS)}; not {word!r}.")
@@ -85,8 +88,10 @@ def _crop_and_rotate(images: tf.Tensor, draws: tf.Tensor, crop: float, degrees: 
     size = images.shape[1]
     cut, across, down, turn = tf.unstack(draws[:, :4], axis=1)
     scale = 1 - crop * (cut + 1) / 2
-    centre, angle = (size - 1) / 2, turn * math.radians(degrees)
-    cos, sin = scale * tf.cos(angle), scale * tf.sin(angle)
+    centre = (size - 1) / 2
+    angle = turn * math.radians(degrees)
+    cos = scale * tf.cos(angle)
+    sin = scale * tf.sin(angle)
     x = centre * (1 + across * (1 - scale) - cos + sin)
     y = centre * (1 + down * (1 - scale) - cos - sin)
     zero = tf.zeros_like(x)

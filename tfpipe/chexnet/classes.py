@@ -33,7 +33,8 @@ _MEANING = {plain_name(name): plain_name(names[0]) for names in _SYNONYMS for na
 def pairs(match: ClassMatches, names: Sequence[str]) -> list[tuple[str, str]]:
     """Parses `--match A=B` into pairs of `plain` names. Both must be among `names`."""
     given = match.items() if isinstance(match, Mapping) else (m.split("=") for m in as_list(match))
-    known, parsed = set(map(plain_name, names)), []
+    known = set(map(plain_name, names))
+    parsed = []
     for pair in given:
         if len(pair) != 2 or not known.issuperset(map(plain_name, pair)):
             raise UsageError(

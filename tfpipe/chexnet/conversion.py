@@ -33,7 +33,8 @@ from tfpipe.records.shard_sets import Draft, PlannedShard
 from tfpipe.storage import PathLike, files, folders, handles, identity, writing
 from tfpipe.storage.handles import FileChanged
 
-_DRAFTS, _BAD = ".converting", "bad-images.txt"
+_DRAFTS = ".converting"
+_BAD = "bad-images.txt"
 
 _DIFFERENT = "The ranks differ in their images, labels or options. Give all the same."
 
@@ -311,7 +312,9 @@ def _earlier(out: str, inputs: dict[str, str]) -> dict[str, Any] | None:
             parts = manifest["splits"]
             names = [name for part in parts.values() for name in part["shards"]]
             names += [dataset.columns_file(name) for name in parts if "columns" in parts[name]]
-            return manifest if all(files.stat_all([os.path.join(out, n) for n in names])) else None
+            if all(files.stat_all([os.path.join(out, n) for n in names])):
+                return manifest
+            return None
     elif not there or files.names_in(os.path.join(out, _DRAFTS)):
         return None
     raise UsageError(

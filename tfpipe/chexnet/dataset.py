@@ -27,7 +27,10 @@ from tfpipe.tables import columns
 
 VERSION = 2
 MANIFEST = "manifest.json"
-PIXELS, LABEL, NAME, PATIENT = "image/encoded", "label", "image/filename", "patient"
+PIXELS = "image/encoded"
+LABEL = "label"
+NAME = "image/filename"
+PATIENT = "patient"
 
 
 def manifest(data: PathLike) -> dict[str, Any]:
@@ -94,7 +97,8 @@ def open_splits(
     **options: Any,
 ) -> Pipeline:
     """Like `load`. `places` has each class's index among the stored classes, or -1."""
-    about, data = manifest(data), files.path_as_text(data)
+    about = manifest(data)
+    data = files.path_as_text(data)
     parts = {split: about["splits"][split] for split in split_names(data, about, splits)}
     names = [os.path.join(data, name) for part in parts.values() for name in part["shards"]]
     spec = {
@@ -302,7 +306,10 @@ def gather_sets(
     theirs = [about["classes"] for about in manifests]
     names = [*(classes or ()), *(name for of_folder in theirs for name in of_folder)]
     same = [*((a, b) for a, b in known), *class_names.pairs(match, names)]
-    classes = class_names.union(theirs, same) if classes is None else list(classes)
+    if classes is None:
+        classes = class_names.union(theirs, same)
+    else:
+        classes = list(classes)
     return ConvertedSets(
         folders, manifests, classes, same, [class_names.places(classes, t, same) for t in theirs]
     )
@@ -315,13 +322,18 @@ def joined(parts: list[Pipeline]) -> Pipeline:
 def patient_numbers(images: Pipeline, folders: int) -> np.ndarray:
     """A number for each image's patient. Equal ids in two folders are two patients."""
     numbers = np.unique(images.columns[PATIENT], return_inverse=True)[1]
-    return numbers * folders + images.columns["source"] if folders > 1 else numbers
+    if folders > 1:
+        return numbers * folders + images.columns["source"]
+    return numbers
 
 
 def parse_fold(fold: str | Sequence[int] | None) -> list[int] | None:
     if fold is None:
         return None
-    text = "/".join(map(str, fold)) if isinstance(fold, list | tuple) else str(fold)
+    if isinstance(fold, list | tuple):
+        text = "/".join(map(str, fold))
+    else:
+        text = str(fold)
     numbers = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", text)
     if not (numbers and 1 <= int(numbers[1]) <= int(numbers[2]) > 1):
         raise UsageError(f"--fold takes K/N, with K from 1 to N, as in 1/5; not {fold!r}.")

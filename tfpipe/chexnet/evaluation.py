@@ -78,7 +78,8 @@ def evaluate(
     if out is not None:
         report.check_folder(Path(out))
     members = results.load_runs(run, model)
-    converted, first = _sets(members, data, match), members[0].about
+    converted = _sets(members, data, match)
+    first = members[0].about
     is_own = len(members) == 1 and first.get("data") == converted.digests()
     options: dict[str, Any] = {"global_batch_size": batch_size * world.size, "shuffle": False}
     images = dataset.joined(
@@ -91,7 +92,10 @@ def evaluate(
     # Without stored scores, the data's val split can serve a test. A fold has trained on it.
     can_use_val = split == "test" and not any(m.about.get("fold") for m in members)
     if val_data is not None or (None in validations and can_use_val):
-        other = converted if val_data is None else _sets(members, val_data, match)
+        if val_data is None:
+            other = converted
+        else:
+            other = _sets(members, val_data, match)
         if val_data is not None or all("val" in about["splits"] for about in other.manifests):
             held_out = dataset.joined(other.parts("val", **options))
             labels = held_out.columns[dataset.LABEL]
@@ -154,7 +158,10 @@ _EMPTY = "(empty)"
 
 def _subgroups(columns: Mapping[str, np.ndarray], by: str) -> dict[str, np.ndarray]:
     """A mask for each subgroup. `by` is a column's name; `Age:40,60` also says where to cut it."""
-    name, _, listed = by.partition(":") if by.lower() not in columns else (by, "", "")
+    name, _, listed = by.partition(":")
+    if by.lower() in columns:  # its title has a colon
+        name = by
+        listed = ""
     try:
         values = columns[name]
     except KeyError as error:

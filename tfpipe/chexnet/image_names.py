@@ -32,7 +32,8 @@ def list_files(folder: PathLike) -> list[str]:
 
 def locate(names: Iterable[str], folder: PathLike) -> tuple[dict[str, str], list[str]]:
     """Each name's file below `folder`, and a message for each name that has none or many."""
-    names, root = list(names), os.path.abspath(folder)
+    names = list(names)
+    root = os.path.abspath(folder)
     files = list_files(root if folders.is_folder(root) else folder)
     claims = defaultdict(list)
     problems = []
@@ -71,11 +72,10 @@ def matching_paths(names: Sequence[str], paths: Sequence[str]) -> list[list[int]
     def ending_in(name: str) -> list[int]:
         candidates = by_ending(name.count("/") + 1).get(name.casefold(), [])
         # Prefer a match in the same case. Skip that for many matches, where it would be quadratic.
-        exact = (
-            [place for place in candidates if name in paths[place]]
-            if 1 < len(candidates) < 9
-            else candidates
-        )
+        if 1 < len(candidates) < 9:
+            exact = [place for place in candidates if name in paths[place]]
+        else:
+            exact = candidates
         return exact or candidates
 
     endings = ["/".join(part for part in name.split("/") if part.strip(".")) for name in names]

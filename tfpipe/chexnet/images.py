@@ -22,8 +22,11 @@ from tfpipe.storage.handles import FileChanged
 # 2: images of more than 8 bits are stretched to 0-255, and large JPEGs are decoded smaller.
 PIXELS_VERSION = 2
 MAX_SIZE = 4096
-_BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # two tags of TIFF, and a value
-_COMPRESSION, _DEFLATE = 259, (8, 32946)
+_BITS = 258  # a TIFF tag
+_PHOTOMETRIC = 262  # a TIFF tag
+_WHITE_IS_ZERO = 0  # one of its values
+_COMPRESSION = 259
+_DEFLATE = (8, 32946)
 _STRIPS, _TILES = (273, 279), (324, 325)  # the tags of their offsets and lengths
 
 
@@ -63,7 +66,10 @@ def read_grey(path: PathLike, size: int, preparation: int = PIXELS_VERSION) -> n
         raise
     except Exception as error:  # each decoder has its own types for a bad file
         known = not isinstance(error, Image.UnidentifiedImageError)
-        reason = " ".join(str(error).split())[:300] if known else "it is in no known image format"
+        if known:
+            reason = " ".join(str(error).split())[:300]
+        else:
+            reason = "it is in no known image format"
         raise DataError(f"{path} is unreadable: {reason}") from error
     return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
 
@@ -128,7 +134,8 @@ def _grey(colour: np.ndarray) -> np.ndarray:
 
 def _stretched(values: np.ndarray, size: int) -> np.ndarray:
     """uint8, with the lowest value black and the highest white. A large image is `_shrunk`."""
-    black, white = values.min(), values.max()
+    black = values.min()
+    white = values.max()
     return _mapped(_shrunk(values, size), lambda part: _scaled(part, black, white))
 
 
@@ -146,7 +153,9 @@ def _shrunk(values: np.ndarray, size: int) -> np.ndarray:
     is_short = values.dtype.kind in "iu" and values.itemsize <= 2 and down * across < 2**15
     rows = inside.reshape(height, down, -1).sum(axis=1, dtype=np.int32 if is_short else float)
     means = np.divide(sum(rows[:, column::across] for column in range(across)), down * across)
-    return means if values.dtype.kind == "f" else np.rint(means).astype(values.dtype)
+    if values.dtype.kind == "f":
+        return means
+    return np.rint(means).astype(values.dtype)
 
 
 def _scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
@@ -193,10 +202,15 @@ def _read_dicom(file: IO[bytes], size: int) -> np.ndarray:
     kind = header.PhotometricInterpretation
     if not kind.startswith("MONOCHROME"):
         pixels = import_extra("pydicom.pixels", "dicom")
-        colour = pixels.apply_color_lut(values, header) if kind == "PALETTE COLOR" else values
+        if kind == "PALETTE COLOR":
+            colour = pixels.apply_color_lut(values, header)
+        else:
+            colour = values
         brightness = _grey(colour)
         is_deep = colour.dtype != np.uint8
-        return _stretched(brightness, size) if is_deep else _scaled(brightness, 0, 255)
+        if is_deep:
+            return _stretched(brightness, size)
+        return _scaled(brightness, 0, 255)
     # An image that has both tags is inverted only once.
     inverted = kind == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE"
     if values.dtype == np.uint8 and not inverted and _is_shown_as_stored(header):
@@ -218,9 +232,14 @@ def _stored_values(header: Any, size: int) -> np.ndarray:
         raise ValueError(f"{header.Rows:,} × {header.Columns:,} pixels are too many")
     if "TransferSyntaxUID" not in header.file_meta:
         implicit, little = header.original_encoding
-        ending = "" if implicit else ".1" if little else ".2"
-        header.file_meta.TransferSyntaxUID = f"1.2.840.10008.1.2{ending}"
-    pixels, syntax = import_extra("pydicom.pixels", "dicom"), header.file_meta.TransferSyntaxUID
+        uid = import_extra("pydicom.uid", "dicom")
+        if little:
+            explicit = uid.ExplicitVRLittleEndian
+        else:
+            explicit = uid.ExplicitVRBigEndian
+        header.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    pixels = import_extra("pydicom.pixels", "dicom")
+    syntax = header.file_meta.TransferSyntaxUID
     if syntax == _BASELINE_JPEG and header.PhotometricInterpretation.startswith("MONOCHROME"):
         frame = import_extra("pydicom.encaps", "dicom").get_frame(
             header.PixelData, 0, number_of_frames=1
@@ -304,7 +323,8 @@ def _shown(stored: np.ndarray, used: np.ndarray, header: Any) -> np.ndarray:
 def _voi_table(header: Any) -> tuple[int, np.ndarray]:
     """The first input value of the VOI lookup table, and the table's entries."""
     item = header.VOILUTSequence[0]
-    (count, first, _), data = item.LUTDescriptor, item.LUTData
+    count, first, _ = item.LUTDescriptor
+    data = item.LUTData
     if not isinstance(data, bytes):
         return first, np.ravel(data)
     words = "<u2" if header.original_encoding[1] else ">u2"

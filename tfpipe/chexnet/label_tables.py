@@ -79,7 +79,8 @@ def _preset(frame: Frame) -> TableLayout:
     def has(*names: str) -> bool:
         return all(map(title, names))
 
-    if findings := title("Finding Labels", "finding label", "findings"):
+    findings = title("Finding Labels", "finding label", "findings")
+    if findings:
         return TableLayout(NIH, findings_column=findings, classes={name: name for name in FINDINGS})
     if has("dicom_id", "subject_id", "study_id"):
         classes = _chexpert_classes(frame)
@@ -89,7 +90,8 @@ def _preset(frame: Frame) -> TableLayout:
     if has("patientId", "Target") and not title(*IMAGE_TITLES):
         return TableLayout("RSNA", image_column="patientId", classes={"Pneumonia": "Target"})
     if has("image_id", "rad_id") or has("image_id", "class_name", "x_min"):
-        findings, readers = title("class_name"), title("rad_id")
+        findings = title("class_name")
+        readers = title("rad_id")
         return TableLayout(
             "VinDr-CXR",
             findings_column=findings,
@@ -136,10 +138,12 @@ def read_joined(
 
 def find_image_column(frame: Frame, given: TableLayout) -> Column | None:
     """The column of image names, found by its title, or else by its first cell's suffix."""
-    if title := completed_layout(given, frame).image_column:
+    title = completed_layout(given, frame).image_column
+    if title:
         return frame.find(title)
     by_suffix = (column for column in frame.columns if is_image(column[0]))
-    titled, listed = frame.find(*IMAGE_TITLES[:-1]), next(by_suffix, None)
+    titled = frame.find(*IMAGE_TITLES[:-1])
+    listed = next(by_suffix, None)
     return titled or listed or frame.find(IMAGE_TITLES[-1])
 
 
@@ -162,7 +166,9 @@ def _find_header(known: set[str], rows: list[Row]) -> int | None:
         return None if is_data else keys.index(widest)
     if titled:
         return keys.index(titled[-1])
-    return data - 1 if data and len(rows[data - 1].cells) >= len(rows[data].cells) else None
+    if data and len(rows[data - 1].cells) >= len(rows[data].cells):
+        return data - 1
+    return None
 
 
 def _name_and_flags(table: Table) -> Table:
@@ -193,8 +199,11 @@ def _join_keys(
         return pairs(title.split("=", 1) for title in on)
     ids = (c.title for c in theirs.columns if key(c.title) in _IDS or is_id(c.title))
     keys = pairs([title] for title in ids)
-    a, b = find_image_column(ours, given), find_image_column(theirs, given)
-    return [*keys, (a, b)] if a and b and (a, b) not in keys else keys
+    a = find_image_column(ours, given)
+    b = find_image_column(theirs, given)
+    if a and b and (a, b) not in keys:
+        return [*keys, (a, b)]
+    return keys
 
 
 def _key_form(cell: str) -> str:
@@ -250,7 +259,10 @@ def patients_from_paths(images: np.ndarray, pattern: str | None) -> np.ndarray:
 
     def patient(image: str) -> str:
         match = search(image)
-        text = "/".join(filter(None, match.groups() or [match[0]])) if match else ""
+        if match:
+            text = "/".join(filter(None, match.groups() or [match[0]]))
+        else:
+            text = ""
         return tables.identifier(text).casefold()
 
     return np.fromiter(map(patient, images), object, len(images))

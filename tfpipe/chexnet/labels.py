@@ -22,7 +22,10 @@ from tfpipe.tables.columns import factorize
 from tfpipe.tables.frames import Column, Frame
 
 # The codes of cells that are neither 0 nor 1.
-UNCERTAIN, BLANK, UNLABELLED, BAD = -1, -2, -3, -4
+UNCERTAIN = -1
+BLANK = -2
+UNLABELLED = -3
+BAD = -4
 
 
 _NIH = {key(finding): finding for finding in FINDINGS}
@@ -68,7 +71,10 @@ def _read_cells(frame: Frame, layout: TableLayout, taken: Collection[Column | No
     sources = dict(layout.classes)
     findings = _Findings(listed, layout, frame) if listed else None
     if not sources:
-        sources = findings.classes() if findings else _flag_columns(frame, layout, taken)
+        if findings:
+            sources = findings.classes()
+        else:
+            sources = _flag_columns(frame, layout, taken)
     if not sources and findings and findings.faults:
         raise DataError(
             f"{frame.path} names no finding.{indented_lines([*findings.faults.values()])}"
@@ -79,10 +85,12 @@ def _read_cells(frame: Frame, layout: TableLayout, taken: Collection[Column | No
             f"{frame.titles()}. Name the labels with --findings-column or --classes, or add their "
             "table with --join."
         )
-    values, columns = np.empty((len(frame), len(sources)), np.int8), []
+    values = np.empty((len(frame), len(sources)), np.int8)
+    columns = []
     for place, source in enumerate(sources.values()):
         if findings and findings.knows(source):
-            column, values[:, place] = findings.column, findings.flags(source)
+            column = findings.column
+            values[:, place] = findings.flags(source)
         elif findings and not frame.find(source):
             raise UsageError(
                 f"--classes: {source!r} is no column of {frame.path}, and none of its findings: "
@@ -129,7 +137,8 @@ class _Findings:
     """A column that names one finding or a list of them. Each distinct cell is read once."""
 
     def __init__(self, column: Column, layout: TableLayout, frame: Frame) -> None:
-        self.column, self.frame = column, frame
+        self.column = column
+        self.frame = frame
         self.is_nih = layout.name == NIH and all(
             key(source) in _NIH or frame.find(source) for source in layout.classes.values()
         )
@@ -145,7 +154,9 @@ class _Findings:
             try:
                 names = self._checked(list(_finding_names(cell, single=layout.merge_rows)))
             except ValueError as error:
-                self.faults[cell], self.if_absent[place], names = str(error), BAD, []
+                self.faults[cell] = str(error)
+                self.if_absent[place] = BAD
+                names = []
             else:
                 self.if_absent[place] = 0 if names else UNLABELLED
             self.spellings.update(dict.fromkeys(names, rows))
@@ -244,7 +255,9 @@ class ImageRows:
     """The rows that are kept, grouped by image. It collects their faults in `problems`."""
 
     def __init__(self, rows: np.ndarray, roles: ColumnRoles, layout: TableLayout) -> None:
-        self.rows, self.roles, self.image = rows, roles, roles.image.take(rows)
+        self.rows = rows
+        self.roles = roles
+        self.image = roles.image.take(rows)
         self.merges = layout.merge_rows or roles.reader is not None
         self.problems: list[tuple[int, str]] = []
         self.names, self.group = factorize(self.image.parsed(lambda name: name.replace("\\", "/")))
@@ -330,7 +343,8 @@ class ImageRows:
             voters = np.unique((self.group * reader_count + readers)[votes])
             return np.bincount(voters // reader_count, minlength=len(self.names)) >= min_readers
 
-        if few := np.count_nonzero(~enough(np.ones(len(values), bool))):
+        few = np.count_nonzero(~enough(np.ones(len(values), bool)))
+        if few:
             warn(f"{few:,} images have fewer than {min_readers} readers, and so no finding.")
         of_classes = (
             np.where(enough(of_class == 1), 1, IGNORED * enough(of_class != 0))
@@ -355,7 +369,8 @@ class ImageRows:
 
     def other_columns(self, others: list[Column]) -> tuple[dict[str, np.ndarray], list[str]]:
         """The columns that have one value for each image, and notes on those left out."""
-        kept, dropped = [], {}
+        kept = []
+        dropped = {}
         for column in others:
             kept_rows = column.take(self.rows)
             if column.is_untitled:
@@ -379,10 +394,16 @@ class ImageRows:
 
 def _cell_problem(cells: LabelCells, row: int, number: int) -> tuple[str | None, str]:
     """Where a cell is, and why it can't be used."""
-    column, name, code = cells.columns[number], cells.classes[number], cells.values[row, number]
-    cell, place = column[row], column.place(row) if column.lines[row] else None
+    column = cells.columns[number]
+    name = cells.classes[number]
+    code = cells.values[row, number]
+    cell = column[row]
+    place = column.place(row) if column.lines[row] else None
     if code == UNLABELLED:
-        fault = "the findings are empty" if place else f"{column.path} has no row for it"
+        if place:
+            fault = "the findings are empty"
+        else:
+            fault = f"{column.path} has no row for it"
         return place, f"{fault} (--unlabelled skip|zeros|ignore)"
     if code == BLANK:
         return place, f"{name} is empty (--blank zeros|ones|ignore)"
@@ -491,7 +512,8 @@ def read_labels(
     if unlabelled == "skip":
         tests.append(("without labels", (cells.values != UNLABELLED).all(axis=1)))
     for reason, passed in tests:
-        if count := np.count_nonzero(kept & ~passed):
+        count = np.count_nonzero(kept & ~passed)
+        if count:
             notes.append(f"Left out {count:,} rows {reason}.")
         kept &= passed
     if not kept.any():
@@ -501,7 +523,8 @@ def read_labels(
     policies = {UNCERTAIN: uncertain, BLANK: layout.blank, UNLABELLED: unlabelled}
     values = rows.resolved(cells, policies)
     for code, what in ((UNCERTAIN, "uncertain"), (BLANK, "blank"), (UNLABELLED, "missing")):
-        if count := np.count_nonzero(cells.values[kept] == code):
+        count = np.count_nonzero(cells.values[kept] == code)
+        if count:
             notes.append(f"{count:,} {what} labels: {policies[code]}.")
     labels = rows.merged(values, min_readers)
     if rows.problems:
@@ -519,7 +542,8 @@ def read_labels(
 def _renamed(classes: str | Sequence[str]) -> dict[str, str]:
     """Each class's name, and the column or finding that it is read from."""
     listed = as_list(classes)
-    listed = listed[0].split(",") if len(listed) == 1 else listed
+    if len(listed) == 1:
+        listed = listed[0].split(",")
     parts = [text.partition("=") for text in listed if text.strip()]
     if len({plain_name(name) for name, _, _ in parts}) < len(parts):
         raise UsageError(f"--classes names a class twice: {', '.join(listed)}.")

@@ -14,7 +14,8 @@ Figures = dict[str, Any]
 
 def known(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray]:
     """One class's labels as bools, and their scores, without the ignored labels."""
-    labels, scores = np.asarray(labels), np.asarray(scores, np.float64)
+    labels = np.asarray(labels)
+    scores = np.asarray(scores, np.float64)
     if not np.isfinite(scores).all():
         raise DataError("The model's scores aren't finite. Train it with a lower learning rate.")
     others = labels[(labels > 0) & (labels != 1)]
@@ -36,7 +37,8 @@ def counts(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray
 
 
 def roc(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    if (cumulative := counts(labels, scores)) is None:
+    cumulative = counts(labels, scores)
+    if cumulative is None:
         return None
     _, false, true = cumulative
     return np.append(0, false / false[-1]), np.append(0, true / true[-1])
@@ -49,14 +51,16 @@ def auroc(labels: np.ndarray, scores: np.ndarray) -> float | None:
     left out, and tied scores count half. Arrays of several classes are pooled into one curve, so
     call it for each class. Raises `DataError` for any other label, or a score that isn't finite.
     """
-    if (curve := roc(labels, scores)) is None:
+    curve = roc(labels, scores)
+    if curve is None:
         return None
     false, true = curve
     return float(np.sum(np.diff(false) * (true[1:] + true[:-1]) / 2))
 
 
 def average_precision(labels: Any, scores: Any) -> float | None:
-    if (cumulative := counts(labels, scores)) is None:
+    cumulative = counts(labels, scores)
+    if cumulative is None:
         return None
     _, false, true = cumulative
     return float(np.sum(np.diff(true, prepend=0) * true / (true + false)) / true[-1])
@@ -64,7 +68,8 @@ def average_precision(labels: Any, scores: Any) -> float | None:
 
 def best_threshold(labels: Any, scores: Any, rule: str) -> float | None:
     """The highest threshold with the best Youden's J or F1. A score equal to it is positive."""
-    if (cumulative := counts(labels, scores)) is None:
+    cumulative = counts(labels, scores)
+    if cumulative is None:
         return None
     levels, false, true = cumulative
     youden = true * false[-1] - false * true[-1]  # whole numbers, so that ties are exact
@@ -110,7 +115,8 @@ def bootstrap(
         ends = (score[negatives].searchsorted(score[label == 1], s) for s in ("left", "right"))
         ranked.append((patient[label == 1], patient[negatives], *ends))
 
-    random, areas = np.random.default_rng(seed), np.full((draws, len(ranked)), np.nan)
+    random = np.random.default_rng(seed)
+    areas = np.full((draws, len(ranked)), np.nan)
     for start in range(0, draws, _DRAWS_AT_ONCE):
         batch = areas[start : start + _DRAWS_AT_ONCE]
         drawn = (random.integers(len(ids), size=len(ids)) for _ in batch)
@@ -130,7 +136,9 @@ def bootstrap(
 def interval(drawn: np.ndarray) -> list[float] | None:
     """The middle 95% of the draws that have a value."""
     drawn = drawn[~np.isnan(drawn)]
-    return np.percentile(drawn, [2.5, 97.5]).tolist() if len(drawn) else None
+    if not len(drawn):
+        return None
+    return np.percentile(drawn, [2.5, 97.5]).tolist()
 
 
 def summary(
@@ -177,7 +185,9 @@ def difference(ours: Figures, theirs: Figures, drawn: np.ndarray) -> Figures:
         if value is None or np.isnan(value):
             return None
         beyond = min(np.sum(of_draws <= 0), np.sum(of_draws >= 0))
-        p = min(1.0, float(2 * (beyond + 1) / (len(of_draws) + 1))) if len(of_draws) else None
+        p = None
+        if len(of_draws):
+            p = min(1.0, float(2 * (beyond + 1) / (len(of_draws) + 1)))
         return {"difference": float(value), "interval": interval(of_draws), "p": p}
 
     a, b = (np.array([*figures["auroc"].values()], float) for figures in (ours, theirs))

@@ -19,7 +19,8 @@ from tfpipe.errors import UsageError
 from tfpipe.storage import PathLike, folders, handles
 
 MODELS = ("densenet121", "resnet18", "resnet50", "small")
-FEATURES, OUTPUT = "features", "probabilities"
+FEATURES = "features"
+OUTPUT = "probabilities"
 _SIDE = 224
 _IMAGENET = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 _KERAS_FILES = (".keras", ".h5", ".hdf5")
@@ -80,7 +81,10 @@ def _built_in(name: str, image: Any, classes: int, pretrained: bool) -> keras.Mo
         pooled = layers.Flatten()(layers.Identity(name=FEATURES)(_small(grey, image.shape[1])))
     else:
         colour = _as_imagenet(grey)
-        backbone = _densenet(pretrained) if name == "densenet121" else _resnet(name, _SIDE)
+        if name == "densenet121":
+            backbone = _densenet(pretrained)
+        else:
+            backbone = _resnet(name, _SIDE)
         pooled = layers.GlobalAveragePooling2D()(layers.Identity(name=FEATURES)(backbone(colour)))
     # float32 also under mixed precision, where probabilities near 1 would round to it.
     output = layers.Dense(classes, "sigmoid", name=OUTPUT, dtype="float32")(pooled)
@@ -108,12 +112,14 @@ def _resized(image: Any, size: int, to: int) -> Any:
 def _as_imagenet(grey: Any) -> Any:
     x = layers.Resizing(_SIDE, _SIDE)(grey)
     x = layers.Concatenate()([x, x, x])
-    mean, deviation = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    mean = [0.485, 0.456, 0.406]
+    deviation = [0.229, 0.224, 0.225]
     return layers.Normalization(mean=mean, variance=[of_channel**2 for of_channel in deviation])(x)
 
 
 def _densenet(pretrained: bool) -> keras.Model:
-    weights, shape = "imagenet" if pretrained else None, (_SIDE, _SIDE, 3)
+    weights = "imagenet" if pretrained else None
+    shape = (_SIDE, _SIDE, 3)
     try:
         return keras.applications.DenseNet121(include_top=False, weights=weights, input_shape=shape)
     except Exception as error:  # Keras raises a bare Exception for a failed download
@@ -160,7 +166,8 @@ def _wrap_own_model(given: Any, image: Any, classes: int) -> keras.Model:
     activation = getattr(getattr(last, "activation", None), "__name__", "sigmoid")
     if activation != "sigmoid" or isinstance(last, keras.layers.Softmax):
         raise UsageError("The model must end in a sigmoid, since each class is a yes or a no.")
-    output = output if output.dtype == "float32" else keras.ops.cast(output, "float32")
+    if output.dtype != "float32":
+        output = keras.ops.cast(output, "float32")
     return keras.Model(image, output, name=OWN_MODEL)
 
 
@@ -211,7 +218,8 @@ def _resnet_block(
     y = x
     for number, (size, multiple) in enumerate(convolutions):
         names = f"{name}.conv{number + 1}", f"{name}.bn{number + 1}"
-        y = layers.ReLU()(y) if number else y
+        if number:
+            y = layers.ReLU()(y)
         y = _conv_and_norm(y, width * multiple, size, stride if number == strided else 1, *names)
     if x.shape != y.shape:
         x = _conv_and_norm(
@@ -222,7 +230,8 @@ def _resnet_block(
 
 def _conv_and_norm(x: Any, filters: int, size: int, stride: int, conv: str, norm: str) -> Any:
     # With a stride, Keras's "same" pads one side only.
-    x = layers.ZeroPadding2D(size // 2)(x) if stride > 1 and size > 1 else x
+    if stride > 1 and size > 1:
+        x = layers.ZeroPadding2D(size // 2)(x)
     padding = "valid" if stride > 1 else "same"
     options = {"use_bias": False, "kernel_initializer": "he_normal", "name": conv}
     x = layers.Conv2D(filters, size, stride, padding, **options)(x)

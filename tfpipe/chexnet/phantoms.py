@@ -25,7 +25,8 @@ def draw(folder: PathLike, count: int = 600, size: int = 128, seed: int = 0) -> 
     check_int("seed", seed, 0)
     if files.is_remote(files.path_as_text(folder)):
         raise UsageError(f"Phantoms need a local folder, not {files.path_as_text(folder)}.")
-    images, labels = Path(folder, "images"), Path(folder, "labels.csv")
+    images = Path(folder, "images")
+    labels = Path(folder, "labels.csv")
     if folders.exists(labels) and b"\nphantom_00000.png," not in handles.read_bytes(labels):
         raise UsageError(f"{labels} is another table, and would be lost. Use another folder.")
     images.mkdir(parents=True, exist_ok=True)
@@ -42,7 +43,8 @@ def draw(folder: PathLike, count: int = 600, size: int = 128, seed: int = 0) -> 
 
 def _chest(random: np.random.Generator, size: int, heart: int, fluid: int, mass: int) -> np.ndarray:
     axis = np.linspace(-1, 1, size)
-    y, x = axis[:, None] + random.normal(0, 0.03), axis[None] + random.normal(0, 0.03)
+    y = axis[:, None] + random.normal(0, 0.03)
+    x = axis[None] + random.normal(0, 0.03)
 
     def blob(cx: float, cy: float, rx: float, ry: float) -> np.ndarray:
         return np.clip(6 * (1 - np.hypot((x - cx) / rx, (y - cy) / ry)), 0, 1)

@@ -58,13 +58,16 @@ def predict(
     if out is not None:
         inputs = [*paths, *folders.named_like(run, "*.keras"), *folders.named_like(run, "*.json")]
         writing.check_replaceable([out], inputs, is_scores, overwrite)
-    network, about = run_folder.load_model(run, model), run_folder.about(run)
-    classes, chosen = about["classes"], None
+    network = run_folder.load_model(run, model)
+    about = run_folder.about(run)
+    classes = about["classes"]
+    chosen = None
     if cam_class is not None:
         keys = {tables.key(name): place for place, name in enumerate(classes)}
-        chosen = (
-            classes.index(cam_class) if cam_class in classes else keys.get(tables.key(cam_class))
-        )
+        if cam_class in classes:
+            chosen = classes.index(cam_class)
+        else:
+            chosen = keys.get(tables.key(cam_class))
         if chosen is None or cam is None:
             raise UsageError(f"--cam-class goes with --cam, and is one of {', '.join(classes)}.")
 
@@ -89,7 +92,8 @@ def predict(
 
 
 def _expand(given: Sequence[PathLike]) -> list[Path]:
-    if missing := [f"{path} is missing" for path in given if not folders.exists(path)]:
+    missing = [f"{path} is missing" for path in given if not folders.exists(path)]
+    if missing:
         raise DataError(f"Check these paths.{indented_lines(missing)}")
     paths = [
         p
@@ -115,10 +119,8 @@ class _XRayFiles:
 
 
 def _draw(path: Path, grey: np.ndarray, activation: np.ndarray, title: str) -> None:
-    picture, about = (
-        activation_maps.overlay(grey, activation_maps.heat(activation, len(grey))),
-        PngInfo(),
-    )
+    picture = activation_maps.overlay(grey, activation_maps.heat(activation, len(grey)))
+    about = PngInfo()
     activation_maps.write_title(picture, title)
     about.add_text("Title", title)
     writing.write(path, lambda temporary: picture.save(temporary, pnginfo=about))

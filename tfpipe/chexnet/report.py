@@ -75,7 +75,8 @@ def write_results(
     folder = Path(run.folder if in_run else out or other)
     ending = f"-{result.split}" if in_run else ""
 
-    names, scores = result.images.columns[dataset.NAME].tolist(), result.scores
+    names = result.images.columns[dataset.NAME].tolist()
+    scores = result.scores
     files = {f"scores{ending}.csv": scores}
     if len(result.of_runs) > 1:
         files |= {f"scores-run{n}.csv": of_run for n, of_run in enumerate(result.of_runs, 1)}
@@ -83,8 +84,10 @@ def write_results(
         rows = ([image, *row.tolist()] for image, row in zip(names, values, strict=True))
         tables.write(folder / title, [["image", *result.sets.classes], *rows])
 
-    labels, places = result.images.columns[dataset.LABEL], result.matched
-    rows_of_curves, svg = _curve_rows(figures["auroc"], labels[:, places]), io.BytesIO()
+    labels = result.images.columns[dataset.LABEL]
+    places = result.matched
+    rows_of_curves = _curve_rows(figures["auroc"], labels[:, places])
+    svg = io.BytesIO()
     png = folder / f"roc-{result.split}.png"
     with plots.figure(png, _FIGURE_WIDTH, _figure_height(rows_of_curves)) as drawn:
         _draw_curves(drawn, rows_of_curves, figures["auroc"], labels[:, places], scores[:, places])
@@ -107,7 +110,10 @@ _RATES = {
 
 
 def figure_tables(split: str, figures: Figures) -> Iterator[FigureTable]:
-    ensemble = f", ensemble of {len(figures['runs'])} runs" if "runs" in figures else ""
+    if "runs" in figures:
+        ensemble = f", ensemble of {len(figures['runs'])} runs"
+    else:
+        ensemble = ""
     yield _by_class(f"{split}{ensemble}", figures)
     for column, groups in figures.get("by", {}).items():
         without_cuts = re.sub(r":[-0-9., ]+$", "", column)
@@ -151,7 +157,9 @@ def _number(value: Any, form: str) -> str:
 
 
 def _range(ends: list[float] | None) -> str:
-    return "none" if ends is None else f"{ends[0]:.3f} to {ends[1]:.3f}"
+    if ends is None:
+        return "none"
+    return f"{ends[0]:.3f} to {ends[1]:.3f}"
 
 
 _MOST_CURVES = 60  # classes in a figure
@@ -222,7 +230,9 @@ def _worst_errors(
     """The commonest classes' worst errors, as (row, class). A missing threshold is 0.5."""
     errors = []
     for number in sorted(np.argsort(-(labels == 1).sum(axis=0), kind="stable")[:_MOST_CLASSES]):
-        label, score, threshold = labels[:, number], scores[:, number], thresholds[number]
+        label = labels[:, number]
+        score = scores[:, number]
+        threshold = thresholds[number]
         said = score >= (0.5 if threshold is None else threshold)
         for wrong, sign in (((label == 0) & said, -1), ((label == 1) & ~said, 1)):
             rows = np.flatnonzero(wrong)[
@@ -247,7 +257,8 @@ def _pictured(
         return []
     batches = replace(images, world=World()).select(rows).batches()
     pixels = np.concatenate([batch["image"][batch["valid"]] for batch in batches])
-    size, activations = images.batch_size, []
+    size = images.batch_size
+    activations = []
     for model, places in models:
         call = tf.function(activation_maps.activation_maps(model), reduce_retracing=True)
         of_batches = [
@@ -262,14 +273,10 @@ def _pictured(
             [activation_maps.heat(of_model[place, ..., number], _SIDE) for of_model in activations],
             axis=0,
         )
-        finding, label = (
-            (images.source.classes or ())[number],
-            images.columns[dataset.LABEL][row, number],
-        )
-        name, picture = (
-            images.columns[dataset.NAME][row],
-            activation_maps.overlay(np.asarray(grey), warmth),
-        )
+        finding = (images.source.classes or ())[number]
+        label = images.columns[dataset.LABEL][row, number]
+        name = images.columns[dataset.NAME][row]
+        picture = activation_maps.overlay(np.asarray(grey), warmth)
         return Mistake(finding, str(name), bool(label), float(scores[row, number]), picture)
 
     return [mistake(*pair) for pair in pairs]

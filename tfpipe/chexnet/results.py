@@ -108,7 +108,8 @@ class ScoredSplit:
         draws: int,
         seed: int,
     ) -> Figures:
-        places, names = self.matched, self.sets.matched()
+        places = self.matched
+        names = self.sets.matched()
         labels = self.images.columns[dataset.LABEL][:, places]
         patients = dataset.patient_numbers(self.images, len(self.sets.folders))
 
@@ -123,7 +124,8 @@ class ScoredSplit:
             summary = metrics.summary([*names], truth, scores, [cuts[i] for i in places], drawn)
             return sizes | summary, drawn
 
-        figures, mean = summarize(self.scores, validations)[0], self.scores
+        figures = summarize(self.scores, validations)[0]
+        mean = self.scores
         unmatched = (
             name
             for member in self.members
@@ -145,7 +147,8 @@ class ScoredSplit:
                 alone, drawn = summarize(scores, [validation])
                 figures["runs"][member.folder] = alone
                 if member is self.members[0]:
-                    first, first_drawn = alone, drawn
+                    first = alone
+                    first_drawn = drawn
                 else:
                     comparison = metrics.difference(alone, first, drawn - first_drawn)
                     figures["comparison"][member.folder] = comparison
@@ -153,7 +156,8 @@ class ScoredSplit:
 
 
 def cautions(result: ScoredSplit, figures: Figures, unvalidated: bool, is_own: bool) -> list[str]:
-    converted, split = result.sets, result.split
+    converted = result.sets
+    split = result.split
     lists = {
         "The data lacks these classes of the run": figures["unmatched"]["run"],
         "The run lacks these classes of the data": figures["unmatched"]["data"],

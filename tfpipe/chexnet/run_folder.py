@@ -16,9 +16,13 @@ from tfpipe.errors import DataError, UsageError, as_data_error
 from tfpipe.storage import PathLike, folders, handles, serialization, writing
 from tfpipe.training.replicas import as_floats
 
-VERSION, ABOUT_VERSION = 1, 2
-MODEL, ABOUT, METRICS = "model.keras", "run.json", "metrics.json"
-HISTORY, VALIDATION = "history.json", "validation.npz"
+VERSION = 1
+ABOUT_VERSION = 2
+MODEL = "model.keras"
+ABOUT = "run.json"
+METRICS = "metrics.json"
+HISTORY = "history.json"
+VALIDATION = "validation.npz"
 OWN = "own"  # the model's name in run.json, for a user's own model
 
 
@@ -82,7 +86,9 @@ def validation(run: PathLike) -> Validation | None:
         stored = serialization.read_npz(handles.read_bytes(path))
         serialization.check_version(path, int(stored["version"]), VERSION)
         scores = Validation(str(stored["images"]), stored["labels"], stored["scores"])
-        return scores if str(stored["model"]) == _model_digest(run) else None
+        if str(stored["model"]) == _model_digest(run):
+            return scores
+        return None
 
 
 def _model_digest(run: PathLike) -> str:
@@ -97,7 +103,9 @@ def record_metrics(folder: PathLike, split: str, figures: dict[str, Any], keep: 
 
 def _metrics(folder: PathLike) -> dict[str, Any]:
     path = Path(folder, METRICS)
-    return serialization.read_json(path, VERSION) if folders.exists(path) else {}
+    if folders.exists(path):
+        return serialization.read_json(path, VERSION)
+    return {}
 
 
 def may_be_own(run: PathLike, split: str, figures: dict[str, Any]) -> bool:

@@ -43,18 +43,21 @@ _ALIASES: dict[str, Any] = {
 def load(backbone: keras.Model, weights: str) -> None:
     """Sets all the backbone's weights, or raises `UsageError`. The file's head is left out."""
     state = _without_prefix({_renamed(k, _ALIASES): v for k, v in _read(_file(weights)).items()})
-    assignments, problems = [], []
+    assignments = []
+    problems = []
     for layer in backbone.layers:
-        torch_name = (
-            _renamed(layer.name, _DENSENET) if backbone.name == "densenet121" else layer.name
-        )
+        if backbone.name == "densenet121":
+            torch_name = _renamed(layer.name, _DENSENET)
+        else:
+            torch_name = layer.name
         for variable, part in zip(layer.weights, _BATCH_NORM, strict=False):
             name = f"{torch_name}.{part}"
             value = state.pop(name, None)
             if value is None:
                 problems.append(f"{name} is missing")
                 continue
-            value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value
+            if value.ndim == 4:
+                value = value.transpose(2, 3, 1, 0)
             if value.shape != variable.shape:
                 problems.append(f"{name} has the shape {value.shape}, not {variable.shape}")
             elif part == "running_var":
@@ -97,7 +100,8 @@ def _file(weights: str) -> str:
             "--weights takes imagenet, none, a file or a Hugging Face name such as "
             f"timm/resnet18.a1_in1k, and {weights} is none of these."
         )
-    hub, reasons = import_extra("huggingface_hub", "weights"), []
+    hub = import_extra("huggingface_hub", "weights")
+    reasons = []
     for name in _HUB_FILES:
         try:
             return hub.hf_hub_download(weights, name)
@@ -131,5 +135,6 @@ def _read(path: str) -> dict[str, np.ndarray]:
                 "run code. If you trust it, save its state_dict by itself."
             ) from error
         for name in ("state_dict", "model_state_dict", "model", "net"):
-            state = state[name] if isinstance(state.get(name), Mapping) else state
+            if isinstance(state.get(name), Mapping):
+                state = state[name]
         return {k: v.detach().float().numpy() for k, v in state.items() if torch.is_tensor(v)}

@@ -242,9 +242,8 @@ def _check_sets(converted: ConvertedSets, mix_weights: Sequence[float] | None) -
         converted.folders, converted.manifests, converted.places, strict=True
     ):
         dataset.split_names(folder, about, ["train", "val", "test"])
-        if lacking := [
-            name for name, place in zip(converted.classes, places, strict=True) if place < 0
-        ]:
+        lacking = [name for name, place in zip(converted.classes, places, strict=True) if place < 0]
+        if lacking:
             say(f"{folder} lacks these classes, which its images ignore: {', '.join(lacking)}.")
     for name, theirs in converted.matched().items():
         if theirs != [name]:
@@ -259,7 +258,9 @@ def _check_sets(converted: ConvertedSets, mix_weights: Sequence[float] | None) -
 def _sampled(parts: list[Pipeline], balanced: bool, weights: Sequence[float] | None) -> Pipeline:
     if balanced:
         parts = [part.sample(sampling.balanced(part.columns[dataset.LABEL])) for part in parts]
-    return dataset.joined(parts) if weights is None else mix(parts, weights)
+    if weights is None:
+        return dataset.joined(parts)
+    return mix(parts, weights)
 
 
 def _record_validation(out: Path, model: ModelChoice, images: Pipeline) -> None:
@@ -296,7 +297,8 @@ def _global_batch(
             raise UsageError("Give --batch-size or --global-batch-size, not both.")
         check_int("global_batch_size", whole)
         return whole * accumulate
-    per_rank = _RANK_BATCH if per_rank is None else per_rank
+    if per_rank is None:
+        per_rank = _RANK_BATCH
     check_int("batch_size", per_rank)
     per_rank *= accumulate
     if earlier is None:
@@ -319,7 +321,9 @@ class _BestModelSaver(keras.callbacks.Callback):
 
     def __init__(self, out: Path, facts: dict[str, Any]) -> None:
         super().__init__()
-        self.out, self.facts, self.best = out, facts, math.inf
+        self.out = out
+        self.facts = facts
+        self.best = math.inf
 
     def on_train_begin(self, logs: Any = None) -> None:
         # Written only now, after `fit` has checked that the folder holds no different run.

@@ -63,7 +63,10 @@ class Attempts:
                 self._is_healthy(number, None)
             if self.ending.is_set():
                 return False
-            started = Attempt.STARTED_AFTER_CHECK if a_worker_died else Attempt.STARTED
+            if a_worker_died:
+                started = Attempt.STARTED_AFTER_CHECK
+            else:
+                started = Attempt.STARTED
             self.ledger.note_tries(number, Tries(tries.count + 1, started))
             failure = self._compute(number)
         if failure is None:

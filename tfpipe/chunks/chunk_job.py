@@ -37,12 +37,14 @@ class ChunkJob:
 
     def compute(self, number: int) -> None:
         """Computes and writes a chunk, and marks it done. Doing so twice writes the same values."""
-        box, started = self.chunks[number], time.time()
+        box = self.chunks[number]
+        started = time.time()
         take_timings()
         block = self.volume.read(box)
         with timing("write"):
             for level, store in enumerate(self.levels):
-                block = shrink(block, (1, 2, 2), self.volume.labels) if level else block
+                if level:
+                    block = shrink(block, (1, 2, 2), self.volume.labels)
                 corner = [box[0].start, box[1].start >> level, box[2].start >> level]
                 part = tuple(
                     slice(start, start + n) for start, n in zip(corner, block.shape, strict=False)
@@ -81,7 +83,8 @@ class ChunkJob:
 
 def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any = None) -> ChunkJob:
     """Makes the job in `out`, or opens it if it is the same. Errors come before any write."""
-    files, ledger = stores.folder(out), open_ledger(out)
+    files = stores.folder(out)
+    ledger = open_ledger(out)
     writing.check_not_inputs([stores.location(out)], volume.inputs)
     store = stores.find(files)
     _check_output(out, volume, store, ledger)
@@ -105,7 +108,10 @@ def start(volume: Volume, out: str, chunk: Any, format: str | None, recipe: Any 
     stored = ledger.settings()
     _check_same(out, stored, settings)
     store = store or stores.create(files, stored["driver"], volume, unit)
-    levels = _pyramid(files, stored["driver"], store, volume, chunk) if stored["pyramid"] else []
+    if stored["pyramid"]:
+        levels = _pyramid(files, stored["driver"], store, volume, chunk)
+    else:
+        levels = []
     stores.write_metadata(files, stored["driver"], volume, 1 + len(levels))
     return ChunkJob(volume, ledger, Chunks(volume.shape[:3], chunk), [store, *levels])
 
@@ -137,7 +143,8 @@ def _chunk_and_block(
     """A worker's chunk, and the store's block, of which it is a multiple."""
     shape = volume.shape[:3]
     unit = store.unit if store else tuple(map(min, _UNIT, shape))
-    chunk = chunk_for(volume, unit) if chunk is None else chunk
+    if chunk is None:
+        chunk = chunk_for(volume, unit)
     chunk = tuple(map(min, triple("chunk", chunk), shape))
     axes = list(zip(chunk, unit, shape, strict=True))
     if not store:

@@ -24,7 +24,8 @@ def identity_of_key(key: object) -> str | None:
 
 def identity_of_library(function: object) -> str | None:
     """The identity of a function of NumPy, SciPy or scikit-image, which their version settles."""
-    home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    home = getattr(function, "__module__", None) or ""
+    name = getattr(function, "__name__", "")
     library = home.partition(".")[0]
     if library not in _LIBRARIES or getattr(sys.modules.get(home), name, None) is not function:
         return None

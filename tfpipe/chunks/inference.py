@@ -87,8 +87,10 @@ def infer(
     check_choice("output", output, OUTPUTS)
     check_int("batch_size", batch_size)
     _check_prepared(model, prepared)
-    volume, network = open_volume(volume), models.load(model, channels_first)
-    patch, crop = triple("patch", patch), triple("crop", crop, 0)
+    volume = open_volume(volume)
+    network = models.load(model, channels_first)
+    patch = triple("patch", patch)
+    crop = triple("crop", crop, 0)
     sample = probe(network, (1, *patch, volume.shape[3]))
     kept = tuple(np.subtract(sample.shape[1:4], np.multiply(crop, 2)).tolist())
     overlap = triple("overlap", [max(k, 0) // 4 for k in kept] if overlap is None else overlap, 0)
@@ -101,7 +103,10 @@ def infer(
     inside = None if mask is None else steps.as_mask(mask, volume)
     runner = _Runner(volume, network, grid, patch, crop, batch_size, channels, inside, skip_empty)
 
-    dtype = np.min_scalar_type(channels - 1) if output == "argmax" else np.dtype(output)
+    if output == "argmax":
+        dtype = np.min_scalar_type(channels - 1)
+    else:
+        dtype = np.dtype(output)
     step = {"step": "infer", **network.description(key)}
     step |= {"patch": patch, "overlap": overlap, "crop": crop, "output": output}
     step |= {"mask": inside and inside.history, "skip_empty": skip_empty}
@@ -134,7 +139,10 @@ def probe(network: models.Network, shape: tuple[int, ...]) -> np.ndarray:
     except Exception as error:
         reason = " ".join(str(error).split())[-400:]
         raise UsageError(f"The model fails on a batch of shape {shape}: {reason}") from error
-    margins = np.subtract(shape[1:4], sample.shape[1:4]) if sample.ndim == 5 else np.array([-1])
+    if sample.ndim == 5:
+        margins = np.subtract(shape[1:4], sample.shape[1:4])
+    else:
+        margins = np.array([-1])
     if (margins < 0).any() or (margins % 2).any():
         raise UsageError(
             f"For {shape}, the model gives {sample.shape}. It must give (batch, z, y, x, "
@@ -213,10 +221,13 @@ class _Runner:
         return outputs[(slice(None), *(slice(c, -c or None) for c in self.crop))]
 
     def _add(self, total: np.ndarray, box: Box, place: Triple, output: np.ndarray) -> None:
-        source, target, weights = [], [], []
+        source = []
+        target = []
+        weights = []
         for axis, number, part in zip(self.grid, place, box, strict=True):
             start = int(axis.starts[number])
-            low, high = max(start, part.start), min(start + axis.kept, part.stop)
+            low = max(start, part.start)
+            high = min(start + axis.kept, part.stop)
             source.append(slice(low - start, high - start))
             target.append(slice(low - part.start, high - part.start))
             weights.append(axis.weights[number, source[-1]])
@@ -243,7 +254,8 @@ def _batch(views: list[np.ndarray]) -> np.ndarray:
 def converted(total: np.ndarray, output: str, dtype: np.dtype, box: Box) -> np.ndarray:
     """Blended values as `output`. Raises `DataError` if they aren't finite or don't fit."""
     ranges = np.array([(plane.min(), plane.max()) for plane in total])  # each plane is read once
-    low, high = ranges.min(), ranges.max()
+    low = ranges.min()
+    high = ranges.max()
     if not np.isfinite([low, high]).all():
         raise DataError(f"The model's output isn't finite in {describe_box(box)}. Check its input.")
     if output == "argmax":

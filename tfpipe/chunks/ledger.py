@@ -152,7 +152,9 @@ class Ledger:
 
     @cached_property
     def _earlier_done_keys(self) -> dict[int, str]:
-        return self.done_keys() if self.settings()["version"] == 1 else {}
+        if self.settings()["version"] == 1:
+            return self.done_keys()
+        return {}
 
 
 def open_ledger(name: str) -> Ledger:

@@ -42,7 +42,10 @@ class Network:
 
     def description(self, key: str | None) -> dict[str, Any]:
         """Its entries in a step, by which a job is recognised."""
-        weights = {"weights": self.torch_weights} if self.torch_weights else {}
+        if self.torch_weights:
+            weights = {"weights": self.torch_weights}
+        else:
+            weights = {}
         identity = history.identity_of_key(key) or self.code
         return {"model": self.digest, **weights, history.IDENTITY: identity}
 
@@ -62,7 +65,8 @@ def load(model: Any, channels_first: bool | None) -> Network:
             child.path for child in folders.files_below(path, hidden=True) if child.is_file
         )
         digest = _digest(inside if folders.is_folder(path) else [path])
-        code, usually_first = f"in its file{output}", path.suffix in (".pt2", ".onnx")
+        code = f"in its file{output}"
+        usually_first = path.suffix in (".pt2", ".onnx")
         try:
             model = runtimes.from_file(path, output)
         except Error:
@@ -70,12 +74,14 @@ def load(model: Any, channels_first: bool | None) -> Network:
         except Exception as error:  # each library has its own types for a bad file
             raise UsageError(f"The model {path} can't be loaded: {str(error)[:300]}") from error
     elif isinstance(model, keras.Model):
-        digest, code = _of_arrays(model.get_weights()), _architecture(model)
+        digest = _of_arrays(model.get_weights())
+        code = _architecture(model)
         model = runtimes.from_keras(model)
     elif torch and isinstance(model, torch.nn.Module):
         tensors = (t for t in model.state_dict().values() if isinstance(t, torch.Tensor))
         torch_weights = _of_arrays(map(_array, tensors))
-        model, usually_first = runtimes.from_module(model), True
+        model = runtimes.from_module(model)
+        usually_first = True
     if not callable(model):
         raise UsageError(f"model is a file, a SavedModel's folder or a callable, not {model!r}.")
     is_channels_first = usually_first if channels_first is None else channels_first
@@ -84,7 +90,9 @@ def load(model: Any, channels_first: bool | None) -> Network:
         if is_channels_first:
             batch = tf.nest.map_structure(lambda array: _moved(array, -1, 1), batch)
         output = _only_output(model(batch), batch)
-        return _moved(output, 1, -1) if is_channels_first else output
+        if not is_channels_first:
+            return output
+        return _moved(output, 1, -1)
 
     return Network(
         call, digest, code and f"{code}, channels first: {is_channels_first}", torch_weights
@@ -94,7 +102,9 @@ def load(model: Any, channels_first: bool | None) -> Network:
 def _path_and_output(model: str | os.PathLike[str]) -> tuple[Path, str]:
     """Splits `FILE.onnx:OUTPUT`."""
     file, colon, output = os.fspath(model).rpartition(".onnx:")
-    return (Path(f"{file}.onnx"), output) if colon else (Path(model), "")
+    if colon:
+        return (Path(f"{file}.onnx"), output)
+    return (Path(model), "")
 
 
 def _of_arrays(arrays: Iterable[np.ndarray]) -> str:
@@ -114,8 +124,11 @@ def _architecture(model: keras.Model) -> str | None:
             return [canonical(inner, role) for inner in part]
         if not isinstance(part, dict):
             is_name = role in ("name", "keras_history", "input_layers", "output_layers")
-            return names.setdefault(part, len(names)) if is_name and isinstance(part, str) else part
-        home, kind = part.get("module", "keras") or "", part.get("class_name")
+            if is_name and isinstance(part, str):
+                return names.setdefault(part, len(names))
+            return part
+        home = part.get("module", "keras") or ""
+        kind = part.get("class_name")
         is_activation = home == "builtins" and hasattr(keras.activations, str(part.get("config")))
         if kind in ("Lambda", "__lambda__") or not (home.startswith("keras") or is_activation):
             raise TypeError(kind)
@@ -139,7 +152,9 @@ def _digest(files: list[Path]) -> str:
 
 
 def _moved(array: np.ndarray, source: int, target: int) -> np.ndarray:
-    return np.moveaxis(array, source, target) if array.ndim > 2 else array
+    if array.ndim > 2:
+        return np.moveaxis(array, source, target)
+    return array
 
 
 def _only_output(result: Any, batch: ModelInput) -> np.ndarray:
@@ -167,7 +182,8 @@ def _is_list_of_rows(result: Any, batch: ModelInput) -> bool:
 def _rank(value: Any) -> int | None:
     depth = 0
     while isinstance(value, list) and value:
-        value, depth = value[0], depth + 1
+        value = value[0]
+        depth = depth + 1
     rank = 0 if isinstance(value, Number) else getattr(value, "ndim", None)
     return None if rank is None else depth + rank
 

@@ -37,7 +37,9 @@ def status(out: PathLike, png: PathLike | None = None) -> dict[str, Any]:
         reached = max(reached, ended)
     for note in notes:
         seconds.update({step: time / len(notes) for step, time in note["seconds"].items()})
-    speed = sum(math.prod(sides(chunks[n])) for n in recent) / busy if busy else None
+    speed = None
+    if busy:
+        speed = sum(math.prod(sides(chunks[n])) for n in recent) / busy
     left = math.prod(chunks.shape) - sum(math.prod(sides(chunks[n])) for n in ends)
     if png:
         _overview(ledger, list(ends), png)

@@ -35,9 +35,9 @@ class Queue(Protocol):
 
 
 def open_queue(name: str) -> Queue:
-    return (
-        _SqsQueue(name) if name.startswith(("sqs://", "https://", "http://")) else FolderQueue(name)
-    )
+    if name.startswith(("sqs://", "https://", "http://")):
+        return _SqsQueue(name)
+    return FolderQueue(name)
 
 
 class FolderQueue:
@@ -50,7 +50,8 @@ class FolderQueue:
     """
 
     def __init__(self, path: str) -> None:
-        self.path, api = path, import_extra("taskqueue.file_queue_api", "queue").FileQueueAPI
+        self.path = path
+        api = import_extra("taskqueue.file_queue_api", "queue").FileQueueAPI
         self.open = functools.cache(api)  # opening again would remake the folders of a moved output
         self.current = self.open(path)
 
@@ -98,14 +99,17 @@ class FolderQueue:
 def _region(name: str) -> str | None:
     """The one in a queue's URL, or else the one that buckets use. boto3 ignores both."""
     in_url = re.match(r"https://(?:[\w-]+\.)?(?:sqs[\w-]*\.)?([a-z]+(?:-[a-z]+)+-\d+)\.", name)
-    return in_url[1] if in_url else buckets.variable("AWS_REGION", "AWS_DEFAULT_REGION")
+    if in_url:
+        return in_url[1]
+    return buckets.variable("AWS_REGION", "AWS_DEFAULT_REGION")
 
 
 class _SqsQueue:
     """Amazon SQS through boto3. task-queue fails when SQS won't renew an expired lease."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.errors = name, import_extra("botocore.exceptions", "queue")
+        self.name = name
+        self.errors = import_extra("botocore.exceptions", "queue")
         with self._talking():
             self.client = import_extra("boto3", "queue").client("sqs", region_name=_region(name))
             if name.startswith("sqs://"):
@@ -248,7 +252,8 @@ def _open_tasks(ledger: Ledger, queue: str | None) -> Tasks:
 
 
 def _submitted_here(ledger: Ledger) -> bool:
-    if (stored := ledger.get("place.json")) is None:
+    stored = ledger.get("place.json")
+    if stored is None:
         return False
     serialization.check_version(ledger.name, stored["version"], _VERSION)
     return stored["place"] == _place(ledger, ledger.get("queue.json"))
@@ -260,7 +265,10 @@ def _place(ledger: Ledger, queue: str | None) -> list[Any]:
         return [stores.location(ledger.name)]
     status = storage_call(ledger.name, lambda: os.stat(_folder(ledger) / "job.json"))
     # A folder queue is known by its absolute path, and may have been moved with the output.
-    path = [folders.real_path(_folder(ledger))] if queue and "://" not in queue else []
+    if queue and "://" not in queue:
+        path = [folders.real_path(_folder(ledger))]
+    else:
+        path = []
     return [status.st_ino, status.st_ctime_ns, *path]
 
 

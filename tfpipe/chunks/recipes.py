@@ -32,7 +32,9 @@ def write(
     def placed(name: str, value: Any) -> Any:
         if name == "apply" and value[0].rpartition(":")[0].endswith(".py"):
             return [os.path.abspath(value[0]), *value[1:]]
-        return stores.location(value) if name in ("model", "mask") else value
+        if name not in ("model", "mask"):
+            return value
+        return stores.location(value)
 
     return {
         "input": stores.location(source),
@@ -92,10 +94,12 @@ def _normalize(volume: Volume, bounds: list[float]) -> Volume:
 def _apply(volume: Volume, words: list[str], key: str | None) -> Volume:
     home, _, name = words[0].rpartition(":")
     try:
-        names = (
-            runpy.run_path(home) if home.endswith(".py") else vars(importlib.import_module(home))
-        )
-        function, halo = names[name], list(map(int, words[1:])) or 0
+        if home.endswith(".py"):
+            names = runpy.run_path(home)
+        else:
+            names = vars(importlib.import_module(home))
+        function = names[name]
+        halo = list(map(int, words[1:])) or 0
     except (ImportError, KeyError, ValueError) as error:
         raise UsageError(
             f"--apply takes FILE.py:FUNCTION or MODULE:FUNCTION, and a halo ({error!r})."

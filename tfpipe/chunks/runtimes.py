@@ -40,8 +40,12 @@ def from_keras(model: keras.Model) -> Call:
     devices.check_cpu_is_meant(devices.gpu_problem())
     traced = tf.function(lambda batch: model(batch, training=False))
     # Keras would match a dict to a list of inputs by its order, where a name is wrong.
-    given = getattr(model, "input", None) if isinstance(model, keras.Function) else None
-    names = [tensor.name for tensor in given] if isinstance(given, list | tuple) else None
+    given = None
+    if isinstance(model, keras.Function):
+        given = getattr(model, "input", None)
+    names = None
+    if isinstance(given, list | tuple):
+        names = [tensor.name for tensor in given]
 
     def call(batch: ModelInput) -> Any:
         if names and isinstance(batch, Mapping):
@@ -95,7 +99,8 @@ def _saved_model(path: Path) -> Call:
 
 def _exported(path: Path) -> Call:
     torch = import_extra("torch", "torch")
-    program, device = torch.export.load(path), "cpu"
+    program = torch.export.load(path)
+    device = "cpu"
     if torch.cuda.is_available():
         device = f"cuda:{devices.ordinal(current_world(), torch.cuda.device_count())}"
         # `module.to` would miss constants, and the devices that are written into the graph.
@@ -107,7 +112,8 @@ def _exported(path: Path) -> Call:
     examples = [node.meta["val"] for node in program.graph.nodes if node.name in names]
     floats = {x.dtype for x in examples if torch.is_tensor(x) and x.is_floating_point()}
     dtype = floats.pop() if len(floats) == 1 else None
-    module, positional = program.module(), len(program.call_spec.in_spec.unflatten(names)[0])
+    module = program.module()
+    positional = len(program.call_spec.in_spec.unflatten(names)[0])
     return lambda batch: _forward(module, batch, device, dtype, positional)
 
 
@@ -137,7 +143,8 @@ def _forward(module: Any, batch: ModelInput, device: Any, dtype: Any, positional
 
 
 def _onnx(path: Path, output: str) -> Call:
-    runtime, world = import_extra("onnxruntime", "onnx"), current_world()
+    runtime = import_extra("onnxruntime", "onnx")
+    world = current_world()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = own_cores(world)
     providers: list[Any] = ["CPUExecutionProvider"]

@@ -54,7 +54,9 @@ def save(
     """
     check_choice("format", format, (None, *stores.FORMATS))
     check_int("attempts", attempts)
-    volume, out, world = open_volume(volume), os.fspath(out), world or current_world()
+    volume = open_volume(volume)
+    out = os.fspath(out)
+    world = world or current_world()
     if nifti.is_name(out):
         if world.size > 1:
             raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
@@ -99,7 +101,8 @@ def _each(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 
 
 def _chunks(volume: Volume, chunk: Any) -> Chunks:
-    chunk = chunk_for(volume, (4, 16, 16)) if chunk is None else chunk
+    if chunk is None:
+        chunk = chunk_for(volume, (4, 16, 16))
     return Chunks(volume.shape[:3], triple("chunk", chunk))
 
 

@@ -78,31 +78,37 @@ def of_volumes(
     distances: bool = False,
 ) -> dict[ClassName, Score]:
     """As `evaluate`. `distances` are measured if the volume has a scale and fits in memory."""
-    found_volume = open_volume(result)
-    truth = _on_same_grid(open_volume(labels), found_volume)
-    if (*found_volume.shape[:3], 1) != truth.shape:
-        raise DataError(f"The result is {found_volume.shape}, but the labels are {truth.shape}.")
-    if channel is not None and not 0 <= channel < found_volume.shape[3]:
-        raise UsageError(f"channel must be from 0 to {found_volume.shape[3] - 1}, not {channel}.")
-    by_arg_max = found_volume.shape[3] > 1 and channel is None
+    result_volume = open_volume(result)
+    truth = _on_same_grid(open_volume(labels), result_volume)
+    if (*result_volume.shape[:3], 1) != truth.shape:
+        raise DataError(f"The result is {result_volume.shape}, but the labels are {truth.shape}.")
+    if channel is not None and not 0 <= channel < result_volume.shape[3]:
+        raise UsageError(f"channel must be from 0 to {result_volume.shape[3] - 1}, not {channel}.")
+    by_arg_max = result_volume.shape[3] > 1 and channel is None
     if by_arg_max and threshold is not None:
         raise UsageError("The result has several channels. Say which the threshold is for.")
     chunks = Chunks(
-        found_volume.shape[:3],
-        default_chunk((*found_volume.shape[:3], 4 * found_volume.shape[3]), None, (32, 128, 128)),
+        result_volume.shape[:3],
+        default_chunk((*result_volume.shape[:3], 4 * result_volume.shape[3]), None, (32, 128, 128)),
     )
     if threshold is None and not by_arg_max:
-        threshold = _usual_threshold(found_volume, chunks)
+        threshold = _usual_threshold(result_volume, chunks)
 
     def masks(box: Box) -> tuple[np.ndarray, np.ndarray]:
-        block, true = found_volume.read(box), truth.read(box)[..., 0]
-        predicted = block.argmax(axis=3) if by_arg_max else block[..., channel or 0]
-        return (predicted, true) if threshold is None else (predicted > threshold, true != 0)
+        block = result_volume.read(box)
+        true = truth.read(box)[..., 0]
+        if by_arg_max:
+            predicted = block.argmax(axis=3)
+        else:
+            predicted = block[..., channel or 0]
+        if threshold is None:
+            return (predicted, true)
+        return (predicted > threshold, true != 0)
 
     scale = next(
-        (v.voxel_size for v in (found_volume, truth) if v.voxel_size != UNKNOWN_SIZE), None
+        (v.voxel_size for v in (result_volume, truth) if v.voxel_size != UNKNOWN_SIZE), None
     )
-    if distances and scale and math.prod(found_volume.shape[:3]) <= _MOST_HELD:
+    if distances and scale and math.prod(result_volume.shape[:3]) <= _MOST_HELD:
         predicted, true = _held(masks, chunks)
         scores = of_masks(predicted, true, np.divide(scale, 1e6))
     else:
@@ -112,13 +118,17 @@ def of_volumes(
                 overlap.add(*masks(box))
                 advance(1)
         scores = overlap.scores()
-    return scores if threshold is None else {FOREGROUND: scores[FOREGROUND]}
+    if threshold is None:
+        return scores
+    return {FOREGROUND: scores[FOREGROUND]}
 
 
 def _usual_threshold(result: Volume, chunks: Chunks) -> float | None:
     """None for a result that holds classes."""
     if result.dtype.kind != "f":
-        return 127 if result.dtype == np.uint8 and result.labels is False else None
+        if result.dtype == np.uint8 and result.labels is False:
+            return 127
+        return None
     may_be_classes = result.labels is not False and result.shape[3] == 1
     whole = ((block % 1 == 0).all() for block in map(result.read, chunks))
     return None if may_be_classes and all(whole) else 0.5
@@ -160,7 +170,8 @@ class _Overlap:
 
     def add(self, predicted: np.ndarray, true: np.ndarray) -> None:
         labelled = (predicted != 0) | (true != 0)
-        predicted, true = predicted[labelled], true[labelled]
+        predicted = predicted[labelled]
+        true = true[labelled]
         for counts, values in zip(
             self.counts, (predicted, true, predicted[predicted == true]), strict=True
         ):

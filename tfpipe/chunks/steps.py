@@ -73,8 +73,12 @@ def normalize(volume: Any, low: float | None = None, high: float | None = None) 
         percentiles = np.percentile(
             np.concatenate([volume.read(b) for b in boxes], axis=None), (1, 99)
         )
-        low, high = percentiles[0] if low is None else low, percentiles[1] if high is None else high
-    start, span = np.float32(low), np.float32(high - low)
+        if low is None:
+            low = percentiles[0]
+        if high is None:
+            high = percentiles[1]
+    start = np.float32(low)
+    span = np.float32(high - low)
     if not span > 0:
         raise DataError(f"There is no contrast to stretch from {low} to {high}. Give low and high.")
 
@@ -133,9 +137,12 @@ def mask(volume: Any, mask: Any) -> Volume:
     inside = as_mask(mask, volume)
 
     def fetch(box: Box) -> np.ndarray:
-        keep, zero = inside.read(box), volume.dtype.type(0)
+        keep = inside.read(box)
+        zero = volume.dtype.type(0)
         empty = np.zeros((*keep.shape[:3], volume.shape[3]), volume.dtype)
-        return np.where(keep, volume.read(box), zero) if keep.any() else empty
+        if not keep.any():
+            return empty
+        return np.where(keep, volume.read(box), zero)
 
     return volume.then(
         {"step": "mask", "mask": inside.history}, fetch, inputs=volume.inputs + inside.inputs
@@ -159,7 +166,8 @@ def downsample(volume: Any, factor: int | Sequence[int]) -> Volume:
 
     Each block of voxels becomes its mean, or its first voxel if the volume holds labels.
     """
-    volume, factors = open_volume(volume), triple("factor", factor)
+    volume = open_volume(volume)
+    factors = triple("factor", factor)
     scale = np.diag([*factors[::-1], 1.0])
     scale[:3, 3] = 0 if volume.labels else (np.array(factors[::-1]) - 1) / 2
 
@@ -220,14 +228,17 @@ def apply(
     `key` names the function's version, so that a rerun of `save` keeps the finished chunks. Change
     it when the function, or anything that it reads, changes. Without it, a rerun computes them all.
     """
-    volume, reach = open_volume(volume), triple("halo", halo, 0)
+    volume = open_volume(volume)
+    reach = triple("halo", halo, 0)
 
     def call(block: np.ndarray) -> np.ndarray:
         result = np.asarray(function(block.copy()))
         if result.shape[:3] != block.shape[:3] or result.ndim > 4:
             raise UsageError(f"The function turned {block.shape} into {result.shape}.")
         result = result.reshape(*block.shape[:3], -1)[tuple(slice(r, -r or None) for r in reach)]
-        return result.view(np.uint8) if result.dtype == bool else result
+        if result.dtype != bool:
+            return result
+        return result.view(np.uint8)
 
     def fetch(box: Box) -> np.ndarray:
         with_halo = tuple(slice(p.start - r, p.stop + r) for p, r in zip(box, reach, strict=True))

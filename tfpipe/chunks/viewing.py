@@ -22,8 +22,12 @@ class _Voxels:
     """A volume as the array that Neuroglancer reads, which can't be float16 or float64."""
 
     def __init__(self, volume: Volume) -> None:
-        self.volume, self.shape = volume, volume.shape
-        kind = "u" if volume.labels or volume.dtype.kind == "b" else volume.dtype.kind
+        self.volume = volume
+        self.shape = volume.shape
+        if volume.labels or volume.dtype.kind == "b":
+            kind = "u"
+        else:
+            kind = volume.dtype.kind
         self.dtype = np.dtype(
             "f4" if volume.dtype.kind == "f" else f"{kind}{volume.dtype.itemsize}"
         )
@@ -50,7 +54,8 @@ def _pyramid(name: str, volume: Volume) -> list[tuple[np.ndarray, Volume]]:
 
 def _source(name: str, volume: Volume, space: Any, kind: str) -> Any:
     """Answers each request from the coarsest level that is fine enough."""
-    local, levels = import_extra("neuroglancer", "view").LocalVolume, _pyramid(name, volume)
+    local = import_extra("neuroglancer", "view").LocalVolume
+    levels = _pyramid(name, volume)
     # Neuroglancer shrinks by 64 at most. A level's own factors come on top.
     most = 64 * int(max(factors.prod() for factors, _ in levels))
     options = {"volume_type": kind, "voxel_offset": [*volume.offset, 0], "max_downsampling": most}
@@ -93,13 +98,15 @@ def view(volumes: Sequence[tuple[str, Volume]], port: int = 0) -> Any:
                 state.dimensions = neuroglancer.CoordinateSpace(
                     names=["x", "y", "z"], units="nm", scales=volume.voxel_size[::-1]
                 )
-            kind = "segmentation" if volume.labels and volume.dtype.kind != "f" else "image"
+            if volume.labels and volume.dtype.kind != "f":
+                kind = "segmentation"
+            else:
+                kind = "image"
             source = _source(name, volume, space, kind)
-            layer = (
-                neuroglancer.SegmentationLayer
-                if kind == "segmentation"
-                else neuroglancer.ImageLayer
-            )
+            if kind == "segmentation":
+                layer = neuroglancer.SegmentationLayer
+            else:
+                layer = neuroglancer.ImageLayer
             title = os.path.basename(name.rstrip("/"))
             title += f" ({number + 1})" * (title in state.layers)
             state.layers[title] = layer(source=source)

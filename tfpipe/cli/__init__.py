@@ -58,7 +58,10 @@ def _report(error: Error | OSError) -> int:
     if isinstance(error, OSError) and error.filename:
         text = f"{error.filename}: {error.strerror}"
     world = current_world()
-    name = f"tfpipe (rank {world.rank})" if world.size > 1 else "tfpipe"
+    if world.size > 1:
+        name = f"tfpipe (rank {world.rank})"
+    else:
+        name = "tfpipe"
 
     def show() -> None:
         print(f"{name}: error: {text}", file=sys.stderr)

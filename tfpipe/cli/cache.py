@@ -29,7 +29,8 @@ def _days(word: str) -> float:
 
 
 def _bytes(word: str) -> int:
-    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)b?", word.lower())):
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)b?", word.lower())
+    if not size:
         raise argparse.ArgumentTypeError(f"give a size such as 500M or 2T, not {word!r}")
     return round(float(size[1]) * 1000 ** " kmgt".index(size[2] or " "))
 

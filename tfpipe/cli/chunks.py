@@ -190,7 +190,8 @@ def run(share: str | None = None, **options: Any) -> None:
     """Compute the output here, or shared among the ranks of mpirun or srun."""
     world = current_world()
     if share:
-        if not (numbers := re.fullmatch(r"(\d+)/(\d+)", share)):
+        numbers = re.fullmatch(r"(\d+)/(\d+)", share)
+        if not numbers:
             raise UsageError(f"--share is I/N, such as 0/8, not {share!r}.")
         index, count = map(int, numbers.groups())
         world = World(index * world.size + world.rank, count * world.size)

@@ -115,7 +115,9 @@ def score(
 
 def _for_json(value: Any) -> Any:
     """JSON has no NaN or infinity."""
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def _print_scores(rows: list[dict[str, Any]]) -> None:

@@ -35,7 +35,9 @@ def examine(
         gpu = devices.claim(world)
     except UsageError:  # more ranks than GPUs, which the findings will say
         visible = hardware.gpus()
-        gpu = visible[world.local_rank % len(visible)] if visible else None
+        gpu = None
+        if visible:
+            gpu = visible[world.local_rank % len(visible)]
     problem = devices.gpu_problem()
     working = _try_backends(world, backend, bool(gpu or problem))
     ranks = job.group().gather(_this_rank(world, gpu, problem))
@@ -48,10 +50,12 @@ def examine(
     each_has_a_gpu = all(r.gpu for r in ranks) and "shared-gpu" not in {f.code for f in findings}
     reduced = trained = None
     if each_has_a_gpu or not any(rank.gpu for rank in ranks):
-        reduced, trained = trial.all_reduce(), trial.training()
+        reduced = trial.all_reduce()
+        trained = trial.training()
         findings += _about_trial(reduced, trained, world)
 
-    built, running = horovod_build.built_for(), horovod_build.mpi_version()
+    built = horovod_build.built_for()
+    running = horovod_build.mpi_version()
     if "another MPI" in working["horovod"] or (built and running and built != running):
         findings.append(
             Finding(
@@ -60,7 +64,9 @@ def examine(
                 "load that MPI, or run `tfpipe install-horovod` again, or --backend tensorflow",
             )
         )
-    speed = _speed(data, model, batch_size, world) if data else None
+    speed = None
+    if data:
+        speed = _speed(data, model, batch_size, world)
     if speed and speed["limit"] == "input":
         findings.append(
             Finding(
@@ -91,14 +97,16 @@ def _try_backends(world: World, wanted: str, on_gpus: bool) -> dict[str, str]:
         "tensorflow": lambda: backends.tensorflow(world, patience),
         "horovod": lambda: backends.horovod(world),
     }
-    results, usable = {}, {}
+    results = {}
+    usable = {}
     for name, start in starts.items():
         try:
             backend = start()
             total = int(backend.sum(tf.constant(world.rank + 1.0), "doctor", job.CPU))
             if total != world.size * (world.size + 1) // 2:
                 raise Error(f"Its all-reduce gave the wrong sum, {total}.")
-            results[name], usable[name] = "works", backend
+            results[name] = "works"
+            usable[name] = backend
         except (Error, tf.errors.OpError) as error:
             results[name] = str(error)
     if not usable:
@@ -127,7 +135,8 @@ def _about_trial(
 
 
 def _this_rank(world: World, gpu: str | None, problem: str | None) -> Rank:
-    cpus, places = sorted(allowed_cores()), hardware.cpu_places()
+    cpus = sorted(allowed_cores())
+    places = hardware.cpu_places()
     cores = {places.get(cpu, (0, cpu)) for cpu in cpus}
     return Rank(
         world.rank,
@@ -194,12 +203,14 @@ def describe(report: dict[str, Any]) -> str:
             f"{reduced['backend']}{' with NCCL' * reduced['nccl']}: "
             f"{reduced['milliseconds']:,.1f} ms, {reduced['gigabytes_per_second']:.2f} GB/s."
         )
-    if trained := report["training"]:
+    trained = report["training"]
+    if trained:
         lines.append(
             f"After {trained['steps']} training steps under XLA, the weights are within "
             f"{trained['distance']:.1g} of one process's."
         )
-    if speed := report["speed"]:
+    speed = report["speed"]
+    if speed:
         lines.append(
             f"Input alone: {speed['input']:,.1f} images/s. Model alone: {speed['model']:,.1f} "
             f"images/s. The {speed['limit']} limits the run."

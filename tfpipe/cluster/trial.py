@@ -17,10 +17,12 @@ _FLOATS = 7_000_000  # as many as DenseNet-121 has gradients
 
 def all_reduce() -> dict[str, Any]:
     """Checks and times an all-reduce. The bandwidth is the tensor's size divided by the time."""
-    world, device = job.init(), devices.current()
+    world = job.init()
+    device = devices.current()
     with tf.device(device):
         tensor = tf.fill([_FLOATS], world.rank + 1.0)
-    expected, right = world.size * (world.size + 1) / 2, []
+    expected = world.size * (world.size + 1) / 2
+    right = []
 
     def once() -> None:
         with tf.device(device):
@@ -42,7 +44,8 @@ def all_reduce() -> dict[str, Any]:
 
 def training() -> dict[str, Any]:
     """Compares `tfpipe.fit` under XLA with plain Keras on the global batches. The last is short."""
-    batch, random = 4 * job.init().size, np.random.default_rng(0)
+    batch = 4 * job.init().size
+    random = np.random.default_rng(0)
     images = random.integers(256, size=(3 * batch + 3, 64, 64, 1), dtype=np.uint8)
     labels = random.integers(2, size=(len(images), 2)).astype(np.float32)
 
@@ -55,7 +58,8 @@ def training() -> dict[str, Any]:
     rounding = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)  # it would hide a small fault
     try:
-        ours, alone = model(xla=True), model(xla=False)
+        ours = model(xla=True)
+        alone = model(xla=False)
         data = tfpipe.from_source(
             {"x": images, "y": labels}, global_batch_size=batch, shuffle=False
         )

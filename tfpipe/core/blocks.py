@@ -34,7 +34,8 @@ def as_ragged(field: np.ndarray | Ragged, sizes: np.ndarray) -> Ragged:
     if isinstance(field, Ragged):
         return field
     shapes = np.empty((len(sizes), field.ndim), np.int64)
-    shapes[:, 0], shapes[:, 1:] = sizes, field.shape[1:]
+    shapes[:, 0] = sizes
+    shapes[:, 1:] = field.shape[1:]
     return Ragged(field.ravel(), shapes)
 
 
@@ -78,7 +79,8 @@ class SharedBlock:
     """
 
     def __init__(self, rows: int) -> None:
-        self.rows, self._lock = rows, threading.Lock()
+        self.rows = rows
+        self._lock = threading.Lock()
         self.arrays: Arrays = {}
 
     def array(self, name: str, shape: tuple[Any, ...], dtype: DTypeLike) -> np.ndarray:

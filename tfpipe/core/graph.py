@@ -197,4 +197,6 @@ def _read(
     if background:
         blocks = blocks.prefetch(1)
     steps_are_large = batch_size >= rows_in_a_mebibyte(fields, 2**20)
-    return datasets.unbatch_as_views(blocks) if steps_are_large else blocks.unbatch()
+    if steps_are_large:
+        return datasets.unbatch_as_views(blocks)
+    return blocks.unbatch()

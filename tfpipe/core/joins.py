@@ -67,7 +67,8 @@ def mix(parts: Sequence[Pipeline], weights: Sequence[float] | None = None) -> Pi
     It raises `UsageError` for wrong weights, and wherever `concat` does.
     """
     parts = _checked_parts(parts, "mix")
-    weights = [1] * len(parts) if weights is None else weights
+    if weights is None:
+        weights = [1] * len(parts)
     return _joined_pipeline(parts, _joined_plan(parts, weights))
 
 
@@ -119,7 +120,9 @@ def _can_share_work(parts: list[Pipeline]) -> bool:
 
 
 def _with_its_work(part: Pipeline) -> Source:
-    return _MappedSource(part) if part.parser or part.maps else part.source
+    if part.parser or part.maps:
+        return _MappedSource(part)
+    return part.source
 
 
 class _DividedRequest(NamedTuple):
@@ -184,10 +187,12 @@ class JoinedSource(Source):
             "Make them alike with the builders' options, or with map().",
         )
         _check_equal([source.conventions for source in sources], "Build the parts alike.")
-        self.sources, self.fields = sources, {**of_parts[0], PART: Field((), np.int64)}
+        self.sources = sources
+        self.fields = {**of_parts[0], PART: Field((), np.int64)}
         self.starts = np.cumsum([0, *map(len, sources[:-1])])
         self.identity = identity.digest([[source.identity, len(source)] for source in sources])
-        self.classes, self.unit = _common_classes(sources), sources[0].unit
+        self.classes = _common_classes(sources)
+        self.unit = sources[0].unit
         self.conventions = {k: v for source in sources for k, v in source.conventions.items()}
         self.background = all(source.background for source in sources)
         self.padded = any(source.padded for source in sources)
@@ -325,7 +330,8 @@ class JoinedSource(Source):
     def _merged(
         self, name: str, request: _DividedRequest, blocks: dict[int, Block]
     ) -> np.ndarray | Ragged:
-        field, pieces = self.fields[name], {number: block[name] for number, block in blocks.items()}
+        field = self.fields[name]
+        pieces = {number: block[name] for number, block in blocks.items()}
         if len(pieces) == 1:
             return next(iter(pieces.values()))
         if None in field.shape:
@@ -339,7 +345,8 @@ class JoinedSource(Source):
 
     def _ragged(self, name: str, request: _DividedRequest, pieces: dict[int, Ragged]) -> Ragged:
         """Merges a field of varying shape, and pads each step to its largest part."""
-        sizes, part = request.rows.sizes, request.part
+        sizes = request.rows.sizes
+        part = request.part
         step = np.repeat(np.arange(len(sizes)), sizes)
         steps = {n: np.bincount(step[part == n]).nonzero()[0] for n in pieces}
         shapes = np.zeros((len(sizes), 1 + len(self.fields[name].shape)), np.int64)

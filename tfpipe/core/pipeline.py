@@ -103,7 +103,9 @@ class Pipeline:
     @property
     def index(self) -> np.ndarray:
         """Each example's `index`, in the order of `columns` and of `predict`'s rows."""
-        return np.arange(self.plan.size) if self.selection is None else self.selection.copy()
+        if self.selection is None:
+            return np.arange(self.plan.size)
+        return self.selection.copy()
 
     @property
     def columns(self) -> Mapping[str, np.ndarray]:
@@ -159,7 +161,10 @@ class Pipeline:
         position that is repeated or out of range.
         """
         positions = subsets.checked_positions(which, self.plan.size)
-        numbers = positions if self.selection is None else self.selection[positions]
+        if self.selection is None:
+            numbers = positions
+        else:
+            numbers = self.selection[positions]
         return replace(self, plan=self.plan.select(positions), selection=numbers)
 
     def split(

@@ -9,7 +9,8 @@ from tfpipe.core.pipeline import Pipeline
 from tfpipe.errors import UsageError
 from tfpipe.storage import PathLike, folders, serialization, writing
 
-FILE, VERSION = "preparation.json", 1
+FILE = "preparation.json"
+VERSION = 1
 
 
 def of_pipeline(data: Pipeline) -> dict[str, Any]:

@@ -41,7 +41,8 @@ class Field:
 
     def __post_init__(self) -> None:
         try:
-            dtype, shape = np.dtype(self.dtype), tuple(self.shape)
+            dtype = np.dtype(self.dtype)
+            shape = tuple(self.shape)
         except TypeError:
             raise UsageError(
                 "Field takes a tuple of sizes and a NumPy type, as in Field((3,), 'float32'), "
@@ -232,7 +233,8 @@ def read_ahead(
 
     The first block is read alone, so that it comes soon. The limit then doubles with each block.
     """
-    limit, threads = 1, max(workers + 1, MOST_BLOCKS)
+    limit = 1
+    threads = max(workers + 1, MOST_BLOCKS)
 
     def depth() -> int:
         return blocks_ahead(read_timings, workers + 1, limit)

@@ -59,7 +59,10 @@ def checked_column(
             named = [columns()[name] for name in names]
         except KeyError as error:
             raise UsageError(f"{option}: {error.args[0]}") from None
-        values = named[0] if len(named) == 1 else _side_by_side(option, named)
+        if len(named) == 1:
+            values = named[0]
+        else:
+            values = _side_by_side(option, named)
     else:
         values = _array(option, given)
     if values.shape[1:] == (1,):
@@ -70,13 +73,18 @@ def checked_column(
         )
     if values.ndim == 2:
         try:
-            return values if values.dtype.kind in "biuf" else values.astype(float)
+            if values.dtype.kind in "biuf":
+                return values
+            return values.astype(float)
         except (TypeError, ValueError) as error:
             raise UsageError(f"{option} takes rows of 0/1 flags only ({error}).") from error
     if values.dtype == object:  # texts, or values that NumPy can't sort, such as None
         values = np.array(list(map(_as_text, values)), object)
     if option == "by" and values.dtype.kind in "fUSO":
-        empty = np.isnan(values) if values.dtype.kind == "f" else values == values.dtype.type("")
+        if values.dtype.kind == "f":
+            empty = np.isnan(values)
+        else:
+            empty = values == values.dtype.type("")
         if empty.any():
             raise DataError(
                 f"Example {empty.argmax()} has no value to split by, so its group is unknown. Fill "
@@ -88,7 +96,9 @@ def checked_column(
 def _as_text(value: Any) -> str:
     """Empty for a missing value."""
     is_na = type(value).__name__ == "NAType"  # pandas's, which can't be compared
-    return "" if value is None or is_na or value != value or value == b"" else str(value)
+    if value is None or is_na or value != value or value == b"":
+        return ""
+    return str(value)
 
 
 def _side_by_side(option: str, columns: list[np.ndarray]) -> np.ndarray:
@@ -143,7 +153,8 @@ def report_lacking_classes(
     """Warns of each class that a fold or share lacks, although enough groups have it."""
     if labels is None:
         return
-    groups = np.arange(len(part)) if groups is None else groups
+    if groups is None:
+        groups = np.arange(len(part))
     problems = []
     for name, has_class in _rare_classes(splitting.squeeze_classes(labels), part):
         lacking = splitting.parts_lacking(part, groups, has_class)
@@ -163,7 +174,8 @@ def _rare_classes(labels: np.ndarray, part: np.ndarray) -> Iterator[tuple[str, n
     if labels.ndim == 2 and labels.dtype.kind in "biuf":
         yield from ((f"flag {number}", flags > 0) for number, flags in enumerate(labels.T))
     elif labels.ndim == 1:
-        labels = labels.astype(str) if labels.dtype == object else labels
+        if labels.dtype == object:
+            labels = labels.astype(str)
         distinct, number = np.unique(labels, return_inverse=True)
         if len(distinct) > _MOST_REPORTED:
             return

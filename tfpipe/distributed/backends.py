@@ -46,7 +46,9 @@ def choose(name: str, world: World, on_gpus: bool) -> str:
         usable = horovod_build.mpi_speaks_pmi2()
     if not (usable and importlib.util.find_spec("horovod")):
         return "tensorflow"
-    return "tensorflow" if on_gpus and not _import_horovod().nccl_built() else "horovod"
+    if on_gpus and not _import_horovod().nccl_built():
+        return "tensorflow"
+    return "horovod"
 
 
 def start(name: str, world: World) -> Backend:

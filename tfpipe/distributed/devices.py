@@ -34,13 +34,17 @@ class RankPlace(NamedTuple):
 
 def own_place(world: World, gpu: str | None, problem: str | None) -> RankPlace:
     has_peers = world.local_size > 1 and gpu in hardware.gpus()
-    reachable = tuple(hardware.reachable_gpus()) if has_peers else None
+    reachable = None
+    if has_peers:
+        reachable = tuple(hardware.reachable_gpus())
     return RankPlace(socket.gethostname(), gpu, problem, reachable)
 
 
 def current() -> str:
     """The device that holds this rank's model."""
-    return "/GPU:0" if tf.config.get_visible_devices("GPU") else "/CPU:0"
+    if tf.config.get_visible_devices("GPU"):
+        return "/GPU:0"
+    return "/CPU:0"
 
 
 def assign_gpus(choices: Sequence[dict[str, int]]) -> list[str | None]:
@@ -212,11 +216,15 @@ def check_places(places: Sequence[RankPlace]) -> None:
         )
     first_rank_on: dict[tuple[str, str], int] = {}
     for rank, place in enumerate(places):
-        first = first_rank_on.setdefault((place.host, place.gpu), rank) if place.gpu else rank
+        if place.gpu:
+            first = first_rank_on.setdefault((place.host, place.gpu), rank)
+        else:
+            first = rank
         if first != rank:
             raise UsageError(
                 f"Ranks {first} and {rank} are both on GPU {place.gpu} of {place.host}. Start no "
                 "more ranks on a host than it has GPUs, and check CUDA_VISIBLE_DEVICES."
             )
-    if problem := next((place.problem for place in places if place.problem), None):
+    problem = next((place.problem for place in places if place.problem), None)
+    if problem:
         warn(f"This job runs on the CPU. {problem} {USE_CPU}")

@@ -17,7 +17,8 @@ CpuPlaces = dict[int, tuple[int, int]]
 _MAJOR, _MINOR = 75, 76  # CUDA's attributes for the compute capability
 
 _SHARING_PATHS = ("cudnn", "nccl")  # of the libraries that TensorFlow loads
-_FIRST_WITHOUT_VOLTA, _TURING = (9, 11), (7, 5)
+_FIRST_WITHOUT_VOLTA = (9, 11)
+_TURING = (7, 5)
 _LAST_FOR_VOLTA = "nvidia-cudnn-cu12==9.10.2.21"
 
 
@@ -45,7 +46,8 @@ def _in_kernel() -> CpuPlaces:
 def _told_to_hwloc() -> CpuPlaces:
     """A topology that the environment gives. Open MPI binds by it."""
     synthetic = os.environ.get("HWLOC_SYNTHETIC", "").lower()
-    if shape := re.fullmatch(r"(?:package|socket):(\d+) core:(\d+) pu:(\d+)", synthetic):
+    shape = re.fullmatch(r"(?:package|socket):(\d+) core:(\d+) pu:(\d+)", synthetic)
+    if shape:
         sockets, cores, threads = map(int, shape.groups())
         return {cpu: divmod(cpu // threads, cores) for cpu in range(sockets * cores * threads)}
     with suppress(KeyError, OSError, ElementTree.ParseError):  # hwloc ignores a bad file too
@@ -60,7 +62,8 @@ def _told_to_hwloc() -> CpuPlaces:
 
 
 def _devices() -> Iterator[tuple[ctypes.CDLL, ctypes.c_int]]:
-    count, device = ctypes.c_int(), ctypes.c_int()
+    count = ctypes.c_int()
+    device = ctypes.c_int()
     with suppress(OSError):
         cuda = ctypes.CDLL("libcuda.so.1")
         if not (cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))):
@@ -71,7 +74,8 @@ def _devices() -> Iterator[tuple[ctypes.CDLL, ctypes.c_int]]:
 
 def gpus() -> list[str]:
     """The PCI addresses of the visible GPUs. Their ordinals mean nothing to other processes."""
-    addresses, text = [], ctypes.create_string_buffer(32)
+    addresses = []
+    text = ctypes.create_string_buffer(32)
     for cuda, device in _devices():
         cuda.cuDeviceGetPCIBusId(text, len(text), device)
         addresses.append(text.value.decode().lower())
@@ -80,7 +84,9 @@ def gpus() -> list[str]:
 
 def capabilities() -> list[tuple[int, int]]:
     """Each visible GPU's compute capability."""
-    versions, major, minor = [], ctypes.c_int(), ctypes.c_int()
+    versions = []
+    major = ctypes.c_int()
+    minor = ctypes.c_int()
     for cuda, device in _devices():
         cuda.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, device)
         cuda.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, device)
@@ -112,7 +118,8 @@ def numa_node_of(gpu: str) -> tuple[int | None, list[int]]:
     """A GPU's NUMA node and that node's CPUs, where the kernel knows them."""
     with suppress(OSError):
         folder = PCI_DEVICES / gpu
-        if (node := int((folder / "numa_node").read_text())) >= 0:
+        node = int((folder / "numa_node").read_text())
+        if node >= 0:
             spans = re.findall(r"(\d+)(?:-(\d+))?", (folder / "local_cpulist").read_text())
             return node, [cpu for a, b in spans for cpu in range(int(a), int(b or a) + 1)]
     return None, []
@@ -128,7 +135,9 @@ def socket_cpus(gpu: str) -> list[int]:
 def nearness(gpu: str, cpus: set[int]) -> int:
     if cpus.intersection(numa_node_of(gpu)[1]):
         return SAME_NODE
-    return SAME_SOCKET if cpus.intersection(socket_cpus(gpu)) else FAR
+    if cpus.intersection(socket_cpus(gpu)):
+        return SAME_SOCKET
+    return FAR
 
 
 class WheelProblem(NamedTuple):

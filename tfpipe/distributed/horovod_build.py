@@ -111,7 +111,8 @@ def _build(folder: Path, settings: dict[str, str], nccl: bool) -> None:
     kind = "with NCCL" if nccl else "for CPUs"
     print(f"Building Horovod {kind}, which takes some minutes, once.", flush=True)
     _pip("install", "--quiet", "setuptools", "wheel", "packaging", "cmake<4")
-    include, log = _package("tensorflow") / "include", folder.with_suffix(".log")
+    include = _package("tensorflow") / "include"
+    log = folder.with_suffix(".log")
     # Not in /tmp: the library remembers these folders as places to load NCCL from.
     with tempfile.TemporaryDirectory(dir=folder.parent) as name, open(log, "w") as output:
         work = Path(name)
@@ -154,7 +155,8 @@ def _build(folder: Path, settings: dict[str, str], nccl: bool) -> None:
 def _for_nccl(work: Path, env: dict[str, str]) -> dict[str, str]:
     """The variables of a GPU build. It writes the files that they point to into `work`."""
     major = _nccl_requirement()[1]
-    if (cuda := _site_toolkit(major)) is None:
+    cuda = _site_toolkit(major)
+    if cuda is None:
         print(f"Fetching the CUDA {major} compiler from conda-forge.", flush=True)
         _pip("install", "--quiet", _FETCHER)
         importlib.invalidate_caches()
@@ -179,7 +181,8 @@ def _for_nccl(work: Path, env: dict[str, str]) -> dict[str, str]:
 def _nccl_requirement() -> tuple[str, int]:
     """The NCCL of TensorFlow's own CUDA extra, and the major version of its CUDA."""
     for requirement in importlib.metadata.requires(_tensorflow_version().split()[0]) or ():
-        if nccl := re.match(r"nvidia-nccl-cu(\d+)[^;]*", requirement):
+        nccl = re.match(r"nvidia-nccl-cu(\d+)[^;]*", requirement)
+        if nccl:
             return nccl[0], int(nccl[1])
     raise UsageError(
         f"{_tensorflow_version()} has no CUDA libraries. Install PyPI's `tensorflow`, or build "
@@ -228,7 +231,8 @@ def _site_toolkit(major: int) -> Path | None:
             answer = subprocess.run(
                 [home / "bin/nvcc", "--version"], capture_output=True, check=False
             )
-            if release := re.search(rb"release (\d+)\.", answer.stdout):
+            release = re.search(rb"release (\d+)\.", answer.stdout)
+            if release:
                 if int(release[1]) == major:
                     return home.absolute()
                 print(f"{home} is CUDA {int(release[1])}, and TensorFlow needs {major}.")

@@ -49,7 +49,8 @@ def init(backend: str = "auto") -> World:
         show = sys.excepthook
         sys.excepthook = lambda *fault: end_job(lambda: show(*fault))
     faults.stall_timeout()  # raises for a wrong value, before any rank waits
-    gpu, problem = devices.claim(world), devices.gpu_problem()
+    gpu = devices.claim(world)
+    problem = devices.gpu_problem()
     note_idle_tasks()
     if gpu or problem:
         for conflict in hardware.wheel_problems():

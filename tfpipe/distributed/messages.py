@@ -64,7 +64,8 @@ def decode(data: Any) -> Any:
 
     def take(count: int) -> memoryview:
         nonlocal rest
-        taken, rest = rest[:count], rest[count:]
+        taken = rest[:count]
+        rest = rest[count:]
         return taken
 
     def restored(as_json: Any) -> Any:
@@ -74,7 +75,8 @@ def decode(data: Any) -> Any:
         if kind == "objects":
             return np.fromiter(restored(parts[1]), object).reshape(parts[0])
         if kind in ("array", "number"):
-            dtype, shape = np.dtype(parts[0]), parts[1]
+            dtype = np.dtype(parts[0])
+            shape = parts[1]
             array = np.frombuffer(take(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
             return array.copy() if kind == "array" else array[()]
         if kind == "...":

@@ -105,7 +105,8 @@ def _addresses(world: World) -> list[str]:
     """This host's addresses for other ranks to try, with the fastest network first."""
     if world.local_size == world.size:
         return ["127.0.0.1"]
-    wanted, stats = os.environ.get("TFPIPE_INTERFACE"), psutil.net_if_stats()
+    wanted = os.environ.get("TFPIPE_INTERFACE")
+    stats = psutil.net_if_stats()
     speeds = {
         address.address: stats[name].speed if name in stats else 0
         for name, addresses in psutil.net_if_addrs().items()
@@ -121,7 +122,8 @@ def _accept_ranks(
     world: World, publish: Callable[[Any], object], port: int, patience: float, advice: str
 ) -> tuple[list[str], Connections]:
     """Publishes an invitation (a port on each address, and a token), and waits for all ranks."""
-    addresses, token = _addresses(world), secrets.token_hex(16)
+    addresses = _addresses(world)
+    token = secrets.token_hex(16)
     connections: Connections = {}
     endpoints = {0: {address: f"{address}:{port}" for address in addresses}}
 
@@ -138,7 +140,8 @@ def _accept_ranks(
         connection.close()
 
     with ExitStack() as stack:
-        ports, waiting = {}, stack.enter_context(selectors.DefaultSelector())
+        ports = {}
+        waiting = stack.enter_context(selectors.DefaultSelector())
         for address in addresses:
             server = stack.enter_context(socket.create_server((address, 0), backlog=4096))
             server.settimeout(1.0)
@@ -150,13 +153,17 @@ def _accept_ranks(
             for ready, _ in waiting.select(1.0):
                 with suppress(TimeoutError, ConnectionError):
                     admit(ready.data.accept()[0])
-    if missing := sorted(set(range(1, world.size)) - set(connections)):
+    missing = sorted(set(range(1, world.size)) - set(connections))
+    if missing:
         for connection in connections.values():
             connection.close()
         raise Error(f"Ranks {missing} never called{advice}")
     # Skip networks that some ranks can't reach, such as a container bridge on rank 0's host.
     common = [address for address in addresses if all(address in p for p in endpoints.values())]
-    peers = [endpoints[rank][common[0]] for rank in range(world.size)] if common else []
+    if common:
+        peers = [endpoints[rank][common[0]] for rank in range(world.size)]
+    else:
+        peers = []
     for connection in connections.values():
         send(connection, peers)
     return peers, connections
@@ -177,7 +184,8 @@ def _connect_to_rank_0(
         return None
 
     def own_endpoint(host: str) -> str | None:
-        if (connection := greet(host)) is None:
+        connection = greet(host)
+        if connection is None:
             return None
         with connection:
             return f"{connection.getsockname()[0]}:{port}"
@@ -189,7 +197,9 @@ def _connect_to_rank_0(
         tried = zip(hosts, threaded_map(own_endpoint, hosts, 16, name="meet"), strict=True)
         endpoints = {host: endpoint for host, endpoint in tried if endpoint}
         fastest = next(iter(endpoints), None)
-        connection = greet(fastest, rank=world.rank, endpoints=endpoints) if fastest else None
+        connection = None
+        if fastest:
+            connection = greet(fastest, rank=world.rank, endpoints=endpoints)
         if connection:
             with suppress(OSError, ValueError):
                 connection.settimeout(PATIENCE)

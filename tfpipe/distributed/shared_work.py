@@ -95,7 +95,8 @@ def divide_work(
                 return result
         return load()
 
-    if (result := load()) is not None:
+    result = load()
+    if result is not None:
         return result
     while result is None:
         try:
@@ -126,7 +127,10 @@ def divide_list(
         entry.store(partial(serialization.write_value, values), uses=uses)
         return values
 
-    parts = [partial(write_part, part) for part in in_parts(items, world)] if items else []
+    if items:
+        parts = [partial(write_part, part) for part in in_parts(items, world)]
+    else:
+        parts = []
     return divide_work(
         entry,
         parts,

@@ -92,7 +92,8 @@ def _leave(connections: dict[int, socket.socket]) -> None:
 def _watch(world: World, connections: dict[int, socket.socket]) -> None:
     peers = {rank: _Peer(_RankState("an unknown host")) for rank in connections}
     peers[world.rank] = _Peer(_this_rank)
-    limit, warned = stall_timeout(), 0.0
+    limit = stall_timeout()
+    warned = 0.0
     while connections or not _this_rank.left:
         # Count ticks, not clock time, so that suspending the whole job isn't taken for a stall.
         time.sleep(TICK)
@@ -108,7 +109,8 @@ def _watch(world: World, connections: dict[int, socket.socket]) -> None:
                     end_process(f"{_named({rank: peer})} died, so rank {world.rank} ends too.")
             still_waits = before.waits_in and peer.state == before
             peer.waited = peer.waited + TICK if still_waits else 0.0
-        if fault := _deadlock(peers):
+        fault = _deadlock(peers)
+        if fault:
             end_process(fault)
         seconds, stall, first = _stall(peers, world.rank == 0)
         if seconds >= limit:
@@ -131,7 +133,8 @@ def _read(connection: socket.socket, peer: _Peer) -> bool:
             *reports, peer.unread = (peer.unread + data).split(b"\n")
             for report in reports:
                 with suppress(ValueError):  # cut short by a full buffer
-                    peer.state, peer.silent = _RankState(*json.loads(report)), 0.0
+                    peer.state = _RankState(*json.loads(report))
+                    peer.silent = 0.0
     except BlockingIOError:
         return True
     except OSError:
@@ -163,14 +166,18 @@ def _stall(peers: dict[int, _Peer], sees_all: bool) -> tuple[float, str, float]:
     silent = {rank: peer for rank, peer in present.items() if peer.silent >= 2 * TICK}
     others = {rank: peer for rank, peer in present.items() if rank not in silent}
     waits = sorted({peer.state.waits_in for peer in others.values() if peer.state.waits_in})
-    rest = f"The others wait in {' and '.join(waits)}." if waits else "The others need it."
+    if waits:
+        rest = f"The others wait in {' and '.join(waits)}."
+    else:
+        rest = "The others need it."
     if silent:
         seconds = max(peer.silent for peer in silent.values())
         text = f"{_named(silent)} has not answered for {seconds:,.0f} s. {rest}"
         return seconds, text, FIRST_WARNING
     seconds = max((peer.waited for peer in others.values()), default=0.0) * sees_all
     front = max((peer.state.entered for peer in others.values()), default=0)
-    if behind := {rank: peer for rank, peer in others.items() if peer.state.entered < front}:
+    behind = {rank: peer for rank, peer in others.items() if peer.state.entered < front}
+    if behind:
         text = f"{_named(behind)} has held the job up for {seconds:,.0f} s. {rest}"
         return seconds, text, FIRST_WARNING
     text = f"all ranks have been in {' and '.join(waits)} for {seconds:,.0f} s."

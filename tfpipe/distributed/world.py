@@ -76,7 +76,8 @@ def current_world(env: Mapping[str, str] = os.environ) -> World:
 def _from_rank_variables(env: Mapping[str, str]) -> World:
     """From `RANK` and `WORLD_SIZE`, which are PyTorch's names. Other launchers set them too."""
     try:
-        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        rank = int(env["RANK"])
+        size = int(env["WORLD_SIZE"])
         local_rank = int(env.get("LOCAL_RANK", 0))
         local_size = int(env.get("LOCAL_WORLD_SIZE", 1))
     except (KeyError, ValueError) as error:

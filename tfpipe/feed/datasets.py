@@ -115,7 +115,9 @@ def _weight_for(target: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
     """Adds axes to a weight per row. Keras would broadcast it along a loss's last axis."""
     rank = target.shape.rank or 1
     has_one_loss_per_row = rank == 2 and (target.dtype.is_floating or target.shape[1] == 1)
-    return weight if has_one_loss_per_row else _with_rank(weight, rank)
+    if has_one_loss_per_row:
+        return weight
+    return _with_rank(weight, rank)
 
 
 def _with_rank(tensor: tf.Tensor, rank: int) -> tf.Tensor:

@@ -62,7 +62,9 @@ def origin_of_weights(weights: Any) -> Origin | None:
 
 
 def _first(weights: Any) -> Any:
-    return next(iter(weights.values()), None) if isinstance(weights, dict) else weights
+    if not isinstance(weights, dict):
+        return weights
+    return next(iter(weights.values()), None)
 
 
 def origin_of(data: object, planned: bool = True) -> Origin | None:
@@ -78,5 +80,7 @@ def origin_of(data: object, planned: bool = True) -> Origin | None:
             waiting += tf_private.inputs_of(dataset)
         elif origin.planned or not planned:
             # A user's own `map` may have changed the weights.
-            return origin if dataset is data else replace(origin, unit_weights=False)
+            if dataset is data:
+                return origin
+            return replace(origin, unit_weights=False)
     return None

@@ -21,7 +21,8 @@ _DERIVING = ("apply", "cache", "filter", "map", "prefetch", "repeat", "shuffle",
 
 def refuse_existing_iterators(error: Callable[[], Exception]) -> None:
     """From now on, only iterators that are made later give elements. The others raise `error`."""
-    kind, later = iterator_ops.OwnedIterator, weakref.WeakValueDictionary[int, Any]()
+    kind = iterator_ops.OwnedIterator
+    later = weakref.WeakValueDictionary[int, Any]()
     start = kind.__init__
 
     def noted(iterator: Any, *args: Any, **kwargs: Any) -> None:
@@ -38,7 +39,8 @@ def refuse_existing_iterators(error: Callable[[], Exception]) -> None:
 
         return call
 
-    kind.__init__, kind._next_internal = noted, guarded(kind._next_internal)
+    kind.__init__ = noted
+    kind._next_internal = guarded(kind._next_internal)
     _Iterator.__next__ = guarded(_Iterator.__next__)  # type: ignore[method-assign,assignment]
 
 
@@ -115,14 +117,17 @@ class _Dataset(dataset_ops.UnaryUnchangedStructureDataset):
     seen: Callable[[Any], Any] | None
 
     def as_numpy_iterator(self) -> Iterator[Any]:
-        return super().as_numpy_iterator() if self.seen is None else _NumpyIterator(self)
+        if self.seen is None:
+            return super().as_numpy_iterator()
+        return _NumpyIterator(self)
 
     def __iter__(self) -> Iterator[Any]:
         if not tf.executing_eagerly():
             return super().__iter__()
         with tf.device(self._variant_tensor.device):
             iterator = _Iterator(self)
-        specs, pack = tf.nest.flatten(self.element_spec), _packer(self.element_spec)
+        specs = tf.nest.flatten(self.element_spec)
+        pack = _packer(self.element_spec)
         types = [spec.dtype.as_datatype_enum for spec in specs]
         shapes = [spec.shape.as_list() for spec in specs]
         iterator.seen = self.seen
@@ -135,7 +140,9 @@ class _Dataset(dataset_ops.UnaryUnchangedStructureDataset):
 def _deriving(name: str) -> Callable[..., tf.data.Dataset]:
     def method(dataset: _Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
         derived = getattr(tf.data.Dataset, name)(dataset, *args, **kwargs)
-        return derived if dataset.seen is None else with_fast_iterator(derived, dataset.seen)
+        if dataset.seen is None:
+            return derived
+        return with_fast_iterator(derived, dataset.seen)
 
     return method
 

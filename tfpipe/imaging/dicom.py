@@ -14,7 +14,9 @@ from tfpipe.imaging.itk import affine_of, open_files, read_info, shape_of, tag_o
 from tfpipe.imaging.stacks import SECTIONS
 from tfpipe.storage import cache, folders, handles, identity
 
-_SERIES, _POSITION, _MODALITY = "0020|000e", "0020|0032", "0008|0060"
+_SERIES = "0020|000e"
+_POSITION = "0020|0032"
+_MODALITY = "0008|0060"
 _OVERLAYS = ("RTDOSE", "SEG")  # modalities that have pixels, and lie beside their scan's files
 
 
@@ -104,12 +106,14 @@ def _is_meant_as_image(path: Path) -> bool:
 def _series(files: list[Path]) -> tuple[list[int], tuple[int, ...], list[list[float]]]:
     """The files' order by position, the shape and the affine."""
     images = _slices(files)
-    numbers, slices = np.array(list(images)), list(images.values())
+    numbers = np.array(list(images))
+    slices = list(images.values())
     series = Counter(tag_of(info, _SERIES) for info in slices)
     if len(series) > 1:
         listed = ", ".join(f"{uid} ({count} files)" for uid, count in list(series.items())[:3])
         raise ValueError(f"it mixes {len(series)} series: {listed}; give each a folder of its own")
-    affines, shape = np.array(list(map(affine_of, slices))), shape_of(slices[0])
+    affines = np.array(list(map(affine_of, slices)))
+    shape = shape_of(slices[0])
     if len(slices) == 1:
         return numbers.tolist(), shape, affines[0].tolist()
     if shape[2] > 1 or not all(tag_of(info, _POSITION) for info in slices):
@@ -118,7 +122,8 @@ def _series(files: list[Path]) -> tuple[list[int], tuple[int, ...], list[list[fl
     if not alike or any(shape_of(info) != shape for info in slices):
         raise ValueError("its slices differ in size or orientation; remove any localizer")
 
-    affine, origins = affines[0].copy(), affines[:, :3, 3]
+    affine = affines[0].copy()
+    origins = affines[:, :3, 3]
     normal = np.cross(affine[:3, 0], affine[:3, 1])
     heights = origins @ normal / np.linalg.norm(normal)
     order = np.argsort(heights)

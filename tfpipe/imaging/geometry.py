@@ -136,7 +136,10 @@ X_FIRST = Reorientation((2, 1, 0), (False, False, False))  # z, y, x as x, y, z,
 
 def turn_towards(grid: Grid, target: Grid | None = None) -> Reorientation:
     """The turn that comes closest to the axes of `target`, or to right, anterior and superior."""
-    relative = grid.affine if target is None else np.linalg.inv(target.affine) @ grid.affine
+    if target is None:
+        relative = grid.affine
+    else:
+        relative = np.linalg.inv(target.affine) @ grid.affine
     becomes, sign = import_extra("nibabel", "volumes").io_orientation(relative).T
     order = np.argsort(becomes)
     return Reorientation(tuple(order.tolist()), tuple((sign[order] < 0).tolist()))
@@ -158,7 +161,8 @@ def difference(grid: Grid, other: Grid) -> str:
 
 
 def overlap(grid: Grid, other: Grid) -> bool:
-    a, b = grid.corners(), other.corners()
+    a = grid.corners()
+    b = other.corners()
     return bool((np.maximum(a.min(0), b.min(0)) < np.minimum(a.max(0), b.max(0))).all())
 
 
@@ -203,7 +207,8 @@ def _taps(part: slice, have: int, want: int, nearest: bool) -> tuple[np.ndarray,
     if nearest or have == want:
         return (2 * new + 1) * have // (2 * want), None
     # Linear weights. When shrinking they span as many old voxels as a new one, which smooths.
-    centres, radius = (new[:, None] + 0.5) * have / want - 0.5, max(have / want, 1)
+    centres = (new[:, None] + 0.5) * have / want - 0.5
+    radius = max(have / want, 1)
     old_voxels = (np.floor(centres - radius) + 1 + np.arange(np.ceil(2 * radius))).astype(np.int64)
     weights = np.maximum(1 - np.abs(old_voxels - centres) / radius, 0) * (
         (old_voxels >= 0) & (old_voxels < have)

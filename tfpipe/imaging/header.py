@@ -66,7 +66,9 @@ class Header:
     def placed(self) -> np.ndarray | None:
         """The affine, else one from the voxel size. None if the format gives neither."""
         known = self.affine is not None or self.voxel_size != UNKNOWN_SIZE
-        return affine_or_default(self.affine, self.voxel_size, self.offset) if known else None
+        if not known:
+            return None
+        return affine_or_default(self.affine, self.voxel_size, self.offset)
 
     @cached_property
     def cache_keys(self) -> list[list[object]]:
@@ -78,7 +80,10 @@ class Header:
     def check_unchanged(self, planes: slice = slice(None)) -> None:
         """Raises `DataError` if a file changed. With a file for each z, it checks only `planes`."""
         is_folder = self.path not in self.parts
-        checked = planes if is_folder and len(self.parts) == self.shape[2] else slice(None)
+        if is_folder and len(self.parts) == self.shape[2]:
+            checked = planes
+        else:
+            checked = slice(None)
         for part, stamp in zip(self.parts[checked], self.stamps[checked], strict=True):
             if folders.stamp(part) != stamp:
                 raise changed_error(part)

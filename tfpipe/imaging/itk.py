@@ -21,7 +21,8 @@ from tfpipe.storage import handles
 from tfpipe.storage.faults import StallWatch
 
 T = TypeVar("T")
-_NRRD, _META = (".nrrd", ".nhdr"), (".mha", ".mhd")
+_NRRD = (".nrrd", ".nhdr")
+_META = (".mha", ".mhd")
 SUFFIXES = (*_NRRD, *_META, ".dcm")
 _DETACHED = (".nhdr", ".mhd")
 
@@ -52,13 +53,18 @@ def read_info(path: Path) -> Any:
 def open_files(files: Sequence[Path]) -> Fetch:
     """The voxels of one file, or of a file for each slice."""
     parts = list(map(_voxels, files))
-    voxels = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+    if len(parts) == 1:
+        voxels = parts[0]
+    else:
+        voxels = np.concatenate(parts, axis=1)
     return np.moveaxis(voxels, 0, 3).__getitem__
 
 
 def _voxels(path: Path) -> np.ndarray:
     sitk = import_extra("SimpleITK", "dicom")
-    fields = _fields(path)[0] if path.suffix.lower() in _NRRD + _META else None
+    fields = None
+    if path.suffix.lower() in _NRRD + _META:
+        fields = _fields(path)[0]
 
     def read(name: str) -> Any:
         if fields and _is_deflated(fields):
@@ -66,7 +72,8 @@ def _voxels(path: Path) -> np.ndarray:
         return sitk.ReadImage(name)
 
     image = _through_itk(path, read, in_place=bool(fields and not _is_deflated(fields)))
-    voxels, components = sitk.GetArrayFromImage(image), image.GetNumberOfComponentsPerPixel()
+    voxels = sitk.GetArrayFromImage(image)
+    components = image.GetNumberOfComponentsPerPixel()
     if components > 1:
         voxels = np.moveaxis(voxels, -1, 0)
     return voxels.reshape(shape_of(image, components)[::-1])
@@ -95,20 +102,26 @@ def _fields(path: Path) -> tuple[dict[str, str], list[str], int]:
             name, _, value = line.partition(": " if is_nrrd else "=")
             fields[name.lower().replace(" ", "").removeprefix("element")] = value.strip()
         is_list = fields.get("datafile", "").startswith("LIST")
-        listed = file.read().decode("latin-1").splitlines() if is_list else []
+        if is_list:
+            listed = file.read().decode("latin-1").splitlines()
+        else:
+            listed = []
         return fields, [name.strip() for name in listed if name.strip()], file.tell()
 
 
 def data_files(path: Path) -> list[Path]:
     """The files in which a header of its own says that the voxels lie."""
-    return _named_files(path, *_fields(path)[:2]) if path.suffix.lower() in _DETACHED else []
+    if path.suffix.lower() in _DETACHED:
+        return _named_files(path, *_fields(path)[:2])
+    return []
 
 
 def _named_files(path: Path, fields: dict[str, str], listed: list[str]) -> list[Path]:
     named = fields.get("datafile", "LOCAL")
     if named.upper() == "LOCAL":
         return []
-    if numbered := re.fullmatch(r"(.*%\d*[di].*?) +(-?\d+) +(-?\d+) +(-?\d+)( +\d+)?", named):
+    numbered = re.fullmatch(r"(.*%\d*[di].*?) +(-?\d+) +(-?\d+) +(-?\d+)( +\d+)?", named)
+    if numbered:
         first, last, step = map(int, numbered.group(2, 3, 4))
         listed = [numbered[1] % number for number in range(first, last + np.sign(step), step)]
     return [path.parent / name.encode("latin-1").decode() for name in listed or [named]]
@@ -132,7 +145,9 @@ def _check_streams(path: Path) -> None:
 
 
 def tag_of(info: Any, tag: str) -> str:
-    return info.GetMetaData(tag).strip() if info.HasMetaDataKey(tag) else ""
+    if not info.HasMetaDataKey(tag):
+        return ""
+    return info.GetMetaData(tag).strip()
 
 
 def shape_of(info: Any, components: int | None = None) -> tuple[int, ...]:
@@ -142,9 +157,11 @@ def shape_of(info: Any, components: int | None = None) -> tuple[int, ...]:
 
 def affine_of(info: Any) -> np.ndarray:
     count = info.GetDimension()
-    axes, affine = min(count, 3), np.eye(4)
+    axes = min(count, 3)
+    affine = np.eye(4)
     steps = np.reshape(info.GetDirection(), (count, count)) * info.GetSpacing()
-    affine[:axes, :axes], affine[:axes, 3] = steps[:axes, :axes], info.GetOrigin()[:axes]
+    affine[:axes, :axes] = steps[:axes, :axes]
+    affine[:axes, 3] = info.GetOrigin()[:axes]
     return _TO_RAS @ affine
 
 

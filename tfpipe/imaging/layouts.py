@@ -59,7 +59,8 @@ def recognises(folder: Path) -> bool:
     for inner in subfolders(folder):
         if scan_files(inner) or is_store(inner):
             return True
-        if dicom := dicom_below(inner):
+        dicom = dicom_below(inner)
+        if dicom:
             series.add(series_of(dicom))
         elif has_sections(inner) or volumes_in(inner):
             return True
@@ -71,7 +72,8 @@ def recognises(folder: Path) -> bool:
 @folders.listing_once()
 def entries(folder: Path) -> list[ManifestEntry]:
     """The folder's patients. Raises `DataError` if it fits no layout, or several."""
-    if images := _images_folder(folder):
+    images = _images_folder(folder)
+    if images:
         return _paired_folders(images, folder / images.name.replace("images", "labels"))
     if not recognises(folder):
         raise DataError(
@@ -79,15 +81,18 @@ def entries(folder: Path) -> list[ManifestEntry]:
             "folders of scans. If it is one scan, give {'P1': {'image': folder}}. "
             "Otherwise give a manifest table."
         )
-    if anatomies := _anatomy_folders(folder):
+    anatomies = _anatomy_folders(folder)
+    if anatomies:
         return _bids_sessions(folder, anatomies)
     inner = {case: volumes_in(case) for case in subfolders(folder) if not is_store(case)}
-    if brats := _brats_cases(folder, inner):
+    brats = _brats_cases(folder, inner)
+    if brats:
         return brats
     cases = [case for case, volumes in inner.items() if volumes]
     if not cases:
         return _plain_scans(folder)
-    if loose := scan_files(folder):
+    loose = scan_files(folder)
+    if loose:
         raise DataError(
             f"{folder} holds both scans, such as {loose[0].name}, and folders of scans, such as "
             f"{cases[0].name}, so it isn't clear which are the patients. {REMEDY}"
@@ -130,7 +135,8 @@ def _paired_folders(
     images: Path, labels: Path, described: Path | None = None
 ) -> list[ManifestEntry]:
     """Scans of the same name in two folders. Images may end in a channel's number."""
-    scans, labelled = _images_in(images), folders.is_folder(labels)
+    scans = _images_in(images)
+    labelled = folders.is_folder(labels)
     masks = {stem(path): path.absolute() for path in _images_in(labels)}
     scans += [p for p in subfolders(images) if p.name in masks and p not in scans]
     names = list(map(stem, scans))
@@ -155,13 +161,16 @@ def _paired_channels(
     images: Path, names: Sequence[str], masks: Iterable[str], described: Path | None = None
 ) -> int:
     """The number of channels, or 0 if the names are the patients' ids."""
-    labelled, ends = set(masks), _numbered(names)
+    labelled = set(masks)
+    ends = _numbered(names)
     if set(names) <= labelled or not ends:
         return 0
     declared = _declared(described or images.parent / "dataset.json")
     if labelled & ends.keys():
         return declared or 1 + max(max(ends[case]) for case in labelled & ends.keys())
-    return 0 if labelled & set(names) else _unlabelled_channels(images, names, declared)
+    if labelled & set(names):
+        return 0
+    return _unlabelled_channels(images, names, declared)
 
 
 def _unlabelled_channels(folder: Path, names: Sequence[str], declared: int) -> int:
@@ -248,7 +257,8 @@ def _plain_scans(folder: Path) -> list[ManifestEntry]:
     """A patient for each scan in the folder, or for each set of nnU-Net's channels."""
     scans = volumes_in(folder)
     names = list(map(stem, scans))
-    if count := _plain_channels(folder.absolute(), names):
+    count = _plain_channels(folder.absolute(), names)
+    if count:
         return [
             ManifestEntry(n, {"image": paths})
             for n, paths in _channels(folder, scans, count).items()
@@ -329,7 +339,8 @@ def _brats_cases(folder: Path, inner: Mapping[Path, list[Path]]) -> list[Manifes
     homes = {home: scans for home, scans in inner.items() if home not in grades}
     homes |= {home: scan_files(home) for grade in grades for home in subfolders(grade)}
     older = {new: old for old, new in BRATS.items()}
-    named, others = defaultdict(list), []
+    named = defaultdict(list)
+    others = []
     for home, scans in {folder: scan_files(folder), **homes}.items():
         has_case = False
         for path in scans:
@@ -388,7 +399,8 @@ def _bids_sessions(folder: Path, anatomies: Sequence[Path]) -> list[ManifestEntr
 
     derivatives = folder / "derivatives"
     pipelines = [derivatives, *(p for p in subfolders(derivatives) if p.name[:4] != "sub-")]
-    cases, kinds = {}, set()
+    cases = {}
+    kinds = set()
     for anatomy in anatomies:
         place = anatomy.relative_to(folder)
         homes = [root / inner for root in pipelines for inner in (place, place.parent)]

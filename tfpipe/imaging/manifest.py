@@ -61,15 +61,18 @@ def read_patients(patients: PatientsSource) -> dict[str, PatientFiles]:
 
 def read_manifest(patients: PatientsSource) -> tuple[dict[str, PatientFiles], dict[str, list[str]]]:
     """`read_patients`, and the other columns, with a cell for each patient."""
-    base, origin = Path(), "The dict of patients"
+    base = Path()
+    origin = "The dict of patients"
     if isinstance(patients, Mapping):
         entries = [ManifestEntry(str(name), given) for name, given in patients.items()]
     elif not isinstance(patients, str | os.PathLike):
         raise UsageError(f"patients must be a dict or a path, not a {type(patients).__name__}.")
     else:
-        path, origin = Path(patients), str(patients)
+        path = Path(patients)
+        origin = str(patients)
         start, listed = once_for_all_ranks("patients-v1", origin, [path], lambda: _entries(path))
-        base, entries = Path(start), [ManifestEntry(**entry) for entry in listed]
+        base = Path(start)
+        entries = [ManifestEntry(**entry) for entry in listed]
 
     for entry in entries:
         if not isinstance(entry.given, Mapping) or all(map(_is_number, entry.given.values())):
@@ -121,10 +124,12 @@ def _problem_with(
 def _entries(path: Path) -> list[Any]:
     """As JSON values: the folder from which relative paths start, and the entries."""
     if folders.is_folder(path):
-        base, entries = Path(), layouts.entries(path)
+        base = Path()
+        entries = layouts.entries(path)
     else:
         is_json = path.suffix.lower() == ".json"
-        base, entries = path.parent, layouts.from_json(path) if is_json else _table(path)
+        base = path.parent
+        entries = layouts.from_json(path) if is_json else _table(path)
     return json.loads(json.dumps([base, list(map(vars, entries))], default=os.fspath))
 
 
@@ -140,7 +145,10 @@ def _record(
     entry: ManifestEntry, base: Path, numeric: set[str]
 ) -> tuple[PatientRecord, dict[str, str]]:
     """An entry's files, with the cells that they already carry, and the entry's new cells."""
-    record = entry.given.copy() if isinstance(entry.given, PatientRecord) else PatientRecord()
+    if isinstance(entry.given, PatientRecord):
+        record = entry.given.copy()
+    else:
+        record = PatientRecord()
     record.clear()
     record.person = entry.person or record.person
     cells = dict(entry.cells)
@@ -171,7 +179,10 @@ def _columns(
 
 
 def _paths(value: Any, base: Path) -> tuple[Path, ...]:
-    values = [value] if isinstance(value, str | os.PathLike) else value or []
+    if isinstance(value, str | os.PathLike):
+        values = [value]
+    else:
+        values = value or []
     return tuple(
         Path(path) if _is_url(path) else (base / Path(path).expanduser()).absolute()
         for path in values
@@ -226,8 +237,10 @@ def _table(path: Path) -> list[ManifestEntry]:
     if os.access(path.parent, os.R_OK):
         folders.children(path.parent)
     table = tables.read(path, header)
-    rows, ids = list(table.rows), table.find(*_IDS)
-    scans, others = {}, []
+    rows = list(table.rows)
+    ids = table.find(*_IDS)
+    scans = {}
+    others = []
     for column, title in enumerate(table.header):
         if column == ids or not title:
             continue
@@ -245,7 +258,10 @@ def _table(path: Path) -> list[ManifestEntry]:
     entries = []
     for line, cells in rows:
         files = {name: split(cells[column]) for name, column in scans.items()}
-        name = stem(next(iter(files.values()))[0]) if ids is None else cells[ids].strip()
+        if ids is None:
+            name = stem(next(iter(files.values()))[0])
+        else:
+            name = cells[ids].strip()
         other_cells = {title: cells[column] for title, column in zip(titles, others, strict=True)}
         entries.append(ManifestEntry(name, files, other_cells, where=f"line {line}: "))
     return entries

@@ -61,7 +61,9 @@ def _loaded(path: Path) -> Iterator[Any]:
         @functools.cache
         def opened(name: str) -> Any:
             file = stack.enter_context(handles.open_file(name, buffer=8192))
-            return gzip.GzipFile(fileobj=file) if _is_zipped(name) else file
+            if not _is_zipped(name):
+                return file
+            return gzip.GzipFile(fileobj=file)
 
         for kind in (getattr(nibabel, name) for name in _CLASSES):
             try:
@@ -83,7 +85,9 @@ def _loaded(path: Path) -> Iterator[Any]:
 def read_header(path: Path) -> Header:
     with _loaded(path) as image:
         parts = tuple(Path(holder.filename) for holder in image.file_map.values() if holder.fileobj)
-    name, proxy, shape = image.file_map["image"].filename, image.dataobj, four_axes(image.shape)
+    name = image.file_map["image"].filename
+    proxy = image.dataobj
+    shape = four_axes(image.shape)
     zipped = _is_zipped(name)
     if zipped:
         check_held(shape)
@@ -101,7 +105,8 @@ def _geometry(image: Any) -> tuple[np.ndarray, NiftiForms | None]:
     if "sform_code" not in header:
         return image.affine, None
     unit = _UNITS.get(int(header["xyzt_units"]) % 8, "unknown")
-    affine, forms = scaled(image.affine, MILLIMETRES[unit]), NiftiForms(unit=unit)
+    affine = scaled(image.affine, MILLIMETRES[unit])
+    forms = NiftiForms(unit=unit)
     try:
         to_qform = scaled(header.get_qform(), MILLIMETRES[unit]) @ np.linalg.inv(affine)
     except (ValueError, import_extra("nibabel.spatialimages", "volumes").HeaderDataError):
@@ -138,7 +143,8 @@ def _open(
 
 def _inflate(path: str, size: int) -> bytes:
     """Decompresses with libdeflate where it can, since zlib would be most of a scan's cost."""
-    packed, most = handles.read_bytes(path), size + _MOST_TRAILING
+    packed = handles.read_bytes(path)
+    most = size + _MOST_TRAILING
     stated = int.from_bytes(packed[-4:], "little")
     if size <= stated < most:
         # NumPy asks for huge pages, which spares thousands of page faults.
@@ -156,7 +162,8 @@ def write(path: Path, like: Volume, fill: Callable[[np.ndarray], object]) -> Non
     header = _header(like)
     with writing.atomic(path) as final, tempfile.TemporaryFile(dir=path.parent) as file:
         header.write_to(file)
-        start, size = file.tell(), math.prod(like.shape) * like.dtype.itemsize
+        start = file.tell()
+        size = math.prod(like.shape) * like.dtype.itemsize
         os.posix_fallocate(file.fileno(), 0, start + size)  # a full disk would be SIGBUS later
         voxels = np.memmap(file, like.dtype, "r+", start, (like.shape[3], *like.shape[:3]))
         fill(np.moveaxis(voxels, 0, 3))
@@ -190,7 +197,8 @@ def is_own(path: Path, was_own: bool = False) -> bool:
 
 
 def _checksum(image: Any) -> int:
-    checksum, file = 0, image.file_map["image"].fileobj
+    checksum = 0
+    file = image.file_map["image"].fileobj
     file.seek(image.dataobj.offset)
     while piece := file.read(2**24):
         checksum = zlib.crc32(piece, checksum)
@@ -201,17 +209,21 @@ def _header(like: Volume) -> Any:
     nibabel = import_extra("nibabel", "volumes")
     if like.dtype.name in ("float16", "bool"):
         raise UsageError(f"NIfTI has no {like.dtype}. Use Zarr, or float32.")
-    header = nibabel.Nifti1Header() if max(like.shape) < 2**15 else nibabel.Nifti2Header()
+    if max(like.shape) < 2**15:
+        header = nibabel.Nifti1Header()
+    else:
+        header = nibabel.Nifti2Header()
     shape = reversed_sides(like.shape)
     header.set_data_shape(shape if shape[3] > 1 else shape[:3])
     header.set_data_dtype(like.dtype)
     forms = like.forms or NiftiForms()
     header.set_xyzt_units(forms.unit)
-    affine, factor = (
-        affine_or_default(like.affine, like.voxel_size, like.offset),
-        1 / MILLIMETRES[forms.unit],
-    )
-    qform = affine if forms.to_qform is None else forms.to_qform @ affine
+    affine = affine_or_default(like.affine, like.voxel_size, like.offset)
+    factor = 1 / MILLIMETRES[forms.unit]
+    if forms.to_qform is None:
+        qform = affine
+    else:
+        qform = forms.to_qform @ affine
     affine = scaled(affine, factor)
     header.set_qform(scaled(qform, factor), forms.qform_code)
     header.set_sform(affine, forms.sform_code)

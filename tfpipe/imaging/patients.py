@@ -154,10 +154,14 @@ def load(
     slices: np.ndarray | None = None,
 ) -> np.ndarray:
     """One key's voxels with `axis` first: all its slices, or the ascending ones given."""
-    have, want, parts = patient.upright.shape, patient.grid.shape, []
+    have = patient.upright.shape
+    want = patient.grid.shape
+    parts = []
     for scan in patient.scans[key]:
         as_stored = not (scan.resampled or treatment.normalize) and have == want
-        planes = slices if as_stored and scan.turn.order[axis] == 2 else None
+        planes = None
+        if as_stored and scan.turn.order[axis] == 2:
+            planes = slices
         if planes is not None and scan.turn.flip[axis]:
             planes = scan.stored_grid.shape[2] - 1 - planes[::-1]
         with _naming_patient(patient.name):
@@ -177,7 +181,9 @@ def load(
             voxels = resized(whole_box(want))
         voxels = np.moveaxis(voxels, axis, 0)
         parts.append(voxels if slices is None or planes is not None else voxels[slices])
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate(parts, axis=3)
 
 
 def box_reader(patient: Patient, key: str, treatment: Treatment) -> Fetch:
@@ -190,7 +196,9 @@ def box_reader(patient: Patient, key: str, treatment: Treatment) -> Fetch:
     def joined(box: Box) -> np.ndarray:
         with _naming_patient(patient.name):
             parts = [read(box) for read in readers]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
+        if len(parts) == 1:
+            return parts[0]
+        return np.concatenate(parts, axis=3)
 
     return geometry.resized_reader(
         joined, patient.upright.shape, patient.grid.shape, treatment.kind == "mask"
@@ -198,7 +206,8 @@ def box_reader(patient: Patient, key: str, treatment: Treatment) -> Fetch:
 
 
 def _in_parts(scan: Scan, treatment: Treatment) -> Fetch:
-    header, shape = scan.header, scan.stored_grid.shape
+    header = scan.header
+    shape = scan.stored_grid.shape
     stored = X_FIRST.reader(reading.checked_fetch(header), shape[::-1])
 
     def measured() -> list[list[float]]:
@@ -222,7 +231,8 @@ def on_own_grid(patient: Patient, read: Fetch, dtype: np.dtype, channels: int) -
 
     Whole numbers take the nearest voxel.
     """
-    header, upright = patient.reference.header, patient.upright.shape
+    header = patient.reference.header
+    upright = patient.upright.shape
     read = geometry.resized_reader(read, patient.grid.shape, upright, dtype.kind != "f")
     read = patient.reference.turn.inverse.reader(read, upright)
     return on_grid_of(header, geometry.X_FIRST.reader(read, header.shape), dtype, channels)
@@ -231,7 +241,9 @@ def on_own_grid(patient: Patient, read: Fetch, dtype: np.dtype, channels: int) -
 def as_nifti(patient: Patient, volume: Volume) -> Volume:
     """Gives a scan without geometry the affine for RAS, with voxels of a millimetre."""
     known = patient.reference.header.placed is not None
-    return volume if known else replace(volume, affine=patient.reference.stored_grid.affine)
+    if known:
+        return volume
+    return replace(volume, affine=patient.reference.stored_grid.affine)
 
 
 def _attempts(
@@ -258,7 +270,8 @@ def for_each_patient(
     """`map` on threads, over patients. It goes on past a bad one, to report them all together."""
     with progress(title, len(items), "patients") as advance:
         results = _attempts(function, items, workers, advance)
-    if problems := [str(result) for result in results if isinstance(result, DataError)]:
+    problems = [str(result) for result in results if isinstance(result, DataError)]
+    if problems:
         raise DataError(
             f"{len(problems)} of {len(items)} patients can't be used. Repair them, or leave them "
             f"out.{indented_lines(problems, 1000)}"

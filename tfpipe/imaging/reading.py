@@ -145,9 +145,11 @@ def read_header(source: PathLike, *, z_first: bool = False, unfinished: bool = F
         if not folders.exists(path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         if folders.is_folder(path):
-            if series := dicom.series_files(path):
+            series = dicom.series_files(path)
+            if series:
                 return dicom.series_header(path, series)
-            if sections := stacks.sections_in(path):
+            sections = stacks.sections_in(path)
+            if sections:
                 return stacks.folder_header(path, sections)
             raise ValueError("there is no DICOM file, section or Zarr array in this folder")
         if path.suffix.lower() == ".npy":
@@ -170,7 +172,10 @@ def _npy_header(path: Path, z_first: bool) -> Header:
     with handles.open_file(path, buffer=4096) as file:
         npy = np.lib.format
         is_version_1 = npy.read_magic(file) == (1, 0)
-        read = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+        if is_version_1:
+            read = npy.read_array_header_1_0
+        else:
+            read = npy.read_array_header_2_0
         start = file.tell()
 
         def parse() -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -182,7 +187,8 @@ def _npy_header(path: Path, z_first: bool) -> Header:
     check_type(dtype)
     if z_first and len(sides) not in (3, 4):
         raise ValueError(f"its shape is {sides}, not (Z, Y, X) or (Z, Y, X, channels)")
-    shape, sides = four_axes(sides), (*sides, 1, 1, 1)[: max(3, len(sides))]
+    shape = four_axes(sides)
+    sides = (*sides, 1, 1, 1)[: max(3, len(sides))]
     array = ArrayInFile.at(path, offset, sides[::-1] if fortran else sides, dtype)
 
     def fetch(box: Box) -> np.ndarray:
@@ -217,7 +223,12 @@ def checked_fetch(header: Header) -> Fetch:
 def read_voxels(header: Header, planes: np.ndarray | None = None) -> np.ndarray:
     """The values as `(x, y, z, channels)`; only those ascending `planes` of z, if any are given."""
     x, y, z, channels = header.shape
-    first, stop = (0, z) if planes is None else (int(planes[0]), int(planes[-1]) + 1)
+    if planes is None:
+        first = 0
+        stop = z
+    else:
+        first = int(planes[0])
+        stop = int(planes[-1]) + 1
     with as_data_error(header.name):
         check_held((x, y, stop - first, channels))
     voxels = checked_fetch(header)((slice(first, stop), slice(0, y), slice(0, x)))

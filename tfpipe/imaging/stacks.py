@@ -55,7 +55,8 @@ def tiff_header(path: Path) -> Header:
         stacked = series.axes[1:] in ("YX", "YXS")
         if len(file.series) == 1 and stacked and series.dataoffset is not None:
             check_type(series.dtype)
-            shape, dtype = four_axes(series.shape), series.dtype.newbyteorder(file.byteorder)
+            shape = four_axes(series.shape)
+            dtype = series.dtype.newbyteorder(file.byteorder)
             fetch = ArrayInFile.at(path, series.dataoffset, shape, dtype).__getitem__
             return Header(path, reversed_sides(shape), (path,), lambda: fetch, voxel_size=size)
         pages = _pages(path, file)
@@ -108,7 +109,9 @@ def _page(path: Path, number: int | None) -> np.ndarray:
         page = file.pages[number or 0]
         check_held(page.shape)
         planar = number is None and page.axes == "SYX"
-        return np.moveaxis(page.asarray(), 0, 2) if planar else page.asarray()
+        if planar:
+            return np.moveaxis(page.asarray(), 0, 2)
+        return page.asarray()
 
 
 def sections_in(folder: Path) -> list[Path]:
@@ -154,7 +157,9 @@ def _planes(
     voxel_size: tuple[float, ...],
 ) -> Header:
     first = np.atleast_3d(plane(0))
-    shape, dtype, room = first.shape, first.dtype, max(1, _PLANE_BYTES // first.nbytes)
+    shape = first.shape
+    dtype = first.dtype
+    room = max(1, _PLANE_BYTES // first.nbytes)
     check_type(dtype)
 
     def checked(z: int) -> np.ndarray:

@@ -24,7 +24,8 @@ from tfpipe.memory import mapped_zeros
 from tfpipe.storage import buckets, folders, handles, identity, serialization
 from tfpipe.storage.faults import storage_call
 
-PRECOMPUTED, OME = "neuroglancer_precomputed", "ome-zarr"
+PRECOMPUTED = "neuroglancer_precomputed"
+OME = "ome-zarr"
 FORMATS = ("zarr", OME, "precomputed")
 _DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "info": PRECOMPUTED}
 _GEOMETRY = "geometry.json"  # neither Zarr nor precomputed has a place for an orientation
@@ -54,7 +55,9 @@ def tensorstore() -> Any:
 def location(name: str) -> str:
     """An absolute path or a bucket's URL, without a format's prefix."""
     name = name.removeprefix("precomputed://").removeprefix("zarr://").removeprefix("file://")
-    return name.rstrip("/") if "://" in name else os.path.abspath(name)
+    if "://" in name:
+        return name.rstrip("/")
+    return os.path.abspath(name)
 
 
 def folder(name: str) -> Any:
@@ -177,7 +180,8 @@ def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
     zyx = [list(names).index(name) for name in "zyx"]
     unit = tuple(array.chunk_layout.write_chunk.shape[axis] for axis in zyx)
     origin = tuple(array.origin[axis] for axis in zyx)
-    size, offset = attributes.get("voxel_size", UNKNOWN_SIZE), attributes.get("offset", origin)
+    size = attributes.get("voxel_size", UNKNOWN_SIZE)
+    offset = attributes.get("offset", origin)
     labels = attributes.get("labels")
     if driver == PRECOMPUTED:
         size = [array.dimension_units[i].multiplier for i in zyx]
@@ -186,10 +190,15 @@ def _wrap(array: Any, driver: str, attributes: dict[str, Any]) -> Store:
     array = array[ts.d[:].translate_to[0]][ts.d[zyx + others].transpose[:]]
     while array.rank > 4:
         array = array[:, :, :, 0]
-    array = array if array.rank == 4 else array[..., ts.newaxis]
-    size, whole = tuple(map(float, size)), tuple(np.rint(offset).astype(int).tolist())
+    if array.rank != 4:
+        array = array[..., ts.newaxis]
+    size = tuple(map(float, size))
+    whole = tuple(np.rint(offset).astype(int).tolist())
     # An offset that isn't whole voxels is kept as an affine.
-    between = None if np.allclose(offset, whole, 0, 1e-3) else affine_or_default(None, size, offset)
+    if np.allclose(offset, whole, 0, 1e-3):
+        between = None
+    else:
+        between = affine_or_default(None, size, offset)
     return Store(array, driver, unit, size, whole, labels, between)
 
 
@@ -231,7 +240,8 @@ def read_header(name: str) -> Header:
     store = find(folder(name))
     if store is None:
         raise DataError(f"{name} is no Zarr array or precomputed volume.")
-    array, files = store.array, store.array.kvstore
+    array = store.array
+    files = store.array.kvstore
     check_type(array.dtype.numpy_dtype)
     key = next(key for key in _DRIVERS if read_file(files, key))
 
@@ -294,11 +304,10 @@ def driver_for(name: str, format: str | None, dtype: np.dtype) -> str:
 def create(files: Any, driver: str, like: Volume, unit: Triple, level: int = 0) -> Store:
     """Opens or makes an array for `like`; at `level`, y and x are halved that many times."""
     factors = np.array([1, 2**level, 2**level])
-    shape, offset = (
-        (-(-np.array(like.shape[:3]) // factors)).tolist(),
-        (like.offset // factors).tolist(),
-    )
-    size, channels = (factors * like.voxel_size).tolist(), like.shape[3]
+    shape = (-(-np.array(like.shape[:3]) // factors)).tolist()
+    offset = (like.offset // factors).tolist()
+    size = (factors * like.voxel_size).tolist()
+    channels = like.shape[3]
     attributes = {"voxel_size": size, "offset": offset, "labels": like.labels}
     if driver == PRECOMPUTED:
         kind = "segmentation" if like.labels and channels == 1 else "image"
@@ -338,7 +347,10 @@ def create(files: Any, driver: str, like: Volume, unit: Triple, level: int = 0) 
 
 def write_metadata(files: Any, driver: str, like: Volume, levels: int) -> None:
     """Writes OME-Zarr's group and `geometry.json`, after the arrays. Existing files stay."""
-    written = {"zarr.json": _ome_group(like, levels)} if driver == OME else {}
+    if driver == OME:
+        written = {"zarr.json": _ome_group(like, levels)}
+    else:
+        written = {}
     if like.affine is not None:
         forms = like.forms and dataclasses.asdict(like.forms)
         written[_GEOMETRY] = {"version": 1, "affine": like.affine.tolist(), "nifti": forms}
@@ -349,10 +361,12 @@ def write_metadata(files: Any, driver: str, like: Volume, levels: int) -> None:
 
 def pyramid(files: Any) -> list[Store]:
     """All the levels of a store, from the finest."""
-    if scales := _json(files, "info").get("scales"):
+    scales = _json(files, "info").get("scales")
+    if scales:
         specs = [{"driver": PRECOMPUTED, "scale_index": number} for number in range(len(scales))]
         return [_wrap(_open(files, s), PRECOMPUTED, {}) for s in specs]
-    if group := _ome_levels(_attributes(files)):
+    group = _ome_levels(_attributes(files))
+    if group:
         return [_in_group(files, *level) for level in group]
     levels = itertools.chain([files], (files / f"pyramid/{n}/" for n in itertools.count(1)))
     return list(filter(None, itertools.takewhile(bool, map(find, levels))))
@@ -369,11 +383,13 @@ def _ome_levels(attributes: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
         zyx = [names.index(name) for name in "zyx"]
         units = [nanometres(axes[i].get("unit") or "nm") for i in zyx]
         for level in image["datasets"]:
-            scale, shift = np.ones(len(axes)), np.zeros(len(axes))
+            scale = np.ones(len(axes))
+            shift = np.zeros(len(axes))
             for part in (level, image):  # the image's own apply after each level's
                 for move in part.get("coordinateTransformations") or []:
                     factor = np.array(move.get("scale", 1))
-                    scale, shift = scale * factor, shift * factor + move.get("translation", 0)
+                    scale = scale * factor
+                    shift = shift * factor + move.get("translation", 0)
             geometry = {"voxel_size": scale[zyx] * units, "offset": (shift / scale)[zyx]}
             arrays.append((level["path"], geometry | {"_ARRAY_DIMENSIONS": names}))
     return arrays
@@ -381,7 +397,10 @@ def _ome_levels(attributes: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 
 def _ome_group(like: Volume, count: int) -> dict[str, Any]:
     """The `zarr.json` of version 0.5, for `count` arrays that each halve y and x."""
-    unit = {} if like.voxel_size == UNKNOWN_SIZE else {"unit": "nanometer"}
+    if like.voxel_size == UNKNOWN_SIZE:
+        unit = {}
+    else:
+        unit = {"unit": "nanometer"}
     axes = [{"name": "c", "type": "channel"}, *({"name": n, "type": "space"} | unit for n in "zyx")]
     datasets = []
     for level in range(count):

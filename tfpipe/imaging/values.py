@@ -53,7 +53,10 @@ def treatments(
     nan: Any = None,
 ) -> dict[str, Treatment]:
     """Each key's treatment, from the builders' options of the same names."""
-    hard = set(filter(is_mask_name, keys)) if masks is None else checked_keys("masks", masks, keys)
+    if masks is None:
+        hard = set(filter(is_mask_name, keys))
+    else:
+        hard = checked_keys("masks", masks, keys)
     soft = checked_keys("soft_masks", soft_masks, keys)
     images = [key for key in keys if key not in hard | soft]
 
@@ -63,11 +66,17 @@ def treatments(
         checked_keys(option, value, images)
         return value
 
-    windows, normalisations = per_key("window", window), per_key("normalize", normalize)
+    windows = per_key("window", window)
+    normalisations = per_key("normalize", normalize)
     result = {}
     for key in keys:
         check_choice("normalize", normalisations.get(key), _NORMALISATIONS)
-        kind = "soft" if key in soft else "mask" if key in hard else "image"
+        if key in soft:
+            kind = "soft"
+        elif key in hard:
+            kind = "mask"
+        else:
+            kind = "image"
         fill = None if nan is None else float(nan)
         result[key] = Treatment(kind, _window(windows.get(key)), normalisations.get(key), fill)
     return result
@@ -93,12 +102,15 @@ def treat(
     voxels = _windowed(voxels, treatment, name)
     if not treatment.normalize:
         return voxels
-    shift, spread = _scales([voxels], treatment.normalize) if scales is None else scales
+    if scales is None:
+        shift, spread = _scales([voxels], treatment.normalize)
+    else:
+        shift, spread = scales
     result = voxels - shift
     result /= spread
-    return (
-        np.where(voxels != 0, result, np.float32(0)) if treatment.normalize == "nonzero" else result
-    )
+    if treatment.normalize != "nonzero":
+        return result
+    return np.where(voxels != 0, result, np.float32(0))
 
 
 def measure(blocks: Iterable[np.ndarray], treatment: Treatment, name: str) -> np.ndarray:
@@ -153,7 +165,8 @@ def _scales(blocks: Iterable[np.ndarray], method: str | None) -> np.ndarray:
     scales = []
     for columns in (np.array(of_channel).T for of_channel in summaries.values()):
         if method == "minmax":
-            shift, spread = columns[0].min(), columns[1].max() - columns[0].min()
+            shift = columns[0].min()
+            spread = columns[1].max() - columns[0].min()
         else:
             counts, means, squares = columns
             shift = (counts * means).sum() / max(counts.sum(), 1)
@@ -179,7 +192,8 @@ CONTRASTS = {
 _IMAGE_WORDS = {"image", "img", "scan", "mr", "mri", *CONTRASTS}
 _ENDINGS = ("mask", "masks", "label", "labels", "seg", "segmentation", "groundtruth")
 _WORDS = {*_ENDINGS, "msk", "labelmap", "gt", "truth", "gold", "lesion", "lesions", "roi"}
-_FEW_VALUES, _MOST_LABELS = 8, 256
+_FEW_VALUES = 8
+_MOST_LABELS = 256
 _FLAT = 0.7  # the share of a mask's labelled voxels that equal their neighbour, at least
 
 

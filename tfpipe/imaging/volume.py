@@ -146,7 +146,8 @@ def describe_box(box: Box) -> str:
 def timing(step: str) -> Iterator[None]:
     """Adds this thread's time to `step`, without the time of the steps inside it."""
     spent = vars(_clock).setdefault("spent", defaultdict(float))
-    start, inner = time.perf_counter(), sum(spent.values())
+    start = time.perf_counter()
+    inner = sum(spent.values())
     try:
         yield
     finally:

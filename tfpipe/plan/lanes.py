@@ -11,7 +11,8 @@ from tfpipe.plan.randomness import ORDER, RUNS, random_bits
 
 # Rows of a batch that share a lane by default. A rank has about that many rows or more, so that
 # no two ranks load the same lane's scans.
-SLICES_A_LANE, PATCHES_A_LANE = 8, 2
+SLICES_A_LANE = 8
+PATCHES_A_LANE = 2
 
 
 def lane_count(
@@ -77,7 +78,9 @@ class LanePlan(Plan):
     def filler(self, order: np.ndarray, count: int) -> np.ndarray:
         """The same rows of the step before, whose scans are still in memory."""
         rows = self.global_batch_size
-        return order[-rows:][:count] if len(order) > rows else super().filler(order, count)
+        if len(order) > rows:
+            return order[-rows:][:count]
+        return super().filler(order, count)
 
     def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         if not self.shuffle:

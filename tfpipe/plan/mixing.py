@@ -20,11 +20,14 @@ _LONGEST_CYCLE = 2**14  # steps after which the parts' numbers of rows repeat
 
 def joined(plans: Sequence[Plan], weights: Any) -> Plan:
     """A mixture of the plans, or without weights their concatenation."""
-    return concatenated(plans) if weights is None else mixed(plans, weights)
+    if weights is None:
+        return concatenated(plans)
+    return mixed(plans, weights)
 
 
 def concatenated(plans: Sequence[Plan]) -> Plan:
-    base, remainder = _common_base(plans), plans[0].remainder
+    base = _common_base(plans)
+    remainder = plans[0].remainder
     if all(plan is plan.base for plan in plans):
         return replace(base, remainder=remainder)
     return _chain(base, remainder, parts_of(plans))
@@ -69,11 +72,14 @@ class JoinedPart:
         new_positions = position[self.outer(np.arange(self.plan.size))]
         kept = np.flatnonzero(new_positions >= 0)
         kept = kept[np.argsort(new_positions[kept])]
-        return JoinedPart(self.plan.select(kept), new_positions[kept]) if len(kept) else None
+        if not len(kept):
+            return None
+        return JoinedPart(self.plan.select(kept), new_positions[kept])
 
 
 def parts_of(plans: Sequence[Plan]) -> list[JoinedPart]:
-    parts, first = [], 0
+    parts = []
+    first = 0
     for number, plan in enumerate(plans):
         # Give each part its own seed, or parts of equal size would be shuffled alike.
         seed = int(random_bits(np.array([number]), PARTS, plan.seed)[0])
@@ -172,7 +178,8 @@ def _cycle(shares: list[Fraction], rows: int) -> np.ndarray:
     unit = math.lcm(*(share.denominator for share in shares))
     counts = np.tile([int(share) for share in shares], (min(unit, _LONGEST_CYCLE), 1))
     earns = {part: int(share % 1 * unit) for part, share in enumerate(shares) if share % 1}
-    owed, spare = dict.fromkeys(earns, 0), rows - int(counts[0].sum())
+    owed = dict.fromkeys(earns, 0)
+    spare = rows - int(counts[0].sum())
     for step in range(len(counts)):
         owed = {part: owed[part] + earns[part] for part in earns}
         for part in sorted(owed, key=owed.__getitem__, reverse=True)[:spare]:
@@ -230,7 +237,8 @@ class MixPlan(JoinedPlan):
         return self.layout(epoch, steps).index[start - first : stop - first]
 
     def layout(self, epoch: int, steps: range | None = None) -> GlobalBatches:
-        steps, size = steps or range(self.steps_per_epoch), self.global_batch_size
+        steps = steps or range(self.steps_per_epoch)
+        size = self.global_batch_size
         owners = self.schedule.owners(steps)
         index: np.ndarray = np.empty(owners.shape, np.int64)
         for number, part in enumerate(self.parts):
@@ -238,7 +246,8 @@ class MixPlan(JoinedPlan):
             index[in_part] = part.outer(
                 self._draws(number, epoch, steps.start, in_part.sum(axis=1))
             )
-        bounds, index = np.arange(len(steps) + 1) * size, index.ravel()
+        bounds = np.arange(len(steps) + 1) * size
+        index = index.ravel()
         valid = np.arange(len(index)) < self.num_examples - steps.start * size
         return GlobalBatches(index, valid, bounds, self.over.widths(index, bounds))
 

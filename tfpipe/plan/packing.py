@@ -39,7 +39,8 @@ class _Packer:
     """
 
     def __init__(self, lengths: np.ndarray, width: int) -> None:
-        self.lengths, self.width = lengths, width
+        self.lengths = lengths
+        self.width = width
         self.repeats = max(1, int(lengths.sum()) // width // _PATTERNS)
         self.groups = np.sort(lengths)[::-1][:: self.repeats].copy()
 
@@ -128,7 +129,9 @@ class _Stock:
     def _best(self, room: int) -> list[int]:
         """The longest text that fits."""
         fitting = self.left[: min(room, self.longest) + 1].nonzero()[0]
-        return [self._take(int(fitting[-1]))] if len(fitting) else []
+        if len(fitting):
+            return [self._take(int(fitting[-1]))]
+        return []
 
 
 class _Pieces(NamedTuple):
@@ -190,10 +193,13 @@ class PackedRows(Plan, abc.ABC):
         return False
 
     def examples_in(self, epoch: int, steps: range) -> int:
-        layout, size = self.layout(epoch), self.global_batch_size
+        layout = self.layout(epoch)
+        size = self.global_batch_size
         rows = np.flatnonzero(layout.valid)[steps.start * size : steps.stop * size]
         assert layout.packs
-        return int(np.count_nonzero(layout.packs.take(rows).offsets == 0)) if len(rows) else 0
+        if not len(rows):
+            return 0
+        return int(np.count_nonzero(layout.packs.take(rows).offsets == 0))
 
     def bits(self, epoch: int, index: np.ndarray, places: np.ndarray) -> np.ndarray:
         return random_bits(places, AUGMENT, self.seed, epoch)
@@ -282,7 +288,8 @@ def joined(plans: Sequence[Plan], weights: Any) -> Plan:
     """Like `mixing.joined`, in rows. A row holds the texts of one part."""
     packed = cast(Sequence[PackedRows], plans)
     mixing.joined([plan.of_rows for plan in packed], weights)  # checks the weights
-    first, lengths = packed[0], np.concatenate([plan.lengths for plan in packed])
+    first = packed[0]
+    lengths = np.concatenate([plan.lengths for plan in packed])
     return _JoinedPacks(
         len(lengths),
         first.global_batch_size,

@@ -65,11 +65,13 @@ def permutation(count: int, *key: int, start: int = 0, stop: int | None = None) 
             last = min(first + _BLOCK, count)
             bits[first:last] = random_bits(np.arange(first, last), *key)
         return np.argsort(bits)[start:stop]
-    state, margin = _state(key), 2 * math.isqrt(count)  # at least four standard deviations
+    state = _state(key)
+    margin = 2 * math.isqrt(count)  # at least four standard deviations
     while True:
         low = np.uint64(max(start - margin, 0) * 2**64 // count)
         high = np.uint64(min((stop + margin) * 2**64 // count, 2**64 - 1))
-        below, kept = 0, []
+        below = 0
+        kept = []
         for first in range(0, count, _BLOCK):
             numbers = np.arange(first, min(first + _BLOCK, count), dtype=np.uint64)
             bits = _splitmix(state, numbers)

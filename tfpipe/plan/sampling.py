@@ -138,7 +138,8 @@ class WeightedPlan(DrawnPlan):
 
     def settings(self) -> dict[str, object]:
         # Compare in single precision, so that weights computed on another machine still match.
-        first, shares = self._draws(0, 0, min(8, self.num_examples)), self.shares.astype("f4")
+        first = self._draws(0, 0, min(8, self.num_examples))
+        shares = self.shares.astype("f4")
         return super().settings() | _sampler_settings(self.size, first, shares)
 
     def select(self, positions: np.ndarray) -> Plan:

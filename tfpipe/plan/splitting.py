@@ -25,10 +25,17 @@ def assign(
         groups: Examples with the same value stay together.
         labels: A class, a measurement or a row of flags for each example, to be spread evenly.
     """
-    group = np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
-    if (group_count := int(group.max()) + 1) < len(shares):
+    if groups is None:
+        group = np.arange(count)
+    else:
+        group = np.unique(groups, return_inverse=True)[1]
+    group_count = int(group.max()) + 1
+    if group_count < len(shares):
         noun = "examples" if groups is None else "groups"
-        singly = "" if groups is None else " by=False would put a group on both sides."
+        if groups is None:
+            singly = ""
+        else:
+            singly = " by=False would put a group on both sides."
         raise UsageError(
             f"There are only {group_count} {noun}, so use at most {group_count} folds or shares."
             + singly
@@ -53,7 +60,8 @@ def connected_groups(ties: Sequence[np.ndarray]) -> np.ndarray:
     Groups are numbered in the order of their lowest value in the first of `ties`.
     """
     codes = [np.unique(values, return_inverse=True)[1].ravel() for values in ties]
-    group, previous = codes[0], np.zeros(0, int)
+    group = codes[0]
+    previous = np.zeros(0, int)
     while len(codes) > 1 and not np.array_equal(group, previous):
         previous = group
         for code in codes:
@@ -121,15 +129,18 @@ def _quotas(kinds: np.ndarray, sizes: np.ndarray, shares: np.ndarray, seed: int)
     Each group goes where it adds least to the chi-square distance from the ideal counts.
     """
     quotas = np.zeros((len(kinds), len(shares)), np.int64)
-    held, totals = quotas.T @ kinds, np.maximum(sizes @ kinds, 1)
+    held = quotas.T @ kinds
+    totals = np.maximum(sizes @ kinds, 1)
     # Place large groups and rare classes first. Round to powers of 2, so the seed still matters.
     weight = np.frexp((kinds / totals).max(axis=1))[1]
     chance = random_bits(np.arange(len(kinds)), SPLIT, seed, 1)
     for kind in np.lexsort((chance, -weight)).tolist():
-        row, count = kinds[kind], sizes[kind]
+        row = kinds[kind]
+        count = sizes[kind]
         relative = row / totals
         # Avoid `@`, whose last digits depend on the processor: all ranks must break ties alike.
-        cost_so_far, cost_alone = (2 * held * relative).sum(axis=1), (row * relative).sum()
+        cost_so_far = (2 * held * relative).sum(axis=1)
+        cost_alone = (row * relative).sum()
         added = (
             cost_so_far[:, None] + (2 * np.arange(count) + 1) * cost_alone
         )  # the cost of each further group

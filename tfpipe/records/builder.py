@@ -79,7 +79,10 @@ def from_records(
         raise UsageError(
             f"parse must be a feature spec, a function, 'auto' or None, not {parse!r}."
         )
-    names = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+    if isinstance(columns, str):
+        names = [columns]
+    else:
+        names = list(dict.fromkeys(columns))
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f"columns takes the names of features, not {columns!r}.")
     check_int("run_length", run_length)
@@ -91,13 +94,17 @@ def from_records(
         first = ", ".join(file.name for file in shard_files[:5])
         raise DataError(f"There are no records in {first}. Write the files again.")
     digests = [shard.index.digest for shard in shards]
-    staging = Stage([shard.file for shard in shards], digests, stage, rank_world) if stage else None
+    staging = None
+    if stage:
+        staging = Stage([shard.file for shard in shards], digests, stage, rank_world)
     store = RecordStore(shards, staging)
     plan = RunPlan(len(store), global_batch_size, seed, shuffle, remainder, run_length)
     spec = _check_spec(schema.of_shards(shard_files, store)) if auto else parse
 
     def read_columns(names: Sequence[str]) -> Arrays:
-        return read_columns_of(store, names, rank_world, cache_dir) if names else {}
+        if names:
+            return read_columns_of(store, names, rank_world, cache_dir)
+        return {}
 
     source = RecordSource(store, spec, auto, parallel_reads, names, read_columns)
     rows = max(1, global_batch_size // rank_world.size)
@@ -136,8 +143,11 @@ class RecordSource(ThreadedSource):
         column_names: Sequence[str],
         read_columns: Callable[[Sequence[str]], Arrays],
     ) -> None:
-        self.store, self.complete, self.workers = store, complete, workers
-        self._column_names, self._read_columns = column_names, read_columns
+        self.store = store
+        self.complete = complete
+        self.workers = workers
+        self._column_names = column_names
+        self._read_columns = read_columns
         self.identity = identity.digest([shard.index.digest for shard in store.shards])
         self.read_timings = [store.timings]
         named = spec if isinstance(spec, Mapping) else {}
@@ -196,9 +206,9 @@ class RecordSource(ThreadedSource):
                     records, small, lambda n: self.locate(rows.index[n]), self.complete
                 )
                 arrays = parsed | arrays
-            return (
-                {"record": np.array(records, object), **arrays} if self._keeps_records else arrays
-            )
+            if not self._keeps_records:
+                return arrays
+            return {"record": np.array(records, object), **arrays}
 
         if self.store.stage:
             self.store.stage.start()
@@ -275,12 +285,17 @@ def _columns_of_shard(shard: Shard, names: Sequence[str]) -> list[np.ndarray]:
             if name not in features:
                 raise DataError(f"{store.locate(number)} has no feature {name!r}. {_COLUMN_REMEDY}")
             kind, values = features[name]
-            size = sum(map(len, values)) if kind == "bytes" else 4 * len(values)
-            form, too_large = (kind, len(values)), size > MAX_COLUMN_BYTES
+            if kind == "bytes":
+                size = sum(map(len, values))
+            else:
+                size = 4 * len(values)
+            form = (kind, len(values))
+            too_large = size > MAX_COLUMN_BYTES
             if too_large or first.setdefault(name, form) != form:
-                fault = (
-                    f"over {MAX_COLUMN_BYTES:,} bytes" if too_large else "another type or length"
-                )
+                if too_large:
+                    fault = f"over {MAX_COLUMN_BYTES:,} bytes"
+                else:
+                    fault = "another type or length"
                 raise DataError(
                     f"In {store.locate(number)}, {name!r} has {fault}. {_COLUMN_REMEDY}"
                 )

@@ -35,7 +35,10 @@ class InflatedCopy:
 
     @classmethod
     def of(cls, source: File, cache_dir: PathLike | None) -> "InflatedCopy":
-        path = source.path if files.is_remote(source.path) else folders.real_path(source.path)
+        if files.is_remote(source.path):
+            path = source.path
+        else:
+            path = folders.real_path(source.path)
         key = [path, source.size, source.modified, source.version]
         return cls(source, Cache.at(cache_dir).entry("inflated-v1", key, [source.path]))
 

@@ -34,7 +34,8 @@ def encode(example: Any, where: str, last: str | None = None) -> EncodedExample:
     if not isinstance(example, Mapping) or not example:
         raise DataError(f"{where} must be a dict of numbers, text and arrays: {example!r:.100}")
     check_reserved_names(example, where.lower())
-    features, arrays = {}, {}
+    features = {}
+    arrays = {}
     for path, value in _leaves(example, (), where):
         name = "/".join(path)
         if name in features:
@@ -109,7 +110,9 @@ def _text(value: Any) -> bytes:
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if isinstance(value, str | os.PathLike):
-        return os.fsencode(value) if isinstance(value, os.PathLike) else value.encode()
+        if isinstance(value, os.PathLike):
+            return os.fsencode(value)
+        return value.encode()
     raise TypeError(f"{value!r:.60} is not text, nor a number among numbers")
 
 
@@ -210,7 +213,8 @@ def _of_pipeline(data: Pipeline) -> Writable | Iterator[EncodedExample]:
 
     def rows(part: Pipeline) -> Iterator[tuple[int, EncodedExample]]:
         for batch in part.batches():
-            numbers, valid = batch.pop("index").tolist(), batch.pop("valid")
+            numbers = batch.pop("index").tolist()
+            valid = batch.pop("valid")
             for name in data.source.added:
                 del batch[name]
             for row in np.flatnonzero(valid).tolist():
@@ -218,7 +222,8 @@ def _of_pipeline(data: Pipeline) -> Writable | Iterator[EncodedExample]:
 
     def read(places: Sequence[int]) -> Iterator[EncodedExample]:
         part = data.select(places)
-        arriving, early = rows(part), {}  # a plan may read in another order, as by length
+        arriving = rows(part)
+        early = {}  # a plan may read in another order, as by length
         for wanted in part.index.tolist():
             while wanted not in early:
                 number, early[number] = next(arriving)

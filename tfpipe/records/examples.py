@@ -97,7 +97,9 @@ def _features(record: bytes) -> Any:
 
 def _values(feature: Any) -> tuple[str, Any] | None:
     kind = feature.WhichOneof("kind")
-    return (kind.removesuffix("_list"), getattr(feature, kind).value) if kind else None
+    if not kind:
+        return None
+    return (kind.removesuffix("_list"), getattr(feature, kind).value)
 
 
 def varint(value: int) -> bytes:
@@ -123,7 +125,8 @@ def value_opening(size: int, floats: bool = False) -> bytes:
 @functools.lru_cache(256)
 def entry_opening(name: str, size: int, floats: bool = False) -> bytes:
     """What precedes such a value in the entry `name` of a `Features` message."""
-    key, value = name.encode(), value_opening(size, floats)
+    key = name.encode()
+    value = value_opening(size, floats)
     value = opening(1, len(key)) + key + opening(2, len(value) + size) + value
     return opening(1, len(value) + size) + value
 

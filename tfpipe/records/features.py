@@ -110,7 +110,9 @@ def fields_of(features: Features) -> dict[str, Field]:
 def largest(features: Features) -> str | None:
     """The feature that is written last, so that it can be read straight into the batch."""
     name = max(sorted(features), key=lambda name: features[name].nbytes, default=None)
-    return name if name is not None and features[name].nbytes else None
+    if name is not None and features[name].nbytes:
+        return name
+    return None
 
 
 def read_last(
@@ -121,7 +123,9 @@ def read_last(
     It returns the records without that feature, and the array. A record in which the feature isn't
     last is parsed the slow way.
     """
-    index, size, locate = rows.index, feature.nbytes, opened.store.locate
+    index = rows.index
+    size = feature.nbytes
+    locate = opened.store.locate
     too_short = index[opened.store.sizes[index] < size + OVERHEAD]
     if too_short.size:
         raise _fault(locate(too_short[0]), name, feature)
@@ -154,7 +158,9 @@ def _without(head: bytes, mark: bytes, size: int) -> bytes:
     """
     whole, smaller = examples.example_openings(len(head) + size, len(mark) + size)
     fits = head.endswith(mark) and head.startswith(whole) and len(head) >= len(whole) + len(mark)
-    return smaller + head[len(whole) : -len(mark)] if fits else b""
+    if not fits:
+        return b""
+    return smaller + head[len(whole) : -len(mark)]
 
 
 def parse(
@@ -184,7 +190,10 @@ def parse(
 
     arrays: Arrays = {}
     for name, feature in features.items():
-        array = None if feature.varies else _together(columns[name], feature)
+        if feature.varies:
+            array = None
+        else:
+            array = _together(columns[name], feature)
         if array is None:
             shape = (len(records), *feature.shape)
             array = np.full(shape, b"" if feature.dtype == object else 0, feature.dtype)
@@ -193,7 +202,8 @@ def parse(
                 try:
                     values = _values(examples.FeatureMessage.FromString(value), feature)
                     if feature.varies:
-                        array[row, : len(values)], lengths[row] = values, len(values)
+                        array[row, : len(values)] = values
+                        lengths[row] = len(values)
                     else:
                         array[row, ...] = values
                 except (DecodeError, ValueError):
@@ -212,7 +222,9 @@ def _columns(
         entries = examples.Entries.FromString(b"".join(records)).features.entries
     except DecodeError:
         return None
-    keys, values, count = entries.keys[:], entries.values, len(records)
+    keys = entries.keys[:]
+    values = entries.values
+    count = len(records)
     first = keys[: len(keys) // count]
     same = keys == first * count and len(keys) == len(values) and len(set(first)) == len(first)
     names = [name.encode() for name in features]
@@ -225,7 +237,8 @@ def _columns(
 
 def _together(values: Sequence[bytes], feature: Feature) -> np.ndarray | None:
     """A fast path that decodes all rows at once. None if it can't prove that each row fits."""
-    count, joined = len(values), b"".join(values)
+    count = len(values)
+    joined = b"".join(values)
     if feature.nbytes:
         opening = examples.value_opening(feature.nbytes, floats=feature.encoding == "float")
         if set(map(len, values)) == {len(opening) + feature.nbytes}:
@@ -248,7 +261,10 @@ def _together(values: Sequence[bytes], feature: Feature) -> np.ndarray | None:
 
 def _values(stored: Any, feature: Feature) -> np.ndarray:
     """One record's array. Another type or size raises ValueError."""
-    kind = "bytes_list" if feature.encoding == "raw" else f"{feature.encoding}_list"
+    if feature.encoding == "raw":
+        kind = "bytes_list"
+    else:
+        kind = f"{feature.encoding}_list"
     if stored.WhichOneof("kind") not in (kind, None):
         raise ValueError("another type")
     values = getattr(stored, kind).value[:]

@@ -35,7 +35,8 @@ def list_shards(files: ShardPatterns) -> list[File]:
 def survey(files: ShardPatterns) -> tuple[list[File], list[str]]:
     """The shards, and a message for each one that is missing from its set or comes twice."""
     patterns = patterns_of(files)
-    shards, problems = [], []
+    shards = []
+    problems = []
     # A real name wins over its reading as a pattern.
     for pattern, file in zip(patterns, storage.stat_all(patterns), strict=True):
         if file:

@@ -76,7 +76,8 @@ def inflate(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
     start = 0  # that of the next piece
     unread = b""  # the beginning of a header that the last piece ended in
     for piece in _inflated_pieces(compressed, name):
-        data, first = unread + piece, start - len(unread)
+        data = unread + piece
+        first = start - len(unread)
         start += len(piece)
         while next_header + HEADER.size <= start:
             header = data[next_header - first : next_header - first + HEADER.size]
@@ -93,7 +94,8 @@ def inflate(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
 
 def _inflated_pieces(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
     """The pieces have a bounded size. The file may have several members."""
-    inflater, total = None, 0
+    inflater = None
+    total = 0
     data = b""
     small = (
         big[start : start + 2**16] for big in compressed for start in range(0, len(big), 2**16)

@@ -61,7 +61,8 @@ class Index:
 
     @classmethod
     def of(cls, sizes: Any, checksums: Any) -> "Index":
-        sizes, checksums = np.asarray(sizes, np.uint32), np.asarray(checksums, np.uint32)
+        sizes = np.asarray(sizes, np.uint32)
+        checksums = np.asarray(checksums, np.uint32)
         lengths, which = np.unique(sizes - OVERHEAD, return_inverse=True)
         headers = b"".join(framing.header_for(n) + bytes(FOOTER.size) for n in lengths.tolist())
         frames = np.frombuffer(headers, "<u4").reshape(-1, 4)[which]
@@ -89,9 +90,13 @@ def scan(handle: Handle, at_once: int = 1) -> Index:
     Args:
         at_once: How many files are being scanned at once, and share the bandwidth.
     """
-    file, sizes, footers, offset = handle.file, array("I"), bytearray(), 0
+    file = handle.file
+    sizes = array("I")
+    footers = bytearray()
+    offset = 0
     began = time.perf_counter()
-    chunk, chunk_start = handle.read(0, HEADER.size), 0
+    chunk = handle.read(0, HEADER.size)
+    chunk_start = 0
     wait = time.perf_counter() - began
     while offset < file.size:
         header = bytes(chunk[offset - chunk_start : offset - chunk_start + HEADER.size])
@@ -102,7 +107,8 @@ def scan(handle: Handle, at_once: int = 1) -> Index:
         if min(offset + HEADER.size, file.size) > chunk_start + len(chunk):
             # Reading through small records is faster than waiting for a seek past each.
             read_through = length < max(_SMALL, min(wait * _BYTES_PER_SECOND / at_once, _CHUNK / 4))
-            began, chunk_start = time.perf_counter(), offset - FOOTER.size
+            began = time.perf_counter()
+            chunk_start = offset - FOOTER.size
             chunk = handle.read(chunk_start, _CHUNK if read_through else OVERHEAD)
             wait = min(wait, time.perf_counter() - began)
         sizes.append(length + OVERHEAD)
@@ -249,7 +255,9 @@ def _written(shard_files: Sequence[File]) -> dict[str, _Written]:
     def load(name: str) -> tuple[Indexes, File] | None:
         with _unless_unreadable():
             stored = files.stat(name)
-            return (load_indexes(handles.contents(stored)), stored) if stored else None
+            if not stored:
+                return None
+            return (load_indexes(handles.contents(stored)), stored)
         return None
 
     names = sorted(set(filter(None, places.values())))
@@ -404,7 +412,8 @@ def _upgraded(file: File, stored: File | None) -> Index | None:
     """Completes a version 1 index with the records' checksums. None if it doesn't fit the file."""
     if stored is None:
         return None
-    offsets, digest = np.zeros(0, np.int64), ""
+    offsets = np.zeros(0, np.int64)
+    digest = ""
     with _unless_unreadable():
         offsets, digest = load_first_version(handles.contents(stored))
     if file.size in offsets[:-1]:

@@ -26,7 +26,8 @@ from tfpipe.storage import files as storage
 from tfpipe.storage import folders
 from tfpipe.storage.files import missing_shards
 
-_SAMPLE, _SHOWN = 64, 16
+_SAMPLE = 64
+_SHOWN = 16
 _NO_EXAMPLES = "The records are not tf.train.Example messages."
 
 
@@ -37,7 +38,8 @@ def inspect(paths: Sequence[str]) -> Inspection:
     for path, names in zip(paths, listed, strict=True):
         if names != [path]:
             problems += missing_shards(names, "*")
-    intact, rows = [], []
+    intact = []
+    rows = []
     with progress("Checking", len(shard_files), "files") as advance:
         for file, shard in zip(shard_files, _indexed(shard_files), strict=True):
             try:
@@ -65,7 +67,8 @@ def inspect(paths: Sequence[str]) -> Inspection:
     features = list(map(_features, records))
     images = {}
     for index, of_record in zip(sample[:_SHOWN], features, strict=False):
-        if (image := _image(of_record)) is not None:
+        image = _image(of_record)
+        if image is not None:
             images[store.locate(index).rpartition("/")[2]] = image
     tables = [_describe(features), _describe_lists(list(map(examples.feature_lists, records)))]
     described = "\n\n".join(filter(None, tables))
@@ -123,7 +126,10 @@ def _describe_lists(sample: list[dict[str, list[tuple[str, Any]]]]) -> str:
 
 
 def _sizes(kind: str, lists: Sequence[Any]) -> tuple[str, str]:
-    lengths = [len(value) for values in lists for value in values] if kind == "bytes" else []
+    if kind == "bytes":
+        lengths = [len(value) for values in lists for value in values]
+    else:
+        lengths = []
     return _span(list(map(len, lists))), f"{_span(lengths)} bytes" if lengths else ""
 
 
@@ -143,7 +149,10 @@ def _image(features: dict[str, tuple[str, list]]) -> np.ndarray | None:
         with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
             image = Image.open(io.BytesIO(data))
             return np.asarray(image if image.mode[0] in "ILF" else image.convert("RGB"))
-    pixels = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else np.array(data)
+    if isinstance(data, bytes):
+        pixels = np.frombuffer(data, np.uint8)
+    else:
+        pixels = np.array(data)
     for channels in (1, 3):
         side = math.isqrt(len(pixels) // channels)
         if side >= 16 and side * side * channels == len(pixels):

@@ -36,7 +36,9 @@ class GraphParser:
         return takes_seed(self.parse)
 
     def describe(self) -> object:
-        return sorted(self.parse) if isinstance(self.parse, Mapping) else "a function"
+        if not isinstance(self.parse, Mapping):
+            return "a function"
+        return sorted(self.parse)
 
     def __call__(self, batches: tf.data.Dataset, source: Source) -> tf.data.Dataset:
         return _parse_batches(batches, self.parse, source.locate)

@@ -18,7 +18,8 @@ from tfpipe.storage.files import File
 VERSION = 1
 SUFFIX = ".schema.json"
 UNKNOWN = ""  # the encoding of an empty Python list, which fits any type
-_SAMPLE, _SAMPLE_BYTES = 256, 2**26
+_SAMPLE = 256
+_SAMPLE_BYTES = 2**26
 
 
 def as_json(features: Features) -> dict[str, Any]:
@@ -64,7 +65,10 @@ def merged(known: Features, new: Features, where: str) -> Features:
         return known or new
     if known.keys() != new.keys():
         name = min(known.keys() ^ new.keys())
-        fault = "has a field {!r} that earlier ones lack" if name in new else "lacks the field {!r}"
+        if name in new:
+            fault = "has a field {!r} that earlier ones lack"
+        else:
+            fault = "lacks the field {!r}"
         raise DataError(f"{where} {fault.format(name)}. Give all examples the same fields.")
     return {name: _fitting_both(known[name], new[name], name, where) for name in known}
 

@@ -72,7 +72,8 @@ def draft_share(
     folder: str, planned: Sequence[PlannedShard], world: World, workers: int = 1
 ) -> None:
     """Writes this rank's drafts into `folder`, except those that an earlier run has finished."""
-    share, stopped = planned[world.rank :: world.size], threading.Event()
+    share = planned[world.rank :: world.size]
+    stopped = threading.Event()
 
     def draft(shard: PlannedShard) -> None:
         try:
@@ -87,7 +88,10 @@ def draft_share(
             stopped.set()
             raise
 
-    title = f"Writing rank 0's share of {world.size}" if world.size > 1 else "Writing"
+    if world.size > 1:
+        title = f"Writing rank 0's share of {world.size}"
+    else:
+        title = "Writing"
     with progress(title, sum(len(shard.numbers) for shard in share), "examples") as advance:
         if workers == 1:  # on the caller's thread, which a user's dataset may need
             for shard in share:
@@ -104,7 +108,10 @@ def holds(stored: Index, shard: PlannedShard, places: Sequence[int]) -> bool:
     """Whether the shard's examples at `places` are the records that were written there."""
     if len(stored.sizes) != len(shard.numbers):
         return False
-    encoded = shard.read([shard.numbers[place] for place in places]) if len(places) else ()
+    if len(places):
+        encoded = shard.read([shard.numbers[place] for place in places])
+    else:
+        encoded = ()
     return all(
         isinstance(example, EncodedExample)
         and len(example.record) + framing.OVERHEAD == stored.sizes[place]
@@ -117,7 +124,9 @@ def _write(
     folder: str, shard: PlannedShard, advance: Callable[[int], object], stopped: threading.Event
 ) -> None:
     path = os.path.join(folder, shard.key)
-    sizes, checksums, left_out = [], [], {}
+    sizes = []
+    checksums = []
+    left_out = {}
     features: Features = {}
     files.remove(f"{path}.json")
     with files.creating(path) as file:

@@ -24,7 +24,9 @@ class RecordStore:
     """The records of several shards, numbered end to end. Sizes include the frame."""
 
     def __init__(self, shards: Sequence[Shard], stage: Stage | None = None) -> None:
-        self.shards, self.stage, self.timings = shards, stage, ReadTimings()
+        self.shards = shards
+        self.stage = stage
+        self.timings = ReadTimings()
         self.damaged_at_source: set[int] = set()  # records that a new inflated copy didn't mend
         self.ends = np.cumsum([len(shard) for shard in shards])
         self.sizes = np.concatenate([shard.index.sizes for shard in shards])
@@ -74,9 +76,13 @@ class OpenRecords:
 
         With `tails`, the last `tails.size` bytes of each record are read into it, and not returned.
         """
-        store, count = self.store, len(self.store.shards)
+        store = self.store
+        count = len(self.store.shards)
         shard = store.ends.searchsorted(index, "right")
-        staged = store.stage.ready.copy() if store.stage else np.zeros(count, bool)
+        if store.stage:
+            staged = store.stage.ready.copy()
+        else:
+            staged = np.zeros(count, bool)
         remade: set[int] = set()
         bad_copies = []
         while True:
@@ -121,11 +127,13 @@ class OpenRecords:
         epoch: int,
         tails: Destination | None,
     ) -> list[bytes]:
-        store, count = self.store, len(index)
+        store = self.store
+        count = len(index)
         lengths = store.sizes[index].astype(np.int64) - OVERHEAD
         sizes = lengths - tails.size if tails else lengths
         ends = sizes.cumsum()
-        heads, frames = np.empty(ends[-1], np.uint8), np.empty(count * OVERHEAD, np.uint8)
+        heads = np.empty(ends[-1], np.uint8)
+        frames = np.empty(count * OVERHEAD, np.uint8)
         frame_starts = np.arange(0, len(frames), OVERHEAD)
         data = [Destination(heads, ends - sizes, sizes), *([tails] if tails else [])]
         parts = [
@@ -149,11 +157,13 @@ class OpenRecords:
         if not good.all():
             row = good.argmin()
             raise _BadFile(int(file[row]), int(index[row]), self._fault(index[row], intact[row]))
-        view, cuts = heads.data, ends.tolist()
+        view = heads.data
+        cuts = ends.tolist()
         return [view[start:end].tobytes() for start, end in zip([0, *cuts], cuts, strict=False)]
 
     def _fault(self, index: int, intact: bool) -> DataError:
-        where, stored = self.store.locate(index), self.store.shards[self.store.shard_of(index)]
+        where = self.store.locate(index)
+        stored = self.store.shards[self.store.shard_of(index)]
         if intact:
             return DataError(
                 f"{where} isn't the one that was indexed. {stale_index_remedy(stored.index_file)}"

@@ -65,7 +65,8 @@ def write_records(
     folder, name = os.path.split(given)
     if name in ("", ".", "..") or folder.endswith(":"):
         raise UsageError(f"The prefix must end in a name, like {given.rstrip('/')}/train.")
-    world, prefix = world or current_world(), files.absolute(given)
+    world = world or current_world()
+    prefix = files.absolute(given)
     drafts = os.path.join(os.path.dirname(prefix), f".writing-{name}")
     source = encoding.as_writable(examples)
     if overwrite and isinstance(examples, Pipeline) and not files.is_remote(prefix):
@@ -111,10 +112,14 @@ def _shards_of(source: Source) -> list[str]:
 
 
 def _first(source: Writable | Iterator[EncodedExample]) -> EncodedExample:
-    stream = source.read([0][: source.count]) if isinstance(source, Writable) else source
-    for example in stream:
-        return example
-    raise DataError("There are no examples to write.")
+    if isinstance(source, Writable):
+        stream = source.read([0][: source.count])
+    else:
+        stream = source
+    example = next(iter(stream), None)
+    if example is None:
+        raise DataError("There are no examples to write.")
+    return example
 
 
 @contextmanager
@@ -131,7 +136,8 @@ def _drafting(drafts: str, group: Group) -> Iterator[None]:
 
 
 def _plan(source: Writable, prefix: str, count: int) -> list[PlannedShard]:
-    planned, key = [], identity.digest([source.count, count, source.facts])
+    planned = []
+    key = identity.digest([source.count, count, source.facts])
     for number in range(count):
         numbers = range(source.count * number // count, source.count * (number + 1) // count)
         ends = sorted({0, len(numbers) // 2, len(numbers) - 1})
@@ -179,7 +185,10 @@ def _already_written(planned: list[PlannedShard], prefix: str, world: World) -> 
     if shard_sets.existing(prefix) != [shard.path for shard in planned]:
         return False
     share = planned[world.rank :: world.size]
-    stored = index.open_shards(list_shards([s.path for s in share]), World()) if share else []
+    if share:
+        stored = index.open_shards(list_shards([s.path for s in share]), World())
+    else:
+        stored = []
     return bool(files.stat(str(set_file(planned[0].path, schema.SUFFIX)))) and all(
         shard_sets.holds(existing.index, shard, range(len(shard.numbers)))
         for existing, shard in zip(stored, share, strict=True)

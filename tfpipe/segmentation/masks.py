@@ -98,7 +98,9 @@ def segment(
         ranks.each(check_outputs)
         call = ranks.from_first(lambda: uuid.uuid4().hex)
         ranks.each(lambda: work(call))
-    return paths if world.launcher else {name: paths[name] for name in share}
+    if world.launcher:
+        return paths
+    return {name: paths[name] for name in share}
 
 
 def _history(
@@ -126,10 +128,14 @@ def _result(
             f"Patient {prepared[0].name}: the models take scans that are stored on different "
             "grids. Save them on one."
         )
-    channels, labels = parts[0].shape[3], output == "argmax"
+    channels = parts[0].shape[3]
+    labels = output == "argmax"
     if threshold is not None and (channels > 1 or not labels):
         raise UsageError("threshold is for the classes of a model with one channel.")
-    dtype = np.min_scalar_type(channels - 1) if labels else np.dtype(output)
+    if labels:
+        dtype = np.min_scalar_type(channels - 1)
+    else:
+        dtype = np.dtype(output)
 
     def fetch(box: Box) -> np.ndarray:
         total = parts[0].read(box)

@@ -43,10 +43,12 @@ class Member:
 
     def patient(self, name: str, files: PatientFiles) -> Patient:
         """Reads the headers of the files that the model needs."""
-        keys, images = self.preparation["keys"], [key for key in files if not is_mask_name(key)]
+        keys = self.preparation["keys"]
+        images = [key for key in files if not is_mask_name(key)]
         if len(self.inputs) == 1 and self.inputs[0] not in files and len(images) == 1:
             files = {self.inputs[0]: files[images[0]]}
-        if lacking := [key for key in self.inputs if key not in files]:
+        lacking = [key for key in self.inputs if key not in files]
+        if lacking:
             raise UsageError(
                 f"The model takes {', '.join(self.inputs)}, but patient {name} has no "
                 f"{', '.join(lacking)}. Name the keys as in training."
@@ -78,15 +80,21 @@ class Member:
 
     def scores(self, patient: Patient) -> Volume:
         """The blended outputs on the scan's own grid. Nothing is computed before it is read."""
-        shape, patch = self.turn.grid(patient.grid).shape, self.options["patch"]
+        shape = self.turn.grid(patient.grid).shape
+        patch = self.options["patch"]
         padded = tuple(map(max, shape, patch))
         # As in training: a slice is padded about its centre, and a patch at its end.
-        place = centred(shape, padded)[1] if self.preparation["slices"] else whole_box(shape)
+        if self.preparation["slices"]:
+            place = centred(shape, padded)[1]
+        else:
+            place = whole_box(shape)
         readers = [self._input(patient, key, shape, place) for key in self.inputs]
 
         def fetch(box: Box) -> np.ndarray:
             parts = [read(box) for read in readers]
-            return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=3)
+            if len(parts) == 1:
+                return parts[0]
+            return np.concatenate(parts, axis=3)
 
         width = sum(_widths(self.preparation, self.inputs))
         volume = Volume((*padded, width), np.dtype(np.float32), fetch, ({"step": "prepare"},))
@@ -110,13 +118,15 @@ class Member:
         return replace(result, grid=grid, cost=cost)
 
     def _input(self, patient: Patient, key: str, shape: tuple[int, ...], place: Box) -> Fetch:
-        treatment, slices = self.treatments[key], self.preparation["slices"]
+        treatment = self.treatments[key]
+        slices = self.preparation["slices"]
         read = self.turn.reader(box_reader(patient, key, treatment), patient.grid.shape)
-        reach = slices["neighbours"] if slices and treatment.kind == "image" else 0
-        fill, width = (
-            self.preparation["pad_value"] * (treatment.kind == "image"),
-            _widths(self.preparation, [key])[0],
-        )
+        if slices and treatment.kind == "image":
+            reach = slices["neighbours"]
+        else:
+            reach = 0
+        fill = self.preparation["pad_value"] * (treatment.kind == "image")
+        width = _widths(self.preparation, [key])[0]
 
         def with_neighbours(box: Box) -> np.ndarray:
             numbers = np.arange(box[0].start - reach, box[0].stop + reach).clip(0, shape[0] - 1)
@@ -144,7 +154,10 @@ class Member:
 
 
 def _widths(preparation: Mapping[str, Any], keys: Sequence[str]) -> list[int]:
-    around = 2 * preparation["slices"]["neighbours"] + 1 if preparation["slices"] else 1
+    if preparation["slices"]:
+        around = 2 * preparation["slices"]["neighbours"] + 1
+    else:
+        around = 1
     stored = [preparation["keys"][key] for key in keys]
     return [key["channels"] * (around if key["kind"] == "image" else 1) for key in stored]
 
@@ -186,11 +199,10 @@ def members(model: Any, like: Any, options: MemberOptions) -> list[Member]:
 def _preparation(like: Any, options: MemberOptions) -> dict[str, Any]:
     if not isinstance(like, Pipeline | str | os.PathLike):
         raise UsageError(f"like is a pipeline or a run's folder, not a {type(like).__name__}.")
-    preparation = (
-        scan_preparation.of_pipeline(like)
-        if isinstance(like, Pipeline)
-        else scan_preparation.of_run(like)
-    )
+    if isinstance(like, Pipeline):
+        preparation = scan_preparation.of_pipeline(like)
+    else:
+        preparation = scan_preparation.of_run(like)
     if preparation["slices"] and preparation["slices"]["hook"]:
         raise UsageError(
             "The training pipeline has a hook, which can't be repeated here. Use tfpipe.predict "
@@ -209,7 +221,8 @@ def _preparation(like: Any, options: MemberOptions) -> dict[str, Any]:
 
 
 def _member(model: Any, preparation: dict[str, Any], given: MemberOptions) -> Member:
-    flips, overlap = given.flips, given.overlap
+    flips = given.flips
+    overlap = given.overlap
     images = [key for key, stored in preparation["keys"].items() if stored["kind"] == "image"]
     fields = given.x or preparation["inputs"] or (images[0] if len(images) == 1 else None)
     inputs = as_list(fields)
@@ -218,7 +231,8 @@ def _member(model: Any, preparation: dict[str, Any], given: MemberOptions) -> Me
             f"Say which of the keys {', '.join(preparation['keys'])} the model takes, "
             "with x= or --x" + (f"; {fields!r} isn't among them." if fields else ".")
         )
-    slices, network = preparation["slices"], models.load(model, given.channels_first)
+    slices = preparation["slices"]
+    network = models.load(model, given.channels_first)
     first = AXES[slices["axis"]] if slices else 0
     turn = Reorientation((first, *(axis for axis in range(3) if axis != first)), (False,) * 3)
     own_axes = turn.order[1:] if slices else turn.order
@@ -240,7 +254,8 @@ def _member(model: Any, preparation: dict[str, Any], given: MemberOptions) -> Me
         total = once(batch)
         for way in ways[1:]:
             total = np.add(total, np.flip(once(np.flip(batch, way)), way), dtype=np.float32)
-        total = total / len(ways) if mirrors else total
+        if mirrors:
+            total = total / len(ways)
         return total[:, None] if slices else total
 
     options = {"patch": (1, *preparation["size"]) if slices else tuple(preparation["size"])}

@@ -66,7 +66,8 @@ def evaluate(
     names = [name for name in files if name in found]
     if not names:
         raise DataError(f"No patient has a result, such as {file_of('', next(iter(files)))}.")
-    if lacking := [name for name in files if name not in found]:
+    lacking = [name for name in files if name not in found]
+    if lacking:
         warn(f"{len(lacking):,} of {len(files):,} patients, such as {lacking[0]}, have no result.")
 
     def compare(name: str) -> dict[ClassName, Score]:
@@ -75,8 +76,8 @@ def evaluate(
         patient = survey(name, both, masks, None)
         if any(patient.channels(part) > 1 for part in both):
             raise DataError(f"Patient {name}: each mask must have one channel of classes.")
-        true, ours = (load(patient, part, masks[part])[..., 0] for part in both)
-        return scoring.of_masks(ours, true, patient.grid.spacing, foreground=False)
+        true, predicted = (load(patient, part, masks[part])[..., 0] for part in both)
+        return scoring.of_masks(predicted, true, patient.grid.spacing, foreground=False)
 
     scores = for_each_patient("Scoring", compare, names, min(len(allowed_cores()), 8))
     rows = as_rows(dict(zip(names, scores, strict=True)))

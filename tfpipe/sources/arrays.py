@@ -117,7 +117,10 @@ class ArraySource(Source):
         facts: dict[str, object] = {}
         for name, array in self.table.arrays.items():
             loaded = type(array) is np.ndarray and array.dtype.kind in "biuf"
-            count = _COMPARED_BYTES // max(array[:1].nbytes, 1) if loaded else _COMPARED_ROWS
+            if loaded:
+                count = _COMPARED_BYTES // max(array[:1].nbytes, 1)
+            else:
+                count = _COMPARED_ROWS
             sample = self._gather(name, self._spread(min(max(count, 2), len(self))))
             facts[batching.sample_title(name)] = items.crc(sample)
         return facts
@@ -131,7 +134,8 @@ class ArraySource(Source):
         return np.linspace(0, len(self) - 1, count).astype(int)
 
     def _gather(self, name: str, index: np.ndarray) -> np.ndarray:
-        array, field = self.table.arrays[name], self.fields[name]
+        array = self.table.arrays[name]
+        field = self.fields[name]
         if not hasattr(array, "dtype") or array.dtype == object:
             entries = retrying(repr(name), lambda: [{name: array[n]} for n in index.tolist()])
             return items.stack(entries, {name: field}, index.tolist())[name]
@@ -183,7 +187,8 @@ def _idx_header(file: IO[bytes]) -> tuple[np.dtype, tuple[int, ...], int]:
     zeros, kind, axes = struct.unpack(">HBB", magic)
     if zeros or kind not in _IDX_TYPES or not 0 < axes <= _MOST_AXES:
         raise ValueError(f"its magic number is {magic.hex()}")
-    dtype, shape = np.dtype(_IDX_TYPES[kind]), struct.unpack(f">{axes}I", file.read(4 * axes))
+    dtype = np.dtype(_IDX_TYPES[kind])
+    shape = struct.unpack(f">{axes}I", file.read(4 * axes))
     return dtype, shape, math.prod(shape) * dtype.itemsize
 
 

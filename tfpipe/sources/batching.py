@@ -24,7 +24,8 @@ Collate = Callable[[list[Any]], Any]
 
 Spec = Mapping[str, Any] | None  # of `Field`s or `tf.TensorSpec`s
 
-_SAMPLED, _READINGS = 5, 3
+_SAMPLED = 5
+_READINGS = 3
 
 
 def current_error(what: str) -> DataError:
@@ -32,7 +33,8 @@ def current_error(what: str) -> DataError:
 
     Only the message survives a worker's pipe and TensorFlow's graph.
     """
-    if isinstance(error := sys.exc_info()[1], DataError):  # its message is enough
+    error = sys.exc_info()[1]
+    if isinstance(error, DataError):  # its message is enough
         return DataError(f"{what}: {error}")
     return DataError(f"{what}:\n{traceback.format_exc().rstrip()}")
 
@@ -124,7 +126,11 @@ def batcher_for(item: Any, collate: Collate | None, spec: Spec) -> Batcher:
         value = getattr(collate, "keywords", {}).get("value", 0)
         for name, item_field in batcher.fields.items():
             is_mask = name.endswith("_mask") and name[:-5] in batcher.fields
-            fill = b"" if item_field.dtype == object else False if is_mask else value
+            fill = value
+            if item_field.dtype == object:
+                fill = b""
+            elif is_mask:
+                fill = False
             batcher.fields[name] = replace(item_field, fill=fill)
     return batcher
 

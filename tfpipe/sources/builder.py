@@ -98,12 +98,16 @@ def from_source(
         checked = DatasetSource(source if table is None else table, workers, threads, spec, collate)
     known = {**(checked.columns if table is None else table.small_columns()), **(columns or {})}
     checked.columns = {name: _column(name, values, size) for name, values in known.items()}
-    if (count := len(checked) // size) > 1:
+    count = len(checked) // size
+    if count > 1:
         of_items = {samples.ITEM: np.arange(size), **checked.columns}
         checked.columns = {name: values.repeat(count, axis=0) for name, values in of_items.items()}
         rows = max(global_batch_size // world.size, 1)
         checked.rows_per_read = samples.whole_items(checked.rows_per_read, rows, count)
-        sampler = None if sampler is None else samples.sampler_of_samples(sampler, plan, count)
+        if sampler is None:
+            sampler = None
+        else:
+            sampler = samples.sampler_of_samples(sampler, plan, count)
         sizes = np.full(size, count)
         plan = samples.SamplePlan(len(checked), global_batch_size, seed, shuffle, sizes=sizes)
     if sampler is None:
@@ -167,7 +171,8 @@ class DatasetSource(Source):
         spec: batching.Spec,
         collate: Collate | None,
     ) -> None:
-        self.workers, self.threads = workers, threads
+        self.workers = workers
+        self.threads = threads
         fetcher = Fetcher(dataset, Batcher(collate))
         with fetcher.temporary_seed(0, 0):
             first = fetcher.probe()
@@ -183,7 +188,8 @@ class DatasetSource(Source):
         self.fetcher = replace(fetcher, seeded=seeded, draws=seeded and fetcher.draws)
         if workers and not threads:
             fetching.pickled(self.fetcher)  # to fail now, and not inside the graph
-        self.fields, self.count = fetcher.batcher.fields, fetcher.samples or 1
+        self.fields = fetcher.batcher.fields
+        self.count = fetcher.samples or 1
         self.size = retrying("the source", lambda: len(dataset)) * self.count
         several = [self.count] * (self.count > 1)
         self.identity = identity.digest(batching.dataset_identity(dataset, self.fields) + several)
@@ -209,7 +215,8 @@ class DatasetSource(Source):
         The dataset's own generators get a new seed for each reading, so the fields that they change
         are left out. Stored runs have no digest of those fields.
         """
-        fetcher, readings = replace(self.fetcher, seeded=True), itertools.count()
+        fetcher = replace(self.fetcher, seeded=True)
+        readings = itertools.count()
 
         def read(number: int) -> Block:
             fetcher.salt = int(random_bits(np.array([next(readings)]), AUGMENT)[0])
@@ -219,10 +226,13 @@ class DatasetSource(Source):
 
     def locate(self, number: int) -> str:
         item, sample = divmod(number, self.count)
-        return f"Sample {sample} of item {item}" if self.count > 1 else super().locate(number)
+        if self.count > 1:
+            return f"Sample {sample} of item {item}"
+        return super().locate(number)
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        fetcher, tasks = replace(self.fetcher), map(self._task, requests)
+        fetcher = replace(self.fetcher)
+        tasks = map(self._task, requests)
         if not self.workers:
             return (fetcher(task) for task in tasks)
         if self.threads:

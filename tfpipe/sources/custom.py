@@ -78,7 +78,8 @@ class CustomSource(WrappedSource):
                 index.flags.writeable = False  # sorting it would pair rows with other examples
                 yield replace(rows, index=index, shared=None)
 
-        rule, budget = f"{self.name}.read must yield one dict for each request.", RetryBudget()
+        rule = f"{self.name}.read must yield one dict for each request."
+        budget = RetryBudget()
         again: list[Rows] = []  # the requests that a passing fault left unanswered
         while True:
             earlier = iter(again)
@@ -94,7 +95,10 @@ class CustomSource(WrappedSource):
                 raise
             except Exception as error:
                 if not budget.wait(self.name, error):
-                    which = f" on the examples {unanswered[0].index}" if unanswered else ""
+                    if unanswered:
+                        which = f" on the examples {unanswered[0].index}"
+                    else:
+                        which = ""
                     raise current_error(f"{self.name}.read failed{which}") from None
             again = [*unanswered, *earlier]
             unanswered.clear()

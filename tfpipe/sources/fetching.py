@@ -88,7 +88,8 @@ class Fetcher:
         with self.temporary_seed(task.seeds[0], task.epoch):
             block = self._seeded_block(task)
         if is_first:  # a source may make its generators on first use
-            before, self.held = self.held, generators_of(self.source, self.batcher.collate)
+            before = self.held
+            self.held = generators_of(self.source, self.batcher.collate)
             if self.held.paths - before.paths:
                 return self(task)
         return block
@@ -96,7 +97,8 @@ class Fetcher:
     def temporary_seed(self, bits: int, epoch: int) -> AbstractContextManager[None]:
         """A context in which the generators are seeded with `bits`. It restores them afterwards."""
         if epoch != self.epoch:  # the program may have given the source other transforms
-            self.held, self.epoch = generators_of(self.source, self.batcher.collate), epoch
+            self.held = generators_of(self.source, self.batcher.collate)
+            self.epoch = epoch
         return self.held.temporary_seed(bits)
 
     def probe(self) -> Any:
@@ -137,7 +139,10 @@ class Fetcher:
         if not held.generators:
             return
         # Each of a ConcatDataset's many parts may have transforms of its own.
-        part = self.source if number is None else _dataset_with(self.source, number)
+        if number is None:
+            part = self.source
+        else:
+            part = _dataset_with(self.source, number)
         if part is not self.source:
             held = held.within(part)
         held.seed(bits ^ self.salt)
@@ -229,7 +234,8 @@ def _dataset_with(source: Any, number: int) -> Any:
     if _is_stock(source, "Subset"):
         return _dataset_with(source.dataset, source.indices[number])
     if _is_stock(source, "ConcatDataset"):
-        ends, number = source.cumulative_sizes, int(number) % len(source)
+        ends = source.cumulative_sizes
+        number = int(number) % len(source)
         place = bisect.bisect_right(ends, number)
         return _dataset_with(source.datasets[place], number - (ends[place - 1] if place else 0))
     return source
@@ -291,7 +297,9 @@ def fetch_in_processes(
     fetcher: Fetcher, tasks: Iterable[FetchTask], workers: int
 ) -> Generator[Any, None, None]:
     """Yields each task's block, in order. It raises `DataError` if a worker dies."""
-    depth, task_in_slot, owner = 3 * workers, {}, os.getpid()
+    depth = 3 * workers
+    task_in_slot = {}
+    owner = os.getpid()
     slots = _Slots(depth)
 
     def numbered() -> Iterator[tuple[int, FetchTask]]:

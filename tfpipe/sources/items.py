@@ -42,7 +42,9 @@ def as_array(value: Any) -> np.ndarray:
             return np.array(value.encode() if isinstance(value, str) else value, object)
         value = _of_list(value) if is_sequence(value) else np.asarray(value)
     if value.dtype.kind in "biufc" or value.dtype.name == "bfloat16":
-        return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+        if value.dtype.isnative:
+            return value
+        return value.astype(value.dtype.newbyteorder("="))
     texts = value.ravel().tolist()
     for text in texts:
         if not isinstance(text, str | bytes):
@@ -165,7 +167,8 @@ def stack(
     arrays = {}
     columns = _by_field(items, list(fields), index)
     for (name, field), values in zip(fields.items(), columns, strict=True):
-        if (array := _stacked_if_alike(values, field)) is None:
+        array = _stacked_if_alike(values, field)
+        if array is None:
             pairs = zip(values, index, strict=True)
             array = np.stack([fit_to_field(value, field, name, f"Item {n}") for value, n in pairs])
         arrays[name] = array
@@ -174,7 +177,7 @@ def stack(
 
 def _stacked_if_alike(values: Sequence[Any], field: ItemField) -> np.ndarray | None:
     """A fast path for values that already have the right shape and type. Otherwise None."""
-    (first, *others) = set(map(type, values))
+    first, *others = set(map(type, values))
     if others or field.dtype == object:
         return None
     if hasattr(first, "detach"):
@@ -190,7 +193,9 @@ def _stacked_if_alike(values: Sequence[Any], field: ItemField) -> np.ndarray | N
         array = np.array(values)
     except ValueError:  # the shapes differ
         return None
-    return array if (array.shape[1:], array.dtype) == (field.shape, field.dtype) else None
+    if (array.shape[1:], array.dtype) == (field.shape, field.dtype):
+        return array
+    return None
 
 
 def pad(items: Sequence[Any], value: float = 0) -> dict[str, np.ndarray]:
@@ -204,7 +209,8 @@ def pad(items: Sequence[Any], value: float = 0) -> dict[str, np.ndarray]:
     themselves, theirs is kept instead. It raises `DataError` if the items differ in their fields,
     types or numbers of axes.
     """
-    names, batch = [name for name, _ in leaves(items[0])], {}
+    names = [name for name, _ in leaves(items[0])]
+    batch = {}
     for name, values in zip(names, _by_field(items, names, range(len(items))), strict=True):
         like = max(map(as_array, values), key=np.size)  # an empty list has no type of its own
         field = ItemField((None,) * like.ndim, like.dtype)
@@ -248,7 +254,9 @@ def _form(value: Any) -> _ArrayForm | None:
     if all(issubclass(kind, NUMBERS) for kind in set(map(type, value))):
         return (len(value),), ""
     first, *others = set(map(_form, value))
-    return None if others or first is None else ((len(value), *first[0]), first[1])
+    if others or first is None:
+        return None
+    return ((len(value), *first[0]), first[1])
 
 
 def _is_array(value: Any) -> bool:
@@ -282,7 +290,10 @@ def leaves(item: Any, path: _KeyPath = (), lists: bool = True) -> Iterator[tuple
     Args:
         lists: False if a list is always one value, as a table's column is.
     """
-    parts = None if path and type(item) is np.ndarray else _children(item, not path, lists)
+    if path and type(item) is np.ndarray:
+        parts = None
+    else:
+        parts = _children(item, not path, lists)
     if parts is None:
         yield NESTING.join(path), item
     for name, part in (parts or {}).items():

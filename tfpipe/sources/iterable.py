@@ -144,16 +144,21 @@ class StreamPlan(UnsizedPlan):
     @property
     def examples_in_whole_batches(self) -> int:
         """The examples in an epoch's batches. Checkpoints since tfpipe 0.1.0 hold this number."""
-        spare = self._counts(0) % self._rows if self.remainder == "drop" else 0
+        if self.remainder == "drop":
+            spare = self._counts(0) % self._rows
+        else:
+            spare = 0
         return int(np.sum(self._counts(0) - spare))
 
     @property
     def steps_per_epoch(self) -> int:
-        counts, rows = self._counts(0), self._rows
+        counts = self._counts(0)
+        rows = self._rows
         return self._agreed(-(-counts // rows) if self.remainder == "pad" else counts // rows)
 
     def examples_in(self, epoch: int, steps: range) -> int:
-        counts, rows = self._counts(epoch), self._rows
+        counts = self._counts(epoch)
+        rows = self._rows
         before, until = (np.minimum(counts, step * rows) for step in (steps.start, steps.stop))
         return int((until - before).sum())
 
@@ -214,7 +219,8 @@ class StreamPlan(UnsizedPlan):
         return self.counted[epoch]
 
     def _count(self, epoch: int, share: World) -> int:
-        share = share if self.stream.shards_itself else World()
+        if not self.stream.shards_itself:
+            share = World()
         return sum(1 for _ in self.stream.items(self.seed, epoch, share))
 
     def _chunks(self, epoch: int, share: World) -> Iterator[list[Numbered]]:
@@ -226,7 +232,10 @@ class StreamPlan(UnsizedPlan):
 
     def _checked(self, epoch: int) -> Iterator[_StreamStep]:
         steps = 0
-        read = self._own_share if self.stream.shards_itself else self._slices
+        if self.stream.shards_itself:
+            read = self._own_share
+        else:
+            read = self._slices
         for step in read(epoch):
             steps += 1
             yield step
@@ -252,13 +261,14 @@ class StreamPlan(UnsizedPlan):
         Ranks tell each other how many of the next steps they can fill. A rank that isn't connected
         to the others reads their shares to find out.
         """
-        own_chunks, rows, last = (
-            self._chunks(epoch, self.world),
-            range(self._rows),
-            [(0, self.spare)],
-        )
+        own_chunks = self._chunks(epoch, self.world)
+        rows = range(self._rows)
+        last = [(0, self.spare)]
         total = all_reduce() if self.among_ranks else None
-        others = [] if total else [self._chunks(epoch, s) for s in self._shares if s != self.world]
+        if total:
+            others = []
+        else:
+            others = [self._chunks(epoch, s) for s in self._shares if s != self.world]
         # The first step needs no all-reduce, so one rank alone may look at the first batch.
         first_window = [1] if self.remainder == "pad" else []
         for window in itertools.chain(first_window, itertools.repeat(_WINDOW)):
@@ -282,11 +292,16 @@ class StreamSource(Source):
     background = False  # the stream draws from the global generators, and may talk to other ranks
 
     def __init__(self, plan: StreamPlan, batcher: Batcher) -> None:
-        self.batcher, self.fields, self.first = batcher, batcher.fields, plan.spare
+        self.batcher = batcher
+        self.fields = batcher.fields
+        self.first = plan.spare
         ranks = plan.stream.shards_itself and plan.world.size
         self.identity = identity.digest([plan.buffer, ranks, *map(str, self.fields.values())])
         self.whole_on_each_rank = not plan.stream.shards_itself
-        self.rows_per_read = 1 if plan.among_ranks else rows_in_a_mebibyte(self.fields, 1024)
+        if plan.among_ranks:
+            self.rows_per_read = 1
+        else:
+            self.rows_per_read = rows_in_a_mebibyte(self.fields, 1024)
 
     def __len__(self) -> int:
         raise UsageError(NO_LENGTH)

@@ -48,7 +48,10 @@ def fetch_samples(
     fetched = fetch([item for item, _ in distinct], [bits for _, bits in distinct])
     for (number, _), item in zip(distinct, fetched, strict=True):
         if not is_samples(item) or len(item) != count:
-            has = f"has {len(item)}" if is_samples(item) or item == [] else "is no list of dicts"
+            if is_samples(item) or item == []:
+                has = f"has {len(item)}"
+            else:
+                has = "is no list of dicts"
             raise DataError(
                 f"Item 0 is a list of {count} samples, but item {number} {has}. Every item must "
                 "have as many, so that an epoch's length is known. If that can't be, yield the "
@@ -61,7 +64,10 @@ def fetch_samples(
 def whole_items(rows: int, batch_size: int, count: int) -> int:
     """Rounds a request's `rows` so that few items are divided between two requests."""
     both = math.lcm(batch_size, count)
-    unit = both if both <= 4 * max(batch_size, count) else batch_size * -(-count // batch_size)
+    if both <= 4 * max(batch_size, count):
+        unit = both
+    else:
+        unit = batch_size * -(-count // batch_size)
     return max(rows // unit, 1) * unit
 
 

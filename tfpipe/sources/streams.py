@@ -66,7 +66,8 @@ class Stream:
         So all ranks see the same stream. It reads `turn` items at a time, and in between gives the
         generators their own state back. After a passing fault, it starts anew and skips ahead.
         """
-        done, budgets = 0, defaultdict[int, RetryBudget](RetryBudget)
+        done = 0
+        budgets = defaultdict[int, RetryBudget](RetryBudget)
         while True:
             try:
                 stream = self._from_start(seed, epoch, world, turn)
@@ -82,7 +83,9 @@ class Stream:
 
     def _from_start(self, seed: int, epoch: int, world: World, turn: int) -> Iterator[Any]:
         bits = int(random_bits(np.array([world.rank]), ORDER, seed, epoch)[0])
-        given, state, source = {"world": world, "epoch": epoch}, None, None
+        given = {"world": world, "epoch": epoch}
+        state = None
+        source = None
         for start in itertools.count(0, turn):
             items: list[Any] = []
             with self.held.temporary_seed(bits), self._as_rank_of(world):
@@ -122,7 +125,8 @@ class Stream:
 
     def chunks(self, plan: Plan, buffer: int, epoch: int, world: World) -> Iterator[list[Numbered]]:
         """What `world` reads for each step: its own rows if the factory shards, else all rows."""
-        world = world if self.shards_itself else World()
+        if not self.shards_itself:
+            world = World()
         numbers = itertools.count(world.rank, world.size)
         numbered: Iterator[Numbered] = zip(
             numbers, self.items(plan.seed, epoch, world), strict=False
@@ -193,7 +197,8 @@ def as_another_rank(factory: Any, rank: int, other: int) -> Iterator[None]:
         for name in filter(os.environ.__contains__, RANK_VARIABLES):
             swap(partial(operator.setitem, os.environ, name), os.environ[name], str(other))
         for home, name in _RANK_FUNCTIONS.items():
-            if module := sys.modules.get(home):
+            module = sys.modules.get(home)
+            if module:
                 swap(partial(setattr, module, name), getattr(module, name), lambda *_, **__: other)
         for assign in _held_ranks(factory, rank):
             swap(assign, rank, other)
@@ -203,7 +208,8 @@ def as_another_rank(factory: Any, rank: int, other: int) -> Iterator[None]:
 def _held_ranks(factory: Any, rank: int) -> list[Setter]:
     """A setter for each variable that `factory` can reach, and that holds the rank by that name."""
     setters: list[Setter] = []
-    owners, seen = [factory], {id(factory)}
+    owners = [factory]
+    seen = {id(factory)}
     for _ in range(_DEPTH):
         reached = []
         for owner in owners:
@@ -231,4 +237,6 @@ def _setters(owner: Any, name: str) -> list[Setter]:
         return [partial(setattr, cells[name], "cell_contents")]
     spaces = [owner.__kwdefaults__ or {}, owner.__globals__]
     space = next((space for space in spaces if name in space), None)
-    return [] if space is None else [partial(operator.setitem, space, name)]
+    if space is None:
+        return []
+    return [partial(operator.setitem, space, name)]

@@ -98,7 +98,9 @@ def list_objects(folder: str, deep: bool) -> dict[str, Meta]:
     """The objects in `folder`, by URL. With `deep`, also those in its subfolders."""
 
     def ask(store: Any, key: str) -> list[Meta]:
-        return store.list(key).collect() if deep else store.list_with_delimiter(key)["objects"]
+        if deep:
+            return store.list(key).collect()
+        return store.list_with_delimiter(key)["objects"]
 
     return {f"{split(folder)[0]}/{meta['path']}": meta for meta in _request(folder, "list", ask)}
 
@@ -107,7 +109,8 @@ class ObjectReader:
     """Ranges of one version of an object."""
 
     def __init__(self, url: str, version: str) -> None:
-        self.url, self._store = url, _request(url, "read", lambda store, _: store)
+        self.url = url
+        self._store = _request(url, "read", lambda store, _: store)
         self._options = {"if_match": version} if version else {}
 
     def read(self, start: int, stop: int) -> memoryview:
@@ -123,7 +126,9 @@ def upload(url: str, path: Path) -> None:
 
 
 def move(source: str, target: str) -> None:
-    size = head(source)["size"] if source.startswith("az://") else None
+    size = None
+    if source.startswith("az://"):
+        size = head(source)["size"]
     _request(target, "write", lambda store, key: store.copy(split(source)[1], key))
     if size is not None:
         _await_copy(target, size)
@@ -133,7 +138,8 @@ def move(source: str, target: str) -> None:
 
 def _await_copy(url: str, size: int) -> None:
     """Azure may answer while it still copies. Until it is done, the target has no bytes."""
-    deadline, pause = time.monotonic() + _COPY_SECONDS, 0.05
+    deadline = time.monotonic() + _COPY_SECONDS
+    pause = 0.05
     while head(url)["size"] != size:
         if time.monotonic() > deadline:
             raise StorageError(f"Azure hasn't finished copying to {url}. Start again.")

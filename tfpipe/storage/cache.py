@@ -41,7 +41,8 @@ _DAY = 24 * 3600
 class Unwritable(Error):
     def __init__(self, folder: Path, reason: str | None) -> None:
         super().__init__(folder, reason)
-        self.folder, self.reason = folder, reason
+        self.folder = folder
+        self.reason = reason
 
     def __str__(self) -> str:
         return (
@@ -147,7 +148,9 @@ class Entry:
             raise
         except DataError:  # making the file will name the cause
             return None
-        return status if status and self.cache.trusts(status) else None
+        if status and self.cache.trusts(status):
+            return status
+        return None
 
     def read(self, read: Callable[[Path], T]) -> T | None:
         """None if the file is missing, or damaged: `read` raises ValueError for that."""
@@ -250,7 +253,8 @@ def list_entries(cache_dir: PathLike | None) -> list[EntryFiles]:
 def _entries(kind: Path) -> Iterator[tuple[Path, EntryFiles]]:
     grouped = defaultdict(list)
     for child in folders.children(kind, hidden=True):
-        if named := _NAME.fullmatch(child.name):
+        named = _NAME.fullmatch(child.name)
+        if named:
             grouped[kind / named[1]].append(child)
     for path, children in grouped.items():
         paths = [child.path for child in children]

@@ -34,7 +34,8 @@ _IN_TENSORSTORE = re.compile(r"\[os_error_code='(\d+)'\]")  # it raises ValueErr
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 10.0  # seconds
 
 TICK = 1.0  # seconds
-FIRST_WARNING, LATER_WARNINGS = 60.0, 300.0
+FIRST_WARNING = 60.0
+LATER_WARNINGS = 300.0
 _GIVEN_UP = 10.0  # seconds after which a call no longer delays SIGTERM or Ctrl-C
 
 
@@ -125,7 +126,10 @@ class StallWatch:
 
     def tick(self) -> None:
         place = self.what() if callable(self.what) else str(self.what)
-        self.seconds = self.seconds + TICK if place and place == self.place else 0.0
+        if place and place == self.place:
+            self.seconds = self.seconds + TICK
+        else:
+            self.seconds = 0.0
         self.place = place
 
 
@@ -160,7 +164,9 @@ class _Watcher:
 
     def _new_signals(self) -> bytes:
         with suppress(BlockingIOError):
-            return os.read(self.signal_pipe[0], 2**16) if self.signal_pipe else b""
+            if not self.signal_pipe:
+                return b""
+            return os.read(self.signal_pipe[0], 2**16)
         return b""
 
     def _watch(self) -> None:

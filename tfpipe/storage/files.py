@@ -56,7 +56,9 @@ def path_as_text(path: PathLike) -> str:
 
 def absolute(path: PathLike) -> str:
     name = path_as_text(path)
-    return name if is_remote(name) else os.path.abspath(os.path.expanduser(name))
+    if is_remote(name):
+        return name
+    return os.path.abspath(os.path.expanduser(name))
 
 
 def stat(name: str) -> File | None:
@@ -65,11 +67,14 @@ def stat(name: str) -> File | None:
         with suppress(FileNotFoundError):
             return _object(name, buckets.head(name))
         return None
-    if (status := folders.status(name)) is None:
+    status = folders.status(name)
+    if status is None:
         return None
     if not S_ISREG(status.st_mode):
         raise DataError(f"{name} is not a file. Give a pattern for the shards, like DIR/train-*.")
-    inode = (status.st_dev, status.st_ino) if status.st_ino else None
+    inode = None
+    if status.st_ino:
+        inode = (status.st_dev, status.st_ino)
     version = str(status.st_ctime_ns)
     return File(name, os.path.abspath(name), status.st_size, status.st_mtime_ns, version, inode)
 
@@ -169,9 +174,13 @@ def expand_pattern(pattern: str) -> tuple[list[File], str]:
     escaped = [part.replace("[", "[[]") for part in parts]
     readings = ("/".join(escaped[:count] + parts[count:]) for count in range(len(parts), -1, -1))
     for reading in dict.fromkeys(readings):
-        if files := matching(reading):
+        files = matching(reading)
+        if files:
             return files, reading
-    hint = "the bucket's name" if is_remote(pattern) else "the working directory"
+    if is_remote(pattern):
+        hint = "the bucket's name"
+    else:
+        hint = "the working directory"
     raise DataError(f"No file matches {pattern}. Check the path, and {hint}.")
 
 

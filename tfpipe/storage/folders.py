@@ -82,7 +82,9 @@ def real_path(path: PathLike) -> str:
 def common_folder(paths: Iterable[PathLike]) -> list[str]:
     """The deepest folder that holds them all, in a list, which is empty if there are none."""
     parents = {os.path.dirname(os.path.abspath(path)) for path in paths}
-    return [os.path.commonpath(list(parents))] if parents else []
+    if parents:
+        return [os.path.commonpath(list(parents))]
+    return []
 
 
 def stamp(path: PathLike) -> Stamp:
@@ -136,7 +138,9 @@ def children(folder: PathLike, hidden: bool = False) -> list[Child]:
         listings[name] = {e.name: Child(e, os.path.join(folder, e.name)) for e in entries}
     # lost+found is the file system's own, and only root may list it.
     listed = [child for child in listings[name].values() if child.name != "lost+found"]
-    return listed if hidden else [child for child in listed if not child.name.startswith(".")]
+    if hidden:
+        return listed
+    return [child for child in listed if not child.name.startswith(".")]
 
 
 @contextmanager
@@ -161,7 +165,8 @@ def files_below(folder: PathLike, hidden: bool = False) -> Iterator[Child]:
             if child.is_folder:
                 if not seen:
                     seen.add(real_path(folder))
-                if (real := real_path(child.text)) not in seen:
+                real = real_path(child.text)
+                if real not in seen:
                     seen.add(real)
                     yield from walk(child.text)
 
@@ -182,7 +187,8 @@ def glob(pattern: str) -> list[str]:
 
 def _matching(path: str, parts: list[str], above: tuple[str, ...]) -> Iterator[str]:
     """`above` holds the real folders that `**` is inside, so that a loop of links ends."""
-    part, rest = parts[0], parts[1:]
+    part = parts[0]
+    rest = parts[1:]
     if not has_magic(part):
         inner = os.path.join(path, part)
         if rest:
@@ -191,10 +197,12 @@ def _matching(path: str, parts: list[str], above: tuple[str, ...]) -> Iterator[s
             yield inner
         return
     if part == "**":
-        if (real := real_path(path or ".")) in above:
+        real = real_path(path or ".")
+        if real in above:
             return
         yield from _matching(path, rest or ["*"], ())
-        rest, above = parts, (*above, real)
+        rest = parts
+        above = (*above, real)
     for child in children(path, hidden=part.startswith(".")):
         if not fnmatch.fnmatchcase(child.name, part):
             continue

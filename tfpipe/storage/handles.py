@@ -69,7 +69,8 @@ class Handle:
 
     def check(self) -> None:
         """Raises `FileChanged` if the file has changed, or another file has taken its name."""
-        if descriptor := self.descriptor:
+        descriptor = self.descriptor
+        if descriptor:
             with self._as_data_errors():
                 status = storage_call(self.file.name, lambda: os.stat(self.file.path))
                 self._check_unchanged(status)
@@ -90,7 +91,8 @@ class Handle:
                 count = storage_call(self.file.name, lambda: self._read_once(offset, views))  # noqa: B023
                 if not count:
                     raise buckets.Changed
-                offset, left = offset + count, left - count
+                offset = offset + count
+                left = left - count
                 views = _after(views, count) if left else ()
 
     def _read_once(self, offset: int, views: Sequence[memoryview]) -> int:

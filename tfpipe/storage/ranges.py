@@ -124,7 +124,8 @@ class OpenFiles:
         """Makes the next read of that file open it anew."""
         with self._locks.setdefault(number, threading.Lock()), self._retiring:
             self._fds[number] = -1
-            if handle := self._handles.pop(number, None):
+            handle = self._handles.pop(number, None)
+            if handle:
                 later: list[object] = []
                 self._retired += [handle, later]
                 self._retired = later
@@ -213,11 +214,14 @@ class OpenFiles:
         summed: range,
     ) -> _Ranges:
         table = np.empty((len(file), 2 + 2 * len(parts)), np.int64)
-        table[:, 0], table[:, 1] = file, offset
+        table[:, 0] = file
+        table[:, 1] = offset
         for number, part in enumerate(parts, 1):
-            table[:, 2 * number], table[:, 2 * number + 1] = part.start, part.size
+            table[:, 2 * number] = part.start
+            table[:, 2 * number + 1] = part.size
         table = table[order]
-        starts, sizes = table[:, 2::2], table[:, 3::2]
+        starts = table[:, 2::2]
+        sizes = table[:, 3::2]
         # The C code trusts these numbers.
         room = [len(part.buffer) for part in parts]
         if table.min() < 0 or table[-1, 0] >= len(self.files) or (starts + sizes > room).any():
@@ -248,7 +252,9 @@ class OpenFiles:
         if run == stop:
             return 0.0
         edges = request.edges[run : stop + 1]
-        table, sums, waits = request.table[edges[0] : edges[-1]], [], []
+        table = request.table[edges[0] : edges[-1]]
+        sums = []
+        waits = []
         files, offsets = table[:, :2].T.tolist()
         ends = (table[:, 1] + table[:, 3::2].sum(axis=1)).tolist()
         parts = []  # for each part, each range's place in its buffer
@@ -273,10 +279,13 @@ class OpenFiles:
                 sums.append(total)
         request.sums[edges[0] : edges[-1]] = sums
         # If few reads waited, they waited for the GIL, and more threads would make that worse.
-        return sum(waits) if np.count_nonzero(waits) > len(waits) / 10 else 0.0
+        if np.count_nonzero(waits) > len(waits) / 10:
+            return sum(waits)
+        return 0.0
 
     def _one_read(self, number: int, start: int, end: int, views: list[memoryview]) -> float:
-        began, fd = time.perf_counter(), self._fds.item(number)
+        began = time.perf_counter()
+        fd = self._fds.item(number)
         try:
             whole = fd >= 0 and os.preadv(fd, views, start) == end - start
         except OSError:
@@ -287,7 +296,9 @@ class OpenFiles:
                 began = time.perf_counter()
                 handle.read_into(start, views)
         waited = time.perf_counter() - began
-        return waited if waited > _UNNOTICED + (end - start) / 1e9 else 0.0
+        if waited > _UNNOTICED + (end - start) / 1e9:
+            return waited
+        return 0.0
 
     @contextmanager
     def _opened(self, number: int) -> Iterator[Handle]:
@@ -300,7 +311,8 @@ class OpenFiles:
                 handle = handle or Handle(self.files[number])
                 fd = handle.descriptor.number if handle.descriptor else -1
                 if fd <= self._last_kept:
-                    self._handles[number], self._fds[number] = handle, fd
+                    self._handles[number] = handle
+                    self._fds[number] = fd
                     self._checked.add(number)
                 else:
                     self.timings.totals["reopened"] += 1

@@ -38,10 +38,14 @@ class ReadTimings:
 
     def note_block(self, reads: int, size: int) -> None:
         if size >= self.size:
-            self.reads, self.size = reads, size
+            self.reads = reads
+            self.size = size
 
     def note_wait(self, wait: float) -> None:
-        self.wait = wait if self.wait is None else 0.75 * self.wait + 0.25 * wait
+        if self.wait is None:
+            self.wait = wait
+        else:
+            self.wait = 0.75 * self.wait + 0.25 * wait
         if wait > _CACHED:
             self.shortest = min(self.shortest, wait)
 
@@ -71,5 +75,6 @@ def blocks_ahead(read_timings: Sequence[ReadTimings], least: int, most: int) -> 
     room = MEMORY // max(1, sum(timings.size for timings in read_timings))
     count = min(max(least, min(wanted, room, MOST_BLOCKS)), most)
     for timings in read_timings:
-        timings._blocks, timings._sources = count, len(read_timings)
+        timings._blocks = count
+        timings._sources = len(read_timings)
     return count

@@ -19,7 +19,8 @@ def read_npz(data: bytes) -> dict[str, Any]:
 
     try:
         # NumPy alone would act on a damaged header before the checksum is reached.
-        if bad := zipfile.ZipFile(io.BytesIO(data)).testzip():
+        bad = zipfile.ZipFile(io.BytesIO(data)).testzip()
+        if bad:
             raise ValueError(f"the checksum of {bad} is wrong")
         with np.load(io.BytesIO(data)) as stored:
             return retrying_numpy_parse(lambda: dict(stored))

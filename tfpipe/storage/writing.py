@@ -31,7 +31,8 @@ Write = Callable[[Path], object]  # writes a whole file at the given path
 _ABANDONED = 7 * 24 * 3600  # seconds without a write, for another machine's temporary file
 
 SILENCE = 30.0  # seconds without a heartbeat, after which an owner counts as dead
-_WRITER, _HEARTBEAT = ".writer", "heartbeat"
+_WRITER = ".writer"
+_HEARTBEAT = "heartbeat"
 
 _claims: dict[Path, Path] = {}
 
@@ -212,7 +213,8 @@ def _claim(folder: Path) -> Path:
 
 def _check_dead(claim: Path, folder: Path) -> None:
     """Raises `UsageError` if the claim's owner is alive. It may wait for a heartbeat."""
-    running, heartbeat = is_running(claim.name), _read_heartbeat(claim)
+    running = is_running(claim.name)
+    heartbeat = _read_heartbeat(claim)
     if running is False or not claim.exists():
         return
     host, _, inode, *_ = [*heartbeat.split(), "", "", ""]

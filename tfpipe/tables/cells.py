@@ -65,10 +65,13 @@ def is_number(cell: str) -> bool:
 
 def flag(cell: str) -> int | None:
     """1 or 0 for a yes or a no, -1 for that number, and None for anything else."""
-    if (word := _FLAG_WORDS.get(spelling(cell))) is not None:
+    word = _FLAG_WORDS.get(spelling(cell))
+    if word is not None:
         return word
     value = number(cell.replace(",", "."))
-    return int(value) if value is not None and value in (-1, 0, 1) else None
+    if value is not None and value in (-1, 0, 1):
+        return int(value)
+    return None
 
 
 def number(cell: str, decimal: str = ".") -> float | None:

@@ -71,7 +71,8 @@ def whole_lines(path: PathLike, remedy: str = "Remove it.") -> Iterator[str]:
     source = lines(path)
     first = list(itertools.islice(source, SAMPLE))
     end = "\n" if any(line[-1] == "\n" for line in first) else "\r"
-    number, text = 1, ""
+    number = 1
+    text = ""
     for line in itertools.chain(first, source):
         more = line.rstrip("\r\n")
         if (text and more) or (end == "\r" and line[-1] == "\n"):
@@ -82,6 +83,7 @@ def whole_lines(path: PathLike, remedy: str = "Remove it.") -> Iterator[str]:
         text += more
         if line[-1] == end:
             yield text
-            number, text = number + 1, ""
+            number = number + 1
+            text = ""
     if text:
         yield text

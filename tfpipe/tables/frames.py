@@ -129,7 +129,9 @@ def _load_regular(table: Table) -> Frame | None:
     if _repeats_header(frame):
         return None
     is_empty = np.logical_and.reduce([column.is_empty for column in frame.columns])
-    return frame.take(np.flatnonzero(~is_empty)) if is_empty.any() else frame
+    if not is_empty.any():
+        return frame
+    return frame.take(np.flatnonzero(~is_empty))
 
 
 def _repeats_header(frame: Frame) -> bool:
@@ -182,7 +184,10 @@ def matching_rows(frame: Frame, condition: str) -> np.ndarray:
 def _is_among(column: Column, listed: str) -> np.ndarray:
     forms = column.parsed(comparable)
     present = set(forms.tolist())
-    values = [listed] if comparable(listed) in present else re.split("[,|]", listed)
+    if comparable(listed) in present:
+        values = [listed]
+    else:
+        values = re.split("[,|]", listed)
     for value in values:
         if comparable(value) not in present:
             samples = ", ".join(map(repr, sorted(column.used()[0])[:10]))

@@ -114,9 +114,11 @@ def check_ends(path: PathLike, read: _ParsedRows) -> None:
     if end == "\n":
         counts[end] += 1
 
-    rare_end, name = "\r", "carriage return"
+    rare_end = "\r"
+    name = "carriage return"
     if counts["\n"] < counts["\r"] and "\n" in first_cuts:
-        rare_end, name = "\n", "line feed"
+        rare_end = "\n"
+        name = "line feed"
     if counts["\n"] and rare_end in first_cuts:
         raise DataError(
             f"{path}, line {first_cuts[rare_end]} has a {name} that may be text or a row's end, "

@@ -77,7 +77,9 @@ def rows(
     separator = separator or _detect_separator(path, spaces, prose, quoted is not False)
 
     def read_lines() -> Iterator[str]:
-        return _single_spaced(lines(path)) if separator == " " else lines(path)
+        if separator == " ":
+            return _single_spaced(lines(path))
+        return lines(path)
 
     read_rows = functools.partial(quote_checks.parsed_rows, read_lines, separator)
 
@@ -173,7 +175,9 @@ def read(
         below = (row for row in below if row.cells != ["```"])
 
     is_plain_csv = separator != " " and len(header) > 1 and quoted is None and not prose
-    body = Body(first[0].line, separator) if first and is_plain_csv else None
+    body = None
+    if first and is_plain_csv:
+        body = Body(first[0].line, separator)
     return Table(str(path), header, _full_rows(path, header, below, prose), body)
 
 

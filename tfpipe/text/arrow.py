@@ -196,7 +196,9 @@ def _example(kind: Any) -> Any:
     """A stand-in value with the nesting of the Arrow type `kind`, for `choose_columns`."""
     if pa.types.is_struct(kind):
         return {inner.name: _example(inner.type) for inner in kind}
-    return [] if pa.types.is_nested(kind) or pa.types.is_fixed_size_list(kind) else None
+    if pa.types.is_nested(kind) or pa.types.is_fixed_size_list(kind):
+        return []
+    return None
 
 
 def _is_plain(kind: Any) -> bool:

@@ -142,7 +142,8 @@ def from_text(
 
 
 def _labels(tokens: Corpus, files: Sequence[Input], options: LabelOptions) -> EncodedLabels | None:
-    names, columns = tokens.notes["labels"], tokens.columns
+    names = tokens.notes["labels"]
+    columns = tokens.columns
 
     def where(name: int) -> str:
         file = files[columns["label_inputs"][name]]
@@ -255,7 +256,10 @@ def from_sequences(
 
     def write(writer: corpus.Writer) -> None:
         second: list[int] = []
-        rows = sequences if outputs is None else _with_outputs(sequences, outputs, task, second)
+        if outputs is None:
+            rows = sequences
+        else:
+            rows = _with_outputs(sequences, outputs, task, second)
         for chunk in corpus.chunks(map(copy.copy, rows)):  # a generator may refill one array
             done = len(writer.lengths)
             writer.add(chunk, "Sequence", range(done, done + len(chunk)))
@@ -264,7 +268,10 @@ def from_sequences(
     tokens = corpus.temporary(write)
     if not len(tokens.lengths):
         raise DataError("There are no sequences.")
-    encoded = None if labels is None else from_values(labels, tokens.lengths, label_options)
+    if labels is None:
+        encoded = None
+    else:
+        encoded = from_values(labels, tokens.lengths, label_options)
     return build(tokens, encoded, batching, world or current_world(), pad_id, start_id)
 
 

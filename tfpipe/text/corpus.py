@@ -92,7 +92,8 @@ class Corpus:
             if now.st_ino == earlier.st_ino:
                 self._require(now.st_size == earlier.st_size)  # past its end, a read is a bus error
                 if now.st_mtime_ns != earlier.st_mtime_ns:
-                    self.unchecked[:], self.watched = True, (path, now)
+                    self.unchecked[:] = True
+                    self.watched = (path, now)
         return bool(self.unchecked.any())
 
     def _require(self, sound: bool) -> None:
@@ -111,18 +112,25 @@ class Writer:
     """Writes the file that a `Corpus` reads. Call `finish` last."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.lengths, self.checksum = file, array("q"), 0
-        self.checksums, self.written = array("L"), 0
+        self.file = file
+        self.lengths = array("q")
+        self.checksum = 0
+        self.checksums = array("L")
+        self.written = 0
 
     def add(self, sequences: Sequence[Any], name: str, numbers: Sequence[int]) -> np.ndarray:
         """Appends sequences, and returns their ids end to end.
 
         An error names a bad sequence by `name` and its entry in `numbers`.
         """
-        ids, lengths = array("i"), []
+        ids = array("i")
+        lengths = []
         for number, sequence in zip(numbers, sequences, strict=True):
             try:
-                row = sequence if type(sequence) is list else ids_as_list(sequence)
+                if type(sequence) is list:
+                    row = sequence
+                else:
+                    row = ids_as_list(sequence)
                 ids.fromlist(row)
             except (TypeError, OverflowError) as error:
                 raise DataError(
@@ -180,7 +188,8 @@ def _directory(file: IO[bytes]) -> dict[str, np.ndarray]:
 
 def _mapped(file: IO[bytes], columns: dict[str, np.ndarray], path: Path | None) -> Corpus:
     columns = dict(columns)
-    lengths, checksums = np.asarray(columns.pop("lengths"), np.int64), columns.pop("checksums")
+    lengths = np.asarray(columns.pop("lengths"), np.int64)
+    checksums = columns.pop("checksums")
     notes = json.loads(columns.pop("notes").tobytes())
     tokens = np.asarray(np.memmap(file, np.int32, "r", shape=int(lengths.sum()) + 1))
     watched = (path, os.fstat(file.fileno())) if path else None

@@ -22,7 +22,8 @@ _FIRST_ID = re.compile(r"1|1-[0-9]+|0\.1")
 _NO_WORD = re.compile(r"[0-9]+[-.][0-9]+")  # a multiword range, or an empty node
 _COMMENT = re.compile(r"# \w[^\t=]* = ")  # as in "# sent_id = 1"; any other # may be a word
 # Not `str.split()`, which also cuts at a form feed or a no-break space inside a word.
-_TABS, _SPACES = re.compile(r" *\t[ \t]*"), re.compile(" +")
+_TABS = re.compile(r" *\t[ \t]*")
+_SPACES = re.compile(" +")
 
 
 def plain_lines(path: str, options: ReadOptions) -> Iterator[Item]:
@@ -49,12 +50,15 @@ def table(path: str, options: ReadOptions) -> Iterator[Item]:
 
 
 def table_classes(path: str, options: ReadOptions) -> list[str] | None:
-    return _open_table(path, options)[1].flags if is_list(options.label) else None
+    if not is_list(options.label):
+        return None
+    return _open_table(path, options)[1].flags
 
 
 def json_lines(path: str, options: ReadOptions) -> Iterator[Item]:
     objects = _objects(path)
-    if first := next(objects, None):
+    first = next(objects, None)
+    if first:
         chosen = items.choose_columns(path, list(first[1]), first[1], options)
         rows = items.items_of_rows(
             f"{path}, line", itertools.chain([first], objects), chosen, options
@@ -63,7 +67,9 @@ def json_lines(path: str, options: ReadOptions) -> Iterator[Item]:
 
 
 def json_classes(path: str, options: ReadOptions) -> list[str] | None:
-    first = next(_objects(path), None) if is_list(options.label) else None
+    first = None
+    if is_list(options.label):
+        first = next(_objects(path), None)
     if first is None:
         return None
     _, row = first
@@ -112,7 +118,9 @@ def _header(path: str, options: ReadOptions, first: list[Row]) -> int | None:
     header = next((place for place in with_titles if place in full_rows), None)
     if options.header:
         # A header looks narrow when most texts hold a separator that isn't quoted.
-        return first_full if header == first_full else min([first_full, *with_titles])
+        if header == first_full:
+            return first_full
+        return min([first_full, *with_titles])
     if header is None:
         row = first[first_full]
         raise DataError(
@@ -170,7 +178,10 @@ def conll_items(path: str, options: ReadOptions, universal: bool = False) -> Ite
                     f"{path}, line {line} has the ID {cells[0]!r}, but is word {number} of its "
                     "sentence. Put an empty line between sentences, and none inside them."
                 )
-        labels = None if label is None else [row.cells[label].strip() for row in sentence]
+        if label is None:
+            labels = None
+        else:
+            labels = [row.cells[label].strip() for row in sentence]
         yield Item(sentence[0].line, [row.cells[text] for row in sentence], labels)
 
 
@@ -213,7 +224,10 @@ def _conll_columns(
         if universal and str(column).lower() in _CONLLU:
             return _CONLLU.index(str(column).lower())
         if isinstance(column, str) or not 0 <= column < width:
-            names = f", or one of {', '.join(_CONLLU).upper()}" if universal else ""
+            if universal:
+                names = f", or one of {', '.join(_CONLLU).upper()}"
+            else:
+                names = ""
             raise DataError(
                 f"{path} has no column {column!r}. Give a number from 0 to {width - 1}{names}."
             )

@@ -43,7 +43,8 @@ _ARROW_OPENERS = {"parquet": arrow.parquet_file, "arrow": arrow.ipc_file}
 def resolve(given: Any, options: ReadOptions) -> list[Input]:
     """The inputs of a path, a pattern, a list of them, a Hugging Face Dataset or an Arrow Table."""
     _check_options(options)
-    if (tables := arrow.loaded_inputs(given, options)) is not None:
+    tables = arrow.loaded_inputs(given, options)
+    if tables is not None:
         return tables
     paths = list(given) if is_list(given) else [given]
     for path in paths:
@@ -111,13 +112,18 @@ def _cell(value: Any) -> str:
 def _files(pattern: str) -> list[File]:
     if is_remote(pattern):
         raise DataError(f"{pattern} is not a file on this machine. Copy it here first.")
-    path = pattern if folders.exists(pattern) else os.path.expanduser(pattern)
-    if (saved := arrow.saved_files(path)) is not None:
+    if folders.exists(pattern):
+        path = pattern
+    else:
+        path = os.path.expanduser(pattern)
+    saved = arrow.saved_files(path)
+    if saved is not None:
         shards = stat_all(saved)
         if None in shards:
             raise DataError(f"{saved[shards.index(None)]} is missing. Save or copy {path} again.")
         return list(filter(None, shards))
-    if file := stat(path):
+    file = stat(path)
+    if file:
         return [file]
     matched, used = expand_pattern(path)
     problems = missing_shards([file.name for file in matched], used)
@@ -162,7 +168,9 @@ def _check_options(options: ReadOptions) -> None:
     check_choice("header", options.header, (None, True, False))
     if not isinstance(options.quoted, bool | None):
         raise UsageError(f"quoted must be True, False or None, not {options.quoted!r}.")
-    text, label, output = options.text, options.label, options.output
+    text = options.text
+    label = options.label
+    output = options.output
     if isinstance(text, bool) or len(columns_named(text)) > 2 or not _are_columns(text):
         raise UsageError(f"text is one column or a pair, not {text!r}.")
     flags = columns_named(label)
@@ -174,7 +182,8 @@ def _check_options(options: ReadOptions) -> None:
     is_one_character = isinstance(separator, str | None) and len(separator or "") <= 1
     if not is_one_character or separator in ('"', "\r"):
         raise UsageError(f"separator is the one character between cells, not {separator!r}.")
-    if (between := options.label_separator) is not None:
+    between = options.label_separator
+    if between is not None:
         if not isinstance(between, str) or not between:
             raise UsageError(f"label_separator must be a text such as '|', not {between!r}.")
         if label is False or is_list(label):

@@ -172,7 +172,8 @@ def choose_columns(
     words = len(texts) == 1 and is_words(texts[0])
 
     given = columns_named(options.label)
-    labels, flags = list(map(find, given)), None
+    labels = list(map(find, given))
+    flags = None
     if is_list(options.label):
         flags = [c if isinstance(c, str) else titles[c] or str(c) for c in given]
     elif not given and options.label is not False:
@@ -229,7 +230,9 @@ def items_of_rows(
             label = _label(row, fields, options.label_separator, classes)
             if fields.words and label is not None:
                 _check_one_each(text, label)
-            output = _string(value_at(row, fields.output), fields.output) if fields.output else None
+            output = None
+            if fields.output:
+                output = _string(value_at(row, fields.output), fields.output)
         except KeyError as error:
             raise DataError(f"{where} {number} has no {error}. Add it.") from None
         except _BadRow as error:
@@ -270,7 +273,9 @@ def _label(
     if isinstance(value, list):
         return [_name(label, classes) for label in value]
     name = _name(value, classes)
-    return list(filter(None, map(str.strip, name.split(separator)))) if separator else name
+    if not separator:
+        return name
+    return list(filter(None, map(str.strip, name.split(separator))))
 
 
 def _name(label: Any, classes: Sequence[str] | None = None) -> str:
@@ -288,14 +293,18 @@ def _name(label: Any, classes: Sequence[str] | None = None) -> str:
 
 
 def _is_set(flag: Any, field: ColumnPath) -> bool:
-    if (value := cells.flag(_name(flag))) not in (0, 1):
+    value = cells.flag(_name(flag))
+    if value not in (0, 1):
         raise _wrong(field, "0 or 1", flag)
     return bool(value)
 
 
 def _check_one_each(words: Text, label: str | list[str]) -> None:
     if isinstance(label, str) or len(label) != len(words):
-        has = f"the single label {label!r}" if isinstance(label, str) else f"{len(label)} labels"
+        if isinstance(label, str):
+            has = f"the single label {label!r}"
+        else:
+            has = f"{len(label)} labels"
         raise _BadRow(
             f"has {len(words)} words and {has}. Give each word a label, or pass label=False."
         )

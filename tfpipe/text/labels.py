@@ -193,7 +193,8 @@ def _as_given(name: str) -> Any:
 
 
 def _encode_ignoring(labels: Any, options: LabelOptions, where: Where, *also: int) -> EncodedLabels:
-    if not (ignore := [*(options.ignore or ()), *also]):
+    ignore = [*(options.ignore or ()), *also]
+    if not ignore:
         return _encode(labels, options, where)
     labels = list(labels)
     used = [place for place, label in enumerate(labels) if label not in ignore]
@@ -207,8 +208,10 @@ def _encode_used(
     encoded = _encode(labels, options, lambda place: where(used[place]))
     if len(used) == size:
         return encoded
-    values, kept = np.full(size, IGNORED, encoded.values.dtype), np.zeros(size, bool)
-    values[used], kept[used] = encoded.values, True
+    values = np.full(size, IGNORED, encoded.values.dtype)
+    kept = np.zeros(size, bool)
+    values[used] = encoded.values
+    kept[used] = True
     return EncodedLabels(values, encoded.classes, kept=kept)
 
 
@@ -228,7 +231,9 @@ def _encode(labels: Any, options: LabelOptions, where: Where) -> EncodedLabels:
             numbered = len(values) and 0 <= values.min() <= values.max() < 2**20
             if not numbered and options.ignore is None:
                 _check_no_missing_marker(values, where)
-            named = tuple(range(int(values.max()) + 1)) if numbered else None
+            named = None
+            if numbered:
+                named = tuple(range(int(values.max()) + 1))
             return EncodedLabels(values.astype(np.int64), named)
         for row, label in enumerate(labels):
             if not isinstance(label, str):
@@ -249,7 +254,8 @@ def _encode(labels: Any, options: LabelOptions, where: Where) -> EncodedLabels:
 def _check_no_missing_marker(values: np.ndarray, where: Where) -> None:
     """One negative number among class numbers usually marks rows without a label."""
     distinct = np.unique(values)
-    marks, classes = distinct[distinct < 0], distinct[distinct >= 0]
+    marks = distinct[distinct < 0]
+    classes = distinct[distinct >= 0]
     if len(marks) != 1 or len(classes) < 2 or 2 * len(classes) <= classes[-1]:
         return
     raise DataError(

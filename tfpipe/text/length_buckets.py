@@ -31,7 +31,10 @@ class LengthBucketPlan(Plan):
         super().__post_init__()
         check_int("pad_to_multiple_of", self.pad_to_multiple_of)
         if self.buckets is not None:
-            numbers = self.buckets if isinstance(self.buckets, tuple) else (self.buckets,)
+            if isinstance(self.buckets, tuple):
+                numbers = self.buckets
+            else:
+                numbers = (self.buckets,)
             for number in numbers or (0,):
                 check_int("buckets", number)
         if not 0 <= self.noise <= 1:
@@ -56,7 +59,9 @@ class LengthBucketPlan(Plan):
 
     @property
     def steps_per_epoch(self) -> int:
-        return len(self._steps[0]) if self._bucketed else super().steps_per_epoch
+        if self._bucketed:
+            return len(self._steps[0])
+        return super().steps_per_epoch
 
     @property
     def rows_vary(self) -> bool:
@@ -168,7 +173,9 @@ class LengthBucketPlan(Plan):
         """The epoch's first `count` examples in random order. The others are dropped."""
         order = permutation(self.num_examples, ORDER, self.seed, epoch)[:count]
         # Not `_narrow`: the layout keeps this type, and sums of 8 or 16 bits would overflow.
-        return order.astype(np.int32) if self.num_examples < 2**31 else order
+        if self.num_examples < 2**31:
+            return order.astype(np.int32)
+        return order
 
     def _in_buckets(self, count: int, epoch: int) -> np.ndarray:
         """At most `count` examples, sorted by bucket, widest first, and shuffled within each."""
@@ -181,7 +188,10 @@ class LengthBucketPlan(Plan):
     def _noisy(self, order: np.ndarray, *key: int) -> np.ndarray:
         """Sorts `order` longest first, after varying each length at random by up to `noise`."""
         shift = 2 * uniform(order, *key) - 1
-        total = self.sizes[order].reshape(len(order), -1).sum(axis=1) if len(order) else shift
+        if len(order):
+            total = self.sizes[order].reshape(len(order), -1).sum(axis=1)
+        else:
+            total = shift
         return order[np.argsort(-total * (1 + self.noise * shift), kind="stable")]
 
     def _rounded(self, lengths: np.ndarray) -> np.ndarray:
@@ -213,7 +223,8 @@ def best_widths(needed: np.ndarray, most: int) -> np.ndarray:
     distinct, counts = np.unique(needed, return_counts=True)
     if len(distinct) <= most:
         return distinct
-    widths, before = distinct[::-1].tolist(), [0, *np.cumsum(counts[::-1]).tolist()]
+    widths = distinct[::-1].tolist()
+    before = [0, *np.cumsum(counts[::-1]).tolist()]
     # Dynamic programming with the convex hull trick. Each round allows one more bucket, and cost[j]
     # is the least total width of the batches that need the j largest widths. A last bucket from i
     # adds widths[i] * (before[j] - before[i]), which is a line in before[j].
@@ -221,11 +232,14 @@ def best_widths(needed: np.ndarray, most: int) -> np.ndarray:
     origins = []
     for _ in range(most - 1):
         hull: deque[tuple[int, int, int]] = deque()
-        better, origin = [0], [0]
+        better = [0]
+        origin = [0]
         for i, slope in enumerate(widths):
-            offset, x = cost[i] - slope * before[i], before[i + 1]
+            offset = cost[i] - slope * before[i]
+            x = before[i + 1]
             while len(hull) > 1:
-                (s1, o1, _), (s2, o2, _) = hull[-2], hull[-1]
+                s1, o1, _ = hull[-2]
+                s2, o2, _ = hull[-1]
                 if (offset - o1) * (s1 - s2) > (o2 - o1) * (s1 - slope):
                     break
                 hull.pop()
@@ -236,7 +250,8 @@ def best_widths(needed: np.ndarray, most: int) -> np.ndarray:
             origin.append(hull[0][2])
         cost = better
         origins.append(origin)
-    chosen, end = {widths[0]}, len(widths)
+    chosen = {widths[0]}
+    end = len(widths)
     for origin in reversed(origins):
         end = origin[end]
         chosen.add(widths[end])
@@ -298,8 +313,12 @@ class PairPlan(LengthBucketPlan):
     @cached_property
     def _buckets(self) -> tuple[np.ndarray, np.ndarray]:
         """Each example's bucket, and each bucket's widths."""
-        needed, size = self._rounded_up(self.sizes), self.global_batch_size
-        most = self.buckets if isinstance(self.buckets, int) else (len(self.buckets or ()) + 1) ** 2
+        needed = self._rounded_up(self.sizes)
+        size = self.global_batch_size
+        if isinstance(self.buckets, int):
+            most = self.buckets
+        else:
+            most = (len(self.buckets or ()) + 1) ** 2
         buckets = [_best_cut(np.arange(self.num_examples), needed, size)]
         while len(buckets) < most:
             savings = [bucket.saving for bucket in buckets]
@@ -320,7 +339,10 @@ class PairPlan(LengthBucketPlan):
         rows: list[int] = []
         buckets: list[int] = []
         for number, count in enumerate(np.bincount(owner).tolist()):
-            batches = count // size if self.remainder == "drop" else -(-count // size)
+            if self.remainder == "drop":
+                batches = count // size
+            else:
+                batches = -(-count // size)
             together = max(1, (self.max_tokens or 0) // (size * int(shapes[number].sum())))
             whole, rest = divmod(batches, together)
             rows += [together * size] * whole + [rest * size] * bool(rest)
@@ -334,7 +356,8 @@ class PairPlan(LengthBucketPlan):
 
 def _best_cut(examples: np.ndarray, needed: np.ndarray, size: int) -> _LengthBucket:
     """The split of `examples`, after a whole number of batches, that saves the most padding."""
-    best, count = _LengthBucket(examples, 0, 0), len(examples)
+    best = _LengthBucket(examples, 0, 0)
+    count = len(examples)
     cuts = np.arange(size, count - size + 1, size)
     if not len(cuts):
         return best

@@ -61,7 +61,8 @@ class TextPipeline(Pipeline):
     @property
     def padding_share(self) -> float:
         """The share of the first epoch's batches that is padding or filler rows."""
-        layout, rows = self.plan.layout(0), cast(LengthBucketPlan, self.plan.base)
+        layout = self.plan.layout(0)
+        rows = cast(LengthBucketPlan, self.plan.base)
         assert layout.widths is not None
         if layout.packs:
             tokens = layout.packs.take(np.flatnonzero(layout.valid)).lengths.sum()
@@ -82,7 +83,9 @@ def _token_sources(source: Source) -> list[TokenSource]:
 
 def _stored_lengths(tokens: Corpus) -> np.ndarray:
     """Each text's number of stored tokens, without the word numbers and labels after them."""
-    return tokens.columns["second"] if tokens.notes["task"] == "words" else tokens.lengths
+    if tokens.notes["task"] == "words":
+        return tokens.columns["second"]
+    return tokens.lengths
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,9 @@ class Batching:
     @property
     def splits(self) -> bool:
         """Whether texts that are longer than `pack` are split."""
-        return self.task == "next" if self.split_long is None else self.split_long
+        if self.split_long is None:
+            return self.task == "next"
+        return self.split_long
 
     @property
     def longest(self) -> int | None:
@@ -144,7 +149,10 @@ class Batching:
         order = len(lengths), self.global_batch_size, self.seed, self.shuffle, self.remainder
         if self.pack:
             return PackedPlan(*order, pack=int(self.pack), lengths=lengths)
-        buckets = tuple(self.buckets) if isinstance(self.buckets, Iterable) else self.buckets
+        if isinstance(self.buckets, Iterable):
+            buckets = tuple(self.buckets)
+        else:
+            buckets = self.buckets
         padding = buckets, self.noise, self.pad_to_multiple_of, self.max_tokens
         if targets is None:
             return LengthBucketPlan(*order, *padding, lengths)
@@ -161,7 +169,8 @@ def build(
     table: Callable[[], Arrays] = dict,
 ) -> TextPipeline:
     """The pipeline over `tokens`. `table` reads the files' other columns when they are needed."""
-    start_id = pad_id if start_id is None else start_id
+    if start_id is None:
+        start_id = pad_id
     check_int("pad_id", pad_id, -(2**31))
     check_int("start_id", start_id, -(2**31))
     if batching.split_long and labels and not labels.per_token:
@@ -189,7 +198,8 @@ def build(
         if not labels.kept.any():
             raise DataError("ignore_labels leaves no text. To predict, read them without labels.")
         data = data.select(labels.kept)
-    if (share := data.unknown_share or 0) > _MANY_UNKNOWN:
+    share = data.unknown_share or 0
+    if share > _MANY_UNKNOWN:
         warn(
             f"{share:.0%} of the tokens are unknown to the tokenizer. Choose one that was made for "
             "this language, script and letter case."
@@ -199,9 +209,11 @@ def build(
 
 def _cut(tokens: Corpus, batching: Batching) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """The texts' and targets' lengths, and which examples have lost tokens."""
-    task, second = tokens.notes["task"], tokens.columns.get("second", tokens.lengths)
+    task = tokens.notes["task"]
+    second = tokens.columns.get("second", tokens.lengths)
     whole = second if task in ("target", "words") else tokens.lengths
-    longest, targets = batching.longest or MAX_TOKENS, None
+    longest = batching.longest or MAX_TOKENS
+    targets = None
     uncut = whole is tokens.lengths and whole.max(initial=0) <= longest
     lengths = whole if uncut else np.minimum(whole, longest)
     truncated = lengths < whole
@@ -227,7 +239,8 @@ def _check_fit(too_long: int, pack: int) -> None:
 
 def describe(data: TextPipeline, plot: PathLike) -> str:
     """Draws a histogram of the lengths in the file `plot`, and returns a summary."""
-    lengths, widths = data.lengths, sorted({width for _, width in data.shapes})
+    lengths = data.lengths
+    widths = sorted({width for _, width in data.shapes})
     with plots.figure(plot, 9, 4.5) as figure:
         axes = figure.add_subplot(xlabel="Tokens", ylabel="Texts", yscale="log")
         step = -(-(widths[-1] + 1) // 200)

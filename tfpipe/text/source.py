@@ -49,7 +49,10 @@ def _padded_places(
     """The places of a padded row for each of `texts`. `lengths` covers the whole source."""
     length = lengths[texts]
     position = concat_ranges(length - widths if left else np.zeros_like(length), widths)
-    mask = position >= 0 if left else position < np.repeat(length, widths)
+    if left:
+        mask = position >= 0
+    else:
+        mask = position < np.repeat(length, widths)
     return _TokenPlaces(texts, widths, None, position, mask)
 
 
@@ -87,8 +90,10 @@ class TokenSource(Source):
     table: Callable[[], Arrays]
 
     def __post_init__(self) -> None:
-        self.task, self.padded = self.tokens.notes["task"], True
-        labels, padding = self.labels, [int(self.pad_id), self.padding_side]
+        self.task = self.tokens.notes["task"]
+        self.padded = True
+        labels = self.labels
+        padding = [int(self.pad_id), self.padding_side]
         self.fields = self._fields()
         arrays: list[Any] = [self.lengths, labels and labels.values]
         if labels and labels.counts is not None:
@@ -98,17 +103,22 @@ class TokenSource(Source):
             arrays += [np.array(self.start_id), np.array(self.task)]
         crcs = [None if array is None else zlib.crc32(array.tobytes()) for array in arrays]
         self.identity = identity.digest([self.tokens.notes["checksum"], crcs, *padding])
-        self.classes, self.unit = labels.classes if labels else None, "texts"
+        self.classes = labels.classes if labels else None
+        self.unit = "texts"
         self.conventions = dict(zip(("pad_id", "padding_side"), padding, strict=True))
         if self.task == "target":
             self.conventions["start_id"] = int(self.start_id)
-        if tokenizer := self.tokens.notes.get("tokenizer"):
+        tokenizer = self.tokens.notes.get("tokenizer")
+        if tokenizer:
             self.conventions["the tokenizer"] = tokenizer
 
     def _fields(self) -> dict[str, Field]:
         """The fields' shapes and types, found by reading a batch of one row."""
-        zero, one = np.zeros(1, np.int64), np.ones(1, np.int64)
-        packs = Packs(np.arange(2), zero, zero, zero, self.pack, 1) if self.pack else None
+        zero = np.zeros(1, np.int64)
+        one = np.ones(1, np.int64)
+        packs = None
+        if self.pack:
+            packs = Packs(np.arange(2), zero, zero, zero, self.pack, 1)
         widths = np.ones((1, 2), np.int64) if self.task == "target" else one * (self.pack or 1)
         row = Rows(zero, one > 0, zero, 0, one, widths, packs=packs)
         fields = {}
@@ -152,7 +162,8 @@ class TokenSource(Source):
         return block
 
     def _packed(self, rows: Rows, packs: Packs) -> Block:
-        places, count = _packed_places(packs, rows.valid), len(rows.index)
+        places = _packed_places(packs, rows.valid)
+        count = len(rows.index)
         flat = self._per_token(places)
         number = places.spread((packs.texts + packs.first).astype(np.int32))
         flat["sequence_ids"] = np.where(places.mask, number, np.int32(-1))
@@ -175,7 +186,8 @@ class TokenSource(Source):
         return block
 
     def _per_token(self, places: _TokenPlaces) -> Arrays:
-        tokens, mask = self.tokens, places.mask
+        tokens = self.tokens
+        mask = places.mask
         position = places.in_text()
         cells = places.spread(tokens.starts[places.texts]) + position
         flat = {"token_ids": np.where(mask, tokens.at(cells), np.int32(self.pad_id))}
@@ -205,7 +217,8 @@ class TokenSource(Source):
 
     def _targets(self, places: _TokenPlaces) -> Arrays:
         """The decoder's fields. Its input is the target, shifted right by one place."""
-        tokens, later = self.tokens, places.mask & (places.position > 0)
+        tokens = self.tokens
+        later = places.mask & (places.position > 0)
         starts = tokens.starts[places.texts] + tokens.columns["second"][places.texts]
         cells = places.spread(starts) + places.in_text()
         first = np.where(places.mask, np.int32(self.start_id), np.int32(self.pad_id))
@@ -217,7 +230,8 @@ class TokenSource(Source):
 
 
 def _labelled(values: np.ndarray, counts: np.ndarray) -> Arrays:
-    values = values.astype(np.int64) if values.dtype.kind == "i" else values
+    if values.dtype.kind == "i":
+        values = values.astype(np.int64)
     return {"label": values * counts, "sample_weight": counts.astype(np.float32)}
 
 

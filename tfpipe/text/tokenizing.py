@@ -95,7 +95,8 @@ def as_tokenizer(given: Any, key: str | None) -> Tokenizer:
         tokenizer = _from_hugging_face(inner.to_str(), pad_id)
     else:
         tokenizer = _from_function(inner, key, pad_id or 0)
-    if (end_id := getattr(given, "eos_token_id", None)) is not None:
+    end_id = getattr(given, "eos_token_id", None)
+    if end_id is not None:
         tokenizer = replace(tokenizer, ends={"its own": end_id})
     if hasattr(given, "_switch_to_target_mode"):  # mBART, NLLB and Marian encode targets otherwise
         language = tokenizer.key and [tokenizer.key, getattr(given, "tgt_lang", None)]
@@ -109,7 +110,10 @@ def _from_function(given: Any, key: str | None, pad_id: int) -> Tokenizer:
             f"tokenizer is a name, a folder, a Tokenizer or a function, not {given!r}."
         )
     function = given if callable(given) else given.encode
-    no_specials = {"add_special_tokens": False} if hasattr(given, "all_special_ids") else {}
+    if hasattr(given, "all_special_ids"):
+        no_specials = {"add_special_tokens": False}
+    else:
+        no_specials = {}
 
     def ids(result: Any) -> Any:
         # Copied, since the function may refill one array.
@@ -140,7 +144,10 @@ def _as_target(given: Any) -> Encode:
 
 def _load(name: str) -> Any:
     kind = import_extra("tokenizers", "text").Tokenizer
-    path = Path(name, "tokenizer.json") if folders.is_folder(name) else Path(name)
+    if folders.is_folder(name):
+        path = Path(name, "tokenizer.json")
+    else:
+        path = Path(name)
     try:
         if folders.exists(name):
             return kind.from_buffer(handles.read_bytes(path))
@@ -156,7 +163,8 @@ def _load(name: str) -> Any:
 
 def _from_hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
     """`saved` is the tokenizer's JSON."""
-    library, settings = import_extra("tokenizers", "text"), json.loads(saved)
+    library = import_extra("tokenizers", "text")
+    settings = json.loads(saved)
 
     @functools.cache
     def variant(max_length: int | None = None) -> Any:
@@ -169,7 +177,9 @@ def _from_hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
         }
         changed = {"padding": None, "truncation": cut if max_length else None}
         tokenizer = library.Tokenizer.from_str(json.dumps(settings | changed))
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        if not hasattr(tokenizer, "compile"):
+            return tokenizer
+        return tokenizer.compile()
 
     def encode(texts: list[Any], max_length: int | None) -> EncodedTexts:
         results = variant().encode_batch(texts)
@@ -178,7 +188,10 @@ def _from_hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
         for i in long:
             results[i] = variant(max_length).encode_batch([texts[i]])[0]
             ids[i] = results[i].ids
-        second = None if isinstance(texts[0], str) else [r.type_ids.count(0) for r in results]
+        if isinstance(texts[0], str):
+            second = None
+        else:
+            second = [r.type_ids.count(0) for r in results]
         return EncodedTexts(ids, second, [i for i in long if len(ids[i]) <= (max_length or 0)])
 
     def bare(texts: list[str]) -> list[Any]:
@@ -186,7 +199,8 @@ def _from_hugging_face(saved: str, pad_id: int | None) -> Tokenizer:
 
     # In a byte-level vocabulary, a word's first token holds the space before it.
     space = " " * ((settings.get("decoder") or {}).get("type") == "ByteLevel")
-    model, to_id = settings["model"], variant().token_to_id
+    model = settings["model"]
+    to_id = variant().token_to_id
     known = [pad_id, (settings.get("padding") or {}).get("pad_id"), *map(to_id, _PADS)]
     special = {t["content"]: t["id"] for t in settings.get("added_tokens", ()) if t["special"]}
     canonical = json.dumps(settings, sort_keys=True).encode()
@@ -282,7 +296,9 @@ def _concatenated(
 
 def _ended(ids: Any, end_id: int | None) -> list[int]:
     ids = ids_as_list(ids)
-    return ids if end_id is None or ids[-1:] == [end_id] else [*ids, end_id]
+    if end_id is None or ids[-1:] == [end_id]:
+        return ids
+    return [*ids, end_id]
 
 
 def _encode_words(
@@ -292,7 +308,8 @@ def _encode_words(
     distinct = list({word: None for item in items for word in item.text})
     pieces = dict(zip(distinct, map(ids_as_list, tokenizer.words(distinct)), strict=True))
     before, after = _special_tokens(tokenizer)
-    rows, truncated = [], []
+    rows = []
+    truncated = []
     for place, item in enumerate(items):
         labels = item.label or itertools.repeat(None)
         row = [(token, -1, -1) for token in before]
@@ -311,7 +328,8 @@ def _special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer puts before a text, and those that it puts after it."""
     if tokenizer.vocabulary is None:
         return [], []
-    whole, bare = tokenizer.encode(["a"], None).ids[0], tokenizer.bare(["a"])[0]
+    whole = tokenizer.encode(["a"], None).ids[0]
+    bare = tokenizer.bare(["a"])[0]
     start = next(offset for offset in range(len(whole) + 1) if whole[offset:][: len(bare)] == bare)
     return whole[:start], whole[start + len(bare) :]
 
@@ -385,7 +403,9 @@ def _write_file(name: str, write: _WriteCorpus, path: Path) -> None:
 
 def _tokenize(file: Input, task: TextTask, tokenizer: Tokenizer, writer: Writer) -> tuple[Any, Any]:
     """Writes one input's ids, and returns the columns and notes to store with them."""
-    names, kind, several = _LabelNames(), None, False
+    names = _LabelNames()
+    kind = None
+    several = False
     columns: dict[str, array[int]] = defaultdict(partial(array, "q"))
     for chunk in corpus.chunks(file.items()):
         for item in chunk:
@@ -398,14 +418,17 @@ def _tokenize(file: Input, task: TextTask, tokenizer: Tokenizer, writer: Writer)
         words = isinstance(chunk[0].text, list)
         if task.name != "plain" and not isinstance(chunk[0].text, str):
             raise UsageError(f"Targets, answers and next_token need one text, not {kind}.")
-        encoded, done = _encode(file, chunk, task, tokenizer, names), len(writer.lengths)
+        encoded = _encode(file, chunk, task, tokenizer, names)
+        done = len(writer.lengths)
         where = f"The tokenizer's result for {file.name}, {file.unit}"
         ids = writer.add(encoded.ids, where, [item.line for item in chunk])
         columns["truncated"].extend(done + place for place in encoded.truncated)
         columns["second"].extend(encoded.second or ())
         if tokenizer.unknown_id is not None:
-            lengths, unknown = np.array(writer.lengths[done:]), ids == tokenizer.unknown_id
-            starts, before = np.cumsum(lengths) - lengths, np.append(0, np.cumsum(unknown))
+            lengths = np.array(writer.lengths[done:])
+            unknown = ids == tokenizer.unknown_id
+            starts = np.cumsum(lengths) - lengths
+            before = np.append(0, np.cumsum(unknown))
             ends = starts + (encoded.second if words else lengths)
             columns["unknown"].extend((before[ends] - before[starts]).tolist())
         if words or chunk[0].label is None:
@@ -461,16 +484,19 @@ def _merge(inputs: Sequence[Input], parts: Iterable[Corpus], writer: Writer) -> 
     notes: dict[str, Any] = {}
     names: list[str] = []
     classes: dict[str, None] = {}
-    first, several = inputs[0], False
+    first = inputs[0]
+    several = False
     places: list[dict[str, Any]] = []
     filled: Counter[str] = Counter()
     for number, (file, part) in enumerate(zip(inputs, parts, strict=True)):
-        count, spans = len(part.lengths), dict[str, list[int]]()
+        count = len(part.lengths)
+        spans = dict[str, list[int]]()
         places.append({"rows": [len(writer.lengths), count], "columns": spans, "notes": part.notes})
         if not count:
             continue
         if not notes:
-            first, notes = file, dict(part.notes)
+            first = file
+            notes = dict(part.notes)
         if part.notes["kind"] != notes["kind"]:
             raise DataError(
                 f"{first.name} holds {notes['kind']}, and {file.name} {part.notes['kind']}. Name "
@@ -500,7 +526,10 @@ def _merge(inputs: Sequence[Input], parts: Iterable[Corpus], writer: Writer) -> 
 def _copy_input(joined: Corpus, number: int, writer: Writer) -> tuple[Any, Any]:
     """Writes one input of a corpus, as `_tokenize` did."""
     if "inputs" not in joined.notes:
-        first, count, columns, notes = 0, len(joined.lengths), joined.columns, joined.notes
+        first = 0
+        count = len(joined.lengths)
+        columns = joined.columns
+        notes = joined.notes
     else:
         place = joined.notes["inputs"][number]
         first, count = place["rows"]

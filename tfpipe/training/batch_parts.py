@@ -91,7 +91,8 @@ def other_share(part: BatchPart) -> tuple[tf.Tensor | None, bool]:
 def reduce_loss(reduce: Callable[..., Any], values: Any, weights: Any, **options: Any) -> Any:
     """A part's loss, scaled so that the mean over the parts is the whole batch's loss."""
     loss = reduce(values, weights, **options)
-    if (part := _part.get()) is None:
+    part = _part.get()
+    if part is None:
         return loss
     denominator = _denominator(part, reduce, values, weights, options)
     if not part.exchanges:
@@ -111,7 +112,8 @@ def reduce_loss(reduce: Callable[..., Any], values: Any, weights: Any, **options
 def _denominator(
     part: BatchPart, reduce: Callable[..., Any], values: Any, weights: Any, options: dict[str, Any]
 ) -> Any:
-    reduction, mask = options.get("reduction"), options.get("mask")
+    reduction = options.get("reduction")
+    mask = options.get("mask")
     if reduction in SUMS:
         # A sum that the model wasn't compiled with is a piece of some loss of the user's own.
         return SUM if has_summed_loss(part.model) else None
@@ -140,7 +142,10 @@ def moments(original: Callable[..., Any], layer: Any, inputs: tf.Tensor, mask: A
     # In float64, since the variance is a small difference of large squares.
     wide_mean, wide_variance = (tf.reshape(tf.cast(m, tf.float64), [-1]) for m in (mean, variance))
     sums = tf.stack([tf.ones_like(wide_mean), wide_mean, wide_variance + wide_mean**2])
-    name = part.name("moments") if part else f"moments_{layer.path.replace('/', '_')}"
+    if part:
+        name = part.name("moments")
+    else:
+        name = f"moments_{layer.path.replace('/', '_')}"
     share = tf.cast(part.share * part.real if part else 1, tf.float64)
     counts, totals, squares = tf.unstack(_total(tf.math.multiply_no_nan(sums, count), share, name))
     wide_mean = tf.math.divide_no_nan(totals, counts)
@@ -197,7 +202,9 @@ def check_divisible(model: keras.Model) -> None:
 
 
 def loss_name(loss: Any) -> str:
-    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    if isinstance(loss, str):
+        return loss
+    return getattr(loss, "__name__", type(loss).__name__)
 
 
 def _mixes_rows(loss: Any) -> bool:

@@ -49,7 +49,9 @@ class WarmUp(keras.callbacks.Callback):
 
     def __init__(self, rate: float, steps: int) -> None:
         super().__init__()
-        self.rate, self.steps, self.epoch = rate, steps, 0
+        self.rate = rate
+        self.steps = steps
+        self.epoch = 0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.epoch = epoch
@@ -67,7 +69,9 @@ class Profile(keras.callbacks.Callback):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.folder, self.seen, self.tracing = folder, 0, False
+        self.folder = folder
+        self.seen = 0
+        self.tracing = False
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.seen += 1

@@ -69,7 +69,9 @@ def upgraded_identity(stored: dict[str, Any]) -> dict[str, Any]:
 def _parsed(key: str, value: Any) -> Any:
     if key == "validation" and value == "none":
         return None
-    sentence = re.fullmatch(_SENTENCES[key], str(value)) if key in _SENTENCES else None
+    sentence = None
+    if key in _SENTENCES:
+        sentence = re.fullmatch(_SENTENCES[key], str(value))
     if sentence is None:
         return value
     parts: dict[str, Any] = sentence.groupdict()

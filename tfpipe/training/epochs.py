@@ -110,7 +110,8 @@ class EpochLoop:
 
     def resume(self, stored: checkpoints.Checkpoint) -> None:
         model = self.model
-        self.step, self.history = stored.step, stored.state["history"]
+        self.step = stored.step
+        self.history = stored.state["history"]
         self.unvalidated = stored.state.get("unvalidated")
         resuming.restore_callbacks(self.hooks.callbacks, stored)
         resuming.restore_metrics(model, stored)
@@ -124,7 +125,8 @@ class EpochLoop:
             say(f"Resuming at step {self.step:,}, in epoch {len(self.history) + 1}.")
 
     def one_epoch(self, batches: Batches, headers: _StepHeaders) -> None:
-        model, epoch = self.model, len(self.history)
+        model = self.model
+        epoch = len(self.history)
         self.begin_epoch(epoch)
         if self.unvalidated is None:
             speed = self.steps(batches, headers, epoch)
@@ -134,7 +136,8 @@ class EpochLoop:
             figures = replicas.as_floats(model.get_metrics_result())
             self.unvalidated = {"figures": figures, "speed": speed}
             self.step = (epoch + 1) * self.train.steps_per_epoch
-        logs, speed = self.unvalidated["figures"] | self.validate(), self.unvalidated["speed"]
+        logs = self.unvalidated["figures"] | self.validate()
+        speed = self.unvalidated["speed"]
         self.hooks.on_epoch_end(epoch, logs | speed)
         self.history.append(
             replicas.as_floats({k: v[-1] for k, v in model.history.history.items()})
@@ -165,14 +168,20 @@ class EpochLoop:
 
     def steps(self, batches: Batches, headers: _StepHeaders, epoch: int) -> dict[str, float]:
         """Runs the rest of the epoch. Returns its speed, and the longest wait of any rank."""
-        model, hooks, alone = self.model, self.hooks, job.init().size == 1
-        per_epoch, every = self.train.steps_per_epoch, self.saving and self.saving.every
+        model = self.model
+        hooks = self.hooks
+        alone = job.init().size == 1
+        per_epoch = self.train.steps_per_epoch
+        every = self.saving and self.saving.every
         first = self.step - epoch * per_epoch
         calls_begin, calls_end = (
             listens(hooks, f"on_train_batch_{when}") for when in ("begin", "end")
         )
         read_timings = self.train.source.read_timings
-        started, waited, examples, earlier = time.perf_counter(), 0.0, 0, usage_so_far(read_timings)
+        started = time.perf_counter()
+        waited = 0.0
+        examples = 0
+        earlier = usage_so_far(read_timings)
         with progress(f"Epoch {epoch + 1}", per_epoch, "steps", first, self.verbose) as advance:
             for number in range(first, per_epoch):
                 before = time.perf_counter()
@@ -185,7 +194,8 @@ class EpochLoop:
                     batch, real > 0, signalled, bool(model.stop_training)
                 )
                 headers.unread.append((self.step, step.fetch_later(header)))
-                self.step, examples = self.step + 1, examples + real
+                self.step = self.step + 1
+                examples = examples + real
                 if calls_end:
                     hooks.on_train_batch_end(number, logs)
                 advance(1)
@@ -200,7 +210,8 @@ class EpochLoop:
         seconds = time.perf_counter() - started
         cause = ""
         if waited >= max(_WAIT_SECONDS, _WAIT_SHARE * seconds):
-            used, cores = usage_so_far(read_timings) - earlier, own_cores(job.init())
+            used = usage_so_far(read_timings) - earlier
+            cores = own_cores(job.init())
             shortest = max((p.shortest for p in read_timings if p.shortest < math.inf), default=0)
             cause = explain_wait(used, shortest, seconds, cores)
         times, waits, counts, causes = zip(
@@ -294,7 +305,8 @@ def explain_wait(used: Counter[str], shortest: float, seconds: float, cores: int
             f"CPU: the storage kept up, and parsing and maps used {busy * cores:.1f} of {cores} "
             "cores. Use a feature spec or 'auto', and TensorFlow's operations on whole batches."
         )
-    wait, size = used["waited"] / used["reads"], used["bytes"] / used["reads"]
+    wait = used["waited"] / used["reads"]
+    size = used["bytes"] / used["reads"]
     copy = "Copy the data to the node's own disk (stage= or cache_dir=)"
     if wait > _QUEUED * shortest or size / wait > _STREAMING:
         return (

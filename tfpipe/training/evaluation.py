@@ -58,7 +58,8 @@ class _TestStep:
     """A model's `test_step` on this rank's rows. It turns XLA off if ranks must exchange counts."""
 
     def __init__(self, model: keras.Model, spec: Any) -> None:
-        self.model, self.spec = weakref.proxy(model), spec
+        self.model = weakref.proxy(model)
+        self.spec = spec
         self.traced_for = keras_private.compile_token(model), keras_patches.trace_key()
         self.divided = job.init().size > 1
         self._trace(xla=bool(model.jit_compile))

@@ -24,7 +24,9 @@ _KEEPING_SIGN = ("Identity", "Cast", "Reshape", "ExpandDims", "Squeeze", "Stride
 
 
 def _weights(batch: Any) -> list[Any]:
-    weights = batch[2] if isinstance(batch, tuple | list) and len(batch) == 3 else None
+    weights = None
+    if isinstance(batch, tuple | list) and len(batch) == 3:
+        weights = batch[2]
     if isinstance(weights, tf.Tensor):
         return [weights]
     return [w for w in tf.nest.flatten(weights) if w is not None]
@@ -102,10 +104,14 @@ def _numbered_structure(data: tf.data.Dataset) -> Any:
 
 def _marked_places(data: tf.data.Dataset) -> set[int]:
     """The places of an element's tensors that are still -0.0 on filler rows."""
-    if origin := getattr(data, "tfpipe_origin", None):
-        return set(_weights(_numbered_structure(data))) if origin.supervised else set()
+    origin = getattr(data, "tfpipe_origin", None)
+    if origin:
+        if origin.supervised:
+            return set(_weights(_numbered_structure(data)))
+        return set()
     inputs = tf_private.inputs_of(data)
-    if function := tf_private.map_function(data):
+    function = tf_private.map_function(data)
+    if function:
         marked = {function.inputs[place].name for place in _marked_places(inputs[0])}
         return {
             index for index, tensor in enumerate(function.outputs) if _keeps_sign(tensor, marked)
@@ -161,7 +167,8 @@ def remove_filler_in_graph(data: Any, model: keras.Model, training: bool) -> Any
     def real(*batch: Any) -> Any:
         keep = _real_rows(batch, True)
         whole = tf.reduce_all(keep) | ~tf.reduce_any(keep)
-        batch = batch[:2] if drop else batch
+        if drop:
+            batch = batch[:2]
         return tf.cond(whole, lambda: batch, lambda: _take_rows(batch, keep))
 
     real_rows = data.map(no_autograph(real))

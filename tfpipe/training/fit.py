@@ -69,7 +69,10 @@ def fit(
         if isinstance(pipeline.plan, UnsizedPlan):
             pipeline.plan.count_together()
     settings = dict(settings or {})
-    folder = None if run_dir is None else Path(run_dir).absolute() / checkpoints.FOLDER
+    if run_dir is None:
+        folder = None
+    else:
+        folder = Path(run_dir).absolute() / checkpoints.FOLDER
     group = job.group()
 
     with ExitStack() as stack, data_errors():
@@ -95,7 +98,9 @@ def fit(
         step = TrainStep(model, spec_for(model, data), micro_batches)
         step.trace()  # which creates the variables that a checkpoint fills
 
-        stored = group.from_first(lambda: checkpoints.newest(folder)) if folder else None
+        stored = None
+        if folder:
+            stored = group.from_first(lambda: checkpoints.newest(folder))
         if stored:  # a stored run goes on as it began
             stored = earlier_runs.upgraded(stored, callbacks)
             train = earlier_runs.pipeline_as_stored(train, stored)

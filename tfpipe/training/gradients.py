@@ -30,7 +30,9 @@ class FlatGradients:
 
     @property
     def dtype(self) -> tf.DType:
-        return tf.float64 if tf.float64 in [t for t in self.types if t] else tf.float32
+        if tf.float64 in [t for t in self.types if t]:
+            return tf.float64
+        return tf.float32
 
     def pack(self, tensors: Sequence[Any]) -> tf.Tensor:
         present = [tensor for tensor, kind in zip(tensors, self.types, strict=True) if kind]
@@ -93,7 +95,8 @@ def _accumulate(
 
     Only headers are exchanged at every step, since a step's weight depends on all ranks' rows.
     """
-    inner, ranks = replicas.inner_optimizer(optimizer), job.init().size
+    inner = replicas.inner_optimizer(optimizer)
+    ranks = job.init().size
     overflow = tf.cast(~tf.reduce_all(tf.math.is_finite(flat)), flat.dtype)
     headers = job.stacked(tf.concat([header, [overflow]], 0), "headers", devices.current())
     header, overflows = tf.split(tf.reduce_sum(headers, 0), [header.shape[0], 1])
@@ -152,7 +155,8 @@ def listening(listener: Listener) -> Iterator[Listener]:
 
 @no_autograph
 def scale_loss(optimizer: keras.Optimizer, loss: Any) -> Any:
-    if listener := _listener.get():
+    listener = _listener.get()
+    if listener:
         listener.loss = loss
     return type(optimizer).scale_loss(optimizer, loss)
 

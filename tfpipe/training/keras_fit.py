@@ -63,7 +63,8 @@ def distribute(optimizer: keras.Optimizer | str) -> keras.Optimizer:
 
 
 def check_keras_backend() -> None:
-    if (name := keras.config.backend()) != "tensorflow":
+    name = keras.config.backend()
+    if name != "tensorflow":
         raise UsageError(
             f"tfpipe trains on Keras's TensorFlow back end, and this Keras runs on {name}. "
             "Set KERAS_BACKEND=tensorflow before Keras is imported."
@@ -83,7 +84,8 @@ def build_weights(model: keras.Model, data: Any) -> None:
 
 
 def _fit(original: Callable[..., Any], model: keras.Model, arguments: dict[str, Any]) -> Any:
-    data, world = arguments.get("x"), job.init()
+    data = arguments.get("x")
+    world = job.init()
     origin = origin_of(data)
     if origin and origin.ranks != world.size:
         raise UsageError(
@@ -133,7 +135,8 @@ class _TrainFunction:
 
     def _open(self, iterator: Iterator[Any]) -> None:
         self.close()
-        model, in_fit = self.model, isinstance(iterator, tf.data.Iterator)
+        model = self.model
+        in_fit = isinstance(iterator, tf.data.Iterator)
         data: Any = _fitting.get(id(model)) if in_fit else None
         spec = getattr(iterator, "element_spec", None)
         self.iterator = iterator
@@ -174,7 +177,8 @@ def _make_train_function(_: object, model: keras.Model, arguments: dict[str, Any
 
 def _evaluate(original: Callable[..., Any], model: keras.Model, arguments: dict[str, Any]) -> Any:
     data: Any = arguments.get("x")
-    origin, world = origin_of(data), job.init()
+    origin = origin_of(data)
+    world = job.init()
     if world.rank:
         arguments["verbose"] = 0
     if origin is None or origin.ranks != world.size:
@@ -209,7 +213,8 @@ def _results(original: Callable[..., Any], model: keras.Model, arguments: dict[s
 
 def about_data(data: object, prefix: str = "") -> dict[str, Any]:
     """Facts about a pipeline's dataset. Other data has none, since its ranks may differ."""
-    origin, world = origin_of(data, planned=False), job.init()
+    origin = origin_of(data, planned=False)
+    world = job.init()
     if origin is None:
         return {}
     is_a_share = origin.planned and origin.ranks > 1
@@ -248,8 +253,13 @@ class _EpochLength:
     examples: int | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        steps = "an unknown number of steps" if self.steps is None else f"{self.steps:,} steps"
-        return steps if self.examples is None else f"{self.examples:,} examples in {steps}"
+        if self.steps is None:
+            steps = "an unknown number of steps"
+        else:
+            steps = f"{self.steps:,} steps"
+        if self.examples is None:
+            return steps
+        return f"{self.examples:,} examples in {steps}"
 
 
 def _epoch_length(arguments: dict[str, Any]) -> _EpochLength:
@@ -258,8 +268,12 @@ def _epoch_length(arguments: dict[str, Any]) -> _EpochLength:
         return _EpochLength(arguments["steps_per_epoch"])
     if isinstance(data, tf.data.Dataset):
         return _EpochLength(int(data.cardinality()) if data.cardinality() >= 0 else None)
-    if shape := getattr(tf.nest.flatten(data)[0], "shape", None):
-        held_out = 0 if arguments.get("validation_data") else arguments.get("validation_split", 0)
+    shape = getattr(tf.nest.flatten(data)[0], "shape", None)
+    if shape:
+        if arguments.get("validation_data"):
+            held_out = 0
+        else:
+            held_out = arguments.get("validation_split", 0)
         examples = int(shape[0] * (1.0 - held_out))
         return _EpochLength(-(-examples // (arguments.get("batch_size") or 32)), examples)
     return _EpochLength(getattr(data, "num_batches", None))

@@ -27,7 +27,8 @@ from tfpipe.feed.origin import Origin, origin_of, origin_of_weights
 from tfpipe.training import filler, keras_private
 from tfpipe.training.keras_private import Method, wrap
 
-_LOOPS, _ON_BATCH = ("fit", "evaluate"), ("train_on_batch", "test_on_batch")
+_LOOPS = ("fit", "evaluate")
+_ON_BATCH = ("train_on_batch", "test_on_batch")
 _for_distributed: dict[str, Method] = {}
 _alone = ContextVar("alone", default=False)  # while a model that isn't distributed is in use
 
@@ -123,7 +124,8 @@ def _on_data(name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
                 "class_weight= can't be combined with a pipeline's own weights. Add a "
                 "`sample_weight` field with map(), before supervised(): it weighs each row."
             )
-        if held_out := origin_of(arguments.get("validation_data")):
+        held_out = origin_of(arguments.get("validation_data"))
+        if held_out:
             check_same_classes(origin.classes, held_out.classes)
     with using(model, origin, training):
         if distributed:
@@ -164,7 +166,8 @@ def _reduce_loss(original: Method, values: Any, sample_weight: Any = None, **kwa
             sample_weight = keras.ops.squeeze(sample_weight, extra)
     if _computing_padded_loss() and kwargs.get("reduction") in MEANS:
         kwargs["reduction"] = "mean_with_sample_weight"
-    if of_a_part := _for_distributed.get("reduce_loss"):
+    of_a_part = _for_distributed.get("reduce_loss")
+    if of_a_part:
         return of_a_part(original, values, sample_weight, **kwargs)
     return original(values, sample_weight, **kwargs)
 
@@ -256,7 +259,8 @@ def _computing_padded_loss() -> bool:
 
 def _patch_for_padded_labels(model: keras.Model) -> None:
     """Patches the compiled loss and metrics. They change only while padded labels are in use."""
-    loss, metrics = keras_private.compiled_loss(model), keras_private.compiled_metrics(model)
+    loss = keras_private.compiled_loss(model)
+    metrics = keras_private.compiled_metrics(model)
     if loss is None or "call" in vars(loss):
         return
     loss.call = no_autograph(partial(_padded_loss, loss, keras_private.loss_tracker(model)))
@@ -268,12 +272,15 @@ def _label_weights(sample_weight: Any) -> Any:
     """The first output's weights if it has one for each label, and otherwise None."""
     first = next((w for w in tf.nest.flatten(sample_weight) if w is not None), None)
     for_each_label = first is not None and first.ndim >= 2
-    return first if for_each_label and has_padded_labels() else None
+    if for_each_label and has_padded_labels():
+        return first
+    return None
 
 
 def _padded_loss(loss: Any, tracker: Any, y: Any, predicted: Any, sample_weight: Any = None) -> Any:
     _loss_in_progress.count = None
-    if (weights := _label_weights(sample_weight)) is None:
+    weights = _label_weights(sample_weight)
+    if weights is None:
         return type(loss).call(loss, y, predicted, sample_weight)
     y, predicted = _with_last_axis(y, predicted, weights)
     if not loss.built:
@@ -299,7 +306,8 @@ def _update_by_label_count(mean: keras.metrics.Mean, value: Any, sample_weight: 
 
 
 def _padded_metrics(metrics: Any, y: Any, predicted: Any, sample_weight: Any = None) -> None:
-    if (weights := _label_weights(sample_weight)) is None:
+    weights = _label_weights(sample_weight)
+    if weights is None:
         return type(metrics).update_state(metrics, y, predicted, sample_weight)
     y, predicted = _with_last_axis(y, predicted, weights)
     if not metrics.built:

@@ -20,7 +20,9 @@ def wrap(owner: Any, name: str, around: Method) -> None:
     Keras decorates a method, the function inside the decorator is replaced.
     """
     method = getattr(owner, name)
-    inner = getattr(method, "__wrapped__", None) if name in ("fit", "evaluate") else None
+    inner = None
+    if name in ("fit", "evaluate"):
+        inner = getattr(method, "__wrapped__", None)
     cells = []
     if inner:
         cells = [cell for cell in method.__closure__ or () if cell.cell_contents is inner]

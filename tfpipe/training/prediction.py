@@ -48,7 +48,10 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: FieldNames | None =
         job.check_same(keras_fit.about_data(batches))
     fields = x or _inputs(model, batches.element_spec, data.source.added)
     # Without it, Keras's random augmentation layers are on.
-    options = {"training": False} if isinstance(model, keras.Layer) else {}
+    if isinstance(model, keras.Layer):
+        options = {"training": False}
+    else:
+        options = {}
     call = tf.function(lambda inputs: model(inputs, **options), reduce_retracing=True)
 
     parts: list[_Outputs] = []
@@ -59,9 +62,12 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: FieldNames | None =
         progress("Predicting", max(int(batches.cardinality()), 0), "steps") as advance,
     ):
         for batch in batches:
-            valid, outputs = batch["valid"].numpy(), call(pick_fields(batch, fields))
+            valid = batch["valid"].numpy()
+            outputs = call(pick_fields(batch, fields))
             arrays = list(map(np.asarray, tf.nest.flatten(outputs)))
-            packs = next(requests).packs if slots_of(data.plan) else None
+            packs = None
+            if slots_of(data.plan):
+                packs = next(requests).packs
             if packs:
                 parts += _unpacked(arrays, packs, valid)
             else:
@@ -70,7 +76,8 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: FieldNames | None =
     if data.world.size > 1:
         parts = [part for theirs in job.group().gather(parts, "predictions") for part in theirs]
     index, offsets, rows = zip(*parts, strict=True)
-    places, columns = _places(index, data.selection), zip(*rows, strict=True)
+    places = _places(index, data.selection)
+    columns = zip(*rows, strict=True)
     return tf.nest.pack_sequence_as(outputs, [_in_order(places, offsets, c) for c in columns])
 
 
@@ -111,7 +118,10 @@ def _inputs(model: object, spec: dict[str, Any], added: tuple[str, ...]) -> Fiel
 def _places(index: Sequence[np.ndarray], selection: np.ndarray | None) -> list[np.ndarray]:
     """Each row's place in the result. The numbers of a selection or a stream have gaps."""
     numbers = np.unique(np.concatenate(index))
-    place = np.arange(len(numbers)) if selection is None else np.argsort(selection)
+    if selection is None:
+        place = np.arange(len(numbers))
+    else:
+        place = np.argsort(selection)
     return [place[numbers.searchsorted(of_batch)] for of_batch in index]
 
 

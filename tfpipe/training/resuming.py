@@ -76,7 +76,10 @@ def describe(key: str, value: Any) -> object:
     if not isinstance(value, dict) or key not in _DESCRIPTIONS:
         return value
     with suppress(KeyError):  # a user's setting may have taken the key
-        selection = f", selection {value['selection']}" if value.get("selection") else ""
+        if value.get("selection"):
+            selection = f", selection {value['selection']}"
+        else:
+            selection = ""
         return _DESCRIPTIONS[key].format(**value | {"selection": selection})
     return value
 
@@ -151,14 +154,16 @@ def _own_variables(model: keras.Model) -> list[keras.Variable]:
 
 def restore_rank(model: keras.Model, checkpoint: Checkpoint) -> None:
     """On the same number of ranks, restores each rank's own statistics and random state."""
-    world, stored = job.init(), checkpoint.arrays.get("ranks")
+    world = job.init()
+    stored = checkpoint.arrays.get("ranks")
     if stored and len(stored[0]) == world.size:
         replicas.assign(_own_variables(model), [array[world.rank] for array in stored])
 
 
 def restore_metrics(model: keras.Model, checkpoint: Checkpoint) -> None:
     """The stored totals are sums over all ranks, so only rank 0 gets them."""
-    stored, variables = checkpoint.arrays["metrics"], model.metrics_variables
+    stored = checkpoint.arrays["metrics"]
+    variables = model.metrics_variables
     same_metrics = [a.shape for a in stored] == [tuple(v.shape) for v in variables]
     if job.init().rank == 0 and same_metrics:
         replicas.assign(variables, stored)
@@ -205,7 +210,9 @@ def _as_json(value: Any) -> object:
         return {k: _as_json(v) for k, v in value.items() if k not in ("module", "code", "name")}
     if isinstance(value, list | tuple):
         return list(map(_as_json, value))
-    return value if isinstance(value, int | float | str | None) else type(value).__name__
+    if isinstance(value, int | float | str | None):
+        return value
+    return type(value).__name__
 
 
 def restore_retuned(
@@ -217,7 +224,8 @@ def restore_retuned(
     """
     optimizer = replicas.inner_optimizer(model.optimizer)
     rates = [variable for variable in optimizer.variables if variable.name == _RATE]
-    asked, has_trained = replicas.values(rates), bool(optimizer.iterations.numpy())
+    asked = replicas.values(rates)
+    has_trained = bool(optimizer.iterations.numpy())
     restore_model(model, stored)
     reached = replicas.values(rates)
     before = stored.state.get("settings")
@@ -235,4 +243,6 @@ def restore_retuned(
 
 
 def _show(value: object) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:g}"
+    return str(value)

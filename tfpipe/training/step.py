@@ -48,7 +48,9 @@ class TrainStep:
     """
 
     def __init__(self, model: keras.Model, spec: Any = None, micro_batches: int = 1) -> None:
-        self.model, self.spec, self.micro_batches = model, spec, micro_batches
+        self.model = model
+        self.spec = spec
+        self.micro_batches = micro_batches
         self.divided = job.init().size > 1 or micro_batches > 1
         self.summed = self.corrects_loss = False  # until a trace shows otherwise
         self.rows = None if spec is None else _row_count(spec)
@@ -93,7 +95,8 @@ class TrainStep:
         """
         if self.run is None:
             self._build(batch)
-        flags, model = _flags(real, signalled, stopping), self.model
+        flags = _flags(real, signalled, stopping)
+        model = self.model
         run = functools.partial(self._run_pieces, batch, flags)
         if real:
             return self._with_exchange_if_needed(run, batch)
@@ -108,7 +111,8 @@ class TrainStep:
                 usual = self.usual is not None and self.rows in (None, _row_count(batch))
                 return (self.usual if usual else self.run)(batch, flags)
             rows = _row_count(batch)
-            size, sent = -(-(self.rows or rows) // self.micro_batches), 0.0
+            size = -(-(self.rows or rows) // self.micro_batches)
+            sent = 0.0
             for start in range(0, rows, size):
                 piece = tf.nest.map_structure(
                     lambda field, start=start: field[start : start + size], batch
@@ -118,7 +122,8 @@ class TrainStep:
             return logs, self.finish(sent)
 
     def _build(self, batch: Any, xla_allowed: bool = True) -> None:
-        model, xla = self.model, xla_allowed and bool(self.model.jit_compile)
+        model = self.model
+        xla = xla_allowed and bool(self.model.jit_compile)
         if self.divided:
             batch_parts.check_divisible(model)
         split = self.micro_batches > 1 or (xla and self.divided)
@@ -134,7 +139,10 @@ class TrainStep:
 
         self.gradients, self.update = traced(self._gradients, xla), traced(self._update, xla)
         self.finish = traced(self._finish, xla=False)
-        self.run = traced(self._split, xla=False) if split else traced(self._whole, xla)
+        if split:
+            self.run = traced(self._split, xla=False)
+        else:
+            self.run = traced(self._whole, xla)
 
     def _part(self, batch: Any, flags: tf.Tensor, exchanges: bool) -> Any:
         if not self.divided:
@@ -193,8 +201,12 @@ class TrainStep:
         self.update(flat)
         tracker = keras_private.loss_tracker(self.model)
         if self.corrects_loss and tracker is not None:
-            loss = header[-3] if self.summed else tf.math.divide_no_nan(header[-3], header[SHARE])
-            counted, rows = sent[-2], sent[-1]  # this rank's own
+            if self.summed:
+                loss = header[-3]
+            else:
+                loss = tf.math.divide_no_nan(header[-3], header[SHARE])
+            counted = sent[-2]  # this rank's own
+            rows = sent[-1]
             tracker.total.assign_add(tf.cast(rows * loss - counted, tracker.total.dtype))
         return header
 
@@ -204,7 +216,10 @@ class TrainStep:
 
 def _header(share: Any, flags: tf.Tensor, loss: Any, grads: Sequence[Any]) -> tf.Tensor:
     """Where `train_step` doesn't call `scale_loss`, the gradients are checked instead."""
-    probes = [grad for grad in grads if grad is not None] if loss is None else [loss]
+    if loss is None:
+        probes = [grad for grad in grads if grad is not None]
+    else:
+        probes = [loss]
     sums = [tf.reduce_sum(tf.cast(getattr(p, "values", p), tf.float32)) for p in probes]
     bad = tf.where(tf.math.is_finite(tf.add_n(sums or [0.0])), 0.0, 1.0)
     return tf.stack([share, 1.0, 1.0, bad]) * flags
@@ -212,8 +227,11 @@ def _header(share: Any, flags: tf.Tensor, loss: Any, grads: Sequence[Any]) -> tf
 
 def _row_count(batch: Any) -> Any:
     first = batch[0] if isinstance(batch, tuple) else batch
-    first = first if isinstance(first, tf.Tensor) else tf.nest.flatten(first)[0]
-    return first.shape[0] if getattr(first, "shape", None) else None
+    if not isinstance(first, tf.Tensor):
+        first = tf.nest.flatten(first)[0]
+    if not getattr(first, "shape", None):
+        return None
+    return first.shape[0]
 
 
 @functools.cache
@@ -235,7 +253,9 @@ def as_graph(model: keras.Model, body: Callable[..., Any], spec: Any, xla: bool)
 def _call_step(method: Callable[[Any], Any], batch: Any) -> Any:
     """A user's method may branch on tensors, so it alone goes through AutoGraph."""
     as_written = tf.executing_eagerly() or is_keras_own(method)
-    return method(batch) if as_written else with_autograph(method, batch)
+    if as_written:
+        return method(batch)
+    return with_autograph(method, batch)
 
 
 def train_step(model: keras.Model, batch: Any) -> Any:
@@ -256,7 +276,8 @@ def _applies_last(model: keras.Model, batch: Any) -> bool:
     verdicts = []
 
     def probe(batch: Any) -> None:
-        graph, calls = tf.compat.v1.get_default_graph(), []
+        graph = tf.compat.v1.get_default_graph()
+        calls = []
 
         def note(optimizer: keras.Optimizer, *_: Any) -> None:
             direct = optimizer is model.optimizer and tf.compat.v1.get_default_graph() is graph
@@ -278,7 +299,9 @@ def _applies_last(model: keras.Model, batch: Any) -> bool:
 
 def spec_for(model: keras.Model, data: tf.data.Dataset) -> Any:
     """The `element_spec` of what `real_batches` yields."""
-    return data.element_spec[:2] if filler.can_drop_weights(model, data) else data.element_spec
+    if filler.can_drop_weights(model, data):
+        return data.element_spec[:2]
+    return data.element_spec
 
 
 def real_batches(model: keras.Model, batches: Iterator[Any], data: object = None) -> Batches:
@@ -286,16 +309,18 @@ def real_batches(model: keras.Model, batches: Iterator[Any], data: object = None
 
     `data` is the dataset that they come from. Without it, nothing is read ahead.
     """
-    origin = keras_patches.origin_in_use() if data is None else origin_of(data)
-    keeps_filler, unweighted = (
-        filler.must_keep_filler_rows(model, origin),
-        filler.can_drop_weights(model, data),
-    )
+    if data is None:
+        origin = keras_patches.origin_in_use()
+    else:
+        origin = origin_of(data)
+    keeps_filler = filler.must_keep_filler_rows(model, origin)
+    unweighted = filler.can_drop_weights(model, data)
     device = devices.current()
 
     def prepare(batch: Any) -> tuple[Any, int]:
         cut, real = filler.remove_filler(batch, origin)
-        batch = batch if keeps_filler else cut
+        if not keeps_filler:
+            batch = cut
         return batch[:2] if unweighted else batch, real
 
     def fetch(_: object) -> tuple[Any, int] | None:

@@ -76,7 +76,8 @@ def augment(
     """
     geometry = {"flip": flip, "rotate": rotate, "zoom": zoom, "elastic": elastic}
     _check(geometry, spacing, {"intensity": intensity, "noise": noise, "gamma": gamma})
-    soft, kept = set(as_list(soft_masks)), set(as_list(keep))
+    soft = set(as_list(soft_masks))
+    kept = set(as_list(keep))
     simple = not (any(map(is_list, geometry.values())) or elastic or noise or gamma)
 
     @no_autograph
@@ -172,7 +173,10 @@ def _spatial_fields(batch: Batch, same_size: bool) -> tuple[int, Batch]:
     lead = max(spatial, key=lambda key: spatial[key].shape.rank)
     rank = spatial[lead].shape.rank
     # Patches without a channel axis have the rank of slices. Their `corner` tells them apart.
-    axes = 3 if rank > 4 or (rank == 4 and {"patient", "corner"} <= batch.keys()) else 2
+    if rank > 4 or (rank == 4 and {"patient", "corner"} <= batch.keys()):
+        axes = 3
+    else:
+        axes = 2
     fields = {}
     for key, value in spatial.items():
         problem = (
@@ -185,7 +189,8 @@ def _spatial_fields(batch: Batch, same_size: bool) -> tuple[int, Batch]:
         if value.shape.rank not in (axes + 1, axes + 2):
             raise UsageError(problem)
         # A field of a proportional size rotates and zooms alike, but `elastic` needs one size.
-        size, usual = _size(value, axes), _size(spatial[lead], axes)
+        size = _size(value, axes)
+        usual = _size(spatial[lead], axes)
         fits = [
             a == b if same_size else a * usual[0] == b * size[0]
             for a, b in zip(size, usual, strict=True)
@@ -217,7 +222,9 @@ def _size(field: tf.Tensor, axes: int) -> list[Any]:
 
 def _like(original: tf.Tensor, changed: tf.Tensor) -> tf.Tensor:
     changed = tf.cast(changed, original.dtype)
-    return changed if changed.shape.rank == original.shape.rank else changed[..., 0]
+    if changed.shape.rank == original.shape.rank:
+        return changed
+    return changed[..., 0]
 
 
 def _draws(seed: tf.Tensor, stream: int, shape: Sequence[int]) -> tf.Tensor:
@@ -230,7 +237,8 @@ def _stream(seed: tf.Tensor, stream: int, part: int) -> tf.Tensor:
 
 
 def _one_row(fields: Batch, images: Collection[str], seed: tf.Tensor, amounts: _Amounts) -> Batch:
-    axes, spacing = len(amounts.spacing), amounts.spacing
+    axes = len(amounts.spacing)
+    spacing = amounts.spacing
     coin, turn, scale, gain, shift = tf.unstack(_draws(seed, 0, [5]))
     coin_y, coin_z, turn_x, turn_y, power, level = tf.unstack(_draws(seed, 1, [6]))
     coins = tf.stack([coin, coin_y, coin_z][:axes])
@@ -248,7 +256,8 @@ def _one_row(fields: Batch, images: Collection[str], seed: tf.Tensor, amounts: _
                 places[axis] += _displacement(size, spacing, control[axis]) * (most / spacing[axis])
         return places
 
-    changed, shared = {}, {}
+    changed = {}
+    shared = {}
     for key, value in fields.items():
         grid = tuple(value.shape[:-1]) if value.shape[:-1].is_fully_defined() else key
         if grid not in shared:
@@ -284,7 +293,9 @@ def _all_slices(
     draws = tf.map_fn(lambda seed: _draws(seed, 0, [5]), seeds, fn_output_signature=tf.float32)
     coin, turn, scale, gain, shift = tf.unstack(draws, axis=1)
     mirror = tf.where(coin < 2 * amounts.flip[0] - 1, -1.0, 1.0)
-    angle, zoom, intensity = math.radians(amounts.rotate[0]), amounts.zoom[0], amounts.intensity
+    angle = math.radians(amounts.rotate[0])
+    zoom = amounts.zoom[0]
+    intensity = amounts.intensity
     changed = {}
     for key, value in fields.items():
         # Keep these ops in this order. TensorFlow regroups products by the ops' names, which
@@ -304,8 +315,13 @@ def _move(
         slices = tf.cast(slices, tf.int64)  # the op takes no other integers, and no bool
     # The op maps each output (column, row) to its input, and our X runs along its rows.
     row, column = tf.unstack((tf.cast(tf.shape(slices)[1:3], tf.float32) - 1) / 2)
-    cos, sin, zero = tf.cos(angle) / scale, tf.sin(angle) / scale, tf.zeros_like(angle)
-    a, b, c, d = cos, -sin, mirror * sin, mirror * cos
+    cos = tf.cos(angle) / scale
+    sin = tf.sin(angle) / scale
+    zero = tf.zeros_like(angle)
+    a = cos
+    b = -sin
+    c = mirror * sin
+    d = mirror * cos
     matrix = [a, b, column - a * column - b * row, c, d, row - c * column - d * row, zero, zero]
     moved = tf.raw_ops.ImageProjectiveTransformV3(
         images=slices,
@@ -320,10 +336,14 @@ def _move(
 
 def _rotation(angles: tf.Tensor) -> tf.Tensor:
     """The matrix for one angle in a plane, or for three: about X, Y and Z. In radians."""
-    planes = [(0, 1)] if angles.shape[0] == 1 else [(1, 2), (2, 0), (0, 1)]
+    if angles.shape[0] == 1:
+        planes = [(0, 1)]
+    else:
+        planes = [(1, 2), (2, 0), (0, 1)]
     matrix = identity = tf.eye(max(2, len(planes)))
     for (i, j), angle in zip(planes, tf.unstack(angles), strict=True):
-        cos, sin = tf.cos(angle), tf.sin(angle)
+        cos = tf.cos(angle)
+        sin = tf.sin(angle)
         turn = tf.tensor_scatter_nd_update(
             identity, [[i, i], [i, j], [j, i], [j, j]], tf.stack([cos, sin, -sin, cos])
         )
@@ -365,7 +385,9 @@ def _resample(voxels: tf.Tensor, positions: Sequence[tf.Tensor], nearest: bool) 
     shape = tf.shape(voxels)
     flat = tf.reshape(voxels, [-1, shape[-1]])
     strides = tf.math.cumprod(shape[:-1], exclusive=True, reverse=True)
-    first, steps, weights = 0, [], []
+    first = 0
+    steps = []
+    weights = []
     for axis, position in enumerate(positions):
         last = shape[axis] - 1
         position = tf.clip_by_value(tf.reshape(position, [-1]), 0.0, tf.cast(last, tf.float32))
@@ -379,7 +401,8 @@ def _resample(voxels: tf.Tensor, positions: Sequence[tf.Tensor], nearest: bool) 
     def blend(index: tf.Tensor, axis: int) -> tf.Tensor:
         if axis == len(steps):
             return tf.gather(flat, index)
-        low, high = blend(index, axis + 1), blend(index + steps[axis], axis + 1)
+        low = blend(index, axis + 1)
+        high = blend(index + steps[axis], axis + 1)
         return low + weights[axis] * (high - low)
 
     return tf.reshape(blend(first, 0), shape)

@@ -226,7 +226,8 @@ def _common_size(patients: list[Patient], axis: int, size: Any) -> tuple[int, ..
         for side in sides:
             check_int("size", side)
         return tuple(map(int, sides))
-    if others := outliers(patients, lambda patient: patient.slice_shape(axis)):
+    others = outliers(patients, lambda patient: patient.slice_shape(axis))
+    if others:
         largest = tuple(np.max([p.slice_shape(axis) for p in patients], axis=0).tolist())
         raise DataError(
             f"The slices differ in shape. Pad or crop them with size=; size={largest} loses "
@@ -299,7 +300,9 @@ def from_patches(
         cache_dir=cache_dir,
     )
     cohort = gather_cohort(patients, options)
-    mask = values.mask_key("foreground", foreground_key, cohort.treatments) if foreground else None
+    mask = None
+    if foreground:
+        mask = values.mask_key("foreground", foreground_key, cohort.treatments)
     sampling = PatchSampling(sides, int(per_patient), float(foreground), mask, float(pad_value))
 
     owner = np.repeat(np.arange(len(cohort.patients)), per_patient)
@@ -336,7 +339,10 @@ def _volumes(cohort: Cohort) -> list[dict[str, CachedArray | Fetch]]:
             and not (patient.in_parts(key) and any(s.large for s in patient.scans[key]))
         }
 
-    kept = cohort.cached(list(map(recipes, cohort.patients))) if cache_dir else []
+    if cache_dir:
+        kept = cohort.cached(list(map(recipes, cohort.patients)))
+    else:
+        kept = []
     by_name = {patient.name: arrays for patient, arrays in zip(cohort.patients, kept, strict=False)}
 
     def volumes(patient: Patient) -> dict[str, CachedArray | Fetch]:

@@ -62,12 +62,14 @@ class CacheRecipe:
 
     def write(self, path: Path) -> None:
         array = np.ascontiguousarray(self.compute())
-        stored, sums = CachedArray(self, array.shape, array.dtype), []
+        stored = CachedArray(self, array.shape, array.dtype)
+        sums = []
         # Large writes leave large pages in the page cache, which are mapped faster.
         with open(path, "wb", buffering=2**24) as file:
             file.write(serialization.with_checksum(stored.head, HEAD))
             for plane in array:
-                data, step = plane.reshape(-1).view(np.uint8).data, stored.strip_bytes
+                data = plane.reshape(-1).view(np.uint8).data
+                step = stored.strip_bytes
                 file.writelines([data, crc32.iscsi(data).to_bytes(AFTER_PLANE, "little")])
                 sums += [
                     crc32.iscsi(data[start : start + step]) for start in range(0, len(data), step)
@@ -296,7 +298,8 @@ def _strips(cached: CachedArray, box: Box) -> slice:
 
 
 def read_whole(cached: CachedArray) -> np.ndarray:
-    array, planes = np.empty(cached.shape, cached.dtype), np.arange(cached.shape[0])
+    array = np.empty(cached.shape, cached.dtype)
+    planes = np.arange(cached.shape[0])
     if array.size:
         into = Destination(
             array.reshape(-1).view(np.uint8), cached.plane_bytes * planes, cached.plane_bytes

@@ -48,15 +48,21 @@ class KnownHeaders:
 
     def read(self, path: Path) -> Header:
         facts = self.known.get(path)
-        return _restored_header(path, facts) if facts else reading.read_header(path)
+        if facts:
+            return _restored_header(path, facts)
+        return reading.read_header(path)
 
     def real_path(self, path: Path) -> str:
         facts = self.known.get(path)
-        return facts["real path"] if facts else folders.real_path(path)
+        if facts:
+            return facts["real path"]
+        return folders.real_path(path)
 
     def sample(self, header: Header) -> list[object]:
         facts = self.known.get(header.path)
-        return facts["sample"] if facts else _content_sample(header)
+        if facts:
+            return facts["sample"]
+        return _content_sample(header)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +135,9 @@ class Cohort:
             return summaries
 
         def again(number: int) -> Any:
-            return function(number) if summaries[number] is None else summaries[number]
+            if summaries[number] is None:
+                return function(number)
+            return summaries[number]
 
         return for_each_patient(title, again, numbers, self.workers)
 
@@ -161,7 +169,8 @@ class Cohort:
     def kinds(self) -> dict[str, tuple[int, np.dtype]]:
         """Each key's channels and type in a batch."""
         for key in self.treatments:
-            if others := outliers(self.patients, partial(Patient.channels, key=key)):
+            others = outliers(self.patients, partial(Patient.channels, key=key))
+            if others:
                 raise DataError(
                     f"{key!r} must have as many channels in all patients.{indented_lines(others)}"
                 )
@@ -187,13 +196,18 @@ class Cohort:
     def extras(self) -> list[object]:
         """What decides the batches, beyond the files and the builder's own settings."""
         extras: list[object] = [[name, column.tolist()] for name, column in self.labels.items()]
-        return extras if self.spacing is None else [self.spacing, *extras]
+        if self.spacing is None:
+            return extras
+        return [self.spacing, *extras]
 
 
 def gather_cohort(manifest: PatientsSource, options: CohortOptions) -> Cohort:
     """Reads the manifest and all headers, and checks them."""
     world = options.world or current_world()
-    workers = own_cores(world) if options.workers is None else options.workers
+    if options.workers is None:
+        workers = own_cores(world)
+    else:
+        workers = options.workers
     check_int("workers", workers)
     resample = _checked_resample(options.resample)
     spacing = _checked_spacing(options.spacing)
@@ -416,7 +430,8 @@ def _content_sample(header: Header) -> list[object]:
             header.shape,
             zlib.crc32(reading.checked_fetch(header)(_middle_box(header, 16)).tobytes()),
         ]
-    size, checksum = header.stamps[0][0], 0
+    size = header.stamps[0][0]
+    checksum = 0
     with as_data_error(header.name), handles.open_file(header.parts[0], buffer=4096) as file:
         for start in (size // 2, max(size - 4096, 0)):
             file.seek(start)

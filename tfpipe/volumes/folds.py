@@ -44,7 +44,8 @@ def split_patients(
         ties.append(factorize(map(group, names))[1])
     groups = splitting.connected_groups([np.arange(len(names)), *ties])
     firsts, person = np.unique(groups, return_inverse=True)
-    if (count := len(firsts)) < folds:
+    count = len(firsts)
+    if count < folds:
         raise UsageError(f"{folds} folds need as many unrelated patients, and there are {count}.")
     fold = dict(zip(names, splitting.assign(count, [1] * folds, seed)[person], strict=True))
     return [
@@ -82,7 +83,8 @@ def _persons(files: PatientFiles) -> dict[str, str]:
         for title, cell in getattr(files, "cells", {}).items()
         if (columns.names_a_person(title) or key(title) == "subject") and not is_missing(cell.text)
     }
-    if person := getattr(files, "person", None):
+    person = getattr(files, "person", None)
+    if person:
         persons["person in the layout"] = person
     return persons
 

@@ -15,7 +15,8 @@ from tfpipe.imaging.volume import Chunks, Fetch
 from tfpipe.plots import Inspection
 from tfpipe.storage import PathLike
 
-_SHOWN, _SIDE = 16, 2048  # patients that are drawn, and the most pixels along a side
+_SHOWN = 16  # patients that are drawn
+_SIDE = 2048  # the most pixels along a side
 
 
 def is_for_patients(name: PathLike) -> bool:
@@ -33,7 +34,9 @@ def inspect(patients: PatientsSource) -> Inspection:
         (key for key in treatments if treatments[key].kind == "image"), next(iter(treatments))
     )
     mask = next((key for key in treatments if treatments[key].kind == "mask"), None)
-    problems, images, masks = {}, {}, {}
+    problems = {}
+    images = {}
+    masks = {}
 
     def row(name: str) -> list[object]:
         cells: list[object] = [name, "", "", "", "problem"]
@@ -41,9 +44,14 @@ def inspect(patients: PatientsSource) -> Inspection:
             patient = survey(name, files[name], treatments, resample=False)
             cells[1] = " x ".join(map(str, patient.grid.shape))
             spacing = " x ".join(f"{step:.3g}" for step in patient.grid.spacing)
-            cells[2] = "unknown" if patient.reference.header.placed is None else spacing
+            if patient.reference.header.placed is None:
+                cells[2] = "unknown"
+            else:
+                cells[2] = spacing
             cells[3] = "".join(_codes(patient.reference.turn.order, patient.reference.turn.flip))
-            shape, ranges, drawn = patient.grid.shape, [], {}
+            shape = patient.grid.shape
+            ranges = []
+            drawn = {}
             number = shape[2] // 2
             for key in sorted(
                 treatments, key=lambda key: key != mask
@@ -51,7 +59,8 @@ def inspect(patients: PatientsSource) -> Inspection:
                 read = box_reader(patient, key, treatments[key])
                 low, high, areas = _summary(read, shape)
                 ranges.append((key, f"{key} {low:.4g} to {high:.4g}"))
-                number = int(areas.argmax()) if key == mask and areas.any() else number
+                if key == mask and areas.any():
+                    number = int(areas.argmax())
                 if name in names[:_SHOWN] and key in (image, mask):
                     box = (*centred(shape[:2], (_SIDE, _SIDE))[0], slice(number, number + 1))
                     drawn[key] = np.rot90(read(box)[:, :, 0, 0]).copy()
@@ -76,10 +85,13 @@ def inspect(patients: PatientsSource) -> Inspection:
 
 def _summary(read: Fetch, shape: tuple[int, ...]) -> tuple[float, float, np.ndarray]:
     """The least and greatest value, and the voxels that aren't 0 in each axial slice."""
-    low, high, areas = np.inf, -np.inf, np.zeros(shape[2], np.int64)
+    low = np.inf
+    high = -np.inf
+    areas = np.zeros(shape[2], np.int64)
     for box in Chunks(shape, BLOCK):
         block = read(box)
-        low, high = min(low, block.min()), max(high, block.max())
+        low = min(low, block.min())
+        high = max(high, block.max())
         areas[box[2]] += np.count_nonzero(block, axis=(0, 1, 3))
     return low, high, areas
 

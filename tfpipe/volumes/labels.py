@@ -30,7 +30,8 @@ def per_patient(
     records = {
         name: files for name, files in patients_files.items() if isinstance(files, PatientRecord)
     }
-    if twice := [name for name, record in records.items() if title in record.disputed]:
+    twice = [name for name, record in records.items() if title in record.disputed]
+    if twice:
         raise DataError(
             f"These patients are listed twice, with different values of {title!r}. Keep one row "
             f"for each.{indented_lines(twice)}"
@@ -38,7 +39,8 @@ def per_patient(
     if classes is not None:
         return _numbered(title, cells, _checked(classes))
 
-    if empty := [name for name, cell in cells.items() if is_missing(cell)]:
+    empty = [name for name, cell in cells.items() if is_missing(cell)]
+    if empty:
         raise DataError(
             f"These patients have no {title!r}. Fill it in, or leave them out. If their cell is a "
             f"class, give classes=.{indented_lines([f'{name}: {cells[name]!r}' for name in empty])}"
@@ -91,7 +93,8 @@ def _numbered(
     title: str, cells: dict[str, str], classes: tuple[Any, ...]
 ) -> tuple[np.ndarray, tuple[Any, ...]]:
     numbers = dict(zip(cells, class_numbers(classes, list(cells.values())), strict=True))
-    if unknown := [f"{name}: {cells[name]!r}" for name, n in numbers.items() if n is None]:
+    unknown = [f"{name}: {cells[name]!r}" for name, n in numbers.items() if n is None]
+    if unknown:
         raise DataError(
             f"These patients' {title!r} is none of the classes {', '.join(map(repr, classes))}. "
             f"Correct it, or leave them out.{indented_lines(unknown)}"

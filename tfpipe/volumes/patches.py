@@ -53,13 +53,15 @@ class PatchSource(PatientSource):
         owner = np.repeat(np.arange(len(cohort.patients)), sampling.per_patient)
         voxels = {k: Field((*sampling.size, n), dtype) for k, (n, dtype) in cohort.kinds().items()}
         super().__init__(cohort, owner, voxels, {"corner": Field((3,), np.int64)})
-        self.sampling, self.unit = sampling, "patches"
+        self.sampling = sampling
+        self.unit = "patches"
         self.note_preparation(sampling.size, sampling.pad_value)
 
     def patch(
         self, example: int, draw: np.ndarray, readers: Mapping[str, Fetch], candidates: Any
     ) -> Patch:
-        size, count = self.sampling.size, self.sampling.per_patient
+        size = self.sampling.size
+        count = self.sampling.per_patient
         shape = self.cohort.patients[self.owner[example]].grid.shape
         # Stratified: each of a patient's patches draws from its own part of 0 to 1.
         labelled = (example % count + draw[3]) / count < self.sampling.foreground
@@ -74,7 +76,8 @@ class PatchSource(PatientSource):
             field: Any = self.fields[key]
             arrays[key], places = rows.room(key, field.shape, field.dtype)
             for place, (_, voxels) in zip(places, patches, strict=True):
-                values, target = voxels[key](), arrays[key][place]
+                values = voxels[key]()
+                target = arrays[key][place]
                 if values.shape != target.shape:
                     target[...] = self.sampling.pad_value if treatment.kind == "image" else 0
                 _copy(values, target[whole_box(values.shape)])
@@ -107,7 +110,9 @@ class DirectPatches(PatchSource, ThreadedSource):
         candidates: Sequence[CachedArray | None],
     ) -> None:
         super().__init__(cohort, sampling)
-        self.volumes, self.candidates, self.read_timings = volumes, candidates, [ReadTimings()]
+        self.volumes = volumes
+        self.candidates = candidates
+        self.read_timings = [ReadTimings()]
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], Block]]:
@@ -166,7 +171,8 @@ class LoadedPatches(PatchSource):
     def _visit(
         self, visit: source.Visit, bits: np.ndarray
     ) -> Callable[[], dict[tuple[int, int], Patch]]:
-        patient, sampling = self.cohort.patients[visit.patient], self.sampling
+        patient = self.cohort.patients[visit.patient]
+        sampling = self.sampling
         readers = {
             key: box_reader(patient, key, treatment)
             for key, treatment in self.cohort.treatments.items()

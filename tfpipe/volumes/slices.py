@@ -32,7 +32,8 @@ from tfpipe.volumes.cohort import Cohort
 from tfpipe.volumes.source import PatientSource
 
 # The most in one request to the cache. More steps would delay reading ahead on slow storage.
-_BLOCK_BYTES, _BLOCK_STEPS = 24 * 2**20, 4
+_BLOCK_BYTES = 24 * 2**20
+_BLOCK_STEPS = 4
 Stacks = Mapping[str, Any]  # for each key, something that gives a slice for its number
 
 Hook = Callable[[Arrays], Mapping[str, np.ndarray]]
@@ -80,7 +81,10 @@ class SliceSource(PatientSource):
         owner = np.repeat(np.arange(len(numbers)), list(map(len, numbers)))
         voxels = {key: Field(self.shapes[key], plane.dtype) for key, plane in planes.items()}
         super().__init__(cohort, owner, voxels, {"slice": Field((), np.int64)})
-        self.number, self.axis, self.size, self.planes = np.concatenate(numbers), axis, size, planes
+        self.number = np.concatenate(numbers)
+        self.axis = axis
+        self.size = size
+        self.planes = planes
         self.unit = "slices"
         self._last = np.array([patient.grid.shape[axis] - 1 for patient in cohort.patients])
 
@@ -89,12 +93,17 @@ class SliceSource(PatientSource):
 
     def around(self, patients: Any, numbers: np.ndarray, key: str) -> np.ndarray:
         """Each slice and its neighbours. At a scan's end, the last slice is repeated."""
-        reach, last = self.planes[key].neighbours, self._last[patients, None]
+        reach = self.planes[key].neighbours
+        last = self._last[patients, None]
         near = numbers[:, None] + np.arange(-reach, reach + 1)
-        return np.minimum(np.maximum(near, 0), last) if reach else near
+        if not reach:
+            return near
+        return np.minimum(np.maximum(near, 0), last)
 
     def batch(self, rows: Rows, fill: Callable[[_WantedSlices], None]) -> Arrays:
-        owners, numbers, arrays = self.owner[rows.index], self.number[rows.index], {}
+        owners = self.owner[rows.index]
+        numbers = self.number[rows.index]
+        arrays = {}
         for key, plane in self.planes.items():
             arrays[key], places = rows.room(key, self.shapes[key], plane.dtype)
             fill(_WantedSlices(key, owners, self.around(owners, numbers, key), arrays[key], places))
@@ -147,12 +156,14 @@ class CachedSlices(SliceSource, ThreadedSource):
 
         def fill(wanted: _WantedSlices) -> None:
             file = wanted.owners.repeat(wanted.numbers.shape[1])
-            size, plane = reader.sizes[file], wanted.numbers.ravel()
+            size = reader.sizes[file]
+            plane = wanted.numbers.ravel()
             if fits[file].all():
                 flat = wanted.array.reshape(-1).view(np.uint8)
                 reader.planes(file, plane, Destination(flat, size * wanted.places, size))
                 return
-            flat, starts = scratch((size.sum(),), np.dtype(np.uint8)), size.cumsum() - size
+            flat = scratch((size.sum(),), np.dtype(np.uint8))
+            starts = size.cumsum() - size
             reader.planes(file, plane, Destination(flat, starts, size))
             if as_bytes[file].all():
                 rows = slice(None) if isinstance(wanted.places, range) else wanted.places
@@ -181,7 +192,8 @@ class LoadedSlices(SliceSource):
         *examples: Any,
     ) -> None:
         super().__init__(*examples)
-        self.load, self.plan = load, plan
+        self.load = load
+        self.plan = plan
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         def batch(rows: Rows, held: Mapping[int, Stacks]) -> Block:
@@ -232,7 +244,10 @@ class SliceLoader:
         formats = {}
         for key, (channels, dtype) in kinds.items():
             treatment = self.cohort.treatments.get(key)
-            is_image = treatment.kind == "image" if treatment else dtype.kind == "f"
+            if treatment:
+                is_image = treatment.kind == "image"
+            else:
+                is_image = dtype.kind == "f"
             if is_image:
                 formats[key] = SliceFormat(channels, dtype, neighbours, pad_value)
             else:
@@ -250,7 +265,8 @@ class SliceLoader:
                 for key, numbers in wanted.items()
             }
             return partial(_by_number, wanted, slices)
-        epoch = epoch if self.shuffle else 0
+        if not self.shuffle:
+            epoch = 0
         bits = int(random_bits(np.array([number]), AUGMENT, self.seed, epoch)[0])
         result = self.hook.start(patient, self._whole(number), formats, wanted, bits)
         return lambda: _by_number(wanted, result())
@@ -276,8 +292,13 @@ class HookRunner:
     """
 
     def __init__(self, hook: Hook, axis: int) -> None:
-        self.hook, self.axis, self.held = hook, axis, generators_of(hook)
-        names = seeding.names_in(hook) if isinstance(hook, FunctionType) else []
+        self.hook = hook
+        self.axis = axis
+        self.held = generators_of(hook)
+        if isinstance(hook, FunctionType):
+            names = seeding.names_in(hook)
+        else:
+            names = []
         self.draws = bool(self.held.generators) or any(name.startswith("rand") for name in names)
 
     def first(self, patient: Patient, stacks: Arrays) -> Arrays:
@@ -328,8 +349,12 @@ def _run_hook(
     for key, volume in result.items():
         volume = np.asarray(volume)
         volume = volume.astype(np.float32 if volume.dtype.kind == "f" else np.int32, copy=False)
-        volume = volume[..., None] if volume.ndim == 3 else volume
-        like = planes[key] if planes else SliceFormat(volume.shape[-1], volume.dtype, 0, 0)
+        if volume.ndim == 3:
+            volume = volume[..., None]
+        if planes:
+            like = planes[key]
+        else:
+            like = SliceFormat(volume.shape[-1], volume.dtype, 0, 0)
         if (volume.shape, volume.dtype) != ((*patient.grid.shape, like.channels), like.dtype):
             raise DataError(
                 f"The hook gave patient {patient.name} a {key!r} of {volume.dtype} {volume.shape}. "
@@ -385,7 +410,8 @@ def chosen_slices(slices: SliceChoice, cohort: Cohort, axis: int) -> list[np.nda
 def _listed(patient: Patient, given: Iterable[int] | None, axis: int) -> np.ndarray:
     if given is None:
         raise DataError(f"Patient {patient.name} is not in `slices`. List its slices, or none: [].")
-    numbers, count = np.array(list(given)), patient.grid.shape[axis]
+    numbers = np.array(list(given))
+    count = patient.grid.shape[axis]
     whole = numbers.dtype.kind in "iu" and numbers.ndim == 1
     if numbers.size and not (whole and 0 <= numbers.min() <= numbers.max() < count):
         raise DataError(
@@ -416,7 +442,8 @@ def _per_slice(
     settings: object = None,
 ) -> list[np.ndarray]:
     """`count` of every patient's slices. It is cached, so only the first start reads masks."""
-    treatment, cache_dir = cohort.treatments[key], cohort.cache_dir
+    treatment = cohort.treatments[key]
+    cache_dir = cohort.cache_dir
     entries = [
         cached.derived_entry(
             kind, p, key, [cached.voxels_identity(p, key, treatment, axis), settings], cache_dir

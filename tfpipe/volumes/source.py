@@ -32,8 +32,11 @@ class PatientSource(Source):
         self, cohort: Cohort, owner: np.ndarray, voxels: dict[str, Field], place: dict[str, Field]
     ) -> None:
         """`place` is the field that says where in its scan an example lies."""
-        self.cohort, self.owner, self.workers = cohort, owner, cohort.workers
-        self.rows_per_read, self.classes = 1, cohort.classes
+        self.cohort = cohort
+        self.owner = owner
+        self.workers = cohort.workers
+        self.rows_per_read = 1
+        self.classes = cohort.classes
         self._names = np.array([patient.name.encode() for patient in cohort.patients], object)
         labels = {name: Field((), column.dtype) for name, column in cohort.labels.items()}
         check_reserved_names(labels, "the manifest", also=("patient", *place, *voxels))
@@ -69,7 +72,10 @@ class PatientSource(Source):
     def _masks(self) -> dict[str, bool | None]:
         masks: dict[str, bool | None] = {}
         for key, treatment in self.cohort.treatments.items():
-            masks[key] = None if self.cohort.may_be_mask(key) else treatment.kind != "image"
+            if self.cohort.may_be_mask(key):
+                masks[key] = None
+            else:
+                masks[key] = treatment.kind != "image"
         return masks
 
     def patient_fields(self, owners: np.ndarray) -> Arrays:
@@ -79,7 +85,8 @@ class PatientSource(Source):
 
     def note_preparation(self, size: Sequence[int], pad_value: float, **of_slices: Any) -> None:
         """Sets `preparation`, which a run stores so that `segment` can repeat it."""
-        cohort, first = self.cohort, self.cohort.patients[0]
+        cohort = self.cohort
+        first = self.cohort.patients[0]
         self.preparation = {
             "orientation": "RAS",
             "spacing": cohort.spacing and list(cohort.spacing),
@@ -115,7 +122,8 @@ def _visits(
     index = np.concatenate(steps)
     step = np.repeat(np.arange(len(steps)), list(map(len, steps)))
     order = np.lexsort((step, owner[index]))
-    index, step = index[order], step[order]
+    index = index[order]
+    step = step[order]
     cuts = np.flatnonzero((np.diff(owner[index]) != 0) | (np.diff(step) > gap)) + 1
     parts = zip(*(np.split(values, cuts) for values in (index, order, step)), strict=True)
     visits = [
@@ -158,7 +166,8 @@ def read_in_lanes(
             for step, rows in enumerate(steps):
                 while waiting and waiting[-1].first == step:
                     visit = waiting.pop()
-                    held[visit.patient], until[visit.patient] = next(loaded)(), visit.last
+                    held[visit.patient] = next(loaded)()
+                    until[visit.patient] = visit.last
                 block = batch(rows, held)
                 held = {patient: held[patient] for patient in held if until[patient] > step}
                 yield block

@@ -40,16 +40,21 @@ def save_predictions(
             "save_predictions takes a pipeline from from_volumes, or a selection of one. "
             "Predict and save the parts of a concat or mix one by one. For patches, use segment."
         )
-    owner, slices = examples.owner[data.index], examples.number[data.index]
+    owner = examples.owner[data.index]
+    slices = examples.number[data.index]
     rows = np.asarray(predictions)
-    rows = rows[..., None] if rows.ndim == 3 else rows
+    if rows.ndim == 3:
+        rows = rows[..., None]
     if rows.shape[:-1] != (len(owner), *examples.size):
         raise UsageError(
             f"predictions must have the shape {(len(owner), *examples.size)}, with or "
             f"without channels, not {np.shape(predictions)}."
         )
-    small = rows.dtype.kind != "f" and 0 <= rows.min() <= rows.max() < 256
-    dtype = np.dtype(np.uint8 if small else np.float32 if rows.dtype.kind == "f" else np.int32)
+    dtype: np.dtype = np.dtype(np.int32)
+    if rows.dtype.kind == "f":
+        dtype = np.dtype(np.float32)
+    elif rows.min() >= 0 and rows.max() < 256:
+        dtype = np.dtype(np.uint8)
 
     numbers = np.unique(owner)[data.world.rank :: data.world.size].tolist()
     written = {
@@ -59,7 +64,8 @@ def save_predictions(
         written.values(), all_paths(examples.cohort.files), nifti.is_own, overwrite
     )
     for number in numbers:
-        patient, its_rows = examples.cohort.patients[number], owner == number
+        patient = examples.cohort.patients[number]
+        its_rows = owner == number
         values = np.zeros((*patient.grid.shape, rows.shape[3]), dtype)
         inside, kept = geometry.centred(patient.slice_shape(examples.axis), examples.size)
         stack = np.moveaxis(values, examples.axis, 0)
