@@ -47,6 +47,7 @@ def test_a_quotation_over_three_rows(tmp_path, name, separator, layout):
     "content",
     [
         'text,label\n"one, two",a\n"open,b\nmore,a\nclose",b\n',
+        'text,label\n"one, two",a\nsay "hi",b\n"open,x\nclose",y\n',
         'text,label\n"open, and on,b\nmore,a\nclose",b\n',
         'text,label\n"open"",b\nmore,c\n""close",d\n',
         'text, label\n"open, b\nmore, a\nclose", b\n',
@@ -76,6 +77,18 @@ def test_prose_alone_does_not_look_like_rows(tmp_path):
     assert texts(tmp_path / "t.csv", 'text,label\n"Hi, you\nthere",a\n') == ["Hi, you\nthere"]
     text = "Hi\nit costs more than 1,000"
     assert texts(tmp_path / "t.csv", f'label,text\na,"{text}"\n') == [text]
+
+
+@pytest.mark.parametrize(
+    "content", ['"text","label"\n"1,2\n3,4",5\n', 'text,label\n"1,2\n3,4","5"\n']
+)
+def test_a_writer_that_quotes_all_text_is_trusted(tmp_path, content):
+    assert texts(tmp_path / "t.csv", content) == ["1,2\n3,4"]
+
+
+def test_a_line_feed_among_carriage_returns_is_named(tmp_path):
+    with pytest.raises(DataError, match="line 4 has a line feed"):
+        texts(tmp_path / "t.csv", "label,text\ra,one\rb,two\ra,cut\nin two")
 
 
 def test_banking77_keeps_its_cells_of_several_lines():
