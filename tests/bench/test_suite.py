@@ -1,5 +1,6 @@
 import json
 import math
+import time
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ def test_ways_take_turns_and_a_figure_is_a_median_with_its_spread():
 
 def test_closing_an_iterator_is_not_timed(monkeypatch):
     now = [0]
-    monkeypatch.setattr(measure.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
 
     def batches():
         try:

@@ -180,7 +180,7 @@ def test_the_doctor_catches_plain_mpirun(converted):
 def test_the_doctor_notices_an_all_reduce_that_adds_nothing_on_the_device():
     code = """
 import dataclasses, sys, tfpipe.cli
-from tfpipe.training import job
+from tfpipe.distributed import job
 join = job.join
 def spoiled(backend):
     def total(tensor, name, device):

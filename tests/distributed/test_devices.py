@@ -52,9 +52,10 @@ def test_real_ranks_under_map_by_socket_take_their_own_sockets_gpus(tmp_path):
         (tmp_path / gpu / "local_cpulist").write_text(f"{socket}\n")
     code = f"""
 import os, pathlib, pytest, tfpipe
-from tfpipe.training import devices, hardware
+from tfpipe.distributed import devices, hardware
+from tfpipe.distributed.world import current_world
 hardware.PCI_DEVICES = pathlib.Path({str(tmp_path)!r})
-world = tfpipe.distributed.world.current_world()
+world = current_world()
 os.write(1, f"[{{world.rank}} {{devices.choose_gpu(world, 'abcd')}}]".encode())
 with pytest.raises(tfpipe.UsageError, match="4 ranks on .*, which see 2 GPU"):
     devices.choose_gpu(world, "ab")
@@ -90,8 +91,9 @@ def test_a_dgx_a100(tmp_path, monkeypatch, firsts):
 
 TWO_GPUS = """
 import os, sys, tensorflow as tf, tfpipe
-from tfpipe.training import hardware
-rank = tfpipe.distributed.world.current_world().rank
+from tfpipe.distributed import hardware
+from tfpipe.distributed.world import current_world
+rank = current_world().rank
 hardware.gpus = lambda: ["0000:3b:00.0", "0000:af:00.0"][rank : rank + 1]
 tf.config.list_physical_devices = lambda kind=None: ["own"]
 tf.config.set_visible_devices = tf.config.experimental.set_memory_growth = lambda *_: None
@@ -243,12 +245,13 @@ def test_auto_prefers_nccl_on_gpus(monkeypatch, nccl, on_gpus, expected):
 def test_init_gives_each_rank_one_gpu_and_names_the_back_end():
     code = """
 import os, tensorflow as tf, tfpipe
-from tfpipe.training import hardware
+from tfpipe.distributed import hardware
+from tfpipe.distributed.world import current_world
 hardware.gpus = lambda: ["0000:3b:00.0", "0000:af:00.0"]
 tf.config.list_physical_devices = lambda kind=None: ["first", "second"]
 tf.config.set_visible_devices = lambda gpu, kind: os.write(1, f"[{rank} {gpu}]".encode())
 tf.config.experimental.set_memory_growth = lambda gpu, on: None
-rank = tfpipe.distributed.world.current_world().rank
+rank = current_world().rank
 tfpipe.init()
 """
     printed = run([*mpirun(2), PYTHON, "-c", code])
@@ -289,7 +292,7 @@ def test_the_nccl_build_loads_and_all_reduces():
     code = """
 import tfpipe, horovod.tensorflow as hvd
 from tensorflow.python.framework import kernels
-from tfpipe.training import job
+from tfpipe.distributed import job
 world = tfpipe.init("horovod")
 kinds = {k.device_type for k in kernels.get_registered_kernels_for_op("HorovodAllreduce").kernel}
 assert job.has_nccl() and "GPU" in kinds and job.total(world.rank + 1.0, "sum") == 3
@@ -314,7 +317,8 @@ import threading, keras, numpy as np, tensorflow as tf, tfpipe
 (cpu,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from tests.support import wait_for
-from tfpipe.training import devices, transfers
+from tfpipe.distributed import devices
+from tfpipe.training import step
 devices.current = lambda: "/CPU:1"
 x = np.random.default_rng(0).random((21, 2), np.float32)
 data = tfpipe.from_source({"x": x, "y": x}, global_batch_size=4, shuffle=False).supervised("x", "y")
@@ -326,7 +330,7 @@ def model():
     return model
 
 taken, epoch = [], data.epoch(0)
-batches = transfers.real_batches(model(), (taken.append(1) or b for b in epoch), epoch)
+batches = step.real_batches(model(), (taken.append(1) or b for b in epoch), epoch)
 (first, _), real = next(batches)
 assert first.device.endswith("CPU:1") and real
 wait_for(lambda: len(taken) == 3)

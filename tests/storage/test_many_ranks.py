@@ -115,7 +115,8 @@ def test_a_run_on_patches_that_an_earlier_release_began_keeps_its_lanes(tmp_path
 @pytest.mark.parametrize("hard", [1000, 60])
 def test_more_ranks_than_open_files(hard):
     code = f"""
-import os, resource, tfpipe, tfpipe.rendezvous as rendezvous
+import os, resource, tfpipe
+from tfpipe.distributed import rendezvous
 resource.setrlimit(resource.RLIMIT_NOFILE, (40, {hard}))
 rank = 0
 for other in range(1, 80 if {hard} > 80 else 0):

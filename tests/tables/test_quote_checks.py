@@ -84,6 +84,7 @@ def test_prose_alone_does_not_look_like_rows(tmp_path):
 )
 def test_a_writer_that_quotes_all_text_is_trusted(tmp_path, content):
     assert texts(tmp_path / "t.csv", content) == ["1,2\n3,4"]
+    assert texts(tmp_path / "t.csv", '"text"\n"one\ntwo"\n') == ["one\ntwo"]
 
 
 def test_a_line_feed_among_carriage_returns_is_named(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 import tfpipe
 from tfpipe.cli.common import MODELS, add_backend, command
 from tfpipe.console import import_tensorflow, say, table
-from tfpipe.training import checkpoints
+from tfpipe.training import stop_signals
 
 _LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _POLICIES = ("zeros", "ones", "ignore")
@@ -165,7 +165,7 @@ def train(**options: Any) -> None:
 
     SIGTERM or SIGUSR1 makes it save and exit with status 75.
     """
-    with checkpoints.catching_stop_signals():  # from now, since the import alone takes seconds
+    with stop_signals.catching_stop_signals():  # from now, since the import alone takes seconds
         import_tensorflow()
         tfpipe.chexnet.train(**options)
 

@@ -1,10 +1,6 @@
-"""Checkpoint files (`step-N.npz`: a JSON header and arrays), and the signals that ask for one."""
+"""Checkpoint files: `step-N.npz`, with a JSON header and arrays."""
 
 import json
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,11 +15,6 @@ from tfpipe.storage import files, folders, handles, serialization, writing
 
 VERSION = 3  # earlier_runs.py upgrades the earlier ones
 FOLDER = "checkpoints"
-
-STOPPED = 75  # EX_TEMPFAIL in sysexits.h: run the same command again
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-
-stop_requested = threading.Event()
 
 
 @sendable
@@ -91,21 +82,3 @@ def _load(path: Path) -> Checkpoint:
     return Checkpoint(
         header["step"], header["identity"], header["state"], arrays, header["version"]
     )
-
-
-@contextmanager
-def catching_stop_signals() -> Iterator[None]:
-    """Inside, SIGTERM and SIGUSR1 only set `stop_requested`."""
-    if threading.current_thread() is not threading.main_thread():
-        yield  # Python lets no other thread handle signals
-        return
-    before = [signal.signal(number, lambda *_: stop_requested.set()) for number in _SIGNALS]
-    try:
-        yield
-    except SystemExit as stop:
-        if stop.code == STOPPED:  # once one rank has exited, the launcher sends the others SIGTERM
-            before = [signal.SIG_IGN] * len(_SIGNALS)
-        raise
-    finally:
-        for number, handler in zip(_SIGNALS, before, strict=True):
-            signal.signal(number, handler)

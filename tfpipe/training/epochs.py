@@ -21,7 +21,15 @@ from tfpipe.errors import Error
 from tfpipe.feed.origin import origin_of
 from tfpipe.plan.packing import slots_of
 from tfpipe.storage.read_concurrency import ReadTimings
-from tfpipe.training import checkpoints, evaluation, keras_patches, replicas, resuming, step
+from tfpipe.training import (
+    checkpoints,
+    evaluation,
+    keras_patches,
+    replicas,
+    resuming,
+    step,
+    stop_signals,
+)
 from tfpipe.training.callbacks import listens
 from tfpipe.training.step import BAD_LOSS, SIGNALLED, STOPPING, Batches, TrainStep
 
@@ -151,7 +159,7 @@ class EpochLoop:
                 f"{speed['input_wait']:.0%} of the time waiting for input{self.advice}"
             )
         model.reset_metrics()
-        flags = [int(checkpoints.stop_requested.is_set()), int(model.stop_training)]
+        flags = [int(stop_signals.stop_requested.is_set()), int(model.stop_training)]
         signalled, stopping = job.total(flags, "flags").numpy()
         model.stop_training = bool(stopping)
         is_last = model.stop_training or epoch + 1 == self.epochs
@@ -189,7 +197,7 @@ class EpochLoop:
                 waited += time.perf_counter() - before
                 if calls_begin:
                     hooks.on_train_batch_begin(number)
-                signalled = self.saving is not None and checkpoints.stop_requested.is_set()
+                signalled = self.saving is not None and stop_signals.stop_requested.is_set()
                 logs, header = self.train_step(
                     batch, real > 0, signalled, bool(model.stop_training)
                 )
@@ -231,7 +239,7 @@ class EpochLoop:
     def validate(self) -> dict[str, Any]:
         def signalled() -> bool:
             return bool(
-                self.saving and job.total(int(checkpoints.stop_requested.is_set()), "signals")
+                self.saving and job.total(int(stop_signals.stop_requested.is_set()), "signals")
             )
 
         if self.validation is None:
@@ -272,8 +280,8 @@ class EpochLoop:
         job.group().from_first(lambda: checkpoints.save(saving.folder, checkpoint, saving.keep))
         if and_exit:
             say(f"Asked to stop: saved step {self.step:,}. The same command resumes from there.")
-            checkpoints.stop_requested.clear()
-            raise SystemExit(checkpoints.STOPPED)
+            stop_signals.stop_requested.clear()
+            raise SystemExit(stop_signals.STOPPED)
 
 
 def usage_so_far(read_timings: Sequence[ReadTimings]) -> Counter[str]:

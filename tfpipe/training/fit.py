@@ -14,7 +14,15 @@ from tfpipe.distributed import job
 from tfpipe.errors import UsageError, data_errors
 from tfpipe.feed.origin import origin_of
 from tfpipe.storage import PathLike, writing
-from tfpipe.training import checkpoints, earlier_runs, keras_fit, keras_patches, replicas, resuming
+from tfpipe.training import (
+    checkpoints,
+    earlier_runs,
+    keras_fit,
+    keras_patches,
+    replicas,
+    resuming,
+    stop_signals,
+)
 from tfpipe.training.callbacks import for_this_rank
 from tfpipe.training.epochs import EpochLoop, Saving
 from tfpipe.training.step import TrainStep, spec_for
@@ -77,7 +85,7 @@ def fit(
 
     with ExitStack() as stack, data_errors():
         if folder:
-            stack.enter_context(checkpoints.catching_stop_signals())
+            stack.enter_context(stop_signals.catching_stop_signals())
         keras_fit.distribute(model.optimizer)
         data = train.dataset()
         held_out = validation.epoch(0) if validation else None
