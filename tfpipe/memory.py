@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 _ALIGNMENT = 64  # bytes; TensorFlow copies an array that is aligned to fewer
 _LARGE = 2**20  # bytes, from which an array gets a memory map of its own
+_WORTH_KEEPING = 2**16  # bytes; a smaller map would only push a larger spare one out
 _SPARE_BYTES = 2**27  # the most that is kept for reuse
 _spare: deque[mmap.mmap] = deque(maxlen=16)
 
@@ -34,10 +35,18 @@ def recycled_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < _LARGE or np.dtype(dtype) == object:
         return aligned_empty(shape, dtype)
+    return writable_empty(shape, dtype)[0]
+
+
+def writable_empty(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[np.ndarray, mmap.mmap]:
+    """A recycled array, and a file whose writes fill it. They cost half of a row's assignment."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = _take_spare(size) or _new_pages(size)
+    memory.seek(0)
     whole = np.frombuffer(memory, np.uint8)  # the base of every view that is made from it
-    weakref.finalize(whole, _keep_spare, memory).atexit = False
-    return whole.view(dtype).reshape(shape)
+    if size >= _WORTH_KEEPING:
+        weakref.finalize(whole, _keep_spare, memory).atexit = False
+    return whole.view(dtype).reshape(shape), memory
 
 
 def mapped_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -86,6 +86,48 @@ def test_any_way_to_refill_an_array(fill):
     assert firsts(tfpipe.from_source(Plain(), global_batch_size=20)) == list(range(40))
 
 
+@pytest.mark.parametrize("forms_in_use", [1, 2, 3, 4, 5, 6])
+def test_items_of_several_forms_share_a_block(forms_in_use):
+    array = np.zeros(2, np.int64)
+    forms = [
+        lambda n: (array, n),
+        lambda n: (torch.from_numpy(array), np.int64(n)),
+        lambda n: {"y": array[0, ...], "x": array},
+        lambda n: {"y": n, "x": np.repeat(array, 2)[::2]},
+        lambda n: (array.tolist(), n),
+        lambda n: Pair(array, n),
+    ]
+
+    class Mixed:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, number):
+            array[:] = number, -number
+            return forms[number % forms_in_use](number)
+
+    (batch,) = tfpipe.from_source(Mixed(), global_batch_size=20, shuffle=False).batches()
+    assert batch["x"].tolist() == [[n, -n] for n in range(20)]
+    assert batch["y"].tolist() == list(range(20)) and batch["x"].flags.writeable
+
+
+def test_batches_that_are_kept_stay_as_they_were():
+    items = [np.full(2**15, number, np.uint8) for number in range(200)]
+    data = tfpipe.from_source(items, global_batch_size=8, shuffle=False)
+    kept = [batch["x"] for step, batch in enumerate(data.batches()) if step % 7 == 0]
+    assert [np.unique(x).tolist() for x in kept] == [
+        list(range(n, n + 8)) for n in range(0, 200, 56)
+    ]
+
+
+@pytest.mark.parametrize("wrong", [2**63, 1.5, True, np.int32(1), np.ones(1, np.int64), "1"])
+def test_a_value_of_another_type_is_not_cast_into_its_row(wrong):
+    items = [(np.zeros(2), number) for number in range(40)]
+    items[17] = (np.zeros(2), wrong)
+    with pytest.raises(tfpipe.DataError, match="Item 17, field 'y'"):
+        list(tfpipe.from_source(items, global_batch_size=8).batches())
+
+
 def test_one_array_for_all_batches_texts_or_tokens(tmp_path):
     batch, dataset = np.zeros((4, 3), np.int64), Refilling("array")
 

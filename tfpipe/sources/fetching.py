@@ -32,7 +32,7 @@ from tfpipe.plan.randomness import AUGMENT, random_bits
 from tfpipe.seeding import HeldGenerators, generators_of
 from tfpipe.sources import samples
 from tfpipe.sources.batching import Batcher, current_error, step_slices
-from tfpipe.sources.items import checksums, copy_item
+from tfpipe.sources.items import checksums, copy_item, stack_at_once
 from tfpipe.storage.faults import RetryBudget, retrying
 
 ALL = -1  # in `current`: all the task's items
@@ -80,6 +80,7 @@ class Fetcher:
     current: Any = field(default_factory=lambda: [ALL], init=False)
     held: HeldGenerators = field(default_factory=HeldGenerators, init=False)
     epoch: int | None = field(default=None, init=False)
+    stacks_at_once: bool = field(default=True, init=False)  # until an item doesn't allow it
 
     def __call__(self, task: FetchTask) -> Block:
         if not self.seeded:
@@ -148,6 +149,11 @@ class Fetcher:
         held.seed(bits ^ self.salt)
 
     def _seeded_block(self, task: FetchTask) -> Block:
+        if self.stacks_at_once and not self.draws:
+            block = self._stacked_at_once(task.index)
+            if block is not None:
+                return block
+            self.stacks_at_once = False
         if not self.batcher.collate:
             return self.batcher(*self._examples(task.index, task.seeds), task.sizes)
         steps = []
@@ -156,6 +162,14 @@ class Fetcher:
             self._seed(task.seeds[part.start] ^ 1)  # `collate` may draw too
             steps.append(self.batcher.step(examples, numbers))
         return self.batcher.block(steps)
+
+    def _stacked_at_once(self, index: list[int]) -> Block | None:
+        if self.batcher.collate or self.samples or _is_batched(self.source):
+            return None
+        with self._noticing_draws():
+            block = stack_at_once(self.source, index, self.batcher.fields, self.current)
+        self.current[0] = ALL
+        return None if self.draws else block
 
     def _examples(self, index: list[int], seeds: list[int]) -> tuple[list[Any], list[int]]:
         """The examples `index`, and the number of each one's item."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfpipe.core.source import NESTING, Field
 from tfpipe.errors import DataError
+from tfpipe.memory import writable_empty
 
 _SCALARS = (int, float, bool)
 _DTYPE = operator.attrgetter("dtype")
@@ -164,15 +165,21 @@ def _by_field(
 def stack(
     items: Sequence[Any], fields: dict[str, ItemField], index: Sequence[int]
 ) -> dict[str, np.ndarray]:
-    arrays = {}
     columns = _by_field(items, list(fields), index)
-    for (name, field), values in zip(fields.items(), columns, strict=True):
-        array = _stacked_if_alike(values, field)
-        if array is None:
-            pairs = zip(values, index, strict=True)
-            array = np.stack([fit_to_field(value, field, name, f"Item {n}") for value, n in pairs])
-        arrays[name] = array
-    return arrays
+    return {
+        name: _stack_field(values, field, name, index)
+        for (name, field), values in zip(fields.items(), columns, strict=True)
+    }
+
+
+def _stack_field(
+    values: Sequence[Any], field: ItemField, name: str, index: Sequence[int]
+) -> np.ndarray:
+    array = _stacked_if_alike(values, field)
+    if array is not None:
+        return array
+    pairs = zip(values, index, strict=True)
+    return np.stack([fit_to_field(value, field, name, f"Item {n}") for value, n in pairs])
 
 
 def _stacked_if_alike(values: Sequence[Any], field: ItemField) -> np.ndarray | None:
@@ -196,6 +203,58 @@ def _stacked_if_alike(values: Sequence[Any], field: ItemField) -> np.ndarray | N
     if (array.shape[1:], array.dtype) == (field.shape, field.dtype):
         return array
     return None
+
+
+def stack_at_once(
+    source: Any, index: Sequence[int], fields: dict[str, ItemField], current: Any
+) -> dict[str, np.ndarray] | None:
+    """Copies each item into the block as it arrives, before the dataset can refill its arrays.
+
+    This saves the second copy that `copy_item` and `stack` make. It takes an array, or a flat tuple
+    or dict, whose arrays fit their fields exactly. For any other item, or an error, it gives None.
+
+    Args:
+        current: Its first entry gets the number of the item that is being fetched.
+    """
+    arrays = {}
+    lists: dict[str, list[Any]] = {}  # of single numbers and texts
+    # A slot is a field's key in an item, what keeps its value, and an array's shape and type.
+    by_name: list[tuple[Any, ...]] = []
+    for name, field in fields.items():
+        shape: Any = field.shape
+        if shape and all(shape) and field.dtype != object:
+            arrays[name], file = writable_empty((len(index), *shape), field.dtype)
+            by_name.append((name, file.write, shape, field.dtype))
+        else:
+            by_name.append((name, lists.setdefault(name, []).append, None, None))
+    slots_of: dict[type, list[tuple[Any, ...]]] = {dict: by_name}
+    if list(fields) == [name for name, _ in leaves((0,) * len(fields))]:
+        slots_of[tuple] = [(place, *slot[1:]) for place, slot in enumerate(by_name)]
+    if list(fields) == ["x"]:  # `item[...]` is the whole of an item that is one array
+        slots_of[np.ndarray] = [(..., *by_name[0][1:])]
+
+    ndarray = np.ndarray
+    try:
+        for number in index:
+            current[0] = number
+            item = source[number]
+            if len(item) != len(fields) and type(item) is not ndarray:
+                return None
+            for key, keep, shape, dtype in slots_of[type(item)]:
+                value = item[key]
+                if shape is None:
+                    keep(value if type(value) in _UNCHANGING else copy_item(value))
+                    continue
+                if type(value) is not ndarray:
+                    value = _of_tensor(value)
+                if value.shape != shape or value.dtype != dtype:
+                    return None
+                keep(value)
+    except Exception:  # the usual way waits for a passing fault, and explains any other
+        return None
+    for name, values in lists.items():
+        arrays[name] = _stack_field(values, fields[name], name, index)
+    return {name: arrays[name] for name in fields}
 
 
 def pad(items: Sequence[Any], value: float = 0) -> dict[str, np.ndarray]:
