@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -101,3 +102,24 @@ def test_memory_is_reused_only_when_nothing_refers_to_it():
     assert memory.recycled_empty(shape, np.uint8).ctypes.data != address
     del view
     assert memory.recycled_empty(shape, np.uint8).ctypes.data == address
+
+
+def test_the_stall_watcher_may_look_while_reads_end(tmp_path, contents):
+    """An error there would end its thread, and no later stall would be noticed."""
+    count = 100_000
+    part = Destination(np.zeros(count, np.uint8), np.arange(count), 1)
+    with opened(tmp_path) as reader, ThreadPoolExecutor(1) as pool:
+        request = reader._request(part.start * 0, part.start * 2, [part], part.start, range(0))
+        last = np.arange(len(request.busy)) == len(request.busy) - 2
+
+        def read():
+            for _ in range(20_000):  # as the C loop does, without the GIL
+                np.copyto(request.busy, last)
+                np.logical_and(last, False, out=request.busy)
+
+        reading = pool.submit(read)
+        places = set()
+        while not reading.done():
+            np.full(1, 2**40)  # NumPy reuses this memory, so an index that isn't written would fail
+            places.add(reader._being_read(request))
+    assert places <= {"", f"{tmp_path}/0, byte {2 * request.edges[-2]}"}

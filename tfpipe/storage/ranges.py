@@ -170,7 +170,7 @@ class OpenFiles:
         return sums
 
     def _being_read(self, request: _Ranges) -> str:
-        busy_runs = np.flatnonzero(request.busy)
+        busy_runs = np.flatnonzero(request.busy.copy())  # NumPy reads it twice, while C writes
         if not busy_runs.size:
             return ""
         file, offset = request.table[request.edges[busy_runs[0]], :2]
