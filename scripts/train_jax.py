@@ -38,9 +38,11 @@ def main() -> None:
     parser.add_argument("--out", required=True, type=Path)
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
+    parser.add_argument("--augment", nargs="+", default="flip", help="as in `tfpipe train`")
     args = parser.parse_args()
 
     data = tfpipe.chexnet.load(args.data, global_batch_size=32, world=tfpipe.World())
+    data = data.transform(*tfpipe.chexnet.augmentations(args.augment))
     classes, random = len(tfpipe.chexnet.manifest(args.data)["classes"]), np.random.default_rng(0)
     shapes = {"filters": (32, 1, 5, 5), "dense": (32, classes), "bias": (classes,)}
     weights: Weights = {name: random.normal(0, 0.1, shape) for name, shape in shapes.items()}

@@ -20,9 +20,11 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--global-batch-size", type=int, default=32)
     parser.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
+    parser.add_argument("--augment", nargs="+", default="flip", help="as in `tfpipe train`")
     args = parser.parse_args()
 
     data = tfpipe.chexnet.load(args.data, global_batch_size=args.global_batch_size)
+    data = data.transform(*tfpipe.chexnet.augmentations(args.augment))
     world, classes = data.world, len(tfpipe.chexnet.manifest(args.data)["classes"])
     device = torch.device(f"cuda:{world.local_rank}" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)

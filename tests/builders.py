@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import tfpipe
 from tests.support import example, flip_byte, write_records
+from tfpipe import transforms
 
 
 @dataclass
@@ -244,4 +245,31 @@ OPERATIONS = {
     "concat": lambda data: tfpipe.concat([most(data), data]),
     "mix": mixture,
     "fold of a selection of a mixture": lambda data: fold(most(mixture(data))),
+}
+
+
+def paint(example, rng):
+    return {**example, "picture": rng.integers(256, size=(6, 8, 1), dtype=np.uint8)}
+
+
+def painted(data, *steps):
+    """With a picture that a function draws, and that steps of ours change."""
+    return data.transform(paint, *steps, transforms.Noise(), images="picture", masks=[])
+
+
+def transformed_mixture(data):
+    turned = painted(data, transforms.Affine(rotate=30))
+    flipped = painted(data.select(range(1, 17)), transforms.Flip("x"))
+    mixed = tfpipe.mix([turned, flipped], [2, 1])
+    return mixed.transform(transforms.Gamma(), images="picture", masks=[])
+
+
+# Each of these has the order of the operation that its name ends with.
+OPERATIONS |= {
+    "transformed alone": lambda data: painted(data, transforms.Affine(rotate=30)),
+    "transformed mix": transformed_mixture,
+    "transformed select": lambda data: painted(most(data)),
+    "transformed split": lambda data: fold(painted(data)),
+    "transformed sample": lambda data: OPERATIONS["sample"](painted(data)),
+    "transformed concat": lambda data: OPERATIONS["concat"](painted(data)),
 }

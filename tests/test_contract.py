@@ -19,7 +19,7 @@ PAIRS = [
     pytest.param((b, o), marks=[] if o == "alone" or b == "source" else pytest.mark.thorough)
     for b in BUILDERS
     for o in OPERATIONS
-    if b != "iterable" or o == "alone"
+    if b != "iterable" or o.endswith("alone")
 ]
 # Stored runs depend on these orders. A new case adds a line, and no line ever changes.
 GOLDEN = {
@@ -51,8 +51,13 @@ class Subject:
         np.testing.assert_array_equal(found, batch["index"])
 
     @property
+    def order(self):
+        """The operation that decides the order, which no transform changes."""
+        return self.operation.removeprefix("transformed ")
+
+    @property
     def draws(self):
-        return self.operation == "sample" or "mix" in self.operation
+        return self.order == "sample" or "mix" in self.operation
 
 
 @pytest.fixture(scope="module", params=PAIRS, ids=", ".join)
@@ -78,18 +83,18 @@ def assert_same(steps, expected, without=None):
 
 
 def assert_released_order(subject, epochs):
-    name = subject.builder + f", {subject.operation}" * (subject.operation != "alone")
+    name = subject.builder + f", {subject.order}" * (subject.order != "alone")
     order = json.dumps([column(steps, "index", valid_only=False).tolist() for steps in epochs])
     assert (name, hashlib.sha256(order.encode()).hexdigest()[:16]) == (name, GOLDEN.get(name))
 
 
 def test_once(subject, whole):
     data = subject.build()
-    everything = range(COUNT) if subject.operation == "alone" else data.index
+    everything = range(COUNT) if subject.order == "alone" else data.index
     for steps in whole:
         seen = Counter(column(steps, "index").tolist())
         assert seen.total() == data.num_examples
-        if subject.operation == "sample":
+        if subject.order == "sample":
             assert all(number < 12 or number % 2 for number in seen)
             assert sum(seen[number] for number in range(12)) > 0.7 * COUNT
         else:
@@ -151,6 +156,9 @@ def test_reproducible(subject, whole):
     assert not np.array_equal(first, second)
     noise = np.concatenate([column(steps, "noise") for steps in whole])
     assert len(np.unique(noise, axis=0)) == 2 * len(first)
+    if subject.order != subject.operation:
+        pictures = np.concatenate([column(steps, "picture") for steps in whole])
+        assert len(np.unique(pictures, axis=0)) == 2 * len(first)
     assert not np.array_equal(first, column(list(subject.build(seed=1).batches()), "index"))
     assert_released_order(subject, whole)
 
@@ -166,5 +174,5 @@ def test_loud(subject, tmp_path):
 
 def test_predictions_come_in_source_order(subject):
     data = subject.build(remainder="drop")
-    expected = range(COUNT) if subject.operation == "alone" else data.index
+    expected = range(COUNT) if subject.order == "alone" else data.index
     np.testing.assert_array_equal(tfpipe.predict(tf.identity, data, x="index"), expected)

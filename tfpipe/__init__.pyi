@@ -2,6 +2,7 @@ from . import chexnet as chexnet
 from . import chunks as chunks
 from . import sources as sources
 from . import text as text
+from . import transforms as transforms
 from . import volumes as volumes
 from .chunks.inference import infer_volume as infer_volume
 from .core.joins import concat as concat

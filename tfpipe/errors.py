@@ -2,6 +2,8 @@
 
 import importlib
 import re
+import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -53,6 +55,17 @@ def as_data_error(what: object) -> Iterator[None]:
     except Exception as error:
         reason = " ".join(str(getattr(error, "strerror", None) or error).split())
         raise DataError(f"{what} can't be read: {reason[:400].rstrip('.')}.") from error
+
+
+def current_error(what: str) -> DataError:
+    """A `DataError` for the exception that is being handled, with its traceback in the message.
+
+    Only the message survives a worker's pipe and TensorFlow's graph.
+    """
+    error = sys.exc_info()[1]
+    if isinstance(error, DataError):  # its message is enough
+        return DataError(f"{what}: {error}")
+    return DataError(f"{what}:\n{traceback.format_exc().rstrip()}")
 
 
 # TensorFlow keeps only the text of an exception that is raised inside a dataset.

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 from sklearn.metrics import log_loss
 
+import tfpipe
 from tests.chexnet.test_evaluation import SMALL, converted_from
 from tests.support import PYTHON, ROOT, column, mpirun, require_ranks, run
 from tests.training.common import distance
@@ -74,11 +75,9 @@ def test_an_ignored_class_is_not_learned(phantoms, frame, tmp_path):
 
 
 def augmented(given, image, count=200):
-    seeds = tf.constant(np.random.default_rng(0).integers(2**32, size=(count, 2)))
-    batch = {"image": tf.constant(np.tile(image[None, ..., None], (count, 1, 1, 1)), tf.uint8)}
-    return augmentation.augmenter(augmentation.amounts(given))(batch, seeds)["image"].numpy()[
-        ..., 0
-    ]
+    images = np.tile(image[None, ..., None], (count, 1, 1, 1)).astype(np.uint8)
+    data = tfpipe.from_source({"image": images}, global_batch_size=count)
+    return next(data.transform(*chexnet.augmentations(given)).batches())["image"][..., 0]
 
 
 def test_each_augmentation_keeps_to_its_amount():
@@ -99,25 +98,29 @@ def test_each_augmentation_keeps_to_its_amount():
     down, across = (np.diff(turned, axis=axis).mean((1, 2)) for axis in (1, 2))
     assert spans(np.degrees(np.arctan2(down, across)), -30, 30)
     np.testing.assert_allclose(turned.mean((1, 2)), ramp.mean(), atol=0.5)
-    for wrong in ("blur", "crop=1", "rotation=-3", "flip=0.5", "contrast=nan"):
+    assert len(np.unique(augmented("randaugment", ramp), axis=0)) > 100
+    assert "randaugment" not in augmentation.amounts("all")  # stored runs hold the list
+    for wrong in ("blur", "randaugment=11", "crop=1", "rotation=-3", "flip=0.5", "contrast=nan"):
         with pytest.raises(UsageError, match="--augment"):
             augmentation.amounts(wrong)
 
 
-@pytest.mark.parametrize("odd", [[0, 1, 1, 0, 1], [0, 0], [1, 1], [1]])
-def test_rows_with_an_odd_seed_are_mirrored(odd):
-    images = np.random.default_rng(0).integers(256, size=(len(odd), 5, 5, 1), dtype=np.uint8)
-    seeds = tf.constant([[10 + bit, 7] for bit in odd], tf.int64)
-    found = augmentation.augmenter({"flip": 1})({"image": tf.constant(images)}, seeds)["image"]
-    wanted = [image[:, ::-1] if bit else image for image, bit in zip(images, odd, strict=True)]
-    np.testing.assert_array_equal(found, wanted)
+def test_rows_with_an_odd_seed_are_mirrored(converted):
+    """Stored runs were augmented so, with the seeds of `random_map`."""
+    data = chexnet.load(converted, global_batch_size=8, seed=3)
+    seeded = data.random_map(lambda batch, seeds: {**batch, "odd": seeds[:, 0] % 2 == 1})
+    flipped = data.transform(*chexnet.augmentations("flip"))
+    for plain, batch in zip(seeded.batches(2), flipped.batches(2), strict=True):
+        wanted = np.where(
+            plain["odd"][:, None, None, None], plain["image"][:, :, ::-1], plain["image"]
+        )
+        np.testing.assert_array_equal(batch["image"], wanted)
 
 
 def test_augmentation_is_the_same_on_any_ranks(converted):
     def images(world):
         data = chexnet.load(converted, global_batch_size=8, world=world)
-        augment = augmentation.augmenter(augmentation.amounts("all"))
-        return next(data.random_map(augment).batches())["image"]
+        return next(data.transform(*chexnet.augmentations("all,randaugment")).batches())["image"]
 
     halves = [images(World(rank, 2)) for rank in (0, 1)]
     np.testing.assert_array_equal(np.concatenate(halves), images(World()))

@@ -83,7 +83,8 @@ def test_a_run_is_continued(stored, capsys):
     (first,), before = run_folder.history(run), checkpoints.newest(run / "checkpoints")
     assert first["val_loss"] == pytest.approx(0.628322, abs=1e-6)
     chexnet.train(stored / "data", run, model=network, epochs=2, **SETTINGS)
-    assert "Resuming at step 3, in epoch 2" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Resuming at step 3, in epoch 2" in printed and "Changed" not in printed
     history, after = run_folder.history(run), checkpoints.newest(run / "checkpoints")
     assert len(history) == 2 and history[0].items() >= first.items()
     # A callback whose class was renamed would lose its best score.

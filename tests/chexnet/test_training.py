@@ -1,7 +1,9 @@
 import csv
 import json
+import re
 import shutil
 import socket
+import zlib
 
 import keras
 import numpy as np
@@ -11,7 +13,18 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import tfpipe
-from tests.support import PYTHON, ROOT, batches, column, mpirun, require_ranks, run, shared
+from tests.support import (
+    PYTHON,
+    ROOT,
+    batches,
+    column,
+    mpirun,
+    program,
+    require_ranks,
+    run,
+    shared,
+    started,
+)
 from tests.training.common import distance
 from tfpipe import UsageError, chexnet
 from tfpipe.chexnet.activation_maps import activation_maps
@@ -36,6 +49,31 @@ def test_real_x_rays_on_two_ranks(tmp_path):
     metrics = json.loads((tmp_path / "metrics.json").read_text())["test"]
     assert metrics["count"] == len(scores) and metrics["auroc"]["AP"] >= 0.9
     np.testing.assert_allclose(list(metrics["auroc"].values()), expected, atol=1e-3)
+
+
+@pytest.mark.ranks
+def test_augmented_x_rays_are_the_same_after_a_kill_on_fewer_ranks(tmp_path):
+    require_ranks("horovod")
+    data = tmp_path / "data"
+    chexnet.convert(shared("cxr/images_64"), shared("cxr/view_labels_64.csv"), data, size=64)
+    options = ["--data", data, "--out", tmp_path / "run", "--model", "small", "--epochs", 12]
+    options += ["--global-batch-size", 32, "--augment", "all", "--checkpoint-every", 7]
+    noting = program("noting_pixels")
+    with started([*mpirun(2, "--map-by", "socket"), *noting, tmp_path / "two", *options]) as job:
+        assert any(line.startswith("Epoch 3/12") for line in job.stdout)
+    printed = run([*noting, tmp_path / "one", *options])
+    resumed_at = int(re.search(r"Resuming at step (\d+)", printed)[1])
+
+    augmented = chexnet.load(data, global_batch_size=32).transform(*chexnet.augmentations("all"))
+    wanted = [[zlib.crc32(row) for row in b["image"][b["valid"]]] for b in augmented.batches(12)]
+
+    def seen(name):
+        return list(map(json.loads, (tmp_path / name).read_text().splitlines()))
+
+    before = [a + b for a, b in zip(seen("two-0"), seen("two-1"), strict=False)]
+    assert len(before) >= resumed_at > 0
+    assert before[:resumed_at] + seen("one-0") == wanted
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["test"]["auroc"]["AP"] >= 0.9
 
 
 @pytest.mark.thorough

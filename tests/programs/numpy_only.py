@@ -24,6 +24,7 @@ builders = [
 ]
 for build in builders:
     data = build(global_batch_size=4)
+    data = data.transform(lambda example, rng: example)
     rest, fold = data.split(by=False)[0]
     mixed = tfpipe.mix([rest, fold.sample(tfpipe.sources.balanced(fold.index % 2))], [3, 1])
     assert sum(batch["valid"].sum() for batch in mixed.batches()) == mixed.num_examples

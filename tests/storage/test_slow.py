@@ -1,13 +1,11 @@
 """Counts of what is asked of slow storage. Its speed is `tfpipe bench storage`'s to measure."""
 
 import json
-from collections import Counter
 
 import pytest
 
 from tests.support import program, run
 from tfpipe.bench import latency
-from tfpipe.training.epochs import explain_wait
 
 pytestmark = pytest.mark.system
 
@@ -44,20 +42,3 @@ def test_cached_slices_use_the_same_store(counts):
 
 def test_the_epochs_report_names_latency(printed):
     assert "The input is limited by latency: a read of 16 KiB waited" in printed
-
-
-@pytest.mark.parametrize(
-    ("used", "expected"),
-    [
-        ({"cpu_ns": 38e9, "waited": 500}, "CPU: the rank's 4 core(s) were 95% busy"),
-        ({"waited": 1}, "CPU: the storage kept up"),
-        ({"reads": 0}, "the dataset's own reading"),
-        ({"waited": 210}, "latency: a read of 64 KiB waited 21 ms"),
-        ({"waited": 210, "reopened": 9000}, "raise `ulimit -n`"),
-        ({"waited": 2000}, "bandwidth: the storage gave this rank 65.5 MB/s"),
-        ({"waited": 210, "bytes": 2e10}, "bandwidth"),
-    ],
-)
-def test_the_cause_of_a_wait(used, expected):
-    usual = {"cpu_ns": 10e9, "reads": 10_000, "bytes": 10_000 * 2**16}
-    assert expected in explain_wait(Counter(usual | used), shortest=0.02, seconds=10, cores=4)

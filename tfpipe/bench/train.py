@@ -13,7 +13,7 @@ from tfpipe import chexnet
 from tfpipe.bench import latency, measure, ranks, xrays
 from tfpipe.bench.report import Report, Result
 from tfpipe.bench.xrays import BATCH, SIZE
-from tfpipe.chexnet import augmentation, phantoms
+from tfpipe.chexnet import phantoms
 from tfpipe.distributed import job
 
 GPU_RATE = 3000  # images a second
@@ -25,14 +25,15 @@ class _Case(NamedTuple):
     run_length: int = 1
 
 
+_AUGMENTED = "page cache, `--augment all`"
 _CASES = {
     "page cache": _Case(),
     "2 ms storage": _Case(2e-3),
     "20 ms storage": _Case(20e-3),
     "20 ms storage, `--run-length 16`": _Case(20e-3, run_length=16),
-    "page cache, `--augment all`": _Case(augment="all"),
+    _AUGMENTED: _Case(augment="all"),
 }
-_WITH_GOALS = ("page cache", "2 ms storage")
+_WITH_GOALS = ("page cache", "2 ms storage", _AUGMENTED)
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
@@ -58,6 +59,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
         report.add(name, f"Cores for {GPU_RATE:,} images/s", cores)
         for case in _WITH_GOALS:
             report.at_most(5, f"{name}, {case}: % waiting for input", waits[case])
+        report.at_most(1, f"{name}, {_AUGMENTED}: cores", cores[_AUGMENTED])
     return report
 
 
@@ -75,10 +77,9 @@ def _epoch(model: keras.Model, folder: Path, case: _Case) -> tuple[float, float,
     """The pipeline is that of `tfpipe train`, and the rate and the wait are those it prints."""
     batch = BATCH * job.init().size
     device = _Device()
-    augment = augmentation.augmenter(augmentation.amounts(case.augment))
     with latency.slow(folder, case.delay) if case.delay else contextlib.nullcontext():
         data = chexnet.load(folder, global_batch_size=batch, run_length=case.run_length)
-        data = data.random_map(augment).supervised("image", "label")
+        data = data.transform(*chexnet.augmentations(case.augment)).supervised("image", "label")
         logs = tfpipe.fit(model, data, epochs=2, callbacks=[device], verbose=False).history
     cores = sum(job.group().gather(device.cpu_seconds, "CPU")) / data.num_examples * GPU_RATE
     return logs["examples_per_second"][-1], 100 * logs["input_wait"][-1], cores

@@ -1,3 +1,4 @@
+from .augmentation import augmentations as augmentations
 from .conversion import convert as convert
 from .dataset import load as load
 from .dataset import manifest as manifest

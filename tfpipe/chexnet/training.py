@@ -88,7 +88,8 @@ def train(
     - `profile`: write a TensorBoard trace of five steps to `out/profile`.
     - `accumulate`: this many batches make one update. The global batch is as many times larger.
     - `xla`: whether XLA compiles the step. By default it does on a GPU, and not on a CPU.
-    - `augment`: any of flip, crop, rotation, brightness and contrast, as in `"crop,rotation=15"`.
+    - `augment`: any of flip, crop, rotation, brightness, contrast and randaugment, as in
+      `"crop,rotation=15"`. "all" is the first five.
     - `fold`: "K/N" validates on the Kth of N folds of the training and validation patients.
     - `balanced`: draw each class's images equally often.
     - `mix_weights`: each folder's share of a batch. Without them, an epoch holds each image once.
@@ -135,9 +136,10 @@ def train(
         callbacks.append(_BestModelSaver(out, _run_facts(converted, name, batch, folds, earlier)))
         if profile and world.rank == 0:
             callbacks.append(Profile(out / "profile"))
+        augmented = images.transform(*augmentation.augmentations(recipe.augment))
         history = fit(
             network,
-            images.random_map(augmentation.augmenter(recipe.augment)).supervised("image", "label"),
+            augmented.supervised("image", "label"),
             validation=validation.supervised("image", "label"),
             epochs=epochs,
             run_dir=out,

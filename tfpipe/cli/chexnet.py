@@ -91,7 +91,8 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         "--augment",
         **_LIST,
         metavar="NAME[=AMOUNT]",
-        help="flip, crop, rotation, brightness, contrast, all or none (default: flip)",
+        help="flip, crop, rotation, brightness, contrast, all of those, randaugment, or none "
+        "(default: flip)",
     )
     add("--balanced", action="store_true", help="draw each class's images equally often")
     add("--seed", type=int, metavar="N", help="(default: 0)")

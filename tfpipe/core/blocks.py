@@ -11,7 +11,9 @@ from numpy.typing import DTypeLike
 from tfpipe.memory import recycled_empty
 
 Arrays = dict[str, np.ndarray]
-Block = dict[str, Any]  # for each field, an array with an entry for each row, or a `Ragged`
+# For each field, an array with an entry for each row, or a `Ragged`. If the request is
+# `unstacked`, it may also be a list.
+Block = dict[str, Any]
 
 Batch = dict[str, Any]  # one step's fields, as arrays or tensors
 
@@ -44,6 +46,22 @@ def as_rows(field: np.ndarray | Ragged) -> np.ndarray:
     if isinstance(field, Ragged):
         return field.values.reshape(field.shapes[:, 0].sum(), *field.shapes[0, 1:])
     return field
+
+
+def each_row(field: np.ndarray | Ragged | list[Any], sizes: np.ndarray) -> Any:
+    """A field as a sequence of its rows' values. `sizes` are the steps' numbers of rows."""
+    if isinstance(field, Ragged):
+        return [row for step in split_steps(field, sizes) for row in step]
+    return field
+
+
+def load(value: Any) -> Any:
+    """One row's value: an array, also for a lazy picture, or else a single number or text."""
+    if getattr(value, "shape", ()):
+        return np.asarray(value[...])
+    if isinstance(value, np.ndarray):
+        return value[()]
+    return value
 
 
 def split_steps(field: np.ndarray | Ragged, sizes: np.ndarray) -> list[np.ndarray]:

@@ -12,28 +12,25 @@ import numpy as np
 from tfpipe import tables
 from tfpipe.core import scan_preparation
 from tfpipe.core.blocks import (
-    Batch,
     Block,
     Ragged,
     SharedBlock,
     as_ragged,
     as_rows,
-    each_step,
+    each_row,
     split_steps,
 )
 from tfpipe.core.pipeline import Pipeline
-from tfpipe.core.reading import read_with_requests
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import (
     NESTING,
     Field,
     Source,
     ThreadedSource,
-    WrappedSource,
     check_reserved_names,
     read_ahead,
 )
-from tfpipe.errors import DataError, UsageError, data_errors
+from tfpipe.errors import DataError, UsageError
 from tfpipe.plan import mixing, packing
 from tfpipe.plan.order import Plan
 from tfpipe.storage import identity
@@ -101,7 +98,7 @@ def _joined_pipeline(parts: list[Pipeline], plan: Plan) -> Pipeline:
         source = JoinedSource([part.source for part in parts])
     else:
         joined = replace(parts[0], parser=None, maps=())
-        source = JoinedSource([_with_its_work(part) for part in parts])
+        source = JoinedSource([with_its_work(part) for part in parts])
     selection = None
     if any(part.selection is not None for part in parts):
         numbers = [part.index + start for part, start in zip(parts, source.starts, strict=True)]
@@ -119,10 +116,16 @@ def _can_share_work(parts: list[Pipeline]) -> bool:
     return not first.maps or all(_original_fields(part.source) == fields for part in parts)
 
 
-def _with_its_work(part: Pipeline) -> Source:
-    if part.parser or part.maps:
-        return _MappedSource(part)
-    return part.source
+def with_its_work(part: Pipeline) -> Source:
+    """A source of the pipeline's batches, as they are after its parser and maps."""
+    if not (part.parser or part.maps):
+        return part.source
+    from tfpipe.core.mapped import MappedSource
+
+    source = MappedSource(part._work)
+    if source.preparation:
+        source.preparation = scan_preparation.of_pipeline(part)
+    return source
 
 
 class _DividedRequest(NamedTuple):
@@ -184,7 +187,7 @@ class JoinedSource(Source):
                 {titles[name]: str(fields.get(name, "none")) for name in names}
                 for fields in of_parts
             ],
-            "Make them alike with the builders' options, or with map().",
+            "Make them alike with the builders' options, or with transform() or map().",
         )
         _check_equal([source.conventions for source in sources], "Build the parts alike.")
         self.sources = sources
@@ -324,16 +327,20 @@ class JoinedSource(Source):
                 widths=None if rows.widths is None else rows.widths[sizes > 0],
                 shared=(shared, places),
                 packs=rows.packs and rows.packs.take(places).within(start),
+                epoch_bits=None if rows.epoch_bits is None else rows.epoch_bits[places],
+                unstacked=rows.unstacked,
             )
         return _DividedRequest(rows, part, asked, shared)
 
     def _merged(
         self, name: str, request: _DividedRequest, blocks: dict[int, Block]
-    ) -> np.ndarray | Ragged:
+    ) -> np.ndarray | Ragged | list[Any]:
         field = self.fields[name]
         pieces = {number: block[name] for number, block in blocks.items()}
         if len(pieces) == 1:
             return next(iter(pieces.values()))
+        if any(isinstance(piece, list) for piece in pieces.values()):
+            return _listed(name, request, pieces)
         if None in field.shape:
             ragged = {n: as_ragged(piece, request.asked[n].sizes) for n, piece in pieces.items()}
             return self._ragged(name, request, ragged)
@@ -363,6 +370,18 @@ class JoinedSource(Source):
         return Ragged(values, shapes)
 
 
+def _listed(name: str, request: _DividedRequest, pieces: dict[int, Any]) -> list[Any]:
+    """Merges a field that some part has left unstacked."""
+    rows: list[Any] = [None] * len(request.part)
+    for number, piece in pieces.items():
+        (places,) = (request.part == number).nonzero()
+        is_shared = piece is request.shared.arrays.get(name)
+        values = each_row(piece[places] if is_shared else piece, request.asked[number].sizes)
+        for place, value in zip(places, values, strict=True):
+            rows[place] = value
+    return rows
+
+
 def _group_title(title: str) -> str:
     """One title for `patient` and `Patient ID`."""
     return tables.key(title).removesuffix("id")
@@ -384,69 +403,3 @@ def _padded(name: str, piece: Ragged, shapes: np.ndarray, fill: object) -> Ragge
         steps.append(np.full((len(step), *shape), fill, step.dtype))
         steps[-1][tuple(map(slice, step.shape))] = step
     return Ragged.of(steps)
-
-
-class _MappedSource(WrappedSource):
-    """Runs the parser and maps on this part's rows of each step, whose number varies."""
-
-    def __init__(self, data: Pipeline) -> None:
-        import tensorflow as tf
-
-        from tfpipe.feed.datasets import without_autotuning
-
-        super().__init__(data.source)
-        self.work = data._work
-
-        def run_step(batch: Batch) -> Batch:
-            one_batch = self.work.apply(tf.data.Dataset.from_tensors(batch), None)
-            result = _flat(one_batch.with_options(without_autotuning()).get_single_element())
-            return {name: value for name, value in result.items() if name not in ("index", "valid")}
-
-        with tf.device("/CPU:0"):
-            traced = tf.function(run_step, autograph=False)
-            self.run_step = traced.get_concrete_function(self.work.input_spec(None))
-        outputs = self.run_step.structured_outputs
-        self.fields = {name: _field_of(name, tensor) for name, tensor in outputs.items()}
-        if self.preparation:
-            self.preparation = scan_preparation.of_pipeline(data)
-        if data.maps:  # a map may be there to make the parts' labels or ids agree
-            self.classes = None
-            self.conventions = {}
-
-    def facts(self) -> dict[str, object]:
-        if not self.work.parser:
-            return super().facts()
-        return super().facts() | {"parse": self.work.parser.describe()}
-
-    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
-        import tensorflow as tf
-
-        # The source must not read into the joined batch, which is for the results.
-        unshared = (replace(rows, shared=None) for rows in requests)
-        with closing(read_with_requests(self.inner, unshared)) as reads:
-            for rows, block in reads:
-                steps = each_step(self.work.as_input(rows, block), rows.sizes)
-                with tf.device("/CPU:0"), data_errors():
-                    results = [self.run_step(step) for step in steps]
-                yield {name: Ragged.of([r[name].numpy() for r in results]) for name in self.fields}
-
-
-def _flat(batch: Mapping[str, Any], prefix: str = "") -> Batch:
-    flat: Batch = {}
-    for name, value in batch.items():
-        if isinstance(value, Mapping):
-            flat |= _flat(value, prefix + name + NESTING)
-        else:
-            flat[prefix + name] = value
-    return flat
-
-
-def _field_of(name: str, tensor: Any) -> Field:
-    import tensorflow as tf
-
-    if not (isinstance(tensor, tf.Tensor) and tensor.shape.rank):
-        raise UsageError(
-            f"To be joined with other pipelines, the field {name!r} must be a dense tensor of "
-            "known rank, with an entry for each row. Or map after joining."
-        )
-    return Field(tensor.shape[1:], tensor.dtype.as_numpy_dtype)

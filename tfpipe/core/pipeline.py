@@ -4,17 +4,17 @@ import hashlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tfpipe.arguments import FieldNames, check_int
+from tfpipe.arguments import FieldNames, as_list, check_int
 from tfpipe.console import note_idle_tasks
 from tfpipe.core import subsets
 from tfpipe.core.blocks import Batch, each_step
 from tfpipe.core.reading import BlockReader, with_index_and_valid
-from tfpipe.core.requests import UnsizedPlan, check_start
+from tfpipe.core.requests import UnsizedPlan, check_start, first_rows
 from tfpipe.core.source import NESTING, Parser, Source, nested
 from tfpipe.distributed.world import World
 from tfpipe.errors import UsageError
@@ -128,7 +128,8 @@ class Pipeline:
     def fingerprint(self) -> dict[str, Any]:
         """All that decides the global batches, as a dict of JSON values.
 
-        It is equal on all ranks. It counts the maps, but doesn't cover what they compute.
+        It is equal on all ranks. It has the settings of tfpipe's own transforms. It names or counts
+        your functions, but doesn't cover what they compute.
         """
         return self._facts() | self.source.facts()
 
@@ -145,6 +146,9 @@ class Pipeline:
             "maps": ["random_map" if random else "map" for _, random in self.maps],
             "targets": self.targets and [t if isinstance(t, str) else [*t] for t in self.targets],
         }
+        transforms = self.source.transform_settings()
+        if transforms:
+            facts["transforms"] = transforms
         if self._repeats_draws:
             facts["places"] = "the same in every epoch"
         if self.parser:
@@ -232,6 +236,52 @@ class Pipeline:
                 "pack=, or weigh selections of the packed texts with tfpipe.mix."
             )
         return replace(self, plan=sampling.sampled(self.plan.base, sampler, self.plan.remainder))
+
+    def transform(
+        self: P,
+        *steps: Any,
+        workers: int = 0,
+        images: FieldNames | None = None,
+        masks: FieldNames | None = None,
+    ) -> P:
+        """Returns a pipeline in which each example goes through `steps`, in order.
+
+        A step is one of `tfpipe.transforms`, or a function `step(example, rng)` that returns the
+        changed dict of NumPy arrays. Its draws depend on the seed, the epoch and the example, never
+        on the rank. Examples may differ in size before the steps, and must agree after them.
+
+        - `workers`: The number of processes that run the steps, for functions that hold the GIL or
+          use global generators. With 0, the steps run on a thread for each of the rank's cores.
+        - `images`, `masks`: The fields of each kind, where their names and types don't tell. With
+          both given, all other fields stay as they are.
+
+        It raises `UsageError` for a wrong step, for fields that the steps can't work on, and after
+        `map` or `supervised`. A step that fails raises `DataError`, which names the example.
+        """
+        from tfpipe.core.functions import as_step
+        from tfpipe.core.transformed import Transform, TransformedSource
+
+        check_int("workers", workers, 0)
+        if self.maps or self.targets:
+            raise UsageError("Call transform() before map(), random_map() and supervised().")
+        if not steps:
+            return self
+        transform = Transform(
+            list(map(as_step, steps)),
+            int(workers),
+            None if images is None else as_list(images),
+            None if masks is None else as_list(masks),
+        )
+        source = self.source
+        if self.parser:
+            from tfpipe.core.mapped import MappedSource
+
+            source = MappedSource(self._work)
+        elif isinstance(source, TransformedSource):
+            transform = source.transform.then(transform)
+            source = source.inner
+        first_row = partial(first_rows, self.plan, self.selection, 1)
+        return replace(self, source=TransformedSource(source, transform, first_row), parser=None)
 
     def map(self: P, fn: Callable[[Batch], Batch]) -> P:
         """Returns a pipeline that replaces each batch with `fn(batch)`, in TensorFlow's graph.

@@ -52,13 +52,13 @@ class BlockReader:
                 for rows in itertools.islice(requests, 1):
                     first = rows.split()
             all_requests = itertools.chain(first, requests)
-            yield from read_with_requests(self.source, all_requests, self._for_source)
+            yield from read_with_requests(self.source, all_requests, self.for_source)
 
-    def _for_source(self, rows: Rows) -> Rows:
-        """Only the source's draws repeat. A `random_map` keeps the seeds of the epoch."""
+    def for_source(self, rows: Rows) -> Rows:
+        """Only the source's draws repeat. Transforms and maps keep the seeds of the epoch."""
         if not self.repeats_draws:
             return rows
-        return replace(rows, bits=self.plan.bits(0, rows.index, rows.index))
+        return replace(rows, bits=self.plan.bits(0, rows.index, rows.index), epoch_bits=rows.bits)
 
 
 class ResumingReads:

@@ -33,6 +33,10 @@ class Rows:
         sizes: How many rows each step has.
         widths: The length that each step's sequences are padded to, if the plan chooses it.
         packs: The texts in each row, if the plan packs them. `index` is then each row's first.
+        epoch_bits: The bits for transforms, if `bits` are those of the first epoch.
+        unstacked: The rows go to a transform, so a field may be a list of arrays of any sizes. It
+            may also list lazy pictures: objects with a `shape` and a `dtype`, which the transform
+            indexes with the box that it needs.
     """
 
     index: np.ndarray
@@ -43,6 +47,8 @@ class Rows:
     widths: np.ndarray | None = None
     shared: tuple[SharedBlock, np.ndarray] | None = None  # a join's block, and our rows in it
     packs: Packs | None = None
+    epoch_bits: np.ndarray | None = None
+    unstacked: bool = False
 
     def take(self, rows: slice, steps: slice) -> "Rows":
         """The request for a slice of the steps, which have that slice of the rows."""
@@ -87,6 +93,10 @@ class UnsizedPlan(Plan, abc.ABC):
         self, epochs: range, skip: int, steps_per_read: int
     ) -> Generator[Rows, None, None]:
         """Like `planned_requests`."""
+
+    @abc.abstractmethod
+    def first_rows(self, count: int) -> Rows:
+        """Like the function `first_rows`."""
 
     @abc.abstractmethod
     def count_together(self) -> None:
@@ -134,6 +144,16 @@ def planned_requests(
             for steps in _cut(range(window.first_wanted, window.steps.stop), steps_per_stretch):
                 rows = _rows_of_rank(plan, world, window, batches, steps, selection)
                 yield from _in_reads(rows, steps, steps_per_read)
+
+
+def first_rows(plan: Plan, selection: np.ndarray | None, count: int) -> Rows:
+    """A request for up to `count` examples of the first step. It is the same on every rank."""
+    if isinstance(plan, UnsizedPlan):
+        return plan.first_rows(count)
+    with closing(planned_requests(plan, World(), range(1), 0, 1, selection)) as requests:
+        rows = next(requests)
+    count = min(count, int(rows.valid.sum()))
+    return replace(rows.take(slice(count), slice(1)), sizes=np.array([count]))
 
 
 def _windows(plan: Plan, epochs: range, skip: int) -> Iterator[_Window]:

@@ -85,6 +85,7 @@ class Source:
     sources: Sequence["Source"] = ()  # the sources that this one wraps
     read_timings: Sequence[ReadTimings] = ()  # the timings of its reads from storage
     preparation: dict[str, Any] | None = None  # how scans are prepared, for inference to repeat
+    untried: Sequence[str] = ("write_records",)  # remedies for slow input; see `input_report.py`
 
     def __len__(self) -> int:
         raise UsageError(f"{type(self).__name__} must define __len__.")
@@ -146,6 +147,13 @@ class Source:
         """Returns whether each field of scans is a mask. None if it only looks like one."""
         return {name: is_mask for part in self.sources for name, is_mask in part.masks().items()}
 
+    def transform_settings(self) -> list[object]:
+        """Returns JSON values for the steps that its examples have gone through."""
+        of_parts = [part.transform_settings() for part in self.sources]
+        if len(of_parts) == 1:
+            return of_parts[0]
+        return [{"parts": of_parts}] if any(of_parts) else []
+
     def locate(self, number: int) -> str:
         """Returns where example `number` is stored. Only tfpipe's own sources use it, in errors."""
         return f"Example {number}"
@@ -159,6 +167,10 @@ class Parser(Protocol):
     @property
     def seeded(self) -> bool:
         """Whether it needs the rows' seeds."""
+
+    @property
+    def per_record(self) -> bool:
+        """Whether it parses each record by itself, so that their sizes may differ."""
 
     def describe(self) -> object:
         """A JSON value for the fingerprint."""
@@ -245,10 +257,21 @@ def read_ahead(
             yield block
 
 
-def rows_in_a_mebibyte(fields: Mapping[str, Field], most: int) -> int:
-    """At most `most`. An axis of unknown size counts as 256."""
+def all_sources(source: Source) -> Iterator[Source]:
+    """`source`, and those that it wraps, at any depth."""
+    yield source
+    for part in source.sources:
+        yield from all_sources(part)
+
+
+def row_bytes(fields: Mapping[str, Field]) -> int:
+    """At least 1. An axis of unknown size counts as 256."""
     size = sum(math.prod(n or 256 for n in f.shape) * f.dtype.itemsize for f in fields.values())
-    return min(2**20 // max(size, 1), most)
+    return max(size, 1)
+
+
+def rows_in_a_mebibyte(fields: Mapping[str, Field], most: int) -> int:
+    return min(2**20 // row_bytes(fields), most)
 
 
 def check_reserved_names(

@@ -190,6 +190,7 @@ CONTRASTS = {
     *("pd", "dwi", "adc", "ct", "pet"),
 }
 _IMAGE_WORDS = {"image", "img", "scan", "mr", "mri", *CONTRASTS}
+_PICTURE_WORDS = {"images", "photo", "picture", "pixel", "pixels", "rgb"}
 _ENDINGS = ("mask", "masks", "label", "labels", "seg", "segmentation", "groundtruth")
 _WORDS = {*_ENDINGS, "msk", "labelmap", "gt", "truth", "gold", "lesion", "lesions", "roi"}
 _FEW_VALUES = 8
@@ -213,6 +214,11 @@ def mentions_mask(name: str) -> bool:
 def is_mask_name(name: str) -> bool:
     """True for `truth`, `seg_tumor` and `t1_mask`. A name such as `lesion_t1` may be an image's."""
     return mentions_mask(name) and _words(name)[-1] not in _IMAGE_WORDS
+
+
+def is_image_name(name: str) -> bool:
+    """True for `image_2`, `t1`, `pixel_values`, and the `x` of an item that is a tuple."""
+    return name == "x" or not {*_IMAGE_WORDS, *_PICTURE_WORDS}.isdisjoint(_words(name))
 
 
 def look_like_labels(voxels: np.ndarray) -> bool:

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 # Independent random streams. Stored runs depend on these numbers.
-ORDER, AUGMENT, RUNS, SPLIT, BATCHES, PARTS = range(6)
+ORDER, AUGMENT, RUNS, SPLIT, BATCHES, PARTS, STEPS = range(7)
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _BLOCK = 2**16  # hashes at a time, which fit the processor's cache

@@ -110,6 +110,13 @@ def from_records(
     rows = max(1, global_batch_size // rank_world.size)
     steps = int(np.clip(_BLOCK_BYTES / (store.sizes.mean() * rows), 1, _MAX_BLOCK))
     source.rows_per_read = max(steps // run_length, 1) * run_length * rows
+    untried = {
+        "stage": not stage,
+        "run_length": run_length < 16,
+        "spec": callable(parse),
+        "write_records": callable(parse) or parse is None,
+    }
+    source.untried = [remedy for remedy, applies in untried.items() if applies]
     parser: Parser | None = None
     if callable(parse) or source.rest:
         from tfpipe.records.parse import GraphParser

@@ -35,6 +35,10 @@ class GraphParser:
     def seeded(self) -> bool:
         return takes_seed(self.parse)
 
+    @property
+    def per_record(self) -> bool:
+        return callable(self.parse)
+
     def describe(self) -> object:
         if not isinstance(self.parse, Mapping):
             return "a function"
@@ -130,6 +134,6 @@ def _culprit(parse: Callable[..., Batch], rows: list[Any], names: list[str]) -> 
         if shapes != first:
             return DataError(
                 f"{name} parses to shapes {shapes}, but {names[0]} to {first}. "
-                "Resize or pad to one shape in `parse`."
+                "Resize or pad to one shape, in `parse` or with transform()."
             )
     return DataError(f"`parse` failed on the batch of {'; '.join(names)}, but not on a second try.")

@@ -11,7 +11,7 @@ from typing import Any
 from tfpipe.arguments import check_int
 from tfpipe.console import say
 from tfpipe.core.pipeline import Pipeline
-from tfpipe.core.source import Source
+from tfpipe.core.source import Source, all_sources
 from tfpipe.distributed.group import Group, SocketGroup, connect
 from tfpipe.distributed.world import World, current_world, own_cores
 from tfpipe.errors import DataError, UsageError
@@ -106,9 +106,8 @@ def write_records(
 
 def _shards_of(source: Source) -> list[str]:
     """The files that a pipeline reads its records from."""
-    if isinstance(source, RecordSource):
-        return [shard.name for shard in source.store.shards]
-    return [name for part in source.sources for name in _shards_of(part)]
+    stores = (part.store for part in all_sources(source) if isinstance(part, RecordSource))
+    return [shard.name for store in stores for shard in store.shards]
 
 
 def _first(source: Writable | Iterator[EncodedExample]) -> EncodedExample:

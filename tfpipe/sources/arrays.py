@@ -11,14 +11,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from tfpipe.core import items
 from tfpipe.core.blocks import Arrays, Block
+from tfpipe.core.items import ItemField, leaves
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import NESTING, Source
-from tfpipe.errors import DataError, StorageError, UsageError
+from tfpipe.errors import DataError, StorageError, UsageError, current_error
 from tfpipe.memory import recycled_empty
-from tfpipe.sources import batching, items
-from tfpipe.sources.batching import current_error
-from tfpipe.sources.items import ItemField, leaves
+from tfpipe.sources import batching
 from tfpipe.storage import PathLike, handles, identity
 from tfpipe.storage.faults import retrying, storage_call
 
@@ -100,6 +100,7 @@ def _sized(array: Any) -> bool:
 
 
 class ArraySource(Source):
+    untried = ()
     fields: dict[str, ItemField]
 
     def __init__(self, table: _ArrayRows, spec: batching.Spec) -> None:
@@ -127,18 +128,20 @@ class ArraySource(Source):
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         for rows in requests:
-            yield {name: self._gather(name, rows.index) for name in self.table.arrays}
+            yield {
+                name: self._gather(name, rows.index, rows.unstacked) for name in self.table.arrays
+            }
 
     def _spread(self, count: int) -> np.ndarray:
         """The numbers of `count` evenly spaced examples."""
         return np.linspace(0, len(self) - 1, count).astype(int)
 
-    def _gather(self, name: str, index: np.ndarray) -> np.ndarray:
+    def _gather(self, name: str, index: np.ndarray, unstacked: bool = True) -> Any:
         array = self.table.arrays[name]
         field = self.fields[name]
         if not hasattr(array, "dtype") or array.dtype == object:
             entries = retrying(repr(name), lambda: [{name: array[n]} for n in index.tolist()])
-            return items.stack(entries, {name: field}, index.tolist())[name]
+            return items.stack(entries, {name: field}, index.tolist(), unstacked)[name]
         if type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.kind in "biuf":
             # Gather into memory that TensorFlow takes over. mode="raise" would make a copy first.
             room = recycled_empty((len(index), *array.shape[1:]), array.dtype)

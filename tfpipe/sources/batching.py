@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import sys
-import traceback
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.core import items
 from tfpipe.core.blocks import Arrays, Block, Ragged, as_rows
+from tfpipe.core.items import ItemField, leaves, pad
 from tfpipe.core.source import NESTING, Field, check_reserved_names
 from tfpipe.distributed.world import World
-from tfpipe.errors import DataError, UsageError
-from tfpipe.sources import items
-from tfpipe.sources.items import ItemField, leaves, pad
+from tfpipe.errors import DataError, UsageError, current_error
 from tfpipe.storage.faults import retrying
 from tfpipe.storage.identity import digest, stable_name
 
@@ -26,17 +24,6 @@ Spec = Mapping[str, Any] | None  # of `Field`s or `tf.TensorSpec`s
 
 _SAMPLED = 5
 _READINGS = 3
-
-
-def current_error(what: str) -> DataError:
-    """A `DataError` for the exception that is being handled, with its traceback in the message.
-
-    Only the message survives a worker's pipe and TensorFlow's graph.
-    """
-    error = sys.exc_info()[1]
-    if isinstance(error, DataError):  # its message is enough
-        return DataError(f"{what}: {error}")
-    return DataError(f"{what}:\n{traceback.format_exc().rstrip()}")
 
 
 def step_slices(sizes: list[int]) -> list[slice]:
@@ -71,9 +58,11 @@ class Batcher:
         else:
             self.fields = items.fields_of(item, "Item 0")
 
-    def __call__(self, examples: list[Any], index: list[int], sizes: list[int]) -> Block:
+    def __call__(
+        self, examples: list[Any], index: list[int], sizes: list[int], unstacked: bool = False
+    ) -> Block:
         if not self.collate:
-            return items.stack(examples, self.fields, index)
+            return items.stack(examples, self.fields, index, unstacked)
         return self.block([self.step(examples[part], index[part]) for part in step_slices(sizes)])
 
     def block(self, steps: list[Arrays]) -> Block:
@@ -154,13 +143,18 @@ def sample_digests(read: Callable[[int], Block], size: int) -> dict[str, object]
     stable: dict[str, object] = {}
     for reading in range(_READINGS):
         blocks = list(map(read, numbers))
-        digests = {
-            name: digest([value_digest(as_rows(b[name])) for b in blocks])[:8] for name in blocks[0]
-        }
+        digests = {name: digest([_first_digest(b[name]) for b in blocks])[:8] for name in blocks[0]}
         stable = {k: v for k, v in digests.items() if not reading or stable.get(k) == v}
         if not stable:
             break
     return {sample_title(name): value for name, value in stable.items()}
+
+
+def _first_digest(field: Any) -> object:
+    """Of a block with one row."""
+    if isinstance(field, list):
+        return value_digest(field[0][...])
+    return value_digest(as_rows(field))
 
 
 def value_digest(values: Any) -> object:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfpipe.arguments import check_int, check_not_a_path
 from tfpipe.core.blocks import Block
+from tfpipe.core.items import is_samples
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import Source, rows_in_a_mebibyte
@@ -25,7 +26,6 @@ from tfpipe.sources import arrays, batching, fetching, samples
 from tfpipe.sources.batching import Batcher, Collate
 from tfpipe.sources.custom import CustomSource
 from tfpipe.sources.fetching import Fetcher, FetchTask
-from tfpipe.sources.items import is_samples
 from tfpipe.storage import identity
 from tfpipe.storage.faults import retrying
 
@@ -196,6 +196,7 @@ class DatasetSource(Source):
         self.rows_per_read = rows_in_a_mebibyte(self.fields, 1024)
         # Without workers, the items draw from the same global generators as the user's loop.
         self.background = workers > 0
+        self.untried = ("source workers", "write_records")
 
     def __len__(self) -> int:
         return self.size
@@ -220,7 +221,7 @@ class DatasetSource(Source):
 
         def read(number: int) -> Block:
             fetcher.salt = int(random_bits(np.array([next(readings)]), AUGMENT)[0])
-            return fetcher(FetchTask([number], [0], [1], 0))
+            return fetcher(FetchTask([number], [0], [1], 0, unstacked=True))
 
         return batching.sample_digests(read, self.size)
 
@@ -241,4 +242,5 @@ class DatasetSource(Source):
 
     def _task(self, rows: Rows) -> FetchTask:
         seeds = samples.item_bits(rows, self.count)
-        return FetchTask(rows.index.tolist(), seeds.tolist(), rows.sizes.tolist(), rows.epoch)
+        sizes = rows.sizes.tolist()
+        return FetchTask(rows.index.tolist(), seeds.tolist(), sizes, rows.epoch, rows.unstacked)

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.core import items
 from tfpipe.core.blocks import Block
+from tfpipe.core.items import ItemField
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import (
     Field,
@@ -18,10 +20,8 @@ from tfpipe.core.source import (
     check_reserved_names,
     rows_in_a_mebibyte,
 )
-from tfpipe.errors import Error, UsageError
-from tfpipe.sources import batching, items
-from tfpipe.sources.batching import current_error
-from tfpipe.sources.items import ItemField
+from tfpipe.errors import Error, UsageError, current_error
+from tfpipe.sources import batching
 from tfpipe.storage import identity
 from tfpipe.storage.faults import RetryBudget, retrying
 
@@ -65,7 +65,7 @@ class CustomSource(WrappedSource):
         rows = Rows(
             np.array([number]), np.ones(1, bool), np.zeros(1, np.uint64), 0, np.ones(1, int)
         )
-        (block,) = self.read(iter([rows]))
+        (block,) = self.read(iter([replace(rows, unstacked=True)]))
         return block
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
@@ -87,7 +87,7 @@ class CustomSource(WrappedSource):
                 for block in self.inner.read(pending := noted_requests(earlier)):
                     if not (unanswered and isinstance(block, Mapping)):
                         raise UsageError(rule)
-                    yield self._checked(block, unanswered[0].index)
+                    yield self._checked(block, unanswered[0])
                     unanswered.popleft()
                     budget = RetryBudget()
                 break
@@ -105,9 +105,9 @@ class CustomSource(WrappedSource):
         if unanswered or next(pending, None) is not None:
             raise UsageError(rule)
 
-    def _checked(self, block: Mapping[str, Any], index: np.ndarray) -> Block:
-        title = f"What {self.name} read for the examples {index}"
+    def _checked(self, block: Mapping[str, Any], rows: Rows) -> Block:
+        title = f"What {self.name} read for the examples {rows.index}"
         if not self.fields:
             first = items.fields_of(block, title)
             self.fields = {name: ItemField(k.shape[1:], k.dtype) for name, k in first.items()}
-        return items.checked_batch(block, self.fields, len(index), title)
+        return items.checked_batch(block, self.fields, len(rows.index), title, rows.unstacked)

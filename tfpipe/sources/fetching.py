@@ -1,16 +1,9 @@
-"""Fetches a dataset's items, each with its own seed, in this process or in workers.
-
-The workers are loky's, which starts fresh interpreters and never forks a live TensorFlow.
-"""
+"""Fetches a dataset's items, each with its own seed, in this process or in workers."""
 
 import bisect
-import io
 import mmap
-import os
-import signal
 import sys
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -20,31 +13,26 @@ from dataclasses import dataclass, field
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-import cloudpickle
-import loky
 import numpy as np
 
 from tfpipe import seeding
+from tfpipe.core import workers
 from tfpipe.core.blocks import Block
-from tfpipe.errors import DataError, StorageError, UsageError, import_extra
+from tfpipe.core.items import checksums, copy_item, stack_at_once
+from tfpipe.errors import DataError, StorageError, current_error
 from tfpipe.parallel import map_ahead
 from tfpipe.plan.randomness import AUGMENT, random_bits
 from tfpipe.seeding import HeldGenerators, generators_of
 from tfpipe.sources import samples
-from tfpipe.sources.batching import Batcher, current_error, step_slices
-from tfpipe.sources.items import checksums, copy_item, stack_at_once
+from tfpipe.sources.batching import Batcher, step_slices
 from tfpipe.storage.faults import RetryBudget, retrying
 
 ALL = -1  # in `current`: all the task's items
 
 _PROBE_SEEDS = 16
 _PROBE_SECONDS = 0.03  # for slower items, seeding costs next to nothing
-
-
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _IDLE = -2  # in a task's slot while no worker has it
 _LISTED = 32  # item numbers of a task, in an error
-_worker_state: list[Any] = []  # the fetcher (pickled until the first task), and the slots
 
 
 @dataclass(frozen=True)
@@ -53,6 +41,7 @@ class FetchTask:
     seeds: list[int]
     sizes: list[int]  # of the steps
     epoch: int
+    unstacked: bool  # as in `Rows`
 
 
 @dataclass
@@ -84,7 +73,7 @@ class Fetcher:
 
     def __call__(self, task: FetchTask) -> Block:
         if not self.seeded:
-            return self.batcher(*self._examples(task.index, task.seeds), task.sizes)
+            return self.batcher(*self._examples(task.index, task.seeds), task.sizes, task.unstacked)
         is_first = self.epoch is None
         with self.temporary_seed(task.seeds[0], task.epoch):
             block = self._seeded_block(task)
@@ -155,7 +144,7 @@ class Fetcher:
                 return block
             self.stacks_at_once = False
         if not self.batcher.collate:
-            return self.batcher(*self._examples(task.index, task.seeds), task.sizes)
+            return self.batcher(*self._examples(task.index, task.seeds), task.sizes, task.unstacked)
         steps = []
         for part in step_slices(task.sizes):
             examples, numbers = self._examples(task.index[part], task.seeds[part])
@@ -260,22 +249,6 @@ def _is_stock(source: Any, name: str) -> bool:
     return type(source) is getattr(sys.modules.get("torch.utils.data"), name, None)
 
 
-class _Pickler(cloudpickle.Pickler):
-    """A source that refers to a global generator gets the worker's own, and not a copy."""
-
-    def reducer_override(self, value: Any) -> Any:
-        for number, generator in enumerate(seeding.global_generators()):
-            if value is generator:
-                return _global_generator, (number,)
-        return super().reducer_override(value)
-
-
-def _global_generator(number: int) -> Any:
-    if number >= len(seeding.global_generators()):
-        import_extra("torch", "torch")
-    return seeding.global_generators()[number]
-
-
 class _Slots:
     """Shared memory with a number for each task under way: the item that is being fetched.
 
@@ -296,24 +269,16 @@ def _map_slots(inherited: Any) -> memoryview:
 
 
 def pickled(fetcher: Fetcher) -> bytes:
-    try:
-        buffer = io.BytesIO()
-        _Pickler(buffer).dump(fetcher)
-        return buffer.getvalue()
-    except Exception as error:
-        raise UsageError(
-            f"The source can't be sent to worker processes ({error}). Open its files and "
-            "connections in __getitem__, or pass threads=True, or workers=0."
-        ) from error
+    remedy = "Open its files and connections in __getitem__, or pass threads=True, or workers=0."
+    return workers.pickled(fetcher, "The source", remedy)
 
 
 def fetch_in_processes(
-    fetcher: Fetcher, tasks: Iterable[FetchTask], workers: int
+    fetcher: Fetcher, tasks: Iterable[FetchTask], count: int
 ) -> Generator[Any, None, None]:
     """Yields each task's block, in order. It raises `DataError` if a worker dies."""
-    depth = 3 * workers
+    depth = 3 * count
     task_in_slot = {}
-    owner = os.getpid()
     slots = _Slots(depth)
 
     def numbered() -> Iterator[tuple[int, FetchTask]]:
@@ -321,14 +286,9 @@ def fetch_in_processes(
             task_in_slot[number % depth] = task
             yield number % depth, task
 
-    pool = loky.ProcessPoolExecutor(
-        workers,
-        initializer=_start_worker,
-        initargs=(pickled(fetcher), slots, os.getpid()),
-        env=_ONE_THREAD | {"CUDA_VISIBLE_DEVICES": ""},
-    )
     try:
-        yield from map_ahead(pool, _work, numbered(), depth, cancel=False)
+        with workers.worker_pool(count, pickled(fetcher), slots) as pool:
+            yield from map_ahead(pool, _work, numbered(), depth, cancel=False)
     except BrokenExecutor as error:
         fetching = _being_fetched(slots.values, task_in_slot, fetcher.samples or 1)
         reason = " ".join(str(error).split())
@@ -337,8 +297,6 @@ def fetch_in_processes(
             "If memory ran out, use fewer workers. With workers=0, a crash shows its cause."
         ) from None
     finally:
-        if os.getpid() == owner:  # a forked child must leave its parent's workers alone
-            pool.shutdown(kill_workers=True)
         slots.file.close()
 
 
@@ -355,28 +313,8 @@ def _being_fetched(slots: memoryview, tasks: Mapping[int, FetchTask], samples: i
     return " and ".join(descriptions) or "no item"
 
 
-def _start_worker(payload: bytes, slots: memoryview, parent: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)  # the rank handles these, and may save first
-    _worker_state.extend([payload, slots])
-
-    def end_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-
-
 def _work(numbered: tuple[int, FetchTask]) -> Any:
-    if isinstance(_worker_state[0], bytes):
-        try:
-            _worker_state[0] = cloudpickle.loads(_worker_state[0])
-        except Exception:
-            raise current_error(
-                "A worker can't load the source. Make its module importable"
-            ) from None
-    fetcher, slots = _worker_state
+    fetcher, slots = workers.own_work("the source")
     slot, task = numbered
     fetcher.current = slots[slot:]
     slots[slot] = ALL

@@ -10,6 +10,7 @@ import numpy as np
 
 from tfpipe import seeding
 from tfpipe.arguments import check_int, check_not_a_path
+from tfpipe.core import items
 from tfpipe.core.blocks import Block, as_rows
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import Rows, UnsizedPlan, check_start
@@ -17,7 +18,7 @@ from tfpipe.core.source import Source, rows_in_a_mebibyte
 from tfpipe.distributed.world import World, all_reduce, current_world
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan.order import FOREVER, Plan
-from tfpipe.sources import batching, items, samples, streams
+from tfpipe.sources import batching, samples, streams
 from tfpipe.sources.batching import Batcher, Collate
 from tfpipe.sources.streams import RESTART_ADVICE, Numbered, Stream, as_another_rank
 from tfpipe.storage import identity
@@ -193,6 +194,14 @@ class StreamPlan(UnsizedPlan):
                     items=[item for _, item in rows],
                 )
 
+    def first_rows(self, count: int) -> Rows:
+        first = list(itertools.islice(self.stream.items(self.seed, 0, World(), count), count))
+        index = np.arange(len(first))
+        bits = self.bits(0, index, index)
+        return ItemRows(
+            index, np.ones(len(first), bool), bits, 0, np.array([len(first)]), items=first
+        )
+
     def _all_have_counted(self) -> bool:
         """Whether every rank knows the length of an epoch, and so can skip whole epochs.
 
@@ -320,4 +329,4 @@ class StreamSource(Source):
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         for rows in cast(Iterator[ItemRows], requests):
-            yield self.batcher(rows.items, rows.index.tolist(), rows.sizes.tolist())
+            yield self.batcher(rows.items, rows.index.tolist(), rows.sizes.tolist(), rows.unstacked)

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.core.items import is_samples, pad
 from tfpipe.core.requests import Rows
 from tfpipe.errors import DataError
 from tfpipe.plan import sampling
 from tfpipe.plan.order import Plan, concat_ranges
 from tfpipe.plan.randomness import AUGMENT, ORDER, bits_before, permutation, random_bits
-from tfpipe.sources.items import is_samples, pad
 
 ITEM = "item"  # the column of each example's item
 

@@ -18,13 +18,12 @@ import numpy as np
 
 from tfpipe import seeding
 from tfpipe.arguments import in_fixed_order
+from tfpipe.core.items import copy_item, is_samples
 from tfpipe.distributed.world import RANK_VARIABLES, World, current_world
-from tfpipe.errors import DataError, UsageError
+from tfpipe.errors import DataError, UsageError, current_error
 from tfpipe.plan.order import Plan
 from tfpipe.plan.randomness import ORDER, RUNS, random_bits
 from tfpipe.seeding import HeldGenerators, generators_of
-from tfpipe.sources.batching import current_error
-from tfpipe.sources.items import copy_item, is_samples
 from tfpipe.storage.faults import RetryBudget
 
 Numbered = tuple[int, Any]

@@ -11,7 +11,7 @@ from tfpipe.arguments import check_choice, check_int
 from tfpipe.console import warn
 from tfpipe.core.blocks import Arrays
 from tfpipe.core.pipeline import Pipeline
-from tfpipe.core.source import Source
+from tfpipe.core.source import Source, all_sources
 from tfpipe.distributed.world import World
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan.order import FOREVER, Plan
@@ -76,9 +76,7 @@ class TextPipeline(Pipeline):
 
 
 def _token_sources(source: Source) -> list[TokenSource]:
-    if isinstance(source, TokenSource):
-        return [source]
-    return [inner for part in source.sources for inner in _token_sources(part)]
+    return [part for part in all_sources(source) if isinstance(part, TokenSource)]
 
 
 def _stored_lengths(tokens: Corpus) -> np.ndarray:

@@ -92,6 +92,7 @@ class TokenSource(Source):
     def __post_init__(self) -> None:
         self.task = self.tokens.notes["task"]
         self.padded = True
+        self.untried = ()
         labels = self.labels
         padding = [int(self.pad_id), self.padding_side]
         self.fields = self._fields()

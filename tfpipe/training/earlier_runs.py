@@ -57,6 +57,8 @@ def upgraded(stored: Checkpoint, callbacks: Sequence[Any]) -> Checkpoint:
     if "settings" in state:
         used = [names.get(name, name) for name in state["settings"]["callbacks"]]
         state["settings"] = state["settings"] | {"callbacks": used}
+        if "keep_best" in used:  # CheXNet's only map is now a transform
+            state["settings"].pop("maps", None)
     arrays = with_callback_keys(stored.arrays)
     return Checkpoint(stored.step, upgraded_identity(stored.identity), state, arrays)
 

@@ -1,9 +1,8 @@
 """The epochs of `fit`: steps, validation, checkpoints, and when to stop."""
 
-import math
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,14 +15,13 @@ import tensorflow as tf
 from tfpipe.console import progress, say
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.distributed import job
-from tfpipe.distributed.world import own_cores
 from tfpipe.errors import Error
 from tfpipe.feed.origin import origin_of
 from tfpipe.plan.packing import slots_of
-from tfpipe.storage.read_concurrency import ReadTimings
 from tfpipe.training import (
     checkpoints,
     evaluation,
+    input_report,
     keras_patches,
     replicas,
     resuming,
@@ -35,11 +33,6 @@ from tfpipe.training.step import BAD_LOSS, SIGNALLED, STOPPING, Batches, TrainSt
 
 LAG = 2  # a header is read this many steps later, so that the loop never waits for the GPU
 _SKIPS = 5  # with a loss scaler, this many non-finite losses in a row are an error
-
-_WAIT_SHARE, _WAIT_SECONDS = 0.1, 1.0  # an epoch's wait for input is explained if it reaches both
-_BUSY = 0.8  # above this share of a rank's cores, the CPU is the limit
-_QUEUED = 3  # reads that take this many times the shortest wait are queueing
-_STREAMING = 30e6  # bytes/s. A read that is faster than this is limited by bandwidth.
 
 
 @dataclass(frozen=True)
@@ -185,11 +178,10 @@ class EpochLoop:
         calls_begin, calls_end = (
             listens(hooks, f"on_train_batch_{when}") for when in ("begin", "end")
         )
-        read_timings = self.train.source.read_timings
         started = time.perf_counter()
         waited = 0.0
         examples = 0
-        earlier = usage_so_far(read_timings)
+        earlier = input_report.usage_so_far(self.train.source)
         with progress(f"Epoch {epoch + 1}", per_epoch, "steps", first, self.verbose) as advance:
             for number in range(first, per_epoch):
                 before = time.perf_counter()
@@ -216,12 +208,7 @@ class EpochLoop:
                     self.save(and_exit=headers.signalled)
         headers.read()
         seconds = time.perf_counter() - started
-        cause = ""
-        if waited >= max(_WAIT_SECONDS, _WAIT_SHARE * seconds):
-            used = usage_so_far(read_timings) - earlier
-            cores = own_cores(job.init())
-            shortest = max((p.shortest for p in read_timings if p.shortest < math.inf), default=0)
-            cause = explain_wait(used, shortest, seconds, cores)
+        cause = input_report.cause_of_wait(self.train, earlier, waited, seconds)
         times, waits, counts, causes = zip(
             *job.group().gather((seconds, waited / seconds, examples, cause), "times"), strict=True
         )
@@ -282,49 +269,3 @@ class EpochLoop:
             say(f"Asked to stop: saved step {self.step:,}. The same command resumes from there.")
             stop_signals.stop_requested.clear()
             raise SystemExit(stop_signals.STOPPED)
-
-
-def usage_so_far(read_timings: Sequence[ReadTimings]) -> Counter[str]:
-    """The totals of the reads so far, and the process's `cpu_ns`."""
-    usage = Counter(cpu_ns=time.process_time_ns())
-    for timings in dict.fromkeys(read_timings):  # a join may have one source twice
-        usage.update(dict(timings.totals))
-    return usage
-
-
-def explain_wait(used: Counter[str], shortest: float, seconds: float, cores: int) -> str:
-    """What limited the input during `seconds`, and the remedy.
-
-    `used` is the growth of `usage_so_far`. `shortest` is the quickest read's wait, in seconds.
-    """
-    busy = used["cpu_ns"] / 1e9 / seconds / cores
-    if busy >= _BUSY:
-        return (
-            f"CPU: the rank's {cores} core(s) were {min(busy, 1):.0%} busy. Give each rank more "
-            "cores, or decode and resize once, with write_records."
-        )
-    if not used["reads"]:
-        return (
-            "the dataset's own reading and decoding. Give it more workers, or store its results "
-            "once, with write_records or cache_dir."
-        )
-    if used["waited"] < seconds / 2:
-        return (
-            f"CPU: the storage kept up, and parsing and maps used {busy * cores:.1f} of {cores} "
-            "cores. Use a feature spec or 'auto', and TensorFlow's operations on whole batches."
-        )
-    wait = used["waited"] / used["reads"]
-    size = used["bytes"] / used["reads"]
-    copy = "Copy the data to the node's own disk (stage= or cache_dir=)"
-    if wait > _QUEUED * shortest or size / wait > _STREAMING:
-        return (
-            f"bandwidth: the storage gave this rank {used['bytes'] / seconds / 1e6:,.1f} MB/s. "
-            f"{copy}, or make the examples smaller."
-        )
-    advice = (
-        f"latency: a read of {size / 1024:,.0f} KiB waited {wait * 1e3:.3g} ms. {copy}, or read "
-        "records with run_length=16."
-    )
-    if used["reopened"] > used["reads"] / 10:
-        advice += f" Files were opened again {used['reopened']:,} times: raise `ulimit -n`."
-    return advice

@@ -42,10 +42,10 @@ _DESCRIPTIONS = {
 def run_identity(
     model: keras.Model, train: Pipeline, validation: Pipeline | None
 ) -> dict[str, Any]:
-    """What a resume must not change. Maps and targets may: no example is lost or repeated."""
+    """What a resume must not change. Transforms, maps and targets may: they lose no example."""
     optimizer = replicas.inner_optimizer(model.optimizer)
     in_data_identity = ("examples", "files or source", "selection")
-    left_out = ("maps", "targets", *in_data_identity)
+    left_out = ("transforms", "maps", "targets", *in_data_identity)
     return {
         "data": _data_identity(train),
         "validation": _data_identity(validation) if validation else None,
@@ -191,6 +191,7 @@ def tunable_settings(
         _loss_settings(loss) for loss in tf.nest.flatten(getattr(model, "loss", None))
     ]
     settings["callbacks"] = [identity.stable_name(callback) for callback in callbacks]
+    settings["transforms"] = facts.get("transforms", [])
     return identity.as_stored(settings | {name: facts[name] for name in ("maps", "targets")})
 
 

@@ -91,6 +91,9 @@ class SliceSource(PatientSource):
     def own_columns(self) -> list[tuple[str, np.ndarray]]:
         return [("slice", self.number)]
 
+    def locate(self, number: int) -> str:
+        return f"{super().locate(number)}, slice {self.number[number]}"
+
     def around(self, patients: Any, numbers: np.ndarray, key: str) -> np.ndarray:
         """Each slice and its neighbours. At a scan's end, the last slice is repeated."""
         reach = self.planes[key].neighbours

@@ -12,6 +12,7 @@ import numpy as np
 from tfpipe.core.blocks import Arrays, Block
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import Field, Source, check_reserved_names
+from tfpipe.imaging.manifest import all_paths
 from tfpipe.parallel import threaded_map
 from tfpipe.plan.lanes import LanePlan
 from tfpipe.tables import columns
@@ -37,6 +38,7 @@ class PatientSource(Source):
         self.workers = cohort.workers
         self.rows_per_read = 1
         self.classes = cohort.classes
+        self.untried = ["local cache_dir" if cohort.cache_dir else "cache_dir"]
         self._names = np.array([patient.name.encode() for patient in cohort.patients], object)
         labels = {name: Field((), column.dtype) for name, column in cohort.labels.items()}
         check_reserved_names(labels, "the manifest", also=("patient", *place, *voxels))
@@ -64,6 +66,11 @@ class PatientSource(Source):
         of_patients = {"patient": columns.from_texts(names)}
         of_patients |= {f"related by {title}": values for title, values in related.items()}
         return {title: values[self.owner] for title, values in of_patients.items()}
+
+    def locate(self, number: int) -> str:
+        name = self.cohort.patients[self.owner[number]].name
+        first_file = all_paths({name: self.cohort.files[name]})[0]
+        return f"Patient {name}, {first_file}"
 
     def masks(self) -> Mapping[str, bool | None]:
         return self._masks

@@ -37,8 +37,9 @@ def save_predictions(
     examples = data.source
     if not isinstance(examples, SliceSource):
         raise UsageError(
-            "save_predictions takes a pipeline from from_volumes, or a selection of one. "
-            "Predict and save the parts of a concat or mix one by one. For patches, use segment."
+            "save_predictions takes a pipeline from from_volumes, or a selection of one, without "
+            "transforms. Predict and save the parts of a concat or mix one by one. For patches, "
+            "use segment."
         )
     owner = examples.owner[data.index]
     slices = examples.number[data.index]

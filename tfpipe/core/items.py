@@ -5,11 +5,12 @@ import operator
 import zlib
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from tfpipe.core.blocks import Block
 from tfpipe.core.source import NESTING, Field
 from tfpipe.errors import DataError
 from tfpipe.memory import writable_empty
@@ -32,6 +33,9 @@ class ItemField(Field):
     def for_rows(self, count: int) -> "ItemField":
         """The field of a batch with that many rows."""
         return ItemField((count, *self.shape), self.dtype, self.given)
+
+    def of_any_size(self) -> "ItemField":
+        return replace(self, shape=(None,) * len(self.shape))
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -106,7 +110,9 @@ def checksums(item: Any) -> list[object]:
     return [checksum(*leaf) for leaf in leaves(item)]
 
 
-def crc(array: np.ndarray) -> int:
+def crc(array: np.ndarray | list[np.ndarray]) -> int:
+    if isinstance(array, list):
+        return crc(np.concatenate(array, axis=None))
     return zlib.crc32(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
 
 
@@ -125,21 +131,48 @@ def fit_to_field(value: Any, field: ItemField, name: str, title: str) -> np.ndar
                 return cast
     raise DataError(
         f"{title}, field {name!r} is {Field(array.shape, array.dtype)}, but {field} is expected. "
-        "Make the items alike, or give spec= or collate=."
+        "Make the items alike, or give spec= or collate=, or resize them with transform()."
     )
 
 
 def checked_batch(
-    batch: Any, fields: Mapping[str, ItemField], rows: int, title: str
-) -> dict[str, np.ndarray]:
-    """A batch that users' code has made. It is copied, since that may fill the arrays again."""
-    values = dict(leaves(batch))
-    if values.keys() != fields.keys():
-        raise DataError(f"{title} has the fields {list(values)}, not {list(fields)}.")
-    return {
-        name: fit_to_field(values[name], field.for_rows(rows), name, title).copy()
-        for name, field in fields.items()
-    }
+    batch: Any, fields: Mapping[str, ItemField], rows: int, title: str, unstacked: bool = False
+) -> Block:
+    """A batch that users' code has made. It is copied, since that may fill the arrays again.
+
+    With `unstacked`, a list of pictures stays a list.
+    """
+    listed = {}
+    if isinstance(batch, Mapping):
+        listed = {k: batch[k] for k in fields if _is_picture_list(batch.get(k), fields[k], rows)}
+    values = dict(leaves({k: v for k, v in batch.items() if k not in listed} if listed else batch))
+    if values.keys() | listed.keys() != fields.keys():
+        raise DataError(f"{title} has the fields {[*values, *listed]}, not {list(fields)}.")
+    block: Block = {}
+    for name, field in fields.items():
+        if name in values:
+            block[name] = fit_to_field(values[name], field.for_rows(rows), name, title).copy()
+        elif unstacked:
+            block[name] = _pictures(listed[name], field, name, title)
+        else:
+            block[name] = np.stack([fit_to_field(v, field, name, title) for v in listed[name]])
+    return block
+
+
+def _is_picture_list(values: Any, field: ItemField, rows: int) -> bool:
+    is_fixed_picture = len(field.shape) > 1 and None not in field.shape
+    return is_fixed_picture and isinstance(values, list) and len(values) == rows
+
+
+def _pictures(values: list[Any], field: ItemField, name: str, title: str) -> list[Any]:
+    """A picture that lies on disk, such as a memory map or an HDF5 dataset, stays unread."""
+    pictures = []
+    for value in values:
+        is_lazy = type(value) is not np.ndarray and getattr(value, "dtype", None) == field.dtype
+        if not (is_lazy and len(value.shape) == len(field.shape)):
+            value = fit_to_field(value, field.of_any_size(), name, title).copy()
+        pictures.append(value)
+    return pictures
 
 
 def _by_field(
@@ -163,23 +196,28 @@ def _by_field(
 
 
 def stack(
-    items: Sequence[Any], fields: dict[str, ItemField], index: Sequence[int]
-) -> dict[str, np.ndarray]:
+    items: Sequence[Any], fields: dict[str, ItemField], index: Sequence[int], unstacked: bool
+) -> Block:
+    """With `unstacked`, a field whose arrays have other sizes than expected is a list of them."""
     columns = _by_field(items, list(fields), index)
     return {
-        name: _stack_field(values, field, name, index)
+        name: _stack_field(values, field, name, index, unstacked)
         for (name, field), values in zip(fields.items(), columns, strict=True)
     }
 
 
 def _stack_field(
-    values: Sequence[Any], field: ItemField, name: str, index: Sequence[int]
-) -> np.ndarray:
+    values: Sequence[Any], field: ItemField, name: str, index: Sequence[int], unstacked: bool
+) -> Any:
     array = _stacked_if_alike(values, field)
     if array is not None:
         return array
+    wanted = field.of_any_size() if unstacked else field
     pairs = zip(values, index, strict=True)
-    return np.stack([fit_to_field(value, field, name, f"Item {n}") for value, n in pairs])
+    arrays = [fit_to_field(value, wanted, name, f"Item {n}") for value, n in pairs]
+    if any(array.shape != field.shape for array in arrays):
+        return arrays
+    return np.stack(arrays)
 
 
 def _stacked_if_alike(values: Sequence[Any], field: ItemField) -> np.ndarray | None:
@@ -253,7 +291,7 @@ def stack_at_once(
     except Exception:  # the usual way waits for a passing fault, and explains any other
         return None
     for name, values in lists.items():
-        arrays[name] = _stack_field(values, fields[name], name, index)
+        arrays[name] = _stack_field(values, fields[name], name, index, unstacked=False)
     return {name: arrays[name] for name in fields}
 
 

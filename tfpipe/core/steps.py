@@ -1,0 +1,119 @@
+"""What the transform stage needs of a step. The steps themselves are in `tfpipe.transforms`.
+
+Neighbouring steps may fuse into one operation. An operation first draws for many examples at once,
+which needs only their sizes, and then changes them one by one.
+"""
+
+import abc
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfpipe.core.source import Source
+from tfpipe.plan import randomness
+
+Example = dict[str, Any]  # one example's fields, under their flat names
+Room = Mapping[str, np.ndarray]  # the example's own row of the batch, for each field that has one
+
+
+@dataclass(frozen=True)
+class Draws:
+    """One step's random numbers for some examples. `row_bits` are the plan's."""
+
+    row_bits: np.ndarray
+    step_number: int
+
+    @property
+    def seeds(self) -> np.ndarray:
+        """A uint64 for each example, which no other step has."""
+        return randomness.random_bits(self.row_bits, randomness.STEPS, self.step_number)
+
+    def uniform(self, count: int) -> np.ndarray:
+        """`(count, examples)` numbers from 0 up to 1. Every call starts with the same ones."""
+        offsets = np.arange(count, dtype=np.uint64)[:, None]
+        return randomness.uniform(self.seeds + offsets, randomness.STEPS)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is known when an operation is built.
+
+    Attributes:
+        example: An example as the earlier steps leave it. Its values may be made up.
+        images, masks: The fields that the user has named so, or None.
+    """
+
+    source: Source
+    example: Example
+    images: Sequence[str] | None
+    masks: Sequence[str] | None
+
+
+class Step(abc.ABC):
+    """One argument of `Pipeline.transform`."""
+
+    reads_values = False  # whether only a real example shows the shapes of its results
+
+    @abc.abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """JSON values for the fingerprint, with its name as "step". Users store these."""
+
+    @abc.abstractmethod
+    def operation(self, steps: Sequence["NumberedStep"], context: Context) -> "Operation":
+        """The operation for `steps`: this one, and those that fuse with it."""
+
+    def fuses_with(self, later: "Step") -> bool:
+        return False
+
+
+class NumberedStep(NamedTuple):
+    number: int  # its draws depend on it
+    step: Any
+
+    def __str__(self) -> str:
+        return f"step {self.number} ({self.step.settings()['step']})"
+
+
+class Operation(abc.ABC):
+    """The work of one or more neighbouring steps. It must pickle, so it keeps no source.
+
+    Attributes:
+        names: The fields that it uses, or None for all.
+        prepares: The fields that it changes other than as an augmentation.
+        draws_by_size: Its draws depend on the examples' sizes, so earlier steps must have run.
+        seeds_generators: It seeds generators that other code shares, so it must run alone.
+    """
+
+    names: Collection[str] | None = None
+    prepares: Collection[str] = ()
+    draws_by_size = False
+    seeds_generators = False
+
+    def __init__(self, steps: Sequence[NumberedStep]) -> None:
+        self.steps = steps
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self.steps))
+
+    def running(self) -> AbstractContextManager[None]:
+        """A context that is open while an iterator uses the operation."""
+        return nullcontext()
+
+    def chunk(self) -> AbstractContextManager[None]:
+        """A context around `apply` for some examples."""
+        return nullcontext()
+
+    @abc.abstractmethod
+    def draw(self, examples: Sequence[Example], row_bits: np.ndarray) -> Sequence[Any]:
+        """What `apply` is to do with each example. Only `draws_by_size` allows a look at them."""
+
+    @abc.abstractmethod
+    def apply(self, example: Example, drawn: Any, room: Room) -> Example:
+        """The changed example. It may write to `room`, but not to any other array that it gets."""
+
+
+class ExampleError(Exception):
+    """Its arguments are the row of the example at fault, and the rest of a sentence about it."""

@@ -1,0 +1,372 @@
+"""A source whose examples go through the transform stage, on threads or in worker processes."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfpipe.core import workers
+from tfpipe.core.blocks import Block, Ragged, each_row, load
+from tfpipe.core.reading import read_with_requests
+from tfpipe.core.requests import Rows
+from tfpipe.core.source import NESTING, Field, Source, WrappedSource, all_sources, row_bytes
+from tfpipe.core.stage import Chunk, Columns, Stage, build_stage, field_of
+from tfpipe.core.steps import Context, Example, ExampleError, NumberedStep, Room, Step
+from tfpipe.distributed.world import current_world, own_cores
+from tfpipe.errors import DataError, UsageError
+from tfpipe.parallel import thread_pool
+
+_BLOCK_BYTES = 2**25  # steps that enlarge examples may make a block this large
+_CHUNK_BYTES = 2**25  # of a chunk's examples, where they are largest between two steps
+_CHUNK_ROWS = 256
+_PICKLING_REMEDY = "Open files and connections inside them, or leave out workers."
+
+
+@dataclass(frozen=True)
+class Transform:
+    """The arguments of `Pipeline.transform`."""
+
+    steps: Sequence[Step]
+    workers: int
+    images: Sequence[str] | None
+    masks: Sequence[str] | None
+
+    def then(self, later: "Transform") -> "Transform":
+        """Two calls are one, so that their steps fuse."""
+        return Transform(
+            [*self.steps, *later.steps],
+            max(self.workers, later.workers),
+            _united(self.images, later.images),
+            _united(self.masks, later.masks),
+        )
+
+    def settings(self) -> list[object]:
+        roles = {"images": self.images, "masks": self.masks}
+        named = [{role: sorted(names)} for role, names in roles.items() if names is not None]
+        return [*(step.settings() for step in self.steps), *named]
+
+
+def _united(first: Sequence[str] | None, second: Sequence[str] | None) -> Sequence[str] | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return list(dict.fromkeys([*first, *second]))
+
+
+class _Output(NamedTuple):
+    """Where a field's results go: an array, or a list if each step has a shape of its own."""
+
+    values: Any
+    places: Sequence[int]
+    holds_input: bool = False
+
+
+class _Task(NamedTuple):
+    first_row: int
+    chunk: Chunk
+    outputs: dict[str, _Output]  # with the places of the chunk's rows
+
+
+class _StartedBlock(NamedTuple):
+    rows: Rows
+    untouched: Block
+    outputs: dict[str, _Output]
+    tasks: list[tuple[_Task, Future[Any]]]
+
+
+class TransformedSource(WrappedSource):
+    """Runs the steps on `inner`'s examples.
+
+    Attributes:
+        totals: Nanoseconds so far: of CPU in the steps, and of waiting for them and for `inner`.
+        next_number: The number of a step that comes after these.
+    """
+
+    next_number: int
+
+    def __init__(self, inner: Source, transform: Transform, first_row: Callable[[], Rows]) -> None:
+        """`first_row` gives a request for one example, the same on every rank."""
+        super().__init__(inner)
+        self.transform = transform
+        self.totals: Counter[str] = Counter()
+        # Steps after a join must not draw like those of its parts.
+        earlier = [s.next_number for s in all_sources(inner) if isinstance(s, TransformedSource)]
+        first_number = max(earlier, default=0)
+        self.next_number = first_number + len(transform.steps)
+        steps = [NumberedStep(*pair) for pair in enumerate(transform.steps, first_number)]
+
+        example, fields, widths_vary = self._example(first_row)
+        try:
+            context = Context(inner, example, transform.images, transform.masks)
+            self.stage, examples = build_stage(steps, context)
+        except ExampleError as error:
+            raise self._about(int(example["index"]), error.args[1]) from None
+        if transform.workers:
+            workers.pickled(self.stage, "The steps", _PICKLING_REMEDY)  # to fail now
+        elif self.stage.seeds_generators:
+            self.background = False  # the user's loop shares those generators
+
+        self.fields = _result_fields(fields, widths_vary, example, examples[-1])
+        largest = max(row_bytes({k: field_of(v) for k, v in e.items()}) for e in examples)
+        self.chunk_rows = max(1, min(_CHUNK_BYTES // largest, _CHUNK_ROWS))
+        block_bytes = max(inner.rows_per_read * row_bytes(inner.fields), _BLOCK_BYTES)
+        self.rows_per_read = min(inner.rows_per_read, block_bytes // row_bytes(self.fields))
+        if self.preparation:
+            self.preparation = _with_preparing_steps(self.preparation, self.stage)
+
+    def _example(self, first_row: Callable[[], Rows]) -> tuple[Example, Mapping[str, Field], bool]:
+        """An example to try the steps on, its fields, and whether steps differ in their sizes."""
+        fields = dict(self.inner.fields)
+        is_fixed = all(None not in field.shape for field in fields.values())
+        if is_fixed and not any(step.reads_values for step in self.transform.steps):
+            shapes: dict[str, Any] = {name: field.shape for name, field in fields.items()}
+            zeros = {name: np.zeros(shapes[name], fields[name].dtype) for name in fields}
+            return zeros | {"index": np.int64(0)}, fields, False
+        rows = replace(first_row(), unstacked=True)
+        (block,) = self.inner.read(iter([rows]))
+        example = {name: each_row(block[name], rows.sizes)[0] for name in fields}
+        for name in fields:
+            if isinstance(block[name], list):  # the steps must give it one size
+                fields[name] = field_of(example[name])
+        is_fixed = all(None not in field.shape for field in fields.values())
+        return example | {"index": rows.index[0]}, fields, not (is_fixed or rows.packs)
+
+    def transform_settings(self) -> list[object]:
+        return [*self.inner.transform_settings(), *self.transform.settings()]
+
+    def checked_among_ranks(self) -> dict[str, object]:
+        return self.inner.checked_among_ranks()
+
+    def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
+        def for_inner(rows: Rows) -> Rows:
+            return replace(rows, shared=None, unstacked=True)  # a join's batch is for the results
+
+        started: deque[_StartedBlock] = deque()
+        most_ahead = 0  # the first block shouldn't wait for the second to be read
+        reads = read_with_requests(self.inner, requests, for_inner)
+        with closing(reads), self._runner() as (submit, count):
+            while True:
+                try:
+                    with self._timing("read_wait_ns"):
+                        rows, block = next(reads)
+                except Exception as error:  # the blocks before a bad one are still good
+                    while started:
+                        yield self._finish(started.popleft())
+                    if isinstance(error, StopIteration):
+                        return
+                    raise
+                started.append(self._start(rows, block, submit, count))
+                del block  # or it would be kept while the generator rests
+                enough = math.ceil(2 * count / len(started[-1].tasks))
+                while len(started) > most_ahead:
+                    yield self._finish(started.popleft())
+                # A stream's ranks talk to each other as they read, so all must read equally far.
+                most_ahead = min(most_ahead + 1, enough if self.inner.background else 1, count)
+
+    @contextmanager
+    def _runner(self) -> Iterator[tuple[Callable[[_Task], Future[Any]], int]]:
+        """Yields a function that starts a task, and how many run beside the caller's thread."""
+        count = self.transform.workers
+        if count:
+            work = workers.pickled(self.stage, "The steps", _PICKLING_REMEDY)
+            with workers.worker_pool(count, work) as processes:
+                yield partial(_submit_to, processes), count
+        elif self.stage.seeds_generators:
+            with self.stage.running():
+                yield partial(_at_once, partial(_run_in_place, self.stage)), 0
+        else:
+            count = own_cores(current_world())
+            with self.stage.running():
+                threads = thread_pool(count, "transform")
+                try:
+                    yield (lambda task: threads.submit(_run_in_place, self.stage, task)), count
+                finally:
+                    threads.shutdown(cancel_futures=True)
+
+    def _start(
+        self, rows: Rows, block: Block, submit: Callable[[_Task], Future[Any]], count: int
+    ) -> _StartedBlock:
+        columns: Columns = {"index": rows.index}  # type: ignore[dict-item]
+        untouched = {}
+        for name in self.inner.fields:
+            if self.stage.uses(name) or isinstance(block[name], list):
+                columns[name] = each_row(block[name], rows.sizes)
+            else:
+                untouched[name] = block[name]
+        results = {name: field for name, field in self.fields.items() if name not in untouched}
+        outputs = {
+            name: _output(rows, name, field, block.get(name)) for name, field in results.items()
+        }
+        bits = rows.bits if rows.epoch_bits is None else rows.epoch_bits
+
+        size = min(self.chunk_rows, math.ceil(len(bits) / max(count, 1)))
+        tasks = []
+        with self._timing("transform_wait_ns"):
+            for first in range(0, len(bits), size):
+                part = slice(first, first + size)
+                chunk = Chunk(
+                    {k: values[part] for k, values in columns.items()}, bits[part], results
+                )
+                places = {k: out._replace(places=out.places[part]) for k, out in outputs.items()}
+                future = submit(_Task(first, chunk, places))
+                # Without the chunk, so that what was read is freed as soon as it is transformed.
+                tasks.append((_Task(first, replace(chunk, columns={}), places), future))
+        return _StartedBlock(rows, untouched, outputs, tasks)
+
+    def _finish(self, started: _StartedBlock) -> Block:
+        rows = started.rows
+        for task, future in started.tasks:
+            index = rows.index[task.first_row :][: len(task.chunk.bits)]
+            try:
+                with self._timing("transform_wait_ns"):
+                    columns, cpu_ns = future.result()
+            except ExampleError as error:
+                row, problem = error.args
+                raise self._about(int(index[row]), problem) from None
+            except BrokenExecutor as error:
+                reason = " ".join(str(error).split())
+                raise DataError(
+                    f"A worker process died, at or soon after the examples {index.tolist()} "
+                    f"({reason}). If memory ran out, use fewer workers. Without workers, a crash "
+                    "shows its cause."
+                ) from None
+            _store(columns, task.outputs, None)
+            self.totals["transform_cpu_ns"] += cpu_ns
+        made = {name: self._joined(name, out.values, rows) for name, out in started.outputs.items()}
+        block = started.untouched | made
+        return {name: block[name] for name in self.fields}
+
+    def _joined(self, name: str, values: Any, rows: Rows) -> np.ndarray | Ragged:
+        if not isinstance(values, list):
+            return values
+        steps = []
+        for places in np.split(np.arange(len(values)), np.cumsum(rows.sizes)[:-1]):
+            shape = values[places[0]].shape
+            for place in places:
+                if values[place].shape != shape:
+                    raise self._about(
+                        int(rows.index[place]),
+                        f"comes out with {name.replace(NESTING, '.')!r} of the shape "
+                        f"{values[place].shape}, and another in its batch of {shape}.",
+                    )
+            steps.append(np.stack([values[place] for place in places]))
+        return Ragged.of(steps)
+
+    def _about(self, number: int, problem: str) -> DataError:
+        place = self.locate(number)
+        if place == f"Example {number}":
+            return DataError(f"{place} {problem}")
+        return DataError(f"Example {number} ({place}) {problem}")
+
+    @contextmanager
+    def _timing(self, name: str) -> Iterator[None]:
+        before = time.perf_counter_ns()
+        yield
+        self.totals[name] += time.perf_counter_ns() - before
+
+
+def _result_fields(
+    fields: Mapping[str, Field], widths_vary: bool, before: Example, after: Example
+) -> dict[str, Field]:
+    """Where some fields are padded for each step, any new shape may depend on theirs."""
+    results = {}
+    for name, value in after.items():
+        found = field_of(value)
+        if name in fields and found == field_of(before[name]):
+            results[name] = fields[name]
+        elif widths_vary:
+            results[name] = Field((None,) * len(found.shape), found.dtype)
+        else:
+            results[name] = found
+    del results["index"]
+    if not results:
+        raise UsageError("The steps leave no field.")
+    return results
+
+
+def _with_preparing_steps(preparation: dict[str, Any], stage: Stage) -> dict[str, Any]:
+    """Counts the operations that `segment` would have to repeat."""
+    images = {key for key, about in preparation["keys"].items() if about["kind"] == "image"}
+    count = sum(not images.isdisjoint(operation.prepares) for operation in stage.operations)
+    if not count:
+        return preparation
+    return preparation | {"maps": preparation.get("maps", 0) + count}
+
+
+def _output(rows: Rows, name: str, field: Field, read: Any) -> _Output:
+    """If the array that was `read` can hold the results, they replace it, which spares memory."""
+    shape: Any = field.shape
+    places = range(len(rows.index))
+    if None in shape:
+        return _Output([None] * len(places), places)
+    fits = isinstance(read, np.ndarray) and (read.shape[1:], read.dtype) == (shape, field.dtype)
+    if fits and read.flags.carray and rows.shared is None:
+        return _Output(read, places, holds_input=True)
+    return _Output(*rows.room(name, shape, field.dtype))
+
+
+def _run_in_place(stage: Stage, task: _Task) -> tuple[Columns, int]:
+    """Writes the results into the batch, so none are left to return."""
+    before = time.thread_time_ns()
+    columns = dict(task.chunk.columns)
+    rooms: list[dict[str, np.ndarray]] = [{} for _ in task.chunk.bits]
+    for name, output in task.outputs.items():
+        if getattr(output.values, "ndim", 0) > 2:  # pictures
+            rows = [output.values[place] for place in output.places]
+            for room, row in zip(rooms, rows, strict=True):
+                room[name] = row
+            if output.holds_input:
+                columns[name] = rows
+    results = stage.run(replace(task.chunk, columns=columns), rooms)
+    _store(results, task.outputs, rooms)
+    return {}, time.thread_time_ns() - before
+
+
+def _submit_to(processes: Executor, task: _Task) -> Future[Any]:
+    try:
+        return processes.submit(_run_in_worker, _loaded(task.chunk))
+    except BrokenExecutor as error:  # an earlier task's result will say where
+        failed: Future[Any] = Future()
+        failed.set_exception(error)
+        return failed
+
+
+def _run_in_worker(chunk: Chunk) -> tuple[Columns, int]:
+    stage, _ = workers.own_work("a step")
+    before = time.process_time_ns()
+    columns = stage.run(chunk, [{}] * len(chunk.bits))
+    return columns, time.process_time_ns() - before
+
+
+def _loaded(chunk: Chunk) -> Chunk:
+    """The chunk with arrays for its lazy pictures, which hold open files."""
+    columns = dict(chunk.columns)
+    for name, values in columns.items():
+        if isinstance(values, list):
+            columns[name] = list(map(load, values))
+    return replace(chunk, columns=columns)
+
+
+def _store(columns: Columns, outputs: Mapping[str, _Output], rooms: Sequence[Room] | None) -> None:
+    for name, results in columns.items():
+        values, places, _ = outputs[name]
+        for row, (place, result) in enumerate(zip(places, results, strict=True)):
+            if isinstance(values, list):
+                values[place] = result
+            elif not rooms or result is not rooms[row].get(name):
+                values[place] = load(result)
+
+
+def _at_once(function: Callable[[_Task], Any], task: _Task) -> Future[Any]:
+    future: Future[Any] = Future()
+    try:
+        future.set_result(function(task))
+    except ExampleError as error:
+        future.set_exception(error)
+    return future

@@ -1,0 +1,17 @@
+from .external import External as External
+from .geometry import Affine as Affine
+from .geometry import CenterCrop as CenterCrop
+from .geometry import Elastic as Elastic
+from .geometry import Flip as Flip
+from .geometry import RandomResizedCrop as RandomResizedCrop
+from .geometry import Resize as Resize
+from .intensity import Blur as Blur
+from .intensity import Colour as Colour
+from .intensity import Erase as Erase
+from .intensity import LowResolution as LowResolution
+from .intensity import Noise as Noise
+from .rand_augment import RandAugment as RandAugment
+from .sheets import preview as preview
+from .tones import Brightness as Brightness
+from .tones import Contrast as Contrast
+from .tones import Gamma as Gamma

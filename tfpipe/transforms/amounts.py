@@ -1,0 +1,113 @@
+"""Checks the amounts that users give to steps, and draws from them."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tfpipe.arguments import check_int, is_list
+from tfpipe.errors import UsageError
+
+Amount = float | Sequence[float]  # one number, or a range
+Range = tuple[float, float]
+Size = int | Sequence[int]
+
+MOST_SIDE = 2**15 - 2  # OpenCV resamples with 16-bit positions
+_BOX_TRIES = 10
+BOX_DRAWS = 2 * _BOX_TRIES + 2
+
+
+def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not (is_number and least <= value <= most):
+        raise UsageError(f"{name} must be a number{_limits(least, most)}, not {value!r:.100}.")
+    return float(value)
+
+
+def pair(name: str, value: Any, least: float, most: float = math.inf) -> Range:
+    """A range that is given as `(lowest, highest)`."""
+    if not (is_list(value) and len(value) == 2):
+        raise UsageError(f"{name} must be a pair of (lowest, highest), not {value!r:.100}.")
+    low, high = (number(f"Each end of {name}", end, least, most) for end in value)
+    if low > high:
+        raise UsageError(f"{name} is (lowest, highest), so swap the numbers in {value!r}.")
+    return low, high
+
+
+def either_way(name: str, value: Any, most: float) -> Range:
+    if is_list(value):
+        return pair(name, value, -most, most)
+    reach = number(name, value, 0, most)
+    return 0 - reach, reach
+
+
+def factors(name: str, value: Any, least: float) -> Range:
+    """One number is the share by which the factor may differ from 1."""
+    if is_list(value):
+        return pair(name, value, least)
+    share = number(f"{name}, as a share and not a pair of factors,", value, 0, 1 - least)
+    return 1 - share, 1 + share
+
+
+def up_to(name: str, value: Any, most: float) -> Range:
+    if is_list(value):
+        return pair(name, value, 0, most)
+    return 0.0, number(name, value, 0, most)
+
+
+def sides(size: Any) -> tuple[int, int]:
+    both = list(size) if is_list(size) else [size, size]
+    if len(both) != 2:
+        raise UsageError(f"size is one number of pixels, or two; not {size!r:.100}.")
+    for side in both:
+        check_int("size", side)
+        number("size", side, 1, MOST_SIDE)
+    return int(both[0]), int(both[1])
+
+
+def check_fill(name: str, dtype: np.dtype, fill: float | None) -> None:
+    if fill is None or dtype.kind == "f":
+        return
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not low <= fill <= high:
+        raise UsageError(f"{name!r} is {dtype}, which can't hold the fill {fill:g}.")
+
+
+def _limits(least: float, most: float) -> str:
+    if most < math.inf:
+        return f" from {least:g} to {most:g}"
+    if least > -math.inf:
+        return f" of at least {least:g}"
+    return ""
+
+
+def between(limits: Range, uniform: np.ndarray) -> np.ndarray:
+    low, high = limits
+    return low + (high - low) * uniform
+
+
+def log_between(limits: Range, uniform: np.ndarray) -> np.ndarray:
+    low, high = limits
+    return np.exp(between((math.log(low), math.log(high)), uniform))
+
+
+def box_sides(
+    sizes: np.ndarray, area: Range, aspect: Range, uniform: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A box's sides for each picture, and whether any of ten tries has fitted into it.
+
+    `area` is a share of the picture's, and `aspect` is the second side over the first.
+    """
+    areas = sizes.prod(axis=1) * between(area, uniform[:_BOX_TRIES])
+    aspects = log_between(aspect, uniform[_BOX_TRIES : 2 * _BOX_TRIES])
+    tries = np.rint(np.sqrt(np.stack([areas / aspects, areas * aspects], axis=-1)))
+    fits = ((tries >= 1) & (tries <= sizes)).all(axis=-1)
+    first = tries[fits.argmax(axis=0), np.arange(len(sizes))]
+    return first.astype(np.int64), fits.any(axis=0)
+
+
+def box_corners(sizes: np.ndarray, box: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """Puts each box anywhere in its picture. It takes the draws that `box_sides` leaves."""
+    return ((sizes - box + 1) * uniform[2 * _BOX_TRIES :].T).astype(np.int64)

@@ -1,0 +1,226 @@
+"""Steps that change an image's values by their neighbours, channels or places."""
+
+import abc
+import functools
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from tfpipe.arguments import is_list
+from tfpipe.core.blocks import load
+from tfpipe.core.steps import Context, Draws, Example, NumberedStep, Operation, Room
+from tfpipe.errors import UsageError
+from tfpipe.transforms import amounts, opencv
+from tfpipe.transforms.amounts import Amount, between
+from tfpipe.transforms.pictures import ImageStep, Keys, PictureOperation, room_for, with_channels
+from tfpipe.transforms.tones import Tones, as_floats
+
+LUMA = np.array([0.299, 0.587, 0.114])  # the shares of red, green and blue in grey
+_MOST_SIGMA = 100
+
+
+class FilterStep(ImageStep):
+    @abc.abstractmethod
+    def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
+        """`out` may be `image` itself. `place` tells the example's images apart."""
+
+    def check(self, name: str, image: Any) -> None:
+        """Raises `UsageError` if the step can't work on such images."""
+
+    def operation(self, steps: Sequence[NumberedStep], context: Context) -> Operation:
+        return Filtering(steps, context)
+
+
+class Filtering(PictureOperation):
+    def __init__(self, steps: Sequence[NumberedStep], context: Context) -> None:
+        super().__init__(steps, context, with_masks=False)
+        ((self.number, self.step),) = steps
+        self.draws_by_size = self.step.draws_by_size
+        for name in self.pictures.images:
+            self.step.check(name, context.example[name])
+
+    def draw(self, examples: Sequence[Example], row_bits: np.ndarray) -> list[Any]:
+        sizes = self.sizes(examples) if self.draws_by_size else None
+        return self.step.draw(Draws(row_bits, self.number), sizes)
+
+    def apply(self, example: Example, drawn: Any, room: Room) -> Example:
+        if drawn is None:
+            return example
+        changed = dict(example)
+        for place, name in enumerate(self.pictures.images):
+            image = load(example[name])
+            changed[name] = room_for(room, name, image.shape, image.dtype)
+            self.step.change(changed[name], image, drawn, place)
+        return changed
+
+
+class Noise(FilterStep):
+    """Adds Gaussian noise. Its deviation is up to `amount` of the image's range, or in a pair."""
+
+    def __init__(self, amount: Amount = 0.05, *, p: float = 1, keys: Keys = None) -> None:
+        super().__init__(p, keys)
+        self.amount = amounts.up_to("Noise's amount", amount, 1)
+
+    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+        chosen, uniform = self.chances(draws, 1)
+        shares = self.when(chosen, between(self.amount, uniform[0]))
+        pairs = zip(shares, draws.seeds.tolist(), strict=True)
+        return [None if share is None else (share, seed) for share, seed in pairs]
+
+    def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
+        share, seed = drawn
+        low, high = Tones(image).range()
+        # NumPy promises the same raw bits in later releases, but not the same normal numbers.
+        bits = np.random.SFC64([seed, place]).random_raw(-(-image.size // 4))
+        noise = _normal_quantiles().take(bits.astype("<u8", copy=False).view("<u2")[: image.size])
+        noise *= share * (high - low)
+        opencv.store(out, image + noise.reshape(image.shape))
+
+
+@functools.cache
+def _normal_quantiles() -> np.ndarray:
+    quantile = statistics.NormalDist().inv_cdf
+    return np.array([quantile((n + 0.5) / 2**16) for n in range(2**16)], np.float32)
+
+
+class Blur(FilterStep):
+    """Blurs with a Gaussian, whose deviation is up to `sigma` pixels, or within a pair."""
+
+    def __init__(self, sigma: Amount = (0.1, 2), *, p: float = 1, keys: Keys = None) -> None:
+        super().__init__(p, keys)
+        self.sigma = amounts.up_to("sigma", sigma, _MOST_SIGMA)
+
+    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+        chosen, uniform = self.chances(draws, 1)
+        sigmas = between(self.sigma, uniform[0])
+        return self.when(chosen & (sigmas > 0), sigmas)
+
+    def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
+        kernel = cv2.getGaussianKernel(2 * int(4 * drawn + 0.5) + 1, drawn, cv2.CV_32F)
+
+        def blur(source: Any, destination: Any) -> Any:
+            border = cv2.BORDER_REFLECT
+            return cv2.sepFilter2D(source, -1, kernel, kernel, destination, borderType=border)
+
+        opencv.filter_into(out, blur, _apart_from(out, image))
+
+
+def _apart_from(out: np.ndarray, image: np.ndarray) -> np.ndarray:
+    return image.copy() if np.may_share_memory(out, image) else image
+
+
+class LowResolution(FilterStep):
+    """Shrinks the image by averaging, and enlarges it again linearly.
+
+    `scale` is the least share of each side that is left, or a range of shares.
+    """
+
+    def __init__(self, scale: Amount = 0.5, *, p: float = 1, keys: Keys = None) -> None:
+        super().__init__(p, keys)
+        if is_list(scale):
+            self.scale = amounts.pair("scale", scale, 0.01, 1)
+        else:
+            self.scale = amounts.number("scale", scale, 0.01, 1), 1.0
+
+    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+        chosen, uniform = self.chances(draws, 1)
+        return self.when(chosen, between(self.scale, uniform[0]))
+
+    def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
+        size = image.shape[1::-1]
+        small_size = [max(1, round(side * drawn)) for side in size]
+
+        def coarsen(source: Any, destination: Any) -> Any:
+            small = cv2.resize(source, small_size, interpolation=cv2.INTER_AREA)
+            return cv2.resize(small, size, destination, interpolation=cv2.INTER_LINEAR)
+
+        opencv.filter_into(out, coarsen, image)
+
+
+class Colour(FilterStep):
+    """Changes the saturation and then the hue of an RGB image. A grey image stays as it is.
+
+    - `saturation`: the share by which its factor may differ from 1, or a range of factors.
+    - `hue`: degrees either way on the colour wheel, or a range.
+    """
+
+    def __init__(
+        self, saturation: Amount = 0.4, hue: Amount = 0, *, p: float = 1, keys: Keys = None
+    ) -> None:
+        super().__init__(p, keys)
+        self.saturation = amounts.factors("saturation", saturation, 0)
+        self.hue = amounts.either_way("hue", hue, 180)
+
+    def check(self, name: str, image: Any) -> None:
+        if image.shape[2:] not in ((), (1,), (3,)):
+            raise UsageError(f"Colour takes RGB, and {name!r} has {image.shape[2]} channels.")
+
+    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+        chosen, uniform = self.chances(draws, 2)
+        drawn = between(self.saturation, uniform[0]), between(self.hue, uniform[1])
+        return self.when(chosen, np.column_stack(drawn))
+
+    def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
+        factor, degrees = drawn
+        saturate(out, image, factor)
+        if degrees and with_channels(out).shape[2] == 3:
+            _turn_hue(out, degrees)
+
+
+def saturate(out: np.ndarray, image: np.ndarray, factor: float) -> None:
+    """Multiplies each colour's distance from its grey. Only RGB has colours."""
+    matrix = factor * np.eye(3) + (1 - factor) * LUMA
+    if with_channels(image).shape[2] != 3:
+        out[...] = image
+    elif image.dtype == np.uint8:
+        cv2.transform(_apart_from(out, image), matrix, out)
+    else:
+        opencv.store(out, cv2.transform(as_floats(image), matrix))
+
+
+def _turn_hue(image: np.ndarray, degrees: float) -> None:
+    low = min(float(image.min()), 0)  # HSV has no negative values
+    hsv = cv2.cvtColor(image.astype(np.float32) - low, cv2.COLOR_RGB2HSV)
+    hsv[..., 0] = (hsv[..., 0] + degrees) % 360
+    opencv.store(image, cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB) + low)
+
+
+class Erase(FilterStep):
+    """Sets a random box to `fill`, at the same place in each image. Masks stay as they are.
+
+    `area` and `aspect` are as in `RandomResizedCrop`. If no box fits, nothing is erased.
+    """
+
+    draws_by_size = True
+
+    def __init__(
+        self,
+        area: Sequence[float] = (0.02, 1 / 3),
+        aspect: Sequence[float] = (0.3, 3.3),
+        *,
+        fill: float = 0,
+        p: float = 0.5,
+        keys: Keys = None,
+    ) -> None:
+        super().__init__(p, keys)
+        self.area = amounts.pair("area", area, 0, 1)
+        self.aspect = amounts.pair("aspect", aspect, 0.01, 100)
+        self.fill = amounts.number("fill", fill)
+
+    def check(self, name: str, image: Any) -> None:
+        amounts.check_fill(name, image.dtype, self.fill)
+
+    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+        assert sizes is not None
+        chosen, uniform = self.chances(draws, amounts.BOX_DRAWS)
+        boxes, fits = amounts.box_sides(sizes, self.area, self.aspect, uniform)
+        corners = amounts.box_corners(sizes, boxes, uniform)
+        return self.when(chosen & fits, np.stack([corners, corners + boxes], axis=1))
+
+    def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
+        starts, stops = drawn
+        out[...] = image
+        out[tuple(map(slice, starts, stops))] = self.fill
