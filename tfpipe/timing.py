@@ -2,19 +2,40 @@
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import psutil
 
 
 def rate(batches: Iterable[object], batch_size: int, seconds: float, warm_up: int = 2) -> float:
     """Examples a second from an endless stream, once it has given `warm_up` batches."""
+    return rates(batches, batch_size, seconds, warm_up)[0]
+
+
+def rates(
+    batches: Iterable[object], batch_size: int, seconds: float, warm_up: int
+) -> tuple[float, float]:
+    """`rate`, and the examples for each CPU second of this process and its workers."""
     stream = iter(batches)
     for _ in range(warm_up):
         next(stream)
+    workers = psutil.Process().children(recursive=True)
+    cpu_before = _cpu_seconds(workers)
     start = time.perf_counter()
     count = 0
     while (elapsed := time.perf_counter() - start) < seconds or count < 3:
         next(stream)
         count += 1
-    return count * batch_size / elapsed
+    examples = count * batch_size
+    return examples / elapsed, examples / (_cpu_seconds(workers) - cpu_before)
+
+
+def _cpu_seconds(workers: list[psutil.Process]) -> float:
+    seconds = time.process_time()
+    for worker in workers:
+        with suppress(psutil.NoSuchProcess):
+            seconds += sum(worker.cpu_times()[:2])
+    return seconds
 
 
 def timed(work: Callable[[], object]) -> float:

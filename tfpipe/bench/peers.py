@@ -1,6 +1,7 @@
 """Plain datasets, and other libraries' loaders for them. This module must not import TensorFlow."""
 
 import itertools
+import os
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from tfpipe.errors import import_extra
-from tfpipe.timing import rate
+from tfpipe.timing import rate, rates
 
 
 @dataclass
@@ -73,13 +74,43 @@ def bare(source: Any, seconds: float) -> float:
 
 
 def data_loader(source: Any, workers: int, batch: int, seconds: float) -> float:
+    return rate(_loaded(source, workers, batch), batch, seconds, 8)
+
+
+def _loaded(source: Any, workers: int, batch: int) -> Iterator[Any]:
     if workers:
         options = {"persistent_workers": True, "multiprocessing_context": "fork"}
     else:
         options = {}
     kind = import_extra("torch.utils.data", "bench").DataLoader
     loader = kind(source, batch, shuffle=True, drop_last=True, num_workers=workers, **options)
-    return rate((step for _ in itertools.count() for step in loader), batch, seconds, 8)
+    return (step for _ in itertools.count() for step in loader)
+
+
+class _Albumented:
+    """Pixels from a memory map, with crop and rotation as one resampling."""
+
+    def __init__(self, pixels: Path) -> None:
+        os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network
+        library = import_extra("albumentations", "bench")
+        import_extra("cv2", "bench").setNumThreads(0)  # as its manual advises for loaders
+        affine = library.Affine(
+            scale=(1, 1.14), keep_ratio=True, translate_percent=(-0.06, 0.06), rotate=(-10, 10), p=1
+        )
+        tones = library.RandomBrightnessContrast(0.1, 0.2, p=1)
+        self.transform = library.Compose([library.HorizontalFlip(), affine, tones])
+        self.images = np.asarray(np.load(pixels, "r"))
+
+    def __len__(self) -> int:
+        return 100 * len(self.images)  # so that no loader is timed across an epoch's end
+
+    def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
+        return self.transform(image=self.images[number % len(self.images)])["image"], number
+
+
+def albumentations(pixels: Path, batch: int, seconds: float, workers: int) -> tuple[float, float]:
+    import_extra("torch", "bench").set_num_threads(1)  # idle threads would spin
+    return rates(_loaded(_Albumented(pixels), workers, batch), batch, seconds, 8)
 
 
 def batch_sampler(source: Any, workers: int, batch: int, seconds: float) -> float:
@@ -131,7 +162,8 @@ def dali_records(
     threads: int,
     depth: int,
     mapped: bool,
-) -> float:
+    augment: bool = False,
+) -> tuple[float, float]:
     """NVIDIA DALI on the CPU, to its own tensors. It shuffles in a buffer, and checks no CRC."""
     from nvidia.dali import fn, pipeline_def, tfrecord, types
 
@@ -150,8 +182,28 @@ def dali_records(
             prefetch_queue_depth=depth // 2,
         )
         image = fn.reinterpret(fields["image/encoded"], shape=[size, size, 1], dtype=types.UINT8)
+        if augment:
+            image = _dali_augmented(image, size)
         return image, fields["label"]
 
     options = {"num_threads": threads, "device_id": None, "prefetch_queue_depth": depth}
     pipeline = pipeline_def(graph, batch_size=batch, **options)()
-    return rate((pipeline.run() for _ in itertools.count()), batch, seconds, 8)
+    return rates((pipeline.run() for _ in itertools.count()), batch, seconds, 8)
+
+
+def _dali_augmented(image: Any, size: int) -> Any:
+    """Flip, crop and rotation as one resampling, and brightness and contrast as one pass."""
+    from nvidia.dali import fn
+
+    uniform = fn.random.uniform
+    centre = (size / 2, size / 2)
+    zoom = uniform(range=(1, 1.14))
+    scale = fn.stack(zoom * uniform(values=[-1.0, 1.0]), zoom)
+    matrix = fn.transforms.scale(scale=scale, center=centre)
+    matrix = fn.transforms.rotation(matrix, angle=uniform(range=(-10, 10)), center=centre)
+    offset = uniform(range=(-0.06 * size, 0.06 * size), shape=[2])
+    matrix = fn.transforms.translation(matrix, offset=offset)
+    image = fn.warp_affine(fn.reshape(image, layout="HWC"), matrix, fill_value=0, inverse_map=False)
+    return fn.brightness_contrast(
+        image, brightness_shift=uniform(range=(-0.1, 0.1)), contrast=uniform(range=(0.8, 1.2))
+    )

@@ -1,7 +1,6 @@
 """X-rays from TFRecords: tfpipe beside the pipelines that users write by hand."""
 
 import importlib.util
-import itertools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,30 +12,20 @@ import tfpipe
 from tfpipe import chexnet
 from tfpipe.bench import measure, peers, xrays
 from tfpipe.bench.report import Report, Result
-from tfpipe.bench.xrays import AUTO, BATCH, LABEL, SIZE, SPEC
-from tfpipe.chexnet import phantoms
-from tfpipe.chexnet.images import list_images
-from tfpipe.records.files import list_shards
+from tfpipe.bench.xrays import AUTO, BATCH, LABEL, SHARDS, SIZE, SPEC
 from tfpipe.records.framing import frame
-from tfpipe.records.index import open_shards
 from tfpipe.timing import rate
 
-SHARDS = 8
 _OURS = "`chexnet.load`"
 _NUMPY = "`chexnet.load`, `batches()`"
 _DALI = "NVIDIA DALI"
-_DALI_SETTINGS = list(itertools.product((1, 2), (2, 4), (True, False)))
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     """`data` is a folder of PNG images."""
     count, seconds, rounds = (128, 0.05, 1) if quick else (4400, 3.0, 5)
-    originals = list_images(
-        data or phantoms.draw(work / "drawn", count // 32, 256 if quick else 1024)[0]
-    )
-    links = xrays.repeat(originals, count, work)
-    converted = work / "converted"
-    chexnet.convert(work / "links", work / "labels.csv", converted, shards=SHARDS)
+    converted, links = xrays.converted(work, data, count, quick)
+    originals = set(links.values())
     raw = sorted(map(str, converted.glob("train-*")))
     png = [_png_shard(shard, links, work / f"png-{i}") for i, shard in enumerate(raw)]
     ours = chexnet.load(converted, global_batch_size=BATCH)
@@ -70,9 +59,13 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     }
     tried = 1 if quick else None  # of a peer's settings
     with measure.fresh_process() as call:
-        if importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"):
-            dali = partial(call, peers.dali_records, raw, _dali_indexes(raw, work), SIZE, BATCH)
-            best = measure.fastest(partial(dali, seconds / 3), _DALI_SETTINGS[:tried])
+        if xrays.has_dali():
+            indexes = xrays.dali_indexes(raw, work)
+
+            def dali(*arguments: Any) -> float:
+                return call(peers.dali_records, raw, indexes, SIZE, BATCH, *arguments)[0]
+
+            best = measure.fastest(partial(dali, seconds / 3), xrays.DALI_SETTINGS[:tried])
             ways[_DALI] = partial(dali, seconds, *best)
         if importlib.util.find_spec("grain"):
             grain = partial(call, peers.grain_records, _array_record(ours, work), SIZE, BATCH)
@@ -117,16 +110,6 @@ def _array_record(data: tfpipe.Pipeline, work: Path) -> str:
             writer.write(image.tobytes() + label.tobytes())
     writer.close()
     return path
-
-
-def _dali_indexes(shards: list[str], work: Path) -> list[str]:
-    """DALI's own format: each record's offset and size, on a line."""
-    paths = [work / f"dali-{number}" for number in range(len(shards))]
-    for path, shard in zip(paths, open_shards(list_shards(shards), tfpipe.World()), strict=True):
-        sizes = shard.index.sizes.tolist()
-        starts = itertools.accumulate(sizes, initial=0)
-        path.write_text("".join(f"{start} {n}\n" for start, n in zip(starts, sizes, strict=False)))
-    return list(map(str, paths))
 
 
 def _decode(record: tf.Tensor) -> dict[str, tf.Tensor]:

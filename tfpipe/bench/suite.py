@@ -22,6 +22,7 @@ from tfpipe.storage import writing
 # Where each benchmark finds its real data, when all of them share one folder.
 _FOLDERS = {
     "records": "cxr/images",
+    "transforms": "cxr/images",
     "chexnet": "cxr/images",
     "volumes": "volumes/ms_lesions",
     "patches": "volumes/ms_lesions",

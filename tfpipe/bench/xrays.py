@@ -1,5 +1,6 @@
 """The X-rays and the hand-tuned tf.data pipeline that several benchmarks share."""
 
+import importlib.util
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,10 +8,16 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tfpipe import chexnet, tables, timing
+from tfpipe import World, chexnet, tables, timing
+from tfpipe.chexnet import phantoms
+from tfpipe.chexnet.images import list_images
+from tfpipe.records.files import list_shards
+from tfpipe.records.index import open_shards
 
 BATCH = 64
 SIZE = 256
+SHARDS = 8
+DALI_SETTINGS = list(itertools.product((1, 2), (2, 4), (True, False)))  # threads, depth, mmap
 AUTO = tf.data.AUTOTUNE
 LABEL = tf.io.FixedLenFeature((14,), tf.float32)
 SPEC = {"image/encoded": tf.io.FixedLenFeature((), tf.string), "label": LABEL}
@@ -27,6 +34,30 @@ def repeat(originals: list[Path], count: int, work: Path) -> dict[str, Path]:
     rows = [[name, chexnet.FINDINGS[i % 14]] for i, name in enumerate(links)]
     tables.write(work / "labels.csv", [["Image Index", "Finding Labels"], *rows])
     return links
+
+
+def converted(
+    work: Path, images: Path | None, count: int, quick: bool
+) -> tuple[Path, dict[str, Path]]:
+    """A converted folder of `images` or of phantoms, repeated. Also returns what `repeat` does."""
+    folder = images or phantoms.draw(work / "drawn", count // 32, 256 if quick else 1024)[0]
+    links = repeat(list_images(folder), count, work)
+    chexnet.convert(work / "links", work / "labels.csv", work / "converted", shards=SHARDS)
+    return work / "converted", links
+
+
+def has_dali() -> bool:
+    return bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
+
+
+def dali_indexes(shards: list[str], work: Path) -> list[str]:
+    """DALI's own format: each record's offset and size, on a line."""
+    paths = [work / f"dali-{number}" for number in range(len(shards))]
+    for path, shard in zip(paths, open_shards(list_shards(shards), World()), strict=True):
+        sizes = shard.index.sizes.tolist()
+        starts = itertools.accumulate(sizes, initial=0)
+        path.write_text("".join(f"{start} {n}\n" for start, n in zip(starts, sizes, strict=False)))
+    return list(map(str, paths))
 
 
 def hand_tuned(

@@ -10,6 +10,7 @@ from tfpipe.errors import UsageError
 BENCHMARKS = (
     "train",
     "records",
+    "transforms",
     "storage",
     "volumes",
     "patches",
