@@ -87,6 +87,9 @@ def test_a_run_is_continued(stored, capsys):
     assert "Resuming at step 3, in epoch 2" in printed and "Changed" not in printed
     history, after = run_folder.history(run), checkpoints.newest(run / "checkpoints")
     assert len(history) == 2 and history[0].items() >= first.items()
+    # As with the flip in the graph, with which the run began.
+    assert history[1]["loss"] == pytest.approx(0.6700566, abs=1e-6)
+    assert history[1]["val_loss"] == pytest.approx(0.6260833, abs=1e-6)
     # A callback whose class was renamed would lose its best score.
     upgraded = earlier_runs.upgraded(before, [])
     assert "keep_best-0" in upgraded.state["callbacks"]

@@ -210,7 +210,7 @@ def _preparation(like: Any, options: MemberOptions) -> dict[str, Any]:
         )
     if preparation["maps"] and not options.ignore_maps:
         raise UsageError(
-            "The training pipeline has a map() or transform() of the model's input, which can't be "
+            "The training pipeline has a transform() or map() of the model's input, which can't be "
             "repeated here. Make it a part of the model, and then pass ignore_maps=True "
             "(--ignore-maps)."
         )
