@@ -242,8 +242,11 @@ class HeldGenerators:
         for entry, state in zip(self.generators, saved, strict=True):
             entry.controls.restore(state)
 
-    def drawn_since(self, saved: list[Any]) -> bool:
-        return list(map(pickle.dumps, saved)) != list(map(pickle.dumps, self.state()))
+    def watch(self) -> Callable[[], bool]:
+        """Returns a function that tells whether these or the global ones have drawn since now."""
+        of_globals = global_state()
+        held = list(map(pickle.dumps, self.state()))
+        return lambda: drawn_since(of_globals) or held != list(map(pickle.dumps, self.state()))
 
     @contextmanager
     def temporary_seed(self, bits: int) -> Iterator[None]:

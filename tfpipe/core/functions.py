@@ -100,8 +100,7 @@ class FunctionOperation(Operation):
         deadline = time.perf_counter() + _TRIAL_SECONDS
         drew_from_rng = False
         with self.held.temporary_seed(0):
-            global_state = seeding.global_state()
-            held_state = self.held.state()
+            have_drawn = self.held.watch()
             for seed in range(_TRIALS):
                 rng = np.random.default_rng(seed)
                 rng_state = rng.bit_generator.state
@@ -109,7 +108,7 @@ class FunctionOperation(Operation):
                 drew_from_rng |= rng.bit_generator.state != rng_state
                 if time.perf_counter() > deadline:
                     break
-            drew_elsewhere = seeding.drawn_since(global_state) or self.held.drawn_since(held_state)
+            drew_elsewhere = have_drawn()
         self.seeds_generators |= drew_elsewhere
 
         with self.chunk():

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.core.blocks import Block
-from tfpipe.core.source import NESTING, Field
+from tfpipe.core.source import NESTING, Field, has_shape
 from tfpipe.errors import DataError
 from tfpipe.memory import writable_empty
 
@@ -119,8 +119,7 @@ def crc(array: np.ndarray | list[np.ndarray]) -> int:
 def fit_to_field(value: Any, field: ItemField, name: str, title: str) -> np.ndarray:
     """`value` as an array of `field`. It raises `DataError` if the shape or type doesn't fit."""
     array = checked_array(value, name, title)
-    sizes = zip(field.shape, array.shape, strict=False)
-    if array.ndim == len(field.shape) and all(want in (None, have) for want, have in sizes):
+    if has_shape(field, array.shape):
         if array.dtype == field.dtype or not array.size:
             return array.astype(field.dtype, copy=False)
         if field.given and object not in (array.dtype, field.dtype):

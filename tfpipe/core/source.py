@@ -264,6 +264,12 @@ def all_sources(source: Source) -> Iterator[Source]:
         yield from all_sources(part)
 
 
+def has_shape(field: Field, shape: tuple[int | None, ...]) -> bool:
+    """Whether `shape` is the field's. An axis of unknown size takes any."""
+    sizes = zip(field.shape, shape, strict=False)
+    return len(shape) == len(field.shape) and all(want in (None, have) for want, have in sizes)
+
+
 def row_bytes(fields: Mapping[str, Field]) -> int:
     """At least 1. An axis of unknown size counts as 256."""
     size = sum(math.prod(n or 256 for n in f.shape) * f.dtype.itemsize for f in fields.values())

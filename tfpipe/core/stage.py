@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.core.source import NESTING, Field
+from tfpipe.core.source import NESTING, Field, has_shape
 from tfpipe.core.steps import Context, Example, ExampleError, NumberedStep, Operation, Room
 from tfpipe.errors import StorageError, UsageError, current_error
 
@@ -59,14 +59,18 @@ class Stage:
 
     def run(self, chunk: Chunk, rooms: Sequence[Room]) -> Columns:
         """The transformed fields. A value may be the array in its example's room."""
-        rows = zip(*chunk.columns.values(), strict=True)
-        examples = [dict(zip(chunk.columns, row, strict=True)) for row in rows]
+        examples = as_examples(chunk.columns)
         for operations in self._passes:
             examples = _run_pass(operations, examples, chunk.bits, rooms)
         for row, example in enumerate(examples):
             del example["index"]
             _check_result(row, example, chunk.results, rooms[row])
         return {name: [example[name] for example in examples] for name in chunk.results}
+
+
+def as_examples(columns: Columns) -> list[Example]:
+    rows = zip(*columns.values(), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
 def build_stage(steps: Sequence[NumberedStep], context: Context) -> tuple[Stage, list[Example]]:
@@ -131,9 +135,7 @@ def _check_result(row: int, example: Example, fields: Mapping[str, Field], room:
         if value is room.get(name):
             continue
         found = field_of(value)
-        sizes = zip(field.shape, found.shape, strict=False)
-        fits = len(found.shape) == len(field.shape) and all(a in (None, b) for a, b in sizes)
-        if not fits or found.dtype != field.dtype:
+        if not has_shape(field, found.shape) or found.dtype != field.dtype:
             raise ExampleError(
                 row,
                 f"comes out with {name.replace(NESTING, '.')!r} as {found}, and others as {field}. "

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfpipe.core import workers
-from tfpipe.core.blocks import Block, Ragged, each_row, load
+from tfpipe.core.blocks import Block, Ragged, each_row, load, split_steps
 from tfpipe.core.reading import read_with_requests
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import NESTING, Field, Source, WrappedSource, all_sources, row_bytes
@@ -246,7 +246,7 @@ class TransformedSource(WrappedSource):
         if not isinstance(values, list):
             return values
         steps = []
-        for places in np.split(np.arange(len(values)), np.cumsum(rows.sizes)[:-1]):
+        for places in split_steps(np.arange(len(values)), rows.sizes):
             shape = values[places[0]].shape
             for place in places:
                 if values[place].shape != shape:

@@ -117,11 +117,9 @@ class Fetcher:
         """For a fetch without seeds. It starts from one state on any number of ranks."""
         if self.seeded:
             self._seed(self.epoch or 0)
-        global_state = seeding.global_state()
-        held_state = self.held.state()
+        have_drawn = self.held.watch()
         yield
-        drew = seeding.drawn_since(global_state) or self.held.drawn_since(held_state)
-        self.draws = self.seeded and drew
+        self.draws = self.seeded and have_drawn()
 
     def _seed(self, bits: int, number: int | None = None) -> None:
         seeding.seed_globals(bits)

@@ -1,15 +1,16 @@
 """Checks the amounts that users give to steps, and draws from them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tfpipe.arguments import check_int, is_list
 from tfpipe.errors import UsageError
 
+T = TypeVar("T")
 Amount = float | Sequence[float]  # one number, or a range
 Range = tuple[float, float]
 Size = int | Sequence[int]
@@ -81,6 +82,12 @@ def _limits(least: float, most: float) -> str:
     if least > -math.inf:
         return f" of at least {least:g}"
     return ""
+
+
+def where(wanted: np.ndarray, values: Iterable[T]) -> list[T | None]:
+    """Each example's value, or None where it isn't wanted."""
+    pairs = zip(wanted.tolist(), values, strict=True)
+    return [value if is_wanted else None for is_wanted, value in pairs]
 
 
 def between(limits: Range, uniform: np.ndarray) -> np.ndarray:

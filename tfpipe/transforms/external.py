@@ -9,13 +9,12 @@ import numpy as np
 
 from tfpipe.arguments import as_list, check_choice
 from tfpipe.core import items
+from tfpipe.core.blocks import Arrays
 from tfpipe.core.functions import LIBRARIES, FunctionOperation, library_of, name_of
 from tfpipe.core.source import NESTING
 from tfpipe.core.steps import Context, NumberedStep, Operation, Step
 from tfpipe.errors import DataError, UsageError
 from tfpipe.transforms.pictures import Keys, find_pictures, with_channels
-
-Arrays = dict[str, np.ndarray]  # of the shape (height, width, channels)
 
 
 class External(Step):
@@ -60,7 +59,10 @@ class External(Step):
 
 @dataclass(frozen=True)
 class _Call:
-    """A function of `(example, rng)` that hands the pictures to a library's transform."""
+    """A function of `(example, rng)` that hands the pictures to a library's transform.
+
+    Here and in `_CALLS`, pictures have the shape (height, width, channels).
+    """
 
     transform: Any
     library: str

@@ -66,9 +66,8 @@ class Noise(FilterStep):
 
     def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
-        shares = self.when(chosen, between(self.amount, uniform[0]))
-        pairs = zip(shares, draws.seeds.tolist(), strict=True)
-        return [None if share is None else (share, seed) for share, seed in pairs]
+        shares = between(self.amount, uniform[0]).tolist()
+        return amounts.where(chosen, zip(shares, draws.seeds.tolist(), strict=True))
 
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
         share, seed = drawn
@@ -96,7 +95,7 @@ class Blur(FilterStep):
     def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         sigmas = between(self.sigma, uniform[0])
-        return self.when(chosen & (sigmas > 0), sigmas)
+        return amounts.where(chosen & (sigmas > 0), sigmas.tolist())
 
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
         kernel = cv2.getGaussianKernel(2 * int(4 * drawn + 0.5) + 1, drawn, cv2.CV_32F)
@@ -127,7 +126,7 @@ class LowResolution(FilterStep):
 
     def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
-        return self.when(chosen, between(self.scale, uniform[0]))
+        return amounts.where(chosen, between(self.scale, uniform[0]).tolist())
 
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
         size = image.shape[1::-1]
@@ -161,7 +160,7 @@ class Colour(FilterStep):
     def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
         chosen, uniform = self.chances(draws, 2)
         drawn = between(self.saturation, uniform[0]), between(self.hue, uniform[1])
-        return self.when(chosen, np.column_stack(drawn))
+        return amounts.where(chosen, np.column_stack(drawn).tolist())
 
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
         factor, degrees = drawn
@@ -218,7 +217,7 @@ class Erase(FilterStep):
         chosen, uniform = self.chances(draws, amounts.BOX_DRAWS)
         boxes, fits = amounts.box_sides(sizes, self.area, self.aspect, uniform)
         corners = amounts.box_corners(sizes, boxes, uniform)
-        return self.when(chosen & fits, np.stack([corners, corners + boxes], axis=1))
+        return amounts.where(chosen & fits, np.stack([corners, corners + boxes], axis=1).tolist())
 
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
         starts, stops = drawn

@@ -261,7 +261,3 @@ class ImageStep(PictureStep):
     @abc.abstractmethod
     def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
         """Each example's amounts, or None where it doesn't apply. `sizes` are there if it asks."""
-
-    def when(self, chosen: np.ndarray, drawn: np.ndarray) -> list[Any]:
-        pairs = zip(chosen.tolist(), drawn.tolist(), strict=True)
-        return [amount if applies else None for applies, amount in pairs]

@@ -6,15 +6,14 @@ pixel `n` reaches from `n` to `n + 1`.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
 from tfpipe.transforms import opencv
-
-T = TypeVar("T")
+from tfpipe.transforms.amounts import where
 
 _LEAST_SHRINK = 1.001  # rounding makes a rotation shrink by a little
 _TIES = 2**-9  # added to positions, so that one between two pixels always takes the second
@@ -98,17 +97,12 @@ def warps(
         map(tuple, result_sizes.tolist()),
         zip(*(map(slice, *along_axis) for along_axis in starts_and_stops), strict=True),
         _for_opencv(in_box),
-        _where(is_copy, map(tuple, mirrored.tolist())),
-        _where(shrink.max(axis=1) > _LEAST_SHRINK, shrink.tolist()),
+        where(is_copy, map(tuple, mirrored.tolist())),
+        where(shrink.max(axis=1) > _LEAST_SHRINK, shrink.tolist()),
         is_inside.tolist(),
         bends or itertools.repeat(()),
     )
-    return _where(~is_still, made)
-
-
-def _where(wanted: np.ndarray, values: Iterable[T]) -> list[T | None]:
-    pairs = zip(wanted.tolist(), values, strict=True)
-    return [value if is_wanted else None for is_wanted, value in pairs]
+    return where(~is_still, made)
 
 
 def _for_opencv(matrices: np.ndarray) -> np.ndarray:
@@ -138,7 +132,7 @@ def resample_mask(out: np.ndarray, mask: Any, warp: Warp, fill: int | None) -> N
     labels = np.asarray(mask[warp.box])
     if warp.mirrored is not None:
         _copy(out, labels, warp.mirrored)
-    elif labels.dtype in _NEAREST_TYPES and math.prod(labels.shape[2:]) in opencv.CHANNELS:
+    elif _opencv_moves(labels):
         _sample(labels, out, warp, cv2.INTER_NEAREST, fill)
     else:  # move the pixels' numbers instead
         height, width, *channels = labels.shape
@@ -149,10 +143,15 @@ def resample_mask(out: np.ndarray, mask: Any, warp: Warp, fill: int | None) -> N
             out[moved < 0] = fill
 
 
+def _opencv_moves(pixels: np.ndarray) -> bool:
+    """Whether OpenCV can move these pixels as they are."""
+    return pixels.dtype in _NEAREST_TYPES and math.prod(pixels.shape[2:]) in opencv.CHANNELS
+
+
 def _copy(out: np.ndarray, pixels: np.ndarray, mirrored: Any) -> None:
     if not any(mirrored):
         out[...] = pixels
-    elif pixels.dtype in _NEAREST_TYPES and math.prod(pixels.shape[2:]) in opencv.CHANNELS:
+    elif _opencv_moves(pixels):
         cv2.flip(pixels, _FLIP_CODES[mirrored], out)  # ten times as fast as NumPy
     else:
         out[...] = np.flip(pixels, tuple(np.flatnonzero(mirrored)))

@@ -14,6 +14,7 @@ from tfpipe.core.joins import with_its_work
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import first_rows
 from tfpipe.core.source import all_sources
+from tfpipe.core.stage import as_examples
 from tfpipe.core.steps import Context, Example
 from tfpipe.core.transformed import Transform, TransformedSource
 from tfpipe.errors import UsageError
@@ -67,8 +68,7 @@ def _in_epochs(data: Pipeline, count: int, epochs: int) -> list[list[Example]]:
     for block in with_its_work(data).read(iter(requests)):
         columns = {name: each_row(field, first.sizes) for name, field in block.items()}
         columns["index"] = first.index
-        values = zip(*columns.values(), strict=True)
-        by_epoch.append([dict(zip(columns, row, strict=True)) for row in values])
+        by_epoch.append(as_examples(columns))
     return by_epoch
 
 

@@ -99,7 +99,7 @@ class ToneStep(ImageStep):
 
     def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
-        return self.when(chosen, between(self.amount, uniform[0]))
+        return amounts.where(chosen, between(self.amount, uniform[0]).tolist())
 
     @abc.abstractmethod
     def change(self, tones: Tones, drawn: float) -> None: ...
@@ -155,7 +155,7 @@ class Gamma(ToneStep):
 
     def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
-        return self.when(chosen, amounts.log_between(self.amount, uniform[0]))
+        return amounts.where(chosen, amounts.log_between(self.amount, uniform[0]).tolist())
 
     def change(self, tones: Tones, drawn: float) -> None:
         tones.curve(lambda shares: shares**drawn)
