@@ -23,6 +23,7 @@ from tfpipe import DataError, UsageError, World
 from tfpipe import transforms as T
 from tfpipe.core import transformed
 from tfpipe.core.steps import Draws
+from tfpipe.transforms.geometry import Frame
 
 PHOTOS = [noise((20 + 3 * n, 50 - 2 * n, 3), seed=n) for n in range(11)]
 SIZED = T.Resize(12), T.CenterCrop(10)
@@ -174,7 +175,7 @@ def test_the_draws_are_the_released_ones():
 
     def numbers_of(step):
         if hasattr(step, "move"):
-            return [part for part in step.move(draws, sizes, "yx") if part is not None]
+            return [part for part in step.move(draws, Frame(sizes, "yx")) if part is not None]
         if hasattr(step, "choices"):
             return step.choices(draws)
         return [-1 if drawn is None else drawn for drawn in step.draw(draws, sizes)]
@@ -383,3 +384,28 @@ def test_it_runs_ahead_on_several_threads_and_no_further(monkeypatch):
     steps.close()
     assert cv2.getNumThreads() == 2
     assert not {thread.name for thread in threading.enumerate()} & set(seen)
+
+
+def test_a_failure_names_the_file_of_a_text(tmp_path):
+    for name, lines in (("a", "x\nx\n"), ("b", ""), ("c", "x\nxxx\nx\n")):
+        (tmp_path / f"{name}.txt").write_text(lines)
+
+    def step(example, rng):
+        assert example["padding_mask"].sum() == 1
+        return example
+
+    data = tfpipe.from_text(
+        tmp_path / "*.txt", lambda text: list(text.encode()), global_batch_size=1, shuffle=False
+    )
+    with pytest.raises(DataError, match=r"Example 3 \(.*c.txt, text 1\) failed"):
+        list(data.transform(step).batches())
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 3), (7,)])
+@pytest.mark.parametrize("step", [T.Flip("x"), T.Gamma()])
+def test_an_example_that_is_no_picture_is_named(shape, step):
+    def spoil(example, rng):
+        return {"image": noise(shape if example["x"] == 5 else (5, 5, 3))}
+
+    with pytest.raises(DataError, match=r"Example 5 failed in step 1.*not the shape"):
+        list(numbers().transform(spoil, step).batches())

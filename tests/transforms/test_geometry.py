@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
+import tfpipe
 from tests.transforms.common import (
     assert_chance,
     assert_uniform,
@@ -100,12 +101,15 @@ def test_each_axis_and_each_step_has_a_coin_of_its_own():
 
 
 @pytest.mark.parametrize("size", [7, 16, 25, 32, 48, 60, 85, 96, 130, 300])
-def test_resize_is_close_to_pillows(size):
+def test_resize_is_pillows(size):
     image = scene((96, 144, 3))
     wanted = Image.fromarray(image).resize((int(size * 1.5), size), Image.Resampling.BILINEAR)
     found = changed(image, T.Resize(size))
-    assert np.abs(found - np.asarray(wanted, float)).mean() < 1.3
-    assert distance(found[1:-1, 1:-1], np.asarray(wanted)[1:-1, 1:-1]) <= 6
+    assert distance(found, np.asarray(wanted)) <= 1  # it rounds between its two passes
+    floats = Image.fromarray(np.float32(image[..., 0])).resize(
+        wanted.size, Image.Resampling.BILINEAR
+    )
+    assert distance(changed(np.float32(image[..., 0]), T.Resize(size)), np.asarray(floats)) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -174,10 +178,13 @@ def test_neighbouring_steps_resample_once():
 def test_random_crops():
     step = T.RandomResizedCrop((64, 96), area=(0.1, 0.4), aspect=(0.5, 2), p=0.9)
     maps = changed(positions(200, 200), step, count=1500)
-    pitch = (maps[:, 48, 72] - maps[:, 16, 24]) / [32, 48]
+    # Fitted, since a sampled triangle filter isn't quite centred. Pillow's isn't either.
+    lines = maps[:, 4:-4, 48, 0], maps[:, 32, 4:-4, 1]
+    fits = [np.polyfit(np.arange(line.shape[1]) + 4.5, line.T, 1) for line in lines]
+    pitch, corners = np.stack(fits, axis=-1)
     sides = pitch * [64, 96]
-    corners = maps[:, 16, 24] - pitch * [16.5, 24.5]
-    assert distance(sides, np.rint(sides)) < 0.01 and distance(corners, np.rint(corners)) < 0.01
+    assert distance(sides, np.rint(sides)) < 0.15 and distance(corners, np.rint(corners)) < 0.15
+    sides, corners = np.rint(sides), np.rint(corners)
     chosen = sides[:, 0] < 199
     assert_chance(chosen, 0.9)
     sides, corners = sides[chosen], corners[chosen]
@@ -218,3 +225,23 @@ def test_elastic_fuses_with_its_neighbours():
         return changed(positions(80, 100), *steps, count=3)[:, 12:-12, 12:-12]
 
     assert distance(result(T.Affine()), result(apart)) < 0.05
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_a_stack_of_pictures_gives_the_pixels_of_a_list(dtype, channels):
+    images = noise((40, 30, 34, *channels), dtype)
+    steps = T.Flip("xy"), T.Affine(20, 0.3, 0.2, p=0.7), T.Elastic(p=0.2)
+
+    class Listed(tfpipe.Source):
+        def __len__(self):
+            return len(images)
+
+        def read(self, requests):
+            return ({"image": list(images[rows.index])} for rows in requests)
+
+    stacked, listed = (
+        next(tfpipe.from_source(data, global_batch_size=40).transform(*steps).batches())
+        for data in ({"image": images}, Listed())
+    )
+    np.testing.assert_equal(stacked, listed)

@@ -161,3 +161,40 @@ def test_a_failure_names_the_patient_the_file_and_the_slice(patients):
         tfpipe.DataError, match=r"Example 4 \(Patient P, .*ct.nii, slice 4\) failed"
     ):
         list(data.batches())
+
+
+def discs(folder, *spacings):
+    """For each spacing, a slice with a disc of 40 mm across."""
+    patients = {}
+    for number, spacing in enumerate(spacings):
+        x, y = (np.indices((96, 96)) - 47.5) * np.reshape(spacing, (2, 1, 1))
+        disc = np.float32(np.hypot(x, y) < 20)[..., None]
+        patients[f"P{number}"] = {"image": folder / f"{spacing}.nii"}
+        nibabel.save(
+            nibabel.Nifti1Image(disc, np.diag([*spacing, 5, 1])), folder / f"{spacing}.nii"
+        )
+    return tfpipe.from_volumes(patients, global_batch_size=4)
+
+
+def as_it_is(example, rng):
+    assert example.keys() >= {"image", "slice"} and not any(k.startswith("_") for k in example)
+    return example
+
+
+@pytest.mark.parametrize("before", [[], [T.Resize((48, 96))], [T.Resize((96, 40)), as_it_is]])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_slices_turn_in_millimetres(tmp_path, before, workers):
+    parts = [discs(tmp_path, (0.5, 1.5), (2, 0.5)), discs(tmp_path, (1, 1), (1, 0.5))]
+    data = tfpipe.concat([part.transform(T.Flip("x")) for part in parts])
+    still = next(data.transform(*before).batches())["image"]
+    turned = next(data.transform(*before, T.Affine((50, 90)), workers=workers).batches())["image"]
+    assert np.abs(turned - still).sum(axis=(1, 2, 3)).max() < 0.15 * still.sum(axis=(1, 2, 3)).max()
+
+
+def test_slices_that_a_part_has_stretched_dont_turn_later(tmp_path):
+    part = discs(tmp_path, (1, 1)).transform(T.Resize((20, 40)))
+    joined = tfpipe.concat([part, part])
+    assert next(joined.transform(T.Affine(shift=0.1)).batches())["image"].shape[1:3] == (20, 40)
+    for step in (T.Affine(10), T.RandAugment()):
+        with pytest.raises(UsageError, match="to each part"):
+            joined.transform(step)

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import psutil
 
@@ -20,7 +19,7 @@ from tfpipe.bench.xrays import BATCH, SIZE
 from tfpipe.distributed.world import allowed_cores
 from tfpipe.parallel import threaded_map
 from tfpipe.timing import rates
-from tfpipe.transforms import opencv
+from tfpipe.transforms import geometry, resampling
 
 Way = Callable[[], tuple[float, float]]  # gives images a second, and for each CPU second
 
@@ -87,7 +86,7 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
             add_peer(name, 1.5, [(0,), (1,), (2,)], peers.albumentations, pixels, BATCH)
         per_second, per_cpu_second = measure.medians_of_figures(compared | others | ceiling, rounds)
 
-    tables = {"`--augment all`": compared, "Other steps": others, "OpenCV's warp alone": ceiling}
+    tables = {"`--augment all`": compared, "Other steps": others, "The resampler alone": ceiling}
     for title, ways in tables.items():
         report.add(title, "Images/CPU second", {way: per_cpu_second[way] for way in ways})
         report.add(title, "Images/s", {way: per_second[way] for way in ways})
@@ -101,19 +100,19 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
 
 
 def _warps_alone(threads: int, seconds: float) -> tuple[float, float]:
-    """The ceiling: one resampling of one image that stays in the cache, and nothing else."""
+    """The ceiling: resampling of images that stay in the cache, and nothing else."""
     image = np.random.default_rng(0).integers(256, size=(SIZE, SIZE), dtype=np.uint8)
-    matrix = cv2.getRotationMatrix2D((SIZE / 2, SIZE / 2), 5, 1.07)
+    sizes = np.full((BATCH, 2), SIZE)
+    matrices = geometry.about_centre(geometry.rotation(np.full(BATCH, 5)) / 1.07, sizes, 0)
+    warps = resampling.warps(matrices, sizes, sizes, reflects=False)
 
     def warp_batch(_: int) -> None:
-        out = np.empty_like(image)
-        for _ in range(BATCH):
-            cv2.warpAffine(image, matrix, image.shape, out)
+        images = np.tile(image, (BATCH, 1, 1))
+        resampling.ImageResampler(0).together(images, images, warps)
 
-    with opencv.without_own_threads():
-        batches = threaded_map(warp_batch, itertools.count(), threads, name="warp")
-        with closing(batches):
-            return rates(batches, BATCH, seconds, 2)
+    batches = threaded_map(warp_batch, itertools.count(), threads, name="warp")
+    with closing(batches):
+        return rates(batches, BATCH, seconds, 2)
 
 
 @contextmanager

@@ -14,7 +14,19 @@ from tfpipe import seeding
 from tfpipe.core import items
 from tfpipe.core.blocks import load
 from tfpipe.core.source import SEEDS, nested
-from tfpipe.core.steps import Context, Draws, Example, NumberedStep, Operation, Room, Step
+from tfpipe.core.steps import (
+    SPACING,
+    Columns,
+    Context,
+    Draws,
+    Example,
+    ExampleError,
+    NumberedStep,
+    Operation,
+    Room,
+    Step,
+    as_examples,
+)
 from tfpipe.errors import DataError, UsageError
 from tfpipe.storage.faults import retrying
 
@@ -111,8 +123,9 @@ class FunctionOperation(Operation):
             drew_elsewhere = have_drawn()
         self.seeds_generators |= drew_elsewhere
 
-        with self.chunk():
-            first, second = (_checksums(self.apply(example, 0, {})) for _ in range(2))
+        with self._seeding():
+            first, second = (_checksums(self._seeded_call(example, 0)) for _ in range(2))
+        self.results = list(first)
         if first != second:
             raise UsageError(
                 f"With the same example and seed, {self} gave two results, so no run could be "
@@ -122,20 +135,34 @@ class FunctionOperation(Operation):
             before = _checksums(example)
             self.prepares = [name for name in first if first[name] != before.get(name)]
 
-    def chunk(self) -> AbstractContextManager[None]:
+    def _seeding(self) -> AbstractContextManager[None]:
         if self.seeds_generators:
             return self.held.temporary_seed(0)
         return nullcontext()
 
-    def draw(self, examples: Sequence[Example], row_bits: np.ndarray) -> list[int]:
-        return Draws(row_bits, self.steps[0].number).seeds.tolist()
+    def run(self, columns: Columns, row_bits: np.ndarray, room: Room) -> Columns:
+        examples = as_examples({name: columns[name] for name in columns if name != SPACING})
+        seeds = Draws(row_bits, self.steps[0].number).seeds.tolist()
+        with self._seeding():
+            changed = self.for_each(
+                range(len(seeds)), lambda row: self._seeded_call(examples[row], seeds[row])
+            )
+        wanted = set(self.results)
+        for row, example in enumerate(changed):
+            if example.keys() != wanted:
+                found, usual = ([n for n in k if n != "index"] for k in (example, self.results))
+                raise ExampleError(
+                    row, f"comes out of {self} with the fields {found}, not {usual}."
+                )
+        results = {name: [example[name] for example in changed] for name in self.results}
+        return results | {name: columns[name] for name in columns if name == SPACING}
 
-    def apply(self, example: Example, drawn: int, room: Room) -> Example:
+    def _seeded_call(self, example: Example, seed: int) -> Example:
         def attempt() -> Example:
             if self.seeds_generators:
-                seeding.seed_globals(drawn)
-                self.held.seed(drawn)
-            return self._call(example, np.random.Generator(np.random.PCG64(drawn)))
+                seeding.seed_globals(seed)
+                self.held.seed(seed)
+            return self._call(example, np.random.Generator(np.random.PCG64(seed)))
 
         return retrying("a transform", attempt)
 
@@ -146,7 +173,7 @@ class FunctionOperation(Operation):
             raise DataError(f"it must return a dict of fields, not {result!r:.60}.")
         changed = {}
         for name, value in items.leaves(result):
-            if name in ("valid", SEEDS, *self.kept):
+            if name in ("valid", SEEDS, SPACING, *self.kept):
                 continue
             array = items.checked_array(value, name, "What it returned")
             # It may fill an array of its own again for the next example.

@@ -247,6 +247,17 @@ class JoinedSource(Source):
         facts = enumerate(source.facts() for source in self.sources)
         return {f"part {number}, {k}": v for number, of_part in facts for k, v in of_part.items()}
 
+    def spacings(self, index: np.ndarray) -> np.ndarray | None:
+        part = self.starts.searchsorted(index, "right") - 1
+        spacings = None
+        for number, source in enumerate(self.sources):
+            of_part = source.spacings(index[part == number] - self.starts[number])
+            if of_part is not None:
+                if spacings is None:
+                    spacings = np.ones((len(index), of_part.shape[1]))
+                spacings[part == number] = of_part
+        return spacings
+
     def locate(self, number: int) -> str:
         part = int(np.searchsorted(self.starts, number, "right")) - 1
         return self.sources[part].locate(number - int(self.starts[part]))

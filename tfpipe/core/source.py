@@ -147,6 +147,12 @@ class Source:
         """Returns whether each field of scans is a mask. None if it only looks like one."""
         return {name: is_mask for part in self.sources for name, is_mask in part.masks().items()}
 
+    def spacings(self, index: np.ndarray) -> np.ndarray | None:
+        """Returns the sides of those examples' pixels, as `(examples, axes)`, if they are scans."""
+        if len(self.sources) == 1:
+            return self.sources[0].spacings(index)
+        return None
+
     def transform_settings(self) -> list[object]:
         """Returns JSON values for the steps that its examples have gone through."""
         of_parts = [part.transform_settings() for part in self.sources]

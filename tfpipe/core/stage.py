@@ -3,16 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tfpipe.core.source import NESTING, Field, has_shape
-from tfpipe.core.steps import Context, Example, ExampleError, NumberedStep, Operation, Room
-from tfpipe.errors import StorageError, UsageError, current_error
-
-Columns = dict[str, Sequence[Any]]  # for each field, a value for each example
+from tfpipe.core.steps import (
+    Columns,
+    Context,
+    Example,
+    ExampleError,
+    NumberedStep,
+    Operation,
+    Room,
+    failure,
+)
+from tfpipe.errors import StorageError, UsageError
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Chunk:
     """Some rows of a block, which one thread or worker transforms.
 
     Attributes:
-        columns: The fields that go through the steps, and `index`.
+        columns: The fields that go through the steps, `index`, and perhaps `SPACING`.
         results: The fields that must come out.
     """
 
@@ -37,15 +43,9 @@ class Stage:
     def seeds_generators(self) -> bool:
         return any(operation.seeds_generators for operation in self.operations)
 
-    @cached_property
-    def _passes(self) -> list[list[Operation]]:
-        """An example goes through a whole pass while it is in the processor's cache."""
-        passes: list[list[Operation]] = []
-        for operation in self.operations:
-            if operation.draws_by_size or not passes:
-                passes.append([])
-            passes[-1].append(operation)
-        return passes
+    @property
+    def uses_spacing(self) -> bool:
+        return any(operation.uses_spacing for operation in self.operations)
 
     def uses(self, name: str) -> bool:
         return any(op.names is None or name in op.names for op in self.operations)
@@ -57,20 +57,14 @@ class Stage:
                 stack.enter_context(operation.running())
             yield
 
-    def run(self, chunk: Chunk, rooms: Sequence[Room]) -> Columns:
-        """The transformed fields. A value may be the array in its example's room."""
-        examples = as_examples(chunk.columns)
-        for operations in self._passes:
-            examples = _run_pass(operations, examples, chunk.bits, rooms)
-        for row, example in enumerate(examples):
-            del example["index"]
-            _check_result(row, example, chunk.results, rooms[row])
-        return {name: [example[name] for example in examples] for name in chunk.results}
-
-
-def as_examples(columns: Columns) -> list[Example]:
-    rows = zip(*columns.values(), strict=True)
-    return [dict(zip(columns, row, strict=True)) for row in rows]
+    def run(self, chunk: Chunk, room: Room) -> Columns:
+        """The transformed fields. A column may be the array in `room`."""
+        columns = chunk.columns
+        for operation in self.operations:
+            columns = operation.run(columns, chunk.bits, room)
+        for name, field in chunk.results.items():
+            _check_result(name, columns[name], field)
+        return {name: columns[name] for name in chunk.results}
 
 
 def build_stage(steps: Sequence[NumberedStep], context: Context) -> tuple[Stage, list[Example]]:
@@ -83,9 +77,11 @@ def build_stage(steps: Sequence[NumberedStep], context: Context) -> tuple[Stage,
         except (UsageError, StorageError):
             raise
         except Exception:
-            raise _failure(0, str(group[0])) from None
+            raise failure(0, str(group[0])) from None
+        columns = {name: [value] for name, value in examples[-1].items()}
         with operation.running():
-            examples += _run_pass([operation], examples[-1:], np.zeros(1, np.uint64), [{}])
+            columns = operation.run(columns, np.zeros(1, np.uint64), {})
+        examples.append({name: values[0] for name, values in columns.items()})
         operations.append(operation)
     return Stage(operations), examples
 
@@ -100,40 +96,8 @@ def _fused(steps: Sequence[NumberedStep]) -> list[list[NumberedStep]]:
     return groups
 
 
-def _run_pass(
-    operations: Sequence[Operation],
-    examples: Sequence[Example],
-    bits: np.ndarray,
-    rooms: Sequence[Room],
-) -> list[Example]:
-    draws = [(operation, operation.draw(examples, bits)) for operation in operations]
-    changed = []
-    with ExitStack() as stack:
-        for operation in operations:
-            stack.enter_context(operation.chunk())
-        for row, example in enumerate(examples):
-            for operation, drawn in draws:
-                try:
-                    example = operation.apply(example, drawn[row], rooms[row])
-                except StorageError:
-                    raise
-                except Exception:
-                    raise _failure(row, str(operation)) from None
-            changed.append(example)
-    return changed
-
-
-def _failure(row: int, title: str) -> ExampleError:
-    return ExampleError(row, str(current_error(f"failed in {title}")))
-
-
-def _check_result(row: int, example: Example, fields: Mapping[str, Field], room: Room) -> None:
-    if example.keys() != fields.keys():
-        raise ExampleError(row, f"comes out with the fields {list(example)}, not {list(fields)}.")
-    for name, field in fields.items():
-        value = example[name]
-        if value is room.get(name):
-            continue
+def _check_result(name: str, values: Any, field: Field) -> None:
+    for row, value in enumerate(values if isinstance(values, list) else values[:1]):
         found = field_of(value)
         if not has_shape(field, found.shape) or found.dtype != field.dtype:
             raise ExampleError(

@@ -1,22 +1,27 @@
 """What the transform stage needs of a step. The steps themselves are in `tfpipe.transforms`.
 
-Neighbouring steps may fuse into one operation. An operation first draws for many examples at once,
-which needs only their sizes, and then changes them one by one.
+Neighbouring steps may fuse into one operation, which draws for many examples at once and changes
+their columns.
 """
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tfpipe.core.source import Source
+from tfpipe.errors import StorageError, current_error
 from tfpipe.plan import randomness
 
 Example = dict[str, Any]  # one example's fields, under their flat names
-Room = Mapping[str, np.ndarray]  # the example's own row of the batch, for each field that has one
+Columns = dict[str, Any]  # for each field, an array or a list with an entry for each example
+Room = Mapping[str, np.ndarray]  # the examples' own rows of the batch, for each field that has them
+T = TypeVar("T")
+
+SPACING = "_spacing"  # a column beside the fields: the sides of each example's pixels
 
 
 @dataclass(frozen=True)
@@ -83,13 +88,15 @@ class Operation(abc.ABC):
     Attributes:
         names: The fields that it uses, or None for all.
         prepares: The fields that it changes other than as an augmentation.
-        draws_by_size: Its draws depend on the examples' sizes, so earlier steps must have run.
+        uses_spacing: It needs the column `SPACING`, if the source knows one.
+        stretches: It may change the proportions of pixels.
         seeds_generators: It seeds generators that other code shares, so it must run alone.
     """
 
     names: Collection[str] | None = None
     prepares: Collection[str] = ()
-    draws_by_size = False
+    uses_spacing = False
+    stretches = False
     seeds_generators = False
 
     def __init__(self, steps: Sequence[NumberedStep]) -> None:
@@ -102,18 +109,32 @@ class Operation(abc.ABC):
         """A context that is open while an iterator uses the operation."""
         return nullcontext()
 
-    def chunk(self) -> AbstractContextManager[None]:
-        """A context around `apply` for some examples."""
-        return nullcontext()
-
     @abc.abstractmethod
-    def draw(self, examples: Sequence[Example], row_bits: np.ndarray) -> Sequence[Any]:
-        """What `apply` is to do with each example. Only `draws_by_size` allows a look at them."""
+    def run(self, columns: Columns, row_bits: np.ndarray, room: Room) -> Columns:
+        """The changed columns. It may write to `room`, but not to any other array that it gets."""
 
-    @abc.abstractmethod
-    def apply(self, example: Example, drawn: Any, room: Room) -> Example:
-        """The changed example. It may write to `room`, but not to any other array that it gets."""
+    def for_each(self, rows: Iterable[int], work: Callable[[int], T]) -> list[T]:
+        """`work(row)` for each of `rows`. A failure is blamed on that example."""
+        results = []
+        for row in rows:
+            try:
+                results.append(work(row))
+            except StorageError:
+                raise
+            except Exception:
+                raise failure(row, str(self)) from None
+        return results
 
 
 class ExampleError(Exception):
     """Its arguments are the row of the example at fault, and the rest of a sentence about it."""
+
+
+def failure(row: int, title: str) -> ExampleError:
+    """For the exception that is being handled."""
+    return ExampleError(row, str(current_error(f"failed in {title}")))
+
+
+def as_examples(columns: Columns) -> list[Example]:
+    rows = zip(*columns.values(), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in rows]

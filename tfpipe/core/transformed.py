@@ -17,10 +17,11 @@ from tfpipe.core.blocks import Block, Ragged, each_row, load, split_steps
 from tfpipe.core.reading import read_with_requests
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import NESTING, Field, Source, WrappedSource, all_sources, row_bytes
-from tfpipe.core.stage import Chunk, Columns, Stage, build_stage, field_of
-from tfpipe.core.steps import Context, Example, ExampleError, NumberedStep, Room, Step
+from tfpipe.core.stage import Chunk, Stage, build_stage, field_of
+from tfpipe.core.steps import SPACING, Columns, Context, Example, ExampleError, NumberedStep, Step
 from tfpipe.distributed.world import current_world, own_cores
 from tfpipe.errors import DataError, UsageError
+from tfpipe.memory import recycled_empty
 from tfpipe.parallel import thread_pool
 
 _BLOCK_BYTES = 2**25  # steps that enlarge examples may make a block this large
@@ -59,24 +60,18 @@ def _united(first: Sequence[str] | None, second: Sequence[str] | None) -> Sequen
     return list(dict.fromkeys([*first, *second]))
 
 
-class _Output(NamedTuple):
-    """Where a field's results go: an array, or a list if each step has a shape of its own."""
-
-    values: Any
-    places: Sequence[int]
-    holds_input: bool = False
-
-
 class _Task(NamedTuple):
-    first_row: int
+    """`outputs` has a place for each field's results: an array, or a list if shapes vary."""
+
+    rows: slice
     chunk: Chunk
-    outputs: dict[str, _Output]  # with the places of the chunk's rows
+    outputs: Columns
 
 
 class _StartedBlock(NamedTuple):
     rows: Rows
     untouched: Block
-    outputs: dict[str, _Output]
+    outputs: Columns
     tasks: list[tuple[_Task, Future[Any]]]
 
 
@@ -107,6 +102,8 @@ class TransformedSource(WrappedSource):
             self.stage, examples = build_stage(steps, context)
         except ExampleError as error:
             raise self._about(int(example["index"]), error.args[1]) from None
+        if self.stage.uses_spacing:
+            inner.spacings(np.array([example["index"]]))  # to fail now
         if transform.workers:
             workers.pickled(self.stage, "The steps", _PICKLING_REMEDY)  # to fail now
         elif self.stage.seeds_generators:
@@ -142,6 +139,15 @@ class TransformedSource(WrappedSource):
 
     def checked_among_ranks(self) -> dict[str, object]:
         return self.inner.checked_among_ranks()
+
+    def spacings(self, index: np.ndarray) -> np.ndarray | None:
+        spacings = self.inner.spacings(index)
+        if spacings is not None and any(op.stretches for op in self.stage.operations):
+            raise UsageError(
+                "A part's own steps stretch its slices, so later ones can't rotate them truly. "
+                "Give the rotation to each part, before they are joined."
+            )
+        return spacings
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         def for_inner(rows: Rows) -> Rows:
@@ -192,7 +198,10 @@ class TransformedSource(WrappedSource):
     def _start(
         self, rows: Rows, block: Block, submit: Callable[[_Task], Future[Any]], count: int
     ) -> _StartedBlock:
-        columns: Columns = {"index": rows.index}  # type: ignore[dict-item]
+        columns: Columns = {"index": rows.index}
+        spacings = self.inner.spacings(rows.index) if self.stage.uses_spacing else None
+        if spacings is not None:
+            columns[SPACING] = spacings
         untouched = {}
         for name in self.inner.fields:
             if self.stage.uses(name) or isinstance(block[name], list):
@@ -200,9 +209,7 @@ class TransformedSource(WrappedSource):
             else:
                 untouched[name] = block[name]
         results = {name: field for name, field in self.fields.items() if name not in untouched}
-        outputs = {
-            name: _output(rows, name, field, block.get(name)) for name, field in results.items()
-        }
+        outputs = {name: _output(rows, results[name], block.get(name)) for name in results}
         bits = rows.bits if rows.epoch_bits is None else rows.epoch_bits
 
         size = min(self.chunk_rows, math.ceil(len(bits) / max(count, 1)))
@@ -213,16 +220,15 @@ class TransformedSource(WrappedSource):
                 chunk = Chunk(
                     {k: values[part] for k, values in columns.items()}, bits[part], results
                 )
-                places = {k: out._replace(places=out.places[part]) for k, out in outputs.items()}
-                future = submit(_Task(first, chunk, places))
+                future = submit(_Task(part, chunk, outputs))
                 # Without the chunk, so that what was read is freed as soon as it is transformed.
-                tasks.append((_Task(first, replace(chunk, columns={}), places), future))
+                tasks.append((_Task(part, replace(chunk, columns={}), outputs), future))
         return _StartedBlock(rows, untouched, outputs, tasks)
 
     def _finish(self, started: _StartedBlock) -> Block:
         rows = started.rows
         for task, future in started.tasks:
-            index = rows.index[task.first_row :][: len(task.chunk.bits)]
+            index = rows.index[task.rows]
             try:
                 with self._timing("transform_wait_ns"):
                     columns, cpu_ns = future.result()
@@ -236,9 +242,9 @@ class TransformedSource(WrappedSource):
                     f"({reason}). If memory ran out, use fewer workers. Without workers, a crash "
                     "shows its cause."
                 ) from None
-            _store(columns, task.outputs, None)
+            _store(columns, task)
             self.totals["transform_cpu_ns"] += cpu_ns
-        made = {name: self._joined(name, out.values, rows) for name, out in started.outputs.items()}
+        made = {name: self._joined(name, out, rows) for name, out in started.outputs.items()}
         block = started.untouched | made
         return {name: block[name] for name in self.fields}
 
@@ -299,32 +305,23 @@ def _with_preparing_steps(preparation: dict[str, Any], stage: Stage) -> dict[str
     return preparation | {"maps": preparation.get("maps", 0) + count}
 
 
-def _output(rows: Rows, name: str, field: Field, read: Any) -> _Output:
+def _output(rows: Rows, field: Field, read: Any) -> Any:
     """If the array that was `read` can hold the results, they replace it, which spares memory."""
     shape: Any = field.shape
-    places = range(len(rows.index))
     if None in shape:
-        return _Output([None] * len(places), places)
+        return [None] * len(rows.index)
     fits = isinstance(read, np.ndarray) and (read.shape[1:], read.dtype) == (shape, field.dtype)
-    if fits and read.flags.carray and rows.shared is None:
-        return _Output(read, places, holds_input=True)
-    return _Output(*rows.room(name, shape, field.dtype))
+    if fits and read.flags.carray:
+        return read
+    return recycled_empty((len(rows.index), *shape), field.dtype)
 
 
 def _run_in_place(stage: Stage, task: _Task) -> tuple[Columns, int]:
     """Writes the results into the batch, so none are left to return."""
     before = time.thread_time_ns()
-    columns = dict(task.chunk.columns)
-    rooms: list[dict[str, np.ndarray]] = [{} for _ in task.chunk.bits]
-    for name, output in task.outputs.items():
-        if getattr(output.values, "ndim", 0) > 2:  # pictures
-            rows = [output.values[place] for place in output.places]
-            for room, row in zip(rooms, rows, strict=True):
-                room[name] = row
-            if output.holds_input:
-                columns[name] = rows
-    results = stage.run(replace(task.chunk, columns=columns), rooms)
-    _store(results, task.outputs, rooms)
+    pictures = {name: out for name, out in task.outputs.items() if getattr(out, "ndim", 0) > 2}
+    room = {name: out[task.rows] for name, out in pictures.items()}
+    _store(stage.run(task.chunk, room), task)
     return {}, time.thread_time_ns() - before
 
 
@@ -340,7 +337,7 @@ def _submit_to(processes: Executor, task: _Task) -> Future[Any]:
 def _run_in_worker(chunk: Chunk) -> tuple[Columns, int]:
     stage, _ = workers.own_work("a step")
     before = time.process_time_ns()
-    columns = stage.run(chunk, [{}] * len(chunk.bits))
+    columns = stage.run(chunk, {})
     return columns, time.process_time_ns() - before
 
 
@@ -353,14 +350,16 @@ def _loaded(chunk: Chunk) -> Chunk:
     return replace(chunk, columns=columns)
 
 
-def _store(columns: Columns, outputs: Mapping[str, _Output], rooms: Sequence[Room] | None) -> None:
+def _store(columns: Columns, task: _Task) -> None:
+    """NumPy skips the copy of a result that is already in its place."""
     for name, results in columns.items():
-        values, places, _ = outputs[name]
-        for row, (place, result) in enumerate(zip(places, results, strict=True)):
-            if isinstance(values, list):
-                values[place] = result
-            elif not rooms or result is not rooms[row].get(name):
-                values[place] = load(result)
+        output = task.outputs[name]
+        if isinstance(results, list):
+            results = map(load, results)
+            for place, result in enumerate(results, task.rows.start):
+                output[place] = result
+        else:
+            output[task.rows] = results
 
 
 def _at_once(function: Callable[[_Task], Any], task: _Task) -> Future[Any]:

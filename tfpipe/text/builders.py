@@ -138,6 +138,7 @@ def from_text(
         tokenizer.pad_id if pad_id is None else pad_id,
         start_id,
         partial(inputs.other_columns, files),
+        [file.name for file in files],
     )
 
 

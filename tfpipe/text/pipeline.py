@@ -1,6 +1,6 @@
 """The pipeline that both text builders return, and how it is put together."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -165,6 +165,7 @@ def build(
     pad_id: int,
     start_id: int | None,
     table: Callable[[], Arrays] = dict,
+    files: Sequence[str] = (),
 ) -> TextPipeline:
     """The pipeline over `tokens`. `table` reads the files' other columns when they are needed."""
     if start_id is None:
@@ -186,6 +187,7 @@ def build(
         padding_side=batching.padding_side,
         pack=batching.pack,
         table=table,
+        files=files,
     )
     width = batching.pack or lengths.mean() + 1
     per_step = (batching.max_tokens or plan.global_batch_size * width) / world.size

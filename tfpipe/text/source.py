@@ -1,7 +1,8 @@
 """Token ids as a source, padded or packed as the plan says."""
 
+import bisect
 import zlib
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -76,6 +77,7 @@ class TokenSource(Source):
         truncated: Whether each text was cut.
         start_id: A decoder's first input.
         table: Reads the files' other columns.
+        files: The names of the files that the corpus was made from.
     """
 
     tokens: Corpus
@@ -88,6 +90,7 @@ class TokenSource(Source):
     padding_side: str
     pack: int | None
     table: Callable[[], Arrays]
+    files: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.task = self.tokens.notes["task"]
@@ -141,6 +144,13 @@ class TokenSource(Source):
         if self.labels and not self.labels.per_token:
             known["label"] = self.labels.of(np.arange(len(self)))
         return columns.named([*known.items(), *self.table().items()])
+
+    def locate(self, number: int) -> str:
+        if not self.files:
+            return super().locate(number)
+        starts = [place["rows"][0] for place in self.tokens.notes.get("inputs", ())] or [0]
+        file = bisect.bisect_right(starts, number) - 1
+        return f"{self.files[file]}, text {number - starts[file]}"
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         yield from map(self._block, requests)

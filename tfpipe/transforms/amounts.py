@@ -15,7 +15,7 @@ Amount = float | Sequence[float]  # one number, or a range
 Range = tuple[float, float]
 Size = int | Sequence[int]
 
-MOST_SIDE = 2**15 - 2  # OpenCV resamples with 16-bit positions
+MOST_SIDE = 2**15 - 2  # a pixel's number must fit into 32 bits
 _BOX_TRIES = 10
 BOX_DRAWS = 2 * _BOX_TRIES + 2
 

@@ -2,19 +2,55 @@
 
 import abc
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfpipe.arguments import as_list, check_int, is_list
-from tfpipe.core.steps import Context, Draws, Example, NumberedStep, Operation, Room, Step
-from tfpipe.errors import DataError, UsageError
+from tfpipe.core.steps import (
+    SPACING,
+    Columns,
+    Context,
+    Draws,
+    ExampleError,
+    NumberedStep,
+    Operation,
+    Room,
+    Step,
+)
+from tfpipe.errors import UsageError
 from tfpipe.transforms import amounts, resampling
 from tfpipe.transforms.amounts import Amount, Size, between
 from tfpipe.transforms.pictures import Keys, MovingStep, PictureOperation, plane_of, room_for
-from tfpipe.transforms.resampling import Bend, Warp
+from tfpipe.transforms.resampling import Bend, ImageResampler, MaskResampler, Resampler, Warps
 
 _LEAST_SCALE = 0.01
+
+
+class Frame(NamedTuple):
+    """The pictures of some examples, as a step finds them.
+
+    Attributes:
+        axes: The name of each axis.
+        spacings: The sides of each example's pixels, for scans.
+    """
+
+    sizes: np.ndarray
+    axes: str
+    spacings: np.ndarray | None = None
+
+    def in_pixels(self, linear: np.ndarray) -> np.ndarray:
+        """Turns linear maps of millimetres into those of pixels, which need not be square."""
+        if self.spacings is None:
+            return linear
+        return linear * (self.spacings[:, None, :] / self.spacings[:, :, None])
+
+    def after(self, move: "Move") -> "Frame":
+        if self.spacings is None:
+            return Frame(move.sizes, self.axes)
+        in_millimetres = self.spacings[:, :, None] * move.matrices[:, :-1, :-1]
+        return Frame(move.sizes, self.axes, np.linalg.norm(in_millimetres, axis=1))
 
 
 class Move(NamedTuple):
@@ -59,10 +95,11 @@ def rotation(degrees: np.ndarray) -> np.ndarray:
 
 class GeometryStep(MovingStep):
     is_augmentation = True
+    rotates = False
+    stretches = False  # whether it may change the proportions of pixels
 
     @abc.abstractmethod
-    def move(self, draws: Draws, sizes: np.ndarray, axes: str) -> Move:
-        """`axes` has the name of each axis of `sizes`."""
+    def move(self, draws: Draws, frame: Frame) -> Move: ...
 
     def fuses_with(self, later: Step) -> bool:
         return isinstance(later, GeometryStep) and later.keys == self.keys
@@ -90,7 +127,9 @@ class Flip(GeometryStep):
         """Whether each example is mirrored along x, y and z."""
         return draws.uniform(3) < self.p
 
-    def move(self, draws: Draws, sizes: np.ndarray, axes: str) -> Move:
+    def move(self, draws: Draws, frame: Frame) -> Move:
+        sizes = frame.sizes
+        axes = frame.axes
         coins = self.coins(draws)
         mirrored = np.zeros(sizes.shape, bool)
         for axis in self.axes:
@@ -129,12 +168,18 @@ class Affine(GeometryStep):
         self.scale = amounts.factors("scale", scale, _LEAST_SCALE)
         self.shift = amounts.either_way("shift", shift, 1)
 
-    def move(self, draws: Draws, sizes: np.ndarray, axes: str) -> Move:
+    @property
+    def rotates(self) -> bool:  # type: ignore[override]
+        return any(self.rotate)
+
+    def move(self, draws: Draws, frame: Frame) -> Move:
+        sizes = frame.sizes
         chosen, uniform = self.chances(draws, 4)
         degrees = np.where(chosen, between(self.rotate, uniform[0]), 0)
         scales = np.where(chosen, between(self.scale, uniform[1]), 1)
         shifts = np.where(chosen, between(self.shift, uniform[2:]), 0).T * sizes
-        return Move(about_centre(rotation(degrees) / scales[:, None, None], sizes, shifts), sizes)
+        linear = frame.in_pixels(rotation(degrees)) / scales[:, None, None]
+        return Move(about_centre(linear, sizes, shifts), sizes)
 
 
 class Elastic(GeometryStep):
@@ -161,7 +206,8 @@ class Elastic(GeometryStep):
         check_int("cells", cells)
         self.cells = int(amounts.number("cells", cells, 1, 64))
 
-    def move(self, draws: Draws, sizes: np.ndarray, axes: str) -> Move:
+    def move(self, draws: Draws, frame: Frame) -> Move:
+        sizes = frame.sizes
         points = self.cells + 3
         chosen, uniform = self.chances(draws, 2 * points**2)
         shifts = chosen * between((-self.shift, self.shift), uniform)
@@ -179,6 +225,8 @@ class RandomResizedCrop(GeometryStep):
     that `p` leaves out is resized whole.
     """
 
+    stretches = True
+
     def __init__(
         self,
         size: Size | None,
@@ -193,7 +241,8 @@ class RandomResizedCrop(GeometryStep):
         self.area = amounts.pair("area", area, _LEAST_SCALE**2, 1)
         self.aspect = amounts.pair("aspect", aspect, _LEAST_SCALE, 1 / _LEAST_SCALE)
 
-    def move(self, draws: Draws, sizes: np.ndarray, axes: str) -> Move:
+    def move(self, draws: Draws, frame: Frame) -> Move:
+        sizes = frame.sizes
         chosen, uniform = self.chances(draws, amounts.BOX_DRAWS)
         boxes, fits = amounts.box_sides(sizes, self.area, self.aspect, uniform)
         corners = amounts.box_corners(sizes, boxes, uniform)
@@ -218,7 +267,12 @@ class Resize(GeometryStep):
         both = amounts.sides(size)
         self.size = both if is_list(size) else both[0]
 
-    def move(self, draws: Draws, sizes: np.ndarray, axes: str) -> Move:
+    @property
+    def stretches(self) -> bool:  # type: ignore[override]
+        return not isinstance(self.size, int)
+
+    def move(self, draws: Draws, frame: Frame) -> Move:
+        sizes = frame.sizes
         if isinstance(self.size, int):  # rounded down, as torchvision does
             result = sizes * self.size // sizes.min(axis=1, keepdims=True)
         else:
@@ -245,7 +299,8 @@ class CenterCrop(GeometryStep):
         super().__init__(1, keys, fill, mask_fill)
         self.size = amounts.sides(size)
 
-    def move(self, draws: Draws, sizes: np.ndarray, axes: str) -> Move:
+    def move(self, draws: Draws, frame: Frame) -> Move:
+        sizes = frame.sizes
         result = np.broadcast_to(self.size, sizes.shape)
         spare = sizes - result
         corners = np.where(spare > 0, np.rint(spare / 2), -(-spare // 2))  # as torchvision rounds
@@ -255,24 +310,28 @@ class CenterCrop(GeometryStep):
 class MovingOperation(PictureOperation):
     """Resamples an example's images and masks alike."""
 
-    draws_by_size = True
-
     def __init__(self, steps: Sequence[NumberedStep], context: Context) -> None:
         super().__init__(steps, context, with_masks=True)
         self.plane = plane_of(context.source, steps[0].step.name)
-        self._check_sizes(context.example, UsageError)
+        first, *others = self.names
+        for name in others:
+            if context.example[name].shape[:2] != context.example[first].shape[:2]:
+                shapes = context.example[name].shape, context.example[first].shape
+                raise UsageError(self._about_sizes(name, *shapes))
 
-        self.fill = self._given("fill")
-        self.mask_fill = self._given("mask_fill")
-        is_given = self.fill is not None or self.mask_fill is not None
+        fill = self._given("fill")
+        mask_fill = self._given("mask_fill")
+        is_given = fill is not None or mask_fill is not None
         # Only a scan's masks are known to have 0 as their background.
         self.reflects = bool(self.pictures.masks) and not is_given and self.plane.pad_value is None
         if not self.reflects:
-            self.fill = (self.plane.pad_value or 0) if self.fill is None else self.fill
-            self.mask_fill = self.mask_fill or 0
-        for name in self.names:
-            fill = self.mask_fill if name in self.pictures.masks else self.fill
-            amounts.check_fill(name, context.example[name].dtype, fill)
+            fill = (self.plane.pad_value or 0) if fill is None else fill
+            mask_fill = mask_fill or 0
+        self.resamplers: dict[str, Resampler] = {}
+        self.resamplers |= dict.fromkeys(self.pictures.images, ImageResampler(fill))
+        self.resamplers |= dict.fromkeys(self.pictures.masks, MaskResampler(mask_fill))
+        for name, resampler in self.resamplers.items():
+            amounts.check_fill(name, context.example[name].dtype, resampler.fill)
 
     def _given(self, option: str) -> Any:
         values = {getattr(step, option) for _, step in self.steps} - {None}
@@ -280,36 +339,32 @@ class MovingOperation(PictureOperation):
             raise UsageError(f"{self} resample together, so give them the same {option}.")
         return next(iter(values), None)
 
-    def _check_sizes(self, example: Example, error: type[Exception]) -> None:
+    def _about_sizes(self, name: str, shape: Sequence[int], first_shape: Sequence[int]) -> str:
+        return (
+            f"{name!r} {tuple(shape)} can't move with {self.names[0]!r} {tuple(first_shape)}, "
+            "whose size differs. If it must stay as it is, list the others in "
+            "transform(..., images=[...], masks=[...])."
+        )
+
+    def frame(self, columns: Columns) -> Frame:
         first, *others = self.names
+        sizes = self.sizes(columns[first])
         for name in others:
-            if example[name].shape[:2] != example[first].shape[:2]:
-                raise error(
-                    f"{name!r} {example[name].shape} can't move with {first!r} "
-                    f"{example[first].shape}, whose size differs. If it must stay as it is, list "
-                    "the others in transform(..., images=[...], masks=[...])."
-                )
-        if 0 in example[first].shape:
-            raise error(f"{first!r} has no pixels: its shape is {example[first].shape}.")
+            differs = (self.sizes(columns[name]) != sizes).any(axis=1)
+            if differs.any():
+                row = int(differs.argmax())
+                problem = self._about_sizes(name, *(columns[n][row].shape for n in (name, first)))
+                raise ExampleError(row, f"failed in {self}: {problem}")
+        return Frame(sizes, self.plane.axes, columns.get(SPACING))
 
-    def sizes(self, examples: Sequence[Example]) -> np.ndarray:
-        return np.maximum(super().sizes(examples), 1)  # `resampled` refuses an empty picture
-
-    def resampled(self, example: Example, warp: Warp | None, room: Room) -> Example:
-        self._check_sizes(example, DataError)
-        if warp is None:
-            return example
-        changed = dict(example)
-        for name in self.names:
-            picture = example[name]
-            # Only a flip can overwrite the pixels that it reads.
-            free = {} if picture is room.get(name) and warp.mirrored is None else room
-            out = room_for(free, name, (*warp.size, *picture.shape[2:]), picture.dtype)
-            if name in self.pictures.masks:
-                resampling.resample_mask(out, picture, warp, self.mask_fill)
-            else:
-                resampling.resample_image(out, picture, warp, self.fill)
-            changed[name] = out
+    def resampled(self, columns: Columns, warps: Warps, room: Room) -> Columns:
+        changed = dict(columns)
+        for name, resampler in self.resamplers.items():
+            outs = room_for(room, name, columns[name], warps.sizes)
+            is_done = resampler.together(outs, columns[name], warps)
+            alone = partial(resampler.alone, outs, columns[name], warps)
+            self.for_each(np.flatnonzero(~is_done).tolist(), alone)
+            changed[name] = outs
         return changed
 
 
@@ -318,33 +373,35 @@ class Resampling(MovingOperation):
 
     def __init__(self, steps: Sequence[NumberedStep], context: Context) -> None:
         super().__init__(steps, context)
-        (warp,) = self.draw([context.example], np.zeros(1, np.uint64))
-        keeps_size = not warp or warp.size == context.example[self.names[0]].shape[:2]
+        self.uses_spacing = any(step.rotates for _, step in steps)
+        self.stretches = any(step.stretches for _, step in steps)
+        frame = self.frame({name: [context.example[name]] for name in self.names})
+        warps, _ = self._draw(frame, np.zeros(1, np.uint64))
+        keeps_size = np.array_equal(warps.sizes, frame.sizes)
         if not (keeps_size and all(step.is_augmentation for _, step in steps)):
             self.prepares = self.names
 
-    def draw(self, examples: Sequence[Example], row_bits: np.ndarray) -> list[Warp | None]:
-        first_sizes = self.sizes(examples)
-        sizes = first_sizes
-        matrices = scaling(np.ones(sizes.shape))
-        bends: list[Bend] = []  # each for all examples
+    def run(self, columns: Columns, row_bits: np.ndarray, room: Room) -> Columns:
+        warps, spacings = self._draw(self.frame(columns), row_bits)
+        changed = self.resampled(columns, warps, room)
+        if spacings is not None:
+            changed[SPACING] = spacings
+        return changed
+
+    def _draw(self, first: Frame, row_bits: np.ndarray) -> tuple[Warps, np.ndarray | None]:
+        """Also returns the results' spacings."""
+        frame = first
+        matrices = scaling(np.ones(frame.sizes.shape))
+        bends: list[Bend] = []
         for number, step in self.steps:
-            move = step.move(Draws(row_bits, number), sizes, self.plane.axes)
+            move = step.move(Draws(row_bits, number), frame)
             matrices = matrices @ move.matrices
-            sizes = move.sizes
+            frame = frame.after(move)
             bends = [Bend(bend.shifts, bend.to_cells @ move.matrices) for bend in bends]
             if move.shifts is not None:
                 bends.append(_bend(move, matrices))
-        of_examples = None
-        if bends:
-            of_examples = [
-                [Bend(b.shifts[row], b.to_cells[row]) for b in bends if b.shifts[row].any()]
-                for row in range(len(examples))
-            ]
-        return resampling.warps(matrices, first_sizes, sizes, self.reflects, of_examples)
-
-    def apply(self, example: Example, drawn: Warp | None, room: Room) -> Example:
-        return self.resampled(example, drawn, room)
+        warps = resampling.warps(matrices, first.sizes, frame.sizes, self.reflects, bends)
+        return warps, frame.spacings
 
 
 def _bend(move: Move, matrices: np.ndarray) -> Bend:

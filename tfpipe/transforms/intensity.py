@@ -10,12 +10,11 @@ import cv2
 import numpy as np
 
 from tfpipe.arguments import is_list
-from tfpipe.core.blocks import load
-from tfpipe.core.steps import Context, Draws, Example, NumberedStep, Operation, Room
+from tfpipe.core.steps import Context, Draws, NumberedStep, Operation
 from tfpipe.errors import UsageError
 from tfpipe.transforms import amounts, opencv
 from tfpipe.transforms.amounts import Amount, between
-from tfpipe.transforms.pictures import ImageStep, Keys, PictureOperation, room_for, with_channels
+from tfpipe.transforms.pictures import ImageOperation, ImageStep, Keys, with_channels
 from tfpipe.transforms.tones import Tones, as_floats
 
 LUMA = np.array([0.299, 0.587, 0.114])  # the shares of red, green and blue in grey
@@ -25,7 +24,7 @@ _MOST_SIGMA = 100
 class FilterStep(ImageStep):
     @abc.abstractmethod
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
-        """`out` may be `image` itself. `place` tells the example's images apart."""
+        """As in `ImageOperation`."""
 
     def check(self, name: str, image: Any) -> None:
         """Raises `UsageError` if the step can't work on such images."""
@@ -34,27 +33,18 @@ class FilterStep(ImageStep):
         return Filtering(steps, context)
 
 
-class Filtering(PictureOperation):
+class Filtering(ImageOperation):
     def __init__(self, steps: Sequence[NumberedStep], context: Context) -> None:
-        super().__init__(steps, context, with_masks=False)
+        super().__init__(steps, context)
         ((self.number, self.step),) = steps
-        self.draws_by_size = self.step.draws_by_size
-        for name in self.pictures.images:
+        for name in self.names:
             self.step.check(name, context.example[name])
 
-    def draw(self, examples: Sequence[Example], row_bits: np.ndarray) -> list[Any]:
-        sizes = self.sizes(examples) if self.draws_by_size else None
+    def draw(self, row_bits: np.ndarray, sizes: np.ndarray) -> list[Any]:
         return self.step.draw(Draws(row_bits, self.number), sizes)
 
-    def apply(self, example: Example, drawn: Any, room: Room) -> Example:
-        if drawn is None:
-            return example
-        changed = dict(example)
-        for place, name in enumerate(self.pictures.images):
-            image = load(example[name])
-            changed[name] = room_for(room, name, image.shape, image.dtype)
-            self.step.change(changed[name], image, drawn, place)
-        return changed
+    def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
+        self.step.change(out, image, drawn, place)
 
 
 class Noise(FilterStep):
@@ -64,7 +54,7 @@ class Noise(FilterStep):
         super().__init__(p, keys)
         self.amount = amounts.up_to("Noise's amount", amount, 1)
 
-    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         shares = between(self.amount, uniform[0]).tolist()
         return amounts.where(chosen, zip(shares, draws.seeds.tolist(), strict=True))
@@ -92,7 +82,7 @@ class Blur(FilterStep):
         super().__init__(p, keys)
         self.sigma = amounts.up_to("sigma", sigma, _MOST_SIGMA)
 
-    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         sigmas = between(self.sigma, uniform[0])
         return amounts.where(chosen & (sigmas > 0), sigmas.tolist())
@@ -124,7 +114,7 @@ class LowResolution(FilterStep):
         else:
             self.scale = amounts.number("scale", scale, 0.01, 1), 1.0
 
-    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         return amounts.where(chosen, between(self.scale, uniform[0]).tolist())
 
@@ -157,7 +147,7 @@ class Colour(FilterStep):
         if image.shape[2:] not in ((), (1,), (3,)):
             raise UsageError(f"Colour takes RGB, and {name!r} has {image.shape[2]} channels.")
 
-    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
         chosen, uniform = self.chances(draws, 2)
         drawn = between(self.saturation, uniform[0]), between(self.hue, uniform[1])
         return amounts.where(chosen, np.column_stack(drawn).tolist())
@@ -193,8 +183,6 @@ class Erase(FilterStep):
     `area` and `aspect` are as in `RandomResizedCrop`. If no box fits, nothing is erased.
     """
 
-    draws_by_size = True
-
     def __init__(
         self,
         area: Sequence[float] = (0.02, 1 / 3),
@@ -212,8 +200,7 @@ class Erase(FilterStep):
     def check(self, name: str, image: Any) -> None:
         amounts.check_fill(name, image.dtype, self.fill)
 
-    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
-        assert sizes is not None
+    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
         chosen, uniform = self.chances(draws, amounts.BOX_DRAWS)
         boxes, fits = amounts.box_sides(sizes, self.area, self.aspect, uniform)
         corners = amounts.box_corners(sizes, boxes, uniform)

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfpipe.arguments import as_list, check_int
+from tfpipe.core.blocks import load
 from tfpipe.core.source import NESTING, Source, all_sources
-from tfpipe.core.steps import Context, Draws, Example, NumberedStep, Operation, Room, Step
-from tfpipe.errors import UsageError
+from tfpipe.core.steps import Columns, Context, Draws, Example, NumberedStep, Operation, Room, Step
+from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.geometry import AXES
 from tfpipe.imaging.values import is_image_name, is_mask_name, unnamed_mask_message
+from tfpipe.memory import recycled_empty
 from tfpipe.transforms import amounts, opencv
 
 Keys = str | Iterable[str] | None
@@ -185,12 +187,26 @@ def with_channels(picture: np.ndarray) -> np.ndarray:
     return picture if picture.ndim == 3 else picture[..., None]
 
 
-def room_for(room: Room, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """The example's row of the batch if the result fits it, and otherwise a new array."""
-    row = room.get(name)
-    if row is not None and row.shape == shape and row.dtype == dtype:
-        return row
-    return np.empty(shape, dtype)
+def room_for(room: Room, name: str, pictures: Any, sizes: np.ndarray | None = None) -> Any:
+    """Where a column's results go, which have the pictures' own sizes or `sizes`.
+
+    That is the batch if they fit it, or else a new array, or a list if they differ in shape.
+    """
+    if isinstance(pictures, np.ndarray) and (sizes is None or (sizes == sizes[0]).all()):
+        size = pictures.shape[1:3] if sizes is None else sizes[0].tolist()
+        kinds = [((*size, *pictures.shape[3:]), pictures.dtype)]
+    else:
+        all_sizes = [p.shape[:2] for p in pictures] if sizes is None else sizes.tolist()
+        pairs = zip(all_sizes, pictures, strict=True)
+        kinds = [((*size, *picture.shape[2:]), picture.dtype) for size, picture in pairs]
+    if len(set(kinds)) > 1:
+        return [np.empty(shape, dtype) for shape, dtype in kinds]
+    shape, dtype = kinds[0]
+    rows = room.get(name)
+    if rows is None or (rows.shape[1:], rows.dtype) != (shape, dtype):
+        return recycled_empty((len(pictures), *shape), dtype)
+    is_in_room = isinstance(pictures, np.ndarray) and pictures.ctypes.data == rows.ctypes.data
+    return pictures if is_in_room and pictures.shape == rows.shape else rows
 
 
 class PictureStep(Step):
@@ -247,17 +263,56 @@ class PictureOperation(Operation):
     def running(self) -> AbstractContextManager[None]:
         return opencv.without_own_threads()
 
-    def sizes(self, examples: Sequence[Example]) -> np.ndarray:
-        """The height and the width of each example's first picture."""
-        first = self.names[0]
-        return np.array([example[first].shape[:2] for example in examples], np.int64)
+    def sizes(self, pictures: Any) -> np.ndarray:
+        """The height and the width of each picture in a column."""
+
+        def size(row: int) -> tuple[int, ...]:
+            shape = getattr(pictures[row], "shape", ())
+            if len(shape) not in (2, 3) or 0 in shape:
+                raise DataError(f"it takes a picture with pixels, and not the shape {shape}.")
+            return shape[:2]
+
+        if isinstance(pictures, np.ndarray):
+            return np.tile(self.for_each([0], size), (len(pictures), 1))
+        return np.array(self.for_each(range(len(pictures)), size))
+
+
+class ImageOperation(PictureOperation):
+    """Changes the values of each image by itself."""
+
+    def __init__(self, steps: Sequence[NumberedStep], context: Context) -> None:
+        super().__init__(steps, context, with_masks=False)
+
+    @abc.abstractmethod
+    def draw(self, row_bits: np.ndarray, sizes: np.ndarray) -> Sequence[Any]:
+        """What `change` is to do with each example, or None for nothing."""
+
+    @abc.abstractmethod
+    def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
+        """`out` may be `image` itself. `place` tells the example's images apart."""
+
+    def run(self, columns: Columns, row_bits: np.ndarray, room: Room) -> Columns:
+        sizes = [self.sizes(columns[name]) for name in self.names]
+        drawn = self.draw(row_bits, sizes[0])
+        changed = dict(columns)
+        for place, name in enumerate(self.names):
+            changed[name] = room_for(room, name, columns[name])
+            self._change_column(changed[name], columns[name], drawn, place)
+        return changed
+
+    def _change_column(self, outs: Any, images: Any, drawn: Sequence[Any], place: int) -> None:
+        def change(row: int) -> None:
+            if drawn[row] is not None:
+                self.change(outs[row], load(images[row]), drawn[row], place)
+            elif outs is not images:
+                outs[row][...] = load(images[row])
+
+        self.for_each(range(len(drawn)), change)
 
 
 class ImageStep(PictureStep):
     """A step that changes the values of images, and leaves masks alone."""
 
-    draws_by_size = False
-
     @abc.abstractmethod
-    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
-        """Each example's amounts, or None where it doesn't apply. `sizes` are there if it asks."""
+    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
+        """Each example's amounts, or None where it doesn't apply."""

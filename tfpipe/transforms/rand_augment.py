@@ -8,13 +8,11 @@ import cv2
 import numpy as np
 
 from tfpipe.arguments import check_int
-from tfpipe.core.blocks import load
-from tfpipe.core.steps import Context, Draws, Example, NumberedStep, Operation, Room
+from tfpipe.core.steps import Columns, Context, Draws, NumberedStep, Operation, Room
 from tfpipe.transforms import amounts, opencv, resampling
-from tfpipe.transforms.geometry import MovingOperation, about_centre, rotation
+from tfpipe.transforms.geometry import Frame, MovingOperation, about_centre, rotation
 from tfpipe.transforms.intensity import LUMA, saturate
 from tfpipe.transforms.pictures import Keys, MovingStep, with_channels
-from tfpipe.transforms.resampling import Warp
 from tfpipe.transforms.tones import LEVELS, Tones, as_floats, histogram
 
 _MOST_MAGNITUDE = 10
@@ -158,35 +156,33 @@ class RandAugment(MovingStep):
 
 
 class _RandAugmenting(MovingOperation):
-    def draw(self, examples: Sequence[Example], row_bits: np.ndarray) -> list[Any]:
+    uses_spacing = True
+
+    def run(self, columns: Columns, row_bits: np.ndarray, room: Room) -> Columns:
         ((step_number, step),) = self.steps
-        sizes = self.sizes(examples)
-        turns = []
+        frame = self.frame(columns)
         for numbers, strengths in zip(*step.choices(Draws(row_bits, step_number)), strict=True):
-            warps = resampling.warps(_moves(numbers, strengths, sizes), sizes, sizes, self.reflects)
-            turns.append(zip(numbers.tolist(), strengths.tolist(), warps, strict=True))
-        return list(zip(*turns, strict=True))
+            matrices = _moves(numbers, strengths, frame)
+            warps = resampling.warps(matrices, frame.sizes, frame.sizes, self.reflects)
+            columns = self.resampled(columns, warps, room)
+            for name in self.pictures.images:
+                self._change(columns[name], numbers - len(MOVES), strengths)
+        return columns
 
-    def apply(
-        self, example: Example, drawn: Sequence[tuple[int, float, Warp | None]], room: Room
-    ) -> Example:
-        for number, strength, warp in drawn:
-            if number < len(MOVES):
-                example = self.resampled(example, warp, room)
-            elif number < _CHOICES - 1:
-                example = dict(example)
-                for name in self.pictures.images:
-                    image = load(example[name])
-                    example[name] = np.empty(image.shape, image.dtype)
-                    CHANGES[number - len(MOVES)](example[name], image, strength)
-        return example
+    def _change(self, images: Any, changes: np.ndarray, strengths: np.ndarray) -> None:
+        """In place, since `resampled` has made the images our own."""
+
+        def change(row: int) -> None:
+            CHANGES[changes[row]](images[row], images[row].copy(), float(strengths[row]))
+
+        self.for_each(np.flatnonzero((changes >= 0) & (changes < len(CHANGES))).tolist(), change)
 
 
-def _moves(numbers: np.ndarray, strengths: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def _moves(numbers: np.ndarray, strengths: np.ndarray, frame: Frame) -> np.ndarray:
     """Each example's matrix, which is the identity if its change moves nothing."""
     of_move = {name: strengths * (numbers == number) for number, name in enumerate(MOVES)}
     linear = rotation(_MOST_DEGREES * of_move["rotate"])
     linear[:, 1, 0] += _MOST_SHEAR * of_move["shear x"]
     linear[:, 0, 1] += _MOST_SHEAR * of_move["shear y"]
     shares = _MOST_SHIFT * np.column_stack([of_move["shift y"], of_move["shift x"]])
-    return about_centre(linear, sizes, np.trunc(shares * sizes))
+    return about_centre(frame.in_pixels(linear), frame.sizes, np.trunc(shares * frame.sizes))

@@ -1,10 +1,11 @@
-"""One resampling of a 2D picture, which reads only the box that it needs.
+"""One resampling of 2D pictures, which reads only the box that it needs.
 
 A matrix maps a position in the result to one in the picture. Positions follow the array's axes, and
 pixel `n` reaches from `n` to `n + 1`.
 """
 
-import itertools
+import abc
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,45 +14,59 @@ import cv2
 import numpy as np
 
 from tfpipe.transforms import opencv
-from tfpipe.transforms.amounts import where
+from tfpipe.transforms.pictures import with_channels
 
 _LEAST_SHRINK = 1.001  # rounding makes a rotation shrink by a little
-_TIES = 2**-9  # added to positions, so that one between two pixels always takes the second
 _SAMPLES_PER_CELL = 16  # of a bend's spline. Between them, it is straight.
-_NEAREST_TYPES = (*opencv.TYPES, *map(np.dtype, (np.int16, np.int32, np.float64)))
+_FLIP_TYPES = (*opencv.TYPES, *map(np.dtype, (np.int16, np.int32, np.float64)))
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
+_KERNEL_TYPES = (np.dtype(np.uint8), np.dtype(np.float32))
+_KERNEL_CHANNELS = (1, 3)
+_NO_SHIFTS = np.empty((2, 0, 0), np.float32)
 
 
 class Bend(NamedTuple):
     """A smooth shift of every position: a cubic B-spline over a square grid of control points.
 
     Attributes:
-        shifts: The control points, as `(axes, points, points)`, in the picture's pixels.
-        to_cells: The matrix from the result's positions to the grid's cells.
+        shifts: Each example's control points, as `(axes, points, points)`, in the picture's pixels.
+        to_cells: Each example's matrix from the result's positions to the grid's cells.
     """
 
     shifts: np.ndarray
     to_cells: np.ndarray
 
 
-class Warp(NamedTuple):
-    """How one example's pictures are resampled.
+class Warps(NamedTuple):
+    """How the pictures of some examples are resampled. Each array has a row for each example.
 
     Attributes:
-        box: The part of the picture that is read.
-        matrix: From the result to that box, in OpenCV's form: x first, and pixel centres are whole.
-        mirrored: If the result is the box itself, whether each axis is reversed. Otherwise None.
-        shrink: If it must be smoothed first, its pixels for one of the result's, along each axis.
+        sizes: Of the results.
+        boxes: The part of the picture that is read: its top, left, height and width.
+        matrices: From the result to that box.
+        shrink: The picture's pixels for one of the result's, along each axis. At least 1.
+        is_copy: Whether the result is the box itself, perhaps mirrored.
+        is_still: Whether it is the whole picture, as it is.
         is_inside: Whether no pixel of the result lies beyond the picture.
     """
 
-    size: tuple[int, ...]
-    box: tuple[slice, ...]
-    matrix: np.ndarray
-    mirrored: tuple[bool, ...] | None
-    shrink: Sequence[float] | None
-    is_inside: bool
+    sizes: np.ndarray
+    boxes: np.ndarray
+    matrices: np.ndarray
+    shrink: np.ndarray
+    is_copy: np.ndarray
+    is_still: np.ndarray
+    is_inside: np.ndarray
+    is_bent: np.ndarray
     bends: Sequence[Bend]
+
+    def shifts(self, row: int) -> np.ndarray:
+        """What the bends add to the position of each of a result's pixels, along each axis."""
+        if not self.is_bent[row]:
+            return _NO_SHIFTS
+        size = self.sizes[row].tolist()
+        of_bends = (_shifts(bend.shifts[row], bend.to_cells[row], size) for bend in self.bends)
+        return functools.reduce(np.add, of_bends)
 
 
 def warps(
@@ -59,17 +74,14 @@ def warps(
     sizes: np.ndarray,
     result_sizes: np.ndarray,
     reflects: bool,
-    bends: Sequence[Sequence[Bend]] | None = None,
-) -> list[Warp | None]:
-    """Each example's warp, or None if nothing moves.
-
-    With `reflects`, any pixel may show beyond the picture's edge.
-    """
+    bends: Sequence[Bend] = (),
+) -> Warps:
+    """With `reflects`, any pixel may show beyond the picture's edge."""
     linear = matrices[:, :2, :2]
     offset = matrices[:, :2, 2]
     bent = np.zeros((len(sizes), 1))
-    for row, own in enumerate(bends or ()):
-        bent[row] = sum(np.abs(bend.shifts).max() for bend in own)
+    for bend in bends:
+        bent[:, 0] += np.abs(bend.shifts).max(axis=(1, 2, 3))
 
     # The centres of the result's pixels lie within `reach` of `middle`.
     middle = (linear * result_sizes[:, None] / 2).sum(axis=2) + offset
@@ -77,8 +89,11 @@ def warps(
     is_inside = ((middle - reach >= 0) & (middle + reach <= sizes)).all(axis=1)
     is_copy = (np.abs(linear) == np.eye(2)).all(axis=(1, 2)) & is_inside
     is_copy &= ((offset == np.rint(offset)) & (bent == 0)).all(axis=1)
+    is_mirrored = (linear < 0).any(axis=(1, 2))
+    is_still = is_copy & ~is_mirrored & (result_sizes == sizes).all(axis=1)
 
-    shrink = np.maximum(np.sqrt((linear**2).sum(axis=2)), 1)
+    shrink = np.sqrt((linear**2).sum(axis=2))
+    shrink[shrink < _LEAST_SHRINK] = 1
     margin = np.where(is_copy[:, None], 0, 2 * shrink)  # what smoothing and interpolation take in
     starts = np.floor(middle - reach - margin).clip(0, sizes - 1)
     stops = np.ceil(middle + reach + margin).clip(starts + 1, sizes)
@@ -88,159 +103,156 @@ def warps(
 
     in_box = matrices.copy()
     in_box[:, :2, 2] -= starts
-    mirrored = linear.diagonal(axis1=1, axis2=2) < 0
-    is_still = is_copy & ((result_sizes == sizes) & ~mirrored).all(axis=1)
-    # One call for each column, since a loop over the examples would hold the GIL for longer.
-    starts_and_stops = np.stack([starts.T, stops.T], axis=1).astype(int).tolist()
-    made = map(
-        Warp,
-        map(tuple, result_sizes.tolist()),
-        zip(*(map(slice, *along_axis) for along_axis in starts_and_stops), strict=True),
-        _for_opencv(in_box),
-        where(is_copy, map(tuple, mirrored.tolist())),
-        where(shrink.max(axis=1) > _LEAST_SHRINK, shrink.tolist()),
-        is_inside.tolist(),
-        bends or itertools.repeat(()),
-    )
-    return where(~is_still, made)
+    boxes = np.hstack([starts, stops - starts]).astype(np.int64)
+    is_bent = bent[:, 0] > 0
+    return Warps(result_sizes, boxes, in_box, shrink, is_copy, is_still, is_inside, is_bent, bends)
 
 
-def _for_opencv(matrices: np.ndarray) -> np.ndarray:
-    linear = matrices[..., :2, :2]
-    offset = matrices[..., :2, 2] + linear.sum(axis=-1) / 2 - 0.5
-    return np.concatenate([linear[..., ::-1, ::-1], offset[..., ::-1, None]], axis=-1)
+class Resampler(abc.ABC):
+    """Resamples one field. A `fill` of None reflects a picture at its edges."""
+
+    def __init__(self, fill: float | None) -> None:
+        self.fill = fill
+
+    def together(self, outs: Any, pictures: Any, warps: Warps) -> np.ndarray:
+        """Does what needs no call for each example. Returns whether each one is done."""
+        return warps.is_still & (outs is pictures)
+
+    def alone(self, outs: Any, pictures: Any, warps: Warps, row: int) -> None:
+        """Does one example. `outs` may be `pictures` itself."""
+        out = outs[row]
+        top, left, height, width = warps.boxes[row].tolist()
+        pixels = np.asarray(pictures[row][top : top + height, left : left + width])
+        if warps.is_copy[row]:
+            (down, _, _), (_, across, _), _ = warps.matrices[row].tolist()
+            _copy(out, pixels, (down < 0, across < 0))
+        else:
+            self._move(with_channels(out), with_channels(pixels), warps, row)
+
+    @abc.abstractmethod
+    def _move(self, out: np.ndarray, pixels: np.ndarray, warps: Warps, row: int) -> None:
+        """`pixels` are the box."""
 
 
-def resample_image(out: np.ndarray, image: Any, warp: Warp, fill: float | None) -> None:
-    """Linearly, and smoothed where it shrinks. A `fill` of None reflects it at its edges."""
-    pixels = np.asarray(image[warp.box])
-    if warp.mirrored is not None:
-        _copy(out, pixels, warp.mirrored)
-        return
+class ImageResampler(Resampler):
+    """Linear, and smoothed where it shrinks."""
 
-    def resample(source: np.ndarray, destination: np.ndarray | None) -> np.ndarray:
-        factors = (1, 1)
-        if warp.shrink:
-            source, factors = _smoothed(source, warp.shrink)
-        return _sample(source, destination, warp, cv2.INTER_LINEAR, fill, factors)
+    def together(self, outs: Any, pictures: Any, warps: Warps) -> np.ndarray:
+        is_done = super().together(outs, pictures, warps)
+        is_plain = ~(warps.is_copy | warps.is_bent) & (warps.shrink == 1).all(axis=1)
+        are_stacks = isinstance(outs, np.ndarray) and isinstance(pictures, np.ndarray)
+        if not (are_stacks and is_plain.any() and _kernels_take(pictures[0])):
+            return is_done
+        stacks = (stack.reshape(*stack.shape[:3], -1) for stack in (outs, pictures))
+        places = np.flatnonzero(is_plain), warps.boxes, warps.matrices, _NO_SHIFTS
+        self._sample(*map(_for_kernel, stacks), *places, is_inside=warps.is_inside)
+        return is_done | is_plain
 
-    opencv.filter_into(out, resample, pixels)
+    def _move(self, out: np.ndarray, pixels: np.ndarray, warps: Warps, row: int) -> None:
+        shifts = warps.shifts(row)
+        if _kernels_take(pixels):
+            self._interpolate(out, _for_kernel(pixels), warps, row, shifts)
+            return
+        plane = np.empty((*out.shape[:2], 1), np.float32)
+        for channel in range(pixels.shape[2]):
+            source = _for_kernel(pixels[..., channel, None].astype(np.float32))
+            self._interpolate(plane, source, warps, row, shifts)
+            opencv.store(out[..., channel], plane)
+
+    def _interpolate(
+        self, out: np.ndarray, pixels: np.ndarray, warps: Warps, row: int, shifts: np.ndarray
+    ) -> None:
+        matrix = warps.matrices[row]
+        shrink = warps.shrink[row]
+        if shrink.max() > 1:
+            is_upright = not (matrix[0, 1] or matrix[1, 0] or warps.is_bent[row])
+            if is_upright and warps.is_inside[row]:
+                _resize(out, pixels, matrix, shrink)
+                return
+            pixels, pitch = _smoothed(pixels, shrink)
+            matrix = matrix / np.append(pitch, 1)[:, None]
+            shifts = (shifts / pitch[:, None, None]).astype(np.float32)
+        box = np.array([[0, 0, *pixels.shape[:2]]])
+        places = np.arange(1), box, matrix[None], shifts
+        self._sample(out[None], pixels[None], *places, is_inside=warps.is_inside[row : row + 1])
+
+    def _sample(self, outs: np.ndarray, *arguments: np.ndarray, is_inside: np.ndarray) -> None:
+        sample = _kernels().sample_bytes if outs.dtype == np.uint8 else _kernels().sample_floats
+        # Inside, the edge is repeated, or the outermost half pixel would fade.
+        reflects = self.fill is None
+        edges = is_inside | reflects, float(self.fill or 0), reflects
+        sample(outs, *arguments, *edges, (0,) * outs.shape[3])
 
 
-def resample_mask(out: np.ndarray, mask: Any, warp: Warp, fill: int | None) -> None:
+class MaskResampler(Resampler):
     """By nearest neighbour."""
-    labels = np.asarray(mask[warp.box])
-    if warp.mirrored is not None:
-        _copy(out, labels, warp.mirrored)
-    elif _opencv_moves(labels):
-        _sample(labels, out, warp, cv2.INTER_NEAREST, fill)
-    else:  # move the pixels' numbers instead
-        height, width, *channels = labels.shape
-        numbers = np.arange(height * width, dtype=np.int32).reshape(height, width)
-        moved = _sample(numbers, None, warp, cv2.INTER_NEAREST, None if fill is None else -1)
-        labels.reshape(-1, *channels).take(moved, axis=0, out=out, mode="clip")
-        if fill is not None:
-            out[moved < 0] = fill
+
+    def _move(self, out: np.ndarray, pixels: np.ndarray, warps: Warps, row: int) -> None:
+        height, width, channels = pixels.shape
+        labels = np.empty((height * width + 1, channels), pixels.dtype)
+        labels[:-1].reshape(pixels.shape)[...] = pixels
+        labels[-1] = self.fill or 0
+        edge = -1 if self.fill is None or warps.is_inside[row] else height * width
+        numbers = np.empty(out.shape[:2], np.intp)
+        _kernels().nearest(numbers, warps.matrices[row], warps.shifts(row), height, width, edge)
+        labels.take(numbers, axis=0, out=out, mode="clip")
 
 
-def _opencv_moves(pixels: np.ndarray) -> bool:
-    """Whether OpenCV can move these pixels as they are."""
-    return pixels.dtype in _NEAREST_TYPES and math.prod(pixels.shape[2:]) in opencv.CHANNELS
+@functools.cache
+def _kernels() -> Any:
+    """Imported late, since flips and crops need no compiler."""
+    from tfpipe.transforms import kernels
+
+    return kernels
 
 
-def _copy(out: np.ndarray, pixels: np.ndarray, mirrored: Any) -> None:
+def _kernels_take(picture: np.ndarray) -> bool:
+    return picture.dtype in _KERNEL_TYPES and math.prod(picture.shape[2:]) in _KERNEL_CHANNELS
+
+
+def _for_kernel(array: np.ndarray) -> np.ndarray:
+    """Numba would compile again for an array that is read-only."""
+    return array if array.flags.carray else array.copy()
+
+
+def _copy(out: np.ndarray, pixels: np.ndarray, mirrored: tuple[bool, bool]) -> None:
     if not any(mirrored):
         out[...] = pixels
-    elif _opencv_moves(pixels):
+    elif pixels.dtype in _FLIP_TYPES and math.prod(pixels.shape[2:]) in opencv.CHANNELS:
         cv2.flip(pixels, _FLIP_CODES[mirrored], out)  # ten times as fast as NumPy
     else:
         out[...] = np.flip(pixels, tuple(np.flatnonzero(mirrored)))
 
 
-def _sample(
-    source: np.ndarray,
-    destination: np.ndarray | None,
-    warp: Warp,
-    interpolation: int,
-    fill: float | None,
-    factors: tuple[int, ...] = (1, 1),
-) -> np.ndarray:
-    """`source` is the warp's box, reduced by whole `factors` along its axes."""
-    if warp.is_inside:
-        border = cv2.BORDER_REPLICATE  # or the outermost half pixel would fade
-    elif fill is None:
-        border = cv2.BORDER_REFLECT
-    else:
-        border = cv2.BORDER_CONSTANT
-    beyond = (fill or 0,) * 4
-
-    matrix = warp.matrix
-    if factors != (1, 1):
-        x_and_y = np.array(factors[::-1])[:, None]
-        matrix = (matrix + np.array([0, 0, 0.5])) / x_and_y - [0, 0, 0.5]
-    if interpolation == cv2.INTER_NEAREST:
-        matrix = matrix + np.array([0, 0, _TIES])
-    if not warp.bends:
-        flags = interpolation | cv2.WARP_INVERSE_MAP
-        return cv2.warpAffine(source, matrix, warp.size[::-1], destination, flags, border, beyond)
-
-    rows, columns = (np.arange(side, dtype=np.float32) for side in warp.size)
-    x, y = (a * columns + (b * rows[:, None] + c) for a, b, c in matrix.tolist())
-    for bend in warp.bends:
-        down, across = _shifts(bend, warp.size)
-        y += down / factors[0]
-        x += across / factors[1]
-    return cv2.remap(source, x, y, interpolation, destination, border, beyond)
+def _resize(out: np.ndarray, pixels: np.ndarray, matrix: np.ndarray, reach: np.ndarray) -> None:
+    if np.may_share_memory(out, pixels):
+        pixels = pixels.copy()
+    rounding = 0.5 if out.dtype == np.uint8 else 0.0
+    _kernels().resize(out, pixels, matrix, reach, rounding, (0,) * out.shape[2])
 
 
-def _shifts(bend: Bend, size: tuple[int, ...]) -> list[np.ndarray]:
-    """The bend's shift along each axis, for each pixel of the result."""
-    points = bend.shifts.shape[-1]
-    cells = points - 3  # a cubic spline reaches one point beyond each end
+def _smoothed(pixels: np.ndarray, shrink: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Filters as `_resize` would, and keeps two samples for each of the result's pixels, at most.
+
+    Their distance along each axis is returned too.
+    """
+    size = np.ceil(pixels.shape[:2] / np.maximum(shrink / 2, 1)).astype(int)
+    pitch = pixels.shape[:2] / size
+    smooth = np.empty((*size, pixels.shape[2]), pixels.dtype)
+    _resize(smooth, pixels, np.diag([*pitch, 1]), shrink)
+    return smooth, pitch
+
+
+def _shifts(points: np.ndarray, to_cells: np.ndarray, size: list[int]) -> np.ndarray:
+    """One bend's shift along each axis, for each pixel of the result."""
+    cells = points.shape[-1] - 3  # a cubic spline reaches one point beyond each end
     samples = (np.arange(cells * _SAMPLES_PER_CELL) + 0.5) / _SAMPLES_PER_CELL
-    distance = np.abs(samples[:, None] + 1 - np.arange(points))
+    distance = np.abs(samples[:, None] + 1 - np.arange(points.shape[-1]))
     weights = (np.maximum(2 - distance, 0) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3) / 6
-    coarse = (weights @ bend.shifts @ weights.T).astype(np.float32)
-    matrix = _for_opencv(bend.to_cells * _SAMPLES_PER_CELL)
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return [
-        cv2.warpAffine(along, matrix, size[::-1], None, flags, cv2.BORDER_REPLICATE)
-        for along in coarse
-    ]
-
-
-def _smoothed(pixels: np.ndarray, shrink: Sequence[float]) -> tuple[np.ndarray, tuple[int, int]]:
-    """Smooths so that linear interpolation then matches a triangle filter of that width.
-
-    That is the filter of Pillow and torchvision. Far shrinking first averages whole blocks, which
-    is quicker than a long filter; their sides are returned too.
-    """
-    down, across = (max(1, int(width // 2)) for width in shrink)
-    if down > 1 or across > 1:
-        below = -pixels.shape[0] % down
-        beside = -pixels.shape[1] % across
-        pixels = cv2.copyMakeBorder(pixels, 0, below, 0, beside, cv2.BORDER_REPLICATE)
-        size = pixels.shape[1] // across, pixels.shape[0] // down
-        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
-    kernels = _kernel(shrink[1], across), _kernel(shrink[0], down)
-    return cv2.sepFilter2D(pixels, -1, *kernels, borderType=cv2.BORDER_REFLECT), (down, across)
-
-
-def _kernel(shrink: float, block: int) -> np.ndarray:
-    """For a whole width, the sampled triangle is exact.
-
-    For others it blurs too much, while a mix of the two nearest whole ones with the right variance
-    lets too much through. On photographs, their mean is closest to the true filter.
-    """
-    width = math.sqrt(shrink**2 - (block**2 - 1) / 2) / block  # what averaging has left to do
-    narrow = int(width)
-    wide = narrow + 1
-    distances = np.abs(np.arange(-narrow, wide, dtype=np.float32))
-
-    def triangle(half_width: float) -> np.ndarray:
-        heights = half_width - distances
-        return heights / heights.sum()
-
-    share = (width**2 - narrow**2) / (wide**2 - narrow**2)
-    mixed = (1 - share) * triangle(narrow) + share * triangle(wide)
-    return (triangle(width) + mixed) / 2
+    coarse = (weights @ points @ weights.T).astype(np.float32)[..., None]
+    shifts = np.empty((2, *size, 1), np.float32)
+    boxes = np.tile([0, 0, *coarse.shape[1:3]], (2, 1))
+    matrices = np.tile(to_cells * _SAMPLES_PER_CELL, (2, 1, 1))
+    places = np.arange(2), boxes, matrices, _NO_SHIFTS
+    _kernels().sample_floats(shifts, coarse, *places, np.ones(2, bool), 0.0, False, (0,))
+    return shifts.reshape(2, *size)

@@ -14,8 +14,7 @@ from tfpipe.core.joins import with_its_work
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import first_rows
 from tfpipe.core.source import all_sources
-from tfpipe.core.stage import as_examples
-from tfpipe.core.steps import Context, Example
+from tfpipe.core.steps import Context, Example, as_examples
 from tfpipe.core.transformed import Transform, TransformedSource
 from tfpipe.errors import UsageError
 from tfpipe.storage import PathLike

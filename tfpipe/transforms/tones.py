@@ -12,11 +12,10 @@ import cv2
 import numpy as np
 
 from tfpipe.arguments import is_list
-from tfpipe.core.blocks import load
-from tfpipe.core.steps import Context, Draws, Example, NumberedStep, Operation, Room, Step
+from tfpipe.core.steps import Context, Draws, NumberedStep, Operation, Step
 from tfpipe.transforms import amounts, opencv
 from tfpipe.transforms.amounts import Amount, between
-from tfpipe.transforms.pictures import ImageStep, Keys, PictureOperation, room_for
+from tfpipe.transforms.pictures import ImageOperation, ImageStep, Keys
 
 LEVELS = np.arange(256, dtype=np.float32)
 _MOST_EXPONENT = 100
@@ -97,7 +96,7 @@ def _flat(image: np.ndarray) -> np.ndarray:
 class ToneStep(ImageStep):
     amount: amounts.Range
 
-    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         return amounts.where(chosen, between(self.amount, uniform[0]).tolist())
 
@@ -108,7 +107,7 @@ class ToneStep(ImageStep):
         return isinstance(later, ToneStep) and later.keys == self.keys
 
     def operation(self, steps: Sequence[NumberedStep], context: Context) -> Operation:
-        return Toning(steps, context, with_masks=False)
+        return Toning(steps, context)
 
 
 class Brightness(ToneStep):
@@ -153,7 +152,7 @@ class Gamma(ToneStep):
             most = 1 + amounts.number(name, amount, 0, _MOST_EXPONENT - 1)
             self.amount = 1 / most, most
 
-    def draw(self, draws: Draws, sizes: np.ndarray | None) -> list[Any]:
+    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         return amounts.where(chosen, amounts.log_between(self.amount, uniform[0]).tolist())
 
@@ -161,23 +160,17 @@ class Gamma(ToneStep):
         tones.curve(lambda shares: shares**drawn)
 
 
-class Toning(PictureOperation):
+class Toning(ImageOperation):
     """The pointwise steps of one run."""
 
-    def draw(self, examples: Sequence[Example], row_bits: np.ndarray) -> list[Any]:
-        of_steps = [step.draw(Draws(row_bits, number), None) for number, step in self.steps]
-        return list(zip(*of_steps, strict=True))
+    def draw(self, row_bits: np.ndarray, sizes: np.ndarray) -> list[Any]:
+        of_steps = [step.draw(Draws(row_bits, number), sizes) for number, step in self.steps]
+        nothing = (None,) * len(of_steps)
+        return [None if drawn == nothing else drawn for drawn in zip(*of_steps, strict=True)]
 
-    def apply(self, example: Example, drawn: Sequence[float | None], room: Room) -> Example:
-        if drawn.count(None) == len(drawn):
-            return example
-        changed = dict(example)
-        for name in self.pictures.images:
-            image = load(example[name])
-            tones = Tones(image)
-            for (_, step), amount in zip(self.steps, drawn, strict=True):
-                if amount is not None:
-                    step.change(tones, amount)
-            changed[name] = room_for(room, name, image.shape, image.dtype)
-            tones.write(changed[name])
-        return changed
+    def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
+        tones = Tones(image)
+        for (_, step), amount in zip(self.steps, drawn, strict=True):
+            if amount is not None:
+                step.change(tones, amount)
+        tones.write(out)

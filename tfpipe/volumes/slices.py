@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -93,6 +93,14 @@ class SliceSource(PatientSource):
 
     def locate(self, number: int) -> str:
         return f"{super().locate(number)}, slice {self.number[number]}"
+
+    def spacings(self, index: np.ndarray) -> np.ndarray:
+        return self._spacings[self.owner[index]]
+
+    @cached_property
+    def _spacings(self) -> np.ndarray:
+        of_patients = [patient.grid.spacing for patient in self.cohort.patients]
+        return np.delete(of_patients, self.axis, axis=1)
 
     def around(self, patients: Any, numbers: np.ndarray, key: str) -> np.ndarray:
         """Each slice and its neighbours. At a scan's end, the last slice is repeated."""
