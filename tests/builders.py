@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tfpipe
+from tests.images.common import as_folders, as_records, as_tars, encoded
 from tests.support import example, flip_byte, write_records
 from tfpipe import transforms
 
@@ -48,6 +49,22 @@ def written(folder, count):
 
     build = partial(tfpipe.from_records, folder / "part-*", "auto")
     return Case(build, lambda batch: np.asarray(batch["n"]), damage)
+
+
+def images(folder, count, form):
+    """The first row of each holds its number."""
+    side = 8 if count < 100 else 64
+    grain = np.random.default_rng(0).integers(256, size=(side, side), dtype=np.uint8)
+    grain[0] = 0
+    photos = [(f"{n:06}.png", "a", encoded(grain + np.uint8(n % 256), "png")) for n in range(count)]
+
+    def damage():
+        photos[7] = photos[7][0], "a", photos[7][2][:-20]
+        form(folder / "images", photos)
+        return "(000007.png|record 7) can't be decoded"
+
+    build = partial(tfpipe.from_images, form(folder / "images", photos), channels=1)
+    return Case(build, lambda batch: np.asarray(batch["image"])[:, 0, 0, 0].astype(int), damage)
 
 
 def volumes(folder, count, cached=False):
@@ -217,6 +234,9 @@ BUILDERS = {
     "records": records,
     "records in runs": partial(records, run_length=3),
     "written records": written,
+    "image files": partial(images, form=as_folders),
+    "images in tars": partial(images, form=as_tars),
+    "images in records": partial(images, form=as_records),
 }
 
 

@@ -21,7 +21,7 @@ def _names(prefix, module):
         if inspect.ismodule(value):
             yield from _names(title, value)
         elif inspect.isclass(value):
-            made_by_users = name in ("World", "RawFeature", "Foreground", "Field")
+            made_by_users = name in ("World", "RawFeature", "ImageFeature", "Foreground", "Field")
             yield title, _parameters(value) if made_by_users else []
             for member, held in vars(value).items():
                 if member[0] != "_" and (inspect.isfunction(held) or isinstance(held, property)):

@@ -83,7 +83,8 @@ def assert_same(steps, expected, without=None):
 
 
 def assert_released_order(subject, epochs):
-    name = subject.builder + f", {subject.order}" * (subject.order != "alone")
+    builder = "records" if subject.builder.startswith("image") else subject.builder  # their order
+    name = builder + f", {subject.order}" * (subject.order != "alone")
     order = json.dumps([column(steps, "index", valid_only=False).tolist() for steps in epochs])
     assert (name, hashlib.sha256(order.encode()).hexdigest()[:16]) == (name, GOLDEN.get(name))
 

@@ -16,8 +16,10 @@ from .errors import DataError as DataError
 from .errors import Error as Error
 from .errors import UsageError as UsageError
 from .errors import data_errors as data_errors
+from .images.builder import from_images as from_images
 from .records.builder import from_records as from_records
 from .records.features import RawFeature as RawFeature
+from .records.image_feature import ImageFeature as ImageFeature
 from .records.interleave import interleave_records as interleave_records
 from .records.writer import write_records as write_records
 from .sources.arrays import read_idx as read_idx

@@ -5,6 +5,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 from types import ModuleType
 
@@ -17,15 +18,49 @@ class Error(Exception):
 
 
 class DataError(Error):
-    """Bad data. The message names the file, the record, row or patient, and the remedy."""
+    """Bad data. The message names the file, the record, row or patient, and the remedy.
+
+    If one example of a pipeline is at fault, `index` is its number.
+    """
+
+    index: int | None = None
+    spoils_file = False  # whether all examples from the same file would fail too
 
 
-class StorageError(DataError):
+class SystemFault(DataError):
+    """Something other than an example is at fault, so skipping one would hide the cause."""
+
+
+class StorageError(SystemFault):
     """The storage kept failing. That says nothing about the file, so it never counts as damage."""
 
 
 class UsageError(Error, ValueError):
     """A wrong argument, or a job that was launched in a way that can't work."""
+
+
+def is_damage(error: BaseException | None) -> bool:
+    """Whether `error` tells of an example, and not of the storage, the network or the memory."""
+    while error is not None:
+        if isinstance(error, _OF_THE_SYSTEM) or (isinstance(error, OSError) and error.errno):
+            return False
+        if isinstance(error, ValueError) and "os_error_code" in str(error):  # TensorStore's
+            return False
+        error = error.__cause__ or error.__context__
+    return True
+
+
+_OF_THE_SYSTEM = (SystemFault, MemoryError, ConnectionError, TimeoutError, BrokenExecutor)
+
+
+def with_index(error: DataError, index: int) -> DataError:
+    gap = "\n" if "\n" in str(error) else " "
+    named = DataError(f"{error}{gap}{_INDEX_IS}{index}.")
+    named.index = index
+    return named
+
+
+_INDEX_IS = "The example's index is "
 
 
 def indented_lines(problems: Sequence[str], most: int = 50) -> str:
@@ -63,18 +98,20 @@ def current_error(what: str) -> DataError:
     Only the message survives a worker's pipe and TensorFlow's graph.
     """
     error = sys.exc_info()[1]
+    kind = DataError if is_damage(error) else SystemFault
     if isinstance(error, DataError):  # its message is enough
-        return DataError(f"{what}: {error}")
-    return DataError(f"{what}:\n{traceback.format_exc().rstrip()}")
+        return kind(f"{what}: {error}")
+    return kind(f"{what}:\n{traceback.format_exc().rstrip()}")
 
 
 # TensorFlow keeps only the text of an exception that is raised inside a dataset.
-_IN_GRAPH = re.compile(r"DataError: \[\[(.*?)\]\]\n", re.DOTALL)
+_IN_GRAPH = re.compile(r"(DataError|SystemFault): \[\[(.*?)\]\]\n", re.DOTALL)
 
 
 def marked_for_graph(error: DataError) -> DataError:
     """`error`, with marks around its text that let `data_errors` find it again."""
-    return DataError(f"[[{error}]]")
+    kind = DataError if is_damage(error) else SystemFault
+    return kind(f"[[{error}]]")
 
 
 @contextmanager
@@ -91,4 +128,12 @@ def data_errors() -> Iterator[None]:
         marked = _IN_GRAPH.search(str(error))
         if marked is None:
             raise
-        raise DataError(marked[1]) from None
+        raise _from_graph(*marked.groups()) from None
+
+
+def _from_graph(kind: str, text: str) -> DataError:
+    error = SystemFault(text) if kind == "SystemFault" else DataError(text)
+    index = re.search(rf"{_INDEX_IS}(\d+)\.$", text)
+    if index:
+        error.index = int(index[1])
+    return error

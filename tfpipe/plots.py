@@ -1,5 +1,6 @@
 """Figures, drawn without a display."""
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -63,5 +64,6 @@ def contact_sheet(path: PathLike, inspection: Inspection) -> None:
             if title in inspection.masks:
                 shown = np.ma.masked_equal(inspection.masks[title], 0)
                 axes.imshow(shown, cmap="autumn", alpha=0.5, interpolation="nearest")
-            axes.set_title(title[-32:], fontsize=8)
+            name, _, notes = title.partition("\n")
+            axes.set_title("\n".join([name[-32:], *textwrap.wrap(notes, 32)]), fontsize=8)
             axes.set_axis_off()

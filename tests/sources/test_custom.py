@@ -44,7 +44,7 @@ def test_a_buffer_may_be_filled_again():
     ("read", "error", "message"),
     [
         (each(lambda i: {"x": i[:3]}), DataError, r"'x' is int64 \(3,\), but int64 \(4,\)"),
-        (each(lambda i: {"x": i / 2 if i[0] else i}), DataError, r"\[4 5 6 7\].*float64"),
+        (each(lambda i: {"x": i / 2 if i[0] else i}), DataError, r"\[4\].*float64.*index is 4"),
         (each(lambda i: {"y" if i[0] else "x": i}), DataError, r"has the fields \['y'\]"),
         (each(lambda i: {"x": i.sort() or i}), DataError, "read-only"),
         (each(lambda i: {"index": i}), UsageError, "its own 'index'"),

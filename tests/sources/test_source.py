@@ -108,7 +108,7 @@ def test_collate():
     assert first["x"].tolist() == [[1, 0, 0], [2, 3, 4]] and second["x_mask"].tolist() == [[0], [1]]
     stock = read([(np.ones(2), 3)] * 4, collate=torch.utils.data.default_collate)[0]
     assert stock["x"].shape == (4, 2) and stock["y"].tolist() == [3] * 4
-    with pytest.raises(DataError, match=r"items \[2, 3\].*float64"):
+    with pytest.raises(DataError, match=r"items \[2\].*float64"):
         read([[1], [2], [0.5], [0.5]], global_batch_size=2, collate=sources.pad)
 
 

@@ -13,7 +13,8 @@ import pytest
 
 import tfpipe
 from tests import buckets
-from tests.support import PYTHON, ROOT, column, mpirun, require_ranks, run, wait_for
+from tests.images.common import SIZED, as_folders, as_records, as_tars, photos
+from tests.support import PYTHON, ROOT, column, mpirun, require_ranks, run, shared, wait_for
 from tfpipe import DataError, UsageError, chexnet, chunks
 from tfpipe.chunks import queues
 from tfpipe.imaging import stores
@@ -76,6 +77,29 @@ def test_a_bucket_gives_the_folders_batches(upload, local, proxy, name):
     assert_same(load(upload(local, name=name)), load(local))
     reads = [span for verb, path, span in proxy.requests if verb == "GET" and "?" not in path]
     assert reads and all(reads)
+
+
+@pytest.mark.parametrize("shrink", [None, 30])
+@pytest.mark.parametrize("write", [as_tars, as_records])
+def test_photographs_in_a_bucket(upload, tmp_path, write, shrink):
+    def images(path):
+        return tfpipe.from_images(path, global_batch_size=4, shrink=shrink).transform(*SIZED)
+
+    pattern = write(tmp_path / "data", photos())
+    url = upload(tmp_path / "data")
+    assert_same(images(pattern.replace(str(tmp_path / "data"), url)), images(pattern))
+    assert_same(images(url), images(pattern))
+
+
+def test_a_tfds_folder_in_a_bucket(upload):
+    options = {"split": "test", "channels": 1, "global_batch_size": 5000}
+    folders = upload(shared("tfds/mnist")), shared("tfds/mnist")
+    assert_same(*(tfpipe.from_images(folder, **options) for folder in folders))
+
+
+def test_class_folders_in_a_bucket_are_refused(upload, tmp_path):
+    with pytest.raises(DataError, match="no tars or TFRecords, which a bucket"):
+        tfpipe.from_images(upload(as_folders(tmp_path / "data", photos())), global_batch_size=4)
 
 
 def test_another_writers_shards_are_indexed_once(upload, local, proxy, tmp_path):

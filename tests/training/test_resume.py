@@ -189,11 +189,11 @@ def test_an_early_stop_is_remembered(points, tmp_path):
 
 def test_a_damaged_checkpoint_falls_back(points, unbroken, copy, capsys):
     files = sorted(copy.glob("checkpoints/step-*"))
-    flip_byte(files[2], 400)
-    os.truncate(files[1], 5000)
+    flip_byte(files[-1], 400)
+    os.truncate(files[-2], 5000)
     assert distance(train(points, copy).get_weights(), unbroken[0].get_weights()) < 1e-5
     printed = capsys.readouterr()
-    assert f"{files[2]} is damaged" in printed.err and "Resuming at step 24" in printed.out
+    assert f"{files[-1]} is damaged" in printed.err and "Resuming at step 24" in printed.out
     for file in files:
         file.write_bytes(b"")
     with pytest.raises(DataError, match="No checkpoint is intact"):

@@ -186,7 +186,7 @@ def test_sizes_that_only_the_running_graph_knows():
     fields = scans((6, 5, 4))
     np.testing.assert_array_equal(run(fields, hidden, **ALL)["mask"], run(fields, **ALL)["mask"])
     fields["mask"] = fields["mask"][:, 1:]
-    with pytest.raises(tf.errors.InvalidArgumentError, match="of one size"):
+    with pytest.raises(tfpipe.DataError, match="of one size"):
         run(fields, hidden)
 
 

@@ -23,6 +23,7 @@ from tfpipe.storage import writing
 _FOLDERS = {
     "records": "cxr/images",
     "transforms": "cxr/images",
+    "images": "photos",
     "chexnet": "cxr/images",
     "volumes": "volumes/ms_lesions",
     "patches": "volumes/ms_lesions",

@@ -6,6 +6,7 @@ from .evaluation import evaluate as evaluate
 from .label_tables import FINDINGS as FINDINGS
 from .labels import read_labels as read_labels
 from .metrics import auroc as auroc
+from .model import backbone as backbone
 from .model import build_model as build_model
 from .model import masked_loss as masked_loss
 from .prediction import predict as predict

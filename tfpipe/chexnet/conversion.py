@@ -17,13 +17,14 @@ import numpy as np
 from tfpipe import tables
 from tfpipe.arguments import check_int
 from tfpipe.chexnet import dataset
-from tfpipe.chexnet.image_names import is_image, locate, matching_paths, without_suffix
+from tfpipe.chexnet.image_names import is_image, locate, without_suffix
 from tfpipe.chexnet.images import PIXELS_VERSION, check_size, read_grey
 from tfpipe.chexnet.labels import IGNORED, LabelledImage, Labels, read_labels
 from tfpipe.console import progress, say, warn
 from tfpipe.distributed.group import Group, connect
 from tfpipe.distributed.world import current_world, own_cores
 from tfpipe.errors import DataError, StorageError, UsageError, indented_lines
+from tfpipe.imaging.file_names import matching_paths
 from tfpipe.parallel import threaded_map
 from tfpipe.plan.randomness import SPLIT, permutation
 from tfpipe.records import shard_sets
@@ -481,7 +482,7 @@ def _read_list(path: PathLike, images: Sequence[str]) -> set[int]:
     rows = (row.cells for row in tables.rows(path, spaces=True))
     listed = (next(filter(is_image, cells), cells[0]).strip() for cells in rows)
     names = list(dict.fromkeys(without_suffix(name).replace("\\", "/") for name in listed))
-    places = matching_paths(names, images)
+    places = matching_paths(names, images, is_image)
     for name, of_name in zip(names, places, strict=True):
         if len(of_name) > 1:
             raise DataError(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.arguments import as_list, check_choice, check_int
-from tfpipe.chexnet import dataset, metrics, report, results, run_folder
+from tfpipe.chexnet import dataset, metrics, report, results, run_folder, withdrawal
 from tfpipe.chexnet.classes import ClassMatches
 from tfpipe.chexnet.dataset import ConvertedSets, Folders
 from tfpipe.chexnet.metrics import Figures
@@ -85,6 +85,9 @@ def evaluate(
     images = dataset.joined(
         converted.parts(split, first.get("fold") if is_own else None, **options)
     )
+    on_this_data = (m.about for m in members if m.about.get("data") == converted.digests())
+    left_out = [name for about in on_this_data for name in about.get("without", ())]
+    images = withdrawal.remaining(images, left_out)
     groups = {column: _subgroups(images.columns, column) for column in as_list(by)}
 
     validations = job.group().from_first(lambda: [member.validation() for member in members])

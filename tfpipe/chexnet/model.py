@@ -67,6 +67,20 @@ def build_model(
     return model
 
 
+def backbone(name: str, weights: PathLike | None) -> keras.Model:
+    """Returns a network without its pooling and its last layer, for a model of your own.
+
+    It takes `(224, 224, 3)` floats that are normalised as for ImageNet. `name` is "resnet18",
+    "resnet50" or "densenet121". `weights` is a Hugging Face name, a PyTorch or safetensors file, or
+    None. The errors are those of `build_model`.
+    """
+    check_choice("name", name, [*_RESNETS, "densenet121"])
+    network = _densenet(False) if name == "densenet121" else _resnet(name, _SIDE)
+    if weights is not None:
+        torch_weights.load(network, str(weights))
+    return network
+
+
 def is_own(name: ModelChoice) -> bool:
     return callable(name) or ":" in str(name)
 
@@ -82,10 +96,10 @@ def _built_in(name: str, image: Any, classes: int, pretrained: bool) -> keras.Mo
     else:
         colour = _as_imagenet(grey)
         if name == "densenet121":
-            backbone = _densenet(pretrained)
+            network = _densenet(pretrained)
         else:
-            backbone = _resnet(name, _SIDE)
-        pooled = layers.GlobalAveragePooling2D()(layers.Identity(name=FEATURES)(backbone(colour)))
+            network = _resnet(name, _SIDE)
+        pooled = layers.GlobalAveragePooling2D()(layers.Identity(name=FEATURES)(network(colour)))
     # float32 also under mixed precision, where probabilities near 1 would round to it.
     output = layers.Dense(classes, "sigmoid", name=OUTPUT, dtype="float32")(pooled)
     return keras.Model(image, output, name=f"chexnet_{name}")

@@ -9,8 +9,8 @@ from typing import Any
 
 import keras
 
-from tfpipe.arguments import check_int
-from tfpipe.chexnet import augmentation, dataset, results, run_folder
+from tfpipe.arguments import as_list, check_int
+from tfpipe.chexnet import augmentation, dataset, results, run_folder, withdrawal
 from tfpipe.chexnet.classes import ClassMatches
 from tfpipe.chexnet.dataset import ConvertedSets, Folders
 from tfpipe.chexnet.evaluation import evaluate
@@ -22,15 +22,14 @@ from tfpipe.chexnet.model import (
     is_own,
     masked_loss,
 )
+from tfpipe.chexnet.replay import Batching
 from tfpipe.console import say, warn
-from tfpipe.core.joins import mix
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.distributed import devices, job
 from tfpipe.distributed.world import World
 from tfpipe.errors import Error, UsageError
-from tfpipe.plan import sampling
 from tfpipe.records import shard_sets
-from tfpipe.storage import PathLike, folders, writing
+from tfpipe.storage import PathLike, files, folders, writing
 from tfpipe.storage.identity import digest
 from tfpipe.training import checkpoints
 from tfpipe.training.callbacks import Profile, WarmUp
@@ -66,6 +65,8 @@ def train(
     balanced: bool = False,
     mix_weights: Sequence[float] | None = None,
     match: ClassMatches = (),
+    without: str | Sequence[str] = (),
+    resume_from: int | None = None,
 ) -> dict[str, Any]:
     """Trains CheXNet or resumes it, and returns the best model's figures on the test set.
 
@@ -94,6 +95,9 @@ def train(
     - `balanced`: draw each class's images equally often.
     - `mix_weights`: each folder's share of a batch. Without them, an epoch holds each image once.
     - `match`: pairs of names that mean one class, as in `["Opacity=Consolidation"]`.
+    - `without`: names of images or patients that the run leaves out from now on, in all splits. No
+      other row changes, so a run resumes with it.
+    - `resume_from`: as in `tfpipe.fit`.
 
     Raises `UsageError` for a wrong argument or if `out` holds a different run, `DataError` for
     damaged data, and `tfpipe.Error` if the loss isn't finite. SIGTERM or SIGUSR1 makes it save and
@@ -121,36 +125,46 @@ def train(
     with _holding_run(out) as earlier, _precision(mixed_precision):
         batch = _global_batch(batch_size, global_batch_size, accumulate, earlier, world)
         micro_batch = -(-batch // world.size // accumulate)
-        options = {"global_batch_size": batch, "seed": seed, "run_length": run_length}
-        parts = converted.parts("train", folds, stage=stage, **options)
-        images = _sampled(parts, balanced, mix_weights)
+        shares = None if mix_weights is None else list(map(float, mix_weights))
+        batching = Batching(int(seed), run_length, bool(balanced), shares, recipe.augment)
+        parts = batching.parts(converted, folds, stage=stage, global_batch_size=batch)
+        images = batching.augmented(parts)
         options = {"global_batch_size": micro_batch * world.size, "shuffle": False}
         validation = dataset.joined(converted.parts("val", folds, stage=stage, **options))
+        names = _names_left_out(converted, without, earlier, batch)
 
         keras.utils.set_random_seed(seed % 2**32)
-        start = weights if world.rank == 0 and not earlier else "none"  # the others get a broadcast
+        is_new = not earlier or resume_from == 0
+        start = weights if world.rank == 0 and is_new else "none"  # the others get a broadcast
         network = build_model(len(converted.classes), converted.size, model, start)
         recipe.compile(network, parts, xla)
         _announce("your model" if is_own(model) else str(name), network, images)
         callbacks = recipe.schedule(images)
-        callbacks.append(_BestModelSaver(out, _run_facts(converted, name, batch, folds, earlier)))
+        facts = _run_facts(converted, name, batch, folds, earlier)
+        callbacks.append(
+            _BestModelSaver(out, facts | {"batching": asdict(batching), "without": names})
+        )
         if profile and world.rank == 0:
             callbacks.append(Profile(out / "profile"))
-        augmented = images.transform(*augmentation.augmentations(recipe.augment))
+        train_on, validate_on = (
+            part.without(withdrawal.is_named(part, names)).supervised("image", "label")
+            for part in (images, validation)
+        )
         history = fit(
             network,
-            augmented.supervised("image", "label"),
-            validation=validation.supervised("image", "label"),
+            train_on,
+            validation=validate_on,
             epochs=epochs,
             run_dir=out,
             callbacks=callbacks,
             checkpoint_every=checkpoint_every,
+            resume_from=resume_from,
             settings=asdict(recipe),
             micro_batches=accumulate,
         )
 
         job.group().from_first(lambda: run_folder.record_history(out, history.history))
-        _record_validation(out, model, validation)
+        _record_validation(out, model, withdrawal.remaining(validation, names))
         by = ["source"] if len(converted.folders) > 1 else []
         return evaluate(out, converted.folders, batch_size=micro_batch, by=by, model=model)
 
@@ -232,6 +246,7 @@ def _run_facts(
         "global_batch_size": global_batch_size,
         "model": model,
         "data": converted.digests(),
+        "folders": converted.folders,
         "match": converted.same,
         "fold": fold,
     }
@@ -257,12 +272,14 @@ def _check_sets(converted: ConvertedSets, mix_weights: Sequence[float] | None) -
         )
 
 
-def _sampled(parts: list[Pipeline], balanced: bool, weights: Sequence[float] | None) -> Pipeline:
-    if balanced:
-        parts = [part.sample(sampling.balanced(part.columns[dataset.LABEL])) for part in parts]
-    if weights is None:
-        return dataset.joined(parts)
-    return mix(parts, weights)
+def _names_left_out(
+    converted: ConvertedSets, given: Any, earlier: dict[str, Any] | None, batch: int
+) -> list[str]:
+    names = [str(name) for name in as_list(given)]
+    if names:
+        everything = dataset.joined(converted.parts("all", global_batch_size=batch))
+        withdrawal.check_known(everything, names)
+    return sorted({*names, *(earlier or {}).get("without", ())})
 
 
 def _record_validation(out: Path, model: ModelChoice, images: Pipeline) -> None:
@@ -331,12 +348,32 @@ class _BestModelSaver(keras.callbacks.Callback):
         # Written only now, after `fit` has checked that the folder holds no different run.
         about = {"version": run_folder.ABOUT_VERSION, **self.facts}
         job.group().from_first(lambda: writing.write_json(self.out / run_folder.ABOUT, about))
+        if self.params["set_aside"]:
+            job.group().from_first(self._set_results_aside)
+
+    def _set_results_aside(self) -> None:
+        """The best model may be from the steps that the run has gone back on."""
+        for name in (
+            run_folder.MODEL,
+            run_folder.METRICS,
+            run_folder.HISTORY,
+            run_folder.VALIDATION,
+        ):
+            if folders.exists(self.out / name):
+                files.move(str(self.out / name), str(Path(self.params["set_aside"], name)))
+
+    def _has_model(self) -> bool:
+        return job.group().from_first(lambda: folders.exists(self.out / run_folder.MODEL))
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if not self._has_model():
+            job.group().from_first(lambda: run_folder.save_model(self.out, self.model))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not math.isfinite(logs["val_loss"]):
             raise Error(
                 f"The loss is {logs['val_loss']}. Start again with a lower --learning-rate."
             )
-        if logs["val_loss"] < self.best:
+        if logs["val_loss"] < self.best or not self._has_model():
             self.best = logs["val_loss"]
             job.group().from_first(lambda: run_folder.save_model(self.out, self.model))

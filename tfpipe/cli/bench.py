@@ -11,6 +11,7 @@ BENCHMARKS = (
     "train",
     "records",
     "transforms",
+    "images",
     "storage",
     "volumes",
     "patches",

@@ -106,6 +106,8 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--mixed-precision", action="store_true", help="compute in float16")
     add("--xla", action=argparse.BooleanOptionalAction, help="(default: on a GPU)")
     add("--checkpoint-every", type=int, metavar="STEPS", help="beside one after each epoch")
+    add("--resume-from", type=int, metavar="STEP", help="go back to that checkpoint")
+    add("--without", **_LIST, metavar="NAME", help="images or patients to leave out from now on")
     add("--run-length", type=int, metavar="N", help="read N neighbouring records at once")
     add("--stage", metavar="DIR", help="copy the shards to this node-local folder meanwhile")
     add("--profile", action="store_true", help="write a TensorBoard trace to RUN/profile")

@@ -2,25 +2,41 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfpipe.cli.common import command
 from tfpipe.console import import_tensorflow
 from tfpipe.errors import DataError, UsageError, indented_lines
 
+if TYPE_CHECKING:
+    from tfpipe.plots import Inspection
+
 
 def add_commands(commands: Any) -> None:
-    add = command(commands, "inspect", inspect).add_argument
+    parser = command(commands, "inspect", inspect)
+    add = parser.add_argument
     add(
         "paths",
         nargs="+",
         metavar="PATH",
-        help="TFRecord files, their folder or their bucket; volumes; patients; or texts",
+        help="TFRecords, tars or their folder; images; volumes; patients; texts; or a run",
     )
     add("--out", metavar="PNG", help="for the picture (default: inspect.png)")
-    add("--tokenizer", metavar="NAME", help="for text files: a Hugging Face name or folder")
-    add("--text", nargs="+", type=_column, metavar="COLUMN", help="by name, or number from 0")
     add("--label", type=_column, metavar="COLUMN")
+
+    add = parser.add_argument_group("images", "The others are as in from_images.").add_argument
+    add("--images", action=argparse.BooleanOptionalAction, help="whether they are, or else slices")
+    add("--split", metavar="NAME")
+    add("--image", metavar="COLUMN")
+    add("--root", metavar="DIR")
+
+    add = parser.add_argument_group("a run of `tfpipe train`").add_argument
+    add("--step", type=int, metavar="N", help="draw that step's batch, counted from 0")
+    add("--data", nargs="+", help="the run's folders, if they have moved")
+
+    add = parser.add_argument_group("text files").add_argument
+    add("--tokenizer", metavar="NAME", help="a Hugging Face name or folder")
+    add("--text", nargs="+", type=_column, metavar="COLUMN", help="by name, or number from 0")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the text table has one")
     add("--buckets", type=int, metavar="N", help="(default: 16)")
     add("--max-length", type=int, metavar="TOKENS")
@@ -31,37 +47,65 @@ def _column(word: str) -> str | int:
     return int(word) if word.isdecimal() else word
 
 
-def inspect(paths: list[str], out: str = "inspect.png", **text: Any) -> None:
+def inspect(paths: list[str], out: str = "inspect.png", **options: Any) -> None:
     """Show what data holds, find damage, and draw a sample."""
     import_tensorflow()
     from tfpipe import plots
-    from tfpipe.imaging import reading
-    from tfpipe.records import inspection as records
-    from tfpipe.storage import folders
-    from tfpipe.volumes import inspection as volumes
 
     plots.check_output(out, "--out")
-    first = Path(paths[0])
-    if text:
+    if "tokenizer" in options:
         from tfpipe.text.builders import from_text
         from tfpipe.text.pipeline import describe
 
-        if "tokenizer" not in text:
-            raise UsageError("Those options are for text files, with --tokenizer.")
-        print(describe(from_text(paths, **{"global_batch_size": 32, **text}), out))
+        _refuse(options, ("images", "split", "image", "root", "step", "data"), "text files")
+        print(describe(from_text(paths, **{"global_batch_size": 32, **options}), out))
         return
-    shards = any(folders.named_like(first, pattern) for pattern in ("*-of-[0-9]*", "*.tfrec*"))
-    if not shards and volumes.is_for_patients(first):
-        if len(paths) > 1:
-            raise UsageError("Inspect one manifest at a time.")
-        report = volumes.inspect(first)
-    elif not shards and reading.recognises(first):
-        report = volumes.inspect({path: {"image": path} for path in paths})
-    else:
-        report = records.inspect(paths)
+    if options.keys() & {"text", "header", "buckets", "max_length", "global_batch_size"}:
+        raise UsageError("Those options are for text files, with --tokenizer.")
+    report = (
+        _of_run(paths, options) if options.keys() & {"step", "data"} else _of_data(paths, options)
+    )
     print(report.text)
     if report.images:
         plots.contact_sheet(out, report)
         print(f"\nDrew {len(report.images)} of them in {out}.")
     if report.problems:
         raise DataError(f"{len(report.problems)} problem(s).{indented_lines(report.problems)}")
+
+
+def _refuse(options: dict[str, Any], names: tuple[str, ...], kind: str) -> None:
+    for name in names:
+        if name in options:
+            raise UsageError(f"--{name} doesn't apply to {kind}.")
+
+
+def _of_run(paths: list[str], options: dict[str, Any]) -> "Inspection":
+    from tfpipe.chexnet.replay import inspect_step
+
+    _refuse(options, ("images", "split", "image", "root", "label"), "a run")
+    if len(paths) > 1 or "step" not in options:
+        raise UsageError("Give one run's folder, and its --step.")
+    return inspect_step(paths[0], options["step"], options.get("data"))
+
+
+def _of_data(paths: list[str], options: dict[str, Any]) -> "Inspection":
+    from tfpipe.images import inspection as images
+    from tfpipe.imaging import reading
+    from tfpipe.records import inspection as records
+    from tfpipe.storage import folders
+    from tfpipe.volumes import inspection as volumes
+
+    first = Path(paths[0])
+    are_images = options.pop("images", None)
+    if are_images is None:
+        are_images = bool(options) or images.recognises(paths[0])
+    if are_images:
+        return images.inspect(paths, **{name: str(value) for name, value in options.items()})
+    shards = any(folders.named_like(first, pattern) for pattern in ("*-of-[0-9]*", "*.tfrec*"))
+    if not shards and volumes.is_for_patients(first):
+        if len(paths) > 1:
+            raise UsageError("Inspect one manifest at a time.")
+        return volumes.inspect(first)
+    if not shards and reading.recognises(first):
+        return volumes.inspect({path: {"image": path} for path in paths})
+    return records.inspect(paths, images.inspect_shards)

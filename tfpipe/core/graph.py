@@ -1,6 +1,6 @@
 """A pipeline in TensorFlow's graph: its blocks as a dataset, and the work on each batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,15 +10,16 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.arguments import FieldNames
-from tfpipe.core.blocks import Batch, Block, as_ragged, as_rows
+from tfpipe.core.blocks import Arrays, Batch, Block, as_ragged, as_rows
+from tfpipe.core.graph_damage import PLACE, Guard, Skipping
 from tfpipe.core.reading import BlockReader, ResumingReads, with_index_and_valid
 from tfpipe.core.requests import Rows, UnsizedPlan
 from tfpipe.core.source import NESTING, SEEDS, Field, Parser, Source, nested, rows_in_a_mebibyte
+from tfpipe.errors import DataError, is_damage
 from tfpipe.feed import bridge, datasets
 from tfpipe.feed.bridge import no_autograph, with_autograph
 from tfpipe.feed.maps import as_fields, next_seeds, trace_seeded
 from tfpipe.feed.origin import Origin
-from tfpipe.feed.tf_private import map_inline
 from tfpipe.plan.order import FOREVER, Plan
 from tfpipe.plan.packing import slots_of
 from tfpipe.plan.randomness import seed_pairs
@@ -35,6 +36,7 @@ class GraphWork:
     source: Source
     parser: Parser | None
     maps: tuple[tuple[Callable[..., Batch], bool], ...]
+    skipping: Skipping | None = None
 
     @property
     def needs_seeds(self) -> bool:
@@ -47,6 +49,8 @@ class GraphWork:
         fields = {"index": Field((), np.int64), "valid": Field((), bool), **self.source.fields}
         if self.needs_seeds:
             fields[SEEDS] = Field((2,), np.int64)
+        if self.skipping:
+            fields[PLACE] = Field((2,), np.int64)
         spec = {}
         for name, field in fields.items():
             shape = [slots if size is None else size for size in field.shape]
@@ -58,24 +62,38 @@ class GraphWork:
         block = with_index_and_valid(rows, block)
         if self.needs_seeds:
             block[SEEDS] = seed_pairs(rows.bits)
+        if self.skipping:
+            steps = rows.step + np.repeat(np.arange(len(rows.sizes)), rows.sizes)
+            block[PLACE] = np.column_stack([np.full(len(steps), rows.epoch), steps])
         return block
 
-    def apply(self, batches: tf.data.Dataset, threads: int | None) -> tf.data.Dataset:
-        if self.parser:
-            batches = self.parser(batches, self.source)
-            if not self.maps and SEEDS in batches.element_spec:
-                batches = map_inline(batches, _without_seeds)
-        if any(NESTING in name for name in batches.element_spec):
-            batches = batches.map(no_autograph(nested))
-        if self.maps:
-            run_maps = no_autograph(lambda batch: self.run_maps(batch))
-            batches = batches.map(run_maps, num_parallel_calls=threads)
-        if self.parser or self.maps:
-            batches = datasets.with_weightless_filler(batches)
-        return batches
+    def apply(
+        self, batches: tf.data.Dataset, threads: int | None, knows_index: bool = True
+    ) -> tf.data.Dataset:
+        """`knows_index` is as in `Guard`."""
+        if not (self.parser or self.maps):
+            if any(NESTING in name for name in batches.element_spec):
+                return batches.map(no_autograph(nested))
+            return batches
+        parses_singly = bool(self.parser and self.parser.per_record)
+        guard = Guard(
+            self.source,
+            batches.element_spec,
+            self.parser,
+            parses_singly,
+            self._attempt,
+            self.skipping,
+            knows_index,
+        )
+        return datasets.with_weightless_filler(guard.apply(batches, threads))
+
+    def _attempt(self, batch: Batch) -> tf.data.Dataset:
+        parsed = self.parser(batch) if self.parser else tf.data.Dataset.from_tensors(batch)
+        return parsed.map(no_autograph(lambda fields: self.run_maps(fields)))
 
     def run_maps(self, batch: Batch) -> Batch:
-        batch = dict(batch)
+        batch = nested(batch)
+        batch.pop(PLACE, None)
         seeds = batch.pop(SEEDS, None)
         always_kept = {name: batch[name] for name in ("index", "valid", *self.source.added)}
         token = mapped_source.set(self.source)
@@ -109,8 +127,22 @@ class GraphWork:
         return changes
 
 
-def _without_seeds(batch: Batch) -> Batch:
-    return {name: value for name, value in batch.items() if name != SEEDS}
+def _with_skipping(work: GraphWork, reader: BlockReader) -> GraphWork:
+    if reader.skip_log is None or not (work.parser or work.maps):
+        return work
+
+    def spares() -> Iterator[Arrays]:
+        for rows in reader.spares():
+            try:
+                (block,) = reader.source.read(iter([rows]))
+            except DataError as error:
+                if not is_damage(error):
+                    raise
+                continue
+            yield {name: as_rows(field) for name, field in skipping.as_input(rows, block).items()}
+
+    skipping = replace(work, skipping=Skipping(reader.skip_log, reader.tally(), spares))
+    return skipping
 
 
 def build_dataset(
@@ -125,6 +157,8 @@ def build_dataset(
     plan = reader.plan
     source = reader.source
     background = source.background and plan.background
+    work = _with_skipping(work, reader)
+    has_gaps = reader.skip_log is not None or reader.left_out is not None
     batches = _read(reader, work, epochs, skip, background)
     batches = work.apply(batches, datasets.thread_count() if background else None)
 
@@ -152,7 +186,8 @@ def build_dataset(
         padded_labels=bool(targets) and has_padded_labels,
         packed=bool(slots_of(plan)),
         background=background,
-        has_filler=_may_have_filler(plan),
+        has_filler=has_gaps or _may_have_filler(plan),
+        has_gaps=has_gaps,
         classes=None if work.maps else source.classes,  # a map may number them anew
     )
     return datasets.for_the_user(batches, origin)

@@ -20,6 +20,7 @@ from tfpipe.core.blocks import (
     each_row,
     split_steps,
 )
+from tfpipe.core.damage import SkipLog
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import (
@@ -48,7 +49,7 @@ def concat(parts: Sequence[Pipeline]) -> Pipeline:
     shuffled if any part is.
 
     It raises `UsageError` if a part is a stream, or if the parts differ in batch size, world,
-    fields, classes, `pack` or `supervised`.
+    fields, classes, `pack`, `supervised` or `on_error`.
     """
     parts = _checked_parts(parts, "concat")
     return _joined_pipeline(parts, _joined_plan(parts, None))
@@ -79,6 +80,7 @@ def _checked_parts(parts: Any, name: str) -> list[Pipeline]:
             "world": f"rank {part.world.rank} of {part.world.size}",
             "pack": getattr(part.plan, "pack", None),
             "supervised": part.targets or "none",
+            "on_error": "skip" if part.skip_log else "raise",
         }
 
     _check_equal([settings(part) for part in parts], "Build the parts alike.")
@@ -103,8 +105,17 @@ def _joined_pipeline(parts: list[Pipeline], plan: Plan) -> Pipeline:
     if any(part.selection is not None for part in parts):
         numbers = [part.index + start for part, start in zip(parts, source.starts, strict=True)]
         selection = np.concatenate(numbers)
-    draws_places = any(part.draws_places for part in parts)
-    return replace(joined, plan=plan, source=source, selection=selection, draws_places=draws_places)
+    pairs = zip(parts, source.starts, strict=True)
+    left_out = [part.left_out + start for part, start in pairs if part.left_out is not None]
+    return replace(
+        joined,
+        plan=plan,
+        source=source,
+        selection=selection,
+        draws_places=any(part.draws_places for part in parts),
+        left_out=np.concatenate(left_out) if left_out else None,
+        skip_log=joined.skip_log and SkipLog(),
+    )
 
 
 def _can_share_work(parts: list[Pipeline]) -> bool:
@@ -261,6 +272,10 @@ class JoinedSource(Source):
     def locate(self, number: int) -> str:
         part = int(np.searchsorted(self.starts, number, "right")) - 1
         return self.sources[part].locate(number - int(self.starts[part]))
+
+    def siblings(self, number: int) -> np.ndarray:
+        part = int(np.searchsorted(self.starts, number, "right")) - 1
+        return self.starts[part] + self.sources[part].siblings(number - int(self.starts[part]))
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         pooled = [source for source in self.sources if isinstance(source, ThreadedSource)]

@@ -25,7 +25,7 @@ class MappedSource(WrappedSource):
         self.work = work
 
         def run_step(batch: Batch) -> Batch:
-            one_batch = self.work.apply(tf.data.Dataset.from_tensors(batch), None)
+            one_batch = self.work.apply(tf.data.Dataset.from_tensors(batch), None, False)
             result = _flat(one_batch.with_options(without_autotuning()).get_single_element())
             return {name: value for name, value in result.items() if name not in ("index", "valid")}
 

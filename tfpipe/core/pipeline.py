@@ -13,8 +13,9 @@ from tfpipe.arguments import FieldNames, as_list, check_int
 from tfpipe.console import note_idle_tasks
 from tfpipe.core import subsets
 from tfpipe.core.blocks import Batch, each_step
+from tfpipe.core.damage import SkipLog, first_sound
 from tfpipe.core.reading import BlockReader, with_index_and_valid
-from tfpipe.core.requests import UnsizedPlan, check_start, first_rows
+from tfpipe.core.requests import Rows, UnsizedPlan, check_start, planned_requests
 from tfpipe.core.source import NESTING, Parser, Source, nested
 from tfpipe.distributed.world import World
 from tfpipe.errors import UsageError
@@ -35,6 +36,8 @@ MapFunctions = tuple[
 ]  # each function, and whether it takes seeds
 P = TypeVar("P", bound="Pipeline")
 
+_ROWS_AT_ONCE = 2**16
+
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
@@ -42,7 +45,8 @@ class Pipeline:
 
     A pipeline is immutable: its methods return something new. A batch is a dict of fields. It
     always has `index`, each example's number in the source, and `valid`, which is false on the
-    filler rows that complete an epoch's last batch. `world` says whose share this is.
+    filler rows that complete an epoch's last batch or stand for a skipped example. `world` says
+    whose share this is.
 
     Iterating over bad data raises `DataError`. A stream has no length, so its `index`, `columns`,
     `select`, `split` and `sample` raise `UsageError`.
@@ -56,6 +60,8 @@ class Pipeline:
     parser: Parser | None = field(default=None, repr=False)
     selection: np.ndarray | None = field(default=None, repr=False)  # numbers in the source
     draws_places: bool = field(default=False, repr=False)  # as the source of patches does
+    left_out: np.ndarray | None = field(default=None, repr=False)  # the indexes of `without`
+    skip_log: SkipLog | None = field(default=None, repr=False)  # None if damage is raised
 
     def __post_init__(self) -> None:
         check_divides(self.global_batch_size, self.world)
@@ -155,7 +161,62 @@ class Pipeline:
             facts["parse"] = self.parser.describe()
         if self.selection is not None:
             facts["selection"] = hashlib.sha256(self.selection.data).hexdigest()[:12]
+        if self.left_out is not None:
+            facts["without"] = hashlib.sha256(self.left_out.data).hexdigest()[:12]
         return facts
+
+    @property
+    def skipped(self) -> dict[int, str]:
+        """The problem of each damaged example that this rank has skipped so far, by its `index`."""
+        return dict(self.skip_log.problems) if self.skip_log else {}
+
+    def without(self: P, indexes: Any) -> P:
+        """Returns a pipeline in which the rows of those examples are filler, with `valid` false.
+
+        The steps and all other rows stay as they are, so a run resumes with it. The examples are no
+        longer read. `indexes` lists values of the batches' `index`, or is a bool for each example
+        in `columns`. It raises `UsageError` for a number that the source doesn't have.
+        """
+        chosen = self._checked_indexes("without", indexes)
+        if not chosen.size:
+            return self
+        if self.left_out is not None:
+            chosen = np.union1d(self.left_out, chosen)
+        return replace(self, left_out=chosen)
+
+    def batch_at(self, step: int) -> Any:
+        """Returns the batch that `batches` gives in that step, counted from the run's start."""
+        check_int("step", step, 0)
+        with closing(self.batches(None, step)) as batches:  # type: ignore[type-var]
+            return next(batches)
+
+    def steps_with(self, indexes: Any, epochs: int = 1) -> list[int]:
+        """Returns the steps of the first `epochs` in which any rank has one of those examples.
+
+        `indexes` is as in `without`. Nothing is read, so a stream raises `UsageError`.
+        """
+        check_int("epochs", epochs, 0)
+        wanted = np.intersect1d(self.index, self._checked_indexes("steps_with", indexes))
+        steps_per_read = max(1, _ROWS_AT_ONCE // self.global_batch_size)
+        requests = planned_requests(
+            self.plan, World(), range(epochs), 0, steps_per_read, self.selection
+        )
+        steps: list[int] = []
+        first = 0
+        for rows in requests:
+            if rows.packs:
+                is_wanted = np.isin(rows.packs.texts, wanted)
+                has_one = np.logical_or.reduceat(is_wanted, rows.packs.bounds[:-1])
+            else:
+                has_one = np.isin(rows.index, wanted)
+            step = first + np.repeat(np.arange(len(rows.sizes)), rows.sizes)
+            steps += np.unique(step[has_one & rows.valid]).tolist()
+            first += len(rows.sizes)
+        return steps
+
+    def _checked_indexes(self, method: str, indexes: Any) -> np.ndarray:
+        size = FOREVER if isinstance(self.plan, UnsizedPlan) else len(self.source)
+        return subsets.checked_indexes(method, indexes, size, lambda: self.index)
 
     def select(self: P, which: Any) -> P:
         """Returns a pipeline of some of the examples. Each keeps its `index`.
@@ -280,8 +341,12 @@ class Pipeline:
         elif isinstance(source, TransformedSource):
             transform = source.transform.then(transform)
             source = source.inner
-        first_row = partial(first_rows, self.plan, self.selection, 1)
-        return replace(self, source=TransformedSource(source, transform, first_row), parser=None)
+        transformed = first_sound(
+            partial(TransformedSource, source, transform),
+            _when_asked(self._reader.spares()),
+            skips=bool(self.skip_log),
+        )
+        return replace(self, source=transformed, parser=None)
 
     def map(self: P, fn: Callable[[Batch], Batch]) -> P:
         """Returns a pipeline that replaces each batch with `fn(batch)`, in TensorFlow's graph.
@@ -369,7 +434,15 @@ class Pipeline:
 
     @property
     def _reader(self) -> BlockReader:
-        return BlockReader(self.source, self.plan, self.world, self.selection, self._repeats_draws)
+        return BlockReader(
+            self.source,
+            self.plan,
+            self.world,
+            self.selection,
+            self._repeats_draws,
+            self.left_out,
+            self.skip_log,
+        )
 
     @property
     def _work(self) -> "GraphWork":
@@ -381,6 +454,13 @@ class Pipeline:
     def _repeats_draws(self) -> bool:
         """Whether the source's own draws are the same in every epoch. A sampler's never are."""
         return self.draws_places and not self.plan.shuffle and self.plan.base is self.plan
+
+
+def _when_asked(rows: Iterator[Rows]) -> Iterator[Callable[[], Rows]]:
+    """Most steps are tried on zeros, so the plan shouldn't be laid out unless they ask."""
+    yield partial(next, rows)
+    for row in rows:
+        yield partial(replace, row)
 
 
 def check_divides(global_batch_size: int, world: World) -> None:

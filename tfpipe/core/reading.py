@@ -2,20 +2,20 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tfpipe.core.blocks import Block, zeroed_outside
-from tfpipe.core.requests import Rows, UnsizedPlan, planned_requests
+from tfpipe.core.damage import MOST_TRIES, SkipLog, Tally
+from tfpipe.core.requests import Rows, UnsizedPlan, first_rows, planned_requests
+from tfpipe.core.screening import Reads, Screening
 from tfpipe.core.source import Source
 from tfpipe.distributed.world import World
-from tfpipe.errors import DataError
+from tfpipe.errors import DataError, UsageError
 from tfpipe.plan.order import Plan
-
-Reads = Generator[tuple[Rows, Block], None, None]  # each request, and the block read for it
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class BlockReader:
     Attributes:
         selection: Each of the plan's examples' number in the source, if those differ.
         repeats_draws: The source gets the random bits of epoch 0 in every epoch.
+        left_out, skip_log: As in `Screening`.
     """
 
     source: Source
@@ -32,6 +33,8 @@ class BlockReader:
     world: World
     selection: np.ndarray | None
     repeats_draws: bool
+    left_out: np.ndarray | None
+    skip_log: SkipLog | None
 
     @property
     def batch_size(self) -> int:
@@ -51,8 +54,41 @@ class BlockReader:
                 # From storage, read the first step alone, so that it needn't wait for its block.
                 for rows in itertools.islice(requests, 1):
                     first = rows.split()
-            all_requests = itertools.chain(first, requests)
-            yield from read_with_requests(self.source, all_requests, self.for_source)
+            screening = Screening(
+                self.source,
+                self.for_source,
+                self.left_out,
+                self.skip_log,
+                self.tally(),
+                self.spares,
+            )
+            yield from screening.read(itertools.chain(first, requests), skip)
+
+    def tally(self) -> Tally:
+        """A new count of this rank's damaged examples."""
+        if self.skip_log is None or isinstance(self.plan, UnsizedPlan):
+            return Tally(0)
+        return Tally(self.plan.examples_per_epoch // self.world.size)
+
+    def spares(self) -> Iterator[Rows]:
+        """Requests for single examples that aren't left out. They are the same on every rank."""
+        left_out = () if self.left_out is None else self.left_out
+        first = first_rows(self.plan, self.selection, 1)
+        if first.packs or first.index[0] not in left_out:
+            yield first
+        if isinstance(self.plan, UnsizedPlan):
+            start = self.plan.first_rows(MOST_TRIES)
+            yield from map(start.only, np.flatnonzero(~np.isin(start.index, left_out)).tolist())
+        elif first.packs:
+            start = first_rows(self.plan, self.selection, MOST_TRIES)
+            yield from map(start.only, range(len(start.index)))
+        else:
+            index = np.arange(self.plan.size) if self.selection is None else self.selection
+            index = index[~np.isin(index, left_out)]
+            if not index.size:
+                raise UsageError("without() has left out every example.")
+            for number in index[:: max(1, len(index) // MOST_TRIES)]:  # spread over the files
+                yield replace(first, index=np.array([number]))
 
     def for_source(self, rows: Rows) -> Rows:
         """Only the source's draws repeat. Transforms and maps keep the seeds of the epoch."""

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tfpipe.core.blocks import SharedBlock
 from tfpipe.distributed.world import World
-from tfpipe.errors import UsageError
+from tfpipe.errors import DataError, UsageError
 from tfpipe.memory import recycled_empty
 from tfpipe.parallel import threaded_map
 from tfpipe.plan.order import GlobalBatches, Packs, Plan, concat_ranges
@@ -37,6 +37,9 @@ class Rows:
         unstacked: The rows go to a transform, so a field may be a list of arrays of any sizes. It
             may also list lazy pictures: objects with a `shape` and a `dtype`, which the transform
             indexes with the box that it needs.
+        faults: If it is a dict, damage is skipped. A source may then give a damaged row another
+            row's content, and enter the error here under the row's place.
+        step: The number of the first step, where damage is skipped.
     """
 
     index: np.ndarray
@@ -49,6 +52,8 @@ class Rows:
     packs: Packs | None = None
     epoch_bits: np.ndarray | None = None
     unstacked: bool = False
+    faults: dict[int, DataError] | None = None
+    step: int = 0
 
     def take(self, rows: slice, steps: slice) -> "Rows":
         """The request for a slice of the steps, which have that slice of the rows."""
@@ -70,6 +75,38 @@ class Rows:
         first = self.take(slice(self.sizes[0]), slice(1))
         others = self.take(slice(self.sizes[0], None), slice(1, None))
         return [first, others]
+
+    def with_content_of(self, rows: np.ndarray) -> "Rows":
+        """The request in which each row is that one of `rows`."""
+        return replace(
+            self,
+            index=self.index[rows],
+            valid=self.valid[rows],
+            bits=self.bits[rows],
+            packs=self.packs and self.packs.take(rows),
+            epoch_bits=None if self.epoch_bits is None else self.epoch_bits[rows],
+        )
+
+    def only(self, row: int) -> "Rows":
+        """The request for one row, as a step of its own."""
+        step = int(np.cumsum(self.sizes).searchsorted(row, "right"))
+        widths = None if self.widths is None else self.widths[step : step + 1]
+        single = self.with_content_of(np.array([row]))
+        return replace(single, sizes=np.ones(1, np.int64), widths=widths, faults=None)
+
+    def without(self, indexes: np.ndarray) -> "Rows":
+        """The request in which those examples are filler."""
+        if not self.packs:
+            return replace(self, valid=self.valid & ~np.isin(self.index, indexes))
+        kept = ~np.isin(self.packs.texts, indexes)
+        has_texts = np.logical_or.reduceat(kept, self.packs.bounds[:-1])
+        return replace(self, valid=self.valid & has_texts, packs=replace(self.packs, kept=kept))
+
+    def examples_in(self, row: int) -> list[int]:
+        if not self.packs:
+            return [int(self.index[row])]
+        packs = self.packs.take(np.array([row]))
+        return packs.texts[packs.is_real(np.ones(1, bool))].tolist()
 
     def room(
         self, name: str, shape: tuple[int, ...], dtype: DTypeLike

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from tfpipe.core.blocks import Block
+from tfpipe.core.blocks import Batch, Block
+from tfpipe.core.damage import read_around_damage
 from tfpipe.core.requests import Rows
 from tfpipe.errors import UsageError
 from tfpipe.parallel import threaded_map
@@ -164,11 +165,18 @@ class Source:
         """Returns where example `number` is stored. Only tfpipe's own sources use it, in errors."""
         return f"Example {number}"
 
+    def siblings(self, number: int) -> np.ndarray:
+        """Returns the examples that come from the same file as that one, if damage spoils all."""
+        if len(self.sources) == 1:
+            return self.sources[0].siblings(number)
+        return np.array([number])
+
 
 class Parser(Protocol):
     """A builder's own work in the graph, which comes before the user's maps."""
 
-    def __call__(self, batches: "tf.data.Dataset", source: Source) -> "tf.data.Dataset": ...
+    def __call__(self, batch: Batch) -> "tf.data.Dataset":
+        """A dataset of the one parsed batch."""
 
     @property
     def seeded(self) -> bool:
@@ -257,7 +265,8 @@ def read_ahead(
     def depth() -> int:
         return blocks_ahead(read_timings, workers + 1, limit)
 
-    with closing(threaded_map(read_block, requests, threads, depth=depth, name="read")) as blocks:
+    read = functools.partial(read_around_damage, read_block)
+    with closing(threaded_map(read, requests, threads, depth=depth, name="read")) as blocks:
         for block in blocks:
             limit = min(2 * limit, threads)
             yield block

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tfpipe.core.source import Source
-from tfpipe.errors import StorageError, current_error
+from tfpipe.errors import DataError, StorageError, current_error
 from tfpipe.plan import randomness
 
 Example = dict[str, Any]  # one example's fields, under their flat names
@@ -127,12 +127,16 @@ class Operation(abc.ABC):
 
 
 class ExampleError(Exception):
-    """Its arguments are the row of the example at fault, and the rest of a sentence about it."""
+    """It has an example's row, the rest of a sentence about it, and the type to raise."""
+
+    def __init__(self, row: int, problem: str, kind: type[DataError] = DataError) -> None:
+        super().__init__(row, problem, kind)
 
 
 def failure(row: int, title: str) -> ExampleError:
     """For the exception that is being handled."""
-    return ExampleError(row, str(current_error(f"failed in {title}")))
+    error = current_error(f"failed in {title}")
+    return ExampleError(row, str(error), type(error))
 
 
 def as_examples(columns: Columns) -> list[Example]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -17,25 +17,12 @@ _MOST_REPORTED = 1000  # classes; more values are measurements or ids
 
 def checked_positions(which: Any, size: int) -> np.ndarray:
     """Distinct positions below `size`, from a mask or from numbers."""
-    if isinstance(which, set | frozenset):
-        which = sorted(which)
-    elif isinstance(which, Iterable) and not hasattr(which, "shape"):
-        which = list(which)
-    chosen = _array("select", which)
-    if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "biu"):
-        raise UsageError(
-            "select takes a list of whole numbers, or a bool for each example, not "
-            f"{chosen.dtype} values of the shape {chosen.shape}."
-        )
+    chosen = _numbers_or_mask("select", which)
     if chosen.dtype == bool:
-        if len(chosen) != size:
-            raise UsageError(f"The mask has {len(chosen):,} values, for {size:,} examples.")
-        chosen = np.flatnonzero(chosen)
+        chosen = _masked(np.arange(size), chosen)
     if not len(chosen):
         raise UsageError("The selection is empty. Compare its condition with the `columns`.")
-    outside = chosen[(chosen < 0) | (chosen >= size)]
-    if outside.size:
-        raise UsageError(f"select takes numbers from 0 to {size - 1}, not {outside[0]}.")
+    _check_below("select", chosen, size)
     ordered = np.sort(chosen)
     duplicates = ordered[1:][ordered[1:] == ordered[:-1]]
     if duplicates.size:
@@ -44,6 +31,43 @@ def checked_positions(which: Any, size: int) -> np.ndarray:
             "repeat examples, use sample()."
         )
     return chosen.astype(np.int64)
+
+
+def checked_indexes(
+    method: str, which: Any, size: int, index: Callable[[], np.ndarray]
+) -> np.ndarray:
+    """Sorted and distinct indexes below `size`, from numbers or from a mask over `index()`."""
+    chosen = _numbers_or_mask(method, [which] if isinstance(which, Integral) else which)
+    if chosen.dtype == bool:
+        chosen = _masked(index(), chosen)
+    _check_below(method, chosen, size)
+    return np.unique(chosen).astype(np.int64)
+
+
+def _numbers_or_mask(method: str, which: Any) -> np.ndarray:
+    if isinstance(which, set | frozenset):
+        which = sorted(which)
+    elif isinstance(which, Iterable) and not hasattr(which, "shape"):
+        which = list(which)
+    chosen = _array(method, which)
+    if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "biu"):
+        raise UsageError(
+            f"{method} takes a list of whole numbers, or a bool for each example, not "
+            f"{chosen.dtype} values of the shape {chosen.shape}."
+        )
+    return chosen
+
+
+def _masked(numbers: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    if len(mask) != len(numbers):
+        raise UsageError(f"The mask has {len(mask):,} values, for {len(numbers):,} examples.")
+    return numbers[mask]
+
+
+def _check_below(method: str, numbers: np.ndarray, size: int) -> None:
+    outside = numbers[(numbers < 0) | (numbers >= size)]
+    if outside.size:
+        raise UsageError(f"{method} takes numbers from 0 to {size - 1}, not {outside[0]}.")
 
 
 def checked_column(

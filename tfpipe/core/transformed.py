@@ -20,7 +20,7 @@ from tfpipe.core.source import NESTING, Field, Source, WrappedSource, all_source
 from tfpipe.core.stage import Chunk, Stage, build_stage, field_of
 from tfpipe.core.steps import SPACING, Columns, Context, Example, ExampleError, NumberedStep, Step
 from tfpipe.distributed.world import current_world, own_cores
-from tfpipe.errors import DataError, UsageError
+from tfpipe.errors import DataError, SystemFault, UsageError
 from tfpipe.memory import recycled_empty
 from tfpipe.parallel import thread_pool
 
@@ -96,12 +96,12 @@ class TransformedSource(WrappedSource):
         self.next_number = first_number + len(transform.steps)
         steps = [NumberedStep(*pair) for pair in enumerate(transform.steps, first_number)]
 
-        example, fields, widths_vary = self._example(first_row)
+        example, fields, varying = self._example(first_row)
         try:
             context = Context(inner, example, transform.images, transform.masks)
             self.stage, examples = build_stage(steps, context)
         except ExampleError as error:
-            raise self._about(int(example["index"]), error.args[1]) from None
+            raise self._about(int(example["index"]), *error.args[1:]) from None
         if self.stage.uses_spacing:
             inner.spacings(np.array([example["index"]]))  # to fail now
         if transform.workers:
@@ -109,6 +109,7 @@ class TransformedSource(WrappedSource):
         elif self.stage.seeds_generators:
             self.background = False  # the user's loop shares those generators
 
+        widths_vary = any(map(self.stage.uses, varying))
         self.fields = _result_fields(fields, widths_vary, example, examples[-1])
         largest = max(row_bytes({k: field_of(v) for k, v in e.items()}) for e in examples)
         self.chunk_rows = max(1, min(_CHUNK_BYTES // largest, _CHUNK_ROWS))
@@ -117,22 +118,24 @@ class TransformedSource(WrappedSource):
         if self.preparation:
             self.preparation = _with_preparing_steps(self.preparation, self.stage)
 
-    def _example(self, first_row: Callable[[], Rows]) -> tuple[Example, Mapping[str, Field], bool]:
-        """An example to try the steps on, its fields, and whether steps differ in their sizes."""
+    def _example(
+        self, first_row: Callable[[], Rows]
+    ) -> tuple[Example, Mapping[str, Field], list[str]]:
+        """An example to try the steps on, its fields, and those whose size differs by the step."""
         fields = dict(self.inner.fields)
         is_fixed = all(None not in field.shape for field in fields.values())
         if is_fixed and not any(step.reads_values for step in self.transform.steps):
             shapes: dict[str, Any] = {name: field.shape for name, field in fields.items()}
             zeros = {name: np.zeros(shapes[name], fields[name].dtype) for name in fields}
-            return zeros | {"index": np.int64(0)}, fields, False
+            return zeros | {"index": np.int64(0)}, fields, []
         rows = replace(first_row(), unstacked=True)
         (block,) = self.inner.read(iter([rows]))
         example = {name: each_row(block[name], rows.sizes)[0] for name in fields}
         for name in fields:
             if isinstance(block[name], list):  # the steps must give it one size
                 fields[name] = field_of(example[name])
-        is_fixed = all(None not in field.shape for field in fields.values())
-        return example | {"index": rows.index[0]}, fields, not (is_fixed or rows.packs)
+        varying = [name for name in fields if None in fields[name].shape and not rows.packs]
+        return example | {"index": rows.index[0]}, fields, varying
 
     def transform_settings(self) -> list[object]:
         return [*self.inner.transform_settings(), *self.transform.settings()]
@@ -232,17 +235,17 @@ class TransformedSource(WrappedSource):
             try:
                 with self._timing("transform_wait_ns"):
                     columns, cpu_ns = future.result()
+                _store(columns, task)
             except ExampleError as error:
-                row, problem = error.args
-                raise self._about(int(index[row]), problem) from None
+                row, problem, kind = error.args
+                raise self._about(int(index[row]), problem, kind) from None
             except BrokenExecutor as error:
                 reason = " ".join(str(error).split())
-                raise DataError(
+                raise SystemFault(
                     f"A worker process died, at or soon after the examples {index.tolist()} "
                     f"({reason}). If memory ran out, use fewer workers. Without workers, a crash "
                     "shows its cause."
                 ) from None
-            _store(columns, task)
             self.totals["transform_cpu_ns"] += cpu_ns
         made = {name: self._joined(name, out, rows) for name, out in started.outputs.items()}
         block = started.untouched | made
@@ -264,11 +267,11 @@ class TransformedSource(WrappedSource):
             steps.append(np.stack([values[place] for place in places]))
         return Ragged.of(steps)
 
-    def _about(self, number: int, problem: str) -> DataError:
+    def _about(self, number: int, problem: str, kind: type[DataError] = DataError) -> DataError:
         place = self.locate(number)
         if place == f"Example {number}":
-            return DataError(f"{place} {problem}")
-        return DataError(f"Example {number} ({place}) {problem}")
+            return kind(f"{place} {problem}")
+        return kind(f"Example {number} ({place}) {problem}")
 
     @contextmanager
     def _timing(self, name: str) -> Iterator[None]:
@@ -342,11 +345,11 @@ def _run_in_worker(chunk: Chunk) -> tuple[Columns, int]:
 
 
 def _loaded(chunk: Chunk) -> Chunk:
-    """The chunk with arrays for its lazy pictures, which hold open files."""
+    """The chunk with arrays for those lazy pictures that may hold open files."""
     columns = dict(chunk.columns)
     for name, values in columns.items():
         if isinstance(values, list):
-            columns[name] = list(map(load, values))
+            columns[name] = [v if getattr(v, "is_portable", False) else load(v) for v in values]
     return replace(chunk, columns=columns)
 
 
@@ -355,9 +358,11 @@ def _store(columns: Columns, task: _Task) -> None:
     for name, results in columns.items():
         output = task.outputs[name]
         if isinstance(results, list):
-            results = map(load, results)
-            for place, result in enumerate(results, task.rows.start):
-                output[place] = result
+            for row, result in enumerate(results):
+                try:
+                    output[task.rows.start + row] = load(result)
+                except DataError as error:
+                    raise ExampleError(row, f"can't be read: {error}", type(error)) from None
         else:
             output[task.rows] = results
 

@@ -14,12 +14,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 
-from tfpipe.console import holding_warnings, warn
+from tfpipe.console import holding_warnings, progress, warn
+from tfpipe.core.blocks import Arrays
 from tfpipe.distributed.world import World, current_world
 from tfpipe.errors import Error
-from tfpipe.storage import PathLike, cache, folders, identity, serialization
+from tfpipe.parallel import threaded_map
+from tfpipe.storage import PathLike, cache, folders, handles, identity, serialization
 from tfpipe.storage.cache import Entry
 from tfpipe.storage.writing import Write
 
@@ -30,6 +33,7 @@ PARTS = ".parts"
 
 _PART = 256  # items at most, so that a killed job has kept most of its work
 _MOST_SHARING = 256  # ranks; where locks fail, each rank opens that many parts
+_FILES_AT_ONCE = 4
 _MOST_PLACES = 8
 _LAUNCHES = 64  # whose calls an entry remembers
 _calls: Counter[Path] = Counter()
@@ -139,6 +143,48 @@ def divide_list(
         partial(entry.read, serialization.read_value),
         world,
     )
+
+
+def divide_arrays(
+    entry: Entry, files: Sequence[A], compute: Callable[[A], Arrays], world: World, title: str
+) -> Arrays:
+    """`compute` of each file, end to end under each name. It is made once, and kept in `entry`."""
+
+    def joined(parts: Iterable[Arrays]) -> Arrays:
+        listed = list(parts)
+        return {name: np.concatenate([part[name] for part in listed]) for name in listed[0]}
+
+    def one(file: A) -> Arrays:
+        arrays = compute(file)
+        advance(1)
+        return arrays
+
+    def computed(part: Sequence[A]) -> Arrays:
+        return joined(threaded_map(one, part, _FILES_AT_ONCE, name="index"))
+
+    def join(parts: Callable[[], Iterator[Arrays]]) -> Arrays:
+        arrays = joined(parts())
+        entry.store(partial(_write_arrays, lambda: arrays))
+        return arrays
+
+    parts = [partial(_write_arrays, partial(computed, part)) for part in in_parts(files, world)]
+    load = partial(entry.read, _read_arrays)
+    with progress(title, len(files), "files") as advance:
+        try:
+            return divide_work(entry, parts, _read_arrays, join, load, world)
+        except cache.Unwritable as error:
+            warn(f"The files are read anew at each start. {error}")
+            return computed(files)
+
+
+def _write_arrays(compute: Callable[[], Any], path: Path) -> None:
+    arrays = compute()
+    with open(path, "wb") as file:
+        np.savez(file, **arrays)
+
+
+def _read_arrays(path: Path) -> Arrays:
+    return serialization.read_npz(handles.read_bytes(path))
 
 
 def once_for_all_ranks(

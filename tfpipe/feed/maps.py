@@ -28,7 +28,7 @@ def trace_seeded(
     function: Callable[..., Any], arguments: tuple[Any, ...], what: str, remedy: str
 ) -> Any:
     """Traces a user's function. Raises `UsageError` if it draws from a state that it keeps."""
-    if tf.executing_eagerly():
+    if tf.executing_eagerly():  # in tf.data's debug mode
         return function(*arguments)
     with seeding.temporary_seed(0):
         before = seeding.global_state()

@@ -24,6 +24,7 @@ class Origin:
         packed: A row holds several examples, and filler rows hold none.
         background: Another thread may read it ahead.
         has_filler: Some batch may hold filler rows.
+        has_gaps: Examples may be skipped or left out, so even a global batch may be all filler.
         classes: What the labels' numbers stand for.
     """
 
@@ -37,6 +38,7 @@ class Origin:
     packed: bool = False
     background: bool = True
     has_filler: bool = False
+    has_gaps: bool = False
     classes: tuple[Any, ...] | None = None
 
     def attach(self, dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.data.ops import dataset_ops, iterator_ops, map_op
+from tensorflow.python.data.ops import dataset_ops, interleave_op, iterator_ops, map_op
 from tensorflow.python.eager import context
 from tensorflow.python.ops import gen_dataset_ops, script_ops
 
@@ -72,6 +72,22 @@ def map_inline(dataset: tf.data.Dataset, function: Callable[..., object]) -> tf.
     as_written = tf.autograph.experimental.do_not_convert(function)
     return map_op._MapDataset(
         dataset, as_written, use_inter_op_parallelism=False, preserve_cardinality=True
+    )
+
+
+def interleave_just_ahead(
+    dataset: tf.data.Dataset, function: Callable[..., tf.data.Dataset], threads: int
+) -> tf.data.Dataset:
+    """`interleave` of datasets with one element. The public one holds three times as many."""
+    return interleave_op._ParallelInterleaveDataset(
+        dataset,
+        function,
+        cycle_length=threads,
+        block_length=1,
+        num_parallel_calls=threads,
+        buffer_output_elements=2,
+        prefetch_input_elements=0,
+        deterministic=True,
     )
 
 

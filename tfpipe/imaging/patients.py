@@ -88,13 +88,15 @@ class Patient:
 
 
 @contextmanager
-def _naming_patient(name: str) -> Iterator[None]:
+def _naming_patient(name: str, whole_file: bool = False) -> Iterator[None]:
     try:
         yield
     except StorageError:
         raise
     except DataError as error:
-        raise DataError(f"Patient {name}: {error}") from error
+        named = DataError(f"Patient {name}: {error}")
+        named.spoils_file = whole_file
+        raise named from error
 
 
 def survey(
@@ -164,7 +166,7 @@ def load(
             planes = slices
         if planes is not None and scan.turn.flip[axis]:
             planes = scan.stored_grid.shape[2] - 1 - planes[::-1]
-        with _naming_patient(patient.name):
+        with _naming_patient(patient.name, whole_file=True):
             voxels = reading.read_voxels(scan.header, planes)
             voxels = scan.turn.apply(treat(voxels, treatment, scan.header.name))
         if scan.resampled:

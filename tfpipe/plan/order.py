@@ -30,6 +30,7 @@ class Packs:
         offsets, lengths: The range of the text's tokens, which is all unless it was cut in pieces.
         slots: More than the number of entries in any row of any epoch.
         first: The number that batches give to the source's text 0. It is above 0 in a join.
+        kept: False for each entry that is left out, and so becomes padding. None if all are kept.
     """
 
     bounds: np.ndarray
@@ -39,6 +40,7 @@ class Packs:
     width: int
     slots: int
     first: int = 0
+    kept: np.ndarray | None = None
 
     def take(self, rows: np.ndarray | slice) -> "Packs":
         starts = self.bounds[:-1][rows]
@@ -52,7 +54,13 @@ class Packs:
             width=self.width,
             slots=self.slots,
             first=self.first,
+            kept=None if self.kept is None else self.kept[entries],
         )
+
+    def is_real(self, valid: np.ndarray) -> np.ndarray:
+        """For each entry, whether it is an example. `valid` has a bool for each row."""
+        real = np.repeat(valid, np.diff(self.bounds))
+        return real if self.kept is None else real & self.kept
 
     def within(self, first: int) -> "Packs":
         """For the part of a join whose texts begin at `first`."""

@@ -8,20 +8,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tfpipe.arguments import check_int
+from tfpipe.arguments import as_list, check_int
 from tfpipe.console import progress
 from tfpipe.core.blocks import Arrays, Block
+from tfpipe.core.damage import skip_log_for
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import Rows
-from tfpipe.core.source import Field, Parser, ThreadedSource, check_reserved_names
+from tfpipe.core.source import Field, Parser, ThreadedSource
 from tfpipe.distributed import shared_work
-from tfpipe.distributed.world import World, current_world
+from tfpipe.distributed.world import World, current_world, own_cores
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan.order import RunPlan
-from tfpipe.records import examples, features, schema
+from tfpipe.records import examples, features, schema, specs
 from tfpipe.records.copies import Stage
 from tfpipe.records.features import Feature, ParseOption, RawFeature
 from tfpipe.records.files import ShardPatterns, list_shards
+from tfpipe.records.image_feature import ImageFeature
 from tfpipe.records.index import Shard, open_shards
 from tfpipe.records.store import OpenRecords, RecordStore, all_records
 from tfpipe.storage import PathLike, files, handles, identity, serialization
@@ -30,6 +32,7 @@ from tfpipe.tables.columns import names_a_person, person_columns
 
 _BLOCK_BYTES = 2**25  # in a request; large ones mean fewer hand-overs between threads
 _MAX_BLOCK = 16  # steps in a request
+_BLOCK_IMAGES = 64  # in a request, unless a step has more
 
 
 def from_records(
@@ -41,11 +44,13 @@ def from_records(
     shuffle: bool = True,
     remainder: str = "pad",
     world: World | None = None,
+    on_error: str = "raise",
     run_length: int = 1,
     parallel_reads: int = 2,
     cache_dir: PathLike | None = None,
     columns: Sequence[str] = (),
     stage: PathLike | None = None,
+    fields: Sequence[str] | None = None,
 ) -> Pipeline:
     """Returns a pipeline over TFRecord files from any writer: plain, gzip or zlib.
 
@@ -53,12 +58,14 @@ def from_records(
     `az://` URL. `parse` decides the batches' fields:
 
     - None gives each record's bytes, as the field `record`.
-    - "auto" gives the fields as they were written, and needs no TensorFlow.
-    - A feature spec, as for `tf.io.parse_example`, gives its features. It may hold `RawFeature`s.
+    - "auto" gives the fields as they were written, and needs no TensorFlow. `fields` picks some.
+    - A feature spec, as for `tf.io.parse_example`, gives its features. It may hold `RawFeature`s,
+      `ImageFeature`s and `Field`s, which need no TensorFlow.
     - A function from one record to a dict of tensors gives that dict's entries. If it takes
       `(record, seed)`, it also gets a seed for `tf.random.stateless_*`.
 
-    `global_batch_size`, `seed`, `shuffle`, `remainder` and `world` are as for every builder.
+    `global_batch_size`, `seed`, `shuffle`, `remainder`, `world` and `on_error` are as for every
+    builder.
 
     - `run_length`: How many neighbouring records are read together. 1 shuffles fully. More means
       fewer seeks and a coarser shuffle, and each read holds that many batches in memory.
@@ -74,17 +81,21 @@ def from_records(
     """
     auto = isinstance(parse, str) and parse == "auto"
     if isinstance(parse, Mapping) and parse:
-        _check_spec(parse)
+        specs.check_names(parse)
     elif not (auto or parse is None or callable(parse)):
         raise UsageError(
             f"parse must be a feature spec, a function, 'auto' or None, not {parse!r}."
         )
+    picked = None if fields is None else as_list(fields)
+    if picked is not None and not (auto and picked):
+        raise UsageError("fields picks one or more of the features that 'auto' finds.")
     if isinstance(columns, str):
         names = [columns]
     else:
         names = list(dict.fromkeys(columns))
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f"columns takes the names of features, not {columns!r}.")
+    skip_log = skip_log_for(on_error)
     check_int("run_length", run_length)
     check_int("parallel_reads", parallel_reads)
     rank_world = world or current_world()
@@ -99,16 +110,22 @@ def from_records(
         staging = Stage([shard.file for shard in shards], digests, stage, rank_world)
     store = RecordStore(shards, staging)
     plan = RunPlan(len(store), global_batch_size, seed, shuffle, remainder, run_length)
-    spec = _check_spec(schema.of_shards(shard_files, store)) if auto else parse
+    spec = specs.check_names(schema.of_shards(shard_files, store, picked)) if auto else parse
+    if isinstance(spec, Mapping):
+        _check_lists_exist(spec, store)
 
     def read_columns(names: Sequence[str]) -> Arrays:
         if names:
             return read_columns_of(store, names, rank_world, cache_dir)
         return {}
 
-    source = RecordSource(store, spec, auto, parallel_reads, names, read_columns)
+    source = RecordSource(store, spec, auto and not picked, parallel_reads, names, read_columns)
+    if source.spec.images:  # without a transform, these threads decode
+        source.workers = max(parallel_reads, own_cores(rank_world))
     rows = max(1, global_batch_size // rank_world.size)
     steps = int(np.clip(_BLOCK_BYTES / (store.sizes.mean() * rows), 1, _MAX_BLOCK))
+    if source.spec.images:
+        steps = min(steps, max(1, _BLOCK_IMAGES // rows))
     source.rows_per_read = max(steps // run_length, 1) * run_length * rows
     untried = {
         "stage": not stage,
@@ -122,13 +139,20 @@ def from_records(
         from tfpipe.records.parse import GraphParser
 
         parser = GraphParser(parse if callable(parse) else source.rest)
-    return Pipeline(plan, rank_world, source, parser=parser)
+    return Pipeline(plan, rank_world, source, parser=parser, skip_log=skip_log)
 
 
-def _check_spec(spec: Mapping[str, Any]) -> Mapping[str, Any]:
-    renamed = {getattr(feature, "field", None) or name: 0 for name, feature in spec.items()}
-    check_reserved_names(renamed, "a parse function, in place of the feature spec")
-    return spec
+def _check_lists_exist(spec: Mapping[str, Any], store: RecordStore) -> None:
+    """A list that a record lacks is empty, so a wrong name would otherwise go unnoticed."""
+    lists = [name for name, f in spec.items() if isinstance(f, Field) and None in f.shape]
+    if not lists:
+        return
+    present = set().union(*map(examples.feature_messages, schema.sample_of(store).values()))
+    for name in lists:
+        if name not in present:
+            raise UsageError(
+                f"No sampled record has {name!r}. They have {', '.join(sorted(present))}."
+            )
 
 
 class RecordSource(ThreadedSource):
@@ -136,6 +160,7 @@ class RecordSource(ThreadedSource):
 
     Attributes:
         parsed: The features that are parsed here.
+        spec: Those, without `direct`.
         direct: The name of the one that goes from the file into the batch without a copy.
         rest: The remainder of the feature spec, which TensorFlow parses.
         complete: Whether the spec should name all of a record's features, as with "auto".
@@ -158,21 +183,26 @@ class RecordSource(ThreadedSource):
         self.identity = identity.digest([shard.index.digest for shard in store.shards])
         self.read_timings = [store.timings]
         named = spec if isinstance(spec, Mapping) else {}
-        self.parsed = {name: f for name, f in named.items() if isinstance(f, Feature)}
+        if specs.is_for_numpy(named):
+            self.parsed = dict(specs.NumpySpec.of(named).stored)
+        else:
+            self.parsed = {name: f for name, f in named.items() if isinstance(f, Feature)}
         raw = {name: f for name, f in named.items() if isinstance(f, RawFeature)}
         self.direct = max(raw, key=lambda name: raw[name].nbytes, default=None)
         if self.direct is not None:
-            given = raw[self.direct]
-            field = given.field or self.direct
-            self.parsed[self.direct] = Feature(field, "raw", (*given.shape,), given.numpy_dtype)
-        else:
+            self.parsed[self.direct] = specs.as_feature(self.direct, raw[self.direct])
+        elif not specs.is_for_numpy(named):
             largest = features.largest(self.parsed)
             last = None if largest is None else self.parsed[largest]
             if last and not last.varies and last.dtype == last.stored_dtype:
                 self.direct = largest
+        self.spec = specs.NumpySpec(
+            {name: feature for name, feature in self.parsed.items() if name != self.direct},
+            {name: feature for name, feature in named.items() if isinstance(feature, ImageFeature)},
+        )
         self.rest = {name: feature for name, feature in named.items() if name not in self.parsed}
         self._keeps_records = bool(self.rest or not named)
-        self.fields = features.fields_of(self.parsed)
+        self.fields = features.fields_of(self.parsed) | self.spec.fields
         if self._keeps_records:
             self.fields["record"] = Field((), object)
 
@@ -182,7 +212,10 @@ class RecordSource(ThreadedSource):
     @cached_property
     def columns(self) -> Mapping[str, Any]:
         columns = self._read_columns(self._column_names)
-        listed = {k: f for k, f in self.parsed.items() if k in columns and f.encoding != "raw"}
+        fixed = {
+            k: f for k, f in self.parsed.items() if f.encoding != "raw" and None not in f.shape
+        }
+        listed = {k: f for k, f in fixed.items() if k in columns}
         # Give a column the shape that its feature has in a batch, even if that is (1,).
         return columns | {k: columns[k].reshape(len(self), *f.shape) for k, f in listed.items()}
 
@@ -199,8 +232,6 @@ class RecordSource(ThreadedSource):
 
     @contextmanager
     def open(self) -> Iterator[Callable[[Rows], Block]]:
-        small = {name: feature for name, feature in self.parsed.items() if name != self.direct}
-
         def read_block(rows: Rows) -> Block:
             arrays: Arrays = {}
             if self.direct is None:
@@ -208,9 +239,13 @@ class RecordSource(ThreadedSource):
             else:
                 last = self.parsed[self.direct]
                 records, arrays[last.field] = features.read_last(opened, rows, self.direct, last)
-            if small or self.complete:
-                parsed = features.parse(
-                    records, small, lambda n: self.locate(rows.index[n]), self.complete
+            if self.spec.stored or self.complete:
+                parsed = self.spec.parse(
+                    records,
+                    lambda row: self.locate(rows.index[row]),
+                    rows.sizes,
+                    rows.unstacked,
+                    self.complete,
                 )
                 arrays = parsed | arrays
             if not self._keeps_records:

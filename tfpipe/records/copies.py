@@ -6,9 +6,10 @@ import shutil
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,9 @@ from tfpipe.records import framing
 from tfpipe.storage import PathLike, cache, files, folders, handles
 from tfpipe.storage.cache import Cache, Entry
 from tfpipe.storage.files import File
+from tfpipe.storage.writing import Write
+
+Inflate = Callable[[Iterable[bytearray], str], Iterator[bytes]]
 
 _COPYING_THREADS = 4
 _SHARE = "TFPIPE_STAGE_SHARE"
@@ -27,32 +31,33 @@ _IN_PLACE = "The rest are read in place."
 
 
 @dataclass(frozen=True)
-class InflatedCopy:
-    """A compressed shard's plain copy."""
+class CachedCopy:
+    """A file in the cache that can be made again, such as a compressed shard's plain copy."""
 
-    source: File
+    name: str
     entry: Entry
+    write: Write
 
     @classmethod
-    def of(cls, source: File, cache_dir: PathLike | None) -> "InflatedCopy":
+    def inflated(
+        cls, source: File, cache_dir: PathLike | None, inflate: Inflate = framing.inflate
+    ) -> "CachedCopy":
         if files.is_remote(source.path):
             path = source.path
         else:
             path = folders.real_path(source.path)
         key = [path, source.size, source.modified, source.version]
-        return cls(source, Cache.at(cache_dir).entry("inflated-v1", key, [source.path]))
+
+        entry = Cache.at(cache_dir).entry("inflated-v1", key, [source.path])
+        return cls(source.name, entry, partial(_write_inflated, source, inflate))
 
     def file(self, size: int) -> File:
-        return File(self.source.name, str(self.entry.path), size)
+        return File(self.name, str(self.entry.path), size)
 
     def make(self) -> File:
         """Makes the copy, or replaces the one that is there."""
-        self.entry.make(self._write, self.entry.status())
+        self.entry.make(self.write, self.entry.status())
         return self.file(folders.stamp(self.entry.path)[0])
-
-    def _write(self, path: Path) -> None:
-        with open(path, "wb") as out:
-            out.writelines(framing.inflate(handles.pieces(self.source), self.source.name))
 
     def ensure(self, size: int) -> File:
         """Makes the copy unless there is one of that size."""
@@ -62,7 +67,12 @@ class InflatedCopy:
                 raise ValueError("its size is wrong")
             return self.file(size)
 
-        return self.entry.load(self._write, whole)
+        return self.entry.load(self.write, whole)
+
+
+def _write_inflated(source: File, inflate: Inflate, path: Path) -> None:
+    with open(path, "wb") as out:
+        out.writelines(inflate(handles.pieces(source), source.name))
 
 
 class _CopyAbandoned(Exception):

@@ -231,6 +231,10 @@ def _of_pipeline(data: Pipeline) -> Writable | Iterator[EncodedExample]:
 
     if isinstance(data.plan, UnsizedPlan):
         return (example for _, example in rows(data))
+    if data.left_out is not None:
+        data = data.select(~np.isin(data.index, data.left_out))
+    if data.skip_log:  # how many are sound is known only at the end
+        return (example for _, example in rows(data))
     return Writable(data.plan.size, read, False, data.fingerprint)
 
 

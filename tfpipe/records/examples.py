@@ -68,12 +68,8 @@ Example, FeatureMessage, Entries, _Sequence = _classes(
 
 def features(record: bytes) -> dict[str, tuple[str, Any]]:
     """Each feature's type ("bytes", "float" or "int64") and values. Empty if it's no Example."""
-    typed = {name: _values(feature) for name, feature in _features(record).items()}
+    typed = {name: typed_values(feature) for name, feature in feature_messages(record).items()}
     return {name: values for name, values in typed.items() if values}
-
-
-def serialized_features(record: bytes) -> dict[str, bytes]:
-    return {name: feature.SerializeToString() for name, feature in _features(record).items()}
 
 
 def feature_lists(record: bytes) -> dict[str, list[tuple[str, Any]]]:
@@ -83,19 +79,20 @@ def feature_lists(record: bytes) -> dict[str, list[tuple[str, Any]]]:
     except DecodeError:
         return {}
     return {
-        name: [_values(step) or ("", ()) for step in feature_list.steps]
+        name: [typed_values(step) or ("", ()) for step in feature_list.steps]
         for name, feature_list in lists.items()
     }
 
 
-def _features(record: bytes) -> Any:
+def feature_messages(record: bytes) -> Any:
+    """By name. Empty if it's no Example."""
     try:
         return Example.FromString(record).features.feature
     except DecodeError:
         return {}
 
 
-def _values(feature: Any) -> tuple[str, Any] | None:
+def typed_values(feature: Any) -> tuple[str, Any] | None:
     kind = feature.WhichOneof("kind")
     if not kind:
         return None

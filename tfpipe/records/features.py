@@ -1,16 +1,19 @@
 """Features of a known type and shape, read without TensorFlow and a block of records at a time."""
 
-import functools
+import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from tfpipe.core.blocks import Arrays
+from tfpipe.core.blocks import Block, Ragged
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import Field
 from tfpipe.errors import DataError
@@ -54,6 +57,7 @@ class RawFeature:
         return math.prod(self.shape) * self.numpy_dtype.itemsize
 
 
+_SMALL_RECORD = 2**14  # bytes
 _ADVICE = "Compare the spec with the features that `tfpipe inspect` shows for this file."
 
 
@@ -66,30 +70,36 @@ class Feature:
             bytes value that holds them all, little-endian.
         dtype: In the batch; `object` for text.
         varies: Whether the first axis may be shorter than `shape` says. Batches are padded with
-            zeros, and get the lengths as `FIELD_length`.
+            zeros, and get the lengths as `FIELD_length`. If `shape` starts with None, each step is
+            padded to its longest.
+        default: The value of a record that lacks it, if that is allowed.
     """
 
     field: str
     encoding: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: np.dtype
     varies: bool = False
+    default: Any = dataclasses.field(default=None, compare=False)
 
-    @functools.cached_property
+    @cached_property
     def stored_dtype(self) -> np.dtype:
         return np.dtype({"int64": "<i8", "float": "<f4"}.get(self.encoding, self.dtype))
 
-    @functools.cached_property
+    @cached_property
     def nbytes(self) -> int:
         """Of the values, if they are stored as an array's bytes; else 0."""
-        packed = self.encoding in ("raw", "float")
-        return packed * math.prod(self.shape) * self.stored_dtype.itemsize
+        if None in self.shape or self.encoding not in ("raw", "float"):
+            return 0
+        return math.prod(self.shape) * self.stored_dtype.itemsize
 
     def __str__(self) -> str:
         shape = f"shape {'up to ' * self.varies}{self.shape}"
         if self.encoding == "raw":
             return f"{self.nbytes:,} bytes ({self.dtype}, {shape})"
         kind = {"int64": "integers", "float": "floats", "bytes": "texts"}[self.encoding]
+        if None in self.shape:
+            return f"{kind} of the shape {self.shape}"
         return f"{math.prod(self.shape):,} {kind} ({shape})"
 
 
@@ -102,9 +112,15 @@ def floats(name: str, count: int) -> Feature:
 
 
 def fields_of(features: Features) -> dict[str, Field]:
-    fields = {f.field: Field(f.shape, f.dtype) for f in features.values()}
+    fields = {f.field: Field(f.shape, f.dtype, fill=_padding(f)) for f in features.values()}
     lengths = {f"{f.field}_length": Field((), np.int64) for f in features.values() if f.varies}
     return lengths | fields
+
+
+def _padding(feature: Feature) -> object:
+    if None not in feature.shape:
+        return None
+    return b"" if feature.dtype == object else 0
 
 
 def largest(features: Features) -> str | None:
@@ -164,54 +180,80 @@ def _without(head: bytes, mark: bytes, size: int) -> bytes:
 
 
 def parse(
-    records: Sequence[bytes], features: Features, locate: Callable[[int], str], forbid_others: bool
-) -> Arrays:
-    """Parses `features` from each record, and returns the batch's arrays.
+    records: Sequence[bytes],
+    features: Features,
+    locate: Callable[[int], str],
+    sizes: np.ndarray,
+    forbid_others: bool,
+) -> Block:
+    """Parses `features` from each record.
 
     Args:
         locate: Names a record by its position in `records`.
+        sizes: The steps' numbers of rows.
         forbid_others: Whether any other feature in a record is an error.
     """
-    columns = _columns(records, features, forbid_others)
-    if columns is None:
-        columns = {name: [] for name in features}
-        for row, record in enumerate(records):
-            stored = examples.serialized_features(record)
-            others = stored.keys() - features.keys()
-            if forbid_others and others:
-                raise DataError(
-                    f"{locate(row)} has the feature {min(others)!r}, which the records that 'auto' "
-                    "sampled lack. Pass a feature spec."
-                )
-            for name, feature in features.items():
-                if name not in stored:
-                    raise _fault(locate(row), name, feature)
-                columns[name].append(stored[name])
+    block: Block = {}
+    # Joining large records would copy more than it saves.
+    serialized = None
+    if sum(map(len, records)) < _SMALL_RECORD * len(records):
+        serialized = _columns(records, features, forbid_others)
+    if serialized is not None:
+        for name, feature in features.items():
+            array = None if feature.varies else _together(serialized[name], feature)
+            if array is not None:
+                block[feature.field] = array
+    left = {name: feature for name, feature in features.items() if feature.field not in block}
+    if serialized is not None and not left:
+        return block
 
-    arrays: Arrays = {}
-    for name, feature in features.items():
+    parsed = list(map(examples.feature_messages, records))
+    for row, stored in enumerate(parsed if forbid_others else ()):
+        others = stored.keys() - features.keys()
+        if others:
+            raise DataError(
+                f"{locate(row)} has the feature {min(others)!r}, which the records that 'auto' "
+                "sampled lack. Pass a feature spec, or pick features with fields=."
+            )
+    for name, feature in left.items():
+        rows = [
+            _row(stored, name, feature, partial(locate, row)) for row, stored in enumerate(parsed)
+        ]
         if feature.varies:
-            array = None
-        else:
-            array = _together(columns[name], feature)
-        if array is None:
-            shape = (len(records), *feature.shape)
-            array = np.full(shape, b"" if feature.dtype == object else 0, feature.dtype)
-            lengths = np.zeros(len(records), np.int64)
-            for row, value in enumerate(columns[name]):
-                try:
-                    values = _values(examples.FeatureMessage.FromString(value), feature)
-                    if feature.varies:
-                        array[row, : len(values)] = values
-                        lengths[row] = len(values)
-                    else:
-                        array[row, ...] = values
-                except (DecodeError, ValueError):
-                    raise _fault(locate(row), name, feature) from None
-            if feature.varies:
-                arrays.setdefault(f"{feature.field}_length", lengths)
-        arrays[feature.field] = array
-    return arrays
+            block.setdefault(f"{feature.field}_length", np.array(list(map(len, rows)), np.int64))
+        block[feature.field] = _stacked(rows, feature, sizes)
+    return block
+
+
+def _row(stored: Any, name: str, feature: Feature, where: Callable[[], str]) -> np.ndarray:
+    if name not in stored:
+        if feature.default is None or not stored:
+            raise _fault(where(), name, feature)
+        return feature.default
+    try:
+        values = _values(stored[name], feature)
+    except ValueError:
+        raise _fault(where(), name, feature) from None
+    if feature.varies and len(values) > (feature.shape[0] or len(values)):
+        raise _fault(where(), name, feature)
+    return values
+
+
+def _stacked(rows: list[np.ndarray], feature: Feature, sizes: np.ndarray) -> np.ndarray | Ragged:
+    if not feature.varies:
+        return np.stack(rows)
+
+    def padded(some: list[np.ndarray], length: int) -> np.ndarray:
+        shape = len(some), length, *feature.shape[1:]
+        array = np.full(shape, b"" if feature.dtype == object else 0, feature.dtype)
+        for out, values in zip(array, some, strict=True):
+            out[: len(values)] = values
+        return array
+
+    if feature.shape[0] is not None:
+        return padded(rows, feature.shape[0])
+    steps = (rows[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(sizes)]))
+    return Ragged.of([padded(step, max(map(len, step))) for step in steps])
 
 
 def _columns(
@@ -255,7 +297,8 @@ def _together(values: Sequence[bytes], feature: Feature) -> np.ndarray | None:
         except DecodeError:
             return None
         if len(merged) == count:
-            return np.array(merged[:], feature.stored_dtype).astype(feature.dtype, copy=False)
+            with suppress(ValueError):
+                return _in_own_type(np.array(merged[:], feature.stored_dtype), feature)
     return None
 
 
@@ -272,11 +315,18 @@ def _values(stored: Any, feature: Feature) -> np.ndarray:
         (data,) = values or [b""]
         array = np.frombuffer(data, feature.dtype)
     else:
-        array = np.array(values, feature.stored_dtype)
+        array = _in_own_type(np.array(values, feature.stored_dtype), feature)
     if not feature.varies:
         return array.reshape(feature.shape)
     rest = feature.shape[1:]
     return array.reshape(array.size // max(math.prod(rest), 1), *rest)
+
+
+def _in_own_type(stored: np.ndarray, feature: Feature) -> np.ndarray:
+    array = stored.astype(feature.dtype, copy=False)
+    if array is not stored and feature.encoding == "int64" and (array != stored).any():
+        raise ValueError("a value doesn't fit the type")
+    return array
 
 
 def _fault(where: str, name: str, feature: Feature) -> DataError:

@@ -1,12 +1,13 @@
 """Finds the shards that a pattern or a list names, and checks that the set is complete."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from tfpipe.arguments import as_list
 from tfpipe.console import warn
 from tfpipe.errors import DataError, indented_lines
-from tfpipe.storage import PathLike
+from tfpipe.storage import PathLike, folders
 from tfpipe.storage import files as storage
 from tfpipe.storage.files import File, expand_pattern, missing_shards
 
@@ -34,7 +35,7 @@ def list_shards(files: ShardPatterns) -> list[File]:
 
 def survey(files: ShardPatterns) -> tuple[list[File], list[str]]:
     """The shards, and a message for each one that is missing from its set or comes twice."""
-    patterns = patterns_of(files)
+    patterns = [word for pattern in patterns_of(files) for word in _without_braces(pattern)]
     shards = []
     problems = []
     # A real name wins over its reading as a pattern.
@@ -54,6 +55,16 @@ def survey(files: ShardPatterns) -> tuple[list[File], list[str]]:
             + indented_lines(empty, 10)
         )
     return shards, [*_repeats(shards), *problems]
+
+
+def _without_braces(pattern: str) -> list[str]:
+    """A folder may have braces in its name."""
+    if "{" not in pattern:
+        return [pattern]
+    folder, name = os.path.split(pattern)
+    if storage.stat(pattern) or ("{" not in name and folders.is_folder(folder)):
+        return [pattern]
+    return storage.expand_braces(pattern)
 
 
 def dali_indexes(names: Iterable[str]) -> set[str]:

@@ -53,7 +53,8 @@ def compression_of(start: bytes, name: str) -> str:
 def not_records(name: str) -> DataError:
     return DataError(
         f"{name} is not a TFRecord file, or its first bytes are damaged. "
-        "Narrow the pattern so that it matches only shards, or write the file again."
+        "Narrow the pattern so that it matches only shards, or write the file again. For tars of "
+        "images, use from_images."
     )
 
 
@@ -75,7 +76,7 @@ def inflate(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
     next_header = 0  # its place in the inflated file
     start = 0  # that of the next piece
     unread = b""  # the beginning of a header that the last piece ended in
-    for piece in _inflated_pieces(compressed, name):
+    for piece in inflated_pieces(compressed, name):
         data = unread + piece
         first = start - len(unread)
         start += len(piece)
@@ -92,7 +93,7 @@ def inflate(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
         yield piece
 
 
-def _inflated_pieces(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
+def inflated_pieces(compressed: Iterable[bytearray], name: str) -> Iterator[bytes]:
     """The pieces have a bounded size. The file may have several members."""
     inflater = None
     total = 0

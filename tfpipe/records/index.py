@@ -24,7 +24,7 @@ from tfpipe.distributed.world import World
 from tfpipe.errors import DataError, StorageError
 from tfpipe.parallel import staggered, threaded_map
 from tfpipe.records import framing
-from tfpipe.records.copies import InflatedCopy
+from tfpipe.records.copies import CachedCopy
 from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD
 from tfpipe.storage import PathLike, cache, files, handles, serialization
 from tfpipe.storage.cache import Cache, Entry
@@ -162,13 +162,13 @@ class Shard:
     Attributes:
         file: The file to read: the shard, or its decompressed copy under the shard's name.
         index_file: The index file that came with the data, if it matches this shard.
-        inflated: Can make that copy again.
+        copy: Can make that copy again.
     """
 
     file: File
     index: Index
     index_file: str | None = None
-    inflated: InflatedCopy | None = None
+    copy: CachedCopy | None = None
 
     @property
     def name(self) -> str:
@@ -220,7 +220,7 @@ def open_shards(
                 index_file = writers.file.name
         if not actual.compression:
             return Shard(file, actual, index_file)
-        copy = InflatedCopy.of(file, cache_dir)
+        copy = CachedCopy.inflated(file, cache_dir)
         return Shard(copy.ensure(actual.size), actual, index_file, copy)
 
     return staggered(lambda shards: list(map(as_shard, shards)), shard_files, world)
@@ -368,7 +368,7 @@ def _make(
         if not compression:
             return _upgraded(file, earlier) or scan(handle, at_once)
     # A copy that is there already has no index to vouch for it.
-    with closing(handles.Handle(InflatedCopy.of(file, cache_dir).make())) as handle:
+    with closing(handles.Handle(CachedCopy.inflated(file, cache_dir).make())) as handle:
         made = _upgraded(handle.file, earlier) or scan(handle, at_once)
     return replace(made, compression=compression)
 

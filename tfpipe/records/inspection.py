@@ -1,16 +1,12 @@
 """`tfpipe inspect` for TFRecord files: what they hold, and what is wrong with them."""
 
-import glob
-import io
 import math
 import os
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from tfpipe.console import progress, table
 from tfpipe.distributed.world import World
@@ -23,7 +19,6 @@ from tfpipe.records.framing import OVERHEAD
 from tfpipe.records.index import Shard, open_shards
 from tfpipe.records.store import RecordStore, all_records, some_records
 from tfpipe.storage import files as storage
-from tfpipe.storage import folders
 from tfpipe.storage.files import missing_shards
 
 _SAMPLE = 64
@@ -31,14 +26,20 @@ _SHOWN = 16
 _NO_EXAMPLES = "The records are not tf.train.Example messages."
 
 
-def inspect(paths: Sequence[str]) -> Inspection:
-    """Reads every record, to check its CRC. Features and images come from a random sample."""
+def inspect(
+    paths: Sequence[str], as_images: Callable[[list[storage.File], list[Any]], Inspection | None]
+) -> Inspection:
+    """Reads every record, to check its CRC. Features and pictures come from a random sample.
+
+    `as_images` gets the sound files and that sample. It inspects encoded images, if they hold any.
+    """
     listed = [_shards_at(path) for path in paths]
     shard_files, problems = survey([name for names in listed for name in names])
     for path, names in zip(paths, listed, strict=True):
         if names != [path]:
             problems += missing_shards(names, "*")
     intact = []
+    sound_files = []
     rows = []
     with progress("Checking", len(shard_files), "files") as advance:
         for file, shard in zip(shard_files, _indexed(shard_files), strict=True):
@@ -47,6 +48,7 @@ def inspect(paths: Sequence[str]) -> Inspection:
                     raise shard
                 deque(all_records(RecordStore([shard])), 0)
                 intact.append(shard)
+                sound_files.append(file)
                 kind = shard.index.compression.lower() or "plain"
                 rows.append([file.name, kind, f"{len(shard):,}", f"{shard.index.size:,}"])
             except StorageError:
@@ -72,15 +74,16 @@ def inspect(paths: Sequence[str]) -> Inspection:
             images[store.locate(index).rpartition("/")[2]] = image
     tables = [_describe(features), _describe_lists(list(map(examples.feature_lists, records)))]
     described = "\n\n".join(filter(None, tables))
-    return Inspection(text + (described or _NO_EXAMPLES), problems, images)
+    text += described or _NO_EXAMPLES
+    decoded = as_images(sound_files, features)
+    if decoded:
+        return Inspection(f"{text}\n\n{decoded.text}", problems + decoded.problems, decoded.images)
+    return Inspection(text, problems, images)
 
 
 def _shards_at(path: str) -> list[str]:
     """The files in the folder `path`, except hidden ones and notes. `[path]` if it's no folder."""
-    is_folder = path.endswith("/") or folders.is_folder(path)
-    if not is_folder and storage.is_remote(path) and not glob.has_magic(path):
-        is_folder = path.count("/") == 2 or not storage.stat(path)
-    names = storage.names_in(path) if is_folder else []
+    names = storage.names_in(path) if storage.is_folder(path) else []
     names = [n for n in names if n[0] != "." and not n.endswith((".json", ".txt", ".md"))]
     return [os.path.join(path, name) for name in names] or [path]
 
@@ -138,17 +141,13 @@ def _span(numbers: list[int]) -> str:
 
 
 def _image(features: dict[str, tuple[str, list]]) -> np.ndarray | None:
-    """The longest feature, if it is an encoded image or the pixels of a square."""
+    """The longest feature, if it is the pixels of a square."""
 
     def content(name: str) -> bytes | list:
         kind, values = features[name]
         return values[0] if kind == "bytes" and values else values
 
     data = max(map(content, features), key=len, default=b"")
-    if isinstance(data, bytes):
-        with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-            image = Image.open(io.BytesIO(data))
-            return np.asarray(image if image.mode[0] in "ILF" else image.convert("RGB"))
     if isinstance(data, bytes):
         pixels = np.frombuffer(data, np.uint8)
     else:

@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfpipe.arguments import check_int
+from tfpipe.core.blocks import as_rows
 from tfpipe.core.pipeline import check_divides
 from tfpipe.distributed.world import World, current_world
-from tfpipe.errors import DataError, UsageError
+from tfpipe.errors import DataError, UsageError, marked_for_graph
 from tfpipe.feed.bridge import no_autograph
 from tfpipe.feed.origin import Origin
 from tfpipe.parallel import threaded_map
-from tfpipe.records import framing
+from tfpipe.records import framing, specs
 from tfpipe.records.features import ParseOption
 from tfpipe.records.files import ShardPatterns, dali_indexes, list_shards, listed_twice, patterns_of
 from tfpipe.records.parse import parse_spec, takes_seed
@@ -69,8 +72,12 @@ def interleave_records(
         names = names[world.rank :: world.size]
     compressions = list(threaded_map(_compression, names, parallel_reads, name="records"))
 
+    numpy_spec = None
+    if isinstance(parse, Mapping) and specs.is_for_numpy(parse):
+        numpy_spec = specs.NumpySpec.of(parse)
+
     def read(number: tf.Tensor, name: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
-        records = _named_records(name, compression)
+        records = _named_records(name, compression, with_places=numpy_spec is not None)
         if shard_files:
             return records
         return records.shard(world.size, (world.rank + number) % world.size)
@@ -87,14 +94,18 @@ def interleave_records(
         data = data.shuffle(shuffle_buffer, seed=seed * world.size + world.rank)
     data = data.repeat(epochs)
     if epochs is None:  # an empty share would end at once, and leave the other ranks waiting
-        data = data.concatenate(_failure(f"Rank {world.rank} has no records in {names[:5]}."))
+        message = f"Rank {world.rank} has no records in {names[:5]}."
+        data = data.concatenate(_failure(message, data.element_spec))
     if takes_seed(parse):
         seeds = tf.data.Dataset.random(seed * world.size + world.rank).batch(2)
         data = tf.data.Dataset.zip(data, seeds)
     if callable(parse):
         data = data.map(parse, num_parallel_calls=tf.data.AUTOTUNE)  # tf.data fuses it with batch
     data = data.batch(batch_size, drop_remainder=epochs is None)
-    if isinstance(parse, Mapping):
+    if numpy_spec:
+        parse_batch = no_autograph(lambda *batch: _parsed_in_numpy(numpy_spec, *batch))
+        data = data.map(parse_batch, num_parallel_calls=tf.data.AUTOTUNE)
+    elif isinstance(parse, Mapping):
         data = data.map(
             no_autograph(lambda r: parse_spec(r, parse)), num_parallel_calls=tf.data.AUTOTUNE
         )
@@ -135,12 +146,12 @@ def _remote(pattern: str) -> list[str]:
     return names
 
 
-def _failure(message: str) -> tf.data.Dataset:
+def _failure(message: str, spec: Any) -> tf.data.Dataset:
     """A dataset that fails with `message` when it is read."""
 
-    def fail(text: tf.Tensor) -> tf.Tensor:
+    def fail(text: tf.Tensor) -> Any:
         with tf.control_dependencies([tf.raw_ops.Assert(condition=text == "", data=[text])]):
-            return tf.identity(text)
+            return tf.experimental.Optional.empty(spec).get_value()
 
     return tf.data.Dataset.from_tensors(f"{message} Leave out empty files.").map(no_autograph(fail))
 
@@ -153,8 +164,11 @@ def _compression(name: str) -> str:
         raise DataError(f"TensorFlow can't read {name}: {error.message}") from error
 
 
-def _named_records(name: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
-    """A file's records. A bad one raises an error that, unlike TensorFlow's, names the file."""
+def _named_records(name: tf.Tensor, compression: tf.Tensor, with_places: bool) -> tf.data.Dataset:
+    """A file's records. A bad one raises an error that, unlike TensorFlow's, names the file.
+
+    `with_places`, each comes after the file's name and its own number.
+    """
 
     def intact(arrived: tf.Tensor, numbered: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
         number, record = numbered
@@ -167,4 +181,28 @@ def _named_records(name: tf.Tensor, compression: tf.Tensor) -> tf.data.Dataset:
     records = records.concatenate(tf.data.Dataset.from_tensors(_END))
     # A failed read uses up a number, and the gap shows at the next element.
     records = records.enumerate().ignore_errors().enumerate().filter(no_autograph(intact))
+    if with_places:
+        return records.map(no_autograph(lambda _, numbered: (name, *numbered)))
     return records.map(no_autograph(lambda _, numbered: numbered[1]))
+
+
+def _parsed_in_numpy(
+    spec: specs.NumpySpec, names: tf.Tensor, numbers: tf.Tensor, records: tf.Tensor
+) -> dict[str, tf.Tensor]:
+    fields = spec.fields
+
+    def parse(names: np.ndarray, numbers: np.ndarray, records: np.ndarray) -> list[np.ndarray]:
+        def locate(row: int) -> str:
+            return f"{os.fsdecode(names[row])}, record {numbers[row]}"
+
+        try:
+            block = spec.parse(records.tolist(), locate, np.array([len(records)]))
+        except DataError as error:
+            raise marked_for_graph(error) from None
+        return [as_rows(block[name]) for name in fields]
+
+    types = [tf.as_dtype(field.dtype) for field in fields.values()]
+    tensors = tf.nest.flatten(tf.numpy_function(parse, [names, numbers, records], types))
+    for tensor, field in zip(tensors, fields.values(), strict=True):
+        tensor.set_shape([records.shape[0], *field.shape])
+    return dict(zip(fields, tensors, strict=True))

@@ -1,17 +1,17 @@
 """Which features a set of shards has: as its writer recorded them, or as a sample shows them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tfpipe.core.source import NESTING
-from tfpipe.errors import DataError, indented_lines
+from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.records import examples, index
 from tfpipe.records.features import Feature, Features
-from tfpipe.records.store import RecordStore, some_records
+from tfpipe.records.store import RecordStore, some_records, sound_records
 from tfpipe.storage import files, handles, serialization
 from tfpipe.storage.files import File
 
@@ -90,8 +90,13 @@ def _fitting_both(old: Feature, new: Feature, name: str, where: str) -> Feature:
     )
 
 
-def of_shards(shard_files: list[File], store: RecordStore) -> Features:
-    """The features in the shards' schema files. If there are none, those of a sample of records."""
+def of_shards(
+    shard_files: list[File], store: RecordStore, picked: Sequence[str] | None
+) -> Features:
+    """The features in the shards' schema files. If there are none, those of a sample of records.
+
+    `picked` are the names of those that are wanted, if not all are.
+    """
     names = sorted(set(filter(None, (index.set_file(file.path, SUFFIX) for file in shard_files))))
     features: Features = {}
     for file in filter(None, files.stat_all(names)):
@@ -100,33 +105,59 @@ def of_shards(shard_files: list[File], store: RecordStore) -> Features:
             features = merged(features, from_json(stored["features"]), file.name)
         except (KeyError, TypeError, AttributeError) as error:
             raise DataError(f"{file.name} is damaged ({error!r}). Copy it again.") from error
-    return features or _inferred(store)
+    if not features:
+        return _inferred(store, picked)
+    return {name: features[name] for name in _picked(features, picked)}
 
 
-def _inferred(store: RecordStore) -> Features:
+def _picked(names: Collection[str], picked: Sequence[str] | None) -> Sequence[str]:
+    for name in picked or ():
+        if name not in names:
+            raise UsageError(
+                f"fields names {name!r}, and the records have {', '.join(sorted(names))}."
+            )
+    return [name for name in names if picked is None or name in picked]
+
+
+def sample_of(store: RecordStore) -> dict[int, bytes]:
+    """Evenly spread records, by their numbers. Damage is reported when its turn comes."""
     count = max(2, min(_SAMPLE, _SAMPLE_BYTES // int(store.sizes.max())))
     numbers = np.unique(np.linspace(0, len(store) - 1, count).astype(np.int64))
-    records = some_records(store, numbers)
-    of_records = list(map(examples.features, records))
-    lists = sorted({name for record in records for name in examples.feature_lists(record)})
-    problems = [f"{name!r} is a feature list of a SequenceExample" for name in lists]
+    pairs = zip(numbers.tolist(), sound_records(store, numbers), strict=True)
+    sample = {number: record for number, record in pairs if record is not None}
+    return sample or {0: some_records(store, numbers[:1])[0]}  # which raises
+
+
+def _inferred(store: RecordStore, picked: Sequence[str] | None) -> Features:
+    sample = sample_of(store)
+    lists = {name for record in sample.values() for name in examples.feature_lists(record)}
+    messages = {number: examples.feature_messages(record) for number, record in sample.items()}
+    names = sorted(lists.union(*messages.values()))
     features = {}
-    names = {name for record in records for name in examples.serialized_features(record)}
-    for name in sorted(names):
-        forms: dict[str, int] = {}  # each type and length, with a record that has it
-        for number, of_record in zip(numbers.tolist(), of_records, strict=True):
-            kind, values = of_record.get(name, ("", ()))
-            forms.setdefault(f"has {len(values)} of {kind}" if kind else "has no value", number)
-        if len(forms) > 1 or not kind:
-            seen = [f"{form} in {store.locate(number)}" for form, number in forms.items()]
-            problems.append(f"{name!r} {', and '.join(seen[:2])}")
+    problems = []
+    for name in _picked(names, picked):
+        if name in lists:
+            problems.append(f"{name!r} is a feature list of a SequenceExample")
             continue
-        dtype = np.dtype({"bytes": object, "float": np.float32, "int64": np.int64}[kind])
-        features[name] = Feature(name, kind, () if len(values) == 1 else (len(values),), dtype)
+        kinds: dict[str, int] = {}  # each type, with a record that has it
+        lengths = set()
+        for number, of_record in messages.items():
+            typed = examples.typed_values(of_record[name]) if name in of_record else ("no", ())
+            kind, values = typed or (None, ())  # an empty list may have no type
+            lengths.add(len(values))
+            if kind:
+                kinds.setdefault(kind, number)
+        if len(kinds) != 1:
+            seen = [
+                f"has {kind} values in {store.locate(number)}" for kind, number in kinds.items()
+            ]
+            problems.append(f"{name!r} {', and '.join(seen[:2]) or 'has no values'}")
+            continue
+        features[name] = _of_lengths(name, next(iter(kinds)), lengths)
     if problems:
         raise DataError(
-            "'auto' needs features of one type and length. Pass a feature spec or a function."
-            + indented_lines(problems)
+            "'auto' needs features of one type that every record has. Pick such with fields=, or "
+            f"pass a feature spec or a function.{indented_lines(problems)}"
         )
     if not features:
         raise DataError(
@@ -134,3 +165,11 @@ def _inferred(store: RecordStore) -> Features:
             "function, or None for the bytes."
         )
     return features
+
+
+def _of_lengths(name: str, kind: str, lengths: set[int]) -> Feature:
+    dtype = np.dtype({"bytes": object, "float": np.float32, "int64": np.int64}[kind])
+    if len(lengths) > 1:
+        return Feature(name, kind, (None,), dtype, varies=True)
+    (length,) = lengths
+    return Feature(name, kind, () if length == 1 else (length,), dtype)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfpipe.errors import DataError
+from tfpipe.errors import DataError, SystemFault, is_damage
 from tfpipe.records.copies import Stage
 from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD, REMEDY, header_for, masked
 from tfpipe.records.index import Shard, stale_index_remedy
@@ -27,7 +27,7 @@ class RecordStore:
         self.shards = shards
         self.stage = stage
         self.timings = ReadTimings()
-        self.damaged_at_source: set[int] = set()  # records that a new inflated copy didn't mend
+        self.damaged_at_source: set[int] = set()  # records that a new copy didn't mend
         self.ends = np.cumsum([len(shard) for shard in shards])
         self.sizes = np.concatenate([shard.index.sizes for shard in shards])
         self.checksums = np.concatenate([shard.index.checksums for shard in shards])
@@ -94,15 +94,15 @@ class OpenRecords:
                     staged[bad.file - count] = False
                     bad_copies.append(bad.file - count)
                 else:
-                    self._inflate_again(bad, remade)
+                    self._copy_again(bad, remade)
         # Only now is it known that the fault was the copy's, and not the source's.
         for number in bad_copies:
             self._stage_again(number)
         return records
 
-    def _inflate_again(self, bad: _BadFile, remade: set[int]) -> None:
-        """Raises the error, unless a new decompressed copy may mend it."""
-        copy = self.store.shards[bad.file].inflated
+    def _copy_again(self, bad: _BadFile, remade: set[int]) -> None:
+        """Raises the error, unless a new copy in the cache may mend it."""
+        copy = self.store.shards[bad.file].copy
         if copy is None or bad.record in self.store.damaged_at_source:
             raise bad.error from None
         if bad.file in remade:
@@ -165,7 +165,7 @@ class OpenRecords:
         where = self.store.locate(index)
         stored = self.store.shards[self.store.shard_of(index)]
         if intact:
-            return DataError(
+            return SystemFault(
                 f"{where} isn't the one that was indexed. {stale_index_remedy(stored.index_file)}"
             )
         message = f"{where} is damaged: its checksum is wrong. {REMEDY}"
@@ -184,3 +184,22 @@ def all_records(store: RecordStore) -> Iterator[bytes]:
     with closing(OpenRecords(store)) as opened:
         for start in range(0, len(store), step):
             yield from opened.read(np.arange(start, min(start + step, len(store))))
+
+
+def sound_records(store: RecordStore, index: np.ndarray) -> Iterator[bytes | None]:
+    """The records numbered `index`, with None for each that is damaged."""
+
+    def read(numbers: np.ndarray) -> Sequence[bytes | None]:
+        try:
+            return opened.read(numbers)
+        except DataError as error:
+            if not is_damage(error):
+                raise
+        if len(numbers) == 1:
+            return [None]
+        return [record for half in np.array_split(numbers, 2) for record in read(half)]
+
+    step = max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
+    with closing(OpenRecords(store)) as opened:
+        for start in range(0, len(index), step):
+            yield from read(index[start : start + step])

@@ -14,7 +14,7 @@ from tfpipe.core.blocks import Arrays, Block, Ragged, as_rows
 from tfpipe.core.items import ItemField, leaves, pad
 from tfpipe.core.source import NESTING, Field, check_reserved_names
 from tfpipe.distributed.world import World
-from tfpipe.errors import DataError, UsageError, current_error
+from tfpipe.errors import DataError, UsageError, current_error, is_damage
 from tfpipe.storage.faults import retrying
 from tfpipe.storage.identity import digest, stable_name
 
@@ -142,7 +142,12 @@ def sample_digests(read: Callable[[int], Block], size: int) -> dict[str, object]
     numbers = np.unique(np.linspace(0, size - 1, _SAMPLED).astype(int)).tolist()
     stable: dict[str, object] = {}
     for reading in range(_READINGS):
-        blocks = list(map(read, numbers))
+        try:
+            blocks = list(map(read, numbers))
+        except DataError as error:
+            if not is_damage(error):
+                raise
+            return {}  # it is reported when its turn comes, and must not stop a resume
         digests = {name: digest([_first_digest(b[name]) for b in blocks])[:8] for name in blocks[0]}
         stable = {k: v for k, v in digests.items() if not reading or stable.get(k) == v}
         if not stable:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfpipe.arguments import check_int, check_not_a_path
 from tfpipe.core.blocks import Block
+from tfpipe.core.damage import first_sound, skip_log_for
 from tfpipe.core.items import is_samples
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import Rows
@@ -39,6 +40,7 @@ def from_source(
     shuffle: bool = True,
     remainder: str = "pad",
     world: World | None = None,
+    on_error: str = "raise",
     threads: bool = False,
     spec: batching.Spec = None,
     collate: Collate | None = None,
@@ -54,7 +56,8 @@ def from_source(
     The global random generators of Python, NumPy and PyTorch, and those that the dataset and its
     transforms hold, are seeded for each item and epoch.
 
-    `global_batch_size`, `seed`, `shuffle`, `remainder` and `world` are as for every builder.
+    `global_batch_size`, `seed`, `shuffle`, `remainder`, `world` and `on_error` are as for every
+    builder.
 
     - `workers`: The number of processes that fetch items ahead. With 0, items are fetched when they
       are needed.
@@ -70,6 +73,7 @@ def from_source(
     """
     check_int("workers", workers, 0)
     check_int("global_batch_size", global_batch_size)
+    skip_log = skip_log_for(on_error)
     check_not_a_path("from_source", source)
     batching.check_options(world, spec, collate)
     if not isinstance(threads, Integral | np.bool_ | None):
@@ -91,11 +95,12 @@ def from_source(
     if isinstance(source, Source):
         if workers or spec or collate:
             raise UsageError("A tfpipe.Source reads by itself: drop workers, spec and collate.")
-        checked = CustomSource(source)
+        checked = CustomSource(source, bool(skip_log))
     elif table is not None and not collate and table.is_flat():
         checked = arrays.ArraySource(table, spec)
     else:
-        checked = DatasetSource(source if table is None else table, workers, threads, spec, collate)
+        dataset = source if table is None else table
+        checked = DatasetSource(dataset, workers, threads, spec, collate, bool(skip_log))
     known = {**(checked.columns if table is None else table.small_columns()), **(columns or {})}
     checked.columns = {name: _column(name, values, size) for name, values in known.items()}
     count = len(checked) // size
@@ -111,9 +116,9 @@ def from_source(
         sizes = np.full(size, count)
         plan = samples.SamplePlan(len(checked), global_batch_size, seed, shuffle, sizes=sizes)
     if sampler is None:
-        return Pipeline(replace(plan, remainder=remainder), world, checked)
+        return Pipeline(replace(plan, remainder=remainder), world, checked, skip_log=skip_log)
     # `plan` keeps remainder="pad", since a sampler may draw a whole batch from fewer items.
-    return Pipeline(sampling.sampled(plan, sampler, remainder), world, checked)
+    return Pipeline(sampling.sampled(plan, sampler, remainder), world, checked, skip_log=skip_log)
 
 
 def _length(source: Any) -> int:
@@ -170,13 +175,15 @@ class DatasetSource(Source):
         threads: bool,
         spec: batching.Spec,
         collate: Collate | None,
+        skips: bool,
     ) -> None:
         self.workers = workers
         self.threads = threads
         fetcher = Fetcher(dataset, Batcher(collate))
         with fetcher.temporary_seed(0, 0):
-            first = fetcher.probe()
-            if threads and workers > 1 and fetcher.refills():
+            numbers = range(retrying("the source", lambda: len(dataset)))
+            number, first = first_sound(lambda n: (n, fetcher.probe(n)), numbers, skips)
+            if threads and workers > 1 and fetcher.refills(number):
                 raise UsageError(
                     "The source fills one array for all its items, so threads would mix them up. "
                     "Leave out threads=True."
@@ -190,7 +197,7 @@ class DatasetSource(Source):
             fetching.pickled(self.fetcher)  # to fail now, and not inside the graph
         self.fields = fetcher.batcher.fields
         self.count = fetcher.samples or 1
-        self.size = retrying("the source", lambda: len(dataset)) * self.count
+        self.size = len(numbers) * self.count
         several = [self.count] * (self.count > 1)
         self.identity = identity.digest(batching.dataset_identity(dataset, self.fields) + several)
         self.rows_per_read = rows_in_a_mebibyte(self.fields, 1024)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tfpipe.core import items
 from tfpipe.core.blocks import Block
+from tfpipe.core.damage import first_sound
 from tfpipe.core.items import ItemField
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import (
@@ -32,7 +33,7 @@ class CustomSource(WrappedSource):
     locate = Source.locate
     fields: dict[str, ItemField]
 
-    def __init__(self, inner: Source) -> None:
+    def __init__(self, inner: Source, skips: bool) -> None:
         super().__init__(inner)
         self.sources = ()
         self.name = type(inner).__name__
@@ -40,7 +41,7 @@ class CustomSource(WrappedSource):
             if not isinstance(given, Field) or None in given.shape:
                 raise UsageError(f"fields[{name!r}] must be a tfpipe.Field of a fixed shape.")
         self.fields = {k: ItemField(f.shape, f.dtype, given=True) for k, f in inner.fields.items()}
-        self._read_one(0)  # this read learns the fields, unless they are given
+        first_sound(self._read_one, range(len(self)), skips)  # to learn the fields
         check_reserved_names(self.fields, self.name)
         self.identity = identity.digest([str(inner.identity) or self.name, len(self)])
         if "rows_per_read" not in {*vars(inner), *vars(type(inner))}:
@@ -76,7 +77,7 @@ class CustomSource(WrappedSource):
                 unanswered.append(rows)
                 index = rows.index.copy()
                 index.flags.writeable = False  # sorting it would pair rows with other examples
-                yield replace(rows, index=index, shared=None)
+                yield replace(rows, index=index, shared=None, faults=None)
 
         rule = f"{self.name}.read must yield one dict for each request."
         budget = RetryBudget()

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.reduction import DupFd
 from typing import Any
@@ -19,7 +19,7 @@ from tfpipe import seeding
 from tfpipe.core import workers
 from tfpipe.core.blocks import Block
 from tfpipe.core.items import checksums, copy_item, stack_at_once
-from tfpipe.errors import DataError, StorageError, current_error
+from tfpipe.errors import DataError, StorageError, SystemFault, current_error
 from tfpipe.parallel import map_ahead
 from tfpipe.plan.randomness import AUGMENT, random_bits
 from tfpipe.seeding import HeldGenerators, generators_of
@@ -91,23 +91,23 @@ class Fetcher:
             self.epoch = epoch
         return self.held.temporary_seed(bits)
 
-    def probe(self) -> Any:
-        """Returns item 0, and learns from it whether the source must be seeded for each item."""
+    def probe(self, number: int) -> Any:
+        """Returns that item, and learns from it whether the source must be seeded for each item."""
         if _is_batched(self.source):
-            return self.items([0], [0])[0]
+            return self.items([number], [0])[0]
         started = time.perf_counter()
         with self._noticing_draws():
-            (item,) = self._singly([0], None)
+            (item,) = self._singly([number], None)
         is_slow = time.perf_counter() - started > _PROBE_SECONDS
-        self.draws = self.draws or is_slow or not self._ignores_the_seed(item)
+        self.draws = self.draws or is_slow or not self._ignores_the_seed(number, item)
         return item
 
-    def _ignores_the_seed(self, item: Any) -> bool:
-        """Whether item 0 stays equal to `item`. `torch.initial_seed()` changes no state."""
+    def _ignores_the_seed(self, number: int, item: Any) -> bool:
+        """Whether it stays equal to `item`. `torch.initial_seed()` changes no state."""
         expected = checksums(item)
         deadline = time.perf_counter() + _PROBE_SECONDS
         for seed in random_bits(np.arange(_PROBE_SEEDS), AUGMENT).tolist():
-            (again,) = self._singly([0], [seed])
+            (again,) = self._singly([number], [seed])
             if checksums(again) != expected or time.perf_counter() > deadline:
                 return False
         return True
@@ -179,11 +179,12 @@ class Fetcher:
         # Unseeded draws would depend on the batch's other items, and so on the number of ranks.
         return self._singly(index, seeds if self.seeded else None)
 
-    def refills(self) -> bool:
-        """Whether fetching another item changes one that was fetched before."""
-        first = retrying("item 0", lambda: self.source[0])
+    def refills(self, number: int) -> bool:
+        """Whether fetching another item changes item `number`, which was fetched before."""
+        first = retrying(f"item {number}", lambda: self.source[number])
         before = checksums(first)
-        self.items([len(self.source) - 1], [0])
+        with suppress(DataError):  # it is reported when its turn comes
+            self.items([len(self.source) - 1], [0])
         return checksums(first) != before
 
     def _together(self, index: Sequence[int], seeds: Sequence[int]) -> list[Any]:
@@ -290,7 +291,7 @@ def fetch_in_processes(
     except BrokenExecutor as error:
         fetching = _being_fetched(slots.values, task_in_slot, fetcher.samples or 1)
         reason = " ".join(str(error).split())
-        raise DataError(
+        raise SystemFault(
             f"A worker process died, with {fetching} being fetched ({reason}). "
             "If memory ran out, use fewer workers. With workers=0, a crash shows its cause."
         ) from None

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from tfpipe import seeding
 from tfpipe.arguments import check_int, check_not_a_path
 from tfpipe.core import items
 from tfpipe.core.blocks import Block, as_rows
+from tfpipe.core.damage import skip_log_for
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import Rows, UnsizedPlan, check_start
 from tfpipe.core.source import Source, rows_in_a_mebibyte
@@ -49,6 +50,7 @@ def from_iterable(
     shuffle: bool = True,
     remainder: str = "pad",
     world: World | None = None,
+    on_error: str = "raise",
     shuffle_buffer: int = 1024,
     spec: batching.Spec = None,
     collate: Collate | None = None,
@@ -62,7 +64,7 @@ def from_iterable(
 
     `shuffle_buffer` is the number of items that are kept in memory to be shuffled. The items,
     `spec` and `collate` are as in `from_source`. `global_batch_size`, `seed`, `shuffle`,
-    `remainder` and `world` are as for every builder.
+    `remainder`, `world` and `on_error` are as for every builder.
 
     It raises `UsageError` for wrong arguments, such as an iterator, or a stream that depends on the
     rank without taking `world`. It raises `DataError` if the stream is empty, fails, or begins
@@ -70,6 +72,7 @@ def from_iterable(
     """
     check_int("shuffle_buffer", shuffle_buffer)
     check_int("seed", seed, 0)
+    skip_log = skip_log_for(on_error)
     check_not_a_path("from_iterable", factory)
     batching.check_options(world, spec, collate)
     world = world or current_world()
@@ -93,7 +96,8 @@ def from_iterable(
         world=world,
         spare=first,
     )
-    return Pipeline(plan, world, StreamSource(plan, batching.batcher_for(first, collate, spec)))
+    source = StreamSource(plan, batching.batcher_for(first, collate, spec))
+    return Pipeline(plan, world, source, skip_log=skip_log)
 
 
 def _check_whole(stream: streams.Stream, factory: Any, seed: int, world: World) -> None:
@@ -114,6 +118,10 @@ def _check_whole(stream: streams.Stream, factory: Any, seed: int, world: World) 
 @dataclass(frozen=True, kw_only=True)
 class ItemRows(Rows):
     items: list[Any]
+
+    def with_content_of(self, rows: np.ndarray) -> "ItemRows":
+        chosen = cast(ItemRows, super().with_content_of(rows))
+        return replace(chosen, items=[self.items[row] for row in rows])
 
 
 @dataclass(frozen=True, kw_only=True)

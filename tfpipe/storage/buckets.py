@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tfpipe.errors import DataError, Error, StorageError, UsageError, import_extra
+from tfpipe.errors import Error, StorageError, SystemFault, UsageError, import_extra
 
 # Each scheme, and the variables that hold its credentials.
 SCHEMES = {
@@ -84,7 +84,7 @@ def _request(url: str, verb: str, call: Callable[[Any, str], T], store: Any = No
         if "response body" not in reason:
             break
     reason = re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", reason)  # a query may hold a token
-    raise DataError(
+    raise SystemFault(
         f"Can't {verb} {url}: {reason[:600].rstrip('.')}. Check the bucket's name, the network, "
         f"and {SCHEMES[url.partition(':')[0]]}."
     )

@@ -22,6 +22,8 @@ B = TypeVar("B")
 _AT_ONCE = 32  # concurrent requests to a metadata server
 
 NUMBERED = re.compile(r"(.*?)(?<!\d)(\d{1,6})(-of-)(\d{1,6})(\D.*)?", re.DOTALL)
+_BRACES = re.compile(r"\{(?:(\d{1,9})\.\.(\d{1,9})|([^{}/]*,[^{}/]*))\}")
+_MOST_EXPANDED = 10**6
 _OWN_HASH = re.compile(r"^-[0-9a-f]{16}(?=\.)")  # after the numbers, in some of Hugging Face's sets
 
 
@@ -77,6 +79,15 @@ def stat(name: str) -> File | None:
         inode = (status.st_dev, status.st_ino)
     version = str(status.st_ctime_ns)
     return File(name, os.path.abspath(name), status.st_size, status.st_mtime_ns, version, inode)
+
+
+def is_folder(name: str) -> bool:
+    """In a bucket, that is any name without wildcards that is no object."""
+    if not is_remote(name):
+        return folders.is_folder(name)
+    if re.search(r"[*?[{]", name):
+        return False
+    return name.endswith("/") or name.count("/") == 2 or not stat(name)
 
 
 def stat_all(names: Sequence[str]) -> list[File | None]:
@@ -182,6 +193,26 @@ def expand_pattern(pattern: str) -> tuple[list[File], str]:
     else:
         hint = "the working directory"
     raise DataError(f"No file matches {pattern}. Check the path, and {hint}.")
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """The patterns that `{000..099}` and `{a,b}` stand for, as in a shell."""
+    braces = _BRACES.search(pattern)
+    if not braces:
+        return [pattern]
+    first, last, listed = braces.groups()
+    if listed:
+        words = listed.split(",")
+    else:
+        width = len(first) if first.startswith("0") else 0
+        numbers = range(int(first), int(last) + 1)[: _MOST_EXPANDED + 1]
+        words = [f"{number:0{width}}" for number in numbers]
+    rests = expand_braces(pattern[braces.end() :])
+    if not 0 < len(words) * len(rests) <= _MOST_EXPANDED:
+        raise DataError(
+            f"{pattern} must stand for 1 to {_MOST_EXPANDED:,} names. Check its braces."
+        )
+    return [pattern[: braces.start()] + word + rest for word in words for rest in rests]
 
 
 class _SetName(NamedTuple):

@@ -7,11 +7,11 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from tfpipe.errors import DataError
+from tfpipe.errors import DataError, SystemFault
 from tfpipe.storage import PathLike, buckets
 from tfpipe.storage.faults import storage_call
 from tfpipe.storage.files import File, is_remote
@@ -19,7 +19,7 @@ from tfpipe.storage.files import File, is_remote
 _PIECE = 2**23
 
 
-class FileChanged(DataError):
+class FileChanged(SystemFault):
     """A file was changed or deleted after it was found. `path` says which."""
 
     path = ""
@@ -211,8 +211,20 @@ def open_file(path: PathLike, buffer: int = 2**16) -> Iterator[IO[bytes]]:
             yield pipe
         return
     file = File(name, os.path.abspath(name), status.st_size, status.st_mtime_ns)
-    stream = _RawFile(Handle(file, descriptor))
+    handle = Handle(file, descriptor)
     del descriptor
+    with _as_stream(handle, buffer) as stream:
+        yield stream
+
+
+def open_found(file: File, buffer: int) -> AbstractContextManager[IO[bytes]]:
+    """`open_file`, for a file or an object that has been found."""
+    return _as_stream(Handle(file), buffer)
+
+
+@contextmanager
+def _as_stream(handle: Handle, buffer: int) -> Iterator[IO[bytes]]:
+    stream = _RawFile(handle)
     try:
         with _Buffered(stream, buffer) as buffered:
             yield buffered
@@ -227,6 +239,30 @@ def read_bytes(path: PathLike, size: int = -1) -> bytes:
     """A file's content, or its first `size` bytes."""
     with open_file(path, buffer=512) as file:
         return file.read(size)
+
+
+def read_small_file(path: str, most: int) -> bytes | None:
+    """A file's content in the fewest calls, or None if it has more than `most` bytes."""
+
+    def attempt() -> bytes | None:
+        descriptor = Descriptor(path)
+        size = descriptor.status.st_size
+        if size > most:
+            return None
+        content = os.read(descriptor.number, size)
+        while len(content) < size and (rest := os.read(descriptor.number, size - len(content))):
+            content += rest
+        return content
+
+    return storage_call(path, attempt)
+
+
+@contextmanager
+def as_data_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SystemFault(f"Can't read {name}: {error.strerror}.") from error
 
 
 @contextmanager

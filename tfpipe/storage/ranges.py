@@ -8,32 +8,24 @@ import resource
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent import futures
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 from fastcrc import crc32
 
-from tfpipe.parallel import thread_pool
 from tfpipe.storage import PathLike, folders
 from tfpipe.storage.faults import StallWatch
 from tfpipe.storage.files import File
 from tfpipe.storage.handles import Handle
-from tfpipe.storage.read_concurrency import MOST_IN_FLIGHT, ReadTimings
+from tfpipe.storage.read_concurrency import ReadTimings, noticed_wait, read_in_shares, shared_pool
 
 _GAP = 8192  # bytes between two ranges that are cheaper to read than to skip
 _SKIPPED = memoryview(bytearray(_GAP))  # receives those bytes, and is never read
 _MOST_RANGES = 200  # in one system call, which takes at most 1,024 buffers
 _MOST_BYTES = 2**26  # roughly, in one read, so that a retry repeats little
-_UNNOTICED = 2e-4  # seconds; from Python, a shorter wait can't be told from the read's own work
-
-# One pool for each process, shared by all sources. Its threads end when the last source closes.
-_pools: WeakValueDictionary[int, futures.Executor] = WeakValueDictionary()
-
 _MOST_BOX_BYTES = 2**26  # in one range, so that a retry repeats little
 
 
@@ -111,7 +103,7 @@ class OpenFiles:
         self._last_kept = limit * 5 // 8
         # Limits the descriptors and sockets that are open for a single read.
         self._single_use = threading.Semaphore(max(1, limit // 8))
-        self._pool = _pools.setdefault(os.getpid(), thread_pool(MOST_IN_FLIGHT, "ranges"))
+        self._pool = shared_pool()
 
     def close(self) -> None:
         del self._pool
@@ -177,33 +169,9 @@ class OpenFiles:
         return f"{self.files[file].name}, byte {offset}"
 
     def _read_request(self, request: _Ranges) -> None:
-        timings = self.timings
         run_count = len(request.edges) - 1
-        size = int(request.table[:, 3::2].sum())
-        timings.note_block(run_count, size)
-        first = 0
-        if timings.wait is None:  # time one read, to choose the number of threads
-            timings.note_wait(self._read_runs(request, 0, 1))
-            first = 1
-
-        remaining = run_count - first
-        shares = min(timings.threads, remaining)
-        if shares > 1:
-            cuts = [first + remaining * share // shares for share in range(shares + 1)]
-            started = [
-                self._pool.submit(self._read_runs, request, *pair)
-                for pair in itertools.pairwise(cuts[1:])
-            ]
-            try:
-                waited = self._read_runs(request, cuts[0], cuts[1])
-            finally:
-                futures.wait(started)  # they write into the caller's buffers
-            waited += sum(future.result() for future in started)
-        else:
-            waited = self._read_runs(request, first, run_count)
-        if remaining:
-            timings.note_wait(waited / remaining)
-        timings.totals.update(reads=run_count, bytes=size, waited=waited)  # type: ignore[call-overload]
+        self.timings.note_block(run_count, int(request.table[:, 3::2].sum()))
+        read_in_shares(partial(self._read_runs, request), run_count, self.timings, self._pool)
 
     def _request(
         self,
@@ -278,12 +246,12 @@ class OpenFiles:
                     total = crc32.iscsi(part[row], total)
                 sums.append(total)
         request.sums[edges[0] : edges[-1]] = sums
-        # If few reads waited, they waited for the GIL, and more threads would make that worse.
-        if np.count_nonzero(waits) > len(waits) / 10:
-            return sum(waits)
-        return 0.0
+        return noticed_wait(waits)
 
-    def _one_read(self, number: int, start: int, end: int, views: list[memoryview]) -> float:
+    def _one_read(
+        self, number: int, start: int, end: int, views: list[memoryview]
+    ) -> tuple[float, int]:
+        """Returns its seconds and its bytes."""
         began = time.perf_counter()
         fd = self._fds.item(number)
         try:
@@ -295,10 +263,7 @@ class OpenFiles:
             with self._opened(number) as handle:
                 began = time.perf_counter()
                 handle.read_into(start, views)
-        waited = time.perf_counter() - began
-        if waited > _UNNOTICED + (end - start) / 1e9:
-            return waited
-        return 0.0
+        return time.perf_counter() - began, end - start
 
     @contextmanager
     def _opened(self, number: int) -> Iterator[Handle]:

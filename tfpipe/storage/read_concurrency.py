@@ -1,10 +1,16 @@
 """How long the storage takes to answer, and so how many reads to keep in flight."""
 
+import itertools
 import math
+import os
 import resource
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from tfpipe.parallel import thread_pool
 
 MEMORY = 2**28  # bytes of the blocks that an iterator reads ahead
 _TASKS = resource.getrlimit(resource.RLIMIT_NPROC)[0]  # the limit on all the user's threads
@@ -13,6 +19,9 @@ MOST_BLOCKS = 64
 _CACHED = 1e-4  # seconds; blocks that wait less came from memory, and say nothing of the storage
 _THREADS_PER_BLOCK = 8  # with more, switching threads would cost more than it saves
 _READS_PER_SECOND, _BYTES_PER_SECOND = 50_000, 3e9  # the rates that `in_flight` aims at
+_UNNOTICED = 2e-4  # seconds; from Python, a shorter wait can't be told from the read's own work
+
+_pools: WeakValueDictionary[int, futures.Executor] = WeakValueDictionary()
 
 
 @dataclass(eq=False)
@@ -37,6 +46,7 @@ class ReadTimings:
     _sources: int = 1
 
     def note_block(self, reads: int, size: int) -> None:
+        self.totals["bytes"] += size
         if size >= self.size:
             self.reads = reads
             self.size = size
@@ -78,3 +88,44 @@ def blocks_ahead(read_timings: Sequence[ReadTimings], least: int, most: int) -> 
         timings._blocks = count
         timings._sources = len(read_timings)
     return count
+
+
+def shared_pool() -> futures.Executor:
+    """The process's threads for reading. They end when its last user lets go."""
+    return _pools.setdefault(os.getpid(), thread_pool(MOST_IN_FLIGHT, "ranges"))
+
+
+def read_in_shares(
+    read_some: Callable[[int, int], float], count: int, timings: ReadTimings, pool: futures.Executor
+) -> None:
+    """Does a block's `count` reads, on as many threads as the storage needs.
+
+    `read_some(first, stop)` does those reads, and returns the seconds that they waited.
+    """
+    first = 0
+    if timings.wait is None:  # time one read, to choose the number of threads
+        timings.note_wait(read_some(0, 1))
+        first = 1
+
+    remaining = count - first
+    shares = min(timings.threads, remaining)
+    if shares > 1:
+        cuts = [first + remaining * share // shares for share in range(shares + 1)]
+        started = [pool.submit(read_some, *pair) for pair in itertools.pairwise(cuts[1:])]
+        try:
+            waited = read_some(cuts[0], cuts[1])
+        finally:
+            futures.wait(started)  # they write into the caller's buffers
+        waited += sum(future.result() for future in started)
+    else:
+        waited = read_some(first, count)
+    if remaining:
+        timings.note_wait(waited / remaining)
+    timings.totals.update(reads=count, waited=waited)  # type: ignore[call-overload]
+
+
+def noticed_wait(reads: Sequence[tuple[float, int]]) -> float:
+    """The seconds spent waiting for the storage, from the seconds and bytes of reads in Python."""
+    waits = [seconds for seconds, size in reads if seconds > _UNNOTICED + size / 1e9]
+    # If few reads waited, they waited for the GIL, and more threads would make that worse.
+    return sum(waits) if len(waits) > len(reads) / 10 else 0.0

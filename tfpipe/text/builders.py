@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.arguments import check_not_a_path, in_fixed_order
+from tfpipe.core.damage import skip_log_for
 from tfpipe.distributed.world import World, current_world
 from tfpipe.errors import DataError, UsageError
 from tfpipe.storage import PathLike
@@ -32,6 +33,7 @@ def from_text(
     shuffle: bool = True,
     remainder: str = "pad",
     world: World | None = None,
+    on_error: str = "raise",
     text: ColumnRef | Sequence[ColumnRef] | None = None,
     label: ColumnRef | Sequence[ColumnRef] | bool | None = None,
     header: bool | None = None,
@@ -105,6 +107,7 @@ def from_text(
         split_long=split_long,
         task=task,
     )
+    skip_log = skip_log_for(on_error)
     label_options = LabelOptions.of(classes, ignore_labels)
     read_options = ReadOptions(
         text=text,
@@ -130,7 +133,7 @@ def from_text(
     tokens = tokenizing.tokenized(files, cache_key, stored_task, tokenizer, world, cache_dir)
     if not len(tokens.lengths):
         raise DataError(f"{files[0].name} has no texts. Check that it is the right file.")
-    return build(
+    data = build(
         tokens,
         _labels(tokens, files, label_options),
         batching,
@@ -140,6 +143,7 @@ def from_text(
         partial(inputs.other_columns, files),
         [file.name for file in files],
     )
+    return replace(data, skip_log=skip_log)
 
 
 def _labels(tokens: Corpus, files: Sequence[Input], options: LabelOptions) -> EncodedLabels | None:
@@ -176,6 +180,7 @@ def from_sequences(
     shuffle: bool = True,
     remainder: str = "pad",
     world: World | None = None,
+    on_error: str = "raise",
     classes: Sequence[Any] | None = None,
     max_length: int | None = None,
     max_tokens: int | None = None,
@@ -196,8 +201,8 @@ def from_sequences(
 
     A batch has `token_ids`, `padding_mask` (true on real tokens), and `label` if there are labels.
     Where a row has several labels, `sample_weight` is 1 for the real ones. `global_batch_size`,
-    `seed`, `shuffle`, `remainder` and `world` are as for every builder. `shuffle=False` keeps the
-    source's order, which pads more.
+    `seed`, `shuffle`, `remainder`, `world` and `on_error` are as for every builder. `shuffle=False`
+    keeps the source's order, which pads more.
 
     Labels:
 
@@ -247,6 +252,7 @@ def from_sequences(
         split_long=split_long,
         task=task,
     )
+    skip_log = skip_log_for(on_error)
     label_options = LabelOptions.of(classes, ignore_labels)
     sequences = in_fixed_order(sequences)
     outputs = in_fixed_order(answers if targets is None else targets)
@@ -273,7 +279,8 @@ def from_sequences(
         encoded = None
     else:
         encoded = from_values(labels, tokens.lengths, label_options)
-    return build(tokens, encoded, batching, world or current_world(), pad_id, start_id)
+    data = build(tokens, encoded, batching, world or current_world(), pad_id, start_id)
+    return replace(data, skip_log=skip_log)
 
 
 def _with_outputs(

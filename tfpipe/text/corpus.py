@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfpipe.errors import DataError
+from tfpipe.errors import DataError, SystemFault
 from tfpipe.storage import handles, serialization
 from tfpipe.storage.faults import StallWatch, storage_call
 
@@ -102,7 +102,7 @@ class Corpus:
             self.damaged = True
             with suppress(OSError):
                 self.watched[0].unlink()
-            raise DataError(
+            raise SystemFault(
                 f"The token cache {self.watched[0]} is damaged. Build the pipeline again, which "
                 "makes it anew."
             )

@@ -62,7 +62,7 @@ def _packed_places(packs: Packs, valid: np.ndarray) -> _TokenPlaces:
     row, _, start = packs.places()
     sizes = np.diff(np.append(row * packs.width + start, len(valid) * packs.width))
     position = concat_ranges(np.zeros_like(sizes), sizes)
-    mask = position < np.repeat(packs.lengths * valid[row], sizes)
+    mask = position < np.repeat(packs.lengths * packs.is_real(valid), sizes)
     return _TokenPlaces(
         packs.texts, sizes, packs.offsets if packs.offsets.any() else None, position, mask
     )
@@ -187,7 +187,7 @@ class TokenSource(Source):
         if self.labels and not self.labels.per_token:
             per_text["label"] = self.labels.of(packs.texts)
             per_text["sample_weight"] = np.ones(len(row), np.float32)
-        real = rows.valid[row]
+        real = packs.is_real(rows.valid)
         for name, values in per_text.items():
             shape = (packs.slots, *values.shape[1:])
             unused = -1 if name == "slot_ids" else 0

@@ -61,9 +61,8 @@ _part: ContextVar[BatchPart | None] = ContextVar("part", default=None)
 def computing(
     model: keras.Model, batch: Any, real: tf.Tensor, exchanges: bool
 ) -> Iterator[BatchPart]:
-    x, _, weights = keras.utils.unpack_x_y_sample_weight(batch)
-    first = next(field for field in tf.nest.flatten(x) if field is not None)
-    rows = share = tf.cast(tf.shape(first)[0], tf.float32)
+    _, _, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    rows = share = row_count(batch)
     if keras_patches.has_padded_labels() and weights is not None and not has_summed_loss(model):
         share = tf.reduce_sum(tf.cast(tf.nest.flatten(weights)[0], tf.float32))
     part = BatchPart(model, real, rows, share, exchanges)
@@ -72,6 +71,13 @@ def computing(
         yield part
     finally:
         _part.reset(token)
+
+
+def row_count(batch: Any) -> tf.Tensor:
+    first = next(field for field in tf.nest.flatten(batch) if field is not None)
+    if isinstance(first, tf.RaggedTensor):
+        return tf.cast(first.nrows(), tf.float32)
+    return tf.cast(tf.concat([tf.shape(first), [1]], 0)[0], tf.float32)  # it may be one number
 
 
 def other_share(part: BatchPart) -> tuple[tf.Tensor | None, bool]:

@@ -10,10 +10,8 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfpipe.console import progress, say
-from tfpipe.core.pipeline import Pipeline
 from tfpipe.distributed import job
 from tfpipe.errors import Error
 from tfpipe.feed.origin import origin_of
@@ -26,10 +24,14 @@ from tfpipe.training import (
     replicas,
     resuming,
     step,
+    step_log,
     stop_signals,
 )
 from tfpipe.training.callbacks import listens
+from tfpipe.training.left_out import Pipelines, SkippedExamples
+from tfpipe.training.run_start import RunStart
 from tfpipe.training.step import BAD_LOSS, SIGNALLED, STOPPING, Batches, TrainStep
+from tfpipe.training.step_log import StepLog
 
 LAG = 2  # a header is read this many steps later, so that the loop never waits for the GPU
 _SKIPS = 5  # with a loss scaler, this many non-finite losses in a row are an error
@@ -38,10 +40,9 @@ _SKIPS = 5  # with a loss scaler, this many non-finite losses in a row are an er
 @dataclass(frozen=True)
 class Saving:
     folder: Path
-    identity: dict[str, Any]
-    settings: dict[str, Any]  # those that a resume may change
+    start: RunStart
     every: int | None
-    keep: int
+    keep: checkpoints.Keeping
 
 
 @dataclass
@@ -52,6 +53,7 @@ class _StepHeaders:
     """
 
     allowed: int  # bad losses in a row
+    note: Callable[[int, list[float]], None]  # gets each step's number and header
     unread: deque[tuple[int, Callable[[], np.ndarray]]] = field(default_factory=deque)
     signalled: bool = False
     stopping: bool = False
@@ -62,6 +64,7 @@ class _StepHeaders:
         while len(self.unread) > keep:
             step, value = self.unread.popleft()
             header = value().tolist()
+            self.note(step, header)
             self.signalled |= header[SIGNALLED] > 0
             self.stopping |= header[STOPPING] > 0
             self.bad = self.bad + 1 if header[BAD_LOSS] else 0
@@ -71,8 +74,8 @@ class _StepHeaders:
 
 def _not_finite(what: str) -> Error:
     return Error(
-        f"{what} No checkpoint was written or deleted since. Check the data for NaN, or start "
-        "again with a lower learning rate."
+        f"{what} No checkpoint was written or deleted since. Look at that step's data with "
+        "batch_at, or go back with resume_from and a lower learning rate."
     )
 
 
@@ -81,8 +84,7 @@ class EpochLoop:
     """The state of one call of `fit`."""
 
     model: keras.Model
-    train: Pipeline
-    validation: tf.data.Dataset | None
+    pipelines: Pipelines
     epochs: int
     hooks: keras.callbacks.CallbackList
     train_step: TrainStep
@@ -92,6 +94,14 @@ class EpochLoop:
     history: list[dict[str, Any]] = field(default_factory=list)
     unvalidated: dict[str, Any] | None = None  # the logs of an epoch whose steps are all done
     advice: str = ""  # why the last epoch waited for input
+    log: StepLog = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.train = self.pipelines["train"]
+        validation = self.pipelines.get("validation")
+        self.validation = validation.epoch(0) if validation else None
+        run = self.saving.folder.parent if self.saving else None
+        self.skipped = SkippedExamples(self.pipelines, run)
 
     def all_epochs(self, stored: checkpoints.Checkpoint | None) -> None:
         model = self.model
@@ -101,19 +111,30 @@ class EpochLoop:
         if stored:
             self.resume(stored)
         scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
-        headers = _StepHeaders(allowed=_SKIPS - 1 if scaled else 0)
+        headers = _StepHeaders(_SKIPS - 1 if scaled else 0, self.note_header)
+        job.group().each(self.open_log)
         data = self.train.dataset(max(self.epochs, len(self.history) + 1), self.step)
-        with closing(step.real_batches(model, iter(data), data)) as batches:
+        with closing(step.real_batches(model, iter(data), data)) as batches, closing(self.log):
             while len(self.history) < self.epochs and (self.unvalidated or not model.stop_training):
                 self.one_epoch(batches, headers)
         model.optimizer.finalize_variable_values(model.trainable_weights)
         self.hooks.on_train_end(self.history[-1] if self.history else {})
+
+    def open_log(self) -> None:
+        path = None
+        if self.saving and job.init().rank == 0:
+            path = self.saving.folder.with_name(step_log.FILE)
+        self.log = StepLog(path, self.step)
+
+    def note_header(self, step: int, header: list[float]) -> None:
+        self.log.add(self.train_step.figures(step, header))
 
     def resume(self, stored: checkpoints.Checkpoint) -> None:
         model = self.model
         self.step = stored.step
         self.history = stored.state["history"]
         self.unvalidated = stored.state.get("unvalidated")
+        self.skipped.restore(stored.state.get("skipped"))
         resuming.restore_callbacks(self.hooks.callbacks, stored)
         resuming.restore_metrics(model, stored)
         resuming.restore_rank(model, stored)
@@ -137,7 +158,10 @@ class EpochLoop:
             figures = replicas.as_floats(model.get_metrics_result())
             self.unvalidated = {"figures": figures, "speed": speed}
             self.step = (epoch + 1) * self.train.steps_per_epoch
+        self.skipped.gather("train", self.step)
         logs = self.unvalidated["figures"] | self.validate()
+        self.skipped.gather("validation", self.step)
+        logs |= self.skipped.take_counts()
         speed = self.unvalidated["speed"]
         self.hooks.on_epoch_end(epoch, logs | speed)
         self.history.append(
@@ -146,10 +170,14 @@ class EpochLoop:
         self.unvalidated = None
         if self.verbose:
             figures = ", ".join(f"{k} {v:.4f}" for k, v in logs.items() if isinstance(v, float))
+            figures += "".join(
+                f", {k} {logs[k]:,}" for k in ("skipped", "val_skipped") if logs.get(k)
+            )
             say(
                 f"Epoch {epoch + 1}/{self.epochs}: {figures}; "
                 f"{speed['examples_per_second']:,.1f} {self.train.source.unit}/s, "
                 f"{speed['input_wait']:.0%} of the time waiting for input{self.advice}"
+                f"{self.log.take_report()}"
             )
         model.reset_metrics()
         flags = [int(stop_signals.stop_requested.is_set()), int(model.stop_training)]
@@ -252,19 +280,27 @@ class EpochLoop:
         if saving is None:
             return
         self.check_weights()
+        self.skipped.gather("train", self.step)
         counters, arrays = resuming.capture(self.model, self.hooks.callbacks)
         state = {
             "callbacks": counters,
-            "settings": saving.settings,
+            "settings": saving.start.settings,
             "history": self.history,
             "unvalidated": self.unvalidated,
             "epochs": self.epochs,
+            "skipped": self.skipped.state(),
+            "turn": saving.start.turn,
             "stopped": bool(
                 self.model.stop_training and self.step % self.train.steps_per_epoch == 0
             ),
         }
-        checkpoint = checkpoints.Checkpoint(self.step, saving.identity, state, arrays)
-        job.group().from_first(lambda: checkpoints.save(saving.folder, checkpoint, saving.keep))
+        checkpoint = checkpoints.Checkpoint(self.step, saving.start.identity, state, arrays)
+
+        def write() -> None:
+            self.log.flush()  # first, so that the log has every step before a checkpoint
+            checkpoints.save(saving.folder, checkpoint, saving.keep)
+
+        job.group().from_first(write)
         if and_exit:
             say(f"Asked to stop: saved step {self.step:,}. The same command resumes from there.")
             stop_signals.stop_requested.clear()

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.errors import UsageError
-from tfpipe.feed import tf_private
+from tfpipe.feed import datasets, tf_private
 from tfpipe.feed.bridge import no_autograph
 from tfpipe.feed.origin import Origin, origin_of
 from tfpipe.training import keras_private
@@ -161,8 +161,14 @@ def remove_filler_in_graph(data: Any, model: keras.Model, training: bool) -> Any
         return data
     # With several ranks, a batch can be all filler. In training it must still take its step.
     drop = can_drop_weights(model, data) and not (training and origin.ranks > 1)
+    has_rows = no_autograph(lambda *batch: tf.reduce_any(_real_rows(batch, True)))
     if origin.ranks > 1 and not training:
-        data = data.filter(no_autograph(lambda *batch: tf.reduce_any(_real_rows(batch, True))))
+        data = data.filter(has_rows)
+    elif origin.ranks == 1 and origin.has_gaps:
+        length = int(data.cardinality())
+        data = data.filter(has_rows)
+        if length != tf.data.UNKNOWN_CARDINALITY:
+            data = datasets.with_length(data, None if length < 0 else length)
 
     def real(*batch: Any) -> Any:
         keep = _real_rows(batch, True)
@@ -172,4 +178,4 @@ def remove_filler_in_graph(data: Any, model: keras.Model, training: bool) -> Any
         return tf.cond(whole, lambda: batch, lambda: _take_rows(batch, keep))
 
     real_rows = data.map(no_autograph(real))
-    return replace(origin, has_filler=False, unit_weights=False).attach(real_rows)
+    return replace(origin, has_filler=False, has_gaps=False, unit_weights=False).attach(real_rows)

@@ -16,15 +16,16 @@ from tfpipe.feed.origin import origin_of
 from tfpipe.storage import PathLike, writing
 from tfpipe.training import (
     checkpoints,
-    earlier_runs,
     keras_fit,
     keras_patches,
+    left_out,
     replicas,
-    resuming,
+    run_start,
     stop_signals,
 )
 from tfpipe.training.callbacks import for_this_rank
 from tfpipe.training.epochs import EpochLoop, Saving
+from tfpipe.training.left_out import Pipelines
 from tfpipe.training.step import TrainStep, spec_for
 
 
@@ -38,6 +39,8 @@ def fit(
     callbacks: Sequence[keras.callbacks.Callback] = (),
     checkpoint_every: int | None = None,
     keep_checkpoints: int = 3,
+    keep_epochs: int = 10,
+    resume_from: int | None = None,
     settings: Mapping[str, object] | None = None,
     verbose: bool = True,
     micro_batches: int = 1,
@@ -55,6 +58,9 @@ def fit(
     - `callbacks`: Keras callbacks. Checkpoints hold their best scores and patience counters.
     - `checkpoint_every`: steps between checkpoints, in addition to the one after each epoch.
     - `keep_checkpoints`: how many of the newest checkpoints are kept.
+    - `keep_epochs`: how many of the newest checkpoints that end an epoch are kept too.
+    - `resume_from`: the step of an earlier checkpoint to go back to, or 0 for the start. Later ones
+      are moved to `run_dir/set-aside`. Repeating the same call goes on from where it has got to.
     - `settings`: JSON values that a resume must not change, like the data, seed and model.
     - `verbose`: show progress, and a line for each epoch.
     - `micro_batches`: each rank computes its rows in this many pieces, to save memory. Their
@@ -66,11 +72,16 @@ def fit(
     keras_fit.check_keras_backend()
     check_int("epochs", epochs)
     check_int("keep_checkpoints", keep_checkpoints)
+    check_int("keep_epochs", keep_epochs, 0)
     check_int("micro_batches", micro_batches)
     if checkpoint_every is not None:
         check_int("checkpoint_every", checkpoint_every)
         if run_dir is None:
             raise UsageError("checkpoint_every needs a run_dir to write to.")
+    if resume_from is not None:
+        check_int("resume_from", resume_from, 0)
+        if run_dir is None:
+            raise UsageError("resume_from needs the run_dir that has the checkpoints.")
     pipelines = [train] if validation is None else [train, validation]
     _check_inputs(model, pipelines)
     for pipeline in pipelines:
@@ -87,7 +98,7 @@ def fit(
         if folder:
             stack.enter_context(stop_signals.catching_stop_signals())
         keras_fit.distribute(model.optimizer)
-        data = train.dataset()
+        data = left_out.with_own_log(train).dataset()  # a look at it reports no skip
         held_out = validation.epoch(0) if validation else None
         stack.enter_context(keras_patches.using(model, origin_of(data), training=True))
         keras_fit.build_weights(model, data)
@@ -97,6 +108,7 @@ def fit(
                 | keras_fit.about_data(held_out, "validation ")
                 | keras_fit.about_model(model)
                 | {"epochs": epochs, "checkpoint_every": checkpoint_every, "run_dir": bool(folder)}
+                | {"resume_from": resume_from, "skips": [bool(p.skip_log) for p in pipelines]}
                 | settings
             )
         if folder:
@@ -106,22 +118,17 @@ def fit(
         step = TrainStep(model, spec_for(model, data), micro_batches)
         step.trace()  # which creates the variables that a checkpoint fills
 
-        stored = None
-        if folder:
-            stored = group.from_first(lambda: checkpoints.newest(folder))
-        if stored:  # a stored run goes on as it began
-            stored = earlier_runs.upgraded(stored, callbacks)
-            train = earlier_runs.pipeline_as_stored(train, stored)
-        else:
-            _check_spacings(pipelines)
+        sets: Pipelines = dict(zip(("train", "validation"), pipelines, strict=False))
+        start = None
         saving = None
         if folder:
-            identity = resuming.run_identity(model, train, validation) | settings
-            tunable = resuming.tunable_settings(model, train, callbacks)
-            if stored:
-                resuming.check_same_run(folder, stored.identity, identity)
-                tunable = resuming.restore_retuned(model, stored, tunable, callbacks)
-            saving = Saving(folder, identity, tunable, checkpoint_every, keep_checkpoints)
+            start = run_start.start_in(folder, model, sets, callbacks, settings, resume_from)
+            sets = start.pipelines
+            keep = checkpoints.Keeping(keep_checkpoints, keep_epochs, train.steps_per_epoch)
+            saving = Saving(folder, start, checkpoint_every, keep)
+        stored = start.stored if start else None
+        if not stored:
+            _check_spacings(pipelines)
         replicas.broadcast(model)
         if run_dir is not None and train.source.preparation:
             group.from_first(lambda: scan_preparation.save_preparation(train, run_dir))
@@ -136,8 +143,10 @@ def fit(
             verbose=0,
             epochs=epochs,
             steps=train.steps_per_epoch,
+            set_aside=start and start.set_aside,
         )
-        EpochLoop(model, train, held_out, epochs, hooks, step, verbose, saving).all_epochs(stored)
+        sets = {name: left_out.with_own_log(data) for name, data in sets.items()}
+        EpochLoop(model, sets, epochs, hooks, step, verbose, saving).all_epochs(stored)
     return model.history
 
 

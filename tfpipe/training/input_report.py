@@ -17,7 +17,8 @@ _QUEUED = 3  # reads that take this many times the shortest wait are queueing
 _STREAMING = 30e6  # bytes/s. A read that is faster than this is limited by bandwidth.
 
 # Each remedy is named only if the pipeline has it among its `untried`.
-_FOR_DECODING = {
+_FOR_LAZY_DECODING = {"shrink": "decode smaller images, with shrink="}
+_FOR_DECODING = _FOR_LAZY_DECODING | {
     "write_records": "decode and resize once, with write_records",
     "cache_dir": "read each scan once, with cache_dir=",
     "spec": "use a feature spec or 'auto' in place of the parse function",
@@ -29,6 +30,7 @@ _FOR_TRANSFORMS = {
     "more workers": "give transform() more workers",
 }
 _FOR_STORAGE = {
+    "shrink": "keep a smaller copy with shrink=, in a cache_dir on the node's own disk",
     "stage": "copy the shards to the node's own disk, with stage=",
     "local cache_dir": "keep cache_dir on the node's own disk",
     "cache_dir": "give a cache_dir= on the node's own disk",
@@ -104,7 +106,7 @@ class Wait:
             busy = f"CPU: the rank's {self.cores} core(s) were {min(all_cores / self.cores, 1):.0%}"
             remedies = ["give each rank more cores"]
             if waits_for_transforms:
-                remedies.append("use cheaper steps")
+                remedies += [*self._remedies(_FOR_LAZY_DECODING), "use cheaper steps"]
             else:
                 remedies += self._remedies(_FOR_DECODING)
             return _sentences(f"{busy} busy.", shares * bool(transforming), _advice(remedies))

@@ -29,7 +29,8 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: FieldNames | None =
     Call it on every rank: the ranks divide the work, and each gets the whole result. The rows are
     in the source's order, or for a selection in the order of its `index` and `columns`. Packed rows
     are taken apart into their texts. Outputs whose width differs between batches are padded with
-    zeros. A model with several outputs gives the same structure of arrays.
+    zeros. A model with several outputs gives the same structure of arrays. The row of an example
+    that is skipped or left out is NaN, for which whole numbers become floats.
 
     - `model`: a Keras model, or any function of a batch's inputs.
     - `x`: the model's input field, or a list of fields. The default is that of `supervised`, else
@@ -55,6 +56,7 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: FieldNames | None =
     call = tf.function(lambda inputs: model(inputs, **options), reduce_retracing=True)
 
     parts: list[_Outputs] = []
+    seen = []  # the examples of all rows, also those without an output
     requests = planned_requests(data.plan, data.world, range(1), 0, 1, data.selection)
     with (
         data_errors(),
@@ -67,25 +69,32 @@ def predict(model: Callable[..., Any], data: Pipeline, *, x: FieldNames | None =
             arrays = list(map(np.asarray, tf.nest.flatten(outputs)))
             packs = None
             if slots_of(data.plan):
-                packs = next(requests).packs
+                rows = next(requests)
+                packs = (rows if data.left_out is None else rows.without(data.left_out)).packs
             if packs:
+                seen.append(packs.texts)
                 parts += _unpacked(arrays, packs, valid)
             else:
+                seen.append(batch["index"].numpy())
                 parts.append((batch["index"].numpy()[valid], 0, [a[valid] for a in arrays]))
             advance(1)
+    numbers = np.unique(np.concatenate(seen))
     if data.world.size > 1:
-        parts = [part for theirs in job.group().gather(parts, "predictions") for part in theirs]
-    index, offsets, rows = zip(*parts, strict=True)
-    places = _places(index, data.selection)
-    columns = zip(*rows, strict=True)
-    return tf.nest.pack_sequence_as(outputs, [_in_order(places, offsets, c) for c in columns])
+        of_ranks = job.group().gather((parts, numbers), "predictions")
+        parts = [part for theirs, _ in of_ranks for part in theirs]
+        numbers = np.unique(np.concatenate([theirs for _, theirs in of_ranks]))
+    index, offsets, blocks = zip(*parts, strict=True)
+    places = _places(numbers, index, data.selection)
+    columns = (_in_order(len(numbers), places, offsets, c) for c in zip(*blocks, strict=True))
+    return tf.nest.pack_sequence_as(outputs, list(columns))
 
 
 def _unpacked(outputs: list[np.ndarray], packs: Packs, valid: np.ndarray) -> Iterator[_Outputs]:
     """Packed rows' outputs, with a row for each text."""
     row, slot, start = packs.places()
-    for offset in np.unique(packs.offsets[valid[row]]).tolist():
-        texts = valid[row] & (packs.offsets == offset)
+    is_real = packs.is_real(valid)
+    for offset in np.unique(packs.offsets[is_real]).tolist():
+        texts = is_real & (packs.offsets == offset)
         column = np.arange(packs.lengths[texts].max())
         real = column < packs.lengths[texts, None]
         unpacked = []
@@ -115,9 +124,10 @@ def _inputs(model: object, spec: dict[str, Any], added: tuple[str, ...]) -> Fiel
     raise UsageError(f"Say which field the model takes, with x=. Batches have {', '.join(others)}.")
 
 
-def _places(index: Sequence[np.ndarray], selection: np.ndarray | None) -> list[np.ndarray]:
-    """Each row's place in the result. The numbers of a selection or a stream have gaps."""
-    numbers = np.unique(np.concatenate(index))
+def _places(
+    numbers: np.ndarray, index: Sequence[np.ndarray], selection: np.ndarray | None
+) -> list[np.ndarray]:
+    """Each row's place in the result. The `numbers` of a selection or a stream have gaps."""
     if selection is None:
         place = np.arange(len(numbers))
     else:
@@ -126,14 +136,18 @@ def _places(index: Sequence[np.ndarray], selection: np.ndarray | None) -> list[n
 
 
 def _in_order(
-    places: list[np.ndarray], offsets: Sequence[int], blocks: Sequence[np.ndarray]
+    count: int, places: list[np.ndarray], offsets: Sequence[int], blocks: Sequence[np.ndarray]
 ) -> np.ndarray:
     """Outputs whose width differs between batches are padded with zeros to the widest."""
     starts = np.zeros((len(blocks), blocks[0].ndim), np.int64)
     starts[:, 1:2] = np.array(offsets)[:, None]
     ends = starts + [block.shape for block in blocks]
-    count = 1 + max(rows.max(initial=-1) for rows in places)
     result = np.zeros((count, *ends.max(axis=0)[1:]), blocks[0].dtype)
     for rows, block, start, end in zip(places, blocks, starts, ends, strict=True):
         result[(slice(None), *map(slice, start[1:], end[1:]))][rows] = block
+    missing = np.setdiff1d(np.arange(count), np.concatenate(places))
+    if missing.size:
+        if result.dtype.kind in "biu":
+            result = result.astype(np.float64)
+        result[missing] = np.nan
     return result

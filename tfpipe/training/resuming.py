@@ -45,7 +45,7 @@ def run_identity(
     """What a resume must not change. Transforms, maps and targets may: they lose no example."""
     optimizer = replicas.inner_optimizer(model.optimizer)
     in_data_identity = ("examples", "files or source", "selection")
-    left_out = ("transforms", "maps", "targets", *in_data_identity)
+    left_out = ("transforms", "maps", "targets", "without", *in_data_identity)
     return {
         "data": _data_identity(train),
         "validation": _data_identity(validation) if validation else None,

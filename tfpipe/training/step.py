@@ -4,12 +4,14 @@ The all-reduce has no XLA kernel. So under XLA the step is split in three: the m
 `train_step` without its update, the all-reduce, and the optimizer's update.
 
 A step also sends a header of numbers with its gradients: the weight of this rank's rows, flags for
-a signal, for `stop_training` and for a loss that isn't finite, and what the reported loss needs.
+a signal, for `stop_training` and for a loss that isn't finite, the step's own loss and rate, and
+what the reported loss needs.
 """
 
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
@@ -26,12 +28,13 @@ from tfpipe.feed import tf_private
 from tfpipe.feed.bridge import with_autograph
 from tfpipe.feed.origin import origin_of
 from tfpipe.parallel import thread_pool, threaded_map
-from tfpipe.training import batch_parts, filler, gradients, keras_patches, keras_private
+from tfpipe.training import batch_parts, filler, gradients, keras_patches, keras_private, replicas
 from tfpipe.training.gradients import Listener, apply_as_given, listening
 from tfpipe.training.keras_private import is_keras_own
+from tfpipe.training.step_log import StepFigures
 
-# The entries of a step's header. Each is summed over the ranks.
-SHARE, SIGNALLED, STOPPING, BAD_LOSS = range(4)
+# The entries of a step's header. Each is summed over the ranks. The last two are times the share.
+SHARE, SIGNALLED, STOPPING, BAD_LOSS, LOSS, RATE = range(6)
 
 StepResult = tuple[dict[str, Any], tf.Tensor]  # Keras's logs, and the header
 
@@ -100,10 +103,26 @@ class TrainStep:
         run = functools.partial(self._run_pieces, batch, flags)
         if real:
             return self._with_exchange_if_needed(run, batch)
+        if not self.divided:
+            return self._without_rows(flags)
         with batch_parts.leaving_no_trace(model):
             logs, header = self._with_exchange_if_needed(run, batch)
         results = model.get_metrics_result()
         return {name: results.get(name, value) for name, value in logs.items()}, header
+
+    def _without_rows(self, flags: tf.Tensor) -> StepResult:
+        """The gradient is 0, as it is where all of several ranks have only filler."""
+        optimizer = self.model.optimizer
+        if optimizer.built:
+            variables = keras_private.optimized_variables(optimizer)
+            apply_as_given(optimizer, [tf.zeros(v.shape, v.dtype) for v in variables], variables)
+        return self.model.get_metrics_result(), _header(0.0, flags, optimizer, None, [])
+
+    def figures(self, step: int, header: list[float]) -> StepFigures:
+        """The loss is NaN without real rows, or if `train_step` doesn't call `scale_loss`."""
+        share = header[SHARE] or math.nan
+        loss = header[LOSS] if self.summed else header[LOSS] / share
+        return StepFigures(step, loss, header[RATE] / share, header[SHARE])
 
     def _run_pieces(self, batch: Any, flags: tf.Tensor) -> StepResult:
         with watchdog.waiting("the all-reduce of a training step"):
@@ -155,7 +174,8 @@ class TrainStep:
         graph = tf.compat.v1.get_default_graph()
 
         def apply(optimizer: keras.Optimizer, grads: Sequence[Any], variables: Any) -> Any:
-            header = _header(part.share if part else 1.0, flags, listener.loss, grads)
+            share = part.share if part else batch_parts.row_count(batch)
+            header = _header(share, flags, optimizer, listener.loss, grads)
             if self.divided:
                 layout = gradients.flat_gradients(optimizer, grads, variables)
                 sent = gradients.weighted(layout.pack(grads), header)
@@ -169,7 +189,8 @@ class TrainStep:
             logs = train_step(self.model, batch)
         if headers:
             return logs, headers[-1]
-        return logs, job.total(_header(1.0, flags, None, []), "header", devices.current())
+        header = _header(1.0, flags, self.model.optimizer, None, [])
+        return logs, job.total(header, "header", devices.current())
 
     def _split(self, batch: Any, flags: tf.Tensor) -> StepResult:
         logs, sent = self.gradients(batch, flags)
@@ -186,7 +207,8 @@ class TrainStep:
             logs = train_step(self.model, batch)
         ((optimizer, grads, variables, share, self.summed),) = calls
         self.layout = gradients.flat_gradients(optimizer, grads, variables)
-        header = _header(part.share if share is None else share, flags, listener.loss, grads)
+        own_share = part.share if share is None else share
+        header = _header(own_share, flags, optimizer, listener.loss, grads)
         # Keras averages the parts' losses by their rows, which isn't the batch's loss then.
         by_rows = self.summed or not keras_patches.has_padded_labels()
         self.corrects_loss = share is not None and listener.loss is not None and by_rows
@@ -214,7 +236,9 @@ class TrainStep:
         apply_as_given(self.model.optimizer, self.layout.unpack(flat), self.layout.variables)
 
 
-def _header(share: Any, flags: tf.Tensor, loss: Any, grads: Sequence[Any]) -> tf.Tensor:
+def _header(
+    share: Any, flags: tf.Tensor, optimizer: Any, loss: Any, grads: Sequence[Any]
+) -> tf.Tensor:
     """Where `train_step` doesn't call `scale_loss`, the gradients are checked instead."""
     if loss is None:
         probes = [grad for grad in grads if grad is not None]
@@ -222,7 +246,10 @@ def _header(share: Any, flags: tf.Tensor, loss: Any, grads: Sequence[Any]) -> tf
         probes = [loss]
     sums = [tf.reduce_sum(tf.cast(getattr(p, "values", p), tf.float32)) for p in probes]
     bad = tf.where(tf.math.is_finite(tf.add_n(sums or [0.0])), 0.0, 1.0)
-    return tf.stack([share, 1.0, 1.0, bad]) * flags
+    mean = math.nan if loss is None else tf.reduce_mean(tf.cast(loss, tf.float32))
+    rate = tf.cast(replicas.inner_optimizer(optimizer).learning_rate, tf.float32)
+    weighted = tf.math.multiply_no_nan(tf.stack([mean, rate]), share)
+    return tf.math.multiply_no_nan(tf.concat([[share, 1.0, 1.0, bad], weighted], 0), flags)
 
 
 def _row_count(batch: Any) -> Any:
@@ -238,7 +265,7 @@ def _row_count(batch: Any) -> Any:
 def _flags(real: bool, signalled: bool, stopping: bool) -> tf.Tensor:
     """The factors of the header's entries. An all-filler batch has no weight and no bad loss."""
     with tf.device(devices.current()):
-        return tf.identity(np.array([real, signalled, stopping, real], np.float32))
+        return tf.identity(np.array([real, signalled, stopping, real, real, real], np.float32))
 
 
 def as_graph(model: keras.Model, body: Callable[..., Any], spec: Any, xla: bool) -> Any:

@@ -7,10 +7,14 @@ Each inner loop does one thing to whole rows, so that it is vectorised. Without 
 processor gives the same values. Nothing is cached on disk, where unlike nodes would race.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy import float32, int32, uint32
 
 _TIES = float32(2**-9)  # added to positions, so that one between two pixels takes the second
@@ -230,8 +234,8 @@ def nearest(out: Any, matrix: Any, shifts: Any, height: int, width: int, edge: i
 def _triangles(count: int, pitch: float, offset: float, reach: float, side: int) -> Any:
     """Along one axis: the first pixel that each of the result's takes in, and all their weights."""
     taps = min(int(np.ceil(2 * reach)), side)
-    firsts = np.empty(count, np.uint64)
-    weights = np.empty((count, taps), float32)
+    firsts = np.empty(count, np.int64)
+    weights = np.zeros((count, taps + taps % 2), float32)  # they are taken in pairs
     for n in range(count):
         centre = offset + pitch * (n + 0.5)
         first = min(max(int(np.floor(centre - reach + 0.5)), 0), side - taps)
@@ -246,49 +250,100 @@ def _triangles(count: int, pitch: float, offset: float, reach: float, side: int)
 
 
 @compiled
-def resize(out: Any, picture: Any, matrix: Any, reach: Any, rounding: float, channels: Any) -> None:
+def resize(out: Any, lines: Any, matrix: Any, reach: Any, rounding: float, channels: Any) -> None:
     """Filters with a triangle along each axis, as Pillow does. `matrix` must not rotate.
 
     Args:
+        lines: The picture's rows, flat. They may be parts of a wider one's.
         reach: Half of the triangle's base, for each axis.
         rounding: What is added to each value before it is stored.
     """
-    height, width, _ = picture.shape
+    height, length = lines.shape
+    width = length // len(channels)
     tops, downs = _triangles(out.shape[0], matrix[0, 0], matrix[0, 2], reach[0], height)
     lefts, acrosses = _triangles(out.shape[1], matrix[1, 1], matrix[1, 2], reach[1], width)
-    wide = np.empty(width * len(channels), float32)
-    narrow = np.empty(out.shape[1] * len(channels), float32)
+    # An unused tap and the fourth lane of a pixel reach past the end.
+    wide = np.zeros(length + len(channels) + 1, float32)
+    narrow = np.zeros(out.shape[1] * len(channels) + 1, float32)
     for row in range(len(out)):
-        for n in range(len(wide)):
-            wide[n] = 0
-        for tap in range(downs.shape[1]):
-            source = picture[int(tops[row]) + tap].ravel()
-            weight = downs[row, tap]
-            for n in range(len(wide)):
-                wide[n] += weight * float32(source[n])
-        _narrowed(narrow, wide, lefts, acrosses, channels)
+        for tap in range(0, downs.shape[1], 2):
+            upper = lines[tops[row] + tap]
+            lower = lines[min(tops[row] + tap + 1, height - 1)]
+            _add_lines(wide, tap > 0, upper, downs[row, tap], lower, downs[row, tap + 1])
+        if len(channels) == 3:
+            _narrow_colours(narrow, wide, lefts, acrosses)
+        else:
+            _narrow_greys(narrow, wide, lefts, acrosses)
         target = out[row].ravel()
         for n in range(len(target)):
             target[n] = narrow[n] + float32(rounding)
 
 
 @compiled
-def _narrowed(out: Any, line: Any, firsts: Any, weights: Any, channels: Any) -> None:
-    """`line` has one channel or three. Unsigned positions spare the test for negative ones."""
-    count = np.uint64(len(channels))
-    greens = line[1:]
-    blues = line[2:]
+def _add_lines(out: Any, adds: bool, upper: Any, above: Any, lower: Any, below: Any) -> None:
+    for n in range(len(upper)):
+        earlier = out[n] if adds else float32(0)
+        out[n] = earlier + above * float32(upper[n]) + below * float32(lower[n])
+
+
+@compiled
+def _narrow_greys(out: Any, line: Any, firsts: Any, weights: Any) -> None:
     for n in range(len(firsts)):
-        red = green = blue = float32(0)
-        at = firsts[n] * count
+        total = float32(0)
         for tap in range(weights.shape[1]):
-            weight = weights[n, tap]
-            red += weight * line[at]
-            if len(channels) == 3:
-                green += weight * greens[at]
-                blue += weight * blues[at]
-            at += count
-        out[n * len(channels)] = red
-        if len(channels) == 3:
-            out[3 * n + 1] = green
-            out[3 * n + 2] = blue
+            total += weights[n, tap] * line[np.uint64(firsts[n] + tap)]  # unsigned is quicker
+        out[n] = total
+
+
+@compiled
+def _narrow_colours(out: Any, line: Any, firsts: Any, weights: Any) -> None:
+    taps = weights.shape[1]
+    flat = weights.ravel()
+    if taps == 4:  # the usual case, which a constant unrolls
+        for n in range(len(firsts)):
+            _weigh_pixels(out, 3 * n, line, 3 * firsts[n], flat, n * 4, 2)
+    else:
+        for n in range(len(firsts)):
+            _weigh_pixels(out, 3 * n, line, 3 * firsts[n], flat, n * taps, taps // 2)
+
+
+def _inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Callers leave out the first argument, which Numba's own types don't say."""
+    return intrinsic(function)
+
+
+@_inlined
+def _weigh_pixels(
+    _: Any, out: Any, to: Any, line: Any, start: Any, weights: Any, first: Any, pairs: Any
+) -> Any:
+    """Sums `pairs` of RGB pixels from `line[start]` on, each times its weight, into `out[to]`.
+
+    A pixel is one vector of four floats, which is twice as fast as what Numba makes of a loop.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vector = ir.VectorType(ir.FloatType(), 4)
+        integer = values[1].type
+
+        def address(argument: int, offset: Any) -> Any:
+            """In the array that is that argument, past the position that follows it."""
+            array = context.make_array(signature.args[argument])(context, builder, values[argument])
+            return builder.gep(array.data, [builder.add(values[argument + 1], offset)])
+
+        def product(tap: Any) -> Any:
+            at = builder.bitcast(address(2, builder.mul(tap, integer(3))), vector.as_pointer())
+            weight = builder.insert_element(vector(None), builder.load(address(4, tap)), integer(0))
+            spread = builder.shuffle_vector(weight, weight, ir.VectorType(ir.IntType(32), 4)(None))
+            return builder.fmul(builder.load(at, align=4), spread)
+
+        def pair(number: Any) -> Any:
+            tap = builder.mul(number, integer(2))
+            return builder.fadd(product(tap), product(builder.add(tap, integer(1))))
+
+        total = cgutils.alloca_once_value(builder, pair(integer(0)))
+        with cgutils.for_range(builder, values[6], start=integer(1)) as loop:
+            builder.store(builder.fadd(builder.load(total), pair(loop.index)), total)
+        target = builder.bitcast(address(0, integer(0)), vector.as_pointer())
+        builder.store(builder.load(total), target, align=4)
+
+    return numba.void(out, to, line, start, weights, first, pairs), generate

@@ -17,6 +17,7 @@ from tfpipe.transforms import opencv
 from tfpipe.transforms.pictures import with_channels
 
 _LEAST_SHRINK = 1.001  # rounding makes a rotation shrink by a little
+_LEFT_TO_FILTER = 2  # the least shrinking after a decoder's own, which is coarser
 _SAMPLES_PER_CELL = 16  # of a bend's spline. Between them, it is straight.
 _FLIP_TYPES = (*opencv.TYPES, *map(np.dtype, (np.int16, np.int32, np.float64)))
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
@@ -48,6 +49,7 @@ class Warps(NamedTuple):
         is_copy: Whether the result is the box itself, perhaps mirrored.
         is_still: Whether it is the whole picture, as it is.
         is_inside: Whether no pixel of the result lies beyond the picture.
+        is_upright: Whether it lies inside, and is neither rotated nor bent.
     """
 
     sizes: np.ndarray
@@ -57,6 +59,7 @@ class Warps(NamedTuple):
     is_copy: np.ndarray
     is_still: np.ndarray
     is_inside: np.ndarray
+    is_upright: np.ndarray
     is_bent: np.ndarray
     bends: Sequence[Bend]
 
@@ -105,7 +108,9 @@ def warps(
     in_box[:, :2, 2] -= starts
     boxes = np.hstack([starts, stops - starts]).astype(np.int64)
     is_bent = bent[:, 0] > 0
-    return Warps(result_sizes, boxes, in_box, shrink, is_copy, is_still, is_inside, is_bent, bends)
+    is_upright = is_inside & ~is_bent & (linear[:, 0, 1] == 0) & (linear[:, 1, 0] == 0)
+    kinds = is_copy, is_still, is_inside, is_upright, is_bent
+    return Warps(result_sizes, boxes, in_box, shrink, *kinds, bends)
 
 
 class Resampler(abc.ABC):
@@ -139,23 +144,42 @@ class ImageResampler(Resampler):
 
     def together(self, outs: Any, pictures: Any, warps: Warps) -> np.ndarray:
         is_done = super().together(outs, pictures, warps)
-        is_plain = ~(warps.is_copy | warps.is_bent) & (warps.shrink == 1).all(axis=1)
         are_stacks = isinstance(outs, np.ndarray) and isinstance(pictures, np.ndarray)
-        if not (are_stacks and is_plain.any() and _kernels_take(pictures[0])):
+        if not (are_stacks and _kernels_take(pictures[0])):
+            return is_done
+        is_plain = ~(warps.is_copy | warps.is_bent) & (warps.shrink == 1).all(axis=1)
+        if pictures.shape[3:] == (3,):
+            is_plain &= ~warps.is_upright
+        if not is_plain.any():
             return is_done
         stacks = (stack.reshape(*stack.shape[:3], -1) for stack in (outs, pictures))
         places = np.flatnonzero(is_plain), warps.boxes, warps.matrices, _NO_SHIFTS
         self._sample(*map(_for_kernel, stacks), *places, is_inside=warps.is_inside)
         return is_done | is_plain
 
+    def alone(self, outs: Any, pictures: Any, warps: Warps, row: int) -> None:
+        """A lazy picture may be quicker to read at a reduced scale."""
+        picture = pictures[row]
+        reduced = None
+        if hasattr(picture, "reduced") and not warps.is_bent[row]:
+            reduced = picture.reduced(min(warps.shrink[row].tolist()) / _LEFT_TO_FILTER)
+        if reduced is None:
+            super().alone(outs, pictures, warps, row)
+            return
+        pixels, factor, offsets = reduced
+        matrix = warps.matrices[row].copy()
+        matrix[:2, 2] += warps.boxes[row, :2] + offsets
+        matrix[:2] /= factor
+        super().alone([outs[row]], [pixels], _warp(matrix, pixels, outs[row], self.fill is None), 0)
+
     def _move(self, out: np.ndarray, pixels: np.ndarray, warps: Warps, row: int) -> None:
         shifts = warps.shifts(row)
         if _kernels_take(pixels):
-            self._interpolate(out, _for_kernel(pixels), warps, row, shifts)
+            self._interpolate(out, pixels, warps, row, shifts)
             return
         plane = np.empty((*out.shape[:2], 1), np.float32)
         for channel in range(pixels.shape[2]):
-            source = _for_kernel(pixels[..., channel, None].astype(np.float32))
+            source = pixels[..., channel, None].astype(np.float32)
             self._interpolate(plane, source, warps, row, shifts)
             opencv.store(out[..., channel], plane)
 
@@ -164,17 +188,19 @@ class ImageResampler(Resampler):
     ) -> None:
         matrix = warps.matrices[row]
         shrink = warps.shrink[row]
-        if shrink.max() > 1:
-            is_upright = not (matrix[0, 1] or matrix[1, 0] or warps.is_bent[row])
-            if is_upright and warps.is_inside[row]:
-                _resize(out, pixels, matrix, shrink)
-                return
+        shrinks = shrink.max() > 1
+        if warps.is_upright[row] and (shrinks or out.shape[2] == 3):  # quicker for colours
+            _resize(out, pixels, matrix, shrink)
+            return
+        if shrinks:
             pixels, pitch = _smoothed(pixels, shrink)
             matrix = matrix / np.append(pitch, 1)[:, None]
             shifts = (shifts / pitch[:, None, None]).astype(np.float32)
         box = np.array([[0, 0, *pixels.shape[:2]]])
         places = np.arange(1), box, matrix[None], shifts
-        self._sample(out[None], pixels[None], *places, is_inside=warps.is_inside[row : row + 1])
+        self._sample(
+            out[None], _for_kernel(pixels)[None], *places, is_inside=warps.is_inside[row : row + 1]
+        )
 
     def _sample(self, outs: np.ndarray, *arguments: np.ndarray, is_inside: np.ndarray) -> None:
         sample = _kernels().sample_bytes if outs.dtype == np.uint8 else _kernels().sample_floats
@@ -196,6 +222,27 @@ class MaskResampler(Resampler):
         numbers = np.empty(out.shape[:2], np.intp)
         _kernels().nearest(numbers, warps.matrices[row], warps.shifts(row), height, width, edge)
         labels.take(numbers, axis=0, out=out, mode="clip")
+
+
+def resized(image: Any, size: Sequence[int]) -> np.ndarray:
+    return _scaled_about_centre(image, size, np.divide(image.shape[:2], size))
+
+
+def covering(image: Any, size: Sequence[int]) -> np.ndarray:
+    """The middle of the image, at the least scale at which it fills `size`."""
+    return _scaled_about_centre(image, size, np.full(2, np.divide(image.shape[:2], size).min()))
+
+
+def _scaled_about_centre(image: Any, size: Sequence[int], shrink: np.ndarray) -> np.ndarray:
+    out = np.empty((*size, *image.shape[2:]), image.dtype)
+    matrix = np.diag([*shrink, 1])
+    matrix[:2, 2] = (image.shape[:2] - shrink * size) / 2
+    ImageResampler(0).alone([out], [image], _warp(matrix, image, out, False), 0)
+    return out
+
+
+def _warp(matrix: np.ndarray, picture: Any, out: np.ndarray, reflects: bool) -> Warps:
+    return warps(matrix[None], np.array([picture.shape[:2]]), np.array([out.shape[:2]]), reflects)
 
 
 @functools.cache
@@ -225,10 +272,11 @@ def _copy(out: np.ndarray, pixels: np.ndarray, mirrored: tuple[bool, bool]) -> N
 
 
 def _resize(out: np.ndarray, pixels: np.ndarray, matrix: np.ndarray, reach: np.ndarray) -> None:
-    if np.may_share_memory(out, pixels):
+    if np.may_share_memory(out, pixels) or not pixels[0].flags.carray:
         pixels = pixels.copy()
+    lines = pixels.reshape(len(pixels), -1)
     rounding = 0.5 if out.dtype == np.uint8 else 0.0
-    _kernels().resize(out, pixels, matrix, reach, rounding, (0,) * out.shape[2])
+    _kernels().resize(out, lines, matrix, reach, rounding, (0,) * out.shape[2])
 
 
 def _smoothed(pixels: np.ndarray, shrink: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfpipe import plots
 from tfpipe.arguments import check_int
-from tfpipe.core.blocks import each_row
+from tfpipe.core.blocks import each_row, load
 from tfpipe.core.joins import with_its_work
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import first_rows
@@ -62,11 +62,15 @@ def _in_epochs(data: Pipeline, count: int, epochs: int) -> list[list[Example]]:
     requests = []
     for epoch in range(epochs):
         bits = data.plan.bits(epoch, first.index, np.arange(len(first.index)))
-        requests.append(data._reader.for_source(replace(first, epoch=epoch, bits=bits)))
+        requests.append(
+            data._reader.for_source(replace(first, epoch=epoch, bits=bits, unstacked=True))
+        )
     by_epoch = []
     for block in with_its_work(data).read(iter(requests)):
-        columns = {name: each_row(field, first.sizes) for name, field in block.items()}
-        columns["index"] = first.index
+        columns = {
+            name: list(map(load, each_row(field, first.sizes))) for name, field in block.items()
+        }
+        columns["index"] = list(first.index)
         by_epoch.append(as_examples(columns))
     return by_epoch
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tfpipe.arguments import check_choice, check_int
 from tfpipe.console import warn
+from tfpipe.core.damage import skip_log_for
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.distributed.world import World
 from tfpipe.errors import DataError, UsageError, indented_lines
@@ -46,6 +47,7 @@ def from_volumes(
     shuffle: bool = True,
     remainder: str = "pad",
     world: World | None = None,
+    on_error: str = "raise",
     axis: str = "axial",
     size: int | tuple[int, int] | None = None,
     pad_value: float = 0.0,
@@ -101,6 +103,7 @@ def from_volumes(
     """
     check_choice("axis", axis, list(AXES))
     check_int("global_batch_size", global_batch_size)
+    skip_log = skip_log_for(on_error)
     check_int("neighbours", neighbours, 0)
     lane_count = lanes.lane_count(patients_in_memory, global_batch_size)
 
@@ -117,6 +120,7 @@ def from_volumes(
         world=world,
         workers=workers,
         cache_dir=cache_dir,
+        skips_damage=bool(skip_log),
     )
     cohort = gather_cohort(patients, options)
 
@@ -133,7 +137,9 @@ def from_volumes(
     slicing = _Slicing(numbers, axis, shape, pad_value, neighbours, hook)
     source = _slice_source(cohort, slicing, plan)
     in_lanes = patients_in_memory is not None or isinstance(source, LoadedSlices)
-    return Pipeline(plan if in_lanes else plan.without_lanes(), cohort.world, source)
+    return Pipeline(
+        plan if in_lanes else plan.without_lanes(), cohort.world, source, skip_log=skip_log
+    )
 
 
 @dataclass(frozen=True)
@@ -249,6 +255,7 @@ def from_patches(
     shuffle: bool = True,
     remainder: str = "pad",
     world: World | None = None,
+    on_error: str = "raise",
     spacing: Any = None,
     pad_value: float = 0.0,
     window: Any = None,
@@ -279,6 +286,7 @@ def from_patches(
     The other options and the errors are those of `from_volumes`.
     """
     check_int("global_batch_size", global_batch_size)
+    skip_log = skip_log_for(on_error)
     check_int("per_patient", per_patient)
     sides = triple("size", size, order="X, Y and Z")
     lane_count = lanes.lane_count(patients_in_memory, global_batch_size, PATCHES_A_LANE)
@@ -298,6 +306,7 @@ def from_patches(
         world=world,
         workers=workers,
         cache_dir=cache_dir,
+        skips_damage=bool(skip_log),
     )
     cohort = gather_cohort(patients, options)
     mask = None
@@ -323,7 +332,11 @@ def from_patches(
     source.identity = identity.digest([settings, contents, cohort.extras()])
     in_lanes = patients_in_memory is not None or isinstance(source, LoadedPatches)
     return Pipeline(
-        plan if in_lanes else plan.without_lanes(), cohort.world, source, draws_places=True
+        plan if in_lanes else plan.without_lanes(),
+        cohort.world,
+        source,
+        draws_places=True,
+        skip_log=skip_log,
     )
 
 
@@ -371,7 +384,7 @@ def _candidates(
 
         identity = cached.voxels_identity(patient, mask, cohort.treatments[mask], 0)
         entry = cached.derived_entry("centres-v2", patient, mask, identity, cohort.cache_dir)
-        return cached.CacheRecipe(entry, find)
+        return cached.CacheRecipe(entry, find, stand_in=(0, 1))
 
     pairs = zip(cohort.patients, volumes, strict=True)
     candidates = cohort.cached([{mask: recipe(patient, voxels[mask])} for patient, voxels in pairs])

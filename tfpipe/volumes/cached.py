@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 import numpy as np
 from fastcrc import crc32
 
-from tfpipe.errors import DataError
+from tfpipe.errors import SystemFault
 from tfpipe.imaging.patients import Patient, load
 from tfpipe.imaging.values import Treatment
 from tfpipe.imaging.volume import Box
@@ -47,10 +47,15 @@ _READ_EVERY = 17
 
 @dataclass(frozen=True)
 class CacheRecipe:
-    """An array's place in the cache, and how to compute it."""
+    """An array's place in the cache, and how to compute it.
+
+    Attributes:
+        stand_in: The shape that it is taken to have if its scan is damaged. Reading it then fails.
+    """
 
     entry: Entry
     compute: Callable[[], np.ndarray] = field(repr=False)
+    stand_in: tuple[int, ...]
 
     def made(self) -> "CachedArray":
         """Computes the array only if the cache lacks it."""
@@ -154,7 +159,8 @@ def voxels_recipe(
     entry = derived_entry(
         "volumes-v2", patient, key, voxels_identity(patient, key, treatment, axis), cache_dir
     )
-    return CacheRecipe(entry, partial(load, patient, key, treatment, axis))
+    shape = patient.grid.shape[axis], *patient.slice_shape(axis), patient.channels(key)
+    return CacheRecipe(entry, partial(load, patient, key, treatment, axis), shape)
 
 
 class _Damaged(Exception):
@@ -280,7 +286,7 @@ class CacheReader:
                 number = [cached.file.path for cached in self.stored].index(change.path)
             recipe = self.stored[number].recipe
             if number in remade:
-                raise DataError(
+                raise SystemFault(
                     f"{self.stored[number].file.name} is damaged again right after it was made. "
                     "Check that disk, or use another cache_dir."
                 )

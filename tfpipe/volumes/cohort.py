@@ -15,7 +15,14 @@ import numpy as np
 from tfpipe.arguments import check_int, is_list
 from tfpipe.distributed.shared_work import once_for_all_ranks
 from tfpipe.distributed.world import World, current_world, own_cores
-from tfpipe.errors import DataError, StorageError, UsageError, as_data_error, indented_lines
+from tfpipe.errors import (
+    DataError,
+    StorageError,
+    UsageError,
+    as_data_error,
+    indented_lines,
+    is_damage,
+)
 from tfpipe.imaging import reading, values
 from tfpipe.imaging.geometry import NiftiForms
 from tfpipe.imaging.header import Header
@@ -81,6 +88,7 @@ class CohortOptions:
     world: World | None
     workers: int | None
     cache_dir: PathLike | None
+    skips_damage: bool
 
     def treatments(self, keys: list[str]) -> dict[str, Treatment]:
         return values.treatments(
@@ -111,17 +119,23 @@ class Cohort:
     workers: int
     cache_dir: PathLike | None
     headers: KnownHeaders
+    skips_damage: bool
 
     def each(self, title: str, function: Callable[[Patient], B]) -> list[B]:
         """`function` for every patient, on threads. `title` names the progress bar."""
         return for_each_patient(title, function, self.patients, self.workers)
 
     def summary(
-        self, title: str, entries: Sequence[Sequence[Entry]], function: Callable[[int], Any]
+        self,
+        title: str,
+        entries: Sequence[Sequence[Entry]],
+        function: Callable[[int], Any],
+        stand_in: Callable[[int], Any] | None = None,
     ) -> list[Any]:
         """`function`'s JSON value for each patient's number, which tells of its cache `entries`.
 
-        A later start reads one file for all patients, and doesn't open those entries.
+        A later start reads one file for all patients, and doesn't open those entries. Where
+        damage is skipped, `stand_in` gives the value of a damaged patient.
         """
         used = [entry for of_patient in entries for entry in of_patient]
         key = [[entry.path.parts[-2:] for entry in of_patient] for of_patient in entries]
@@ -135,9 +149,14 @@ class Cohort:
             return summaries
 
         def again(number: int) -> Any:
-            if summaries[number] is None:
+            if summaries[number] is not None:
+                return summaries[number]
+            try:
                 return function(number)
-            return summaries[number]
+            except DataError as error:
+                if not (stand_in and self.skips_damage and is_damage(error)):
+                    raise
+                return stand_in(number)
 
         return for_each_patient(title, again, numbers, self.workers)
 
@@ -147,6 +166,7 @@ class Cohort:
             "Caching",
             [[recipe.entry for recipe in of_patient.values()] for of_patient in recipes],
             lambda number: [recipe.made().head for recipe in recipes[number].values()],
+            lambda number: [[recipe.stand_in, "<f4"] for recipe in recipes[number].values()],
         )
         return [
             {key: of_patient[key].known(head) for key, head in zip(of_patient, known, strict=True)}
@@ -250,6 +270,7 @@ def gather_cohort(manifest: PatientsSource, options: CohortOptions) -> Cohort:
         workers=workers,
         cache_dir=options.cache_dir,
         headers=headers,
+        skips_damage=options.skips_damage,
     )
     _check_masks(cohort)
     return cohort

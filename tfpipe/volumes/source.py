@@ -72,6 +72,9 @@ class PatientSource(Source):
         first_file = all_paths({name: self.cohort.files[name]})[0]
         return f"Patient {name}, {first_file}"
 
+    def siblings(self, number: int) -> np.ndarray:
+        return np.flatnonzero(self.owner == self.owner[number])
+
     def masks(self) -> Mapping[str, bool | None]:
         return self._masks
 

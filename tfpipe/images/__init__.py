@@ -1,0 +1,1 @@
+"""`from_images`: photographs in class folders, tables, tars and records."""
