@@ -168,6 +168,30 @@ def test_classes_and_splits_of_folders(tmp_path):
         images(tmp_path / "val/ant")
 
 
+@pytest.mark.parametrize(
+    ("folders", "split"),
+    [
+        (["seg_test/a", "seg_train/a", "seg_pred"], "seg_train"),
+        (["train2017", "val2017"], "train2017"),
+        (["Training_Set/a", "unlabelled"], "Training_Set"),
+        (["train", "test", "a", "b", "c"], "train"),
+        (["car", "train"], None),
+        (["bullet train", "test tube", "goldfish", "tench"], None),
+    ],
+)
+def test_splits_are_not_taken_for_classes(tmp_path, folders, split):
+    for folder in folders:
+        as_folders(tmp_path, [("0.jpg", folder, PHOTOS[0][2])])
+    classes = tuple(sorted(folder.partition("/")[0] for folder in folders))
+    assert images(tmp_path, classes=classes).classes == classes
+    if split is None:
+        assert images(tmp_path).classes == classes
+        return
+    with pytest.raises(UsageError, match=f"split='{split}'"):
+        images(tmp_path)
+    assert images(tmp_path, split=split).num_examples == 1
+
+
 def test_a_folder_is_listed_again_only_after_a_change(tmp_path, monkeypatch):
     monkeypatch.setattr(listing, "_SETTLING_NS", 20_000_000)
     folder = as_folders(tmp_path / "photos", PHOTOS)

@@ -107,9 +107,8 @@ class StoredLabels:
         else:
             values, classes = self._interpreted()
         dtype = np.float32 if classes is None else np.int64
-        return np.array([*values, 0], dtype)[self.codes], None if classes is None else tuple(
-            classes
-        )
+        labels = np.array([*values, 0], dtype)[self.codes]
+        return labels, None if classes is None else tuple(classes)
 
     def _first_with(self, code: int) -> str:
         return f"The label of {self.where(int((self.codes == code).argmax()))}"

@@ -10,7 +10,7 @@ from tfpipe.errors import DataError, UsageError
 from tfpipe.images import loose_files, shards, tars
 from tfpipe.images.catalogue import Catalogue, Texts, Wanted
 from tfpipe.images.listing import is_image, listing_of
-from tfpipe.images.loose_files import SPLITS
+from tfpipe.images.loose_files import SPLITS, splits_in, words_of
 from tfpipe.images.shards import TFDS_FEATURES
 from tfpipe.records.files import list_shards, patterns_of
 from tfpipe.storage import PathLike, files, folders
@@ -95,10 +95,9 @@ def _in_shards(
         raise DataError(f"{folder} holds no tars or TFRecords, which a bucket's images must be in.")
     if not names:
         raise DataError(f"{folder} holds no images, tars or TFRecords. Check the path.")
-    words = {name: set(re.split(r"[^a-z]+", name.lower())) for name in names}
-    splits = [split for split in SPLITS if any(split in of_name for of_name in words.values())]
+    splits = sorted(set().union(*map(splits_in, names)), key=SPLITS.index)
     if wanted.split:
-        names = [name for name in names if wanted.split.lower() in words[name]]
+        names = [name for name in names if wanted.split.lower() in words_of(name)]
     if not names or (len(splits) > 1 and not wanted.split):
         raise UsageError(
             f"Pass split= one of {', '.join(splits) or 'no splits'}, which {folder} has."

@@ -1,6 +1,7 @@
 """Images that are files of their own: in class folders, or named by a table."""
 
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -103,11 +104,8 @@ def in_class_folders(root: str, paths: Texts, inner: Sequence[str], wanted: Want
             f"{store.locate(int((codes == found.index('')).argmax()))} lies beside the class "
             "folders, so it has no label. Move it, or pass label=False."
         )
-    splits = [name for name in found if name.lower() in SPLITS]
-    if len(splits) > 1 or splits == found:  # alone among others, a train may be a class
-        raise UsageError(
-            f"The folders in {root} seem to be splits, and no classes. Pass split={splits[0]!r}."
-        )
+    if not wanted.has_classes:
+        _refuse_splits(root, found, paths)
     empty = sorted(set(inner) - set(found))
     if empty and not wanted.has_classes:
         raise DataError(
@@ -119,6 +117,30 @@ def in_class_folders(root: str, paths: Texts, inner: Sequence[str], wanted: Want
     return Catalogue(
         "class folders", store, paths, StoredLabels(classes, codes, True, store.locate)
     )
+
+
+def words_of(name: str) -> set[str]:
+    return set(re.split(r"[^a-z]+", name.lower()))
+
+
+def splits_in(name: str) -> set[str]:
+    """As in `seg_train` or `val2017`."""
+    return words_of(name).intersection(SPLITS)
+
+
+def _refuse_splits(root: str, names: list[str], paths: Texts) -> None:
+    """Among other classes, a `train` or a `test tube` is one too, unless it holds folders."""
+    suspects = list(filter(splits_in, names))
+    if not suspects:
+        return
+    plain = [name for name in suspects if name.lower() in SPLITS]
+    nested = {path.partition("/")[0] for path in paths.tolist() if path.count("/") > 1}
+    if 2 * len(suspects) > len(names) or len(plain) > 1 or nested.intersection(suspects):
+        example = next((name for name in suspects if "train" in name.lower()), suspects[0])
+        raise UsageError(
+            f"The folders in {root} seem to be splits, and no classes. Pass split={example!r}, or "
+            "list the classes in classes=."
+        )
 
 
 def in_table(path: str, wanted: Wanted, cache_dir: PathLike | None) -> Catalogue:
