@@ -61,7 +61,7 @@ def images(folder, count, form):
     def damage():
         photos[7] = photos[7][0], "a", photos[7][2][:-20]
         form(folder / "images", photos)
-        return "(000007.png|record 7) can't be decoded"
+        return r"(000007.png|record 7)\)? can't be decoded"
 
     build = partial(tfpipe.from_images, form(folder / "images", photos), channels=1)
     return Case(build, lambda batch: np.asarray(batch["image"])[:, 0, 0, 0].astype(int), damage)

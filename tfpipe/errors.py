@@ -27,6 +27,10 @@ class DataError(Error):
     spoils_file = False  # whether all examples from the same file would fail too
 
 
+class Undecodable(DataError):
+    """A damaged image. The message is to follow the image's name, which the decoder lacks."""
+
+
 class SystemFault(DataError):
     """Something other than an example is at fault, so skipping one would hide the cause."""
 
@@ -99,6 +103,8 @@ def current_error(what: str) -> DataError:
     """
     error = sys.exc_info()[1]
     kind = DataError if is_damage(error) else SystemFault
+    if isinstance(error, Undecodable):  # images are decoded late, by whatever needs their pixels
+        return kind(str(error))
     if isinstance(error, DataError):  # its message is enough
         return kind(f"{what}: {error}")
     return kind(f"{what}:\n{traceback.format_exc().rstrip()}")

@@ -40,8 +40,8 @@ for name, builder in BUILDERS.items():
         cases.append(builder(folder, count))
     # Loads the libraries, on data of its own: or only one of the two sizes would find a cache.
     growth(cases.pop(0), OPERATIONS["alone"], lambda dataset: dataset, 120)
-    # Large batches are quick. But records would read further ahead than the few examples reach.
-    batch = 12 if "records" in name else 120
+    # Large batches are quick. But these would read further ahead than the few examples reach.
+    batch = 12 if "records" in name or "image" in name else 120
     for title in ["alone"] if name == "iterable" else ["alone", next(COMBINED)]:
         found[f"{name}, {title}"] = per_example(cases, OPERATIONS[title], batch=batch)
 packed = [sequences(None, count, pack=4096) for count in (FEW, MANY)]

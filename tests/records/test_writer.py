@@ -230,10 +230,8 @@ def test_auto_on_other_writers_files_gives_tensorflows_values():
 
 
 def test_auto_says_which_feature_it_cannot_infer(tmp_path):
-    write_records(tmp_path / "a-0", [example(n=1, ids=[1, 2]), example(n=1, ids=[1])])
-    with pytest.raises(
-        DataError, match=r"'ids' has 2 of int64 in .*record 0, and has 1 .*record 1"
-    ):
+    write_records(tmp_path / "a-0", [example(n=1, ids=[1, 2]), example(n=1, ids=[0.5])])
+    with pytest.raises(DataError, match=r"'ids' has int64 .*record 0, and has float .*record 1"):
         read(tmp_path / "a")
 
 

@@ -173,8 +173,9 @@ def lasting(folder):
     with always(folder, READ), gives_up("shard"):
         list(data.batches())
 
+    keep = checkpoints.Keeping(newest=2, epochs=0, steps_per_epoch=1)
     for step in (1, 2):
-        checkpoints.save(folder / "run", checkpoints.Checkpoint(step, {}, {}, {}), 2)
+        checkpoints.save(folder / "run", checkpoints.Checkpoint(step, {}, {}, {}), keep)
     with failing(folder, READ, first=1):
         assert checkpoints.newest(folder / "run").step == 2
     with always(folder, READ), gives_up("2.npz"):

@@ -40,7 +40,8 @@ def test_kills_at_several_points(points, unbroken, tmp_path):
     for name in ("loss", "val_loss", "learning_rate"):
         np.testing.assert_allclose(model.history.history[name], unbroken[0].history.history[name])
     assert len(set(model.history.history["learning_rate"])) == 2
-    assert saved_steps(tmp_path) == [24, 28, 30] and not list(tmp_path.glob("checkpoints/.tmp*"))
+    assert saved_steps(tmp_path) == [6, 12, 18, 24, 28, 30]
+    assert not list(tmp_path.glob("checkpoints/.tmp*"))
 
 
 @pytest.mark.ranks

@@ -12,7 +12,7 @@ import simplejpeg
 from fastcrc import crc32
 from PIL import Image
 
-from tfpipe.errors import DataError, is_damage
+from tfpipe.errors import Undecodable, is_damage
 
 MOST_PIXELS = 178_956_970  # Pillow's own limit
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
@@ -211,12 +211,12 @@ def _undecodable(error: Exception) -> Exception:
     if not is_damage(error):
         return error
     if isinstance(error, Image.UnidentifiedImageError):
-        return DataError(
-            "it is no JPEG, PNG, WebP, BMP, GIF, TIFF or PPM, or its header is damaged"
-        )
-    if isinstance(error, Image.DecompressionBombError):
-        return DataError(f"it has more pixels than the limit of {MOST_PIXELS:,}")
-    return DataError(" ".join(str(error).split())[:300].rstrip(".") or type(error).__name__)
+        reason = "it is no JPEG, PNG, WebP, BMP, GIF, TIFF or PPM, or its header is damaged"
+    elif isinstance(error, Image.DecompressionBombError):
+        reason = f"it has more pixels than the limit of {MOST_PIXELS:,}"
+    else:
+        reason = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    return Undecodable(f"can't be decoded: {reason}. Replace it, or skip such with on_error.")
 
 
 def as_jpeg(pixels: np.ndarray, quality: int) -> bytes:

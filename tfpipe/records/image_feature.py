@@ -10,7 +10,7 @@ import numpy as np
 from tfpipe.arguments import check_choice
 from tfpipe.core.blocks import Ragged, split_steps
 from tfpipe.core.source import Field
-from tfpipe.errors import DataError
+from tfpipe.errors import DataError, Undecodable
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,5 @@ def naming(locate: Callable[[int], str], number: int) -> Iterator[None]:
     """Says which image a decoder's error is about."""
     try:
         yield
-    except DataError as error:
-        raise DataError(
-            f"{locate(number)} can't be decoded: {error}. Replace it, or skip such with on_error."
-        ) from None
+    except Undecodable as error:
+        raise DataError(f"{locate(number)} {error}") from None

@@ -15,7 +15,7 @@ from tfpipe.storage.handles import FileChanged
 from tfpipe.storage.ranges import Destination, OpenFiles
 from tfpipe.storage.read_concurrency import ReadTimings
 
-_READ_BYTES = 2**24
+_READ_BYTES = 2**22
 
 _header_for = functools.lru_cache(4096)(header_for)
 
