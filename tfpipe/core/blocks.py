@@ -64,6 +64,11 @@ def load(value: Any) -> Any:
     return value
 
 
+def step_of_rows(sizes: np.ndarray) -> np.ndarray:
+    """Each row's step, counted from the first of the steps that have those `sizes`."""
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
 def split_steps(field: np.ndarray | Ragged, sizes: np.ndarray) -> list[np.ndarray]:
     """Splits a field into one array for each step. `sizes` are the steps' numbers of rows."""
     if isinstance(field, Ragged):

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tfpipe.arguments import check_choice
-from tfpipe.core.blocks import Block
+from tfpipe.core.blocks import Block, step_of_rows
 from tfpipe.core.requests import Rows
 from tfpipe.errors import DataError, SystemFault, is_damage
 
@@ -136,7 +136,7 @@ def donors(is_bad: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
     A bad row gets a good one of its own step if it can, which is the cheapest to read.
     """
-    step = np.repeat(np.arange(len(sizes)), sizes)
+    step = step_of_rows(sizes)
     good = np.flatnonzero(~is_bad)
     first_of_step = good[np.minimum(step[good].searchsorted(step), len(good) - 1)]
     return np.where(is_bad, first_of_step, np.arange(len(is_bad)))

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.arguments import FieldNames
-from tfpipe.core.blocks import Arrays, Batch, Block, as_ragged, as_rows
+from tfpipe.core.blocks import Arrays, Batch, Block, as_ragged, as_rows, step_of_rows
 from tfpipe.core.graph_damage import PLACE, Guard, Skipping
 from tfpipe.core.reading import BlockReader, ResumingReads, with_index_and_valid
 from tfpipe.core.requests import Rows, UnsizedPlan
@@ -63,7 +63,7 @@ class GraphWork:
         if self.needs_seeds:
             block[SEEDS] = seed_pairs(rows.bits)
         if self.skipping:
-            steps = rows.step + np.repeat(np.arange(len(rows.sizes)), rows.sizes)
+            steps = rows.step + step_of_rows(rows.sizes)
             block[PLACE] = np.column_stack([np.full(len(steps), rows.epoch), steps])
         return block
 

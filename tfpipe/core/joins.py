@@ -19,6 +19,7 @@ from tfpipe.core.blocks import (
     as_rows,
     each_row,
     split_steps,
+    step_of_rows,
 )
 from tfpipe.core.damage import SkipLog
 from tfpipe.core.pipeline import Pipeline
@@ -338,7 +339,7 @@ class JoinedSource(Source):
         """Splits a request into one for each part that has rows in it."""
         part = self.starts.searchsorted(rows.index, "right") - 1
         shared = SharedBlock(len(part))
-        step = np.repeat(np.arange(len(rows.sizes)), rows.sizes)
+        step = step_of_rows(rows.sizes)
         asked = {}
         for number in np.bincount(part).nonzero()[0].tolist():
             (places,) = (part == number).nonzero()
@@ -380,7 +381,7 @@ class JoinedSource(Source):
         """Merges a field of varying shape, and pads each step to its largest part."""
         sizes = request.rows.sizes
         part = request.part
-        step = np.repeat(np.arange(len(sizes)), sizes)
+        step = step_of_rows(sizes)
         steps = {n: np.bincount(step[part == n]).nonzero()[0] for n in pieces}
         shapes = np.zeros((len(sizes), 1 + len(self.fields[name].shape)), np.int64)
         for number, piece in pieces.items():

@@ -12,7 +12,7 @@ import numpy as np
 from tfpipe.arguments import FieldNames, as_list, check_int
 from tfpipe.console import note_idle_tasks
 from tfpipe.core import subsets
-from tfpipe.core.blocks import Batch, each_step
+from tfpipe.core.blocks import Batch, each_step, step_of_rows
 from tfpipe.core.damage import SkipLog, first_sound
 from tfpipe.core.reading import BlockReader, with_index_and_valid
 from tfpipe.core.requests import Rows, UnsizedPlan, check_start, planned_requests
@@ -209,7 +209,7 @@ class Pipeline:
                 has_one = np.logical_or.reduceat(is_wanted, rows.packs.bounds[:-1])
             else:
                 has_one = np.isin(rows.index, wanted)
-            step = first + np.repeat(np.arange(len(rows.sizes)), rows.sizes)
+            step = first + step_of_rows(rows.sizes)
             steps += np.unique(step[has_one & rows.valid]).tolist()
             first += len(rows.sizes)
         return steps

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfpipe.core.blocks import Block
+from tfpipe.core.blocks import Block, step_of_rows
 from tfpipe.core.damage import Skip, SkipLog, Tally, donors, failing_rows
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import Source
@@ -172,7 +172,7 @@ class Screening:
             self._remember(asked, row, error)
         problems = {row: str(error) for row, error in (asked.faults or {}).items()} | problems
         valid = rows.valid.copy()
-        steps = rows.step + np.repeat(np.arange(len(rows.sizes)), rows.sizes)
+        steps = rows.step + step_of_rows(rows.sizes)
         for row, problem in problems.items():
             if valid[row]:
                 valid[row] = False

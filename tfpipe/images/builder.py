@@ -20,12 +20,10 @@ from tfpipe.images.catalogue import Catalogue, Wanted
 from tfpipe.images.finding import find_images
 from tfpipe.images.shrinking import ShrunkImages
 from tfpipe.plan.order import FOREVER, RunPlan
-from tfpipe.records.image_feature import image_column
+from tfpipe.records.image_feature import BLOCK_IMAGES, image_column
 from tfpipe.storage import PathLike, files
 from tfpipe.storage.identity import digest
 from tfpipe.tables import columns
-
-_BLOCK_IMAGES = 64  # in a request, unless a step has more
 
 
 def from_images(
@@ -99,7 +97,7 @@ def from_images(
     if shrink is not None:
         source.read_smaller(int(shrink), world, cache_dir)
     rows = max(1, global_batch_size // world.size)
-    source.rows_per_read = max(_BLOCK_IMAGES // rows // run_length, 1) * run_length * rows
+    source.rows_per_read = max(BLOCK_IMAGES // rows // run_length, 1) * run_length * rows
     untried = {"shrink": shrink is None, "run_length": run_length < 16 and shrink is not None}
     source.untried = [remedy for remedy, applies in untried.items() if applies]
     return Pipeline(plan, world, source, skip_log=skip_log)

@@ -23,7 +23,7 @@ from tfpipe.records import examples, features, schema, specs
 from tfpipe.records.copies import Stage
 from tfpipe.records.features import Feature, ParseOption, RawFeature
 from tfpipe.records.files import ShardPatterns, list_shards
-from tfpipe.records.image_feature import ImageFeature
+from tfpipe.records.image_feature import BLOCK_IMAGES, ImageFeature
 from tfpipe.records.index import Shard, open_shards
 from tfpipe.records.store import OpenRecords, RecordStore, all_records
 from tfpipe.storage import PathLike, files, handles, identity, serialization
@@ -32,7 +32,6 @@ from tfpipe.tables.columns import names_a_person, person_columns
 
 _BLOCK_BYTES = 2**25  # in a request; large ones mean fewer hand-overs between threads
 _MAX_BLOCK = 16  # steps in a request
-_BLOCK_IMAGES = 64  # in a request, unless a step has more
 
 
 def from_records(
@@ -125,7 +124,7 @@ def from_records(
     rows = max(1, global_batch_size // rank_world.size)
     steps = int(np.clip(_BLOCK_BYTES / (store.sizes.mean() * rows), 1, _MAX_BLOCK))
     if source.spec.images:
-        steps = min(steps, max(1, _BLOCK_IMAGES // rows))
+        steps = min(steps, max(1, BLOCK_IMAGES // rows))
     source.rows_per_read = max(steps // run_length, 1) * run_length * rows
     untried = {
         "stage": not stage,

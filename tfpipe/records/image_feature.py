@@ -12,6 +12,8 @@ from tfpipe.core.blocks import Ragged, split_steps
 from tfpipe.core.source import Field
 from tfpipe.errors import DataError, Undecodable
 
+BLOCK_IMAGES = 64  # in a request, unless a step has more
+
 
 @dataclass(frozen=True)
 class ImageFeature:

@@ -179,8 +179,12 @@ def some_records(store: RecordStore, index: np.ndarray) -> list[bytes]:
         return opened.read(index)
 
 
+def _records_per_read(store: RecordStore) -> int:
+    return max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
+
+
 def all_records(store: RecordStore) -> Iterator[bytes]:
-    step = max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
+    step = _records_per_read(store)
     with closing(OpenRecords(store)) as opened:
         for start in range(0, len(store), step):
             yield from opened.read(np.arange(start, min(start + step, len(store))))
@@ -199,7 +203,7 @@ def sound_records(store: RecordStore, index: np.ndarray) -> Iterator[bytes | Non
             return [None]
         return [record for half in np.array_split(numbers, 2) for record in read(half)]
 
-    step = max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
+    step = _records_per_read(store)
     with closing(OpenRecords(store)) as opened:
         for start in range(0, len(index), step):
             yield from read(index[start : start + step])
