@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Trains a small 3D U-Net on patches of scans, and segments the patients that it never saw.
+"""Trains a small 3D U-Net with nnU-Net's augmentation, and segments the patients that it never saw.
 
 mpirun --map-by socket -np 2 python scripts/train_patches.py --patients DIR --out RUN
 """
@@ -12,6 +12,7 @@ import numpy as np
 from unet import unet
 
 import tfpipe
+from tfpipe import transforms as T
 from tfpipe import volumes
 
 
@@ -31,9 +32,10 @@ def main() -> None:
     add("--out", required=True, type=Path, help="the run's folder")
     add("--mask", default="label", help="the key of the masks (default: label)")
     add("--classes", type=int, default=3, help="how many, with the background (default: 3)")
-    add("--size", type=int, nargs=3, default=(32, 32, 32), help="multiples of 4 (default: 32)")
+    add("--size", type=int, nargs=3, default=(32, 48, 32), help="multiples of 4")
     add("--fold", type=int, default=0, choices=range(5), help="the fold to test on (default: 0)")
-    add("--epochs", type=int, default=8)
+    add("--mirror", default="xyz", help="the axes to mirror, or '' (default: xyz)")
+    add("--epochs", type=int, default=24)
     add("--per-patient", type=int, default=8, help="patches in an epoch (default: 8)")
     add("--global-batch-size", type=int, default=4)
     add("--backend", default="auto")
@@ -52,15 +54,19 @@ def main() -> None:
         global_batch_size=args.global_batch_size,
         cache_dir=args.out / "cache",
     )
+    train = train.transform(*T.nnunet(args.mirror), T.DeepSupervision([2]))
+    weights = {args.mask: 2 / 3, f"{args.mask}_1": 1 / 3}
 
     keras.utils.set_random_seed(0)
-    model = unet(train.epoch(0).element_spec["image"].shape[1:], args.classes, filters=8)
+    shape = train.epoch(0).element_spec["image"].shape[1:]
+    model = unet(shape, args.classes, filters=8, outputs=list(weights))
     rate = keras.optimizers.schedules.CosineDecay(5e-3, args.epochs * train.steps_per_epoch)
-    model.compile(tfpipe.distribute(keras.optimizers.Adam(rate)), dice_and_crossentropy)
-    train = train.random_map(volumes.augment(flip=0, rotate=10)).supervised("image", args.mask)
+    losses = dict.fromkeys(weights, dice_and_crossentropy)
+    model.compile(tfpipe.distribute(keras.optimizers.Adam(rate)), losses, weights)
+    train = train.supervised("image", list(weights))
     tfpipe.fit(model, train, epochs=args.epochs, run_dir=args.out)
 
-    found = volumes.segment(model, unseen, like=train, out=args.out / "found")
+    found = volumes.segment(model, unseen, like=train, out=args.out / "found", first_output=True)
     if world.rank == 0:
         model.save(args.out / "model.keras")
         rows = volumes.evaluate(found, unseen, key=args.mask, out=args.out / "scores.csv")

@@ -23,7 +23,7 @@ from tfpipe import DataError, UsageError, World
 from tfpipe import transforms as T
 from tfpipe.core import transformed
 from tfpipe.core.steps import Draws
-from tfpipe.transforms.geometry import Frame
+from tfpipe.transforms.pictures import Frame
 
 PHOTOS = [noise((20 + 3 * n, 50 - 2 * n, 3), seed=n) for n in range(11)]
 SIZED = T.Resize(12), T.CenterCrop(10)
@@ -162,7 +162,8 @@ def test_an_examples_pixels_dont_depend_on_the_batch_or_the_selection():
 
 
 GOLDEN_STEPS = [
-    T.Flip("xy"), T.Affine(10, 0.1, 0.1, p=0.8), T.Elastic(cells=1), T.RandomResizedCrop(8, p=0.8),
+    T.Flip("xy"), T.Affine(10, 0.1, 0.1, p=0.8), T.Elastic(cells=1),
+    T.RandomResizedCrop((8, 8), p=0.8),
     T.Brightness(p=0.8), T.Contrast(), T.Gamma(), T.Noise(), T.Blur(), T.LowResolution(),
     T.Colour(hue=9), T.Erase(), T.RandAugment(p=0.8),
 ]  # fmt: skip
@@ -172,13 +173,16 @@ def test_the_draws_are_the_released_ones():
     """Stored runs depend on them. A new step adds a line, and no line ever changes."""
     draws = Draws(np.arange(24, dtype=np.uint64) * np.uint64(2**59 + 12345), 2)
     sizes = np.tile([[30, 50], [64, 64], [10, 90]], (8, 1))
+    frame = Frame(sizes, "yx")
 
     def numbers_of(step):
         if hasattr(step, "move"):
-            return [part for part in step.move(draws, Frame(sizes, "yx")) if part is not None]
+            return [part for part in step.move(draws, frame)[:3] if part is not None]
         if hasattr(step, "choices"):
             return step.choices(draws)
-        return [-1 if drawn is None else drawn for drawn in step.draw(draws, sizes)]
+        if isinstance(step, T.Blur):  # it has one for each axis
+            return [sigma for sigma, _ in step.draw(draws, frame)]
+        return [-1 if drawn is None else drawn for drawn in step.draw(draws, frame)]
 
     def digest(parts):
         text = str([(np.round(np.array(part, float), 7) + 0.0).tolist() for part in parts])

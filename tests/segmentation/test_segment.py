@@ -76,7 +76,7 @@ def test_a_slice_model_gives_what_predict_does(tmp_path, axis, spacing):
 def test_a_slice_larger_than_in_training_is_covered(tmp_path):
     people = {"P": {"image": scan(tmp_path)["image"]}}
     data = tfpipe.from_volumes(people, global_batch_size=4, size=8, window=(0, 260))
-    found = volumes.segment(bright, people, like=data, out=tmp_path / "o")
+    found = volumes.segment(bright, people, like=data, out=tmp_path / "o", output="argmax")
     np.testing.assert_array_equal(voxels(found["P"]), voxels(people["P"]["image"]) > 130)
 
 

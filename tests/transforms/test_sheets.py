@@ -81,7 +81,9 @@ def test_streams_joins_and_wrong_arguments(cells, tmp_path):
 def test_the_manuals_picture_has_every_step(cells, tmp_path):
     script = runpy.run_path(str(ROOT / "scripts/draw_steps.py"))
     assert {step.name for step in script["STEPS"].values()} == {*T.__all__} - {
+        "DeepSupervision",
         "External",
+        "nnunet",
         "preview",
     }
     script["main"](tmp_path / "steps.png")

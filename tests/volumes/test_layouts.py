@@ -75,7 +75,7 @@ def test_nnunet(tmp_path, monkeypatch, about):
 
 
 def test_a_channel_that_every_case_lacks(tmp_path):
-    make(tmp_path, "imagesTr/a_0000.nii labelsTr/a.nii")
+    make(tmp_path, "imagesTr/a_0000.nii.gz labelsTr/a.nii.gz")
     assert list(read(tmp_path)) == ["a"]
     (tmp_path / "dataset.json").write_text(json.dumps(V2))
     with pytest.raises(DataError, match="a_0001 is missing"):

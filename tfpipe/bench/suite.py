@@ -27,6 +27,7 @@ _FOLDERS = {
     "chexnet": "cxr/images",
     "volumes": "volumes/ms_lesions",
     "patches": "volumes/ms_lesions",
+    "augmentation": "volumes/ms_lesions",
     "chunks": "em/isbi2012/image",
     "text": "text",
     "packing": "text",

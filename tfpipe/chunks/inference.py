@@ -41,7 +41,10 @@ def infer_volume(
     arguments, the further `options` and the errors are those of `chunks.infer`.
     """
     _check_prepared(model, options.pop("prepared", False))
-    network = models.Network(models.load(model, options.pop("channels_first", None)).call)
+    loaded = models.load(
+        model, options.pop("channels_first", None), options.pop("first_output", False)
+    )
+    network = models.Network(loaded.call)
     return to_array(infer(volume, network, patch=patch, overlap=overlap, **options), chunk)
 
 
@@ -59,6 +62,7 @@ def infer(
     channels_first: bool | None = None,
     key: str | None = None,
     prepared: bool = False,
+    first_output: bool = False,
 ) -> Volume:
     """Returns the `Volume` of `model`'s outputs, blended over overlapping patches.
 
@@ -75,6 +79,7 @@ def infer(
     - `output` is "float32", "float16", "uint8" (0 to 1 as 0 to 255), or the channels' "argmax".
     - `channels_first` says that the model takes `(batch, channels, z, y, x)`. That is the default
       for PyTorch and ONNX models.
+    - `first_output` takes the first of a model's outputs, as after deep supervision.
     - `key` names the version of a model that holds Python code, as for `apply`. Files, and Keras
       models of Keras's own layers, need none.
     - `prepared` says that `volume` is already prepared as in training. Without it, a model file in
@@ -88,7 +93,7 @@ def infer(
     check_int("batch_size", batch_size)
     _check_prepared(model, prepared)
     volume = open_volume(volume)
-    network = models.load(model, channels_first)
+    network = models.load(model, channels_first, first_output)
     patch = triple("patch", patch)
     crop = triple("crop", crop, 0)
     sample = probe(network, (1, *patch, volume.shape[3]))

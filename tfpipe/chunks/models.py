@@ -9,14 +9,11 @@ from numbers import Number
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
 from tfpipe.chunks import history, runtimes
 from tfpipe.chunks.runtimes import ModelInput
 from tfpipe.errors import Error, UsageError
-from tfpipe.feed import tf_private
 from tfpipe.storage import folders, handles, identity
 
 _NOT_ARCHITECTURE = ("shared_object_id", "compile_config", "build_config", "build_input_shape")
@@ -50,10 +47,14 @@ class Network:
         return {"model": self.digest, **weights, history.IDENTITY: identity}
 
 
-def load(model: Any, channels_first: bool | None) -> Network:
-    """Loads any model. By default, `channels_first` is true for PyTorch and ONNX."""
+def load(model: Any, channels_first: bool | None, first_output: bool = False) -> Network:
+    """Loads any model. By default, `channels_first` is true for PyTorch and ONNX.
+
+    No framework is imported that the model doesn't need.
+    """
     if isinstance(model, Network):
         return model
+    keras = sys.modules.get("keras")
     torch = sys.modules.get("torch")
     digest = code = torch_weights = None
     usually_first = False
@@ -68,12 +69,12 @@ def load(model: Any, channels_first: bool | None) -> Network:
         code = f"in its file{output}"
         usually_first = path.suffix in (".pt2", ".onnx")
         try:
-            model = runtimes.from_file(path, output)
+            model = runtimes.from_file(path, output, first_output)
         except Error:
             raise
         except Exception as error:  # each library has its own types for a bad file
             raise UsageError(f"The model {path} can't be loaded: {str(error)[:300]}") from error
-    elif isinstance(model, keras.Model):
+    elif keras and isinstance(model, keras.Model):
         digest = _of_arrays(model.get_weights())
         code = _architecture(model)
         model = runtimes.from_keras(model)
@@ -87,9 +88,11 @@ def load(model: Any, channels_first: bool | None) -> Network:
     is_channels_first = usually_first if channels_first is None else channels_first
 
     def call(batch: ModelInput) -> np.ndarray:
-        if is_channels_first:
-            batch = tf.nest.map_structure(lambda array: _moved(array, -1, 1), batch)
-        output = _only_output(model(batch), batch)
+        if is_channels_first and isinstance(batch, Mapping):
+            batch = {name: _moved(array, -1, 1) for name, array in batch.items()}
+        elif is_channels_first:
+            batch = _moved(np.asarray(batch), -1, 1)
+        output = _only_output(model(batch), batch, first_output)
         if not is_channels_first:
             return output
         return _moved(output, 1, -1)
@@ -114,8 +117,10 @@ def _of_arrays(arrays: Iterable[np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def _architecture(model: keras.Model) -> str | None:
+def _architecture(model: Any) -> str | None:
     """A digest of the model's configuration, or None if it holds any code but Keras's own."""
+    import keras
+
     names: dict[str, int] = {}
 
     def canonical(part: Any, role: str = "") -> Any:
@@ -157,19 +162,19 @@ def _moved(array: np.ndarray, source: int, target: int) -> np.ndarray:
     return array
 
 
-def _only_output(result: Any, batch: ModelInput) -> np.ndarray:
+def _only_output(result: Any, batch: ModelInput, first_output: bool) -> np.ndarray:
     if _is_list_of_rows(result, batch):
         return np.stack([_array(row) for row in result])
     outputs = dict(_outputs(result))
     if not outputs:
         raise UsageError(f"The model returns {result!r}, and no array.")
-    if len(outputs) > 1:
+    if len(outputs) > 1 and not first_output:
         names = list(outputs)
         raise UsageError(
-            f"The model has {len(names)} outputs ({', '.join(names[:6])}). Pick one: pass "
-            f"`lambda batch: model(batch){names[0]}`, or save a model with that output alone."
+            f"The model has {len(names)} outputs ({', '.join(names[:6])}). To take the first, pass "
+            "first_output=True (--first-output). For another, make a model with that output alone."
         )
-    return _array(*outputs.values())
+    return _array(next(iter(outputs.values())))
 
 
 def _is_list_of_rows(result: Any, batch: ModelInput) -> bool:
@@ -198,10 +203,13 @@ def _outputs(result: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _array(output: Any) -> np.ndarray:
+    tf = sys.modules.get("tensorflow")
     torch = sys.modules.get("torch")
     if torch and isinstance(output, torch.Tensor):
         output = (output.float() if output.dtype == torch.bfloat16 else output).numpy(force=True)
-    elif isinstance(output, tf.Tensor):
+    elif tf and isinstance(output, tf.Tensor):
+        from tfpipe.feed import tf_private
+
         output = tf_private.array_view(output)
     array = np.asarray(output)
     if array.dtype.name == "bfloat16":

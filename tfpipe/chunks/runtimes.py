@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
 from tfpipe.distributed import devices, hardware
 from tfpipe.distributed.world import current_world, own_cores
@@ -24,19 +22,24 @@ _ONNX_FLOATS = {"tensor(float16)": "f2", "tensor(float)": "f4", "tensor(double)"
 _ONNX_GPU = "CUDAExecutionProvider"
 
 
-def from_file(path: Path, output: str = "") -> Call:
+def from_file(path: Path, output: str, first_output: bool) -> Call:
     """`output` names one of an ONNX model's outputs."""
     if folders.is_folder(path):
         return _saved_model(path)
     if path.suffix == ".onnx":  # in place, since its weights may lie in files beside it
-        return _onnx(path, output)
+        return _onnx(path, output, first_output)
     with handles.local_copy(path) as copy:  # these libraries hide the cause of a fault
         if path.suffix == ".pt2":
             return _exported(copy)
+        import keras
+
         return from_keras(keras.saving.load_model(copy, compile=False))
 
 
-def from_keras(model: keras.Model) -> Call:
+def from_keras(model: Any) -> Call:
+    import keras
+    import tensorflow as tf
+
     devices.check_cpu_is_meant(devices.gpu_problem())
     traced = tf.function(lambda batch: model(batch, training=False))
     # Keras would match a dict to a list of inputs by its order, where a name is wrong.
@@ -87,12 +90,15 @@ def _named(batch: ModelInput, inputs: Iterable[str]) -> dict[str, np.ndarray]:
 
 
 def _saved_model(path: Path) -> Call:
+    import tensorflow as tf
+
     devices.check_cpu_is_meant(devices.gpu_problem())
     saved = tf.saved_model.load(str(path))
 
     def call(batch: ModelInput) -> Any:
         function = saved.signatures["serving_default"]  # `saved` must live: it owns the variables
-        return function(**_named(batch, function.structured_input_signature[1]))
+        outputs = function(**_named(batch, function.structured_input_signature[1]))
+        return dict(sorted(outputs.items()))  # they come in another order in each process
 
     return call
 
@@ -142,7 +148,7 @@ def _forward(module: Any, batch: ModelInput, device: Any, dtype: Any, positional
         return module(*[tensors.pop(name) for name in names[:positional]], **tensors)
 
 
-def _onnx(path: Path, output: str) -> Call:
+def _onnx(path: Path, output: str, first_output: bool) -> Call:
     runtime = import_extra("onnxruntime", "onnx")
     world = current_world()
     options = runtime.SessionOptions()
@@ -158,7 +164,7 @@ def _onnx(path: Path, output: str) -> Call:
             "ONNX Runtime can use no GPU. Install onnxruntime-gpu in place of onnxruntime."
         )
     names = [given.name for given in session.get_outputs()]
-    if (output or len(names) > 1) and output not in names:
+    if (output or (len(names) > 1 and not first_output)) and output not in names:
         raise UsageError(f"{path} has the outputs {names}. Pick one, as in {path}:{names[0]}.")
     dtypes = {given.name: _ONNX_FLOATS.get(given.type) for given in session.get_inputs()}
 

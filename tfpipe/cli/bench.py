@@ -15,6 +15,7 @@ BENCHMARKS = (
     "storage",
     "volumes",
     "patches",
+    "augmentation",
     "text",
     "packing",
     "sources",

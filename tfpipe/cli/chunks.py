@@ -20,10 +20,11 @@ _PATCH_FLAGS = {
     "skip_empty": "skip_empty",
     "output": "output",
     "channels_first": "channels_first",
+    "first_output": "first_output",
     "patch_crop": "crop",
     "only_in": "mask",
 }
-_LIKE_FLAGS = ("like", "flip", "x", "ignore_maps")
+_LIKE_FLAGS = ("like", "flip", "x", "ignore_maps", "pairs", "largest_component")
 
 
 class _Step(argparse.Action):
@@ -65,6 +66,7 @@ def add_commands(commands: Any) -> None:
     add("--out", required=True, help="the result")
     add("--labels", required=True, help="a volume, or the patients of a folder of results")
     add("--key", help="the key of the patients' true masks (default: the first mask)")
+    add("--ignore-label", type=int, metavar="N", help="leave out the voxels with this true label")
     add("--csv", metavar="FILE", help="also write the scores to this file")
     add("--overwrite", action="store_true", help="even if that holds no earlier scores")
     add("--mixed", action="store_true", help="accept masks that different models made")
@@ -95,6 +97,14 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add("--no-like", action="store_true", help="don't, although --model lies in a run's folder")
     add("--ignore-maps", action="store_true", help="go on although training mapped the input")
     add("--flip", nargs="?", const="x", metavar="AXES", help="average over mirror images (x)")
+    add(
+        "--pairs",
+        type=int,
+        nargs="*",
+        metavar="LEFT RIGHT",
+        help="the labels that mirroring x swaps (default: as in training)",
+    )
+    add("--largest-component", action="store_true", help="keep only that of each class")
     add("--x", nargs="+", metavar="KEY", help="the model's inputs (default: as in training)")
 
     add = parser.add_argument_group("steps, which run in the order given").add_argument
@@ -127,11 +137,12 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add("--patch-crop", **size, help="discard this margin of each patch's output")
     add("--batch-size", type=int, metavar="N", help="patches in each call (default: 1)")
     add("--only-in", metavar="MASK", help="skip patches outside it; it may be coarser")
+    add("--first-output", action="store_true", help="take the first of the model's outputs")
     add("--skip-empty", action="store_true", help="skip patches that are all 0")
     add(
         "--output",
         choices=("float32", "float16", "uint8", "argmax"),
-        help="(default: float32; with --like, argmax)",
+        help="(default: float32; with --like, the classes)",
     )
     add(
         "--channels-first",

@@ -28,7 +28,9 @@ _FLAGS = {
 def recipe(source: str, voxel_size: Any, chain: list[list[Any]], options: dict[str, Any]) -> Any:
     """Like `recipes.write`, for a job whose steps are a run's."""
     if "like" not in options:
-        raise UsageError("--flip, --x and --ignore-maps need --like.")
+        raise UsageError(
+            "--flip, --x and --ignore-maps need --like, as do --pairs and --largest-component."
+        )
     others = [f"--{name}" for name, _ in chain if name not in ("model", "threshold")]
     others += [flag for name, flag in _FLAGS.items() if name in options]
     if others or voxel_size:
@@ -42,6 +44,9 @@ def recipe(source: str, voxel_size: Any, chain: list[list[Any]], options: dict[s
     of_run |= {name: value for name, value in chain if name == "threshold"}
     if len(options.get("x", ())) == 1:
         of_run["x"] = options["x"][0]
+    if "pairs" in options:
+        labels = options["pairs"]
+        of_run["pairs"] = [labels[first : first + 2] for first in range(0, len(labels), 2)]
     if "overlap" in options:  # flags count z, y, x
         of_run["overlap"] = options["overlap"][::-1]
     if "patch" in options:
@@ -87,6 +92,7 @@ def score(
     csv: str | None = None,
     mixed: bool = False,
     overwrite: bool = False,
+    ignore_label: int | None = None,
     **of_volume: Any,
 ) -> None:
     """Prints the scores of each patient and class, and the means for each class."""
@@ -97,10 +103,20 @@ def score(
             raise UsageError(
                 f"{out} holds patients' results. Give --labels their manifest or folder."
             )
-        rows = scores.evaluate(out, labels, key=key, out=csv, mixed=mixed, overwrite=overwrite)
+        rows = scores.evaluate(
+            out,
+            labels,
+            key=key,
+            out=csv,
+            mixed=mixed,
+            overwrite=overwrite,
+            ignore_label=ignore_label,
+        )
     else:
-        if key or mixed:
-            raise UsageError(f"--key and --mixed are for patients' results, and {out} has none.")
+        if key or mixed or ignore_label is not None:
+            raise UsageError(
+                f"--ignore-label, --key and --mixed are for patients' results, and {out} has none."
+            )
         if csv:
             scores.check_table(csv, [out, labels], overwrite)
         by_class = scoring.of_volumes(out, labels, **of_volume, distances=True)

@@ -15,6 +15,7 @@ from tfpipe.core import items
 from tfpipe.core.blocks import load
 from tfpipe.core.source import SEEDS, nested
 from tfpipe.core.steps import (
+    SCANS,
     SPACING,
     Columns,
     Context,
@@ -30,7 +31,7 @@ from tfpipe.core.steps import (
 from tfpipe.errors import DataError, UsageError
 from tfpipe.storage.faults import retrying
 
-Function = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+Function = Callable[..., Mapping[str, Any]]
 
 LIBRARIES = ("albumentations", "monai", "torchio", "torchvision")
 _TRIALS = 16
@@ -50,13 +51,15 @@ def as_step(given: Any) -> Step:
             f"tfpipe.transforms.External({type(given).__name__}(...))."
         )
     try:
-        inspect.signature(given).bind("example", "rng")
+        signature = inspect.signature(given)
+        scans = {"scans": None} if "scans" in signature.parameters else {}
+        signature.bind("example", "rng", **scans)
     except (TypeError, ValueError):
         raise UsageError(
             "A step is one of tfpipe.transforms, or a function of (example, rng); not "
             f"{given!r:.100}."
         ) from None
-    return FunctionStep(given)
+    return FunctionStep(given, reads_scans=bool(scans))
 
 
 def library_of(transform: object) -> str | None:
@@ -73,8 +76,9 @@ def name_of(function: object) -> str:
 class FunctionStep(Step):
     reads_values = True
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, reads_scans: bool) -> None:
         self.function = function
+        self.reads_scans = reads_scans
 
     def settings(self) -> dict[str, Any]:
         return {"step": name_of(self.function)}
@@ -95,6 +99,7 @@ class FunctionOperation(Operation):
     ) -> None:
         super().__init__(steps)
         self.function = function
+        self.reads_scans = steps[0].step.reads_scans
         self.kept = ("index", *context.source.added)
         self.seeds_generators = seeds_generators or bool(self.held.generators)
         self._try_out(context.example)
@@ -155,7 +160,7 @@ class FunctionOperation(Operation):
                     row, f"comes out of {self} with the fields {found}, not {usual}."
                 )
         results = {name: [example[name] for example in changed] for name in self.results}
-        return results | {name: columns[name] for name in columns if name == SPACING}
+        return results | {name: columns[name] for name in (SPACING, SCANS) if name in columns}
 
     def _seeded_call(self, example: Example, seed: int) -> Example:
         def attempt() -> Example:
@@ -167,13 +172,14 @@ class FunctionOperation(Operation):
         return retrying("a transform", attempt)
 
     def _call(self, example: Example, rng: np.random.Generator) -> Example:
-        copies = {name: copy.copy(load(value)) for name, value in example.items()}
-        result = self.function(nested(copies), rng)
+        copies = {name: copy.copy(load(example[name])) for name in example if name != SCANS}
+        scans = {"scans": example[SCANS]} if self.reads_scans else {}
+        result = self.function(nested(copies), rng, **scans)
         if not isinstance(result, Mapping):
             raise DataError(f"it must return a dict of fields, not {result!r:.60}.")
         changed = {}
         for name, value in items.leaves(result):
-            if name in ("valid", SEEDS, SPACING, *self.kept):
+            if name in ("valid", SEEDS, SPACING, SCANS, *self.kept):
                 continue
             array = items.checked_array(value, name, "What it returned")
             # It may fill an array of its own again for the next example.
@@ -182,4 +188,5 @@ class FunctionOperation(Operation):
 
 
 def _checksums(example: Example) -> dict[str, object]:
-    return {name: items.crc(items.as_array(load(value))) for name, value in example.items()}
+    fields = {name: load(value) for name, value in example.items() if name != SCANS}
+    return {name: items.crc(items.as_array(value)) for name, value in fields.items()}

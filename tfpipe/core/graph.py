@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.arguments import FieldNames
+from tfpipe.arguments import FieldNames, as_list, pick_fields
 from tfpipe.core.blocks import Arrays, Batch, Block, as_ragged, as_rows, step_of_rows
 from tfpipe.core.graph_damage import PLACE, Guard, Skipping
 from tfpipe.core.reading import BlockReader, ResumingReads, with_index_and_valid
 from tfpipe.core.requests import Rows, UnsizedPlan
 from tfpipe.core.source import NESTING, SEEDS, Field, Parser, Source, nested, rows_in_a_mebibyte
-from tfpipe.errors import DataError, is_damage
+from tfpipe.errors import DataError, UsageError, is_damage
 from tfpipe.feed import bridge, datasets
 from tfpipe.feed.bridge import no_autograph, with_autograph
 from tfpipe.feed.maps import as_fields, next_seeds, trace_seeded
@@ -127,6 +127,50 @@ class GraphWork:
         return changes
 
 
+def fields_of(batch: Batch) -> tuple[dict[str, Field], list[tuple[str, Any]]]:
+    """The dense tensors of known rank. Each other tensor is listed with a row's shape, or None."""
+    fields = {}
+    others = []
+    for name, value in batch.items():
+        for leaf in tf.nest.flatten(value):
+            shape = tf.TensorShape(getattr(leaf, "shape", ()))
+            of_row = None if shape.rank is None else tuple(shape[1:])
+            is_sparse = isinstance(leaf, tf.SparseTensor | tf.RaggedTensor)
+            if leaf is value and tf.is_tensor(leaf) and not is_sparse and of_row is not None:
+                fields[name] = Field(of_row, _for_numpy(leaf).dtype.as_numpy_dtype)
+            else:
+                others.append((name, of_row))
+    return fields, others
+
+
+def _for_numpy(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+
+
+def with_numpy(
+    function: Callable[[np.ndarray, Any, list[np.ndarray]], list[np.ndarray]],
+    batch: Batch,
+    names: list[str],
+    seeds: tf.Tensor,
+) -> Batch:
+    """Replaces fields by `function(row_bits, index, arrays)`, which keeps their shapes and types.
+
+    `index` is None if the batch has none.
+    """
+
+    def call(pairs: np.ndarray, index: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+        high, low = pairs.astype(np.uint64).T
+        return function(high << np.uint64(32) ^ low, index if index.ndim else None, list(arrays))
+
+    tensors = [_for_numpy(batch[name]) for name in names]
+    arguments = [seeds, batch.get("index", 0), *tensors]
+    results = tf.numpy_function(call, arguments, [t.dtype for t in tensors], stateful=False)
+    changed = dict(batch)
+    for name, result in zip(names, tf.nest.flatten(results), strict=True):
+        changed[name] = tf.cast(tf.ensure_shape(result, batch[name].shape), batch[name].dtype)
+    return changed
+
+
 def _with_skipping(work: GraphWork, reader: BlockReader) -> GraphWork:
     if reader.skip_log is None or not (work.parser or work.maps):
         return work
@@ -164,8 +208,10 @@ def build_dataset(
 
     weight = batches.element_spec.get("sample_weight")
     has_padded_labels = weight is not None and source.padded and weight.shape.rank > 1
+    ignored = {}
     if targets:
-        batches = datasets.as_keras_tuples(batches, *targets)
+        ignored = _ignored_labels(source, batches.element_spec, targets[1])
+        batches = datasets.as_keras_tuples(batches, *targets, ignored)
 
     is_stream = isinstance(plan, UnsizedPlan)
     if epochs.stop == FOREVER:
@@ -182,8 +228,8 @@ def build_dataset(
         reader.world.size,
         facts | {"start": start},
         supervised=bool(targets),
-        unit_weights=bool(targets) and weight is None,
-        padded_labels=bool(targets) and has_padded_labels,
+        unit_weights=bool(targets) and weight is None and not ignored,
+        padded_labels=bool(targets) and (has_padded_labels or bool(ignored)),
         packed=bool(slots_of(plan)),
         background=background,
         has_filler=has_gaps or _may_have_filler(plan),
@@ -191,6 +237,29 @@ def build_dataset(
         classes=None if work.maps else source.classes,  # a map may number them anew
     )
     return datasets.for_the_user(batches, origin)
+
+
+def _ignored_labels(source: Source, spec: Batch, targets: FieldNames) -> dict[str, tuple[int, int]]:
+    """The targets that have a label to ignore. Raises `UsageError` if a map may have lost it."""
+    known = source.ignored_labels()
+    ignored = {}
+    for name in as_list(targets) if known else ():
+        target = pick_fields(spec, name)
+        if name in known:
+            own = source.fields[name].shape
+            keeps_channels = target.shape.rank <= len(own) or target.shape[-1] == own[-1]
+            if keeps_channels and target.dtype != tf.bool:
+                ignored[name] = known[name], 1 + len(own)
+                continue
+        elif name in source.masks() or (getattr(target, "shape", tf.TensorShape([])).rank or 0) < 3:
+            continue
+        if "sample_weight" not in spec:
+            raise UsageError(
+                f"The masks have a label to ignore, and the target {name!r} is made from them in a "
+                "way that tfpipe can't follow. Add a `sample_weight` field that is 0 at that "
+                "label, or give the builder ignore_label=False."
+            )
+    return ignored
 
 
 def _may_have_filler(plan: Plan) -> bool:

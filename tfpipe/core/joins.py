@@ -32,6 +32,7 @@ from tfpipe.core.source import (
     check_reserved_names,
     read_ahead,
 )
+from tfpipe.core.steps import SCANS
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan import mixing, packing
 from tfpipe.plan.order import Plan
@@ -210,6 +211,8 @@ class JoinedSource(Source):
         self.unit = sources[0].unit
         self.conventions = {k: v for source in sources for k, v in source.conventions.items()}
         self.background = all(source.background for source in sources)
+        self.cuts_patches = all(source.cuts_patches for source in sources)
+        self.has_scans = all(source.has_scans for source in sources)
         self.padded = any(source.padded for source in sources)
         self.read_timings = [timings for source in sources for timings in source.read_timings]
         if all(source.preparation == sources[0].preparation for source in sources):
@@ -332,6 +335,8 @@ class JoinedSource(Source):
 
     def _block(self, request: _DividedRequest, blocks: dict[int, Block]) -> Block:
         block = {name: self._merged(name, request, blocks) for name in self.fields if name != PART}
+        if request.rows.with_scans:
+            block[SCANS] = _listed(SCANS, request, {n: blocks[n][SCANS] for n in blocks})
         request.shared.arrays.clear()  # or a part that keeps its requests would keep this memory
         return block | {PART: request.part}
 
@@ -356,6 +361,8 @@ class JoinedSource(Source):
                 packs=rows.packs and rows.packs.take(places).within(start),
                 epoch_bits=None if rows.epoch_bits is None else rows.epoch_bits[places],
                 unstacked=rows.unstacked,
+                cutter=rows.cutter,
+                with_scans=rows.with_scans,
             )
         return _DividedRequest(rows, part, asked, shared)
 

@@ -17,6 +17,7 @@ from tfpipe.core.damage import SkipLog, first_sound
 from tfpipe.core.reading import BlockReader, with_index_and_valid
 from tfpipe.core.requests import Rows, UnsizedPlan, check_start, planned_requests
 from tfpipe.core.source import NESTING, Parser, Source, nested
+from tfpipe.core.steps import Preset
 from tfpipe.distributed.world import World
 from tfpipe.errors import UsageError
 from tfpipe.parallel import refusing_forks
@@ -309,7 +310,8 @@ class Pipeline:
 
         A step is one of `tfpipe.transforms`, or a function `step(example, rng)` that returns the
         changed dict of NumPy arrays. Its draws depend on the seed, the epoch and the example, never
-        on the rank. Examples may differ in size before the steps, and must agree after them.
+        on the rank. Examples may differ in size before the steps, and must agree after them. For
+        slices of scans, a function that has a parameter `scans` also gets the patient's scans.
 
         - `workers`: The number of processes that run the steps, for functions that hold the GIL or
           use global generators. With 0, the steps run on a thread for each of the rank's cores.
@@ -362,6 +364,10 @@ class Pipeline:
 
         A row's seed depends on the pipeline's seed, the epoch and the example, never on the rank.
         """
+        if isinstance(fn, Preset) and not (self.maps or self.targets):
+            steps = fn.steps_for(self.source)
+            if steps is not None:
+                return self.transform(*steps)
         return self._with_map(fn, random=True)
 
     def _with_map(self: P, fn: Callable[..., Batch], random: bool) -> P:

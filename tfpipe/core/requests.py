@@ -1,10 +1,10 @@
 """What a source is asked to read: one rank's rows of a plan's steps."""
 
 import abc
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,6 +20,29 @@ _LEAST_WINDOW_ROWS = 2**17
 _MOST_WINDOW_ROWS = 2**21
 _MOST_WINDOWS = 64  # per epoch, since each window hashes every example's number
 _STRETCH_ROWS = 2**14  # a rank's rows that are taken from a window at a time
+
+
+class InScan(NamedTuple):
+    """Where a patch lies. `read` gives the voxels of any box of the scan, which has that shape."""
+
+    read: Callable[[tuple[slice, ...]], np.ndarray]
+    shape: tuple[int, ...]
+    corner: np.ndarray
+
+
+Cut = Callable[[np.ndarray, str, InScan], None]  # fills the array with that field of one patch
+
+
+class Cutter(Protocol):
+    """The geometry steps for patches, which resample the fields `names` to `size`."""
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    @property
+    def size(self) -> tuple[int, ...]: ...
+
+    def draw(self, row_bits: np.ndarray, spacings: np.ndarray) -> list[Cut]: ...
 
 
 @dataclass(frozen=True)
@@ -40,6 +63,8 @@ class Rows:
         faults: If it is a dict, damage is skipped. A source may then give a damaged row another
             row's content, and enter the error here under the row's place.
         step: The number of the first step, where damage is skipped.
+        cutter: For a source that `cuts_patches`: it gives them moved, as this draws them.
+        with_scans: For a source that `has_scans`: the block also gets the column `SCANS`.
     """
 
     index: np.ndarray
@@ -54,6 +79,12 @@ class Rows:
     unstacked: bool = False
     faults: dict[int, DataError] | None = None
     step: int = 0
+    cutter: Cutter | None = None
+    with_scans: bool = False
+
+    @property
+    def transform_bits(self) -> np.ndarray:
+        return self.bits if self.epoch_bits is None else self.epoch_bits
 
     def take(self, rows: slice, steps: slice) -> "Rows":
         """The request for a slice of the steps, which have that slice of the rows."""

@@ -6,21 +6,30 @@ from typing import Any
 
 from tfpipe.arguments import as_list
 from tfpipe.core.pipeline import Pipeline
+from tfpipe.core.source import Source
 from tfpipe.errors import UsageError
 from tfpipe.storage import PathLike, folders, serialization, writing
 
 FILE = "preparation.json"
-VERSION = 1
+VERSION = 2
+_OF_VERSION_1 = {
+    *("orientation", "spacing", "resample", "keys", "size", "pad_value", "slices", "maps"),
+    *("kind", "window", "normalize", "nan", "channels"),
+}
 
 
-def of_pipeline(data: Pipeline) -> dict[str, Any]:
-    """The source's `preparation`, with the model's `inputs`, and how many `maps` change them."""
-    preparation = data.source.preparation
-    if preparation is None:
+def of_source(source: Source) -> dict[str, Any]:
+    if source.preparation is None:
         raise UsageError(
             "This needs a pipeline from from_patches or from_volumes. The parts of a concat or "
             "mix must all be prepared alike; otherwise, give one of them."
         )
+    return source.preparation
+
+
+def of_pipeline(data: Pipeline) -> dict[str, Any]:
+    """The source's `preparation`, with the model's `inputs`, and how many `maps` change them."""
+    preparation = of_source(data.source)
     inputs = data.targets[0] if data.targets else None
     if not isinstance(inputs, str | None):
         inputs = as_list(inputs)
@@ -30,7 +39,15 @@ def of_pipeline(data: Pipeline) -> dict[str, Any]:
         watched = as_list(inputs) or [key for key in keys if keys[key]["kind"] == "image"]
         changes = data._work.changed_by_maps(data.batch_size)
         maps += sum(not changed.isdisjoint(watched) for changed in changes)
-    return {"version": VERSION, **preparation, "inputs": inputs, "maps": maps}
+    return {"version": _least_version(preparation), **preparation, "inputs": inputs, "maps": maps}
+
+
+def _least_version(preparation: dict[str, Any]) -> int:
+    """Results are recognised by the whole preparation, so the number rises only where it must."""
+    keys = preparation["keys"].values()
+    entries = set(preparation).union(*keys) - {"version", "inputs"}
+    has_numbers = any(not isinstance(key["normalize"], str | None) for key in keys)
+    return 1 if entries <= _OF_VERSION_1 and not has_numbers else VERSION
 
 
 def run_of(model: object) -> Path | None:

@@ -86,6 +86,8 @@ class Source:
     sources: Sequence["Source"] = ()  # the sources that this one wraps
     read_timings: Sequence[ReadTimings] = ()  # the timings of its reads from storage
     preparation: dict[str, Any] | None = None  # how scans are prepared, for inference to repeat
+    cuts_patches: bool = False  # it obeys a request's `cutter`
+    has_scans: bool = False  # it obeys a request's `with_scans`
     untried: Sequence[str] = ("write_records",)  # remedies for slow input; see `input_report.py`
 
     def __len__(self) -> int:
@@ -147,6 +149,10 @@ class Source:
     def masks(self) -> Mapping[str, bool | None]:
         """Returns whether each field of scans is a mask. None if it only looks like one."""
         return {name: is_mask for part in self.sources for name, is_mask in part.masks().items()}
+
+    def ignored_labels(self) -> Mapping[str, int]:
+        """Returns the label that marks unlabelled voxels, for each mask that has one."""
+        return {name: n for part in self.sources for name, n in part.ignored_labels().items()}
 
     def spacings(self, index: np.ndarray) -> np.ndarray | None:
         """Returns the sides of those examples' pixels, as `(examples, axes)`, if they are scans."""

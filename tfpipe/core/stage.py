@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -67,11 +68,22 @@ class Stage:
         return {name: columns[name] for name in chunk.results}
 
 
+def geometry_first(steps: Sequence[NumberedStep]) -> list[NumberedStep]:
+    """Puts geometry before the intensity steps among them, so that all of it can read the scan."""
+    leading = list(takewhile(lambda n: n.step.is_geometry or n.step.is_intensity, steps))
+    return [*sorted(leading, key=lambda n: n.step.is_intensity), *steps[len(leading) :]]
+
+
 def build_stage(steps: Sequence[NumberedStep], context: Context) -> tuple[Stage, list[Example]]:
     """Also returns `context.example` as it is at first, and after each operation."""
-    operations = []
+    operations: list[Operation] = []
     examples = [context.example]
     for group in _fused(steps):
+        moving = [operation for operation in operations if operation.moves]
+        if group[0].step.reads_scans and moving:
+            raise UsageError(
+                f"{group[0]} reads the scans, which {moving[0]} doesn't move. Put it before that."
+            )
         try:
             operation = group[0].step.operation(group, replace(context, example=examples[-1]))
         except (UsageError, StorageError):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tfpipe.core.requests import Cutter
 from tfpipe.core.source import Source
 from tfpipe.errors import DataError, StorageError, current_error
 from tfpipe.plan import randomness
@@ -21,7 +22,9 @@ Columns = dict[str, Any]  # for each field, an array or a list with an entry for
 Room = Mapping[str, np.ndarray]  # the examples' own rows of the batch, for each field that has them
 T = TypeVar("T")
 
-SPACING = "_spacing"  # a column beside the fields: the sides of each example's pixels
+# Columns beside the fields.
+SPACING = "_spacing"  # the sides of each example's pixels
+SCANS = "_scans"  # the scans of each example's patient, by key
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,9 @@ class Step(abc.ABC):
     """One argument of `Pipeline.transform`."""
 
     reads_values = False  # whether only a real example shows the shapes of its results
+    reads_scans = False  # whether it needs the column `SCANS`
+    is_geometry = False  # whether it only moves pixels
+    is_intensity = False  # whether it only changes the values of images
 
     @abc.abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -72,6 +78,14 @@ class Step(abc.ABC):
 
     def fuses_with(self, later: "Step") -> bool:
         return False
+
+
+class Preset(abc.ABC):
+    """A function for `random_map` that stands for some steps."""
+
+    @abc.abstractmethod
+    def steps_for(self, source: Source) -> Sequence[Step] | None:
+        """The steps for that source's examples, or None if it must be called on the batches."""
 
 
 class NumberedStep(NamedTuple):
@@ -91,6 +105,9 @@ class Operation(abc.ABC):
         uses_spacing: It needs the column `SPACING`, if the source knows one.
         stretches: It may change the proportions of pixels.
         seeds_generators: It seeds generators that other code shares, so it must run alone.
+        moves: It may move pixels.
+        copies: For each field that it adds, the mask whose labels that holds.
+        for_inference: Entries that it adds to the source's `preparation`.
     """
 
     names: Collection[str] | None = None
@@ -98,6 +115,9 @@ class Operation(abc.ABC):
     uses_spacing = False
     stretches = False
     seeds_generators = False
+    moves = False
+    copies: Mapping[str, str] = {}
+    for_inference: Mapping[str, Any] = {}
 
     def __init__(self, steps: Sequence[NumberedStep]) -> None:
         self.steps = steps
@@ -108,6 +128,10 @@ class Operation(abc.ABC):
     def running(self) -> AbstractContextManager[None]:
         """A context that is open while an iterator uses the operation."""
         return nullcontext()
+
+    def split_for_source(self) -> "tuple[Cutter, Operation] | None":
+        """What a source of patches can do of this work as it reads, and what is then left."""
+        return None
 
     @abc.abstractmethod
     def run(self, columns: Columns, row_bits: np.ndarray, room: Room) -> Columns:

@@ -15,10 +15,19 @@ import numpy as np
 from tfpipe.core import workers
 from tfpipe.core.blocks import Block, Ragged, each_row, load, split_steps
 from tfpipe.core.reading import read_with_requests
-from tfpipe.core.requests import Rows
+from tfpipe.core.requests import Cutter, Rows
 from tfpipe.core.source import NESTING, Field, Source, WrappedSource, all_sources, row_bytes
-from tfpipe.core.stage import Chunk, Stage, build_stage, field_of
-from tfpipe.core.steps import SPACING, Columns, Context, Example, ExampleError, NumberedStep, Step
+from tfpipe.core.stage import Chunk, Stage, build_stage, field_of, geometry_first
+from tfpipe.core.steps import (
+    SCANS,
+    SPACING,
+    Columns,
+    Context,
+    Example,
+    ExampleError,
+    NumberedStep,
+    Step,
+)
 from tfpipe.distributed.world import current_world, own_cores
 from tfpipe.errors import DataError, SystemFault, UsageError
 from tfpipe.memory import recycled_empty
@@ -95,6 +104,11 @@ class TransformedSource(WrappedSource):
         first_number = max(earlier, default=0)
         self.next_number = first_number + len(transform.steps)
         steps = [NumberedStep(*pair) for pair in enumerate(transform.steps, first_number)]
+        if inner.cuts_patches:
+            steps = geometry_first(steps)
+        self.with_scans = any(step.reads_scans for step in transform.steps)
+        if self.with_scans:
+            _check_scans(inner, transform)
 
         example, fields, varying = self._example(first_row)
         try:
@@ -102,6 +116,7 @@ class TransformedSource(WrappedSource):
             self.stage, examples = build_stage(steps, context)
         except ExampleError as error:
             raise self._about(int(example["index"]), *error.args[1:]) from None
+        examples = [{k: value for k, value in e.items() if k != SCANS} for e in examples]
         if self.stage.uses_spacing:
             inner.spacings(np.array([example["index"]]))  # to fail now
         if transform.workers:
@@ -110,13 +125,21 @@ class TransformedSource(WrappedSource):
             self.background = False  # the user's loop shares those generators
 
         widths_vary = any(map(self.stage.uses, varying))
-        self.fields = _result_fields(fields, widths_vary, example, examples[-1])
+        self.fields = _result_fields(fields, widths_vary, examples[0], examples[-1])
         largest = max(row_bytes({k: field_of(v) for k, v in e.items()}) for e in examples)
         self.chunk_rows = max(1, min(_CHUNK_BYTES // largest, _CHUNK_ROWS))
         block_bytes = max(inner.rows_per_read * row_bytes(inner.fields), _BLOCK_BYTES)
         self.rows_per_read = min(inner.rows_per_read, block_bytes // row_bytes(self.fields))
         if self.preparation:
             self.preparation = _with_preparing_steps(self.preparation, self.stage)
+
+        self.cutter: Cutter | None = None
+        self.own_stage = self.stage  # what is left after `inner`'s share
+        first, *others = self.stage.operations
+        shares = first.split_for_source() if inner.cuts_patches else None
+        if shares:
+            self.cutter, rest = shares
+            self.own_stage = Stage([rest, *others])
 
     def _example(
         self, first_row: Callable[[], Rows]
@@ -128,12 +151,14 @@ class TransformedSource(WrappedSource):
             shapes: dict[str, Any] = {name: field.shape for name, field in fields.items()}
             zeros = {name: np.zeros(shapes[name], fields[name].dtype) for name in fields}
             return zeros | {"index": np.int64(0)}, fields, []
-        rows = replace(first_row(), unstacked=True)
+        rows = replace(first_row(), unstacked=True, with_scans=self.with_scans)
         (block,) = self.inner.read(iter([rows]))
         example = {name: each_row(block[name], rows.sizes)[0] for name in fields}
         for name in fields:
             if isinstance(block[name], list):  # the steps must give it one size
                 fields[name] = field_of(example[name])
+        if self.with_scans:
+            example[SCANS] = block[SCANS][0]
         varying = [name for name in fields if None in fields[name].shape and not rows.packs]
         return example | {"index": rows.index[0]}, fields, varying
 
@@ -142,6 +167,13 @@ class TransformedSource(WrappedSource):
 
     def checked_among_ranks(self) -> dict[str, object]:
         return self.inner.checked_among_ranks()
+
+    def ignored_labels(self) -> Mapping[str, int]:
+        ignored = dict(self.inner.ignored_labels())
+        for operation in self.stage.operations:
+            copies = operation.copies.items()
+            ignored |= {copy: ignored[mask] for copy, mask in copies if mask in ignored}
+        return {name: label for name, label in ignored.items() if name in self.fields}
 
     def spacings(self, index: np.ndarray) -> np.ndarray | None:
         spacings = self.inner.spacings(index)
@@ -154,7 +186,13 @@ class TransformedSource(WrappedSource):
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         def for_inner(rows: Rows) -> Rows:
-            return replace(rows, shared=None, unstacked=True)  # a join's batch is for the results
+            return replace(
+                rows,
+                shared=None,  # a join's batch is for the results
+                unstacked=True,
+                cutter=self.cutter,
+                with_scans=self.with_scans,
+            )
 
         started: deque[_StartedBlock] = deque()
         most_ahead = 0  # the first block shouldn't wait for the second to be read
@@ -181,20 +219,21 @@ class TransformedSource(WrappedSource):
     @contextmanager
     def _runner(self) -> Iterator[tuple[Callable[[_Task], Future[Any]], int]]:
         """Yields a function that starts a task, and how many run beside the caller's thread."""
+        stage = self.own_stage
         count = self.transform.workers
         if count:
-            work = workers.pickled(self.stage, "The steps", _PICKLING_REMEDY)
+            work = workers.pickled(stage, "The steps", _PICKLING_REMEDY)
             with workers.worker_pool(count, work) as processes:
                 yield partial(_submit_to, processes), count
-        elif self.stage.seeds_generators:
-            with self.stage.running():
-                yield partial(_at_once, partial(_run_in_place, self.stage)), 0
+        elif stage.seeds_generators:
+            with stage.running():
+                yield partial(_at_once, partial(_run_in_place, stage)), 0
         else:
             count = own_cores(current_world())
-            with self.stage.running():
+            with stage.running():
                 threads = thread_pool(count, "transform")
                 try:
-                    yield (lambda task: threads.submit(_run_in_place, self.stage, task)), count
+                    yield (lambda task: threads.submit(_run_in_place, stage, task)), count
                 finally:
                     threads.shutdown(cancel_futures=True)
 
@@ -205,6 +244,8 @@ class TransformedSource(WrappedSource):
         spacings = self.inner.spacings(rows.index) if self.stage.uses_spacing else None
         if spacings is not None:
             columns[SPACING] = spacings
+        if self.with_scans:
+            columns[SCANS] = block[SCANS]
         untouched = {}
         for name in self.inner.fields:
             if self.stage.uses(name) or isinstance(block[name], list):
@@ -213,7 +254,7 @@ class TransformedSource(WrappedSource):
                 untouched[name] = block[name]
         results = {name: field for name, field in self.fields.items() if name not in untouched}
         outputs = {name: _output(rows, results[name], block.get(name)) for name in results}
-        bits = rows.bits if rows.epoch_bits is None else rows.epoch_bits
+        bits = rows.transform_bits
 
         size = min(self.chunk_rows, math.ceil(len(bits) / max(count, 1)))
         tasks = []
@@ -280,6 +321,15 @@ class TransformedSource(WrappedSource):
         self.totals[name] += time.perf_counter_ns() - before
 
 
+def _check_scans(inner: Source, transform: Transform) -> None:
+    if not inner.has_scans:
+        raise UsageError(
+            "Only from_volumes has `scans` for a step. In a concat or mix, give it to each part."
+        )
+    if transform.workers:
+        raise UsageError("A step's `scans` can't go to other processes. Leave out workers.")
+
+
 def _result_fields(
     fields: Mapping[str, Field], widths_vary: bool, before: Example, after: Example
 ) -> dict[str, Field]:
@@ -300,7 +350,9 @@ def _result_fields(
 
 
 def _with_preparing_steps(preparation: dict[str, Any], stage: Stage) -> dict[str, Any]:
-    """Counts the operations that `segment` would have to repeat."""
+    """Counts the operations that `segment` would have to repeat, and adds what they tell it."""
+    for operation in stage.operations:
+        preparation = {**preparation, **operation.for_inference}
     images = {key for key, about in preparation["keys"].items() if about["kind"] == "image"}
     count = sum(not images.isdisjoint(operation.prepares) for operation in stage.operations)
     if not count:

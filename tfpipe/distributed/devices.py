@@ -2,11 +2,10 @@
 
 import os
 import socket
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
-
-import tensorflow as tf
+from typing import Any, NamedTuple
 
 from tfpipe.console import warn
 from tfpipe.distributed import hardware, rendezvous
@@ -42,6 +41,8 @@ def own_place(world: World, gpu: str | None, problem: str | None) -> RankPlace:
 
 def current() -> str:
     """The device that holds this rank's model."""
+    import tensorflow as tf
+
     if tf.config.get_visible_devices("GPU"):
         return "/GPU:0"
     return "/CPU:0"
@@ -96,6 +97,8 @@ def choose_gpu(world: World, visible: Sequence[str]) -> str | None:
 def claim(world: World) -> str | None:
     """Configures TensorFlow for this rank, and returns its GPU's PCI address."""
     global _agreed
+    import tensorflow as tf
+
     gpus = tf.config.list_physical_devices("GPU")
     addresses = hardware.gpus() if gpus else []
     if len(addresses) != len(gpus):  # not NVIDIA's, or TensorFlow has left some out
@@ -126,8 +129,9 @@ def claim(world: World) -> str | None:
 
 def ordinal(world: World, count: int) -> int:
     """This rank's GPU among the `count` that another library sees. It waits for no other rank."""
+    tf: Any = sys.modules.get("tensorflow")
     with suppress(RuntimeError):  # TensorFlow has started, and its settings are fixed
-        for gpu in tf.config.get_visible_devices("GPU"):
+        for gpu in tf.config.get_visible_devices("GPU") if tf else ():
             tf.config.experimental.set_memory_growth(gpu, True)  # or it takes all the memory
     visible = hardware.gpus()
     chosen = _agreed or (choose_gpu(world, visible) if world.local_size == 1 else None)
@@ -153,6 +157,8 @@ def given_gpus() -> str | None:
 
 def gpu_problem() -> str | None:
     """Why TensorFlow has no GPU where it should have one, and the remedy."""
+    import tensorflow as tf
+
     asked_for_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") in _NONE
     if asked_for_cpu or tf.config.list_physical_devices("GPU"):
         return None

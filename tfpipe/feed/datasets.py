@@ -1,11 +1,11 @@
 """The operations that make a dataset of batches ready for Keras or a Python loop."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from tfpipe.arguments import FieldNames, pick_fields
+from tfpipe.arguments import FieldNames, as_list, pick_fields
 from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import data_errors
 from tfpipe.feed import tf_private
@@ -92,16 +92,27 @@ def with_weightless_filler(batches: tf.data.Dataset) -> tf.data.Dataset:
     return map_inline(batches, zeroed)
 
 
-def as_keras_tuples(batches: tf.data.Dataset, x: FieldNames, y: FieldNames) -> tf.data.Dataset:
-    """Batches of `(x, y, weight)`. Filler weighs -0.0, and a real row never does."""
+def as_keras_tuples(
+    batches: tf.data.Dataset, x: FieldNames, y: FieldNames, ignored: Mapping[str, tuple[int, int]]
+) -> tf.data.Dataset:
+    """Batches of `(x, y, weight)`. Filler weighs -0.0, and a real row never does.
+
+    Where a target has its `ignored` label, it becomes 0, which any loss takes, and weighs 0. Each
+    label comes with the rank that its mask has with channels.
+    """
 
     def as_tuple(batch: Tensors) -> tuple[Any, Any, Any]:
         inputs = pick_fields(batch, x)
-        targets = pick_fields(batch, y)
+        targets = {name: pick_fields(batch, name) for name in as_list(y)}
         weight = tf.cast(batch.get("sample_weight", batch["valid"]), tf.float32)
         weight = mark_filler(weight, _with_rank(batch["valid"], weight.shape.rank))
         weights = tf.nest.map_structure(lambda target: _weight_for(target, weight), targets)
-        return inputs, targets, weights
+        for name, (label, rank) in ignored.items():
+            counts = targets[name] != tf.cast(label, targets[name].dtype)
+            targets[name] = tf.where(counts, targets[name], tf.zeros((), targets[name].dtype))
+            per_voxel = counts[..., :1] if counts.shape.rank == rank else counts
+            weights[name] *= tf.cast(per_voxel, tf.float32)
+        return inputs, pick_fields(targets, y), pick_fields(weights, y)
 
     return map_inline(batches, as_tuple)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.errors import import_extra
-from tfpipe.imaging.volume import Box, Fetch, Triple
+from tfpipe.imaging.volume import Box, Fetch, Triple, sides
 
 AXES = {"sagittal": 0, "coronal": 1, "axial": 2}
 _TOLERANCE = 0.05  # of a voxel: grids that are closer are the same
@@ -86,10 +86,15 @@ class Grid:
         voxels = np.array(list(itertools.product(*[(0, size - 1) for size in self.shape], [1])))
         return (voxels @ self.affine.T)[:, :3]
 
+    def within(self, box: Box) -> "Grid":
+        to_old = np.eye(4)
+        to_old[:3, 3] = [part.start for part in box]
+        return Grid(sides(box), self.affine @ to_old)
+
     def respaced(self, spacing: Sequence[float | None]) -> "Grid":
         """The same field of view, in the whole number of voxels that is closest to `spacing`."""
-        sides = zip(self.shape, self.spacing, spacing, strict=True)
-        shape = tuple(max(1, int(n * old / new + 0.5001)) if new else n for n, old, new in sides)
+        axes = zip(self.shape, self.spacing, spacing, strict=True)
+        shape = tuple(max(1, int(n * old / new + 0.5001)) if new else n for n, old, new in axes)
         factors = np.divide(self.shape, shape)
         to_old = np.diag([*factors, 1])
         to_old[:3, 3] = (factors - 1) / 2
@@ -113,15 +118,15 @@ class Reorientation:
 
     def reader(self, read: Fetch, shape: tuple[int, ...]) -> Fetch:
         """Reads boxes of the turned volume, from one of that `shape`."""
+        return lambda box: self.apply(read(self.old_box(box, shape)))
 
-        def fetch(box: Box) -> np.ndarray:
-            old = list(box)
-            for part, axis, flip in zip(box, self.order, self.flip, strict=True):
-                size = shape[axis]
-                old[axis] = slice(size - part.stop, size - part.start) if flip else part
-            return self.apply(read(tuple(old)))
-
-        return fetch
+    def old_box(self, box: Box, shape: tuple[int, ...]) -> Box:
+        """Where a box of the turned volume lies in the one of that `shape`."""
+        old = list(box)
+        for part, axis, flip in zip(box, self.order, self.flip, strict=True):
+            size = shape[axis]
+            old[axis] = slice(size - part.stop, size - part.start) if flip else part
+        return tuple(old)
 
     def grid(self, old: Grid) -> Grid:
         to_old = np.zeros((4, 4))
@@ -170,8 +175,8 @@ def centred(have: tuple[int, ...], want: tuple[int, ...]) -> tuple[tuple[slice, 
     """Where to read and where to write, to pad or crop a slice about its centre."""
 
     def middle(shape: tuple[int, ...]) -> tuple[slice, ...]:
-        sides = zip(shape, map(min, have, want), strict=True)
-        return tuple(slice((size - n) // 2, (size - n) // 2 + n) for size, n in sides)
+        axes = zip(shape, map(min, have, want), strict=True)
+        return tuple(slice((size - n) // 2, (size - n) // 2 + n) for size, n in axes)
 
     return middle(have), middle(want)
 

@@ -1,15 +1,18 @@
 """The patients in a folder: nnU-Net, BIDS, BraTS, a folder for each case, or plain scans."""
 
-import json
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tfpipe import tables
+from tfpipe.arguments import as_list
 from tfpipe.console import warn
-from tfpipe.errors import DataError, as_data_error, indented_lines
+from tfpipe.errors import DataError, indented_lines, is_damage
+from tfpipe.imaging import dataset_json
 from tfpipe.imaging.dicom import series_of
 from tfpipe.imaging.scan_folders import (
     BRATS,
@@ -21,13 +24,17 @@ from tfpipe.imaging.scan_folders import (
     dicom_in,
     has_sections,
     is_store,
+    names_of,
     scan_files,
     stem,
     subfolders,
     volumes_in,
 )
+from tfpipe.imaging.stacks import TIFFS
 from tfpipe.imaging.values import CONTRASTS, is_mask_name, mentions_mask
 from tfpipe.storage import folders
+
+LAYOUTS = ("nnunet", "decathlon", "pairs", "brats", "bids", "cases", "scans")
 
 _CHANNEL = re.compile(r"(.+)_([0-9]{4})")
 _MOST_CHANNELS = 16  # a higher number at the end of a name is a patient's, not a channel's
@@ -45,7 +52,7 @@ def recognises(folder: Path) -> bool:
     if not folders.is_folder(folder):
         return False
     images = _images_folder(folder)
-    if images and _images_in(images):
+    if (images and _images_in(images)) or _is_described(folder, images):
         return True
     if is_store(folder) or dicom_in(folder) or folders.named_like(folder, "*.tfrec*"):
         return False
@@ -70,11 +77,15 @@ def recognises(folder: Path) -> bool:
 
 
 @folders.listing_once()
-def entries(folder: Path) -> list[ManifestEntry]:
+def entries(folder: Path, layout: str | None = None) -> list[ManifestEntry]:
     """The folder's patients. Raises `DataError` if it fits no layout, or several."""
+    if layout:
+        return _in_layout(folder, layout)
     images = _images_folder(folder)
+    if _is_described(folder, images):
+        return _described_folder(folder, images)
     if images:
-        return _paired_folders(images, folder / images.name.replace("images", "labels"))
+        return _paired_folders(images, _labels_folder(images))
     if not recognises(folder):
         raise DataError(
             f"{folder} holds no patients: it has no images/ or imagesTr/ folder, no scans and no "
@@ -100,27 +111,118 @@ def entries(folder: Path) -> list[ManifestEntry]:
     return _case_folders(folder, inner)
 
 
+def _in_layout(folder: Path, layout: str) -> list[ManifestEntry]:
+    """The user has said what the folder is, so nothing is guessed."""
+    images = _images_folder(folder)
+    inner = {case: volumes_in(case) for case in subfolders(folder) if not is_store(case)}
+    found: list[ManifestEntry] = []
+    if layout in ("nnunet", "decathlon") and folders.is_file(folder / dataset_json.NAME):
+        found = _described_folder(folder, images)
+    elif layout == "nnunet":
+        ends = _numbered(map(stem, _images_in(images or folder)))
+        count = 1 + max(map(max, ends.values()), default=-1)
+        labels = _labels_folder(images) if images else None
+        found = _paired_folders(images or folder, labels, count) if count else []
+    elif layout in ("decathlon", "pairs") and images:
+        found = _paired_folders(images, _labels_folder(images), 0)
+    elif layout == "brats":
+        found = _brats_cases(folder, inner)
+    elif layout == "bids" and _anatomy_folders(folder):
+        found = _bids_sessions(folder, _anatomy_folders(folder))
+    elif layout == "cases" and any(inner.values()):
+        found = _case_folders(folder, inner, is_certain=True)
+    elif layout == "scans":
+        found = [ManifestEntry(stem(path), {"image": path}) for path in volumes_in(folder)]
+    if not found:
+        raise DataError(f"{folder} holds no patients in the layout {layout!r}.")
+    return found
+
+
+def _is_described(folder: Path, images: Path | None) -> bool:
+    """Other programs also call a file dataset.json."""
+    path = folder / dataset_json.NAME
+    if not _is_there(path):
+        return False
+    if not images:
+        try:
+            return _lists_cases(dataset_json.read(path))
+        except DataError as error:
+            if not is_damage(error):
+                raise
+            return False
+    about = dataset_json.read(path)
+    return _lists_cases(about) or bool(dataset_json.channel_names(about))
+
+
+def _lists_cases(about: Mapping[str, Any]) -> bool:
+    in_nnunets_way = isinstance(about.get("dataset"), dict) and "channel_names" in about
+    return isinstance(about.get("training"), list) or in_nnunets_way
+
+
+def _described_folder(folder: Path, images: Path | None) -> list[ManifestEntry]:
+    """In the order of the files' names, as in any folder."""
+
+    def place(entry: ManifestEntry) -> str:
+        image = entry.given["image"]
+        return entry.name if isinstance(image, list) else Path(image).name
+
+    return sorted(from_json(folder / dataset_json.NAME, images), key=place)
+
+
 @folders.listing_once()
-def from_json(path: Path) -> list[ManifestEntry]:
+def from_json(path: Path, images: Path | None = None) -> list[ManifestEntry]:
     """The patients in the `dataset.json` of the Decathlon, or of nnU-Net 1 or 2."""
+    about = dataset_json.read(path)
+    description = dataset_json.describe(path, about)
+    base = path.parent.absolute()
     try:
-        about = json.loads("".join(tables.lines(path)))
-        if "channel_names" in about and "training" not in about:
-            if not isinstance(about.get("dataset"), dict):
-                return _paired_folders(
-                    path.parent.absolute() / "imagesTr", path.parent / "labelsTr", path
-                )
-            return [
-                ManifestEntry(name, {"image": case["images"], "label": case["label"]})
-                for name, case in about["dataset"].items()
-            ]
-        count = len(about.get("channel_names") or about.get("modality") or [0])
-        return [_listed(path.parent, case, count) for case in about["training"]]
+        if "training" in about:
+            cases = _listed_cases(base, about["training"], len(description.channels) or 1)
+        elif _lists_cases(about):
+            cases = [_named_case(base, *case) for case in about["dataset"].items()]
+        elif description.channels:
+            images = (images or base / "imagesTr").absolute()
+            ending = str(about.get("file_ending", ""))
+            cases = _paired_folders(images, _labels_folder(images), None, path, ending)
+        else:
+            raise LookupError("training")
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DataError(
             f"{path} is no Decathlon dataset.json ({error!r}). It needs a list 'training' of "
             "objects with 'image', or nnU-Net's 'channel_names'."
         ) from error
+    if str(about.get("numTraining", len(cases))) != str(len(cases)):
+        raise DataError(
+            f"{path} has numTraining {about['numTraining']!r:.20}, but there are {len(cases):,} "
+            "cases. Restore the missing ones, or correct that number."
+        )
+    for case in cases:
+        _check_no_spacing_file(case)
+    return [replace(case, dataset=vars(description)) for case in cases]
+
+
+def _check_no_spacing_file(case: ManifestEntry) -> None:
+    first = Path(as_list(case.given["image"])[0])
+    beside = first.with_name(f"{case.name}.json")
+    if first.suffix.lower() in TIFFS and _is_there(beside):
+        raise DataError(
+            f"tfpipe doesn't read a TIFF's spacing from {beside}. Convert the scans to NIfTI, or "
+            "store the spacing in the TIFFs as ImageJ does and remove those files."
+        )
+
+
+def _named_case(base: Path, name: str, case: Mapping[str, Any]) -> ManifestEntry:
+    """An item of nnU-Net's 'dataset', whose paths may hold environment variables."""
+
+    def located(path: str) -> Path:
+        return base / os.path.expandvars(path)
+
+    images = list(map(located, as_list(case["images"])))
+    return ManifestEntry(name, {"image": images, "label": located(case["label"])})
+
+
+def _labels_folder(images: Path) -> Path:
+    return images.with_name(images.name.replace("images", "labels"))
 
 
 def _images_folder(folder: Path) -> Path | None:
@@ -132,18 +234,35 @@ def _images_in(folder: Path) -> list[Path]:
 
 
 def _paired_folders(
-    images: Path, labels: Path, described: Path | None = None
+    images: Path,
+    labels: Path | None,
+    count: int | None = None,
+    described: Path | None = None,
+    ending: str = "",
 ) -> list[ManifestEntry]:
-    """Scans of the same name in two folders. Images may end in a channel's number."""
-    scans = _images_in(images)
-    labelled = folders.is_folder(labels)
-    masks = {stem(path): path.absolute() for path in _images_in(labels)}
+    """Scans of the same name in two folders. Images may end in a channel's number.
+
+    Args:
+        count: The number of channels, 0 if the names are the patients' ids, or None to find out.
+        ending: That of the files which count.
+    """
+
+    def scans_in(folder: Path) -> list[Path]:
+        return [path for path in _images_in(folder) if path.name.lower().endswith(ending.lower())]
+
+    scans = scans_in(images)
+    if ending and not scans:
+        raise DataError(f"{images} holds no 3D scan with the file_ending {ending!r}.")
+    if labels and not folders.is_folder(labels):
+        labels = None
+    masks = {stem(path): path.absolute() for path in (scans_in(labels) if labels else [])}
     scans += [p for p in subfolders(images) if p.name in masks and p not in scans]
     names = list(map(stem, scans))
-    count = _paired_channels(images, names, masks, described)
+    if count is None:
+        count = _paired_channels(images, names, masks, described)
     if count:
         cases = _channels(images, scans, count, masks)
-        if labelled:
+        if labels:
             return [
                 ManifestEntry(n, {"image": paths, "label": masks.get(n)})
                 for n, paths in cases.items()
@@ -151,10 +270,12 @@ def _paired_folders(
         return [ManifestEntry(name, {"image": paths}) for name, paths in cases.items()]
 
     def label(scan: Path) -> dict[str, Path]:
+        if not labels:
+            return {}
         same = labels / scan.name
         return {"label": same.absolute() if _is_there(same) else masks.get(stem(scan), same)}
 
-    return [ManifestEntry(stem(p), {"image": p, **(label(p) if labelled else {})}) for p in scans]
+    return [ManifestEntry(stem(p), {"image": p, **label(p)}) for p in scans]
 
 
 def _paired_channels(
@@ -165,7 +286,7 @@ def _paired_channels(
     ends = _numbered(names)
     if set(names) <= labelled or not ends:
         return 0
-    declared = _declared(described or images.parent / "dataset.json")
+    declared = _declared(described or images.parent / dataset_json.NAME)
     if labelled & ends.keys():
         return declared or 1 + max(max(ends[case]) for case in labelled & ends.keys())
     if labelled & set(names):
@@ -203,9 +324,7 @@ def _declared(path: Path) -> int:
     """The number of channels that a `dataset.json` states, or 0."""
     if not folders.is_file(path):
         return 0
-    with as_data_error(path):
-        about = json.loads("".join(tables.lines(path)))
-        return len(about.get("channel_names") or about.get("modality") or ())
+    return len(dataset_json.channel_names(dataset_json.read(path)))
 
 
 def _channels(
@@ -225,14 +344,22 @@ def _channels(
     return {case: [files[name] for name in names] for case, names in wanted.items()}
 
 
-def _listed(base: Path, case: Mapping[str, Any], count: int) -> ManifestEntry:
+def _listed_cases(
+    base: Path, cases: Sequence[Mapping[str, Any]], count: int
+) -> list[ManifestEntry]:
+    names = names_of([as_list(case["image"])[0] for case in cases])
+    pairs = zip(names, cases, strict=True)
+    return [ManifestEntry(name, _listed(base, case, count)) for name, case in pairs]
+
+
+def _listed(base: Path, case: Mapping[str, Any], count: int) -> dict[str, Any]:
     """An item of 'training'. nnU-Net 1 lists the image without its channels' numbers."""
     given: dict[str, Any] = {
         k: v for k, v in case.items() if isinstance(v, str | list | int | float)
     }
     image = given["image"]
-    name = stem(image if isinstance(image, str) else image[0])
     if isinstance(image, str) and not _is_there(base / image):
+        name = stem(image)
         ending = Path(image).name.removeprefix(name)
 
         def channel(number: int) -> Path:
@@ -245,7 +372,7 @@ def _listed(base: Path, case: Mapping[str, Any], count: int) -> ManifestEntry:
                 f"{', '.join(channel(n).name for n in present)}. Correct the one or the other."
             )
         given["image"] = list(map(channel, present)) or image
-    return ManifestEntry(name, given)
+    return given
 
 
 def _is_there(path: Path) -> bool:
@@ -280,7 +407,9 @@ def _plain_channels(folder: Path, names: Sequence[str]) -> int:
     return _paired_channels(folder, names, map(stem, own_labels))
 
 
-def _case_folders(folder: Path, inner: Mapping[Path, list[Path]]) -> list[ManifestEntry]:
+def _case_folders(
+    folder: Path, inner: Mapping[Path, list[Path]], is_certain: bool = False
+) -> list[ManifestEntry]:
     """A patient for each subfolder. `inner` has each subfolder's scans."""
     cases = {}
     for case in subfolders(folder):
@@ -291,7 +420,8 @@ def _case_folders(folder: Path, inner: Mapping[Path, list[Path]]) -> list[Manife
             cases[stem(case)] = by_name((_key(stem(case), stem(p)), p) for p in volumes)
         else:
             warn(f"{case} holds no scan, and is left out.")
-    check_patients(folder, list(cases))
+    if not is_certain:
+        check_patients(folder, list(cases))
     keys = {key for files in cases.values() for key in files}
     alone = all(len(files) == 1 for files in cases.values())
     contrasts = CONTRASTS & {key.lower() for key in keys}

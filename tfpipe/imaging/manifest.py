@@ -4,6 +4,7 @@ import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfpipe import tables
+from tfpipe.arguments import check_choice
 from tfpipe.distributed.shared_work import once_for_all_ranks
 from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.imaging import layouts, scan_folders
-from tfpipe.imaging.scan_folders import ManifestEntry, stem
+from tfpipe.imaging.dataset_json import Description
+from tfpipe.imaging.scan_folders import ManifestEntry, names_of
 from tfpipe.storage import PathLike, folders
 from tfpipe.storage.files import is_remote, path_as_text
 from tfpipe.tables import Row, columns, key
@@ -36,11 +39,13 @@ class PatientRecord(dict[str, tuple[Path, ...]]):
     Attributes:
         person: Shared by the ids of one person, such as the sessions of a BIDS subject.
         disputed: The columns in which a patient that is listed twice has two values.
+        dataset: What the patient's `dataset.json` says.
     """
 
     cells: Mapping[str, ManifestCell] = {}
     person: str | None = None
     disputed: frozenset[str] = frozenset()
+    dataset: Description | None = None
 
     def copy(self) -> "PatientRecord":
         record = PatientRecord(self)
@@ -48,19 +53,29 @@ class PatientRecord(dict[str, tuple[Path, ...]]):
         return record
 
 
-def read_patients(patients: PatientsSource) -> dict[str, PatientFiles]:
+def read_patients(patients: PatientsSource, layout: str | None = None) -> dict[str, PatientFiles]:
     """Returns `{patient: {key: (path, ...)}}` for a dict, a manifest or a folder of patients.
 
     Relative paths in a manifest start from the manifest's folder. Each patient's dict also carries
-    the manifest's other columns, so a builder still has them after you filter the patients. It
-    raises `DataError` if the folder fits no layout, or a patient is incomplete or is listed twice
-    with different files.
+    the manifest's other columns, and what a `dataset.json` says of the labels. So a builder still
+    has them after you filter the patients.
+
+    `layout` says what a folder is, where its names don't: "nnunet", "decathlon", "pairs", "brats",
+    "bids", "cases" or "scans".
+
+    It raises `DataError` if the folder fits no layout, or a patient is incomplete or is listed
+    twice with different files.
     """
-    return read_manifest(patients)[0]
+    return read_manifest(patients, layout)[0]
 
 
-def read_manifest(patients: PatientsSource) -> tuple[dict[str, PatientFiles], dict[str, list[str]]]:
+def read_manifest(
+    patients: PatientsSource, layout: str | None = None
+) -> tuple[dict[str, PatientFiles], dict[str, list[str]]]:
     """`read_patients`, and the other columns, with a cell for each patient."""
+    check_choice("layout", layout, (None, *layouts.LAYOUTS))
+    if layout and isinstance(patients, Mapping):
+        raise UsageError("layout is for a folder, and the patients are a dict. Leave it out.")
     base = Path()
     origin = "The dict of patients"
     if isinstance(patients, Mapping):
@@ -70,7 +85,9 @@ def read_manifest(patients: PatientsSource) -> tuple[dict[str, PatientFiles], di
     else:
         path = Path(patients)
         origin = str(patients)
-        start, listed = once_for_all_ranks("patients-v1", origin, [path], lambda: _entries(path))
+        start, listed = once_for_all_ranks(
+            "patients-v1", [origin, layout], [path], lambda: _entries(path, layout)
+        )
         base = Path(start)
         entries = [ManifestEntry(**entry) for entry in listed]
 
@@ -121,16 +138,35 @@ def _problem_with(
 
 
 @folders.listing_once()
-def _entries(path: Path) -> list[Any]:
+def _entries(path: Path, layout: str | None) -> list[Any]:
     """As JSON values: the folder from which relative paths start, and the entries."""
     if folders.is_folder(path):
-        base = Path()
-        entries = layouts.entries(path)
+        entries = layouts.entries(path, layout)
+        base = path if any(entry.dataset for entry in entries) else Path()
     else:
         is_json = path.suffix.lower() == ".json"
+        if layout and not (is_json and layout in ("nnunet", "decathlon")):
+            raise UsageError(f"layout is for a folder, and {path} is none. Leave it out.")
         base = path.parent
         entries = layouts.from_json(path) if is_json else _table(path)
     return json.loads(json.dumps([base, list(map(vars, entries))], default=os.fspath))
+
+
+def description_of(patients: Mapping[str, PatientFiles]) -> Description:
+    """What their `dataset.json` says. Of several data sets, only what holds for all is left."""
+    found = [getattr(files, "dataset", None) or Description() for files in patients.values()]
+    first = found[0]
+    others = [description for description in found if description != first]
+    if any(other.label_settings(True) != first.label_settings(True) for other in others):
+        raise DataError(
+            "The patients come from data sets that differ in their ignore label, their regions, or "
+            "their labels for left and right. Give them one dataset.json."
+        )
+    if any(other.channels != first.channels for other in others):
+        first = replace(first, channels=[])
+    if any(other.labels != first.labels for other in others):
+        first = replace(first, is_complete=False)
+    return first
 
 
 def all_paths(patients: Mapping[str, PatientFiles]) -> list[Path]:
@@ -151,6 +187,8 @@ def _record(
         record = PatientRecord()
     record.clear()
     record.person = entry.person or record.person
+    if entry.dataset:
+        record.dataset = Description(**entry.dataset)
     cells = dict(entry.cells)
     for name, value in entry.given.items():
         if _is_number(value):
@@ -255,13 +293,13 @@ def _table(path: Path) -> list[ManifestEntry]:
             "For a table of texts, give a tokenizer."
         )
     titles = columns.distinct(table.header[column].lower() for column in others)
+    if ids is None:
+        names = names_of([split(row.cells[next(iter(scans.values()))])[0] for row in rows])
+    else:
+        names = [row.cells[ids].strip() for row in rows]
     entries = []
-    for line, cells in rows:
-        files = {name: split(cells[column]) for name, column in scans.items()}
-        if ids is None:
-            name = stem(next(iter(files.values()))[0])
-        else:
-            name = cells[ids].strip()
+    for name, (line, cells) in zip(names, rows, strict=True):
+        files = {title: split(cells[column]) for title, column in scans.items()}
         other_cells = {title: cells[column] for title, column in zip(titles, others, strict=True)}
         entries.append(ManifestEntry(name, files, other_cells, where=f"line {line}: "))
     return entries

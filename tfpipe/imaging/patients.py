@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -20,7 +20,17 @@ from tfpipe.imaging.header import Header, check_held
 from tfpipe.imaging.manifest import PatientFiles
 from tfpipe.imaging.reading import on_grid_of
 from tfpipe.imaging.values import Treatment, measure, treat
-from tfpipe.imaging.volume import Box, Chunks, Fetch, Volume, whole_box
+from tfpipe.imaging.volume import (
+    Box,
+    Chunks,
+    Fetch,
+    Volume,
+    cropped_reader,
+    describe_box,
+    padded_reader,
+    sides,
+    whole_box,
+)
 from tfpipe.parallel import threaded_map
 from tfpipe.storage import PathLike, cache
 from tfpipe.storage.cache import Entry, Unwritable
@@ -58,8 +68,33 @@ class Patient:
     name: str
     scans: dict[str, list[Scan]]
     reference: Scan  # the first image, whose grid all share
-    upright: Grid  # that grid, turned to RAS
+    upright: Grid  # that grid, turned to RAS and perhaps cropped
     grid: Grid  # and at the pipeline's spacing
+    crop: Box | None = None  # where `upright` lies in the whole scan
+
+    @property
+    def uncropped(self) -> Grid:
+        return self.reference.turn.grid(self.reference.stored_grid)
+
+    def within(self, crop: Box) -> "Patient":
+        """The same patient, cut to that box. Call it before `at`."""
+        if sides(crop) == self.upright.shape:
+            return self
+        grid = self.upright.within(crop)
+        return replace(self, upright=grid, grid=grid, crop=crop)
+
+    def each_scan(self, key: str, treatment: Treatment) -> Iterator[tuple[Scan, Treatment]]:
+        """With the treatment of its own channels."""
+        first = 0
+        for scan in self.scans[key]:
+            yield scan, treatment.of_channels(first, scan.header.shape[3])
+            first += scan.header.shape[3]
+
+    def stored_box(self, scan: Scan) -> Box:
+        """The part of that file's x, y and z that is used."""
+        if self.crop is None or scan.resampled:
+            return whole_box(scan.stored_grid.shape)
+        return scan.turn.old_box(self.crop, scan.stored_grid.shape)
 
     def slice_shape(self, axis: int) -> tuple[int, ...]:
         return self.grid.shape[:axis] + self.grid.shape[axis + 1 :]
@@ -159,8 +194,8 @@ def load(
     have = patient.upright.shape
     want = patient.grid.shape
     parts = []
-    for scan in patient.scans[key]:
-        as_stored = not (scan.resampled or treatment.normalize) and have == want
+    for scan, of_scan in patient.each_scan(key, treatment):
+        as_stored = not (scan.resampled or treatment.normalize or patient.crop) and have == want
         planes = None
         if as_stored and scan.turn.order[axis] == 2:
             planes = slices
@@ -168,7 +203,9 @@ def load(
             planes = scan.stored_grid.shape[2] - 1 - planes[::-1]
         with _naming_patient(patient.name, whole_file=True):
             voxels = reading.read_voxels(scan.header, planes)
-            voxels = scan.turn.apply(treat(voxels, treatment, scan.header.name))
+            if patient.crop:
+                voxels = voxels[patient.stored_box(scan)]
+            voxels = scan.turn.apply(treat(voxels, of_scan, scan.header.name))
         if scan.resampled:
             turned = scan.turn.grid(scan.stored_grid)
             voxels = geometry.resample_onto(
@@ -193,7 +230,10 @@ def box_reader(patient: Patient, key: str, treatment: Treatment) -> Fetch:
     if not patient.in_parts(key):
         return load(patient, key, treatment).__getitem__
     with _naming_patient(patient.name):
-        readers = [_in_parts(scan, treatment) for scan in patient.scans[key]]
+        readers = [
+            _in_parts(scan, of_scan, patient.stored_box(scan))
+            for scan, of_scan in patient.each_scan(key, treatment)
+        ]
 
     def joined(box: Box) -> np.ndarray:
         with _naming_patient(patient.name):
@@ -207,37 +247,55 @@ def box_reader(patient: Patient, key: str, treatment: Treatment) -> Fetch:
     )
 
 
-def _in_parts(scan: Scan, treatment: Treatment) -> Fetch:
+def _in_parts(scan: Scan, treatment: Treatment, used: Box) -> Fetch:
     header = scan.header
-    shape = scan.stored_grid.shape
-    stored = X_FIRST.reader(reading.checked_fetch(header), shape[::-1])
+    shape = sides(used)
+    whole = X_FIRST.reader(reading.checked_fetch(header), scan.stored_grid.shape[::-1])
+    stored = cropped_reader(whole, used)
 
     def measured() -> list[list[float]]:
         return measure(map(stored, Chunks(shape, BLOCK)), treatment, header.name).tolist()
 
     scales = None
     if treatment.normalize:  # cached, since it takes a pass over the whole scan
-        entry = cache.Cache.at().entry(
-            "scales-v2", [header.cache_keys, asdict(treatment)], [header.name]
-        )
+        crop = [] if shape == scan.stored_grid.shape else [describe_box(used)]
+        key = [header.cache_keys, treatment.settings(), *crop]
+        entry = cache.Cache.at().entry("scales-v2", key, [header.name])
         scales = np.array(entry.value(measured), np.float32)
     return scan.turn.reader(lambda box: treat(stored(box), treatment, header.name, scales), shape)
+
+
+def nonzero_box(patient: Patient, images: Mapping[str, Treatment]) -> Box:
+    """The box around all voxels of these keys that aren't 0, or the whole scan if there is none."""
+    shape = patient.upright.shape
+    occupied = [np.zeros(side, bool) for side in shape]
+    for key, treatment in images.items():
+        read = box_reader(patient, key, treatment)
+        for box in Chunks(shape, BLOCK):
+            is_set = (read(box) != 0).any(axis=3)
+            for axis, others in enumerate([(1, 2), (0, 2), (0, 1)]):
+                occupied[axis][box[axis]] |= is_set.any(axis=others)
+    return tuple(slice(int(a.argmax()), len(a) - int(a[::-1].argmax())) for a in occupied)
 
 
 def file_of(folder: PathLike, patient: str) -> Path:
     return Path(folder, f"{quote(patient, safe='')}.nii.gz")  # quoted, so an id can't be a path
 
 
-def on_own_grid(patient: Patient, read: Fetch, dtype: np.dtype, channels: int) -> Volume:
+def on_own_grid(patient: Patient, read: Fetch, outside: np.ndarray) -> Volume:
     """Moves values from `patient.grid` onto the grid of the first image's file.
 
-    Whole numbers take the nearest voxel.
+    Whole numbers take the nearest voxel. `outside` has their type, and each channel's value where
+    the scan was cropped away.
     """
+    dtype = outside.dtype
     header = patient.reference.header
     upright = patient.upright.shape
     read = geometry.resized_reader(read, patient.grid.shape, upright, dtype.kind != "f")
-    read = patient.reference.turn.inverse.reader(read, upright)
-    return on_grid_of(header, geometry.X_FIRST.reader(read, header.shape), dtype, channels)
+    if patient.crop:
+        read = padded_reader(read, patient.crop, outside)
+    read = patient.reference.turn.inverse.reader(read, patient.uncropped.shape)
+    return on_grid_of(header, geometry.X_FIRST.reader(read, header.shape), dtype, len(outside))
 
 
 def as_nifti(patient: Patient, volume: Volume) -> Volume:

@@ -21,7 +21,7 @@ SUFFIX = re.compile(
 )
 # BraTS's contrasts in the Decathlon's order: the name until 2021, and the name from 2023.
 BRATS = {"flair": "t2f", "t1": "t1n", "t1ce": "t1c", "t2": "t2w"}
-REMEDY = "Give a manifest table instead."
+REMEDY = "Say what the folder is with layout=, or give a manifest table."
 _PARTS = {"image", "images", "img", "train", "training", "val", "validation", "test", "testing"}
 
 
@@ -34,6 +34,7 @@ class ManifestEntry:
         cells: The patient's cell in each other column.
         person: Shared by the entries of one person, where the layout says so.
         where: The place in a table, for messages.
+        dataset: The attributes of its `dataset_json.Description`.
     """
 
     name: str
@@ -41,11 +42,23 @@ class ManifestEntry:
     cells: Mapping[str, str] = field(default_factory=dict)
     person: str | None = None
     where: str = ""
+    dataset: Mapping[str, Any] | None = None
 
 
 def stem(path: PathLike) -> str:
     """A file's name without its scan format's suffix."""
     return SUFFIX.sub("", Path(path).name)
+
+
+def names_of(paths: Sequence[str]) -> list[str]:
+    """An id for each first scan: its file's name, or else the first folder that tells all apart."""
+    names = list(map(stem, paths))
+    count = len(set(paths))
+    if len(set(names)) < count:
+        for level in zip(*(Path(path).parent.parts for path in paths), strict=False):
+            if len(set(level)) == count:
+                return list(level)
+    return names
 
 
 def _children(folder: Path) -> list[Path]:
@@ -148,6 +161,6 @@ def check_patients(folder: Path, names: Sequence[str]) -> None:
     if suspects:
         raise DataError(
             f"In {folder}, {suspects[0]} is named like a mask, a contrast or a part of the data, "
-            "and would count as a patient. Give each patient a folder, use images/ and labels/, or "
-            "give a manifest table."
+            "and would count as a patient. Give each patient a folder, use images/ and labels/, "
+            "say what the folder is with layout=, or give a manifest table."
         )

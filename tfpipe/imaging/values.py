@@ -2,28 +2,108 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from tfpipe.arguments import check_choice
+from tfpipe.arguments import is_list
 from tfpipe.errors import DataError, UsageError
 
 WINDOWS = {"brain": (0, 80), "soft tissue": (-160, 240), "lung": (-1350, 150), "bone": (-500, 1300)}
-_NORMALISATIONS = (None, "zscore", "nonzero", "minmax")
+_NORMALISATIONS = ("zscore", "nonzero", "minmax", "ct", "nnunet")
 _SUMMED_AT_ONCE = 2**16  # values that are summed at a time, which fit the processor's cache
 
 
 @dataclass(frozen=True)
 class Treatment:
-    """What is done to one key's voxels."""
+    """What is done to one key's voxels.
+
+    Attributes:
+        normalize: A method for all channels, or a list with each one's. Fixed numbers are a tuple
+            of the mean, the deviation, and perhaps the limits to clip to first.
+        ignore: The label of voxels that nobody has labelled.
+        regions: The labels of each. The mask then has a channel of 0, 1 and `ignore` for each.
+        order: The label that each region is painted with.
+        pairs, unpaired: As `sides.named_pairs` gives them, with the pairs as labels.
+        labels: All that the mask may hold, if that is known.
+    """
 
     kind: str = "image"  # or "mask", or "soft"
     window: tuple[float, ...] | None = None
-    normalize: str | None = None
+    normalize: Any = None
     nan: float | None = None
+    ignore: int | None = None
+    regions: Sequence[Sequence[int]] | None = None
+    order: Sequence[int] | None = None
+    pairs: Sequence[Sequence[int]] = ()
+    unpaired: Sequence[str] = ()
+    labels: Sequence[int] = ()
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides the batches. Stored runs hold a digest of it."""
+        always = {name: getattr(self, name) for name in ("kind", "window", "normalize", "nan")}
+        return always | self._those_set("ignore", "regions")
+
+    def stored(self) -> dict[str, Any]:
+        """For `preparation.json`."""
+        return self.settings() | self._those_set("order", "pairs", "unpaired")
+
+    def _those_set(self, *names: str) -> dict[str, Any]:
+        return {n: getattr(self, n) for n in names if getattr(self, n) not in (None, (), [])}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Treatment":
+        given = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
+        given["window"] = _window(given["window"])
+        given["normalize"] = checked_normalisation(given["normalize"])
+        return cls(**given)
+
+    def channels(self, in_files: int) -> int:
+        return len(self.regions) if self.regions else in_files
+
+    def methods(self, channels: int) -> list[Any]:
+        """Each channel's normalisation."""
+        return self.normalize if isinstance(self.normalize, list) else [self.normalize] * channels
+
+    def of_channels(self, first: int, count: int) -> "Treatment":
+        """For one of a key's files."""
+        if not isinstance(self.normalize, list):
+            return self
+        return replace(self, normalize=self.normalize[first : first + count])
+
+    def is_labelled(self, voxels: np.ndarray) -> np.ndarray:
+        """Where a mask has a class."""
+        if self.kind == "soft":
+            return voxels >= 0.5
+        return (voxels > 0) & (voxels != (self.ignore or 0))
+
+
+def unscaled_images(treatments: Mapping[str, Treatment]) -> dict[str, Treatment]:
+    """The treatments that give the images as their files have them."""
+    return {key: Treatment(nan=t.nan) for key, t in treatments.items() if t.kind == "image"}
+
+
+def checked_normalisation(given: Any) -> Any:
+    """As in `Treatment`. A list of one counts for all channels."""
+    if given is None or (isinstance(given, str) and given in _NORMALISATIONS):
+        return given
+    if is_list(given) and len(given) in (2, 4) and all(isinstance(n, Real) for n in given):
+        numbers = tuple(map(float, given))
+        in_order = numbers[2:] == tuple(sorted(numbers[2:]))
+        if np.isfinite(numbers).all() and numbers[1] > 0 and in_order:
+            return numbers
+    elif is_list(given) and len(given) and not any(isinstance(n, Real) for n in given):
+        methods = list(map(checked_normalisation, given))
+        if not any(isinstance(method, list) or method == "nnunet" for method in methods):
+            return methods[0] if len(methods) == 1 else methods
+    raise UsageError(
+        f"normalize is one of {', '.join(map(repr, _NORMALISATIONS))}; (mean, deviation) or (mean, "
+        f"deviation, low, high); a list with one for each channel; or the training pipeline. It "
+        f"is not {given!r:.100}."
+    )
 
 
 def checked_keys(option: str, names: Iterable[str] | str, keys: Collection[str]) -> set[str]:
@@ -70,7 +150,7 @@ def treatments(
     normalisations = per_key("normalize", normalize)
     result = {}
     for key in keys:
-        check_choice("normalize", normalisations.get(key), _NORMALISATIONS)
+        normalisation = checked_normalisation(normalisations.get(key))
         if key in soft:
             kind = "soft"
         elif key in hard:
@@ -78,7 +158,7 @@ def treatments(
         else:
             kind = "image"
         fill = None if nan is None else float(nan)
-        result[key] = Treatment(kind, _window(windows.get(key)), normalisations.get(key), fill)
+        result[key] = Treatment(kind, _window(windows.get(key)), normalisation, fill)
     return result
 
 
@@ -103,19 +183,23 @@ def treat(
     if not treatment.normalize:
         return voxels
     if scales is None:
-        shift, spread = _scales([voxels], treatment.normalize)
+        shift, spread = _scales([voxels], treatment)
     else:
         shift, spread = scales
     result = voxels - shift
+    for number, method in enumerate(treatment.methods(voxels.shape[3])):
+        channel = result[..., number]
+        if method == "nonzero":
+            np.copyto(channel, 0, where=voxels[..., number] == 0)
+        elif isinstance(method, tuple) and method[2:]:
+            channel.clip(*(np.array(method[2:], np.float32) - shift[number]), out=channel)
     result /= spread
-    if treatment.normalize != "nonzero":
-        return result
-    return np.where(voxels != 0, result, np.float32(0))
+    return result
 
 
 def measure(blocks: Iterable[np.ndarray], treatment: Treatment, name: str) -> np.ndarray:
     """What normalisation subtracts from each channel, and what it then divides by."""
-    return _scales((_windowed(block, treatment, name) for block in blocks), treatment.normalize)
+    return _scales((_windowed(block, treatment, name) for block in blocks), treatment)
 
 
 def _windowed(voxels: np.ndarray, treatment: Treatment, name: str) -> np.ndarray:
@@ -128,7 +212,7 @@ def _windowed(voxels: np.ndarray, treatment: Treatment, name: str) -> np.ndarray
             )
         voxels = np.where(finite, voxels, treatment.nan)
     if treatment.kind == "mask":
-        return _whole(voxels, name)
+        return _as_regions(_declared(_whole(voxels, name), treatment, name), treatment)
     voxels = voxels.astype(np.float32, copy=False)
     if treatment.window:
         low, high = treatment.window
@@ -153,18 +237,50 @@ def _whole(voxels: np.ndarray, name: str) -> np.ndarray:
     return voxels.astype(np.int32)
 
 
-def _scales(blocks: Iterable[np.ndarray], method: str | None) -> np.ndarray:
+def _declared(mask: np.ndarray, treatment: Treatment, name: str) -> np.ndarray:
+    labels = treatment.labels
+    has_gaps = bool(labels) and labels[-1] - labels[0] >= len(labels)
+    if labels and (has_gaps or mask.min() < labels[0] or mask.max() > labels[-1]):
+        others = mask[~np.isin(mask, labels)]
+        if others.size:
+            raise DataError(
+                f"{name} has the label {others[0]}, which the labels of its dataset.json lack. "
+                "Correct the one or the other."
+            )
+    return mask
+
+
+def _as_regions(mask: np.ndarray, treatment: Treatment) -> np.ndarray:
+    if not treatment.regions:
+        return mask
+    if mask.shape[3] > 1:
+        raise DataError("A mask of regions must have one channel of labels.")
+    channels = [np.isin(mask, labels) for labels in treatment.regions]
+    regions = np.concatenate(channels, axis=3, dtype=mask.dtype)
+    if treatment.ignore is None:
+        return regions
+    return np.where(mask == treatment.ignore, mask, regions)
+
+
+def _scales(blocks: Iterable[np.ndarray], treatment: Treatment) -> np.ndarray:
     summaries: dict[int, list[tuple[Any, ...]]] = defaultdict(list)
     for block in blocks:
-        for number, channel in enumerate(np.moveaxis(block, 3, 0)):
-            flat = channel.ravel("K")
+        methods = treatment.methods(block.shape[3])
+        measured = [number for number, method in enumerate(methods) if isinstance(method, str)]
+        if not measured:
+            break
+        for number in measured:
+            flat = block[..., number].ravel("K")
             summaries[number] += (
-                _summary(flat[start : start + _SUMMED_AT_ONCE], method)
+                _summary(flat[start : start + _SUMMED_AT_ONCE], methods[number])
                 for start in range(0, len(flat), _SUMMED_AT_ONCE)
             )
     scales = []
-    for columns in (np.array(of_channel).T for of_channel in summaries.values()):
-        if method == "minmax":
+    for number, method in enumerate(methods):
+        columns = np.array(summaries[number]).T
+        if not isinstance(method, str):
+            shift, spread = method[:2] if method else (0, 1)
+        elif method == "minmax":
             shift = columns[0].min()
             spread = columns[1].max() - columns[0].min()
         else:

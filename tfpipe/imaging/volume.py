@@ -113,6 +113,31 @@ def shifted(box: Box, by: Iterable[int]) -> Box:
     return tuple(slice(part.start + n, part.stop + n) for part, n in zip(box, by, strict=True))
 
 
+def cropped_reader(read: Fetch, within: Box) -> Fetch:
+    """Reads boxes of the part that lies `within`."""
+    return lambda box: read(shifted(box, [part.start for part in within]))
+
+
+def padded_reader(read: Fetch, place: Box, fill: np.ndarray) -> Fetch:
+    """Reads boxes of a larger volume, in which `read`'s has that `place`.
+
+    `fill` has the value of each channel around it.
+    """
+
+    def fetch(box: Box) -> np.ndarray:
+        pairs = zip(box, place, strict=True)
+        inside = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+        own = shifted(inside, [-part.start for part in place])
+        if inside == box:
+            return read(own)
+        block = np.tile(fill, (*sides(box), 1))
+        if min(sides(inside)) > 0:
+            block[shifted(inside, [-part.start for part in box])] = read(own)
+        return block
+
+    return fetch
+
+
 @dataclass(frozen=True)
 class Chunks(Sequence[Box]):
     """The boxes of the size `chunk` that cover `shape`, numbered with the last axis fastest."""

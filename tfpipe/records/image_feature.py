@@ -39,7 +39,7 @@ class ImageFeature:
             return Field((None, None, self.channels), np.uint8)
         from tfpipe.transforms import amounts
 
-        return Field((*amounts.sides(self.size), self.channels), np.uint8)
+        return Field((*amounts.height_and_width(self.size), self.channels), np.uint8)
 
 
 def image_column(

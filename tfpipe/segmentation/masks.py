@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.arguments import FieldNames, check_choice
-from tfpipe.chunks import history, inference, saving
+from tfpipe.arguments import FieldNames
+from tfpipe.chunks import history, saving
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.distributed import group
 from tfpipe.distributed.world import World, current_world
@@ -19,7 +19,8 @@ from tfpipe.imaging import geometry, nifti, stores
 from tfpipe.imaging.manifest import PatientsSource, all_paths, read_patients
 from tfpipe.imaging.patients import Patient, as_nifti, file_of, for_each_patient
 from tfpipe.imaging.reading import read_step
-from tfpipe.imaging.volume import Box, Volume, describe_box
+from tfpipe.imaging.volume import Box, Volume
+from tfpipe.segmentation.classes import Classing
 from tfpipe.segmentation.members import Member, MemberOptions, members
 from tfpipe.storage import PathLike, folders, handles, serialization, writing
 
@@ -34,7 +35,7 @@ def segment(
     flip: bool | str = False,
     overlap: int | Sequence[int] | None = None,
     batch_size: int = 1,
-    output: str = "argmax",
+    output: str | None = None,
     threshold: float | None = None,
     channels_first: bool | None = None,
     world: World | None = None,
@@ -42,12 +43,16 @@ def segment(
     key: str | None = None,
     ignore_maps: bool = False,
     overwrite: bool = False,
+    first_output: bool = False,
+    pairs: Any = None,
+    largest_component: bool = False,
+    layout: str | None = None,
 ) -> dict[str, Path]:
     """Segments each patient into `out/PATIENT.nii.gz`, and returns `{patient: path}`.
 
     The scans are prepared as in training. Each file holds every voxel's likeliest class, on the
-    scan's own grid. A file is kept if the same model and settings are known to have made it from
-    the same scans.
+    scan's own grid. After training on regions, those above `threshold` are painted in their order.
+    A file is kept if the same model and settings are known to have made it from the same scans.
     Ranks share the patients. Under a launcher, all ranks must call this; they wait for one another,
     and each returns all files.
 
@@ -56,13 +61,18 @@ def segment(
     - `like` is the training pipeline or its run's folder, or a list with one for each model.
     - `x` is the model's input key, or a list of them; by default, those given to `supervised`.
     - `flip` also averages over mirror images: along X if True, or along axes such as "xyz".
+      Along X, the classes for left and right change places, as in training or in `pairs`.
+    - `first_output` takes the first of the model's outputs, as after deep supervision.
+    - `largest_component` keeps only the largest connected part of each class or region.
     - `overlap` is the voxels that neighbouring patches share along X, Y and Z; by default a
       quarter.
     - `batch_size` is the number of patches in each call of the model.
-    - `output="float32"` or `"uint8"` writes the model's channels in place of the class.
-    - `threshold` is for a model with one channel. The default is 0.5, for outputs from 0 to 1.
+    - `output="float32"` or `"uint8"` writes the model's channels in place of the class. Channels
+      that aren't one class for each voxel, such as sigmoids, are refused without `output="argmax"`.
+    - `threshold` is for regions, or one channel. The default is 0.5, for outputs from 0 to 1.
     - `channels_first` and `key` are as for `chunks.infer`.
     - `size` is that of the patches along X, Y and Z; by default, as in training.
+    - `layout` is as in `read_patients`.
     - `ignore_maps` goes on although a `map` changed the model's input in training.
     - `overwrite` replaces files that tfpipe didn't write, but never one of the patients' own.
 
@@ -71,10 +81,13 @@ def segment(
     """
     first = like[0] if isinstance(like, list | tuple) and like else like
     world = world or (first.world if isinstance(first, Pipeline) else current_world())
-    files = read_patients(patients)
+    files = read_patients(patients, layout)
     paths = {name: file_of(out, name) for name in files}
     share = list(files)[world.rank :: world.size]
-    options = MemberOptions(x, flip, size, overlap, batch_size, channels_first, key, ignore_maps)
+    options = MemberOptions(
+        x, flip, size, overlap, batch_size, channels_first, key, ignore_maps, first_output, pairs
+    )
+    classing = Classing(output, threshold, bool(largest_component))
 
     def check_outputs() -> None:
         writing.check_replaceable(
@@ -86,9 +99,9 @@ def segment(
 
         def write(name: str) -> None:
             prepared = [member.patient(name, files[name]) for member in ensemble]
-            steps = history.as_json(_history(ensemble, prepared, output, threshold))
+            steps = history.as_json(_history(ensemble, prepared, classing))
             if not _is_current(paths[name], steps):
-                volume = _result(ensemble, prepared, output, threshold)
+                volume = _result(ensemble, prepared, classing)
                 saving.to_nifti(as_nifti(prepared[0], volume), paths[name], None)
                 write_note(paths[name], steps, call)
 
@@ -104,21 +117,17 @@ def segment(
 
 
 def _history(
-    ensemble: list[Member], prepared: list[Patient], output: str, threshold: float | None
+    ensemble: list[Member], prepared: list[Patient], classing: Classing
 ) -> tuple[dict[str, Any], ...]:
     """The inputs and steps by which a result is recognised later."""
     headers = {
         s.header.name: s.header for p in prepared for scans in p.scans.values() for s in scans
     }
-    last = {"step": "classes", "output": output, "threshold": threshold}
-    return *map(read_step, headers.values()), *(member.step for member in ensemble), last
+    return *map(read_step, headers.values()), *(member.step for member in ensemble), classing.step()
 
 
-def _result(
-    ensemble: list[Member], prepared: list[Patient], output: str, threshold: float | None
-) -> Volume:
-    """The ensemble's mean, as `output`. `prepared` is one patient, as each member prepares it."""
-    check_choice("output", output, inference.OUTPUTS)
+def _result(ensemble: list[Member], prepared: list[Patient], classing: Classing) -> Volume:
+    """From the ensemble's mean. `prepared` is one patient, as each member prepares it."""
     parts = [member.scores(patient) for member, patient in zip(ensemble, prepared, strict=True)]
     if len({part.shape for part in parts}) > 1:
         raise UsageError(f"The models' results differ in shape: {[part.shape for part in parts]}.")
@@ -128,54 +137,40 @@ def _result(
             f"Patient {prepared[0].name}: the models take scans that are stored on different "
             "grids. Save them on one."
         )
-    channels = parts[0].shape[3]
-    labels = output == "argmax"
-    if threshold is not None and (channels > 1 or not labels):
-        raise UsageError("threshold is for the classes of a model with one channel.")
-    if labels:
-        dtype = np.min_scalar_type(channels - 1)
-    else:
-        dtype = np.dtype(output)
+    targets = [(member.target.regions, member.target.order) for member in ensemble]
+    if any(target != targets[0] for target in targets):
+        raise UsageError("The models were trained on different regions, so they can't be averaged.")
 
-    def fetch(box: Box) -> np.ndarray:
+    def mean(box: Box) -> np.ndarray:
         total = parts[0].read(box)
         for part in parts[1:]:
             total += part.read(box)
         if len(parts) > 1:
             total /= len(parts)
-        if channels > 1 or not labels:
-            return inference.converted(total, output, dtype, box)
-        if threshold is None and (total.min() < -0.002 or total.max() > 1.002):
-            raise DataError(
-                f"The model's one channel is {total.min():.4g} to {total.max():.4g} in "
-                f"{describe_box(box)} of {prepared[0].name}, so it is no probability. For logits, "
-                "give a threshold of 0."
-            )
-        return (total > (0.5 if threshold is None else threshold)).astype(dtype)
+        return total
 
-    return replace(
+    scores = replace(
         parts[0],
-        shape=(*parts[0].shape[:3], 1 if labels else channels),
-        dtype=dtype,
-        fetch=fetch,
-        history=_history(ensemble, prepared, output, threshold),
-        labels=labels,
+        fetch=mean,
+        history=_history(ensemble, prepared, classing),
         cost=-(-max(part.cost for part in parts) // 4),  # so that a chunk may take 1 GiB
     )
+    return classing.of(scores, ensemble[0].target, ensemble[0].target_channels, prepared[0].name)
 
 
 def of_scan(
     path: str,
     model: Any,
     like: Any,
-    output: str = "argmax",
+    output: str | None = None,
     threshold: float | None = None,
+    largest_component: bool = False,
     **options: Any,
 ) -> Volume:
     """What `segment` writes for one scan, as a volume for the chunk engine."""
     ensemble = members(model, like, MemberOptions(**options))
     prepared = [member.patient(Path(path).name, {"image": (Path(path),)}) for member in ensemble]
-    return _result(ensemble, prepared, output, threshold)
+    return _result(ensemble, prepared, Classing(output, threshold, largest_component))
 
 
 _NOTE_VERSION = 1
@@ -195,6 +190,15 @@ def read_note(mask: Path) -> dict[str, Any] | None:
         return None
     note = serialization.read_json(_note_path(mask), _NOTE_VERSION)
     return note if note["file"] == _file_digest(mask) else None
+
+
+def ignored_label(mask: Path, key: str) -> int | None:
+    """The label of that key which the training of the mask's model ignored."""
+    note = read_note(mask)
+    for step in note["steps"] if note else ():
+        if step["step"] == "segment":
+            return step["preparation"]["keys"].get(key, {}).get("ignore")
+    return None
 
 
 def is_own_mask(mask: Path) -> bool:

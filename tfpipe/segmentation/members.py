@@ -16,11 +16,20 @@ from tfpipe.chunks.grid import Axis
 from tfpipe.core import scan_preparation
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.errors import DataError, UsageError
+from tfpipe.imaging import dataset_json, sides
 from tfpipe.imaging.geometry import AXES, X_FIRST, Reorientation, centred
 from tfpipe.imaging.manifest import PatientFiles
-from tfpipe.imaging.patients import Patient, box_reader, on_own_grid, survey
-from tfpipe.imaging.values import Treatment, is_mask_name
-from tfpipe.imaging.volume import Box, Fetch, Volume, shifted, sides, triple, whole_box
+from tfpipe.imaging.patients import Patient, box_reader, nonzero_box, on_own_grid, survey
+from tfpipe.imaging.values import Treatment, is_mask_name, unscaled_images
+from tfpipe.imaging.volume import (
+    Box,
+    Fetch,
+    Volume,
+    cropped_reader,
+    padded_reader,
+    triple,
+    whole_box,
+)
 
 
 @dataclass(frozen=True)
@@ -59,27 +68,38 @@ class Member:
             name, {k: files[k] for k in used}, self.treatments, self.preparation["resample"]
         )
         for key in self.inputs:
-            if patient.channels(key) != keys[key]["channels"]:
+            if self.treatments[key].channels(patient.channels(key)) != keys[key]["channels"]:
                 raise DataError(
                     f"Patient {name} has {patient.channels(key)} channel(s) of {key!r}, and "
                     f"training had {keys[key]['channels']}. Give the same scans, in the same order."
                 )
+        patient.at(self.preparation["spacing"])  # to fail now
+        return patient
+
+    def _prepared(self, patient: Patient) -> Patient:
+        if self.preparation.get("crop"):
+            images = unscaled_images({key: self.treatments[key] for key in patient.scans})
+            patient = patient.within(nonzero_box(patient, images))
         return patient.at(self.preparation["spacing"])
 
     @property
     def treatments(self) -> dict[str, Treatment]:
-        return {
-            key: Treatment(
-                stored["kind"],
-                stored["window"] and tuple(stored["window"]),
-                stored["normalize"],
-                stored["nan"],
-            )
-            for key, stored in self.preparation["keys"].items()
-        }
+        return {k: Treatment.from_stored(stored) for k, stored in self.preparation["keys"].items()}
+
+    @property
+    def target(self) -> Treatment:
+        """That of the mask which the model has learnt."""
+        key = _target(self.preparation, self.inputs)
+        return self.treatments[key] if key else Treatment("mask")
+
+    @property
+    def target_channels(self) -> int:
+        key = _target(self.preparation, self.inputs)
+        return self.preparation["keys"][key]["channels"] if key else 1
 
     def scores(self, patient: Patient) -> Volume:
-        """The blended outputs on the scan's own grid. Nothing is computed before it is read."""
+        """The blended outputs on the scan's own grid. None is computed before it is read."""
+        patient = self._prepared(patient)
         shape = self.turn.grid(patient.grid).shape
         patch = self.options["patch"]
         padded = tuple(map(max, shape, patch))
@@ -100,11 +120,10 @@ class Member:
         volume = Volume((*padded, width), np.dtype(np.float32), fetch, ({"step": "prepare"},))
         blended = inference.infer(volume, self.network, **self.options)
 
-        def unpadded(box: Box) -> np.ndarray:
-            return blended.read(shifted(box, [part.start for part in place]))
-
-        upright = self.turn.inverse.reader(unpadded, shape)
-        result = on_own_grid(patient, upright, blended.dtype, blended.shape[3])
+        upright = self.turn.inverse.reader(cropped_reader(blended.read, place), shape)
+        background = np.zeros(blended.shape[3], blended.dtype)
+        background[0] = len(background) > 1 and not self.target.regions
+        result = on_own_grid(patient, upright, background)
         # The grid of patches, scaled to the scan's own grid, decides the default chunk size.
         axes = blended.grid
         for turn in (self.turn.inverse, patient.reference.turn.inverse, X_FIRST):
@@ -136,21 +155,49 @@ class Member:
                 [block[start : start + count] for start in range(2 * reach + 1)], axis=3
             )
 
-        def fetch(box: Box) -> np.ndarray:
-            inside = tuple(
-                slice(max(a.start, b.start), min(a.stop, b.stop))
-                for a, b in zip(box, place, strict=True)
-            )
-            values = (with_neighbours if reach else read)(
-                shifted(inside, [-p.start for p in place])
-            )
-            if sides(inside) == sides(box):
-                return values
-            block = np.full((*sides(box), width), fill, np.float32)
-            block[shifted(inside, [-part.start for part in box])] = values
-            return block
+        padding = np.full(width, fill, np.float32)
+        return padded_reader(with_neighbours if reach else read, place, padding)
 
-        return fetch
+
+def _masks(preparation: Mapping[str, Any], inputs: Sequence[str]) -> list[str]:
+    keys = preparation["keys"]
+    return [key for key in keys if keys[key]["kind"] != "image" and key not in inputs]
+
+
+def _target(preparation: Mapping[str, Any], inputs: Sequence[str]) -> str | None:
+    masks = _masks(preparation, inputs)
+    return dataset_json.KEY if dataset_json.KEY in masks else next(iter(masks), None)
+
+
+def _pairs(preparation: Mapping[str, Any], inputs: Sequence[str], given: Any) -> list[sides.Pair]:
+    """The labels of the model's classes that change places when x is mirrored."""
+    masks = _masks(preparation, inputs)
+    target = _target(preparation, inputs)
+    remedy = "flip other axes only"
+    if given is not None:
+        return sides.of_labels(sides.checked_pairs(given) or [], ["classes"]).get("classes", [])
+    of_training = preparation.get("pairs")
+    if of_training is not None:
+        of_masks = sides.of_masks(of_training, preparation["keys"])
+        if of_masks:
+            raise sides.in_doubt(of_masks[0], remedy)
+        return sides.of_labels(of_training, masks).get(str(target), [])
+    stored = preparation["keys"].get(target, {})
+    named, doubts = sides.named_pairs(masks)
+    doubts += [*stored.get("unpaired", ()), *itertools.chain(*named)]
+    if doubts:
+        raise sides.in_doubt(doubts, remedy)
+    return stored.get("pairs", [])
+
+
+def _swapped(scores: np.ndarray, pairs: list[sides.Pair], regions: Any) -> np.ndarray:
+    """With the channels for left and right in each other's place."""
+    count = scores.shape[-1]
+    classes = regions if regions and len(regions) == count else [[n] for n in range(count)]
+    order = sides.mirrored_channels(classes, pairs)
+    if order is None:
+        raise UsageError(f"The pairs {pairs} don't suit the model's {count} channel(s).")
+    return scores[..., order]
 
 
 def _widths(preparation: Mapping[str, Any], keys: Sequence[str]) -> list[int]:
@@ -174,6 +221,8 @@ class MemberOptions:
     channels_first: bool | None = None
     key: str | None = None
     ignore_maps: bool = False
+    first_output: bool = False
+    pairs: Any = None
 
     @property
     def flips(self) -> list[int]:
@@ -233,12 +282,15 @@ def _member(model: Any, preparation: dict[str, Any], given: MemberOptions) -> Me
             "with x= or --x" + (f"; {fields!r} isn't among them." if fields else ".")
         )
     slices = preparation["slices"]
-    network = models.load(model, given.channels_first)
+    network = models.load(model, given.channels_first, given.first_output)
     first = AXES[slices["axis"]] if slices else 0
     turn = Reorientation((first, *(axis for axis in range(3) if axis != first)), (False,) * 3)
     own_axes = turn.order[1:] if slices else turn.order
     mirrors = [1 + own_axes.index(axis) for axis in flips if axis in own_axes]
     ways = [way for n in range(len(mirrors) + 1) for way in itertools.combinations(mirrors, n)]
+    mirrors_x = 0 in flips and 0 in own_axes
+    pairs = _pairs(preparation, inputs, given.pairs) if mirrors_x else []
+    regions = preparation["keys"].get(_target(preparation, inputs), {}).get("regions")
     cuts = np.cumsum(_widths(preparation, inputs))[:-1]
 
     def once(batch: np.ndarray) -> np.ndarray:
@@ -254,7 +306,10 @@ def _member(model: Any, preparation: dict[str, Any], given: MemberOptions) -> Me
         batch = patches[:, 0] if slices else patches
         total = once(batch)
         for way in ways[1:]:
-            total = np.add(total, np.flip(once(np.flip(batch, way)), way), dtype=np.float32)
+            scores = np.flip(once(np.flip(batch, way)), way)
+            if pairs and 1 + own_axes.index(0) in way:
+                scores = _swapped(scores, pairs, regions)
+            total = np.add(total, scores, dtype=np.float32)
         if mirrors:
             total = total / len(ways)
         return total[:, None] if slices else total
@@ -270,6 +325,8 @@ def _member(model: Any, preparation: dict[str, Any], given: MemberOptions) -> Me
         "preparation": preparation | {"inputs": inputs, "maps": 0},
         "flip": flips,
     }
+    if pairs:
+        step["pairs"] = pairs
     step |= {"overlap": options.get("overlap"), **network.description(given.key)}
     return Member(
         wrapped, preparation, inputs, turn, options | {"batch_size": given.batch_size}, step

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfpipe import tables
+from tfpipe.arguments import check_int
 from tfpipe.chunks import scoring
 from tfpipe.chunks.scoring import ClassName, Score
 from tfpipe.console import warn
 from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import DataError, UsageError
-from tfpipe.imaging import values
-from tfpipe.imaging.manifest import PatientsSource, all_paths, read_patients
+from tfpipe.imaging import dataset_json, values
+from tfpipe.imaging.dataset_json import Description
+from tfpipe.imaging.manifest import PatientsSource, all_paths, description_of, read_patients
 from tfpipe.imaging.patients import file_of, for_each_patient, load, survey
 from tfpipe.segmentation import masks
 from tfpipe.storage import PathLike, folders, handles, writing
@@ -28,6 +33,8 @@ def evaluate(
     out: PathLike | None = None,
     mixed: bool = False,
     overwrite: bool = False,
+    ignore_label: int | None = None,
+    layout: str | None = None,
 ) -> list[dict[str, Any]]:
     """Scores found masks against true ones. Returns a dict for each patient and class.
 
@@ -42,11 +49,16 @@ def evaluate(
     - `out` is a CSV file to write the rows to. It replaces a file that holds no earlier scores only
       with `overwrite`.
     - `mixed` accepts a folder whose masks come from different models or settings.
+    - `ignore_label` marks true voxels that no score counts. By default it is the `dataset.json`'s,
+      or else the training pipeline's; False means none.
+    - `layout` is as in `read_patients`.
+
+    Where the `dataset.json` has regions, each is a class, under its name.
 
     It raises `DataError` if a patient's two masks lie on different grids, if no patient has a
     result, or for such a mixture.
     """
-    files = read_patients(patients)
+    files = read_patients(patients, layout)
     keys = list(next(iter(files.values())))
     treatments = values.treatments(keys, masks=keys if len(keys) == 1 else None)
     if key is None and all(part.kind == "image" for part in treatments.values()):
@@ -70,6 +82,12 @@ def evaluate(
     if lacking:
         warn(f"{len(lacking):,} of {len(files):,} patients, such as {lacking[0]}, have no result.")
 
+    description = description_of(files) if key == dataset_json.KEY else Description()
+    if ignore_label is None:
+        ignore_label = description.ignore or masks.ignored_label(Path(found[names[0]]), key)
+    elif ignore_label is not False:
+        check_int("ignore_label", ignore_label, -(2**31))
+
     def compare(name: str) -> dict[ClassName, Score]:
         both = {"true": files[name][key], "found": (Path(found[name]),)}
         masks = dict.fromkeys(both, values.Treatment("mask"))
@@ -77,7 +95,17 @@ def evaluate(
         if any(patient.channels(part) > 1 for part in both):
             raise DataError(f"Patient {name}: each mask must have one channel of classes.")
         true, predicted = (load(patient, part, masks[part])[..., 0] for part in both)
-        return scoring.of_masks(predicted, true, patient.grid.spacing, foreground=False)
+        if ignore_label is not None and ignore_label is not False:
+            counts = true != ignore_label
+            predicted = predicted * counts
+            true = true * counts
+        score = partial(scoring.of_masks, spacing=patient.grid.spacing, foreground=False)
+        if not description.order:
+            return score(predicted, true)
+        return {
+            region: score(np.isin(predicted, labels), np.isin(true, labels)).get(1, Score())
+            for region, labels in description.classes.items()
+        }
 
     scores = for_each_patient("Scoring", compare, names, min(len(allowed_cores()), 8))
     rows = as_rows(dict(zip(names, scores, strict=True)))
@@ -88,7 +116,8 @@ def evaluate(
 
 def as_rows(scores: Mapping[str, Mapping[ClassName, Score]]) -> list[dict[str, Any]]:
     """A row for each patient, and each class that any of them has."""
-    classes = sorted({name for of_patient in scores.values() for name in of_patient}, key=_in_order)
+    names = dict.fromkeys(name for of_patient in scores.values() for name in of_patient)
+    classes = sorted(names, key=_in_order)
     return [
         {"patient": patient, "class": name, **of_patient.get(name, Score()).figures()}
         for patient, of_patient in scores.items()

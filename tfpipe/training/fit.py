@@ -128,7 +128,7 @@ def fit(
             saving = Saving(folder, start, checkpoint_every, keep)
         stored = start.stored if start else None
         if not stored:
-            _check_spacings(pipelines)
+            _check_prepared_alike(pipelines)
         replicas.broadcast(model)
         if run_dir is not None and train.source.preparation:
             group.from_first(lambda: scan_preparation.save_preparation(train, run_dir))
@@ -162,10 +162,20 @@ def _check_inputs(model: keras.Model, pipelines: list[Pipeline]) -> None:
     keras_patches.check_same_classes(pipelines[0].classes, pipelines[-1].classes)
 
 
-def _check_spacings(pipelines: list[Pipeline]) -> None:
-    spacings = [data.source.preparation["spacing"] for data in pipelines if data.source.preparation]
-    if spacings and spacings[0] != spacings[-1]:
+def _check_prepared_alike(pipelines: list[Pipeline]) -> None:
+    train = pipelines[0].source.preparation
+    validation = pipelines[-1].source.preparation
+    if not (train and validation):
+        return
+    if train["spacing"] != validation["spacing"]:
         raise UsageError(
-            f"Training has the spacing {spacings[0]}, and validation {spacings[-1]}. Give both "
-            "spacing=volumes.median_spacing(patients), or the same numbers."
+            f"Training has the spacing {train['spacing']}, and validation {validation['spacing']}. "
+            "Give both spacing=volumes.median_spacing(patients), or the same numbers."
         )
+    for key in train["keys"].keys() & validation["keys"].keys():
+        ours, theirs = (of["keys"][key]["normalize"] for of in (train, validation))
+        if ours != theirs:
+            raise UsageError(
+                f"Training normalises {key!r} by {ours!r}, and validation by {theirs!r}. Give the "
+                "validation set's builder the training pipeline, as in normalize=train."
+            )

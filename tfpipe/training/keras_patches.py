@@ -164,6 +164,12 @@ def _reduce_loss(original: Method, values: Any, sample_weight: Any = None, **kwa
         extra = tuple(range(max(ranks[0], 1), ranks[1]))
         if len(extra) > 1 and all(sample_weight.shape[axis] == 1 for axis in extra):
             sample_weight = keras.ops.squeeze(sample_weight, extra)
+        elif len(extra) > 1 and has_padded_labels():
+            raise UsageError(
+                "The masks have a label to ignore, but the loss gives no value for each voxel, so "
+                "it would take those voxels for background. Use one that does, such as a "
+                "cross-entropy, or compute yours from the weights in the model's compute_loss."
+            )
     if _computing_padded_loss() and kwargs.get("reduction") in MEANS:
         kwargs["reduction"] = "mean_with_sample_weight"
     of_a_part = _for_distributed.get("reduce_loss")

@@ -1,3 +1,4 @@
+from .deep_supervision import DeepSupervision as DeepSupervision
 from .external import External as External
 from .geometry import Affine as Affine
 from .geometry import CenterCrop as CenterCrop
@@ -10,6 +11,7 @@ from .intensity import Colour as Colour
 from .intensity import Erase as Erase
 from .intensity import LowResolution as LowResolution
 from .intensity import Noise as Noise
+from .nnunet_recipe import nnunet as nnunet
 from .rand_augment import RandAugment as RandAugment
 from .sheets import preview as preview
 from .tones import Brightness as Brightness

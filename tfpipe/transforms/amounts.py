@@ -1,7 +1,7 @@
 """Checks the amounts that users give to steps, and draws from them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -12,12 +12,12 @@ from tfpipe.errors import UsageError
 
 T = TypeVar("T")
 Amount = float | Sequence[float]  # one number, or a range
+PerAxis = Amount | Mapping[str, Amount]
 Range = tuple[float, float]
 Size = int | Sequence[int]
 
 MOST_SIDE = 2**15 - 2  # a pixel's number must fit into 32 bits
 _BOX_TRIES = 10
-BOX_DRAWS = 2 * _BOX_TRIES + 2
 
 
 def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
@@ -58,14 +58,46 @@ def up_to(name: str, value: Any, most: float) -> Range:
     return 0.0, number(name, value, 0, most)
 
 
-def sides(size: Any) -> tuple[int, int]:
-    both = list(size) if is_list(size) else [size, size]
-    if len(both) != 2:
-        raise UsageError(f"size is one number of pixels, or two; not {size!r:.100}.")
-    for side in both:
-        check_int("size", side)
-        number("size", side, 1, MOST_SIDE)
-    return int(both[0]), int(both[1])
+def per_axis(name: str, value: Any, checked: Callable[[str, Any], T]) -> T | dict[str, T]:
+    """One amount for all axes, or a dict with some axes' own. Three amounts are for x, y and z."""
+    if not isinstance(value, Mapping) and is_list(value) and len(value) == 3:
+        value = dict(zip("xyz", value, strict=True))
+    if not isinstance(value, Mapping):
+        return checked(name, value)
+    if not value.keys() <= set("xyz"):
+        raise UsageError(f"{name} takes the axes 'x', 'y' and 'z', not {value!r:.100}.")
+    return {axis: checked(f"{name} for {axis}", value[axis]) for axis in sorted(value)}
+
+
+def for_axes(name: str, amount: T | dict[str, T], axes: str, none: T) -> list[T]:
+    """`per_axis`'s result for each of `axes`. `none` is the amount that changes nothing."""
+    if not isinstance(amount, dict):
+        return [amount] * len(axes)
+    for axis in amount:
+        if axis not in axes and amount[axis] != none:
+            raise UsageError(f"For these pictures, {name} takes {', '.join(axes)}; not {axis}.")
+    return [amount.get(axis, none) for axis in axes]
+
+
+def sides(size: Any, name: str = "size") -> int | tuple[int, ...]:
+    """One side for all axes, or each axis's."""
+    if is_list(size) and len(size) not in (2, 3):
+        raise UsageError(f"{name} is one number, or one for each axis; not {size!r:.100}.")
+    for side in size if is_list(size) else [size]:
+        check_int(name, side)
+        number(name, side, 1, MOST_SIDE)
+    return tuple(map(int, size)) if is_list(size) else int(size)
+
+
+def height_and_width(size: Any) -> list[int]:
+    return sides_like(sides(size), np.empty((1, 2)))[0].tolist()
+
+
+def sides_like(size: int | tuple[int, ...], sizes: np.ndarray, name: str = "size") -> np.ndarray:
+    """The result of `sides`, for each of those pictures."""
+    if np.size(size) not in (1, sizes.shape[1]):
+        raise UsageError(f"These pictures have {sizes.shape[1]} sides, and {name} is {size}.")
+    return np.broadcast_to(size, sizes.shape)
 
 
 def check_fill(name: str, dtype: np.dtype, fill: float | None) -> None:
@@ -100,16 +132,26 @@ def log_between(limits: Range, uniform: np.ndarray) -> np.ndarray:
     return np.exp(between((math.log(low), math.log(high)), uniform))
 
 
+def box_draws(sizes: np.ndarray) -> int:
+    """How many numbers `box_sides` and `box_corners` take."""
+    return 2 * _BOX_TRIES + sizes.shape[1]
+
+
 def box_sides(
     sizes: np.ndarray, area: Range, aspect: Range, uniform: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """A box's sides for each picture, and whether any of ten tries has fitted into it.
 
-    `area` is a share of the picture's, and `aspect` is the second side over the first.
+    `area` is a share of the picture's, and `aspect` is the second side over the first. In a volume,
+    whose sides may differ tenfold, `aspect` multiplies the volume's own proportion.
     """
-    areas = sizes.prod(axis=1) * between(area, uniform[:_BOX_TRIES])
+    shares = between(area, uniform[:_BOX_TRIES])
     aspects = log_between(aspect, uniform[_BOX_TRIES : 2 * _BOX_TRIES])
-    tries = np.rint(np.sqrt(np.stack([areas / aspects, areas * aspects], axis=-1)))
+    if sizes.shape[1] == 2:
+        areas = sizes.prod(axis=1) * shares
+        tries = np.rint(np.sqrt(np.stack([areas / aspects, areas * aspects], axis=-1)))
+    else:
+        tries = np.rint(sizes * np.cbrt(shares)[..., None] * aspects[..., None] ** [-0.5, 0.5, 0])
     fits = ((tries >= 1) & (tries <= sizes)).all(axis=-1)
     first = tries[fits.argmax(axis=0), np.arange(len(sizes))]
     return first.astype(np.int64), fits.any(axis=0)

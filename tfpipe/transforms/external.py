@@ -53,31 +53,37 @@ class External(Step):
 
     def operation(self, steps: Sequence[NumberedStep], context: Context) -> Operation:
         pictures = find_pictures(context, self.keys, "External", with_masks=True)
-        call = _Call(self.transform, self.library, pictures.images, pictures.masks)
-        return FunctionOperation(steps, context, call, seeds_generators=True)
+        call = _Call(self.transform, self.library, pictures.images, pictures.masks, pictures.rank)
+        if pictures.rank == 3 and self.library not in ("monai", "torchio"):
+            raise UsageError(f"For volumes, External takes MONAI or TorchIO, not {self.library}.")
+        operation = FunctionOperation(steps, context, call, seeds_generators=True)
+        operation.moves = True
+        return operation
 
 
 @dataclass(frozen=True)
 class _Call:
     """A function of `(example, rng)` that hands the pictures to a library's transform.
 
-    Here and in `_CALLS`, pictures have the shape (height, width, channels).
+    Here and in `_CALLS`, pictures have the shape (height, width, channels), or are volumes.
     """
 
     transform: Any
     library: str
     images: list[str]
     masks: list[str]
+    rank: int
 
     def __call__(self, example: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         fields = dict(items.leaves(example))
-        pictures = {name: with_channels(fields[name]) for name in (*self.images, *self.masks)}
+        names = [*self.images, *self.masks]
+        pictures = {name: with_channels(fields[name], self.rank) for name in names}
         changed = _CALLS[self.library](self, pictures)
         for name in pictures:
-            picture = with_channels(changed[name])
+            picture = with_channels(changed[name], self.rank)
             if name in self.masks:
                 picture = _as_labels(name, picture, fields[name].dtype)
-            had_no_channels = fields[name].ndim == 2 and picture.shape[2] == 1
+            had_no_channels = fields[name].ndim == self.rank and picture.shape[-1] == 1
             fields[name] = picture[..., 0] if had_no_channels else picture
         return fields
 
@@ -183,14 +189,18 @@ def _takes_dicts(transform: Any) -> bool:
 
 
 def _torchio(call: _Call, pictures: Arrays) -> Arrays:
-    """A picture is a volume that is one voxel thick."""
+    """A 2D picture is a volume that is one voxel thick."""
     import torchio
 
     scans = {}
     for name, picture in _with_float_images(call, pictures).items():
         kind = torchio.LabelMap if name in call.masks else torchio.ScalarImage
-        scans[name] = kind(tensor=_channels_first(picture)[..., None])
+        scans[name] = kind(
+            tensor=_channels_first(picture if call.rank == 3 else picture[:, :, None])
+        )
     result = call.transform(torchio.Subject(scans))
+    if call.rank == 3:
+        return {name: _channels_last(result[name].data) for name in pictures}
     if result.spatial_shape[2] != 1:
         raise UsageError(f"The pictures are 2D, but it made a volume of {result.spatial_shape}.")
     return {name: _channels_last(result[name].data[..., 0]) for name in pictures}
@@ -202,14 +212,14 @@ def _with_float_images(call: _Call, pictures: Arrays) -> Arrays:
 
 
 def _channels_first(picture: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(np.moveaxis(picture, 2, 0))
+    return np.ascontiguousarray(np.moveaxis(picture, -1, 0))
 
 
 def _channels_last(result: Any) -> np.ndarray:
     if hasattr(result, "getpixel"):  # Pillow's
         return np.asarray(result)
     array = items.as_array(result)
-    return np.moveaxis(array, 0, 2) if array.ndim == 3 else array
+    return np.moveaxis(array, 0, -1) if array.ndim > 2 else array
 
 
 _CALLS: dict[str, Callable[[_Call, Arrays], Arrays]] = {

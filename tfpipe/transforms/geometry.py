@@ -3,78 +3,22 @@
 import abc
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tfpipe.arguments import as_list, check_int, is_list
-from tfpipe.core.steps import (
-    SPACING,
-    Columns,
-    Context,
-    Draws,
-    ExampleError,
-    NumberedStep,
-    Operation,
-    Room,
-    Step,
-)
+from tfpipe.core.steps import Context, Draws, NumberedStep, Operation, Step
 from tfpipe.errors import UsageError
-from tfpipe.transforms import amounts, resampling
-from tfpipe.transforms.amounts import Amount, Size, between
-from tfpipe.transforms.pictures import Keys, MovingStep, PictureOperation, plane_of, room_for
-from tfpipe.transforms.resampling import Bend, ImageResampler, MaskResampler, Resampler, Warps
+from tfpipe.imaging import sides
+from tfpipe.transforms import amounts
+from tfpipe.transforms.amounts import PerAxis, Size, between
+from tfpipe.transforms.moving import Move, Resampling, scaling
+from tfpipe.transforms.pictures import Frame, Keys, MovingStep
 
 _LEAST_SCALE = 0.01
-
-
-class Frame(NamedTuple):
-    """The pictures of some examples, as a step finds them.
-
-    Attributes:
-        axes: The name of each axis.
-        spacings: The sides of each example's pixels, for scans.
-    """
-
-    sizes: np.ndarray
-    axes: str
-    spacings: np.ndarray | None = None
-
-    def in_pixels(self, linear: np.ndarray) -> np.ndarray:
-        """Turns linear maps of millimetres into those of pixels, which need not be square."""
-        if self.spacings is None:
-            return linear
-        return linear * (self.spacings[:, None, :] / self.spacings[:, :, None])
-
-    def after(self, move: "Move") -> "Frame":
-        if self.spacings is None:
-            return Frame(move.sizes, self.axes)
-        in_millimetres = self.spacings[:, :, None] * move.matrices[:, :-1, :-1]
-        return Frame(move.sizes, self.axes, np.linalg.norm(in_millimetres, axis=1))
-
-
-class Move(NamedTuple):
-    """What a step does with each of some examples.
-
-    Attributes:
-        matrices: From positions in the result to those before the step, as in `resampling`.
-        sizes: Of the results.
-        shifts: The control points of a `Bend`, in pixels.
-    """
-
-    matrices: np.ndarray
-    sizes: np.ndarray
-    shifts: np.ndarray | None = None
-
-
-def scaling(factors: np.ndarray, offsets: np.ndarray | float = 0) -> np.ndarray:
-    """The matrices of `factors * position + offsets`."""
-    count, axes = factors.shape
-    matrices = np.zeros((count, axes + 1, axes + 1))
-    matrices[:, range(axes), range(axes)] = factors
-    matrices[:, :axes, axes] = offsets
-    matrices[:, axes, axes] = 1
-    return matrices
+_MOST_CELLS = 64
+_MOST_CELLS_OF_A_VOLUME = 16
 
 
 def about_centre(linear: np.ndarray, sizes: np.ndarray, shifts: np.ndarray | float) -> np.ndarray:
@@ -86,23 +30,37 @@ def about_centre(linear: np.ndarray, sizes: np.ndarray, shifts: np.ndarray | flo
     return matrices
 
 
-def rotation(degrees: np.ndarray) -> np.ndarray:
-    """The linear maps that turn an image anticlockwise."""
-    cos = np.cos(np.radians(degrees))
-    sin = np.sin(np.radians(degrees))
-    return np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2)
+def rotation(degrees: np.ndarray, rank: int = 2, about: int = 2) -> np.ndarray:
+    """The linear maps that turn an image anticlockwise, or a volume `about` one of its axes."""
+    first = (about + 1) % 3
+    second = (about + 2) % 3
+    linear = np.tile(np.eye(rank), (len(degrees), 1, 1))
+    linear[:, first, first] = linear[:, second, second] = np.cos(np.radians(degrees))
+    linear[:, first, second] = np.sin(np.radians(degrees))
+    linear[:, second, first] = -linear[:, first, second]
+    return linear
+
+
+def rotation_by(degrees: np.ndarray) -> np.ndarray:
+    """`degrees` is `(1, examples)` for images, and `(3, examples)` for volumes."""
+    if len(degrees) == 1:
+        return rotation(degrees[0])
+    x, y, z = (rotation(of_axis, 3, axis) for axis, of_axis in enumerate(degrees))
+    return x @ y @ z
 
 
 class GeometryStep(MovingStep):
+    is_geometry = True
     is_augmentation = True
-    rotates = False
+    resizes = False
     stretches = False  # whether it may change the proportions of pixels
+    swaps_sides = False
 
     @abc.abstractmethod
     def move(self, draws: Draws, frame: Frame) -> Move: ...
 
     def fuses_with(self, later: Step) -> bool:
-        return isinstance(later, GeometryStep) and later.keys == self.keys
+        return isinstance(later, GeometryStep) and self.has_fields_of(later)
 
     def operation(self, steps: Sequence[NumberedStep], context: Context) -> Operation:
         return Resampling(steps, context)
@@ -113,15 +71,36 @@ class Flip(GeometryStep):
 
     "x" runs from left to right, in an image and in a scan. An image's "y" runs from top to bottom.
     A scan's "y" runs from back to front, and its "z" from the feet to the head.
+
+    Mirroring "x" swaps the labels and masks that are named left and right. `pairs` says so in place
+    of the names: labels as in `[(1, 2)]`, masks as in `[("a", "b")]`, or with several masks
+    `{"organs": [(1, 2)]}`. A name whose other side is missing, or that may be a heart's chamber,
+    raises `UsageError` without `pairs`. `pairs=[]` swaps nothing.
     """
 
-    def __init__(self, axes: str | Sequence[str], p: float = 0.5, *, keys: Keys = None) -> None:
+    def __init__(
+        self, axes: str | Sequence[str], p: float = 0.5, *, pairs: Any = None, keys: Keys = None
+    ) -> None:
         super().__init__(p, keys)
         is_text = isinstance(axes, str) or (is_list(axes) and all(isinstance(a, str) for a in axes))
         letters = "".join(as_list(axes)).lower() if is_text else ""
         if not letters or not set(letters) <= set("xyz"):
             raise UsageError(f"Flip takes the axes 'x', 'y' or 'z', as in 'xy'; not {axes!r:.100}.")
         self.axes = "".join(sorted(set(letters)))
+        self.pairs = sides.checked_pairs(pairs)
+
+    @property
+    def swaps_sides(self) -> bool:  # type: ignore[override]
+        return "x" in self.axes and self.p > 0
+
+    def axes_in(self, frame: Frame) -> str:
+        for axis in self.axes:
+            if axis not in frame.axes:
+                raise UsageError(
+                    f"Flip can't mirror {axis!r}: these pictures have the axes {frame.axes[0]!r} "
+                    f"and {frame.axes[1]!r}."
+                )
+        return self.axes
 
     def coins(self, draws: Draws) -> np.ndarray:
         """Whether each example is mirrored along x, y and z."""
@@ -129,34 +108,33 @@ class Flip(GeometryStep):
 
     def move(self, draws: Draws, frame: Frame) -> Move:
         sizes = frame.sizes
-        axes = frame.axes
         coins = self.coins(draws)
+        axes = self.axes_in(frame)
         mirrored = np.zeros(sizes.shape, bool)
-        for axis in self.axes:
-            if axis not in axes:
-                raise UsageError(
-                    f"Flip can't mirror {axis!r}: these pictures have the axes {axes[0]!r} and "
-                    f"{axes[1]!r}."
-                )
-            mirrored[:, axes.index(axis)] = coins["xyz".index(axis)]
-        return Move(scaling(np.where(mirrored, -1, 1), mirrored * sizes), sizes)
+        for axis in axes:
+            mirrored[:, frame.axes.index(axis)] = coins["xyz".index(axis)]
+        matrices = scaling(np.where(mirrored, -1, 1), mirrored * sizes)
+        return Move(matrices, sizes, swaps_sides=coins[0] & ("x" in axes))
 
 
 class Affine(GeometryStep):
     """Rotates and scales about the centre, and then shifts. Each amount is drawn uniformly.
 
     - `rotate`: degrees either way, or a range. Positive angles turn an image anticlockwise.
+      A volume turns about each of its axes, by an angle of its own.
     - `scale`: the share by which it grows or shrinks, or a range of factors. Above 1 enlarges.
     - `shift`: a share of each side either way, or a range. It is drawn for each axis.
     - `fill`, `mask_fill`: what images and masks show beyond their edges. By default that is 0, or a
       scan's `pad_value`. An image with a mask is reflected instead, so the mask gains no label.
+
+    The three amounts may also be given by axis, as in `rotate={"z": 15}` or `rotate=(0, 0, 15)`.
     """
 
     def __init__(
         self,
-        rotate: Amount = 0,
-        scale: Amount = 0,
-        shift: Amount = 0,
+        rotate: PerAxis = 0,
+        scale: PerAxis = 0,
+        shift: PerAxis = 0,
         *,
         fill: float | None = None,
         mask_fill: int | None = None,
@@ -164,36 +142,50 @@ class Affine(GeometryStep):
         keys: Keys = None,
     ) -> None:
         super().__init__(p, keys, fill, mask_fill)
-        self.rotate = amounts.either_way("rotate", rotate, 360)
-        self.scale = amounts.factors("scale", scale, _LEAST_SCALE)
-        self.shift = amounts.either_way("shift", shift, 1)
+        self.rotate = amounts.per_axis("rotate", rotate, partial(amounts.either_way, most=360))
+        self.scale = amounts.per_axis("scale", scale, partial(amounts.factors, least=_LEAST_SCALE))
+        self.shift = amounts.per_axis("shift", shift, partial(amounts.either_way, most=1))
 
     @property
-    def rotates(self) -> bool:  # type: ignore[override]
-        return any(self.rotate)
+    def uses_spacing(self) -> bool:  # type: ignore[override]
+        return self.rotate != (0, 0)
+
+    @property
+    def stretches(self) -> bool:  # type: ignore[override]
+        return isinstance(self.scale, dict) and self.scale != dict.fromkeys(self.scale, (1, 1))
 
     def move(self, draws: Draws, frame: Frame) -> Move:
         sizes = frame.sizes
-        chosen, uniform = self.chances(draws, 4)
-        degrees = np.where(chosen, between(self.rotate, uniform[0]), 0)
-        scales = np.where(chosen, between(self.scale, uniform[1]), 1)
-        shifts = np.where(chosen, between(self.shift, uniform[2:]), 0).T * sizes
-        linear = frame.in_pixels(rotation(degrees)) / scales[:, None, None]
+        rank = sizes.shape[1]
+        pivots = frame.axes if rank == 3 else "xyz".translate(dict.fromkeys(map(ord, frame.axes)))
+        chosen, uniform = self.chances(draws, 1 + rank + len(pivots))
+
+        def drawn(name: str, axes: str, none: float, numbers: np.ndarray) -> np.ndarray:
+            limits = amounts.for_axes(name, getattr(self, name), axes, (none, none))
+            return np.where(chosen, list(map(between, limits, numbers)), none)
+
+        degrees = drawn("rotate", pivots, 0, uniform[[0, *range(2 + rank, len(uniform))]])
+        scales = drawn("scale", frame.axes, 1, uniform[[1] * rank])
+        shifts = drawn("shift", frame.axes, 0, uniform[2 : 2 + rank]).T * sizes
+        linear = frame.in_pixels(rotation_by(degrees)) / scales.T[:, None]
         return Move(about_centre(linear, sizes, shifts), sizes)
 
 
 class Elastic(GeometryStep):
     """Deforms smoothly, by a cubic spline through a grid of random shifts.
 
-    - `shift`: the most pixels by which a point of the grid moves along each axis. From 0.4 of a
-      cell's side on, the picture may fold over itself.
-    - `cells`: the grid's cells along the longer side.
+    - `shift`: the most by which a point of the grid moves along each axis, in millimetres for scans
+      and otherwise in pixels. It may be given by axis, as in `Affine`. From 0.4 of a cell's side
+      on, the picture may fold over itself.
+    - `cells`: the grid's cells along the longest side: up to 64, or 16 in a volume.
     - `fill`, `mask_fill`: as in `Affine`.
     """
 
+    uses_spacing = True
+
     def __init__(
         self,
-        shift: float = 8,
+        shift: PerAxis = 8,
         cells: int = 4,
         *,
         fill: float | None = None,
@@ -202,29 +194,36 @@ class Elastic(GeometryStep):
         keys: Keys = None,
     ) -> None:
         super().__init__(p, keys, fill, mask_fill)
-        self.shift = amounts.number("shift", shift, 0, amounts.MOST_SIDE)
+        self.shift = amounts.per_axis("shift", shift, partial(amounts.number, least=0))
         check_int("cells", cells)
-        self.cells = int(amounts.number("cells", cells, 1, 64))
+        self.cells = int(amounts.number("cells", cells, 1, _MOST_CELLS))
 
     def move(self, draws: Draws, frame: Frame) -> Move:
         sizes = frame.sizes
+        rank = sizes.shape[1]
+        if rank == 3:
+            amounts.number("For a volume, cells", self.cells, 1, _MOST_CELLS_OF_A_VOLUME)
         points = self.cells + 3
-        chosen, uniform = self.chances(draws, 2 * points**2)
-        shifts = chosen * between((-self.shift, self.shift), uniform)
-        return Move(scaling(np.ones(sizes.shape)), sizes, shifts.T.reshape(-1, 2, points, points))
+        chosen, uniform = self.chances(draws, rank * points**rank)
+        most = amounts.for_axes("shift", self.shift, frame.axes, 0) / frame.pixel_sides
+        shifts = (chosen * between((-1, 1), uniform)).T.reshape(*sizes.shape, -1) * most[..., None]
+        grids = shifts.reshape(*sizes.shape, *[points] * rank)
+        return Move(scaling(np.ones(sizes.shape)), sizes, grids)
 
 
 class RandomResizedCrop(GeometryStep):
     """Cuts out a random box and resizes it, as torchvision's transform of that name does.
 
-    - `size`: the result's side, or its height and width. None keeps each example's size.
+    - `size`: the result's side, or each of its sides. None keeps each example's size.
     - `area`: the range of the box's share of the picture, from which it is drawn uniformly.
     - `aspect`: the range of its width over its height, whose logarithm is drawn uniformly.
 
     If ten draws give no box that fits, it takes the largest central one within `aspect`. An example
-    that `p` leaves out is resized whole.
+    that `p` leaves out is resized whole. For a volume, `area` is a share of its voxels, and
+    `aspect` multiplies its own proportion of y to x; if no box fits, it is resized whole.
     """
 
+    resizes = True
     stretches = True
 
     def __init__(
@@ -243,29 +242,31 @@ class RandomResizedCrop(GeometryStep):
 
     def move(self, draws: Draws, frame: Frame) -> Move:
         sizes = frame.sizes
-        chosen, uniform = self.chances(draws, amounts.BOX_DRAWS)
+        chosen, uniform = self.chances(draws, amounts.box_draws(sizes))
         boxes, fits = amounts.box_sides(sizes, self.area, self.aspect, uniform)
         corners = amounts.box_corners(sizes, boxes, uniform)
-        if not fits.all():
+        if sizes.shape[1] == 3:
+            chosen &= fits
+        elif not fits.all():
             narrowest, widest = self.aspect
             largest = np.rint(sizes[:, ::-1] * [1 / narrowest, widest]).clip(1, sizes)
             boxes[~fits] = largest[~fits]
             corners[~fits] = (sizes - boxes)[~fits] // 2
         boxes[~chosen] = sizes[~chosen]
         corners[~chosen] = 0
-        result = sizes if self.size is None else np.broadcast_to(self.size, sizes.shape)
+        result = sizes if self.size is None else amounts.sides_like(self.size, sizes)
         return Move(scaling(boxes / result, corners), result)
 
 
 class Resize(GeometryStep):
-    """Resizes the shorter side to `size`, and the other in proportion. A pair gives both sides."""
+    """Resizes the shortest side to `size`, and the others in proportion. A tuple gives each."""
 
     is_augmentation = False
+    resizes = True
 
     def __init__(self, size: Size, *, keys: Keys = None) -> None:
         super().__init__(1, keys)
-        both = amounts.sides(size)
-        self.size = both if is_list(size) else both[0]
+        self.size = amounts.sides(size)
 
     @property
     def stretches(self) -> bool:  # type: ignore[override]
@@ -276,12 +277,12 @@ class Resize(GeometryStep):
         if isinstance(self.size, int):  # rounded down, as torchvision does
             result = sizes * self.size // sizes.min(axis=1, keepdims=True)
         else:
-            result = np.broadcast_to(self.size, sizes.shape)
+            result = amounts.sides_like(self.size, sizes)
         return Move(scaling(sizes / result), result)
 
 
 class CenterCrop(GeometryStep):
-    """Cuts out the middle. `size` is its side, or its height and width.
+    """Cuts out the middle. `size` is its side, or each of its sides.
 
     A smaller picture is padded, with `fill` and `mask_fill` as in `Affine`.
     """
@@ -301,113 +302,7 @@ class CenterCrop(GeometryStep):
 
     def move(self, draws: Draws, frame: Frame) -> Move:
         sizes = frame.sizes
-        result = np.broadcast_to(self.size, sizes.shape)
+        result = amounts.sides_like(self.size, sizes)
         spare = sizes - result
         corners = np.where(spare > 0, np.rint(spare / 2), -(-spare // 2))  # as torchvision rounds
         return Move(scaling(np.ones(sizes.shape), corners), result)
-
-
-class MovingOperation(PictureOperation):
-    """Resamples an example's images and masks alike."""
-
-    def __init__(self, steps: Sequence[NumberedStep], context: Context) -> None:
-        super().__init__(steps, context, with_masks=True)
-        self.plane = plane_of(context.source, steps[0].step.name)
-        first, *others = self.names
-        for name in others:
-            if context.example[name].shape[:2] != context.example[first].shape[:2]:
-                shapes = context.example[name].shape, context.example[first].shape
-                raise UsageError(self._about_sizes(name, *shapes))
-
-        fill = self._given("fill")
-        mask_fill = self._given("mask_fill")
-        is_given = fill is not None or mask_fill is not None
-        # Only a scan's masks are known to have 0 as their background.
-        self.reflects = bool(self.pictures.masks) and not is_given and self.plane.pad_value is None
-        if not self.reflects:
-            fill = (self.plane.pad_value or 0) if fill is None else fill
-            mask_fill = mask_fill or 0
-        self.resamplers: dict[str, Resampler] = {}
-        self.resamplers |= dict.fromkeys(self.pictures.images, ImageResampler(fill))
-        self.resamplers |= dict.fromkeys(self.pictures.masks, MaskResampler(mask_fill))
-        for name, resampler in self.resamplers.items():
-            amounts.check_fill(name, context.example[name].dtype, resampler.fill)
-
-    def _given(self, option: str) -> Any:
-        values = {getattr(step, option) for _, step in self.steps} - {None}
-        if len(values) > 1:
-            raise UsageError(f"{self} resample together, so give them the same {option}.")
-        return next(iter(values), None)
-
-    def _about_sizes(self, name: str, shape: Sequence[int], first_shape: Sequence[int]) -> str:
-        return (
-            f"{name!r} {tuple(shape)} can't move with {self.names[0]!r} {tuple(first_shape)}, "
-            "whose size differs. If it must stay as it is, list the others in "
-            "transform(..., images=[...], masks=[...])."
-        )
-
-    def frame(self, columns: Columns) -> Frame:
-        first, *others = self.names
-        sizes = self.sizes(columns[first])
-        for name in others:
-            differs = (self.sizes(columns[name]) != sizes).any(axis=1)
-            if differs.any():
-                row = int(differs.argmax())
-                problem = self._about_sizes(name, *(columns[n][row].shape for n in (name, first)))
-                raise ExampleError(row, f"failed in {self}: {problem}")
-        return Frame(sizes, self.plane.axes, columns.get(SPACING))
-
-    def resampled(self, columns: Columns, warps: Warps, room: Room) -> Columns:
-        changed = dict(columns)
-        for name, resampler in self.resamplers.items():
-            outs = room_for(room, name, columns[name], warps.sizes)
-            is_done = resampler.together(outs, columns[name], warps)
-            alone = partial(resampler.alone, outs, columns[name], warps)
-            self.for_each(np.flatnonzero(~is_done).tolist(), alone)
-            changed[name] = outs
-        return changed
-
-
-class Resampling(MovingOperation):
-    """The geometry steps of one run."""
-
-    def __init__(self, steps: Sequence[NumberedStep], context: Context) -> None:
-        super().__init__(steps, context)
-        self.uses_spacing = any(step.rotates for _, step in steps)
-        self.stretches = any(step.stretches for _, step in steps)
-        frame = self.frame({name: [context.example[name]] for name in self.names})
-        warps, _ = self._draw(frame, np.zeros(1, np.uint64))
-        keeps_size = np.array_equal(warps.sizes, frame.sizes)
-        if not (keeps_size and all(step.is_augmentation for _, step in steps)):
-            self.prepares = self.names
-
-    def run(self, columns: Columns, row_bits: np.ndarray, room: Room) -> Columns:
-        warps, spacings = self._draw(self.frame(columns), row_bits)
-        changed = self.resampled(columns, warps, room)
-        if spacings is not None:
-            changed[SPACING] = spacings
-        return changed
-
-    def _draw(self, first: Frame, row_bits: np.ndarray) -> tuple[Warps, np.ndarray | None]:
-        """Also returns the results' spacings."""
-        frame = first
-        matrices = scaling(np.ones(frame.sizes.shape))
-        bends: list[Bend] = []
-        for number, step in self.steps:
-            move = step.move(Draws(row_bits, number), frame)
-            matrices = matrices @ move.matrices
-            frame = frame.after(move)
-            bends = [Bend(bend.shifts, bend.to_cells @ move.matrices) for bend in bends]
-            if move.shifts is not None:
-                bends.append(_bend(move, matrices))
-        warps = resampling.warps(matrices, first.sizes, frame.sizes, self.reflects, bends)
-        return warps, frame.spacings
-
-
-def _bend(move: Move, matrices: np.ndarray) -> Bend:
-    """`matrices` lead from the step's positions to the picture's."""
-    assert move.shifts is not None
-    shifts = (matrices[:, :2, :2, None, None] * move.shifts[:, None]).sum(axis=2)
-    cells = move.shifts.shape[-1] - 3
-    cell_sides = move.sizes.max(axis=1, keepdims=True) / cells
-    return Bend(shifts, scaling(np.ones(move.sizes.shape) / cell_sides))

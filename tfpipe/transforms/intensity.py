@@ -1,9 +1,9 @@
 """Steps that change an image's values by their neighbours, channels or places."""
 
 import abc
-import functools
-import statistics
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import cv2
@@ -12,9 +12,9 @@ import numpy as np
 from tfpipe.arguments import is_list
 from tfpipe.core.steps import Context, Draws, NumberedStep, Operation
 from tfpipe.errors import UsageError
-from tfpipe.transforms import amounts, opencv
+from tfpipe.transforms import amounts, filters, opencv
 from tfpipe.transforms.amounts import Amount, between
-from tfpipe.transforms.pictures import ImageOperation, ImageStep, Keys, with_channels
+from tfpipe.transforms.pictures import Frame, ImageOperation, ImageStep, Keys, with_channels
 from tfpipe.transforms.tones import Tones, as_floats
 
 LUMA = np.array([0.299, 0.587, 0.114])  # the shares of red, green and blue in grey
@@ -26,7 +26,7 @@ class FilterStep(ImageStep):
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
         """As in `ImageOperation`."""
 
-    def check(self, name: str, image: Any) -> None:
+    def check(self, name: str, dtype: np.dtype, channels: int) -> None:
         """Raises `UsageError` if the step can't work on such images."""
 
     def operation(self, steps: Sequence[NumberedStep], context: Context) -> Operation:
@@ -36,15 +36,13 @@ class FilterStep(ImageStep):
 class Filtering(ImageOperation):
     def __init__(self, steps: Sequence[NumberedStep], context: Context) -> None:
         super().__init__(steps, context)
-        ((self.number, self.step),) = steps
+        self.step = steps[0].step
         for name in self.names:
-            self.step.check(name, context.example[name])
-
-    def draw(self, row_bits: np.ndarray, sizes: np.ndarray) -> list[Any]:
-        return self.step.draw(Draws(row_bits, self.number), sizes)
+            image = context.example[name]
+            self.step.check(name, image.dtype, math.prod(image.shape[self.pictures.rank :]))
 
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
-        self.step.change(out, image, drawn, place)
+        self.step.change(out, image, drawn[0], place)
 
 
 class Noise(FilterStep):
@@ -54,7 +52,7 @@ class Noise(FilterStep):
         super().__init__(p, keys)
         self.amount = amounts.up_to("Noise's amount", amount, 1)
 
-    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
+    def draw(self, draws: Draws, frame: Frame) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         shares = between(self.amount, uniform[0]).tolist()
         return amounts.where(chosen, zip(shares, draws.seeds.tolist(), strict=True))
@@ -62,39 +60,29 @@ class Noise(FilterStep):
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
         share, seed = drawn
         low, high = Tones(image).range()
-        # NumPy promises the same raw bits in later releases, but not the same normal numbers.
-        bits = np.random.SFC64([seed, place]).random_raw(-(-image.size // 4))
-        noise = _normal_quantiles().take(bits.astype("<u8", copy=False).view("<u2")[: image.size])
-        noise *= share * (high - low)
-        opencv.store(out, image + noise.reshape(image.shape))
-
-
-@functools.cache
-def _normal_quantiles() -> np.ndarray:
-    quantile = statistics.NormalDist().inv_cdf
-    return np.array([quantile((n + 0.5) / 2**16) for n in range(2**16)], np.float32)
+        opencv.store(out, image + filters.noise(image.shape, share * (high - low), seed, place))
 
 
 class Blur(FilterStep):
-    """Blurs with a Gaussian, whose deviation is up to `sigma` pixels, or within a pair."""
+    """Blurs with a Gaussian, whose deviation is up to `sigma`, or within a pair.
+
+    That is in millimetres for scans, and otherwise in pixels.
+    """
+
+    uses_spacing = True
 
     def __init__(self, sigma: Amount = (0.1, 2), *, p: float = 1, keys: Keys = None) -> None:
         super().__init__(p, keys)
         self.sigma = amounts.up_to("sigma", sigma, _MOST_SIGMA)
 
-    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
+    def draw(self, draws: Draws, frame: Frame) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         sigmas = between(self.sigma, uniform[0])
-        return amounts.where(chosen & (sigmas > 0), sigmas.tolist())
+        in_pixels = sigmas[:, None] / frame.pixel_sides
+        return amounts.where(chosen & (sigmas > 0), in_pixels.tolist())
 
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
-        kernel = cv2.getGaussianKernel(2 * int(4 * drawn + 0.5) + 1, drawn, cv2.CV_32F)
-
-        def blur(source: Any, destination: Any) -> Any:
-            border = cv2.BORDER_REFLECT
-            return cv2.sepFilter2D(source, -1, kernel, kernel, destination, borderType=border)
-
-        opencv.filter_into(out, blur, _apart_from(out, image))
+        filters.apply(out, partial(filters.blurred, sigmas=drawn), image)
 
 
 def _apart_from(out: np.ndarray, image: np.ndarray) -> np.ndarray:
@@ -114,19 +102,19 @@ class LowResolution(FilterStep):
         else:
             self.scale = amounts.number("scale", scale, 0.01, 1), 1.0
 
-    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
+    def draw(self, draws: Draws, frame: Frame) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         return amounts.where(chosen, between(self.scale, uniform[0]).tolist())
 
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
-        size = image.shape[1::-1]
+        size = image.shape[:-1]
         small_size = [max(1, round(side * drawn)) for side in size]
 
-        def coarsen(source: Any, destination: Any) -> Any:
-            small = cv2.resize(source, small_size, interpolation=cv2.INTER_AREA)
-            return cv2.resize(small, size, destination, interpolation=cv2.INTER_LINEAR)
+        def coarsened(values: np.ndarray) -> np.ndarray:
+            small = filters.resized(values, small_size, cv2.INTER_AREA)
+            return filters.resized(small, size, cv2.INTER_LINEAR)
 
-        opencv.filter_into(out, coarsen, image)
+        filters.apply(out, coarsened, image)
 
 
 class Colour(FilterStep):
@@ -143,17 +131,19 @@ class Colour(FilterStep):
         self.saturation = amounts.factors("saturation", saturation, 0)
         self.hue = amounts.either_way("hue", hue, 180)
 
-    def check(self, name: str, image: Any) -> None:
-        if image.shape[2:] not in ((), (1,), (3,)):
-            raise UsageError(f"Colour takes RGB, and {name!r} has {image.shape[2]} channels.")
+    def check(self, name: str, dtype: np.dtype, channels: int) -> None:
+        if channels not in (1, 3):
+            raise UsageError(f"Colour takes RGB, and {name!r} has {channels} channels.")
 
-    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
+    def draw(self, draws: Draws, frame: Frame) -> list[Any]:
         chosen, uniform = self.chances(draws, 2)
         drawn = between(self.saturation, uniform[0]), between(self.hue, uniform[1])
         return amounts.where(chosen, np.column_stack(drawn).tolist())
 
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
         factor, degrees = drawn
+        out = opencv.as_plane(out)
+        image = opencv.as_plane(image)
         saturate(out, image, factor)
         if degrees and with_channels(out).shape[2] == 3:
             _turn_hue(out, degrees)
@@ -197,11 +187,12 @@ class Erase(FilterStep):
         self.aspect = amounts.pair("aspect", aspect, 0.01, 100)
         self.fill = amounts.number("fill", fill)
 
-    def check(self, name: str, image: Any) -> None:
-        amounts.check_fill(name, image.dtype, self.fill)
+    def check(self, name: str, dtype: np.dtype, channels: int) -> None:
+        amounts.check_fill(name, dtype, self.fill)
 
-    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
-        chosen, uniform = self.chances(draws, amounts.BOX_DRAWS)
+    def draw(self, draws: Draws, frame: Frame) -> list[Any]:
+        sizes = frame.sizes
+        chosen, uniform = self.chances(draws, amounts.box_draws(sizes))
         boxes, fits = amounts.box_sides(sizes, self.area, self.aspect, uniform)
         corners = amounts.box_corners(sizes, boxes, uniform)
         return amounts.where(chosen & fits, np.stack([corners, corners + boxes], axis=1).tolist())

@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import float32, int32, uint32
 
-_TIES = float32(2**-9)  # added to positions, so that one between two pixels takes the second
+TIES = float32(2**-9)  # added to positions, so that one between two pixels takes the second
 
 compiled = numba.njit(nogil=True, error_model="numpy")
 
@@ -221,12 +221,12 @@ def nearest(out: Any, matrix: Any, shifts: Any, height: int, width: int, edge: i
         _positions(xs, matrix[1], row, shifts[1], width, edge < 0)
         numbers = out[row]
         for n in range(len(numbers)):
-            y = min(max(ys[n] + _TIES, float32(0)), float32(height - 1))
-            x = min(max(xs[n] + _TIES, float32(0)), float32(width - 1))
+            y = min(max(ys[n] + TIES, float32(0)), float32(height - 1))
+            x = min(max(xs[n] + TIES, float32(0)), float32(width - 1))
             numbers[n] = int32(y) * width + int32(x)
         if edge >= 0:
             for n in range(len(numbers)):
-                is_inside = (-_TIES <= ys[n] < height - _TIES) & (-_TIES <= xs[n] < width - _TIES)
+                is_inside = (-TIES <= ys[n] < height - TIES) & (-TIES <= xs[n] < width - TIES)
                 numbers[n] = numbers[n] if is_inside else edge
 
 
@@ -307,12 +307,12 @@ def _narrow_colours(out: Any, line: Any, firsts: Any, weights: Any) -> None:
             _weigh_pixels(out, 3 * n, line, 3 * firsts[n], flat, n * taps, taps // 2)
 
 
-def _inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """Callers leave out the first argument, which Numba's own types don't say."""
     return intrinsic(function)
 
 
-@_inlined
+@inlined
 def _weigh_pixels(
     _: Any, out: Any, to: Any, line: Any, start: Any, weights: Any, first: Any, pairs: Any
 ) -> Any:

@@ -1,9 +1,8 @@
 """Calls OpenCV on arrays of any type and any number of channels, on the caller's thread."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import cv2
 import numpy as np
@@ -37,17 +36,9 @@ def without_own_threads() -> Iterator[None]:
                 cv2.setNumThreads(count)
 
 
-def filter_into(out: np.ndarray, function: Callable[[Any, Any], Any], image: np.ndarray) -> None:
-    """Fills `out` by `function(source, destination)`, whose destination may be None."""
-    if image.dtype in TYPES and (image.ndim == 2 or image.shape[2] in CHANNELS):
-        function(image, out)
-    elif image.ndim == 2:
-        store(out, function(image.astype(np.float32), None))
-    else:
-        dtype = image.dtype if image.dtype in TYPES else np.float32
-        for channel in range(image.shape[2]):
-            plane = np.ascontiguousarray(image[..., channel], dtype)
-            store(out[..., channel], function(plane, None))
+def as_plane(picture: np.ndarray) -> np.ndarray:
+    """A volume's planes one below the other, for work that doesn't look at neighbours."""
+    return picture if picture.ndim < 4 else picture.reshape(-1, *picture.shape[2:])
 
 
 def store(out: np.ndarray, values: np.ndarray) -> None:

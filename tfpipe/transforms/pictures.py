@@ -1,18 +1,29 @@
 """Which of an example's fields are images and masks, and the steps that work on them."""
 
 import abc
+import copy
 import enum
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tfpipe.arguments import as_list, check_int
 from tfpipe.core.blocks import load
 from tfpipe.core.source import NESTING, Source, all_sources
-from tfpipe.core.steps import Columns, Context, Draws, Example, NumberedStep, Operation, Room, Step
+from tfpipe.core.steps import (
+    SPACING,
+    Columns,
+    Context,
+    Draws,
+    Example,
+    NumberedStep,
+    Operation,
+    Room,
+    Step,
+)
 from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging.geometry import AXES
 from tfpipe.imaging.values import is_image_name, is_mask_name, unnamed_mask_message
@@ -20,6 +31,7 @@ from tfpipe.memory import recycled_empty
 from tfpipe.transforms import amounts, opencv
 
 Keys = str | Iterable[str] | None
+S = TypeVar("S", bound="PictureStep")
 
 _NAME_ROLES = "Name all images and masks, as in transform(..., images=[...], masks=[...])."
 _MOST_CHANNELS_FIRST = 4  # a first axis this short holds channels, and no rows of pixels
@@ -31,19 +43,52 @@ class Role(enum.Enum):
     UNCLEAR = enum.auto()
 
 
-class Plane(NamedTuple):
+class Space(NamedTuple):
     """The names of a picture's axes, and for scans the value that lies beyond them."""
 
     axes: str
     pad_value: float | None
 
 
+class Frame(NamedTuple):
+    """The pictures of some examples, as a step finds them.
+
+    Attributes:
+        axes: The name of each axis. Only steps that move pixels get them.
+        spacings: The sides of each example's pixels, for scans.
+        swaps_sides: Whether a `Flip` among the steps swaps labels for left and right.
+    """
+
+    sizes: np.ndarray
+    axes: str = ""
+    spacings: np.ndarray | None = None
+    swaps_sides: bool = False
+
+    @property
+    def pixel_sides(self) -> np.ndarray:
+        """In millimetres, or else 1."""
+        return np.ones(self.sizes.shape) if self.spacings is None else self.spacings
+
+    def in_pixels(self, linear: np.ndarray) -> np.ndarray:
+        """Turns linear maps of millimetres into those of pixels, which need not be square."""
+        if self.spacings is None:
+            return linear
+        return linear * (self.spacings[:, None, :] / self.spacings[:, :, None])
+
+
 @dataclass(frozen=True)
 class Pictures:
-    """The fields that a step works on."""
+    """The fields that a step works on.
+
+    Attributes:
+        rank: Their spatial axes, 2 or 3. Any further ones hold channels.
+        space: None where the source tells it.
+    """
 
     images: list[str]
     masks: list[str]
+    rank: int
+    space: Space | None = None
 
     @property
     def names(self) -> list[str]:
@@ -64,9 +109,9 @@ def find_pictures(context: Context, keys: Keys, step: str, with_masks: bool) -> 
         fields = ", ".join(map(_title, context.example))
         raise UsageError(f"{step} found no image among the fields {fields}. {_NAME_ROLES}")
 
-    pictures = Pictures([], [])
+    pictures = Pictures([], [], _rank(context, names))
     for name in names:
-        _check_picture(context, name, step)
+        _check_picture(context, name, step, pictures.rank)
         role = roles.get(name, Role.UNCLEAR)
         if role is Role.UNCLEAR and with_masks:
             raise UsageError(_unclear_message(context, name, step))
@@ -74,6 +119,31 @@ def find_pictures(context: Context, keys: Keys, step: str, with_masks: bool) -> 
             raise UsageError(f"{step} would change the labels of the mask {_title(name)}.")
         (pictures.masks if role is Role.MASK else pictures.images).append(name)
     return pictures
+
+
+def _rank(context: Context, names: Sequence[str]) -> int:
+    """What the builder of scans says. Elsewhere, a field with four axes is a volume."""
+    for part in _builders(context.source):
+        if part.preparation:
+            return 2 if part.preparation["slices"] else 3
+    has_volume = any(len(getattr(context.example[name], "shape", ())) == 4 for name in names)
+    return 3 if has_volume else 2
+
+
+def _builders(source: Source) -> list[Source]:
+    return [part for part in all_sources(source) if not part.sources]
+
+
+def prepared_as(source: Source, name: str, *entries: str) -> list[Any]:
+    """Those entries of a scan's key in the `preparation`. All parts of a join must agree."""
+    keys = [(part.preparation or {}).get("keys", {}) for part in _builders(source)]
+    first, *others = ([of_part.get(name, {}).get(entry) for entry in entries] for of_part in keys)
+    if any(other != first for other in others):
+        raise UsageError(
+            f"The parts differ in what {name!r} holds. Give the steps to each part, before they "
+            "are joined."
+        )
+    return first
 
 
 def _roles(context: Context) -> dict[str, Role]:
@@ -142,13 +212,14 @@ def _unclear_message(context: Context, name: str, step: str) -> str:
     )
 
 
-def _check_picture(context: Context, name: str, step: str) -> None:
+def _check_picture(context: Context, name: str, step: str, rank: int) -> None:
     value = context.example[name]
     shape: tuple[int, ...] = getattr(value, "shape", ())
-    if len(shape) not in (2, 3) or value.dtype.kind not in "biuf":
+    if not rank <= len(shape) <= 4 or value.dtype.kind not in "biuf":
+        sides = "height, width" if rank == 2 else "X, Y, Z"
         raise UsageError(
-            f"{step} works on numbers of the shape (height, width) or (height, width, channels), "
-            f"and {_title(name)} has the shape {shape}."
+            f"{step} works on numbers of the shape ({sides}) or ({sides}, channels), and "
+            f"{_title(name)} has the shape {shape}."
         )
     fields = context.source.fields
     if (name in fields and fields[name].fill is not None) or f"{name}_length" in fields:
@@ -157,7 +228,7 @@ def _check_picture(context: Context, name: str, step: str) -> None:
             "examples may differ in size before the steps."
         )
     is_named = name.replace(NESTING, ".") in [*(context.images or ()), *(context.masks or ())]
-    channels_first = len(shape) == 3 and shape[0] <= _MOST_CHANNELS_FIRST < min(shape[1:])
+    channels_first = len(shape) == rank + 1 and shape[0] <= _MOST_CHANNELS_FIRST < min(shape[1:])
     if channels_first and not is_named and name not in context.source.masks():
         raise UsageError(
             f"{step} takes channels last, and {_title(name)} has the shape {shape}. Move them with "
@@ -165,26 +236,31 @@ def _check_picture(context: Context, name: str, step: str) -> None:
         )
 
 
-def plane_of(source: Source, step: str) -> Plane:
-    planes = {_own_plane(part) for part in all_sources(source) if not part.sources}
-    if len(planes) > 1:
+def space_of(source: Source, step: str, rank: int) -> Space:
+    spaces = {_own_space(part, rank) for part in _builders(source)}
+    if len(spaces) > 1:
         raise UsageError(
             f"The parts' pictures differ in their axes or pad_value. Give {step} to each part, "
             "before they are joined."
         )
-    return planes.pop()
+    return spaces.pop()
 
 
-def _own_plane(source: Source) -> Plane:
+def _own_space(source: Source, rank: int) -> Space:
     if not source.preparation:
-        return Plane("yx", None)
+        return Space("yx" if rank == 2 else "xyz", None)
     slices = source.preparation["slices"]
     across = "xyz"[AXES[slices["axis"]]] if slices else ""
-    return Plane("xyz".replace(across, ""), source.preparation["pad_value"])
+    return Space("xyz".replace(across, ""), source.preparation["pad_value"])
 
 
-def with_channels(picture: np.ndarray) -> np.ndarray:
-    return picture if picture.ndim == 3 else picture[..., None]
+def with_channels(picture: np.ndarray, rank: int = 2) -> np.ndarray:
+    """With exactly one axis after the `rank` spatial ones."""
+    if picture.ndim == rank + 1:
+        return picture
+    if picture.ndim == rank:
+        return picture[..., None]
+    return picture.reshape(*picture.shape[:rank], -1)
 
 
 def room_for(room: Room, name: str, pictures: Any, sizes: np.ndarray | None = None) -> Any:
@@ -192,25 +268,28 @@ def room_for(room: Room, name: str, pictures: Any, sizes: np.ndarray | None = No
 
     That is the batch if they fit it, or else a new array, or a list if they differ in shape.
     """
-    if isinstance(pictures, np.ndarray) and (sizes is None or (sizes == sizes[0]).all()):
-        size = pictures.shape[1:3] if sizes is None else sizes[0].tolist()
-        kinds = [((*size, *pictures.shape[3:]), pictures.dtype)]
+    is_stack = isinstance(pictures, np.ndarray)
+    if sizes is None:
+        kinds = [(picture.shape, picture.dtype) for picture in pictures[: 1 if is_stack else None]]
     else:
-        all_sizes = [p.shape[:2] for p in pictures] if sizes is None else sizes.tolist()
-        pairs = zip(all_sizes, pictures, strict=True)
-        kinds = [((*size, *picture.shape[2:]), picture.dtype) for size, picture in pairs]
+        are_alike = is_stack and (sizes == sizes[0]).all()
+        pairs = zip(sizes[: 1 if are_alike else None].tolist(), pictures, strict=False)
+        kinds = [((*size, *picture.shape[len(size) :]), picture.dtype) for size, picture in pairs]
     if len(set(kinds)) > 1:
         return [np.empty(shape, dtype) for shape, dtype in kinds]
     shape, dtype = kinds[0]
     rows = room.get(name)
     if rows is None or (rows.shape[1:], rows.dtype) != (shape, dtype):
         return recycled_empty((len(pictures), *shape), dtype)
-    is_in_room = isinstance(pictures, np.ndarray) and pictures.ctypes.data == rows.ctypes.data
+    is_in_room = is_stack and pictures.ctypes.data == rows.ctypes.data
     return pictures if is_in_room and pictures.shape == rows.shape else rows
 
 
 class PictureStep(Step):
     """A step of tfpipe's own. Its attributes are its settings."""
+
+    pictures: Pictures | None = None  # set by a preset, in place of a search among the fields
+    uses_spacing = False
 
     def __init__(self, p: float, keys: Keys) -> None:
         self.p = amounts.number("p", p, 0, 1)
@@ -222,8 +301,20 @@ class PictureStep(Step):
     def name(self) -> str:
         return type(self).__name__
 
+    def on(self: S, pictures: Pictures) -> S:
+        """The same step, for those fields."""
+        step = copy.copy(self)
+        step.pictures = pictures
+        step.keys = pictures.names
+        return step
+
+    def has_fields_of(self, other: Step) -> bool:
+        return isinstance(other, PictureStep) and (
+            (self.keys, self.pictures) == (other.keys, other.pictures)
+        )
+
     def settings(self) -> dict[str, Any]:
-        given = {name: value for name, value in vars(self).items() if value is not None}
+        given = {k: v for k, v in vars(self).items() if v is not None and k != "pictures"}
         listed = {k: list(v) if isinstance(v, tuple) else v for k, v in given.items()}
         return {"step": self.name, **listed}
 
@@ -257,20 +348,22 @@ class PictureOperation(Operation):
     def __init__(self, steps: Sequence[NumberedStep], context: Context, with_masks: bool) -> None:
         super().__init__(steps)
         first = steps[0].step
-        self.pictures = find_pictures(context, first.keys, first.name, with_masks)
+        self.pictures = first.pictures or find_pictures(context, first.keys, first.name, with_masks)
         self.names = self.pictures.names
+        self.uses_spacing = any(step.uses_spacing for _, step in steps)
 
     def running(self) -> AbstractContextManager[None]:
         return opencv.without_own_threads()
 
     def sizes(self, pictures: Any) -> np.ndarray:
-        """The height and the width of each picture in a column."""
+        """The sides of each picture in a column."""
+        rank = self.pictures.rank
 
         def size(row: int) -> tuple[int, ...]:
             shape = getattr(pictures[row], "shape", ())
-            if len(shape) not in (2, 3) or 0 in shape:
+            if not rank <= len(shape) <= 4 or 0 in shape:
                 raise DataError(f"it takes a picture with pixels, and not the shape {shape}.")
-            return shape[:2]
+            return shape[:rank]
 
         if isinstance(pictures, np.ndarray):
             return np.tile(self.for_each([0], size), (len(pictures), 1))
@@ -283,17 +376,22 @@ class ImageOperation(PictureOperation):
     def __init__(self, steps: Sequence[NumberedStep], context: Context) -> None:
         super().__init__(steps, context, with_masks=False)
 
-    @abc.abstractmethod
-    def draw(self, row_bits: np.ndarray, sizes: np.ndarray) -> Sequence[Any]:
-        """What `change` is to do with each example, or None for nothing."""
+    def draw(self, row_bits: np.ndarray, frame: Frame) -> list[Any]:
+        """For each example: what each step has drawn, or None if none of them applies."""
+        of_steps = [step.draw(Draws(row_bits, number), frame) for number, step in self.steps]
+        of_examples = zip(*of_steps, strict=True)
+        return [None if all(d is None for d in drawn) else drawn for drawn in of_examples]
 
     @abc.abstractmethod
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
-        """`out` may be `image` itself. `place` tells the example's images apart."""
+        """`out` may be `image` itself. `place` tells the example's images apart.
+
+        Both have their channels last, so four axes are a volume's.
+        """
 
     def run(self, columns: Columns, row_bits: np.ndarray, room: Room) -> Columns:
         sizes = [self.sizes(columns[name]) for name in self.names]
-        drawn = self.draw(row_bits, sizes[0])
+        drawn = self.draw(row_bits, Frame(sizes[0], spacings=columns.get(SPACING)))
         changed = dict(columns)
         for place, name in enumerate(self.names):
             changed[name] = room_for(room, name, columns[name])
@@ -301,9 +399,12 @@ class ImageOperation(PictureOperation):
         return changed
 
     def _change_column(self, outs: Any, images: Any, drawn: Sequence[Any], place: int) -> None:
+        rank = self.pictures.rank
+
         def change(row: int) -> None:
             if drawn[row] is not None:
-                self.change(outs[row], load(images[row]), drawn[row], place)
+                image = with_channels(load(images[row]), rank)
+                self.change(with_channels(outs[row], rank), image, drawn[row], place)
             elif outs is not images:
                 outs[row][...] = load(images[row])
 
@@ -313,6 +414,8 @@ class ImageOperation(PictureOperation):
 class ImageStep(PictureStep):
     """A step that changes the values of images, and leaves masks alone."""
 
+    is_intensity = True
+
     @abc.abstractmethod
-    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
+    def draw(self, draws: Draws, frame: Frame) -> list[Any]:
         """Each example's amounts, or None where it doesn't apply."""

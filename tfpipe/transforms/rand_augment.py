@@ -9,10 +9,11 @@ import numpy as np
 
 from tfpipe.arguments import check_int
 from tfpipe.core.steps import Columns, Context, Draws, NumberedStep, Operation, Room
-from tfpipe.transforms import amounts, opencv, resampling
-from tfpipe.transforms.geometry import Frame, MovingOperation, about_centre, rotation
+from tfpipe.transforms import amounts, filters, opencv
+from tfpipe.transforms.geometry import about_centre, rotation
 from tfpipe.transforms.intensity import LUMA, saturate
-from tfpipe.transforms.pictures import Keys, MovingStep, with_channels
+from tfpipe.transforms.moving import MovingOperation
+from tfpipe.transforms.pictures import Frame, Keys, MovingStep, with_channels
 from tfpipe.transforms.tones import LEVELS, Tones, as_floats, histogram
 
 _MOST_MAGNITUDE = 10
@@ -54,7 +55,11 @@ def contrast(out: np.ndarray, image: np.ndarray, strength: float) -> None:
 def sharpness(out: np.ndarray, image: np.ndarray, strength: float) -> None:
     kernel = (1 - _factor(strength)) * _SMOOTH
     kernel[1, 1] += _factor(strength)
-    opencv.filter_into(out, lambda source, target: cv2.filter2D(source, -1, kernel, target), image)
+    filters.apply(
+        with_channels(out),
+        functools.partial(cv2.filter2D, ddepth=-1, kernel=kernel),
+        with_channels(image),
+    )
     out[[0, -1]] = image[[0, -1]]
     out[:, [0, -1]] = image[:, [0, -1]]
 
@@ -126,8 +131,11 @@ class RandAugment(MovingStep):
     They are shear and shift along each axis, rotation, brightness, saturation, contrast, sharpness,
     posterizing, solarizing, stretching, equalizing, and nothing. Each goes either way, if it can.
     Masks follow those that move pixels. Magnitudes are timm's, and a third of torchvision's.
-    `fill` and `mask_fill` are as in `Affine`.
+    A volume is moved and sharpened in the plane of its first two axes. `fill` and `mask_fill` are
+    as in `Affine`.
     """
+
+    uses_spacing = True
 
     def __init__(
         self,
@@ -156,14 +164,12 @@ class RandAugment(MovingStep):
 
 
 class _RandAugmenting(MovingOperation):
-    uses_spacing = True
-
     def run(self, columns: Columns, row_bits: np.ndarray, room: Room) -> Columns:
         ((step_number, step),) = self.steps
         frame = self.frame(columns)
         for numbers, strengths in zip(*step.choices(Draws(row_bits, step_number)), strict=True):
             matrices = _moves(numbers, strengths, frame)
-            warps = resampling.warps(matrices, frame.sizes, frame.sizes, self.reflects)
+            warps = self.warps(matrices, frame.sizes, frame.sizes)
             columns = self.resampled(columns, warps, room)
             for name in self.pictures.images:
                 self._change(columns[name], numbers - len(MOVES), strengths)
@@ -173,7 +179,10 @@ class _RandAugmenting(MovingOperation):
         """In place, since `resampled` has made the images our own."""
 
         def change(row: int) -> None:
-            CHANGES[changes[row]](images[row], images[row].copy(), float(strengths[row]))
+            function = CHANGES[changes[row]]
+            image = with_channels(images[row], self.pictures.rank)
+            image = with_channels(image) if function is sharpness else opencv.as_plane(image)
+            function(image, image.copy(), float(strengths[row]))
 
         self.for_each(np.flatnonzero((changes >= 0) & (changes < len(CHANGES))).tolist(), change)
 
@@ -181,8 +190,10 @@ class _RandAugmenting(MovingOperation):
 def _moves(numbers: np.ndarray, strengths: np.ndarray, frame: Frame) -> np.ndarray:
     """Each example's matrix, which is the identity if its change moves nothing."""
     of_move = {name: strengths * (numbers == number) for number, name in enumerate(MOVES)}
-    linear = rotation(_MOST_DEGREES * of_move["rotate"])
+    rank = frame.sizes.shape[1]
+    linear = rotation(_MOST_DEGREES * of_move["rotate"], rank)
     linear[:, 1, 0] += _MOST_SHEAR * of_move["shear x"]
     linear[:, 0, 1] += _MOST_SHEAR * of_move["shear y"]
-    shares = _MOST_SHIFT * np.column_stack([of_move["shift y"], of_move["shift x"]])
+    shares = np.zeros(frame.sizes.shape)
+    shares[:, :2] = _MOST_SHIFT * np.column_stack([of_move["shift y"], of_move["shift x"]])
     return about_centre(frame.in_pixels(linear), frame.sizes, np.trunc(shares * frame.sizes))

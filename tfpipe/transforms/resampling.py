@@ -27,10 +27,10 @@ _NO_SHIFTS = np.empty((2, 0, 0), np.float32)
 
 
 class Bend(NamedTuple):
-    """A smooth shift of every position: a cubic B-spline over a square grid of control points.
+    """A smooth shift of every position: a cubic B-spline over a grid of control points.
 
     Attributes:
-        shifts: Each example's control points, as `(axes, points, points)`, in the picture's pixels.
+        shifts: Each example's control points, as `(axes, *grid)`, in the picture's pixels.
         to_cells: Each example's matrix from the result's positions to the grid's cells.
     """
 
@@ -130,7 +130,7 @@ class Resampler(abc.ABC):
         pixels = np.asarray(pictures[row][top : top + height, left : left + width])
         if warps.is_copy[row]:
             (down, _, _), (_, across, _), _ = warps.matrices[row].tolist()
-            _copy(out, pixels, (down < 0, across < 0))
+            copy_mirrored(with_channels(out), with_channels(pixels), (down < 0, across < 0))
         else:
             self._move(with_channels(out), with_channels(pixels), warps, row)
 
@@ -148,7 +148,7 @@ class ImageResampler(Resampler):
         if not (are_stacks and _kernels_take(pictures[0])):
             return is_done
         is_plain = ~(warps.is_copy | warps.is_bent) & (warps.shrink == 1).all(axis=1)
-        if pictures.shape[3:] == (3,):
+        if math.prod(pictures.shape[3:]) == 3:
             is_plain &= ~warps.is_upright
         if not is_plain.any():
             return is_done
@@ -262,7 +262,8 @@ def _for_kernel(array: np.ndarray) -> np.ndarray:
     return array if array.flags.carray else array.copy()
 
 
-def _copy(out: np.ndarray, pixels: np.ndarray, mirrored: tuple[bool, bool]) -> None:
+def copy_mirrored(out: np.ndarray, pixels: np.ndarray, mirrored: tuple[bool, bool]) -> None:
+    """`out` may be `pixels` itself."""
     if not any(mirrored):
         out[...] = pixels
     elif pixels.dtype in _FLIP_TYPES and math.prod(pixels.shape[2:]) in opencv.CHANNELS:
@@ -291,12 +292,17 @@ def _smoothed(pixels: np.ndarray, shrink: np.ndarray) -> tuple[np.ndarray, np.nd
     return smooth, pitch
 
 
+def spline_weights(points: int, samples_per_cell: int) -> np.ndarray:
+    """Each control point's weight in evenly spread samples along one axis."""
+    cells = points - 3  # a cubic spline reaches one point beyond each end
+    samples = (np.arange(cells * samples_per_cell) + 0.5) / samples_per_cell
+    distance = np.abs(samples[:, None] + 1 - np.arange(points))
+    return (np.maximum(2 - distance, 0) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3) / 6
+
+
 def _shifts(points: np.ndarray, to_cells: np.ndarray, size: list[int]) -> np.ndarray:
     """One bend's shift along each axis, for each pixel of the result."""
-    cells = points.shape[-1] - 3  # a cubic spline reaches one point beyond each end
-    samples = (np.arange(cells * _SAMPLES_PER_CELL) + 0.5) / _SAMPLES_PER_CELL
-    distance = np.abs(samples[:, None] + 1 - np.arange(points.shape[-1]))
-    weights = (np.maximum(2 - distance, 0) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3) / 6
+    weights = spline_weights(points.shape[-1], _SAMPLES_PER_CELL)
     coarse = (weights @ points @ weights.T).astype(np.float32)[..., None]
     shifts = np.empty((2, *size, 1), np.float32)
     boxes = np.tile([0, 0, *coarse.shape[1:3]], (2, 1))

@@ -18,7 +18,7 @@ from tfpipe.core.steps import Context, Example, as_examples
 from tfpipe.core.transformed import Transform, TransformedSource
 from tfpipe.errors import UsageError
 from tfpipe.storage import PathLike
-from tfpipe.transforms.pictures import Pictures, find_pictures, plane_of, with_channels
+from tfpipe.transforms.pictures import Pictures, find_pictures, space_of, with_channels
 
 _INCHES = 2.0  # of a picture's side
 _MOST_CELLS = 400
@@ -28,8 +28,9 @@ def preview(data: Pipeline, path: PathLike, *, examples: int = 4, epochs: int = 
     """Draws a sheet of the pipeline's first `examples`, each in `epochs` epochs. Returns its path.
 
     The examples are from the first global batch. Each image has a row, with the masks over it and
-    the example's `index` and label beside it. The suffix of `path` gives the format, as in
-    "sheet.png". It raises `UsageError` if there is no image, or if `path` is another kind of file.
+    the example's `index` and label beside it. A patch shows its middle axial plane. The suffix of
+    `path` gives the format, as in "sheet.png". It raises `UsageError` if there is no image, or if
+    `path` is another kind of file.
     """
     if not isinstance(data, Pipeline):
         raise UsageError(f"preview takes a pipeline, not {data!r:.100}.")
@@ -40,14 +41,19 @@ def preview(data: Pipeline, path: PathLike, *, examples: int = 4, epochs: int = 
     plots.check_output(path, "preview")
     by_epoch = _in_epochs(data, examples, epochs)
     pictures = _pictures(data, by_epoch[0][0])
-    is_scan = plane_of(data.source, "preview").pad_value is not None
+    is_scan = space_of(data.source, "preview", pictures.rank).pad_value is not None
+    is_scan |= pictures.rank == 3
+
+    size = by_epoch[0][0][pictures.images[0]].shape[: pictures.rank]
+    masks = [name for name in pictures.masks if by_epoch[0][0][name].shape[: len(size)] == size]
 
     rows = [(row, name) for row in range(len(by_epoch[0])) for name in pictures.images]
     with plots.figure(path, _INCHES * epochs + 0.6, _INCHES * len(rows) + 0.3) as sheet:
         grid = sheet.subplots(len(rows), epochs, squeeze=False)
         for cells, (row, name) in zip(grid, rows, strict=True):
             versions = [of_epoch[row] for of_epoch in by_epoch]
-            _draw_row(cells, versions, name, pictures.masks, is_scan)
+            shown_versions = [_as_planes(version, pictures) for version in versions]
+            _draw_row(cells, shown_versions, name, masks, is_scan)
             shown = f", {name}" if len(pictures.images) > 1 else ""
             title = f"index {versions[0]['index']}{shown}\n{_label(versions[0], data.classes)}"
             cells[0].set_ylabel(title.strip(), fontsize=8)
@@ -84,6 +90,14 @@ def _pictures(data: Pipeline, example: Example) -> Pictures:
     if not pictures.images:
         raise UsageError("preview found masks, but no image. Name it in transform(images=).")
     return pictures
+
+
+def _as_planes(example: Example, pictures: Pictures) -> Example:
+    """A volume shows its middle axial plane."""
+    planes = {name: with_channels(example[name], pictures.rank) for name in pictures.names}
+    if pictures.rank == 2:
+        return planes
+    return {name: volume[:, :, volume.shape[2] // 2] for name, volume in planes.items()}
 
 
 def _draw_row(

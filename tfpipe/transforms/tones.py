@@ -15,7 +15,7 @@ from tfpipe.arguments import is_list
 from tfpipe.core.steps import Context, Draws, NumberedStep, Operation, Step
 from tfpipe.transforms import amounts, opencv
 from tfpipe.transforms.amounts import Amount, between
-from tfpipe.transforms.pictures import ImageOperation, ImageStep, Keys
+from tfpipe.transforms.pictures import Frame, ImageOperation, ImageStep, Keys
 
 LEVELS = np.arange(256, dtype=np.float32)
 _MOST_EXPONENT = 100
@@ -96,7 +96,7 @@ def _flat(image: np.ndarray) -> np.ndarray:
 class ToneStep(ImageStep):
     amount: amounts.Range
 
-    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
+    def draw(self, draws: Draws, frame: Frame) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         return amounts.where(chosen, between(self.amount, uniform[0]).tolist())
 
@@ -104,7 +104,7 @@ class ToneStep(ImageStep):
     def change(self, tones: Tones, drawn: float) -> None: ...
 
     def fuses_with(self, later: Step) -> bool:
-        return isinstance(later, ToneStep) and later.keys == self.keys
+        return isinstance(later, ToneStep) and self.has_fields_of(later)
 
     def operation(self, steps: Sequence[NumberedStep], context: Context) -> Operation:
         return Toning(steps, context)
@@ -152,7 +152,7 @@ class Gamma(ToneStep):
             most = 1 + amounts.number(name, amount, 0, _MOST_EXPONENT - 1)
             self.amount = 1 / most, most
 
-    def draw(self, draws: Draws, sizes: np.ndarray) -> list[Any]:
+    def draw(self, draws: Draws, frame: Frame) -> list[Any]:
         chosen, uniform = self.chances(draws, 1)
         return amounts.where(chosen, amounts.log_between(self.amount, uniform[0]).tolist())
 
@@ -162,11 +162,6 @@ class Gamma(ToneStep):
 
 class Toning(ImageOperation):
     """The pointwise steps of one run."""
-
-    def draw(self, row_bits: np.ndarray, sizes: np.ndarray) -> list[Any]:
-        of_steps = [step.draw(Draws(row_bits, number), sizes) for number, step in self.steps]
-        nothing = (None,) * len(of_steps)
-        return [None if drawn == nothing else drawn for drawn in zip(*of_steps, strict=True)]
 
     def change(self, out: np.ndarray, image: np.ndarray, drawn: Any, place: int) -> None:
         tones = Tones(image)

@@ -1,8 +1,8 @@
 from .augmentation import augment as augment
-from .cohort import median_spacing as median_spacing
-from .cohort import read_patients as read_patients
 from .folds import split_patients as split_patients
-from .slices import Foreground as Foreground
+from .gathering import median_spacing as median_spacing
+from .gathering import read_patients as read_patients
+from .slice_choice import Foreground as Foreground
 from .whole_scans import evaluate as evaluate
 from .whole_scans import save_predictions as save_predictions
 from .whole_scans import save_preparation as save_preparation

@@ -23,23 +23,24 @@ from tfpipe.imaging.volume import Fetch, triple
 from tfpipe.plan import lanes
 from tfpipe.plan.lanes import PATCHES_A_LANE, LanePlan
 from tfpipe.storage import PathLike, identity
-from tfpipe.volumes import cached, patches, slices
+from tfpipe.volumes import cached, patches
 from tfpipe.volumes.cached import CachedArray, CacheRecipe, read_whole, voxels_recipe
-from tfpipe.volumes.cohort import Cohort, CohortOptions, gather_cohort, outliers
+from tfpipe.volumes.cohort import Cohort, outliers
+from tfpipe.volumes.gathering import CohortOptions, gather_cohort
 from tfpipe.volumes.patches import DirectPatches, LoadedPatches, PatchSampling, PatchSource
+from tfpipe.volumes.slice_choice import SliceChoice, chosen_slices, cropped_away
 from tfpipe.volumes.slices import (
     CachedSlices,
     Hook,
     LoadedSlices,
     SliceLoader,
     SliceSource,
-    chosen_slices,
 )
 
 
 def from_volumes(
     patients: PatientsSource,
-    slices: slices.SliceChoice = None,
+    slices: SliceChoice = None,
     cache_dir: PathLike | None = None,
     *,
     global_batch_size: int,
@@ -53,7 +54,7 @@ def from_volumes(
     pad_value: float = 0.0,
     neighbours: int = 0,
     window: Any = None,
-    normalize: str | Mapping[str, str] | None = None,
+    normalize: Any = None,
     masks: Iterable[str] | None = None,
     soft_masks: Iterable[str] = (),
     nan: float | None = None,
@@ -64,25 +65,39 @@ def from_volumes(
     spacing: Any = None,
     label: str | None = None,
     classes: Sequence[Any] | None = None,
+    layout: str | None = None,
+    crop: str | None = None,
+    ignore_label: int | None = None,
+    regions: bool = True,
+    slice_numbers: str = "ras",
 ) -> Pipeline:
     """Returns a pipeline of 2D slices of 3D scans.
 
     A batch has a field `(rows, X, Y, channels)` for each key, and the fields `patient` and `slice`.
     All scans are reoriented to RAS (right, anterior, superior), and slices are numbered in that
-    orientation, after `spacing`.
+    orientation, after `crop` and `spacing`.
 
     - `patients` is `{"P1": {"image": path, "mask": path}}`, a manifest table, a `dataset.json`, or
-      a folder in a known layout. A list of paths gives channels.
+      a folder in a known layout. A list of paths gives channels. `layout` names the folder's, as
+      in `volumes.read_patients`.
     - `slices` chooses the examples: all slices, a list of numbers, a list for each patient, or a
-      `volumes.Foreground`.
+      `volumes.Foreground`. With `slice_numbers="file"`, lists count as in the files.
     - `cache_dir` is a folder into which each scan is decoded once. The order is then a full
       shuffle, unless `patients_in_memory` or `hook` is given.
     - `axis` is "axial", "coronal" or "sagittal".
     - `size` pads each slice with `pad_value`, or crops it, about its centre.
     - `neighbours` adds that many slices on each side as channels of the images.
     - `window` is `(low, high)` or a name such as "lung". That range is scaled to 0 to 1.
-    - `normalize` is "zscore", "nonzero" or "minmax", over each whole scan. It and `window` may be
-      dicts by key.
+    - `normalize` is "zscore", "nonzero" or "minmax", over each whole scan. "ct" clips and scales
+      by the labelled voxels of all patients, and "nnunet" goes by a `dataset.json`'s channel names.
+      It may also be `(mean, deviation)`, `(mean, deviation, low, high)`, a list with one for each
+      channel, or the training pipeline or the `Path` of its run. It and `window` may be dicts by
+      key.
+    - `crop="nonzero"` first cuts each patient to the box in which any image isn't 0.
+    - `ignore_label` marks voxels that nobody has labelled. By default it is the `dataset.json`'s,
+      and False means none. Batches keep it, and `supervised` gives it the weight 0.
+    - `regions=False` gives a mask's labels, where its `dataset.json` would give a channel for each
+      region.
     - `masks` lists the keys that come out as int32; by default, those named like "mask" or "label".
       Without it, another key that looks like a mask raises `UsageError` if it would be blended.
       `soft_masks` lists the keys that are masks of fractions.
@@ -102,12 +117,17 @@ def from_volumes(
     for a wrong option.
     """
     check_choice("axis", axis, list(AXES))
+    check_choice("slice_numbers", slice_numbers, ("ras", "file"))
     check_int("global_batch_size", global_batch_size)
     skip_log = skip_log_for(on_error)
     check_int("neighbours", neighbours, 0)
     lane_count = lanes.lane_count(patients_in_memory, global_batch_size)
 
     options = CohortOptions(
+        layout=layout,
+        crop=crop,
+        ignore_label=ignore_label,
+        regions=regions,
         masks=masks,
         soft_masks=soft_masks,
         window=window,
@@ -124,7 +144,7 @@ def from_volumes(
     )
     cohort = gather_cohort(patients, options)
 
-    numbers = chosen_slices(slices, cohort, AXES[axis])
+    numbers = chosen_slices(slices, cohort, AXES[axis], in_files=slice_numbers == "file")
     with_slices = [patient for patient, chosen in enumerate(numbers) if len(chosen)]
     if not with_slices:
         raise DataError("No patient has a slice that `slices` selects. Check it, and the masks.")
@@ -177,7 +197,7 @@ def _slice_source(cohort: Cohort, slicing: _Slicing, plan: LanePlan) -> SliceSou
         hook=bool(slicing.hook),
     )
 
-    treatments = [dataclasses.asdict(treatment) for treatment in cohort.treatments.values()]
+    treatments = [treatment.settings() for treatment in cohort.treatments.values()]
     settings = [slicing.axis, slicing.shape, slicing.pad_value, slicing.neighbours, treatments]
     contents = [
         [patient.name, numbers.tolist(), cohort.content_samples(patient)]
@@ -212,7 +232,7 @@ def _warn_of_cropping(
         ]
         if treatment.kind == "image" or not larger:
             continue
-        counts = slices.cropped_away(cohort.only(larger), key, axis, size)
+        counts = cropped_away(cohort.only(larger), key, axis, size)
         lost = [
             int(of_slices[numbers[n]].sum()) for n, of_slices in zip(larger, counts, strict=True)
         ]
@@ -259,7 +279,7 @@ def from_patches(
     spacing: Any = None,
     pad_value: float = 0.0,
     window: Any = None,
-    normalize: str | Mapping[str, str] | None = None,
+    normalize: Any = None,
     masks: Iterable[str] | None = None,
     soft_masks: Iterable[str] = (),
     nan: float | None = None,
@@ -268,18 +288,23 @@ def from_patches(
     classes: Sequence[Any] | None = None,
     patients_in_memory: int | None = None,
     workers: int | None = None,
+    layout: str | None = None,
+    crop: str | None = None,
+    ignore_label: int | None = None,
+    regions: bool = True,
 ) -> Pipeline:
     """Returns a pipeline of random 3D patches of scans.
 
     A batch has a field `(rows, X, Y, Z, channels)` for each key, and the fields `patient` and
     `corner`. `corner` is a patch's first voxel, in the scan as reoriented to RAS and resampled to
-    `spacing`.
+    `spacing`, before any transform moves it.
 
     - `size` is one side, or X, Y and Z. A smaller scan is padded at its end with `pad_value`.
     - `per_patient` is the number of patches from each patient in an epoch. They lie in new places
       in each epoch, unless `shuffle` is false.
     - `foreground` is the share of patches that are centred on a labelled voxel, as far as the
-      scan's edges allow. Each of the scan's classes is picked equally often.
+      scan's edges allow. Each of the scan's classes is picked equally often. With an
+      `ignore_label`, the other patches are centred on any voxel that doesn't have it.
     - `foreground_key` is the key of the mask with those labels; by default, the first mask.
     - `patients_in_memory` is by default half the global batch size, and at least 8.
 
@@ -294,6 +319,10 @@ def from_patches(
         raise UsageError(f"foreground is a share from 0 to 1, not {foreground!r}.")
 
     options = CohortOptions(
+        layout=layout,
+        crop=crop,
+        ignore_label=ignore_label,
+        regions=regions,
         masks=masks,
         soft_masks=soft_masks,
         window=window,
@@ -309,7 +338,7 @@ def from_patches(
         skips_damage=bool(skip_log),
     )
     cohort = gather_cohort(patients, options)
-    mask = None
+    mask = next((key for key, t in cohort.treatments.items() if t.ignore is not None), None)
     if foreground:
         mask = values.mask_key("foreground", foreground_key, cohort.treatments)
     sampling = PatchSampling(sides, int(per_patient), float(foreground), mask, float(pad_value))
@@ -327,7 +356,7 @@ def from_patches(
     else:
         source = LoadedPatches(cohort, sampling, plan)
 
-    settings = [dataclasses.asdict(part) for part in (sampling, *cohort.treatments.values())]
+    settings = [dataclasses.asdict(sampling), *(t.settings() for t in cohort.treatments.values())]
     contents = [[patient.name, cohort.content_samples(patient)] for patient in cohort.patients]
     source.identity = identity.digest([settings, contents, cohort.extras()])
     in_lanes = patients_in_memory is not None or isinstance(source, LoadedPatches)
@@ -378,9 +407,7 @@ def _candidates(
     def recipe(patient: Patient, voxels: CachedArray | Fetch) -> cached.CacheRecipe:
         def find() -> np.ndarray:
             read = read_whole(voxels).__getitem__ if isinstance(voxels, CachedArray) else voxels
-            return patches.centre_candidates(
-                read, patient.grid.shape, f"Patient {patient.name}: {mask!r}"
-            )
+            return patches.centre_candidates(read, patient, mask, cohort.treatments[mask].ignore)
 
         identity = cached.voxels_identity(patient, mask, cohort.treatments[mask], 0)
         entry = cached.derived_entry("centres-v2", patient, mask, identity, cohort.cache_dir)

@@ -7,7 +7,6 @@ A checksum costs a third as much as reading from memory. So what was found sound
 long as its file is unchanged and the storage answers from memory. A damaged file is made again.
 """
 
-import dataclasses
 import itertools
 import math
 import mmap
@@ -141,7 +140,7 @@ def voxels_identity(patient: Patient, key: str, treatment: Treatment, axis: int)
         patient.reference.stored_grid.affine.tolist(),
     ]
     moved = [scan.stored_grid.affine.tolist() for scan in patient.scans[key] if scan.resampled]
-    return [sources, grid, dataclasses.asdict(treatment), axis, *moved]
+    return [sources, grid, treatment.settings(), axis, *moved]
 
 
 def derived_entry(
@@ -159,7 +158,8 @@ def voxels_recipe(
     entry = derived_entry(
         "volumes-v2", patient, key, voxels_identity(patient, key, treatment, axis), cache_dir
     )
-    shape = patient.grid.shape[axis], *patient.slice_shape(axis), patient.channels(key)
+    channels = treatment.channels(patient.channels(key))
+    shape = patient.grid.shape[axis], *patient.slice_shape(axis), channels
     return CacheRecipe(entry, partial(load, patient, key, treatment, axis), shape)
 
 
@@ -304,12 +304,14 @@ def _strips(cached: CachedArray, box: Box) -> slice:
 
 
 def read_whole(cached: CachedArray) -> np.ndarray:
-    array = np.empty(cached.shape, cached.dtype)
-    planes = np.arange(cached.shape[0])
+    return read_planes(cached, np.arange(cached.shape[0]))
+
+
+def read_planes(cached: CachedArray, planes: np.ndarray) -> np.ndarray:
+    array = np.empty((len(planes), *cached.shape[1:]), cached.dtype)
     if array.size:
-        into = Destination(
-            array.reshape(-1).view(np.uint8), cached.plane_bytes * planes, cached.plane_bytes
-        )
+        starts = cached.plane_bytes * np.arange(len(planes))
+        into = Destination(array.reshape(-1).view(np.uint8), starts, cached.plane_bytes)
         with closing(CacheReader([cached], ReadTimings())) as reader:
             reader.planes(np.zeros_like(planes), planes, into)
     return array

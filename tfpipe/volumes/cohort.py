@@ -1,24 +1,21 @@
-"""The patients of a pipeline: found, checked and brought to one spacing."""
+"""The patients of a pipeline, and what the cache knows of their files."""
 
 import stat
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tfpipe.arguments import check_int, is_list
 from tfpipe.distributed.shared_work import once_for_all_ranks
-from tfpipe.distributed.world import World, current_world, own_cores
+from tfpipe.distributed.world import World
 from tfpipe.errors import (
     DataError,
     StorageError,
-    UsageError,
     as_data_error,
     indented_lines,
     is_damage,
@@ -26,13 +23,14 @@ from tfpipe.errors import (
 from tfpipe.imaging import reading, values
 from tfpipe.imaging.geometry import NiftiForms
 from tfpipe.imaging.header import Header
-from tfpipe.imaging.manifest import PatientFiles, PatientsSource, read_manifest, read_patients
+from tfpipe.imaging.manifest import (
+    PatientFiles,
+)
 from tfpipe.imaging.patients import (
     Patient,
     Spacing,
     cached_for_each_patient,
     for_each_patient,
-    survey,
 )
 from tfpipe.imaging.scan_folders import is_store
 from tfpipe.imaging.values import Treatment
@@ -40,7 +38,6 @@ from tfpipe.imaging.volume import Box, Fetch
 from tfpipe.storage import PathLike, files, folders, handles
 from tfpipe.storage.cache import Cache, Entry
 from tfpipe.storage.identity import digest
-from tfpipe.volumes import labels
 from tfpipe.volumes.cached import CachedArray, CacheRecipe
 
 B = TypeVar("B")
@@ -72,30 +69,6 @@ class KnownHeaders:
         return _content_sample(header)
 
 
-@dataclass(frozen=True, kw_only=True)
-class CohortOptions:
-    """The arguments that `from_volumes` and `from_patches` share, as the user gave them."""
-
-    masks: Iterable[str] | None
-    soft_masks: Iterable[str]
-    window: Any
-    normalize: Any
-    nan: float | None
-    resample: Any
-    spacing: Any
-    label: str | None
-    classes: Sequence[Any] | None
-    world: World | None
-    workers: int | None
-    cache_dir: PathLike | None
-    skips_damage: bool
-
-    def treatments(self, keys: list[str]) -> dict[str, Treatment]:
-        return values.treatments(
-            keys, self.masks, self.soft_masks, self.window, self.normalize, self.nan
-        )
-
-
 @dataclass(frozen=True)
 class Cohort:
     """All that a builder knows of its patients before it reads voxels.
@@ -115,6 +88,7 @@ class Cohort:
     classes: tuple[Any, ...] | None
     spacing: Spacing | None
     resample: bool
+    crop: str | None
     world: World
     workers: int
     cache_dir: PathLike | None
@@ -196,7 +170,7 @@ class Cohort:
                 )
         return {
             key: (
-                self.patients[0].channels(key),
+                treatment.channels(self.patients[0].channels(key)),
                 np.dtype("i4" if treatment.kind == "mask" else "f4"),
             )
             for key, treatment in self.treatments.items()
@@ -216,134 +190,11 @@ class Cohort:
     def extras(self) -> list[object]:
         """What decides the batches, beyond the files and the builder's own settings."""
         extras: list[object] = [[name, column.tolist()] for name, column in self.labels.items()]
+        if self.crop:
+            extras.append(self.crop)
         if self.spacing is None:
             return extras
         return [self.spacing, *extras]
-
-
-def gather_cohort(manifest: PatientsSource, options: CohortOptions) -> Cohort:
-    """Reads the manifest and all headers, and checks them."""
-    world = options.world or current_world()
-    if options.workers is None:
-        workers = own_cores(world)
-    else:
-        workers = options.workers
-    check_int("workers", workers)
-    resample = _checked_resample(options.resample)
-    spacing = _checked_spacing(options.spacing)
-
-    files, table = read_manifest(manifest)
-    persons = {name: getattr(record, "person", None) for name, record in files.items()}
-    if any(persons.values()):  # so that `split(by="person")` keeps a person's sessions together
-        table = {"person": [person or name for name, person in persons.items()], **table}
-    treatments = options.treatments(list(next(iter(files.values()))))
-    label_columns = {}
-    classes = None
-    if options.label is not None:
-        column, classes = labels.per_patient(files, table, options.label, options.classes)
-        label_columns[options.label] = column
-    elif options.classes is not None:
-        raise UsageError("classes= names the values of the column that label= gives.")
-    headers = _headers(files, options.cache_dir, world, workers)
-
-    def examine(name: str) -> Patient:
-        patient = survey(name, files[name], treatments, resample, headers.read)
-        if options.spacing is not None:
-            patient.voxel_size()  # raises here, so that one error lists all patients without one
-        return patient
-
-    patients = for_each_patient("Checking", examine, list(files), workers)
-    if options.spacing is not None:
-        spacing = spacing or _median(patients)
-        patients = [patient.at(spacing) for patient in patients]
-    cohort = Cohort(
-        patients=patients,
-        files=files,
-        treatments=treatments,
-        masks_by_name=options.masks is None,
-        table=table,
-        labels=label_columns,
-        classes=classes,
-        spacing=spacing,
-        resample=resample,
-        world=world,
-        workers=workers,
-        cache_dir=options.cache_dir,
-        headers=headers,
-        skips_damage=options.skips_damage,
-    )
-    _check_masks(cohort)
-    return cohort
-
-
-def _checked_resample(resample: Any) -> bool:
-    if not (isinstance(resample, int | np.bool_ | None) and resample in (None, False, True)):
-        raise UsageError(
-            f"resample is True or False, not {resample!r}: it moves a patient's scans onto one "
-            "grid. For a voxel size, use spacing=."
-        )
-    return bool(resample)
-
-
-def _headers(
-    files: dict[str, PatientFiles], cache_dir: PathLike | None, world: World, workers: int
-) -> KnownHeaders:
-    paths = [
-        [path for of_key in of_patient.values() for path in of_key] for of_patient in files.values()
-    ]
-    return read_headers(paths, cache_dir, world, workers)
-
-
-def _checked_spacing(spacing: Any) -> Spacing | None:
-    if spacing is None or (isinstance(spacing, str) and spacing == "median"):
-        return None
-    sides = list(spacing) if is_list(spacing) else [spacing] * 3
-    given = [side for side in sides if side is not None]
-    lengths = all(
-        isinstance(n, Real) and not isinstance(n, bool) and 0 < float(n) < np.inf for n in given
-    )
-    if len(sides) != 3 or not lengths:
-        raise UsageError(
-            "spacing is 'median', a length in millimetres, or three for X, Y and Z with None for "
-            f"an axis that stays; not {spacing!r}."
-        )
-    return tuple(side and float(side) for side in sides)
-
-
-def _median(patients: Sequence[Patient]) -> tuple[float, ...]:
-    # Rounded, so that the last digits of a header don't change a run's identity.
-    return tuple(float(f"{n:.5g}") for n in np.median([p.voxel_size() for p in patients], axis=0))
-
-
-def median_spacing(patients: PatientsSource) -> tuple[float, ...]:
-    """Returns the patients' median voxel size along X, Y and Z, in millimetres.
-
-    This is what `spacing="median"` stands for. Give it to both the training and the validation
-    pipeline, since their own medians differ. It reads headers only, and raises `DataError` for a
-    scan that is unreadable or states no voxel size.
-    """
-    files = read_patients(patients)
-    treatments = values.treatments(list(next(iter(files.values()))))
-    world = current_world()
-    cores = own_cores(world)
-    examine = partial(
-        survey, treatments=treatments, resample=True, read=_headers(files, None, world, cores).read
-    )
-    return _median(
-        for_each_patient("Checking", lambda name: examine(name, files[name]), [*files], cores)
-    )
-
-
-def _check_masks(cohort: Cohort) -> None:
-    """Raises if a key that would be scaled or interpolated seems to hold labels."""
-    for key, treatment in cohort.treatments.items():
-        moved = (
-            patient.grid.shape != patient.upright.shape
-            or any(scan.resampled for scan in patient.scans[key])
-            for patient in cohort.patients
-        )
-        if (treatment.normalize or treatment.window or any(moved)) and cohort.may_be_mask(key):
-            raise UsageError(values.unnamed_mask_message(key))
 
 
 def outliers(patients: Sequence[Patient], value: Callable[[Patient], object]) -> list[str]:

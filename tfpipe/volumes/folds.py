@@ -25,19 +25,20 @@ def split_patients(
     *,
     seed: int = 0,
     group: Callable[[str], Hashable] | None = None,
+    layout: str | None = None,
 ) -> list[tuple[dict[str, PatientFiles], dict[str, PatientFiles]]]:
     """Returns a `(train, test)` pair of patients for each fold. Each patient is tested once.
 
     Both halves are dicts that `from_volumes` and `from_patches` accept. A person's ids stay in one
     fold: those that share a file, a cell of the manifest's `person` column, or a BIDS or BraTS
     subject. If a person has several ids in another way, give `group`, a function from an id to the
-    person.
+    person. `layout` is as in `read_patients`.
 
     It raises `UsageError` if there are fewer unrelated patients than folds.
     """
     check_int("folds", folds, 2)
     check_int("seed", seed, 0)
-    files = read_patients(patients)
+    files = read_patients(patients, layout)
     names = sorted(files)
     ties = [*relations({name: files[name] for name in names}, _real_paths(files)).values()]
     if group:

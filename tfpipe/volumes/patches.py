@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from tfpipe.core.blocks import Block
-from tfpipe.core.requests import Rows
+from tfpipe.core.requests import Cut, InScan, Rows
 from tfpipe.core.source import Field, ThreadedSource
 from tfpipe.errors import DataError
-from tfpipe.imaging.patients import BLOCK, box_reader
+from tfpipe.imaging.patients import BLOCK, Patient, box_reader
 from tfpipe.imaging.volume import Chunks, Fetch, Triple, sides, whole_box
+from tfpipe.parallel import thread_pool
 from tfpipe.plan import lanes
 from tfpipe.plan.randomness import uniform
 from tfpipe.storage.read_concurrency import ReadTimings
@@ -24,10 +25,12 @@ from tfpipe.volumes.cached import CachedArray, CacheReader
 from tfpipe.volumes.cohort import Cohort
 from tfpipe.volumes.source import PatientSource
 
-Patch = tuple[np.ndarray, Mapping[str, Callable[[], np.ndarray]]]  # its corner, and its voxels
+Write = Callable[[np.ndarray], None]  # fills an array with one key's voxels
+Patch = tuple[np.ndarray, Mapping[str, Write]]  # its corner, and its voxels
 
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 2**13, 2**18  # candidates of a class, by the scan's size
 _MOST_CLASSES = 1024
+_ANNOTATED = (2**31, 0)  # in place of a channel and a label. It sorts last.
 _PATCH = 6  # the number of this random stream, beside the plan's; changing it moves all patches
 
 
@@ -49,6 +52,8 @@ class PatchSampling:
 class PatchSource(PatientSource):
     """Places patches and makes batches of them. Subclasses add the reading."""
 
+    cuts_patches = True
+
     def __init__(self, cohort: Cohort, sampling: PatchSampling) -> None:
         owner = np.repeat(np.arange(len(cohort.patients)), sampling.per_patient)
         voxels = {k: Field((*sampling.size, n), dtype) for k, (n, dtype) in cohort.kinds().items()}
@@ -57,32 +62,69 @@ class PatchSource(PatientSource):
         self.unit = "patches"
         self.note_preparation(sampling.size, sampling.pad_value)
 
-    def patch(
-        self, example: int, draw: np.ndarray, readers: Mapping[str, Fetch], candidates: Any
-    ) -> Patch:
-        size = self.sampling.size
-        count = self.sampling.per_patient
-        shape = self.cohort.patients[self.owner[example]].grid.shape
-        # Stratified: each of a patient's patches draws from its own part of 0 to 1.
-        labelled = (example % count + draw[3]) / count < self.sampling.foreground
-        corner = _patch_corner(shape, size, draw, candidates if labelled else None)
-        sides = zip(corner.tolist(), size, shape, strict=True)
-        box = tuple(slice(first, min(first + side, n)) for first, side, n in sides)
-        return corner, {key: partial(read, box) for key, read in readers.items()}
+    def patches(
+        self, rows: Rows, readers: Sequence[Mapping[str, Fetch]], candidates: Sequence[Any]
+    ) -> list[Patch]:
+        """Draws the rows' patches, and reads no voxels yet. Each row has its patient's readers."""
+        cutter = rows.cutter
+        cuts = cutter.draw(rows.transform_bits, self.spacings(rows.index)) if cutter else []
+        patches: list[Patch] = []
+        for row, draw in enumerate(_patch_draws(rows.bits)):
+            example = int(rows.index[row])
+            shape = self.cohort.patients[self.owner[example]].grid.shape
+            corner = self._corner(example, shape, draw, candidates[row])
+            voxels: dict[str, Write] = {}
+            for key, read in readers[row].items():
+                write = cuts[row] if cutter and key in cutter.names else self._write_upright
+                voxels[key] = partial(_call_with, write, key, InScan(read, shape, corner))
+            patches.append((corner, voxels))
+        return patches
 
-    def batch(self, rows: Rows, patches: Sequence[Patch]) -> Block:
+    def _corner(self, example: int, shape: Triple, draw: np.ndarray, candidates: Any) -> np.ndarray:
+        """A patch's first voxel. With a label to ignore, the last row of candidates lacks it."""
+        sampling = self.sampling
+        last = np.maximum(np.subtract(shape, sampling.size), 0)
+        kinds = 0 if candidates is None else candidates.shape[0]
+        has_annotated = kinds and self.cohort.treatments[str(sampling.mask)].ignore is not None
+        classes = kinds - bool(has_annotated)
+        # Stratified: each of a patient's patches draws from its own part of 0 to 1.
+        count = sampling.per_patient
+        if classes and (example % count + draw[3]) / count < sampling.foreground:
+            kind = int(draw[0] * classes)
+        elif has_annotated:
+            kind = classes
+        else:
+            return (draw[:3] * (last + 1)).astype(np.int64)
+        centre = np.unravel_index(candidates[kind, int(draw[1] * candidates.shape[1])], shape)
+        return np.clip(np.subtract(centre, np.floor_divide(sampling.size, 2)), 0, last)
+
+    def _write_upright(self, out: np.ndarray, key: str, scan: InScan) -> None:
+        sides = zip(scan.corner.tolist(), self.sampling.size, scan.shape, strict=True)
+        values = scan.read(tuple(slice(first, min(first + side, n)) for first, side, n in sides))
+        if values.shape != out.shape:
+            out[...] = self.sampling.pad_value if self.cohort.treatments[key].kind == "image" else 0
+        _copy(values, out[whole_box(values.shape)])
+
+    def field_for(self, rows: Rows, key: str) -> Any:
+        field = self.fields[key]
+        if rows.cutter and key in rows.cutter.names:
+            return Field((*rows.cutter.size, field.shape[-1]), field.dtype)
+        return field
+
+    def batch(self, rows: Rows, patches: Sequence[Patch], each: Any = map) -> Block:
+        """`each` is `map`, or that of a pool of threads."""
         arrays = {}
-        for key, treatment in self.cohort.treatments.items():
-            field: Any = self.fields[key]
+        for key in self.cohort.treatments:
+            field = self.field_for(rows, key)
             arrays[key], places = rows.room(key, field.shape, field.dtype)
-            for place, (_, voxels) in zip(places, patches, strict=True):
-                values = voxels[key]()
-                target = arrays[key][place]
-                if values.shape != target.shape:
-                    target[...] = self.sampling.pad_value if treatment.kind == "image" else 0
-                _copy(values, target[whole_box(values.shape)])
+            writes = [voxels[key] for _, voxels in patches]
+            list(each(lambda write, out: write(out), writes, map(arrays[key].__getitem__, places)))
         corners = np.stack([corner for corner, _ in patches])
         return {**arrays, **self.patient_fields(self.owner[rows.index]), "corner": corners}
+
+
+def _call_with(write: Cut, key: str, scan: InScan, out: np.ndarray) -> None:
+    write(out, key, scan)
 
 
 def _copy(values: np.ndarray, target: np.ndarray) -> None:
@@ -130,17 +172,15 @@ class DirectPatches(PatchSource, ThreadedSource):
                 return volume
             return partial(opened.box, number[volume.file])
 
-        def patch(example: int, draw: np.ndarray) -> Patch:
-            patient = self.owner[example]
-            readers = {key: bound(volume_of) for key, volume_of in self.volumes[patient].items()}
-            candidates = self.candidates[patient]
-            table = candidates and _CachedCandidates(candidates.shape, bound(candidates))
-            return self.patch(example, draw, readers, table)
+        def read_block(rows: Rows) -> Block:
+            owners = self.owner[rows.index].tolist()
+            readers = [{k: bound(volume) for k, volume in self.volumes[n].items()} for n in owners]
+            arrays = (self.candidates[n] for n in owners)
+            tables = [array and _CachedCandidates(array.shape, bound(array)) for array in arrays]
+            return self.batch(rows, self.patches(rows, readers, tables))
 
         with closing(CacheReader(stored, self.read_timings[0])) as opened:
-            yield lambda rows: self.batch(
-                rows, list(map(patch, rows.index.tolist(), _patch_draws(rows.bits)))
-            )
+            yield read_block
 
 
 @dataclass(frozen=True)
@@ -164,50 +204,65 @@ class LoadedPatches(PatchSource):
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         def batch(rows: Rows, held: Mapping[int, Any]) -> Block:
             wanted = zip(rows.index.tolist(), rows.bits.tolist(), strict=True)
-            return self.batch(rows, [held[self.owner[row[0]]][row] for row in wanted])
+            patches = [held[self.owner[row[0]]][row] for row in wanted]
+            # The patches of a scan that is kept whole are resampled only now.
+            return self.batch(rows, patches, threads.map if rows.cutter else map)
 
-        return source.read_in_lanes(requests, self.plan, self.cohort, self._visit, batch)
+        with thread_pool(self.workers, "volumes") as threads:
+            yield from source.read_in_lanes(requests, self.plan, self.cohort, self._visit, batch)
 
-    def _visit(
-        self, visit: source.Visit, bits: np.ndarray
-    ) -> Callable[[], dict[tuple[int, int], Patch]]:
+    def _visit(self, visit: source.Visit, rows: Rows) -> Callable[[], dict[tuple[int, int], Patch]]:
         patient = self.cohort.patients[visit.patient]
         sampling = self.sampling
-        readers = {
-            key: box_reader(patient, key, treatment)
-            for key, treatment in self.cohort.treatments.items()
-        }
+        treatments = self.cohort.treatments
+        readers = {key: box_reader(patient, key, treatments[key]) for key in treatments}
         candidates = None
         if sampling.mask:
-            name = f"Patient {patient.name}: {sampling.mask!r}"
-            candidates = centre_candidates(readers[sampling.mask], patient.grid.shape, name)
-        few = len(bits) * math.prod(sampling.size) < math.prod(patient.grid.shape)
+            candidates = centre_candidates(
+                readers[sampling.mask], patient, sampling.mask, treatments[sampling.mask].ignore
+            )
+        count = len(rows.index)
+        few = count * math.prod(sampling.size) < math.prod(patient.grid.shape)
         if not few:  # transpose the scan once, on this thread, and not each patch later
             whole = whole_box(patient.grid.shape)
-            readers = {key: _copied(read(whole))().__getitem__ for key, read in readers.items()}
-        patches: dict[tuple[int, int], Patch] = {}
-        rows = zip(visit.examples.tolist(), bits.tolist(), strict=True)
-        for row, draw in zip(rows, _patch_draws(bits), strict=True):
-            corner, voxels = self.patch(row[0], draw, readers, candidates)
-            patches[row] = (
-                corner,
-                {key: _copied(read()) if few else read for key, read in voxels.items()},
-            )
-        return lambda: patches
+            readers = {key: _copied(read(whole)).__getitem__ for key, read in readers.items()}
+        patches = self.patches(rows, [readers] * count, [candidates] * count)
+        if few:
+            fields = {key: self.field_for(rows, key) for key in readers}
+            for key, read in readers.items():
+                if not (rows.cutter or patient.in_parts(key)):  # a mask may be in bytes already
+                    fields[key] = Field(fields[key].shape, read(whole_box((1, 1, 1))).dtype)
+            patches = [
+                (corner, {key: _kept(write, fields[key]) for key, write in voxels.items()})
+                for corner, voxels in patches
+            ]
+        names = zip(rows.index.tolist(), rows.bits.tolist(), strict=True)
+        return partial(dict, zip(names, patches, strict=True))
 
 
-def _copied(view: np.ndarray) -> Callable[[], np.ndarray]:
+def _copied(view: np.ndarray) -> np.ndarray:
     """A copy in the batch's axis order, which lets the scan as it was read be freed."""
     values = np.empty(view.shape, view.dtype)
     _copy(view, values)
-    return lambda: values
+    return values
 
 
-def centre_candidates(mask: Fetch, shape: Triple, name: str) -> np.ndarray:
+def _kept(write: Write, field: Any) -> Write:
+    """Makes a patch now, so that its scan can be freed. Most masks fit into bytes."""
+    values = np.empty(field.shape, field.dtype)
+    write(values)
+    if values.dtype.kind == "i" and values.view(np.uint32).max() < 256:
+        values = values.astype(np.uint8)
+    return partial(np.copyto, src=values)
+
+
+def centre_candidates(mask: Fetch, patient: Patient, key: str, ignore: int | None) -> np.ndarray:
     """For each class in the scan, a row of its voxels' flat indices, evenly spread over them all.
 
-    A class is a label above 0 in one channel. In a soft mask, it is the values from 0.5 up.
+    A class is a label above 0 in one channel. In a soft mask, it is the values from 0.5 up. With
+    a label to `ignore`, a last row is spread over all voxels that don't have it.
     """
+    shape = patient.grid.shape
     blocks = Chunks(shape, BLOCK)
 
     @functools.lru_cache(1)
@@ -215,7 +270,13 @@ def centre_candidates(mask: Fetch, shape: Triple, name: str) -> np.ndarray:
         by_class: dict[tuple[int, int], np.ndarray] = {}
         for channel, block in enumerate(mask(blocks[number]).T):  # most files have x fastest
             flat = np.ascontiguousarray(block >= 0.5 if block.dtype.kind == "f" else block).ravel()
-            voxels = np.flatnonzero(flat > 0)
+            is_labelled = flat > 0
+            if ignore is not None:
+                is_labelled &= flat != ignore
+                annotated = np.flatnonzero(flat != ignore)
+                if channel == 0 and annotated.size:
+                    by_class[_ANNOTATED] = annotated
+            voxels = np.flatnonzero(is_labelled)
             voxels = voxels[np.argsort(flat[voxels], kind="stable")]
             cuts = np.flatnonzero(np.diff(flat[voxels])) + 1
             by_class |= {
@@ -232,8 +293,8 @@ def centre_candidates(mask: Fetch, shape: Triple, name: str) -> np.ndarray:
         }
         if len(counts) > _MOST_CLASSES:
             raise DataError(
-                f"{name} has over {_MOST_CLASSES:,} classes, too many for foreground=. If they "
-                "number objects, give a mask of their classes."
+                f"Patient {patient.name}: {key!r} has over {_MOST_CLASSES:,} classes, too many for "
+                "foreground=. If they number objects, give a mask of their classes."
             )
     kept = min(max(math.prod(shape) >> 14, _FEWEST_CANDIDATES), _MOST_CANDIDATES)
     ranks = {kind: (np.arange(kept) + 0.5) * (counts[kind] / kept) // 1 for kind in sorted(counts)}
@@ -251,16 +312,3 @@ def centre_candidates(mask: Fetch, shape: Triple, name: str) -> np.ndarray:
 def _patch_draws(bits: np.ndarray) -> np.ndarray:
     """Four numbers from 0 to 1 for each row."""
     return np.stack([uniform(bits, _PATCH, number) for number in range(4)], axis=1)
-
-
-def _patch_corner(
-    shape: Triple, size: Triple, draw: np.ndarray, candidates: np.ndarray | None
-) -> np.ndarray:
-    """A patch's first voxel. It is centred on one of the `candidates`, if there are any."""
-    last = np.maximum(np.subtract(shape, size), 0)
-    if candidates is None or not candidates.shape[0]:
-        return (draw[:3] * (last + 1)).astype(np.int64)
-    centre = np.unravel_index(
-        candidates[tuple((draw[:2] * candidates.shape).astype(int).tolist())], shape
-    )
-    return np.clip(np.subtract(centre, np.floor_divide(size, 2)), 0, last)

@@ -1,40 +1,40 @@
-"""Slices of scans: which are examples, a user's hook, and the sources that read them."""
+"""Slices of scans: a user's hook, and the sources that read them."""
 
 import itertools
 import math
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfpipe import seeding, tables
+from tfpipe import seeding
 from tfpipe.core.blocks import Arrays, Block
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import Field, ThreadedSource
-from tfpipe.errors import DataError, UsageError
+from tfpipe.core.steps import SCANS
+from tfpipe.errors import DataError
 from tfpipe.imaging import geometry
-from tfpipe.imaging.geometry import centred
 from tfpipe.imaging.patients import Patient, load
-from tfpipe.imaging.values import mask_key
 from tfpipe.plan import lanes
-from tfpipe.plan.randomness import AUGMENT, SPLIT, permutation, random_bits
+from tfpipe.plan.randomness import AUGMENT, random_bits
 from tfpipe.seeding import generators_of
 from tfpipe.storage.ranges import Destination
 from tfpipe.storage.read_concurrency import ReadTimings
-from tfpipe.volumes import cached, source
-from tfpipe.volumes.cached import CachedArray, CacheReader, read_whole, scratch
+from tfpipe.volumes import source
+from tfpipe.volumes.cached import CachedArray, CacheReader, read_planes, read_whole, scratch
 from tfpipe.volumes.cohort import Cohort
+from tfpipe.volumes.patient_scans import SlicedScan
 from tfpipe.volumes.source import PatientSource
 
 # The most in one request to the cache. More steps would delay reading ahead on slow storage.
 _BLOCK_BYTES = 24 * 2**20
 _BLOCK_STEPS = 4
 Stacks = Mapping[str, Any]  # for each key, something that gives a slice for its number
+ReadSlices = Callable[[int, str, np.ndarray], np.ndarray]  # of a patient and a key, by number
 
 Hook = Callable[[Arrays], Mapping[str, np.ndarray]]
 
@@ -66,6 +66,8 @@ class SliceSource(PatientSource):
         number: Each example's slice.
     """
 
+    has_scans = True
+
     def __init__(
         self,
         cohort: Cohort,
@@ -95,12 +97,7 @@ class SliceSource(PatientSource):
         return f"{super().locate(number)}, slice {self.number[number]}"
 
     def spacings(self, index: np.ndarray) -> np.ndarray:
-        return self._spacings[self.owner[index]]
-
-    @cached_property
-    def _spacings(self) -> np.ndarray:
-        of_patients = [patient.grid.spacing for patient in self.cohort.patients]
-        return np.delete(of_patients, self.axis, axis=1)
+        return np.delete(super().spacings(index), self.axis, axis=1)
 
     def around(self, patients: Any, numbers: np.ndarray, key: str) -> np.ndarray:
         """Each slice and its neighbours. At a scan's end, the last slice is repeated."""
@@ -111,14 +108,26 @@ class SliceSource(PatientSource):
             return near
         return np.minimum(np.maximum(near, 0), last)
 
-    def batch(self, rows: Rows, fill: Callable[[_WantedSlices], None]) -> Arrays:
+    def scans(self, patient: int, read: ReadSlices) -> dict[str, SlicedScan]:
+        scans = {}
+        for key, plane in self.planes.items():
+            shape = [*self.size, plane.channels]
+            shape.insert(self.axis, int(self._last[patient]) + 1)
+            of_key = partial(read, patient, key)
+            scans[key] = SlicedScan(tuple(shape), plane.dtype, self.axis, of_key, plane.fill)
+        return scans
+
+    def batch(self, rows: Rows, fill: Callable[[_WantedSlices], None], read: ReadSlices) -> Block:
         owners = self.owner[rows.index]
         numbers = self.number[rows.index]
         arrays = {}
         for key, plane in self.planes.items():
             arrays[key], places = rows.room(key, self.shapes[key], plane.dtype)
             fill(_WantedSlices(key, owners, self.around(owners, numbers, key), arrays[key], places))
-        return {**arrays, **self.patient_fields(owners), "slice": numbers}
+        block: Block = {**arrays, **self.patient_fields(owners), "slice": numbers}
+        if rows.with_scans:
+            block[SCANS] = [self.scans(owner, read) for owner in owners.tolist()]
+        return block
 
     def place(self, wanted: _WantedSlices, slices: Iterable[np.ndarray]) -> None:
         """Pads or crops `slices`, which has each row's neighbours in turn, into the batch."""
@@ -154,7 +163,12 @@ class CachedSlices(SliceSource, ThreadedSource):
                 key: stack.enter_context(self._reader(key, timings))
                 for key, timings in zip(self.planes, self.read_timings, strict=True)
             }
-            yield lambda rows: self.batch(rows, lambda wanted: readers[wanted.key](wanted))
+            yield lambda rows: self.batch(
+                rows, lambda wanted: readers[wanted.key](wanted), self._slices
+            )
+
+    def _slices(self, patient: int, key: str, numbers: np.ndarray) -> np.ndarray:
+        return read_planes(self.stacks[patient][key], numbers)
 
     @contextmanager
     def _reader(self, key: str, timings: ReadTimings) -> Iterator[Callable[[_WantedSlices], None]]:
@@ -208,7 +222,10 @@ class LoadedSlices(SliceSource):
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         def batch(rows: Rows, held: Mapping[int, Stacks]) -> Block:
-            return self.batch(rows, partial(self._copy, held))
+            def slices(patient: int, key: str, numbers: np.ndarray) -> np.ndarray:
+                return np.stack([held[patient][key][number] for number in numbers.tolist()])
+
+            return self.batch(rows, partial(self._copy, held), slices)
 
         return source.read_in_lanes(requests, self.plan, self.cohort, self._fetch, batch)
 
@@ -216,8 +233,10 @@ class LoadedSlices(SliceSource):
         rows = zip(wanted.owners.tolist(), wanted.numbers.tolist(), strict=True)
         self.place(wanted, (held[owner][wanted.key][n] for owner, near in rows for n in near))
 
-    def _fetch(self, visit: source.Visit, _: np.ndarray) -> Callable[[], Stacks]:
+    def _fetch(self, visit: source.Visit, rows: Rows) -> Callable[[], Stacks]:
         numbers = self.number[visit.examples]
+        if rows.with_scans:
+            numbers = np.arange(self._last[visit.patient] + 1)
         wanted = {key: np.unique(self.around(visit.patient, numbers, key)) for key in self.planes}
         return self.load(visit.patient, wanted, visit.epoch)
 
@@ -373,110 +392,3 @@ def _run_hook(
             )
         stacks[key] = np.moveaxis(volume, axis, 0)
     return stacks
-
-
-@dataclass(frozen=True)
-class Foreground:
-    """A choice of slices for `from_volumes`: those in which a mask isn't all zero.
-
-    `empty` adds that share of each patient's other slices, the same ones in every epoch. A share
-    outside 0 to 1 raises `UsageError`. `key` names the mask; by default it is the first.
-    """
-
-    empty: float = 0.0
-    key: str | None = None
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.empty, int | float) and 0 <= self.empty <= 1):
-            raise UsageError(f"empty is a share from 0 to 1, not {self.empty!r}.")
-
-
-SliceChoice = Foreground | Mapping[Any, Iterable[int]] | Iterable[int] | None
-
-
-def chosen_slices(slices: SliceChoice, cohort: Cohort, axis: int) -> list[np.ndarray]:
-    """The numbers of each patient's chosen slices."""
-    if slices is None:
-        return [np.arange(patient.grid.shape[axis]) for patient in cohort.patients]
-    if isinstance(slices, Foreground):
-        key = mask_key("Foreground", slices.key, cohort.treatments)
-        occupied = _per_slice(
-            "Choosing", "foreground-v3", cohort, key, axis, lambda s: int(s.any())
-        )
-        pairs = zip(cohort.patients, occupied, strict=True)
-        return [_with_empty(patient, of_patient > 0, slices.empty) for patient, of_patient in pairs]
-    if isinstance(slices, Mapping):
-        lists = {tables.identifier(str(name)): of_patient for name, of_patient in slices.items()}
-        return cohort.each(
-            "Choosing", lambda p: _listed(p, lists.get(tables.identifier(p.name)), axis)
-        )
-    if isinstance(slices, str) or not isinstance(slices, Iterable):
-        raise UsageError(
-            f"slices is None, a list, a dict of lists or a Foreground, not {slices!r}."
-        )
-    common = list(slices)
-    return cohort.each("Choosing", lambda patient: _listed(patient, common, axis))
-
-
-def _listed(patient: Patient, given: Iterable[int] | None, axis: int) -> np.ndarray:
-    if given is None:
-        raise DataError(f"Patient {patient.name} is not in `slices`. List its slices, or none: [].")
-    numbers = np.array(list(given))
-    count = patient.grid.shape[axis]
-    whole = numbers.dtype.kind in "iu" and numbers.ndim == 1
-    if numbers.size and not (whole and 0 <= numbers.min() <= numbers.max() < count):
-        raise DataError(
-            f"Patient {patient.name}: `slices` must be whole numbers from 0 to {count - 1}."
-        )
-    if len(np.unique(numbers)) < len(numbers):
-        raise DataError(f"Patient {patient.name}: `slices` lists a slice twice. List each once.")
-    return numbers.astype(np.int64)
-
-
-def cropped_away(cohort: Cohort, key: str, axis: int, size: tuple[int, ...]) -> list[np.ndarray]:
-    """For each patient, how many of each slice's labelled voxels lie outside `size`."""
-
-    def count(plane: np.ndarray) -> int:
-        inside = plane[centred(plane.shape[:2], size)[0]]
-        return int(np.count_nonzero(plane) - np.count_nonzero(inside))
-
-    return _per_slice("Cropping", "cropped-v2", cohort, key, axis, count, size)
-
-
-def _per_slice(
-    title: str,
-    kind: str,
-    cohort: Cohort,
-    key: str,
-    axis: int,
-    count: Callable[[np.ndarray], int],
-    settings: object = None,
-) -> list[np.ndarray]:
-    """`count` of every patient's slices. It is cached, so only the first start reads masks."""
-    treatment = cohort.treatments[key]
-    cache_dir = cohort.cache_dir
-    entries = [
-        cached.derived_entry(
-            kind, p, key, [cached.voxels_identity(p, key, treatment, axis), settings], cache_dir
-        )
-        for p in cohort.patients
-    ]
-
-    def counts(patient: Patient) -> list[int]:
-        if cache_dir:
-            recipe = cached.voxels_recipe(patient, key, treatment, axis, cache_dir)
-            stack = read_whole(recipe.made())
-        else:
-            stack = load(patient, key, treatment, axis)
-        return list(map(count, stack))
-
-    def kept(number: int) -> list[int]:
-        return entries[number].value(partial(counts, cohort.patients[number]))
-
-    return list(map(np.array, cohort.summary(title, [[entry] for entry in entries], kept)))
-
-
-def _with_empty(patient: Patient, occupied: np.ndarray, share: float) -> np.ndarray:
-    empty = np.flatnonzero(~occupied)
-    order = permutation(len(empty), SPLIT, zlib.crc32(patient.name.encode()))
-    return np.union1d(np.flatnonzero(occupied), empty[order[: round(share * len(empty))]])

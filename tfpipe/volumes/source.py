@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -39,6 +39,10 @@ class PatientSource(Source):
         self.rows_per_read = 1
         self.classes = cohort.classes
         self.untried = ["local cache_dir" if cohort.cache_dir else "cache_dir"]
+        for key, treatment in cohort.treatments.items():
+            if treatment.kind == "mask":
+                meaning = {"ignore_label": treatment.ignore, "regions": treatment.regions}
+                self.conventions = {**self.conventions, f"the labels of {key!r}": meaning}
         self._names = np.array([patient.name.encode() for patient in cohort.patients], object)
         labels = {name: Field((), column.dtype) for name, column in cohort.labels.items()}
         check_reserved_names(labels, "the manifest", also=("patient", *place, *voxels))
@@ -75,6 +79,17 @@ class PatientSource(Source):
     def siblings(self, number: int) -> np.ndarray:
         return np.flatnonzero(self.owner == self.owner[number])
 
+    def ignored_labels(self) -> Mapping[str, int]:
+        treatments = self.cohort.treatments.items()
+        return {key: t.ignore for key, t in treatments if t.ignore is not None}
+
+    def spacings(self, index: np.ndarray) -> np.ndarray:
+        return self._spacings[self.owner[index]]
+
+    @cached_property
+    def _spacings(self) -> np.ndarray:
+        return np.array([patient.grid.spacing for patient in self.cohort.patients])
+
     def masks(self) -> Mapping[str, bool | None]:
         return self._masks
 
@@ -102,12 +117,15 @@ class PatientSource(Source):
             "spacing": cohort.spacing and list(cohort.spacing),
             "resample": cohort.resample,
             "keys": {
-                k: asdict(h) | {"channels": first.channels(k)} for k, h in cohort.treatments.items()
+                key: treatment.stored() | {"channels": treatment.channels(first.channels(key))}
+                for key, treatment in cohort.treatments.items()
             },
             "size": list(size),
             "pad_value": float(pad_value),
             "slices": of_slices or None,
         }
+        if cohort.crop:
+            self.preparation["crop"] = cohort.crop
 
 
 @dataclass(frozen=True)
@@ -147,25 +165,32 @@ def read_in_lanes(
     requests: Iterator[Rows],
     plan: LanePlan,
     cohort: Cohort,
-    load: Callable[[Visit, np.ndarray], Callable[[], T]],
+    load: Callable[[Visit, Rows], Callable[[], T]],
     batch: Callable[[Rows, Mapping[int, T]], Block],
 ) -> Generator[Block, None, None]:
     """Holds each patient from its first step to its last, while the next ones are loaded.
 
     Args:
-        load: Runs on a thread, with the visit and its rows' random bits. Its result is called on
+        load: Runs on a thread, with the visit and a request for its rows. Its result is called on
             the reader's own thread, and gives what the visit needs.
         batch: Makes a step's block from what is held of each patient.
     """
 
-    def epochs() -> Iterator[tuple[list[Rows], list[Visit], np.ndarray]]:
+    def epochs() -> Iterator[tuple[list[Rows], list[Visit], Rows]]:
         for epoch, group in itertools.groupby(requests, lambda rows: rows.epoch):
             steps = list(group)
             visits = _visits([rows.index for rows in steps], plan.owner, plan.turns, epoch)
-            yield steps, visits, np.concatenate([rows.bits for rows in steps])
+            of_epoch = replace(
+                steps[0],
+                index=np.concatenate([rows.index for rows in steps]),
+                valid=np.concatenate([rows.valid for rows in steps]),
+                bits=np.concatenate([rows.bits for rows in steps]),
+                epoch_bits=np.concatenate([rows.transform_bits for rows in steps]),
+            )
+            yield steps, visits, of_epoch
 
     now, later = itertools.tee(epochs())
-    coming = ((visit, bits[visit.places]) for _, visits, bits in later for visit in visits)
+    coming = ((v, rows.with_content_of(v.places)) for _, visits, rows in later for v in visits)
     depth = max(cohort.workers, -(-plan.patients_in_memory // cohort.world.size))
     loading = threaded_map(lambda a: load(*a), coming, cohort.workers, depth=depth, name="volumes")
     with closing(loading) as loaded:

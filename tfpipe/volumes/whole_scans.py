@@ -57,6 +57,8 @@ def save_predictions(
     elif rows.min() >= 0 and rows.max() < 256:
         dtype = np.dtype(np.uint8)
 
+    outside = np.zeros(rows.shape[3], dtype)
+
     numbers = np.unique(owner)[data.world.rank :: data.world.size].tolist()
     written = {
         name: file_of(folder, name) for name in (examples.cohort.patients[n].name for n in numbers)
@@ -71,6 +73,6 @@ def save_predictions(
         inside, kept = geometry.centred(patient.slice_shape(examples.axis), examples.size)
         stack = np.moveaxis(values, examples.axis, 0)
         stack[slices[its_rows], inside[0], inside[1]] = rows[its_rows, kept[0], kept[1]]
-        volume = as_nifti(patient, on_own_grid(patient, values.__getitem__, dtype, rows.shape[3]))
+        volume = as_nifti(patient, on_own_grid(patient, values.__getitem__, outside))
         nifti.write(written[patient.name], volume, partial(np.copyto, src=volume.read()))
     return written
