@@ -189,6 +189,15 @@ def test_the_draws_are_the_released_ones():
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     found = {json.dumps(step.settings()): digest(numbers_of(step)) for step in GOLDEN_STEPS}
+    volumes = Frame(np.tile([[30, 50, 40], [64, 64, 8]], (12, 1)), "xyz")
+    for step in [*GOLDEN_STEPS[1:3], T.RandomResizedCrop(8), *T.nnunet()[:2]]:
+        found[f"{step.name} in 3D"] = digest(
+            p for p in step.move(draws, volumes)[:3] if p is not None
+        )
+    ramp = np.arange(128, dtype=np.float32).reshape(4, 4, 4, 2) % 11
+    found["nnU-Net's intensities"] = digest(
+        [changed(ramp, *T.nnunet()[3:], count=40).std().round(3)]
+    )
     grain = changed(np.float32([[0, 1], [0, 1]]), T.Noise(), count=3).astype(float)
     found["the noise itself"] = digest([grain.round(4)])
     seeded = numbers().transform(lambda e, rng: {"x": rng.bit_generator.random_raw() >> 40})

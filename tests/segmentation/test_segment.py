@@ -11,7 +11,7 @@ from monai import metrics
 from scipy import ndimage
 
 import tfpipe
-from tests.support import PYTHON, ROOT, mpirun, require_ranks, run, shared
+from tests.support import PYTHON, ROOT, mpirun, program, require_ranks, run, shared
 from tests.volumes.common import OBLIQUE, canonical, save, scan
 from tfpipe import DataError, UsageError, World, chunks, volumes
 
@@ -265,6 +265,56 @@ def test_scores_are_monais(tmp_path):
         volumes.evaluate(tmp_path / "o", people)
 
 
+class TwoOutputs(torch.nn.Module):
+    def forward(self, x):
+        scores = torch.cat([0 * x + 0.5, x], 1)
+        return [scores, scores[:, :, ::2, ::2, ::2]]
+
+
+@pytest.mark.parametrize("kind", ["module", "function", "keras", "pt2"])
+def test_the_first_of_a_networks_outputs(tmp_path, kind):
+    people = {"P": scan(tmp_path)}
+    model = {"module": TwoOutputs(), "function": lambda b: {"a": bright(b), "b": b[:, ::2]}}.get(
+        kind
+    )
+    if kind == "keras":
+        image = keras.Input((8, 10, 6, 1))
+        scores = keras.ops.concatenate([0 * image + 0.5, image], axis=-1)
+        model = keras.Model(image, [scores, keras.layers.MaxPool3D()(scores)])
+    elif kind == "pt2":
+        model = tmp_path / "model.pt2"
+        torch.export.save(torch.export.export(TwoOutputs(), (torch.ones(1, 1, 8, 10, 6),)), model)
+    options = {"like": like(people), "out": tmp_path / "o"}
+    with pytest.raises(UsageError, match="first_output=True"):
+        volumes.segment(model, people, **options)
+    found = volumes.segment(model, people, first_output=True, **options)
+    image = voxels(people["P"]["image"])
+    np.testing.assert_array_equal(voxels(found["P"]), (image - image.mean()) / image.std() > 0.5)
+
+
+def test_each_class_keeps_its_largest_component(tmp_path):
+    wanted = np.zeros((40, 30, 20), np.uint8)
+    wanted[2:30, 2:5, 2:5], wanted[30, 5, 5], wanted[5:8, 20:23, 9] = 1, 1, 2
+    specks = wanted.copy()
+    specks[33:38, 9:12, 2:5], specks[0, 29, 19] = 1, 2
+    people = {"P": {"image": save(tmp_path / "a.nii", specks)}}
+    train = tfpipe.from_patches(people, 8, global_batch_size=1)
+
+    def model(batch):
+        return np.eye(4)[batch[..., 0].clip(0, 3).astype(int)]
+
+    for largest, mask in [(False, specks), (True, wanted)]:
+        options = {"out": tmp_path / "o", "largest_component": largest, "key": "the same"}
+        found = volumes.segment(model, people, like=train, **options)
+        np.testing.assert_array_equal(voxels(found["P"]), mask)
+
+
+@pytest.mark.system
+def test_a_pytorch_u_net_trains_and_segments_without_tensorflow(tmp_path):
+    printed = run([*program("torch_unet"), shared("volumes/hippocampus"), tmp_path, 1], timeout=900)
+    assert float(printed.split()[-1]) > 0.3
+
+
 @pytest.mark.ranks
 def test_a_3d_u_net_on_two_ranks(cli, tmp_path):
     require_ranks("horovod")
@@ -278,7 +328,8 @@ def test_a_3d_u_net_on_two_ranks(cli, tmp_path):
     )
     assert len(rows) == 16 and np.mean([row["dice"] for row in rows]) > 0.4
     name = f"{rows[0]['patient']}.nii.gz"
-    cli("infer", "--like", tmp_path, "--input", folder / "images" / name, "--out", tmp_path / name)
+    given = ["--input", folder / "images" / name, "--out", tmp_path / name, "--first-output"]
+    cli("infer", "--like", tmp_path, *given)
     assert (voxels(tmp_path / name) != voxels(tmp_path / "found" / name)).mean() < 1e-4
 
 

@@ -104,6 +104,7 @@ class Operation(abc.ABC):
         prepares: The fields that it changes other than as an augmentation.
         uses_spacing: It needs the column `SPACING`, if the source knows one.
         stretches: It may change the proportions of pixels.
+        pixel_growth: The factor by which it enlarges every example's pixels.
         seeds_generators: It seeds generators that other code shares, so it must run alone.
         moves: It may move pixels.
         copies: For each field that it adds, the mask whose labels that holds.
@@ -114,6 +115,7 @@ class Operation(abc.ABC):
     prepares: Collection[str] = ()
     uses_spacing = False
     stretches = False
+    pixel_growth = 1.0
     seeds_generators = False
     moves = False
     copies: Mapping[str, str] = {}

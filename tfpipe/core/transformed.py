@@ -15,7 +15,7 @@ import numpy as np
 from tfpipe.core import workers
 from tfpipe.core.blocks import Block, Ragged, each_row, load, split_steps
 from tfpipe.core.reading import read_with_requests
-from tfpipe.core.requests import Cutter, Rows
+from tfpipe.core.requests import Cut, Cutter, Rows
 from tfpipe.core.source import NESTING, Field, Source, WrappedSource, all_sources, row_bytes
 from tfpipe.core.stage import Chunk, Stage, build_stage, field_of, geometry_first
 from tfpipe.core.steps import (
@@ -82,6 +82,25 @@ class _StartedBlock(NamedTuple):
     untouched: Block
     outputs: Columns
     tasks: list[tuple[_Task, Future[Any]]]
+
+
+class _TimedCutter:
+    """Counts the resampling that a source does on its own threads as the transforms' time."""
+
+    def __init__(self, cutter: Cutter, totals: Counter[str]) -> None:
+        self.names = cutter.names
+        self.size = cutter.size
+        self._cutter = cutter
+        self._totals = totals
+
+    def draw(self, row_bits: np.ndarray, spacings: np.ndarray) -> list[Cut]:
+        return [partial(self._timed, cut) for cut in self._cutter.draw(row_bits, spacings)]
+
+    def _timed(self, cut: Cut, *arguments: Any) -> None:
+        before = time.thread_time_ns()
+        cut(*arguments)
+        spent = time.thread_time_ns() - before
+        self._totals["transform_cpu_ns"] += spent
 
 
 class TransformedSource(WrappedSource):
@@ -177,12 +196,14 @@ class TransformedSource(WrappedSource):
 
     def spacings(self, index: np.ndarray) -> np.ndarray | None:
         spacings = self.inner.spacings(index)
-        if spacings is not None and any(op.stretches for op in self.stage.operations):
+        if spacings is None:
+            return None
+        if any(op.stretches for op in self.stage.operations):
             raise UsageError(
-                "A part's own steps stretch its slices, so later ones can't rotate them truly. "
-                "Give the rotation to each part, before they are joined."
+                "A part's own steps stretch its slices, so later ones can't rotate them truly, or "
+                "count in millimetres. Give those to each part, before they are joined."
             )
-        return spacings
+        return spacings * math.prod(op.pixel_growth for op in self.stage.operations)
 
     def read(self, requests: Iterator[Rows]) -> Generator[Block, None, None]:
         def for_inner(rows: Rows) -> Rows:
@@ -190,10 +211,11 @@ class TransformedSource(WrappedSource):
                 rows,
                 shared=None,  # a join's batch is for the results
                 unstacked=True,
-                cutter=self.cutter,
+                cutter=cutter,
                 with_scans=self.with_scans,
             )
 
+        cutter = self.cutter and _TimedCutter(self.cutter, self.totals)
         started: deque[_StartedBlock] = deque()
         most_ahead = 0  # the first block shouldn't wait for the second to be read
         reads = read_with_requests(self.inner, requests, for_inner)

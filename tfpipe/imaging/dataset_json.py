@@ -102,7 +102,8 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def channel_names(about: Mapping[str, Any]) -> Any:
-    return about.get("channel_names") or about.get("modality") or {}
+    names = about.get("channel_names") or about.get("modality") or {}
+    return [names] if isinstance(names, str) else names
 
 
 def describe(path: Path, about: Mapping[str, Any]) -> Description:

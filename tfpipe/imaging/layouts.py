@@ -83,7 +83,9 @@ def entries(folder: Path, layout: str | None = None) -> list[ManifestEntry]:
         return _in_layout(folder, layout)
     images = _images_folder(folder)
     if _is_described(folder, images):
-        return _described_folder(folder, images)
+        described = _described_folder(folder, images)
+        _check_all_listed(folder, images, described)
+        return described
     if images:
         return _paired_folders(images, _labels_folder(images))
     if not recognises(folder):
@@ -154,6 +156,20 @@ def _is_described(folder: Path, images: Path | None) -> bool:
     return _lists_cases(about) or bool(dataset_json.channel_names(about))
 
 
+def _check_all_listed(folder: Path, images: Path | None, cases: Sequence[ManifestEntry]) -> None:
+    """A list may be one split of the folder, and then it isn't clear which of the two is meant."""
+    if not images or "training" not in dataset_json.read(folder / dataset_json.NAME):
+        return
+    paths = (path for case in cases for path in as_list(case.given["image"]))
+    listed = {os.path.abspath(folder / path) for path in paths}
+    for scan in _images_in(images):
+        if os.path.abspath(scan) not in listed:
+            raise DataError(
+                f"{scan} is not in the 'training' of {folder / dataset_json.NAME}. Give that file "
+                "for the cases that it lists, or layout='pairs' for all."
+            )
+
+
 def _lists_cases(about: Mapping[str, Any]) -> bool:
     in_nnunets_way = isinstance(about.get("dataset"), dict) and "channel_names" in about
     return isinstance(about.get("training"), list) or in_nnunets_way
@@ -191,7 +207,8 @@ def from_json(path: Path, images: Path | None = None) -> list[ManifestEntry]:
             f"{path} is no Decathlon dataset.json ({error!r}). It needs a list 'training' of "
             "objects with 'image', or nnU-Net's 'channel_names'."
         ) from error
-    if str(about.get("numTraining", len(cases))) != str(len(cases)):
+    # Where a list names the cases, a missing one shows by itself.
+    if not _lists_cases(about) and str(about.get("numTraining", len(cases))) != str(len(cases)):
         raise DataError(
             f"{path} has numTraining {about['numTraining']!r:.20}, but there are {len(cases):,} "
             "cases. Restore the missing ones, or correct that number."

@@ -31,9 +31,11 @@ class Classing:
         if self.output is not None:
             check_choice("output", self.output, inference.OUTPUTS)
 
-    def step(self) -> dict[str, Any]:
-        step = {"step": "classes", "output": self.output or "argmax", "threshold": self.threshold}
-        return step | {"largest component": True} if self.largest_component else step
+    def steps(self, target: Treatment) -> list[dict[str, Any]]:
+        """For the history. A further key would go unnoticed beside a stored step that lacks it."""
+        output = self.output or ("regions" if target.regions else "argmax")
+        step = {"step": "classes", "output": output, "threshold": self.threshold}
+        return [step, {"step": "largest component"}] if self.largest_component else [step]
 
     def of(self, scores: Volume, target: Treatment, target_channels: int, name: str) -> Volume:
         """`target` is how the mask was treated that the model has learnt, with so many channels."""

@@ -123,7 +123,11 @@ def _history(
     headers = {
         s.header.name: s.header for p in prepared for scans in p.scans.values() for s in scans
     }
-    return *map(read_step, headers.values()), *(member.step for member in ensemble), classing.step()
+    return (
+        *map(read_step, headers.values()),
+        *(member.step for member in ensemble),
+        *classing.steps(ensemble[0].target),
+    )
 
 
 def _result(ensemble: list[Member], prepared: list[Patient], classing: Classing) -> Volume:

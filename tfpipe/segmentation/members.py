@@ -326,7 +326,7 @@ def _member(model: Any, preparation: dict[str, Any], given: MemberOptions) -> Me
         "flip": flips,
     }
     if pairs:
-        step["pairs"] = pairs
+        step["preparation"]["pairs"] = pairs
     step |= {"overlap": options.get("overlap"), **network.description(given.key)}
     return Member(
         wrapped, preparation, inputs, turn, options | {"batch_size": given.batch_size}, step

@@ -298,6 +298,10 @@ def _padded_loss(loss: Any, tracker: Any, y: Any, predicted: Any, sample_weight:
     _loss_in_progress.computing = True
     try:
         return type(loss).call(loss, y, predicted, sample_weight)
+    except ValueError as error:
+        if isinstance(error.__cause__, UsageError):  # Keras has put its own words around it
+            raise error.__cause__ from None
+        raise
     finally:
         _loss_in_progress.computing = False
 

@@ -23,6 +23,8 @@ class SideSwap:
         self.channels: dict[str, list[int]] = {}
         if given is None:
             self.masks, doubts = sides.named_pairs(pictures.masks)
+            if self.masks:  # as in a stereo pair, each may belong to an image of its own
+                doubts += itertools.chain(*sides.named_pairs(pictures.images)[0])
             of_labels = {}
             for name in pictures.masks:
                 of_labels[name], unpaired = prepared_as(context.source, name, "pairs", "unpaired")

@@ -145,6 +145,7 @@ class _Drawn(NamedTuple):
     warps: Any
     spacings: np.ndarray | None  # of the results
     swaps_sides: np.ndarray
+    shrink: np.ndarray  # by the steps that resize
 
 
 class Resampling(MovingOperation):
@@ -170,7 +171,9 @@ class Resampling(MovingOperation):
 
         frame = self.frame({name: [context.example[name]] for name in self.names})
         self.size_before = frame.sizes[0]
-        self.size_after = self.draw(frame, np.zeros(1, np.uint64)).warps.sizes[0]
+        trial = self.draw(frame, np.zeros(1, np.uint64))
+        self.size_after = trial.warps.sizes[0]
+        self.pixel_growth = float(trial.shrink.mean())
         keeps_size = np.array_equal(self.size_after, self.size_before)
         if not (keeps_size and all(step.is_augmentation for _, step in steps)):
             self.prepares = self.names
@@ -214,7 +217,7 @@ class Resampling(MovingOperation):
             if move.shifts is not None:
                 bends.append(_bend(move.shifts, frame, matrices))
         warps = self.warps(matrices, first.sizes, frame.sizes, bends, shrink)
-        return _Drawn(warps, frame.spacings, swaps_sides)
+        return _Drawn(warps, frame.spacings, swaps_sides, shrink)
 
 
 def _bend(points: np.ndarray, frame: Frame, matrices: np.ndarray) -> Bend:

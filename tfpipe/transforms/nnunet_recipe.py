@@ -33,7 +33,7 @@ def nnunet(mirror: str | Sequence[str] | None = "xyz", *, pairs: Any = None) -> 
     return [
         NNUNetRotation(p=0.2, keys=None),
         NNUNetScale(p=0.2, keys=None),
-        *mirroring,  # here it needs no pass of its own, and the later steps have no direction
+        *mirroring,  # nnU-Net mirrors last. Here it needs no pass of its own.
         NNUNetNoise((0, 0.1), p=0.1),
         NNUNetBlur((0.5, 1), p=0.2),
         NNUNetBrightness((0.75, 1.25), p=0.15),
