@@ -6,6 +6,7 @@ from scipy import ndimage
 import tfpipe
 from tests.volumes.common import save
 from tfpipe import UsageError, World
+from tfpipe import transforms as T
 from tfpipe.volumes import augment
 
 STILL = {"flip": 0, "rotate": 0, "zoom": 0, "intensity": 0}
@@ -35,6 +36,14 @@ def fitted(read):
     """The matrix that gives these positions, from the voxels near the centre."""
     centre = tuple(side // 2 for side in read.shape[:-1])
     return np.stack([np.gradient(read, axis=a)[centre] for a in range(len(centre))], axis=1)
+
+
+def test_it_reads_the_scan_also_after_other_steps(tmp_path):
+    people = {"P": {"mask": save(tmp_path / "m.nii", np.ones((40, 40, 40), np.uint8))}}
+    data = tfpipe.from_patches(people, 10, global_batch_size=16).transform(T.Flip("y"))
+    batch = next(data.random_map(augment(rotate=45)).batches())
+    is_inner = ((batch["corner"] >= 5) & (batch["corner"] <= 25)).all(axis=1)
+    assert is_inner.any() and batch["mask"][is_inner].all()
 
 
 def test_nothing_is_mirrored_by_default():

@@ -9,7 +9,7 @@ import pytest
 import tifffile
 
 import tfpipe
-from tests.support import column
+from tests.support import column, mpirun, program, require_ranks, run
 from tests.volumes.common import save
 from tests.volumes.test_layouts import make, read
 from tfpipe import DataError, UsageError, volumes
@@ -120,6 +120,17 @@ def test_ignored_voxels_weigh_nothing_and_are_not_scored(tmp_path, cli, told_by)
     assert volumes.evaluate(found, folder, ignore_label=False)[0]["dice"] == pytest.approx(2 / 3)
     given = ["--out", tmp_path / "o", "--labels", folder, "--json", "--ignore-label", 1]
     assert json.loads(cli("infer", "evaluate", *given))[0]["true"] == 0
+
+
+@pytest.mark.ranks
+def test_two_ranks_weigh_the_labelled_voxels_of_each_output_as_one_does(tmp_path):
+    require_ranks("horovod")
+    mask = np.random.default_rng(0).integers(3, size=SHAPE).astype(np.uint8)
+    mask[9:], mask[:4, 1::2] = 2, 2
+    folder = dataset(tmp_path, IGNORING, mask)
+    printed = [run([*mpirun(n), *program("ignoring"), folder]) for n in (1, 2)]
+    one, two = (json.loads(text.split("weights: ")[1].splitlines()[0]) for text in printed)
+    np.testing.assert_allclose(one, two, atol=1e-5)
 
 
 def test_a_loss_or_a_map_that_would_lose_the_ignored_label_is_refused(tmp_path):

@@ -175,7 +175,8 @@ def _classes(labels: Any) -> tuple[dict[str, list[int]], int | None]:
 
 def _numbers(name: str, given: Any) -> list[int]:
     numbers = given if isinstance(given, list) else [given]
-    if not numbers or not all(str(number).isdecimal() for number in numbers):
+    numbers = [str(number).removesuffix(".0") for number in numbers]
+    if not numbers or not all(map(str.isdecimal, numbers)):
         raise ValueError(f"{name} must be whole numbers from 0 up, not {given!r:.50}.")
     return list(map(int, numbers))
 

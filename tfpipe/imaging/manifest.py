@@ -15,7 +15,7 @@ from tfpipe import tables
 from tfpipe.arguments import check_choice
 from tfpipe.distributed.shared_work import once_for_all_ranks
 from tfpipe.errors import DataError, UsageError, indented_lines
-from tfpipe.imaging import layouts, scan_folders
+from tfpipe.imaging import layouts, nnunet_layout, scan_folders
 from tfpipe.imaging.dataset_json import Description
 from tfpipe.imaging.scan_folders import ManifestEntry, names_of
 from tfpipe.storage import PathLike, folders
@@ -148,7 +148,7 @@ def _entries(path: Path, layout: str | None) -> list[Any]:
         if layout and not (is_json and layout in ("nnunet", "decathlon")):
             raise UsageError(f"layout is for a folder, and {path} is none. Leave it out.")
         base = path.parent
-        entries = layouts.from_json(path) if is_json else _table(path)
+        entries = nnunet_layout.from_json(path) if is_json else _table(path)
     return json.loads(json.dumps([base, list(map(vars, entries))], default=os.fspath))
 
 

@@ -38,6 +38,7 @@ class BatchPart:
     Attributes:
         real: 1, or 0 if all its rows are filler.
         share: Its rows or, where those are padded, its labels.
+        counts_labels: Whether `share` is the number of labels of each output.
         denominators: Without exchange, each loss's so far. None is `share`, and `SUM` a sum's.
     """
 
@@ -46,6 +47,7 @@ class BatchPart:
     rows: tf.Tensor
     share: tf.Tensor
     exchanges: bool
+    counts_labels: bool
     denominators: list[Any] = field(default_factory=list)
     numbers: Iterator[int] = field(default_factory=itertools.count)
 
@@ -63,9 +65,13 @@ def computing(
 ) -> Iterator[BatchPart]:
     _, _, weights = keras.utils.unpack_x_y_sample_weight(batch)
     rows = share = row_count(batch)
-    if keras_patches.has_padded_labels() and weights is not None and not has_summed_loss(model):
-        share = tf.reduce_sum(tf.cast(tf.nest.flatten(weights)[0], tf.float32))
-    part = BatchPart(model, real, rows, share, exchanges)
+    counts_labels = keras_patches.has_padded_labels() and not has_summed_loss(model)
+    if counts_labels and weights is not None:
+        first, *others = tf.nest.flatten(weights)
+        share = tf.reduce_sum(tf.cast(first, tf.float32))
+        # Where the outputs are masks, each has its own number of voxels that count.
+        counts_labels = not others or first.shape.rank < 4
+    part = BatchPart(model, real, rows, share, exchanges, counts_labels)
     token = _part.set(part)
     try:
         yield part
@@ -124,8 +130,7 @@ def _denominator(
         # A sum that the model wasn't compiled with is a piece of some loss of the user's own.
         return SUM if has_summed_loss(part.model) else None
     weighted = reduction == "mean_with_sample_weight" and weights is not None
-    is_share = keras_patches.has_padded_labels() and not has_summed_loss(part.model)
-    if mask is None and (is_share or not weighted):
+    if mask is None and (part.counts_labels or not weighted):
         return None
     if not weighted:
         return tf.reduce_sum(tf.cast(mask, tf.float32))

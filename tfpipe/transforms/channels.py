@@ -31,7 +31,7 @@ class _ChannelWork(ImageOperation):
         super().__init__(steps, context)
         self.has_background = [
             steps[0].step.keeps_background
-            and prepared_as(context.source, name, "normalize") == ["nonzero"]
+            and all(how == "nonzero" for how in prepared_as(context.source, name, "normalize"))
             for name in self.names
         ]
 

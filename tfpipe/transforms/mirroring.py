@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +28,8 @@ class SideSwap:
                 doubts += itertools.chain(*sides.named_pairs(pictures.images)[0])
             of_labels = {}
             for name in pictures.masks:
-                of_labels[name], unpaired = prepared_as(context.source, name, "pairs", "unpaired")
-                doubts += unpaired or []
+                of_labels[name] = _of_all_parts(context, name, "pairs")
+                doubts += _of_all_parts(context, name, "unpaired") or []
             if doubts:
                 raise sides.in_doubt(doubts, "mirror other axes only")
         else:
@@ -41,7 +42,7 @@ class SideSwap:
     def _add(self, context: Context, name: str, pairs: list[Pair], rank: int) -> None:
         mask = context.example[name]
         channels = math.prod(mask.shape[rank:])
-        (regions,) = prepared_as(context.source, name, "regions")
+        regions = _of_all_parts(context, name, "regions")
         if regions:
             order = sides.mirrored_channels(regions, pairs)
             if order is None or len(order) != channels:
@@ -68,6 +69,16 @@ class SideSwap:
             masks[name][...] = masks[name][..., order]
         for left, right in self.masks:
             masks[left][...], masks[right][...] = masks[right].copy(), masks[left].copy()
+
+
+def _of_all_parts(context: Context, name: str, entry: str) -> Any:
+    first, *others = prepared_as(context.source, name, entry)
+    if any(other != first for other in others):
+        raise UsageError(
+            f"The parts differ in the left and right labels of {name!r}. Mirror each part before "
+            "they are joined, or give pairs=."
+        )
+    return first
 
 
 def _swap_labels(mask: np.ndarray, pairs: list[Pair]) -> None:

@@ -134,16 +134,10 @@ def _builders(source: Source) -> list[Source]:
     return [part for part in all_sources(source) if not part.sources]
 
 
-def prepared_as(source: Source, name: str, *entries: str) -> list[Any]:
-    """Those entries of a scan's key in the `preparation`. All parts of a join must agree."""
+def prepared_as(source: Source, name: str, entry: str) -> list[Any]:
+    """That entry of a scan's key in the `preparation`, for each part of a join."""
     keys = [(part.preparation or {}).get("keys", {}) for part in _builders(source)]
-    first, *others = ([of_part.get(name, {}).get(entry) for entry in entries] for of_part in keys)
-    if any(other != first for other in others):
-        raise UsageError(
-            f"The parts differ in what {name!r} holds. Give the steps to each part, before they "
-            "are joined."
-        )
-    return first
+    return [of_part.get(name, {}).get(entry) for of_part in keys]
 
 
 def _roles(context: Context) -> dict[str, Role]:

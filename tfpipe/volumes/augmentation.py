@@ -164,9 +164,14 @@ class _Augmentation(Preset):
     def steps_for(self, source: Source) -> list[Step] | None:
         if not _has_scans(source):
             return None
-        return self._steps(self._pictures(source, source.fields))
+        pictures = self._pictures(source, source.fields)
+        spatial = [key for key, field in source.fields.items() if _is_spatial(field.shape)]
+        roles = {key: key in pictures.masks for key in pictures.names}
+        # Steps that find their own fields share one resampling with the user's other steps.
+        are_usual = spatial == list(source.masks()) and roles == source.masks()
+        return self._steps(pictures, are_usual)
 
-    def _steps(self, pictures: Pictures) -> list[Step]:
+    def _steps(self, pictures: Pictures, are_usual: bool = False) -> list[Step]:
         assert pictures.space
         axes = pictures.space.axes
         geometry: list[GeometryStep] = []
@@ -181,7 +186,7 @@ class _Augmentation(Preset):
         geometry.append(Affine(degrees, zoom))
         if any(_numbers(self.elastic)):
             geometry.append(Elastic(_by_axis("elastic", self.elastic, axes)))
-        steps: list[Step] = [step.on(pictures) for step in geometry]
+        steps: list[Step] = [step if are_usual else step.on(pictures) for step in geometry]
 
         changes = self.intensities
         if (changes.noise or changes.gamma) and not pictures.images:

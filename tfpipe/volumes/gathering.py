@@ -11,10 +11,7 @@ import numpy as np
 from tfpipe.arguments import check_choice, check_int, is_list
 from tfpipe.console import warn
 from tfpipe.distributed.world import World, current_world, own_cores
-from tfpipe.errors import (
-    DataError,
-    UsageError,
-)
+from tfpipe.errors import DataError, UsageError
 from tfpipe.imaging import values
 from tfpipe.imaging.manifest import (
     PatientFiles,
@@ -23,12 +20,7 @@ from tfpipe.imaging.manifest import (
     read_manifest,
     read_patients,
 )
-from tfpipe.imaging.patients import (
-    Patient,
-    Spacing,
-    for_each_patient,
-    survey,
-)
+from tfpipe.imaging.patients import Patient, Spacing, for_each_patient, survey
 from tfpipe.imaging.values import Treatment
 from tfpipe.storage import PathLike
 from tfpipe.volumes import labels, measuring
