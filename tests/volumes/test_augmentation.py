@@ -70,7 +70,7 @@ def test_after_a_map_scans_still_turn_in_millimetres(tmp_path, grid):
 @pytest.mark.parametrize("grid", [(20, 15), (14, 11, 9)])
 def test_against_scipy(grid):
     fields = scans(grid) | {"at": ramps(grid), "soft": scans(grid)["image"]}
-    zoom = 0.2 * (len(grid) == 3)  # a picture that shrinks is smoothed
+    zoom = 0.2 if len(grid) == 3 else 0.1  # a picture that shrinks more is smoothed
     found = run(fields, rotate=30, zoom=zoom, elastic=1.5, intensity=0, soft_masks="soft")
     assert found["mask"].dtype == np.int32 and set(found["mask"].flat) == {2, 5, 2**24 + 1}
     for row, at in enumerate(np.moveaxis(found["at"], -1, 1)):

@@ -17,6 +17,7 @@ from tfpipe.transforms import opencv
 from tfpipe.transforms.pictures import with_channels
 
 _LEAST_SHRINK = 1.001  # rounding makes a rotation shrink by a little
+_SLIGHT_SHRINK = 1.125  # below it, interpolating between turned pixels smooths as much as is needed
 _LEFT_TO_FILTER = 2  # the least shrinking after a decoder's own, which is coarser
 _SAMPLES_PER_CELL = 16  # of a bend's spline. Between them, it is straight.
 _FLIP_TYPES = (*opencv.TYPES, *map(np.dtype, (np.int16, np.int32, np.float64)))
@@ -109,6 +110,7 @@ def warps(
     boxes = np.hstack([starts, stops - starts]).astype(np.int64)
     is_bent = bent[:, 0] > 0
     is_upright = is_inside & ~is_bent & (linear[:, 0, 1] == 0) & (linear[:, 1, 0] == 0)
+    shrink[~is_upright & (shrink.max(axis=1) < _SLIGHT_SHRINK)] = 1
     kinds = is_copy, is_still, is_inside, is_upright, is_bent
     return Warps(result_sizes, boxes, in_box, shrink, *kinds, bends)
 
