@@ -139,6 +139,13 @@ def test_a_loss_or_a_map_that_would_lose_the_ignored_label_is_refused(tmp_path):
         mapped = data.map(lambda batch, change=change: batch | {"label": change(batch["label"])})
         with pytest.raises(UsageError, match="ignore_label=False"):
             mapped.supervised("image", "label").epoch(0)
+    for name in ("label", "target"):
+
+        def one_hot(example, rng, name=name):
+            return {"image": example["image"], name: np.eye(3)[example["label"][..., 0], :2]}
+
+        with pytest.raises(UsageError, match="ignore_label=False"):
+            data.transform(one_hot).supervised("image", name).epoch(0)
     for loss in (keras.losses.Dice(), keras.losses.Dice(axis=(1, 2, 3, 4))):
         model = keras.Sequential([keras.Input((*SHAPE, 1)), keras.layers.Dense(1, "sigmoid")])
         model.compile("sgd", loss)
@@ -306,6 +313,29 @@ def test_flip_averaging_swaps_left_and_right(tmp_path, told_by):
     options |= {"like": tmp_path / "run", "flip": "xy", "output": "float32"}
     found = volumes.segment(by_side, folder, out=tmp_path / "o", **options)
     np.testing.assert_allclose(voxels(found["a"]), np.eye(3)[mask], atol=1e-5)
+
+
+def test_the_command_takes_the_same_options(tmp_path, cli):
+    mask = sided() % 3
+    folder = dataset(tmp_path / "d", {"background": 0, "a": 1, "b": 2}, mask)
+    volumes.save_preparation(whole(folder), tmp_path / "run")
+    image = keras.Input((*SHAPE, 1))
+    scores = keras.layers.Dense(3, "softmax")(image)
+    model = keras.Model(image, [scores, keras.layers.MaxPool3D()(scores)])
+    model.set_weights([np.float32([[0, 10, 20]]), np.float32([0, -5, -20])])
+    model.save(tmp_path / "run/model.keras")
+
+    given = ["infer", "--like", tmp_path / "run", "--input", folder, "--out", tmp_path / "o"]
+    assert "--first-output" in cli(*given, status=2)
+    cli(*given, "--first-output", "--largest-component", "--flip", "--pairs")
+    np.testing.assert_array_equal(voxels(tmp_path / "o/a.nii.gz"), mask)
+    cli(*given, "--first-output", "--flip", "--pairs", 1, 2, "--output", "float32")
+    np.testing.assert_allclose(voxels(tmp_path / "o/a.nii.gz")[mask > 0, 1:], 0.5, atol=0.01)
+
+    given = ["--model", tmp_path / "run/model.keras", "--no-like", "--patch", *SHAPE]
+    scan = folder / "imagesTr/a_0000.nii.gz"
+    cli("infer", *given, "--first-output", "--input", scan, "--out", tmp_path / "a.nii")
+    np.testing.assert_array_equal(voxels(tmp_path / "a.nii").argmax(axis=-1), mask)
 
 
 @pytest.mark.parametrize("given", ["dataset.json", "", "table.csv"])

@@ -246,10 +246,11 @@ def _ignored_labels(source: Source, spec: Batch, targets: FieldNames) -> dict[st
     for name in as_list(targets) if known else ():
         target = pick_fields(spec, name)
         if name in known:
-            own = source.fields[name].shape
+            label, field = known[name]
+            own = field.shape
             keeps_channels = target.shape.rank <= len(own) or target.shape[-1] == own[-1]
             if keeps_channels and target.dtype != tf.bool:
-                ignored[name] = known[name], 1 + len(own)
+                ignored[name] = label, 1 + len(own)
                 continue
         elif name in source.masks() or (getattr(target, "shape", tf.TensorShape([])).rank or 0) < 3:
             continue

@@ -150,9 +150,9 @@ class Source:
         """Returns whether each field of scans is a mask. None if it only looks like one."""
         return {name: is_mask for part in self.sources for name, is_mask in part.masks().items()}
 
-    def ignored_labels(self) -> Mapping[str, int]:
-        """Returns the label that marks unlabelled voxels, for each mask that has one."""
-        return {name: n for part in self.sources for name, n in part.ignored_labels().items()}
+    def ignored_labels(self) -> Mapping[str, tuple[int, Field]]:
+        """Returns each mask's label to ignore, if it has one, and its field as it was read."""
+        return {name: v for part in self.sources for name, v in part.ignored_labels().items()}
 
     def spacings(self, index: np.ndarray) -> np.ndarray | None:
         """Returns the sides of those examples' pixels, as `(examples, axes)`, if they are scans."""

@@ -187,12 +187,12 @@ class TransformedSource(WrappedSource):
     def checked_among_ranks(self) -> dict[str, object]:
         return self.inner.checked_among_ranks()
 
-    def ignored_labels(self) -> Mapping[str, int]:
+    def ignored_labels(self) -> Mapping[str, tuple[int, Field]]:
         ignored = dict(self.inner.ignored_labels())
         for operation in self.stage.operations:
             copies = operation.copies.items()
             ignored |= {copy: ignored[mask] for copy, mask in copies if mask in ignored}
-        return {name: label for name, label in ignored.items() if name in self.fields}
+        return ignored
 
     def spacings(self, index: np.ndarray) -> np.ndarray | None:
         spacings = self.inner.spacings(index)

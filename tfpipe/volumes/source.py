@@ -79,9 +79,9 @@ class PatientSource(Source):
     def siblings(self, number: int) -> np.ndarray:
         return np.flatnonzero(self.owner == self.owner[number])
 
-    def ignored_labels(self) -> Mapping[str, int]:
+    def ignored_labels(self) -> Mapping[str, tuple[int, Field]]:
         treatments = self.cohort.treatments.items()
-        return {key: t.ignore for key, t in treatments if t.ignore is not None}
+        return {key: (t.ignore, self.fields[key]) for key, t in treatments if t.ignore is not None}
 
     def spacings(self, index: np.ndarray) -> np.ndarray:
         return self._spacings[self.owner[index]]
