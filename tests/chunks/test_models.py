@@ -86,7 +86,7 @@ def test_several_outputs_must_be_picked_from(tmp_path):
     pt2 = exported(tmp_path, Module(lambda x: (x + 1, x + 2)), example())
     functions = [lambda b: (b, b), lambda b: {"x": b, "y": b[..., 0]}, Module(lambda x: [x, x])]
     for model in [*functions, two, tmp_path / "m.keras", tmp_path / "saved", pt2]:
-        with pytest.raises(UsageError, match=r"2 outputs .*Pick one"):
+        with pytest.raises(UsageError, match=r"2 outputs .*first_output=True"):
             call(model)
     for model in (lambda b: None, lambda b: (None,), lambda b: object(), lambda b: b * 1j):
         with pytest.raises(UsageError, match="no array"):

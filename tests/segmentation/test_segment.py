@@ -292,6 +292,16 @@ def test_the_first_of_a_networks_outputs(tmp_path, kind):
     np.testing.assert_array_equal(voxels(found["P"]), (image - image.mean()) / image.std() > 0.5)
 
 
+def test_a_first_output_that_is_the_coarser_one_is_refused(tmp_path):
+    people = {"P": scan(tmp_path)}
+
+    def model(batch):
+        return {"aux": bright(batch)[:, ::2], "main": bright(batch)}
+
+    with pytest.raises(UsageError, match=r"\['aux'\], is smaller than \['main'\]"):
+        volumes.segment(model, people, like=like(people), out=tmp_path / "o", first_output=True)
+
+
 def test_each_class_keeps_its_largest_component(tmp_path):
     wanted = np.zeros((40, 30, 20), np.uint8)
     wanted[2:30, 2:5, 2:5], wanted[30, 5, 5], wanted[5:8, 20:23, 9] = 1, 1, 2

@@ -1,6 +1,7 @@
 """Any network as a function from a batch, channels last, to one NumPy array."""
 
 import hashlib
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -174,7 +175,19 @@ def _only_output(result: Any, batch: ModelInput, first_output: bool) -> np.ndarr
             f"The model has {len(names)} outputs ({', '.join(names[:6])}). To take the first, pass "
             "first_output=True (--first-output). For another, make a model with that output alone."
         )
-    return _array(next(iter(outputs.values())))
+    first, *others = outputs
+    # Saving may sort a dict, and a coarser output would pass for one that has lost a margin.
+    for name in others:
+        if _size(outputs[name]) > _size(outputs[first]):
+            raise UsageError(
+                f"The model's first output, {first}, is smaller than {name}. Make a model that has "
+                "only the one you mean."
+            )
+    return _array(outputs[first])
+
+
+def _size(output: Any) -> int:
+    return math.prod(getattr(output, "shape", ()))
 
 
 def _is_list_of_rows(result: Any, batch: ModelInput) -> bool:
