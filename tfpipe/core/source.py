@@ -285,6 +285,11 @@ def all_sources(source: Source) -> Iterator[Source]:
         yield from all_sources(part)
 
 
+def innermost_sources(source: Source) -> list[Source]:
+    """Those of `all_sources` that a builder made, and that wrap no other."""
+    return [part for part in all_sources(source) if not part.sources]
+
+
 def has_shape(field: Field, shape: tuple[int | None, ...]) -> bool:
     """Whether `shape` is the field's. An axis of unknown size takes any."""
     sizes = zip(field.shape, shape, strict=False)

@@ -206,11 +206,16 @@ def resized_reader(read: Fetch, have: Triple, want: Triple, nearest: bool) -> Fe
     return fetch
 
 
+def nearest_voxels(new: np.ndarray, have: int, want: int) -> np.ndarray:
+    """The old voxel under each `new` one's centre, on an axis resized from `have` to `want`."""
+    return (2 * new + 1) * have // (2 * want)
+
+
 def _taps(part: slice, have: int, want: int, nearest: bool) -> tuple[np.ndarray, Any]:
     """For each new voxel, the old ones that it is made of, and their weights."""
     new = np.arange(part.start, part.stop)
     if nearest or have == want:
-        return (2 * new + 1) * have // (2 * want), None
+        return nearest_voxels(new, have, want), None
     # Linear weights. When shrinking they span as many old voxels as a new one, which smooths.
     centres = (new[:, None] + 0.5) * have / want - 0.5
     radius = max(have / want, 1)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tfpipe.core.pipeline import Pipeline
-from tfpipe.core.source import Source, all_sources
+from tfpipe.core.source import Source, all_sources, innermost_sources
 from tfpipe.core.transformed import TransformedSource
 from tfpipe.distributed.world import current_world, own_cores
 
@@ -71,7 +71,7 @@ def cause_of_wait(data: Pipeline, earlier: Counter[str], waited: float, seconds:
 
 def untried(data: Pipeline) -> set[str]:
     """The remedies that suit the pipeline, and that it doesn't use yet."""
-    parts = (part for part in all_sources(data.source) if not part.sources)
+    parts = innermost_sources(data.source)
     remedies = {remedy for part in parts for remedy in part.untried}
     if data.maps:
         remedies.add("transform")

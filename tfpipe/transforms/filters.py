@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
+from tfpipe.imaging.geometry import nearest_voxels
 from tfpipe.transforms import opencv
 
 _UNCHANGED = np.ones(1, np.float32)
@@ -73,7 +74,7 @@ def subsampled(values: np.ndarray, size: Sequence[int]) -> np.ndarray:
     for axis, side in enumerate(size):
         step, rest = divmod(values.shape[axis], side)
         if rest:
-            values = values.take((2 * np.arange(side) + 1) * values.shape[axis] // (2 * side), axis)
+            values = values.take(nearest_voxels(np.arange(side), values.shape[axis], side), axis)
         else:
             values = values[(slice(None),) * axis + (slice(step // 2, None, step),)]
     return values.copy()

@@ -41,6 +41,13 @@ def rotation(degrees: np.ndarray, rank: int = 2, about: int = 2) -> np.ndarray:
     return linear
 
 
+def pivots_of(axes: str) -> str:
+    """The axes that pictures turn about: all of a volume's, or the one across a plane."""
+    if len(axes) == 3:
+        return axes
+    return next(axis for axis in "xyz" if axis not in axes)
+
+
 def rotation_by(degrees: np.ndarray) -> np.ndarray:
     """`degrees` is `(1, examples)` for images, and `(3, examples)` for volumes."""
     if len(degrees) == 1:
@@ -157,7 +164,7 @@ class Affine(GeometryStep):
     def move(self, draws: Draws, frame: Frame) -> Move:
         sizes = frame.sizes
         rank = sizes.shape[1]
-        pivots = frame.axes if rank == 3 else "xyz".translate(dict.fromkeys(map(ord, frame.axes)))
+        pivots = pivots_of(frame.axes)
         chosen, uniform = self.chances(draws, 1 + rank + len(pivots))
 
         def drawn(name: str, axes: str, none: float, numbers: np.ndarray) -> np.ndarray:

@@ -312,6 +312,13 @@ def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(function)
 
 
+def address_in(call: Any, argument: int) -> Any:
+    """For an inlined `call`: in the array that is that argument, at the place that follows it."""
+    context, builder, signature, values = call
+    array = context.make_array(signature.args[argument])(context, builder, values[argument])
+    return builder.gep(array.data, [values[argument + 1]])
+
+
 @inlined
 def _weigh_pixels(
     _: Any, out: Any, to: Any, line: Any, start: Any, weights: Any, first: Any, pairs: Any
@@ -326,9 +333,8 @@ def _weigh_pixels(
         integer = values[1].type
 
         def address(argument: int, offset: Any) -> Any:
-            """In the array that is that argument, past the position that follows it."""
-            array = context.make_array(signature.args[argument])(context, builder, values[argument])
-            return builder.gep(array.data, [builder.add(values[argument + 1], offset)])
+            first = address_in((context, builder, signature, values), argument)
+            return builder.gep(first, [offset])
 
         def product(tap: Any) -> Any:
             at = builder.bitcast(address(2, builder.mul(tap, integer(3))), vector.as_pointer())

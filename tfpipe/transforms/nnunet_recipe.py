@@ -13,7 +13,7 @@ from tfpipe.transforms.amounts import Range, between
 from tfpipe.transforms.channels import ChannelStep
 from tfpipe.transforms.geometry import Flip, GeometryStep, about_centre, rotation_by
 from tfpipe.transforms.moving import Move
-from tfpipe.transforms.pictures import Frame, Keys
+from tfpipe.transforms.pictures import Frame
 
 _THICK = 3  # times, from which one axis is left out
 _NARROW = 1.5  # the ratio of a slice's sides, above which it is turned only a little
@@ -95,8 +95,8 @@ class _Intensity(ChannelStep):
     keeps_background = True
     uses_spacing = True
 
-    def __init__(self, amount: Range, p: float, keys: Keys = None) -> None:
-        super().__init__(p, keys)
+    def __init__(self, amount: Range, p: float) -> None:
+        super().__init__(p, None)
         self.amount = amount
 
     def draw(self, draws: Draws, frame: Frame) -> list[Any]:

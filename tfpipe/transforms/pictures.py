@@ -12,7 +12,7 @@ import numpy as np
 
 from tfpipe.arguments import as_list, check_int
 from tfpipe.core.blocks import load
-from tfpipe.core.source import NESTING, Source, all_sources
+from tfpipe.core.source import NESTING, Source, innermost_sources
 from tfpipe.core.steps import (
     SPACING,
     Columns,
@@ -123,20 +123,16 @@ def find_pictures(context: Context, keys: Keys, step: str, with_masks: bool) -> 
 
 def _rank(context: Context, names: Sequence[str]) -> int:
     """What the builder of scans says. Elsewhere, a field with four axes is a volume."""
-    for part in _builders(context.source):
+    for part in innermost_sources(context.source):
         if part.preparation:
             return 2 if part.preparation["slices"] else 3
     has_volume = any(len(getattr(context.example[name], "shape", ())) == 4 for name in names)
     return 3 if has_volume else 2
 
 
-def _builders(source: Source) -> list[Source]:
-    return [part for part in all_sources(source) if not part.sources]
-
-
 def prepared_as(source: Source, name: str, entry: str) -> list[Any]:
     """That entry of a scan's key in the `preparation`, for each part of a join."""
-    keys = [(part.preparation or {}).get("keys", {}) for part in _builders(source)]
+    keys = [(part.preparation or {}).get("keys", {}) for part in innermost_sources(source)]
     return [of_part.get(name, {}).get(entry) for of_part in keys]
 
 
@@ -231,7 +227,7 @@ def _check_picture(context: Context, name: str, step: str, rank: int) -> None:
 
 
 def space_of(source: Source, step: str, rank: int) -> Space:
-    spaces = {_own_space(part, rank) for part in _builders(source)}
+    spaces = {_own_space(part, rank) for part in innermost_sources(source)}
     if len(spaces) > 1:
         raise UsageError(
             f"The parts' pictures differ in their axes or pad_value. Give {step} to each part, "

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numpy import float32, int32, uint32
 
-from tfpipe.transforms.kernels import TIES, compiled, inlined
+from tfpipe.transforms.kernels import TIES, address_in, compiled, inlined
 
 _PLANES_AHEAD = 3
 
@@ -95,13 +95,6 @@ def _fetch(pairs: Any, memory: Any, places: Any, strides: Any, channel: int, ahe
                 pairs[pair, 2 * n + 1] = memory[uint32(at + z)]
 
 
-def _address(call: Any, argument: int) -> Any:
-    """In the array that is that argument, at the place that follows it."""
-    context, builder, signature, values = call
-    array = context.make_array(signature.args[argument])(context, builder, values[argument])
-    return builder.gep(array.data, [values[argument + 1]])
-
-
 @inlined
 def _copy_pair(_: Any, out: Any, to: Any, memory: Any, start: Any) -> Any:
     """Copies two floats in one move."""
@@ -109,8 +102,8 @@ def _copy_pair(_: Any, out: Any, to: Any, memory: Any, start: Any) -> Any:
     def generate(*call: Any) -> None:
         builder = call[1]
         word = ir.IntType(64).as_pointer()
-        pair = builder.load(builder.bitcast(_address(call, 2), word), align=4)
-        builder.store(pair, builder.bitcast(_address(call, 0), word), align=4)
+        pair = builder.load(builder.bitcast(address_in(call, 2), word), align=4)
+        builder.store(pair, builder.bitcast(address_in(call, 0), word), align=4)
 
     return numba.void(out, to, memory, start), generate
 
@@ -122,7 +115,7 @@ def _prefetch(_: Any, memory: Any, place: Any) -> Any:
     def generate(*call: Any) -> None:
         builder = call[1]
         number = ir.IntType(32)
-        address = builder.bitcast(_address(call, 0), ir.IntType(8).as_pointer())
+        address = builder.bitcast(address_in(call, 0), ir.IntType(8).as_pointer())
         kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
         prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(prefetch, [address, number(0), number(2), number(1)])  # data, to read, in L2

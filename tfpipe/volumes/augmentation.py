@@ -12,14 +12,14 @@ import numpy as np
 from tfpipe.arguments import as_list, is_list
 from tfpipe.console import warn
 from tfpipe.core.blocks import Batch
-from tfpipe.core.source import Field, Source, all_sources
+from tfpipe.core.source import Field, Source, innermost_sources
 from tfpipe.core.stage import Chunk, Stage, build_stage, field_of
 from tfpipe.core.steps import SPACING, Context, Draws, NumberedStep, Preset, Step
 from tfpipe.errors import UsageError
 from tfpipe.imaging import sides, values
 from tfpipe.transforms import amounts, channels, filters
 from tfpipe.transforms.channels import ChannelStep
-from tfpipe.transforms.geometry import Affine, Elastic, Flip, GeometryStep
+from tfpipe.transforms.geometry import Affine, Elastic, Flip, GeometryStep, pivots_of
 from tfpipe.transforms.moving import Move, scaling
 from tfpipe.transforms.pictures import Frame, Pictures, Space, space_of
 
@@ -180,7 +180,7 @@ class _Augmentation(Preset):
         for axis, chance in _by_axis("flip", self.flip, axes).items():
             if chance and (is_list(self.flip) or axis == axes[0]):
                 geometry.append(Flip(axis, chance, pairs=self.pairs))
-        pivots = axes if len(axes) == 3 else (set("xyz") - set(axes)).pop()
+        pivots = pivots_of(axes)
         degrees = {k: abs(v) for k, v in _by_axis("rotate", self.rotate, pivots).items()}
         zoom = _by_axis("zoom", self.zoom, axes) if is_list(self.zoom) else self.zoom
         geometry.append(Affine(degrees, zoom))
@@ -262,7 +262,7 @@ class _Augmentation(Preset):
 
 
 def _has_scans(source: Source) -> bool:
-    return all(part.preparation for part in all_sources(source) if not part.sources)
+    return all(part.preparation for part in innermost_sources(source))
 
 
 def _space(source: Source, rank: int) -> Space:

@@ -273,8 +273,9 @@ def centre_candidates(mask: Fetch, patient: Patient, key: str, ignore: int | Non
             is_labelled = flat > 0
             if ignore is not None:
                 is_labelled &= flat != ignore
+            if ignore is not None and channel == 0:
                 annotated = np.flatnonzero(flat != ignore)
-                if channel == 0 and annotated.size:
+                if annotated.size:
                     by_class[_ANNOTATED] = annotated
             voxels = np.flatnonzero(is_labelled)
             voxels = voxels[np.argsort(flat[voxels], kind="stable")]

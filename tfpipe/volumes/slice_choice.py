@@ -11,7 +11,7 @@ import numpy as np
 from tfpipe import tables
 from tfpipe.console import warn
 from tfpipe.errors import DataError, UsageError
-from tfpipe.imaging.geometry import centred
+from tfpipe.imaging.geometry import centred, nearest_voxels
 from tfpipe.imaging.patients import Patient, load
 from tfpipe.imaging.values import mask_key
 from tfpipe.plan.randomness import SPLIT, permutation
@@ -77,7 +77,7 @@ def _file_numbers(patient: Patient, axis: int) -> np.ndarray:
     """For each of the pipeline's slices, the nearest one in the first image's file."""
     have = patient.upright.shape[axis]
     want = patient.grid.shape[axis]
-    numbers = (2 * np.arange(want) + 1) * have // (2 * want)
+    numbers = nearest_voxels(np.arange(want), have, want)
     if patient.crop:
         numbers += patient.crop[axis].start
     if patient.reference.turn.flip[axis]:
