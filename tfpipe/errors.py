@@ -4,7 +4,7 @@ import importlib
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 from types import ModuleType
@@ -69,10 +69,26 @@ _INDEX_IS = "The example's index is "
 
 def indented_lines(problems: Sequence[str], most: int = 50) -> str:
     """Indented lines, to follow a message's first line."""
-    lines = list(problems[:most])
+    lines = [line if "\n" in line else shortened(line, 600) for line in problems[:most]]
     if len(problems) > most:
         lines.append(f"... and {len(problems) - most} more")
     return "".join(f"\n  {line}" for line in lines)
+
+
+def shortened(text: str, most: int = 60) -> str:
+    """A user's text for a message: on one line, and without its middle if it is long."""
+    if len(text) > most:
+        text = f"{text[: most // 2]}...{text[-most // 2 :]}"
+    return " ".join(text.splitlines())
+
+
+def some_names(names: Iterable[str], most: int = 30) -> str:
+    """Titles or classes for a message, with commas between them."""
+    names = list(names)
+    listed = ", ".join(map(shortened, names[:most]))
+    if len(names) > most:
+        return f"{listed} and {len(names) - most:,} more"
+    return listed
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

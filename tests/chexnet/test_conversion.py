@@ -1,5 +1,6 @@
 import hashlib
 import inspect
+import re
 import shutil
 
 import numpy as np
@@ -8,10 +9,21 @@ import tensorflow as tf
 from PIL import Image
 
 import tfpipe
-from tests.support import PYTHON, batches, cached, column, mpirun, run, wait_for, write_records
+from tests.chexnet.drawn import write_dicom
+from tests.support import (
+    PYTHON,
+    batches,
+    cached,
+    column,
+    mpirun,
+    run,
+    shared,
+    wait_for,
+    write_records,
+)
 from tfpipe import DataError, UsageError, chexnet
 from tfpipe.chexnet import conversion
-from tfpipe.chexnet.images import read_grey
+from tfpipe.chexnet.images import is_in_colour, read_grey
 
 
 @pytest.fixture
@@ -162,3 +174,42 @@ def test_staging_copies_once(converted, tmp_path):
     shutil.rmtree(original)
     np.testing.assert_array_equal(column(list(data.batches()), "image"), expected)
     assert times == {path: path.stat().st_ctime_ns for path in cached(tmp_path / "local")}
+
+
+def table_of(paths, tmp_path):
+    (tmp_path / "table.csv").write_text(
+        "image,patient,A\n" + "".join(f"{p.name},{n},{n % 2}\n" for n, p in enumerate(paths))
+    )
+    return tmp_path / "table.csv"
+
+
+def test_photographs_are_refused_unless_grey_is_meant(cli, tmp_path):
+    photos = shared("photos")
+    labels = table_of(sorted(photos.rglob("*.jpg")), tmp_path)
+    command = ["convert", "--images", photos, "--labels", labels, "--out", tmp_path / "d"]
+    assert re.search(r"in colour.*from_images.*--grey", cli(*command, "--size", 8, status=2))
+    assert not list(tmp_path.glob("d/train*"))
+    assert "colour" not in cli(*command, "--size", 8, "--grey")
+
+
+def test_what_counts_as_colour(tmp_path):
+    assert not any(map(is_in_colour, sorted(shared("cxr/images_64").iterdir())[::5]))
+    assert not any(map(is_in_colour, shared("cxr/dicom").iterdir()))
+    x_ray = Image.open(sorted(shared("cxr/images").iterdir())[0]).convert("RGB")
+    lettered = np.array(x_ray)
+    lettered[:40, :300] = 255, 0, 0
+    pink = (np.asarray(x_ray) * [1, 0.9, 0.95]).astype(np.uint8)
+    for name, pixels in {"lettered": lettered, "pink": pink}.items():
+        picture = Image.fromarray(pixels)
+        picture.save(tmp_path / "a.jpg", quality=40)
+        picture.quantize().save(tmp_path / "a.png")
+        write_dicom(tmp_path / "a.dcm", pixels, 8, "RGB")
+        assert {is_in_colour(path) for path in tmp_path.iterdir()} == {name == "pink"}
+
+
+def test_a_few_images_in_colour_are_named(copy, capsys):
+    path = sorted(copy[0].iterdir())
+    for file in path[:30]:
+        Image.new("RGB", (8, 8), "red").save(file)
+    chexnet.convert(*copy, size=8)
+    assert re.search(r"\d+ of 100 sampled images are in colour", capsys.readouterr().err)

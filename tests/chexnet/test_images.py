@@ -161,10 +161,20 @@ def test_what_is_no_x_ray_is_refused(tmp_path):
         path.write_bytes(path.read_bytes()[:-30])
     write_dicom(tmp_path / "frames", np.stack([GREY, GREY]), 8)
     tifffile.imwrite(tmp_path / "nan.tif", np.float32([[0, np.nan]]))
+    for name in ("pages.tif", "animated.png"):
+        Image.fromarray(GREY).save(
+            tmp_path / name, save_all=True, append_images=[Image.fromarray(~GREY)]
+        )
     shutil.copy(SAMPLES / "rtplan.dcm", tmp_path)
     for path in tmp_path.iterdir():
         with pytest.raises(DataError, match=f"{path.name} is unreadable"):
             read_grey(path, 8)
+
+
+def test_a_thumbnail_is_no_second_frame(tmp_path):
+    small = Image.fromarray(GREY[:4, :4])
+    Image.fromarray(GREY).save(tmp_path / "a.tif", save_all=True, append_images=[small])
+    assert distance(tmp_path / "a.tif") == 0
 
 
 def test_a_large_jpeg_is_decoded_smaller(tmp_path):

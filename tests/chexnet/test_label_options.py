@@ -184,6 +184,7 @@ def test_changed_columns_are_noticed(write, tmp_path):
         (IMAGES, {"classes": "Mass"}, "has no column 'Mass'"),
         (IMAGES, {"classes": "Age,age"}, "names a class twice"),
         (IMAGES, {"classes": "Age"}, "line 2: Age is '30', and must be 0 or 1"),
+        (listed("ab"), {"join_on": "Path"}, "--join-on needs the tables"),
         (listed("ab"), {"where": "Mass"}, "--where takes"),
         (listed("ab"), {"where": "Mass=7"}, "No row"),
         (listed("ab"), {"where": "Path>1"}, "a column of numbers"),
@@ -214,3 +215,66 @@ def test_an_archive_of_two_tables_is_refused(tmp_path):
         archive.writestr("b.csv", IMAGES)
     with pytest.raises(DataError, match="holds 2 files"):
         read_labels(tmp_path / "two.zip")
+
+
+READ_AGAIN = """\
+Image Index,Finding Labels,Pneumothorax
+a.png,Pneumothorax,NO
+b.png,No Finding,YES
+c.png,Mass|Pneumothorax,YES
+"""
+
+
+def test_a_column_that_is_named_is_the_label(write):
+    path = write(READ_AGAIN)
+    assert flags(read_labels(path, classes="pneumothorax,Mass")) == {
+        "a.png": (0, 0),
+        "b.png": (1, 0),
+        "c.png": (1, 1),
+    }
+    mined = read_labels(path, classes="Pneumothorax", findings_column="Finding Labels")
+    assert [*flags(mined).values()] == [(1,), (0,), (1,)]
+    with pytest.raises(DataError, match=r"contradicts .* --classes Pneumothorax"):
+        read_labels(path)
+    boxes = write("image_id,class_name,x_min,Mass\na,Mass,3,0\nb,No finding,,1\n")
+    assert flags(read_labels(boxes, classes="Mass")) == {"a": (0,), "b": (1,)}
+
+
+@pytest.mark.parametrize("options", [{"classes": "grade"}, {}])
+def test_grades_get_one_short_error(write, options):
+    rows = "".join(f"{n}.png,{[0, 0, 1, 1, 2, 0, 3, 4][n % 8]}\n" for n in range(400))
+    path = write("image,grade\n" + rows)
+    with pytest.raises(DataError, match=r"line 6: grade is '2'.*--classes.*139 more") as error:
+        read_labels(path, **options)
+    assert str(error.value).count("\n") == 1
+    assert read_labels(path, findings_column="grade").classes == tuple("01234")
+
+
+LONG = "a long report " * 3000
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "options"),
+    [
+        ("image,Mass", "{n}.png,{long}{n}", {"classes": "Mass"}),
+        ("image,Mass", '{n}.png,"one\ntwo {n}"', {"classes": "Mass"}),
+        ("image,Finding Labels", "{n}.png,{long}{n}", {}),
+        ("image,Finding Labels", "{n}.png,No Finding|{long}", {}),
+        ("image,Finding Labels,Mass", "{n}.png,Mass|{many},0", {}),
+        ("image,f", "{n}.png,[{long}{n}", {"findings_column": "f"}),
+        ("image,f", "{n}.png,{long}{n}", {"findings_column": "f", "classes": "Mass"}),
+        ("image,Mass,set", "{n}.png,1,{long}{n}", {"split_column": "set"}),
+        ("image,Mass", "{long}.png,{odd}", {}),
+        ("image,Mass", "{long}{n}.png,1", {"patient_pattern": "x"}),
+        ("image,Mass", "{long}{n}.png,1", {"no_patients": False}),
+        (f"image,Mass,{LONG}", "{n}.png,1,x", {"classes": "Edema"}),
+        ("image," + ",".join(f"t{n}" for n in range(999)), "{n}.png" + ",x" * 999, {}),
+    ],
+    ids=range(13),
+)
+def test_an_error_stays_short_whatever_the_cells_hold(write, header, row, options):
+    words = {"long": LONG, "many": "Edema|" * 3000}
+    rows = (row.format(n=n, odd=n % 2, **words) for n in range(60))
+    with pytest.raises(Error) as error:
+        read_labels(write("\n".join([header, *rows])), **options)
+    assert len(str(error.value)) < 2500 and str(error.value).count("\n") <= 6

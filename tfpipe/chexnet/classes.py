@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tfpipe.arguments import as_list
-from tfpipe.errors import UsageError
+from tfpipe.errors import UsageError, some_names
 from tfpipe.tables import spelling
 
 ClassMatches = Mapping[str, str] | Sequence[str] | str
@@ -39,7 +39,7 @@ def pairs(match: ClassMatches, names: Sequence[str]) -> list[tuple[str, str]]:
         if len(pair) != 2 or not known.issuperset(map(plain_name, pair)):
             raise UsageError(
                 f"--match takes two classes, as in A=B, not {'='.join(pair)!r}. "
-                f"The classes are {', '.join(dict.fromkeys(names))}."
+                f"The classes are {some_names(dict.fromkeys(names))}."
             )
         parsed.append((plain_name(pair[0]), plain_name(pair[1])))
     return parsed

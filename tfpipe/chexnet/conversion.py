@@ -18,12 +18,12 @@ from tfpipe import tables
 from tfpipe.arguments import check_int
 from tfpipe.chexnet import dataset
 from tfpipe.chexnet.image_names import is_image, locate, without_suffix
-from tfpipe.chexnet.images import PIXELS_VERSION, check_size, read_grey
+from tfpipe.chexnet.images import PIXELS_VERSION, check_size, is_in_colour, read_grey
 from tfpipe.chexnet.labels import IGNORED, LabelledImage, Labels, read_labels
 from tfpipe.console import progress, say, warn
 from tfpipe.distributed.group import Group, connect
 from tfpipe.distributed.world import current_world, own_cores
-from tfpipe.errors import DataError, StorageError, UsageError, indented_lines
+from tfpipe.errors import DataError, StorageError, UsageError, indented_lines, shortened
 from tfpipe.imaging.file_names import matching_paths
 from tfpipe.parallel import threaded_map
 from tfpipe.plan.randomness import SPLIT, permutation
@@ -36,6 +36,7 @@ from tfpipe.storage.handles import FileChanged
 
 _DRAFTS = ".converting"
 _BAD = "bad-images.txt"
+_SAMPLED = 100  # images that are looked at for colour
 
 _DIFFERENT = "The ranks differ in their images, labels or options. Give all the same."
 
@@ -54,6 +55,7 @@ def convert(
     workers: int | None = None,
     skip_bad: bool = False,
     overwrite: bool = False,
+    grey: bool = False,
     join: PathLike | Sequence[PathLike] = (),
     join_on: str | Sequence[str] = (),
     where: str | Sequence[str] = (),
@@ -88,9 +90,10 @@ def convert(
     - `workers`: the number of threads. The default is one for each core.
     - `skip_bad`: leave out images that are missing, unreadable or without labels.
     - `overwrite`: replace another conversion in `out`.
+    - `grey`: convert a set that is mostly in colour, which loses the colour.
 
     Raises `DataError` for bad labels or images, or a patient in two splits. Raises `UsageError` for
-    a wrong argument, or if `out` holds another conversion.
+    a wrong argument, for a set in colour, or if `out` holds another conversion.
     """
     check_size(size)
     for name, value in (("shards", shards), ("workers", workers)):
@@ -140,6 +143,7 @@ def convert(
             problems=problems,
         )
         conversion.check_images(present)
+        group.from_first(lambda: None if grey else conversion.check_grey())
         parts = split_by_patient(
             present, seed, {name: path for name, path in lists.items() if path}
         )
@@ -150,7 +154,7 @@ def convert(
 
 @dataclass(frozen=True, kw_only=True)
 class _Conversion:
-    """One call of `convert`, once its labels are read. Every rank calls each public method.
+    """One call of `convert`, once its labels are read. Every rank calls `check_images` and `write`.
 
     Attributes:
         paths: The file of each image that has one.
@@ -181,6 +185,22 @@ class _Conversion:
         self.group.check_same(facts, _DIFFERENT)
         if self.problems and not (self.skip_bad and present):
             self.group.from_first(lambda: self._report_all_problems(present))
+
+    def check_grey(self) -> None:
+        """Raises `UsageError` if most of a sample of the images are in colour."""
+        paths = sorted(self.paths.values())
+        sample = [paths[place] for place in permutation(len(paths), SPLIT, 0, 3)[:_SAMPLED]]
+        in_colour = threaded_map(is_in_colour, sample, self.threads, name="convert")
+        coloured = list(itertools.compress(sample, in_colour))
+        if not coloured:
+            return
+        seen = f"{len(coloured)} of {len(sample)} sampled images are in colour, as {coloured[0]} is"
+        if 2 * len(coloured) >= len(sample):
+            raise UsageError(
+                f"{seen}, and convert stores grey. To keep the colour, read them with "
+                "tfpipe.from_images. If it means nothing, give --grey."
+            )
+        warn(f"{seen}. They are stored in grey.")
 
     def write(
         self,
@@ -410,7 +430,7 @@ def _bad_images(images: PathLike, out: str, problems: list[str]) -> DataError:
         file.write(("\n".join(problems) + "\n").encode(errors="backslashreplace"))
     return DataError(
         f"{len(problems):,} images of the label table can't be read from {images}. Supply them, "
-        f"or leave them out with --skip-bad. All are in {path}." + indented_lines(problems)
+        f"or leave them out with --skip-bad. All are in {path}." + indented_lines(problems, 10)
     )
 
 
@@ -440,10 +460,16 @@ def split_by_patient(
     for name, part in parts.items():
         for example in part:
             splits_of[example.patient].add(name)
-    leaks = [f"patient {p}: {', '.join(sorted(s))}" for p, s in splits_of.items() if len(s) > 1]
+    leaks = [
+        f"patient {shortened(patient)}: {', '.join(sorted(splits))}"
+        for patient, splits in splits_of.items()
+        if len(splits) > 1
+    ]
     if leaks:
         source = "lists" if lists else "split column"
-        raise DataError(f"Patients are in two splits. Correct the {source}.{indented_lines(leaks)}")
+        raise DataError(
+            f"Patients are in two splits. Correct the {source}.{indented_lines(leaks, 10)}"
+        )
     for name in SPLITS:
         if name in parts and not parts[name]:
             raise DataError(

@@ -19,7 +19,7 @@ from tfpipe.core.joins import concat
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import Field, ThreadedSource, WrappedSource
-from tfpipe.errors import DataError, UsageError
+from tfpipe.errors import DataError, UsageError, some_names
 from tfpipe.records.builder import RecordSource, from_records
 from tfpipe.records.features import RawFeature, floats
 from tfpipe.storage import PathLike, files, handles, identity, serialization
@@ -76,7 +76,7 @@ def load(
     wanted = stored if classes is None else as_list(classes)
     places = class_names.places(wanted, stored, class_names.pairs(match, [*wanted, *stored]))
     if max(places, default=-1) < 0:
-        raise UsageError(f"{data} has none of the classes {wanted}. It has {', '.join(stored)}.")
+        raise UsageError(f"{data} has none of the classes {wanted}. It has {some_names(stored)}.")
     return open_splits(
         data, [split], wanted, places, global_batch_size=global_batch_size, **options
     )

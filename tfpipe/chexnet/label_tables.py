@@ -52,6 +52,7 @@ class TableLayout:
     merge_rows: bool = False
     blank: str | None = None
     no_patients: bool = False
+    prefers_columns: bool = False  # for a class that is both a column and a finding
 
 
 def is_id(title: str) -> bool:

@@ -14,7 +14,7 @@ from tfpipe.chexnet import label_tables
 from tfpipe.chexnet.classes import plain_name
 from tfpipe.chexnet.label_tables import FINDINGS, NIH, TableLayout, is_id
 from tfpipe.console import table, warn
-from tfpipe.errors import DataError, UsageError, indented_lines
+from tfpipe.errors import DataError, UsageError, indented_lines, shortened, some_names
 from tfpipe.storage import PathLike
 from tfpipe.tables import columns, frames
 from tfpipe.tables.cells import flag, identifier, is_missing, key
@@ -52,6 +52,10 @@ _SPLIT_NAMES = {
 }
 
 
+_MOST_KINDS = 5  # of faults in a message
+_MOST_LINES = 10  # named for each kind
+
+
 _LONGEST = 100  # characters in a kept column. Longer cells are reports, which may name a patient.
 
 
@@ -76,9 +80,8 @@ def _read_cells(frame: Frame, layout: TableLayout, taken: Collection[Column | No
         else:
             sources = _flag_columns(frame, layout, taken)
     if not sources and findings and findings.faults:
-        raise DataError(
-            f"{frame.path} names no finding.{indented_lines([*findings.faults.values()])}"
-        )
+        faults = indented_lines([*findings.faults.values()], _MOST_KINDS)
+        raise DataError(f"{frame.path} names no finding.{faults}")
     if not sources:
         raise DataError(
             f"{frame.path} has neither findings nor a column of 0 and 1. Its columns are "
@@ -88,13 +91,14 @@ def _read_cells(frame: Frame, layout: TableLayout, taken: Collection[Column | No
     values = np.empty((len(frame), len(sources)), np.int8)
     columns = []
     for place, source in enumerate(sources.values()):
-        if findings and findings.knows(source):
+        is_column = layout.prefers_columns and _share_of_flags(frame.find(source)) > 0
+        if findings and findings.knows(source) and not is_column:
             column = findings.column
             values[:, place] = findings.flags(source)
         elif findings and not frame.find(source):
             raise UsageError(
                 f"--classes: {source!r} is no column of {frame.path}, and none of its findings: "
-                f"{', '.join(findings.classes())}."
+                f"{some_names(findings.classes())}."
             )
         else:
             column = frame.need(source, "--classes")
@@ -110,6 +114,13 @@ def _flag(cell: str) -> int:
     return BAD if value is None else value
 
 
+def _share_of_flags(column: Column | None) -> float:
+    """Among the cells that aren't empty."""
+    if column is None or column.is_empty.all():
+        return 0
+    return np.mean(column.parsed(_flag, np.int8)[~column.is_empty] >= UNCERTAIN)
+
+
 def _flag_columns(
     frame: Frame, layout: TableLayout, taken: Collection[Column | None]
 ) -> dict[str, str]:
@@ -118,8 +129,7 @@ def _flag_columns(
     for column in frame.columns:
         if column not in taken and not _NO_CLASS.fullmatch(key(column.title)):
             # A column of labels with some bad cells is still one, and those cells are errors.
-            flags = column.parsed(_flag, np.int8)[~column.is_empty]
-            share = np.mean(flags >= UNCERTAIN) if len(flags) else 0
+            share = _share_of_flags(column)
             if key(column.title) in _NIH or share >= (1 if is_id(column.title) else 0.5):
                 titles.append(column.title)
     if layout.name:
@@ -168,10 +178,13 @@ class _Findings:
             return names
         for name in names:
             if key(name) == "nofinding" and len(set(map(key, names))) > 1:
-                raise ValueError(f"{'|'.join(names)!r} has both 'No Finding' and a finding")
+                raise ValueError(
+                    f"{shortened('|'.join(names))!r} has both 'No Finding' and a finding"
+                )
             if key(name) not in (*_NIH, "nofinding"):
                 raise ValueError(
-                    f"{name!r} is not one of NIH's 14 findings (--findings-column takes any)"
+                    f"{shortened(name)!r} is not one of NIH's 14 findings "
+                    "(--findings-column takes any)"
                 )
         return names
 
@@ -195,7 +208,8 @@ class _Findings:
                 row = int(contradicts.argmax())
                 raise DataError(
                     f"{twice.place(row)}: the column {finding} contradicts "
-                    f"{self.column[row]!r}. Correct it."
+                    f"{shortened(self.column[row])!r}. Correct it. If that column is the label, "
+                    f"name it with --classes {finding}."
                 )
         return flags
 
@@ -212,7 +226,7 @@ def _finding_names(cell: str, single: bool) -> Iterator[str]:
         # Python would read NumPy's ['A' 'B'] as ['AB'].
         is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
         if not is_list or re.search(r"['\"]\s+['\"]", cell):
-            raise ValueError(f"{cell!r:.100} is not a list such as ['mass', 'nodule']")
+            raise ValueError(f"{shortened(cell)!r} is not a list such as ['mass', 'nodule']")
     cleaned = (" ".join(name.split()) for name in names)
     return (name for name in cleaned if not is_missing(name))
 
@@ -259,7 +273,7 @@ class ImageRows:
         self.roles = roles
         self.image = roles.image.take(rows)
         self.merges = layout.merge_rows or roles.reader is not None
-        self.problems: list[tuple[int, str]] = []
+        self.problems: list[tuple[int, str]] = []  # each kind's first row, and its text
         self.names, self.group = factorize(self.image.parsed(lambda name: name.replace("\\", "/")))
         self.first = np.unique(self.group, return_index=True)[1]
         self._fault(self.image.is_empty, self.image, "the image's name is empty")
@@ -273,22 +287,37 @@ class ImageRows:
             self._fault(unknown, split, "the split is {!r}, not train, val or test")
             self._same(self.splits, "another split")
 
+    def _problem(self, rows: np.ndarray, first: str) -> None:
+        """Notes a fault that all `rows` have. `first` describes it in the first of them."""
+        others = rows[1:]
+        if others.size:
+            lines = some_names(map(str, self.image.lines[others].tolist()), _MOST_LINES)
+            table = "" if first.startswith(self.image.path) else f" of {self.image.path}"
+            first += f". Likewise line{'s' * (len(others) > 1)} {lines}{table}."
+        self.problems.append((int(rows[0]), first))
+
     def _fault(self, bad: np.ndarray, column: Column, text: str) -> None:
-        """Notes a problem for each `bad` row. `text` may have a `{}` for the cell."""
-        for row in np.flatnonzero(bad).tolist():
-            if column.lines[row]:
-                fault = f"{column.place(row)}: {text.format(column[row])}"
-            else:
-                fault = f"{self.image.place(row)}: {column.path} has no {column.title} for it"
-            self.problems.append((row, fault))
+        """Notes a problem of the `bad` rows. `text` may have a `{}` for the cell."""
+        rows = np.flatnonzero(bad)
+        if not rows.size:
+            return
+        row = rows[0]
+        if column.lines[row]:
+            first = f"{column.place(row)}: {text.format(shortened(column[row]))}"
+        else:
+            first = f"{self.image.place(row)}: {column.path} has no {column.title} for it"
+        self._problem(rows, first)
 
     def _same(self, values: np.ndarray, what: str) -> None:
-        """Notes a problem for each row whose value differs from its image's first row."""
+        """Notes a problem of the rows whose value differs from their image's first row."""
         earlier = self.first[self.group]
-        differs = (values != values[earlier]).reshape(len(values), -1).any(axis=1)
-        for row in np.flatnonzero(differs).tolist():
-            text = f"{self.image[row]} has {what} on line {self.image.lines[earlier[row]]}"
-            self.problems.append((row, f"{self.image.place(row)}: {text}"))
+        rows = np.flatnonzero((values != values[earlier]).reshape(len(values), -1).any(axis=1))
+        if rows.size:
+            row = rows[0]
+            text = (
+                f"{shortened(self.image[row])} has {what} on line {self.image.lines[earlier[row]]}"
+            )
+            self._problem(rows, f"{self.image.place(row)}: {text}")
 
     def _patients(self, pattern: str | None, no_patients: bool) -> np.ndarray:
         if self.roles.patient:
@@ -306,9 +335,9 @@ class ImageRows:
             self._fault(ids[self.group] == "", self.image, "--patient-pattern finds nothing in {}")
         elif unknown and not no_patients:
             raise UsageError(
-                f"{self.image.path} names no patient for {unknown[0]}, so one patient's images "
-                "could land in two splits. Give --patient-column or --patient-pattern. If each "
-                "image is of another patient, give --no-patients."
+                f"{self.image.path} names no patient for {shortened(unknown[0])}, so one patient's "
+                "images could land in two splits. Give --patient-column or --patient-pattern. If "
+                "each image is of another patient, give --no-patients."
             )
         return np.where(ids == "", names, ids)[self.group]
 
@@ -318,11 +347,13 @@ class ImageRows:
         values = raw.copy()
         for code, policy in policies.items():
             values[raw == code] = POLICIES.get(policy or "", 0)
-        unusable = np.isin(raw, [BAD, *(code for code, policy in policies.items() if not policy)])
-        for row in np.flatnonzero(unusable.any(axis=1)).tolist():
-            number = int(unusable[row].argmax())
-            place, text = _cell_problem(cells, int(self.rows[row]), number)
-            self.problems.append((row, f"{place or self.image.place(row)}: {text}"))
+        for code in (BAD, *(code for code, policy in policies.items() if not policy)):
+            unusable = raw == code
+            rows = np.flatnonzero(unusable.any(axis=1))
+            if rows.size:
+                row = rows[0]
+                place, text = _cell_problem(cells, int(self.rows[row]), int(unusable[row].argmax()))
+                self._problem(rows, f"{place or self.image.place(row)}: {text}")
         return values
 
     def merged(self, values: np.ndarray, min_readers: int) -> np.ndarray:
@@ -395,7 +426,7 @@ class ImageRows:
 def _cell_problem(cells: LabelCells, row: int, number: int) -> tuple[str | None, str]:
     """Where a cell is, and why it can't be used."""
     column = cells.columns[number]
-    name = cells.classes[number]
+    name = shortened(cells.classes[number])
     code = cells.values[row, number]
     cell = column[row]
     place = column.place(row) if column.lines[row] else None
@@ -409,7 +440,11 @@ def _cell_problem(cells: LabelCells, row: int, number: int) -> tuple[str | None,
         return place, f"{name} is empty (--blank zeros|ones|ignore)"
     if code == UNCERTAIN:
         return place, f"{name} is {cell!r}, which is uncertain (--uncertain zeros|ones|ignore)"
-    return place, cells.faults.get(cell, f"{name} is {cell!r}, and must be 0 or 1")
+    no_flag = (
+        f"{name} is {shortened(cell)!r}, and must be 0 or 1 (--classes chooses the columns of "
+        "labels, and --findings-column makes a class of each grade or word)"
+    )
+    return place, cells.faults.get(cell, no_flag)
 
 
 @dataclass(frozen=True)
@@ -469,12 +504,14 @@ def read_labels(
     - `split_column`: a column that holds `train`, `val` or `test`.
     - `findings_column`: a column that names one finding, or a list of them.
     - `reader_column`, `min_readers`: a finding counts if that many distinct readers saw it.
-    - `classes`: the columns or findings that are classes, in order. `NAME=COLUMN` renames one.
+    - `classes`: the columns or findings that are classes, in order. `NAME=COLUMN` renames one. A
+      name that is both means the column, unless `findings_column` is given.
     - `merge_rows`: an image may have a row for each finding or box.
     - `uncertain`, `blank`: what -1 and an empty cell mean: "zeros", "ones" or "ignore".
     - `unlabelled`: what to do with an image that has no labels: "skip", "zeros" or "ignore".
 
-    Raises one `DataError` that names all bad rows, or `UsageError` for a wrong argument.
+    Raises one `DataError` with a line for each kind of bad row, or `UsageError` for a wrong
+    argument.
     """
     check_int("min_readers", min_readers)
     check_choice("uncertain", uncertain, (None, *POLICIES))
@@ -482,6 +519,8 @@ def read_labels(
     check_choice("unlabelled", unlabelled, (None, "skip", "zeros", "ignore"))
     if patient_column and patient_pattern:
         raise UsageError("Give --patient-column or --patient-pattern, not both.")
+    if as_list(join_on) and not as_list(join):
+        raise UsageError("--join-on needs the tables to join. Name them with --join.")
     given = TableLayout(
         image_column=image_column,
         patient_column=patient_column,
@@ -493,6 +532,7 @@ def read_labels(
         merge_rows=merge_rows,
         blank=blank,
         no_patients=no_patients,
+        prefers_columns=bool(as_list(classes)) and not findings_column,
     )
     frame, unused = label_tables.read_joined([path, *as_list(join)], given, as_list(join_on))
     layout = label_tables.completed_layout(given, frame)

@@ -51,6 +51,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=int, metavar="N", help="threads (default: one for each core)")
     add("--skip-bad", action="store_true", help="leave missing, bad and unlabelled images out")
     add("--overwrite", action="store_true", help="replace another conversion in DATA")
+    add("--grey", action="store_true", help="convert a set that is mostly in colour all the same")
 
     known = "NIH, CheXpert, MIMIC-CXR, RSNA, VinDr-CXR and PadChest are known by their titles."
     add = parser.add_argument_group("the label table", known).add_argument

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe.console import warn
+from tfpipe.errors import some_names
 from tfpipe.tables import cells
 from tfpipe.tables.cells import key
 
@@ -22,7 +23,7 @@ class Columns(dict[str, np.ndarray]):
     def __missing__(self, name: str) -> np.ndarray:
         alike = [title for title in self if key(title) == key(str(name))]
         if len(alike) != 1:
-            raise KeyError(f"There is no column {name!r}. Columns: {', '.join(self) or 'none'}.")
+            raise KeyError(f"There is no column {name!r}. Columns: {some_names(self) or 'none'}.")
         return self[alike[0]]
 
 

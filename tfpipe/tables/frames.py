@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfpipe.console import warn
-from tfpipe.errors import DataError, UsageError
+from tfpipe.errors import DataError, UsageError, shortened, some_names
 from tfpipe.plan.order import concat_ranges
 from tfpipe.tables import arrow_csv
 from tfpipe.tables.cells import PLAIN_NUMBER, comparable, key
@@ -108,7 +108,7 @@ class Frame:
         return column
 
     def titles(self) -> str:
-        return ", ".join(column.title for column in self.columns)
+        return some_names(column.title for column in self.columns)
 
     def take(self, rows: np.ndarray) -> "Frame":
         return replace(self, columns=[column.take(rows) for column in self.columns])
@@ -264,6 +264,7 @@ def _check_equal(left: Column, right: Column) -> None:
     if differs.any():
         row = int(differs.argmax())
         raise DataError(
-            f"{left.title} is {left[row]!r} in {left.place(row)}, but {right[row]!r} in "
-            f"{right.place(row)}. Remove or rename that column in one of the tables."
+            f"{shortened(left.title)} is {shortened(left[row])!r} in {left.place(row)}, but "
+            f"{shortened(right[row])!r} in {right.place(row)}. Remove or rename that column in one "
+            "of the tables."
         )
