@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,12 @@ from tfpipe.distributed.world import current_world, idle_tasks
 
 _LOG_EVERY = 30.0  # seconds
 _held: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+typed_command: ContextVar[Sequence[str] | None] = ContextVar("typed_command", default=None)
+
+
+def command_line() -> str:
+    """The `tfpipe` command that is running, or else the Python program."""
+    return shlex.join(typed_command.get() or ["python", *sys.argv])
 
 
 def say(text: str) -> None:

@@ -1,7 +1,8 @@
 """Figures, drawn without a display."""
 
+import io
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,15 +44,29 @@ def check_output(path: PathLike, option: str) -> None:
 @contextmanager
 def figure(path: PathLike, width: float, height: float) -> Iterator[Any]:
     """Yields a Matplotlib figure of that many inches, and saves it."""
+    with _new_figure(width, height) as drawn:
+        yield drawn
+        marks = _MARKS.get(Path(path).suffix.lower(), {})
+        writing.write(path, lambda temporary: drawn.savefig(temporary, dpi=110, **marks))
+
+
+def svg(draw: Callable[[Any], object], width: float, height: float) -> bytes:
+    """A picture for a page. `draw` gets a Matplotlib figure of that many inches."""
+    file = io.BytesIO()
+    with _new_figure(width, height) as drawn:
+        draw(drawn)
+        drawn.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date")))
+    return file.getvalue()
+
+
+@contextmanager
+def _new_figure(width: float, height: float) -> Iterator[Any]:
     import matplotlib
     from matplotlib.figure import Figure
 
     # Names may hold dollar signs, and letters that only the fonts of an SVG's viewer have.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
-        drawn = Figure(figsize=(width, height), layout="constrained")
-        yield drawn
-        marks = _MARKS.get(Path(path).suffix.lower(), {})
-        writing.write(path, lambda temporary: drawn.savefig(temporary, dpi=110, **marks))
+        yield Figure(figsize=(width, height), layout="constrained")
 
 
 def contact_sheet(path: PathLike, inspection: Inspection) -> None:

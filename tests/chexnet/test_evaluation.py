@@ -12,8 +12,11 @@ import pytest
 from PIL import Image
 from sklearn import metrics as reference
 
-from tests.support import PYTHON, ROOT, mpirun, require_ranks, run, shared
+import tfpipe
+from tests.support import PYTHON, ROOT, column, mpirun, require_ranks, run, shared
 from tfpipe import UsageError, chexnet
+from tfpipe.chexnet import run_folder
+from tfpipe.chexnet.activation_maps import activation_maps
 from tfpipe.chexnet.images import read_grey
 
 SMALL = {"model": "small", "global_batch_size": 16}
@@ -22,12 +25,13 @@ SMALL = {"model": "small", "global_batch_size": 16}
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.texts, self.sources = set(), [], []
+        self.tags, self.texts, self.sources, self.descriptions = set(), [], [], []
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
         self.sources += [value for name, value in attributes if name in ("src", "href")]
+        self.descriptions += [value for name, value in attributes if name == "alt"]
 
     def handle_data(self, data):
         self.texts.append(data)
@@ -221,6 +225,114 @@ def test_users_text_stays_text(phantoms, frame, tmp_path):
     assert any(text.startswith("<img src=x>phantom") for text in page.texts)
     assert all(source.startswith("data:image/") for source in page.sources)
     drawn = " ".join(ElementTree.parse(page.picture(0)).getroot().itertext())
-    assert names[0] in drawn and names[1] in drawn and "True positive rate" in drawn
-    assert Image.open(page.picture(1)).size == (224, 224)
+    assert names[0] in drawn and names[1] in drawn and "Sensitivity" in drawn
+    assert Image.open(page.picture(-1)).size == (224, 224)
     assert list(results(tmp_path / "out")[1]) == [*names[:2], f"'{names[2]}"]
+
+
+def test_a_few_patients_give_no_interval(phantoms, frame, trained, tmp_path, capsys):
+    patient = frame["Patient ID"].rank(method="dense")
+    frame = frame.assign(Cardiomegaly=patient <= 9, Effusion=patient <= 10, Mass=patient > 1)
+    data = converted_from(
+        frame.assign(Half=(patient % 2).map({0: "a", 1: "b"})), phantoms[0], tmp_path / "data"
+    )
+    twin = shutil.copytree(trained, tmp_path / "twin")
+    figures = chexnet.evaluate([trained, twin], data, "all", out=tmp_path / "out", by="Half")
+    assert [bool(ends) for ends in figures["auroc_interval"].values()] == [False, True, False]
+    assert None not in figures["auroc"].values() and figures["mean_auroc_interval"] is None
+    assert not any(figures["by"]["Half"]["a"]["auroc_interval"].values())
+    compared = figures["comparison"][str(twin)]
+    assert [test["p"] for test in compared["auroc"].values()] == [None, 1, None]
+    assert compared["mean_auroc"] == {"difference": 0, "interval": None, "p": None}
+    caution = "fewer than 10 patients are positive or negative: Cardiomegaly, Mass."
+    assert caution in capsys.readouterr().err
+
+    page = Page(tmp_path / "out/report.html")
+    assert any("too few: Cardiomegaly, Mass." in text for text in page.texts)
+    calibration = page.picture(page.descriptions.index("Calibration curves")).read().decode()
+    assert "Effusion" in calibration and "Mass" not in calibration
+    assert "Calibration curves" not in Page(trained / "report-test.html").descriptions
+
+
+def test_averaging_over_flips(cli, phantoms, converted, trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "run")
+    own = {path: path.read_bytes() for path in out.iterdir() if path.is_file()}
+    cli("evaluate", "--run", out, "--data", converted, "--flip")
+    assert own == {path: path.read_bytes() for path in own}
+    (folder,) = out.glob("evaluations/*-test-flip-*")
+    figures, scores = results(folder, "test")
+    model = keras.saving.load_model(out / "model.keras")
+
+    def both_ways(images):
+        return (model(images).numpy() + model(np.flip(images, 2)).numpy()) / 2
+
+    paths = [phantoms[0] / name for name in scores.index]
+    images = np.stack([read_grey(path, 32) for path in paths])[..., None]
+    assert figures["flip"] and np.abs(both_ways(images) - model(images)).max() > 1e-3
+    np.testing.assert_allclose(scores, both_ways(images), atol=1e-6)
+    for cam in (None, tmp_path / "maps"):
+        predicted = chexnet.predict(out, paths, cam=cam, flip=True)
+        np.testing.assert_allclose(predicted, scores, atol=1e-6)
+    maps, mirrored = (activation_maps(model, True)(x)[1] for x in (images, np.flip(images, 2)))
+    np.testing.assert_allclose(maps, np.flip(mirrored, 2), atol=1e-6)
+
+    held_out = list(chexnet.load(converted, "val", global_batch_size=16).batches())
+    false, true, levels = reference.roc_curve(
+        column(held_out, "label")[:, 0], both_ways(column(held_out, "image"))[:, 0]
+    )
+    best = levels[1:][np.argmax((true - false).round(12)[1:])]
+    assert figures["threshold"]["Cardiomegaly"] == pytest.approx(best, abs=1e-6)
+    (out / "validation.npz").unlink()
+    anew = chexnet.evaluate(out, converted, flip=True)["threshold"]
+    assert anew == pytest.approx(figures["threshold"], abs=1e-6)
+
+
+def test_the_report_says_what_was_trained(cli, converted, tmp_path):
+    train = ["train", "--data", converted, "--out", tmp_path, "--model", "small", "--seed", 7]
+    cli(*train, "--ema", 0.5, "--epochs", 1)
+    cli(*train, "--ema", 0.5, "--epochs", 3)
+    about, page = run_folder.about(tmp_path), Page(tmp_path / "report-test.html")
+    losses = [logs["val_loss"] for logs in run_folder.history(tmp_path)]
+    command = " ".join(map(str, ["tfpipe", *train, "--ema 0.5 --epochs"]))
+    expected = {
+        "Model": "small",
+        "First weights": "none",
+        "Resolution": "64 px, from images of 32 px",
+        "Seed": "7",
+        "Epochs": "3 of 3",
+        "Chosen epoch": f"{np.argmin(losses) + 1}, by its validation loss",
+        "Command": f"{command} 3",
+        "Earlier command": f"{command} 1",
+    }
+    shown = {
+        name: page.texts[page.texts.index(name) + 1] for name in [*expected, "Options", "Versions"]
+    }
+    assert shown.items() >= expected.items()
+    assert "optimizer adam" in shown["Options"] and "ema 0.5" in shown["Options"]
+    assert f"tfpipe {tfpipe.__version__}" in shown["Versions"]
+    assert about["versions"]["keras"] == keras.__version__ and about["command"] == f"{command} 3"
+    assert {"Loss by epoch", "Mean AUROC by epoch", "Colour scale"} <= set(page.descriptions)
+
+    first = page.descriptions.index("X-ray")
+    name = next(text for text in page.texts if text.startswith("phantom_"))
+    test = chexnet.load(converted, "test", global_batch_size=1, shuffle=False)
+    stored = test.batch_at(list(test.columns["image/filename"]).index(name))["image"][0, ..., 0]
+    plain = np.asarray(Image.fromarray(stored).resize((224, 224)), float)
+    assert np.abs(np.asarray(Image.open(page.picture(first))) - plain).mean() < 2
+    assert page.descriptions[first + 1] == "Heat map"
+
+
+def test_without_a_threshold_nothing_is_false(converted, trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "run")
+    (out / "validation.npz").unlink()
+    chexnet.evaluate(out, converted, "all")
+    text = " ".join(Page(out / "report-all.html").texts)
+    assert "false" not in text.lower() and text.count("High for a negative") == 6
+    assert "False" in " ".join(Page(trained / "report-test.html").texts)
+
+
+def test_a_model_that_would_be_ignored_is_refused(phantoms, converted, trained):
+    with pytest.raises(UsageError, match="model is small"):
+        chexnet.evaluate(trained, converted, model="own.py:network")
+    with pytest.raises(UsageError, match="model is small"):
+        chexnet.predict(trained, phantoms[0], model="resnet18")

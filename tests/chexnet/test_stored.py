@@ -1,4 +1,4 @@
-"""Converted X-rays and a run of format version 2. The sample is synthetic. Never remake it."""
+"""Converted X-rays, and runs of versions 2 and 3. The samples are synthetic. Never remake them."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import ROOT, column
-from tfpipe import chexnet
+from tfpipe import UsageError, chexnet
 from tfpipe.chexnet import dataset, run_folder
 from tfpipe.records import index
 from tfpipe.training import checkpoints, earlier_runs
@@ -67,7 +67,8 @@ def test_a_run_gives_its_figures_again(stored):
     run = stored / "run"
     earlier = json.loads((run / "metrics.json").read_text())["test"]
     assert earlier["threshold"] == pytest.approx({"Mass": 0.53457, "Edema": 0.70209}, abs=1e-5)
-    assert chexnet.evaluate(run, stored / "data").items() >= earlier.items()
+    no_intervals = {"mean_auroc_interval": None, "auroc_interval": dict.fromkeys(CLASSES)}
+    assert chexnet.evaluate(run, stored / "data").items() >= (earlier | no_intervals).items()
     assert (run / "report-test.html").exists()  # so it knew the data as its own
 
     found = dataset.gather_sets(stored / "data")
@@ -94,3 +95,37 @@ def test_a_run_is_continued(stored, capsys):
     upgraded = earlier_runs.upgraded(before, [])
     assert "keep_best-0" in upgraded.state["callbacks"]
     assert after.state["callbacks"].keys() >= upgraded.state["callbacks"].keys()
+    about = run_folder.about(run)
+    assert (about["chosen_epoch"], about["weights"], about["resolution"]) == (2, None, 8)
+
+
+def test_a_run_keeps_the_recipe_that_it_began_with(stored, capsys):
+    def compiled(classes, size):
+        model = network(classes, size)
+        model.compile("sgd", "binary_focal_crossentropy")
+        return model
+
+    given = stored / "data", stored / "run"
+    changes = {"schedule": "cosine", "ema": 0.9, "resolution": 4, "precision": "bfloat16"}
+    for epochs, loss in ((1, 0.628322), (2, 0.6260833)):
+        for name, value in changes.items():
+            with pytest.raises(UsageError, match=f"(?s)different run.*{name}: was"):
+                chexnet.train(*given, model=network, epochs=2, **SETTINGS, **{name: value})
+        chexnet.train(*given, model=compiled, epochs=epochs, **SETTINGS)
+        assert "began without the model's own optimizer" in capsys.readouterr().err
+        assert run_folder.history(given[1])[-1]["val_loss"] == pytest.approx(loss, abs=1e-6)
+
+
+RECIPE = {"optimizer": "adamw", "schedule": "cosine", "ema": 0.9, "best": "auroc", "patience": 5}
+RECIPE |= {"model": network, "resolution": 6, "epochs": 3, "global_batch_size": 4}
+
+
+def test_a_run_with_a_recipe_is_continued(stored, tmp_path, capsys):
+    """It was stopped in its second epoch."""
+    run = shutil.copytree(ROOT / "tests/stored/v3-xrays/run", tmp_path / "run")
+    chexnet.train(stored / "data", run, **RECIPE)
+    printed = capsys.readouterr().out
+    assert "Resuming at step 8, in epoch 2" in printed and "Changed" not in printed
+    losses = [logs["val_loss"] for logs in run_folder.history(run)]
+    assert losses == pytest.approx([0.5998719, 0.5986059, 0.5979598], abs=1e-6)
+    assert run_folder.about(run)["earlier_commands"] == ["python make.py"]

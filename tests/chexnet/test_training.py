@@ -29,7 +29,7 @@ from tests.training.common import distance
 from tfpipe import UsageError, chexnet
 from tfpipe.chexnet.activation_maps import activation_maps
 from tfpipe.chexnet.images import read_grey
-from tfpipe.chexnet.model import balanced_loss
+from tfpipe.chexnet.losses import balanced_loss
 
 
 @pytest.mark.ranks

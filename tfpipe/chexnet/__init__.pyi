@@ -5,9 +5,9 @@ from .dataset import manifest as manifest
 from .evaluation import evaluate as evaluate
 from .label_tables import FINDINGS as FINDINGS
 from .labels import read_labels as read_labels
+from .losses import masked_loss as masked_loss
 from .metrics import auroc as auroc
 from .model import backbone as backbone
 from .model import build_model as build_model
-from .model import masked_loss as masked_loss
 from .prediction import predict as predict
 from .training import train as train

@@ -10,14 +10,31 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image, ImageDraw, ImageFont
 
-from tfpipe.chexnet.model import FEATURES, OUTPUT, OWN_MODEL
+from tfpipe.chexnet import own_model
+from tfpipe.chexnet.model import FEATURES, OUTPUT
 
 _GRID = 7
 
+Mapper = Callable[[Any], tuple[Any, Any]]
 
-def activation_maps(model: keras.Model) -> Callable[[Any], tuple[Any, Any]]:
-    """A function from images to probabilities and `(rows, height, width, classes)` maps."""
-    if model.name == OWN_MODEL:
+
+def activation_maps(model: keras.Model, flip: bool = False) -> Mapper:
+    """A function from images to probabilities and `(rows, height, width, classes)` maps.
+
+    With `flip`, both are averaged with those of the mirror images.
+    """
+    mapper = _mapper(model)
+
+    def with_mirror_image(images: Any) -> tuple[Any, Any]:
+        scores, maps = mapper(images)
+        mirrored_scores, mirrored_maps = mapper(images[:, :, ::-1])
+        return (scores + mirrored_scores) / 2, (maps + mirrored_maps[:, :, ::-1]) / 2
+
+    return with_mirror_image if flip else mapper
+
+
+def _mapper(model: keras.Model) -> Mapper:
+    if model.name == own_model.NAME:
         return lambda images: _by_occlusion(model, images)
     both = keras.Model(model.input, [model.output, model.get_layer(FEATURES).output])
     _, height, width, channels = both.output[1].shape

@@ -11,13 +11,14 @@ from tfpipe.arguments import as_list, check_choice, check_int
 from tfpipe.chexnet import dataset, metrics, report, results, run_folder, withdrawal
 from tfpipe.chexnet.classes import ClassMatches
 from tfpipe.chexnet.dataset import ConvertedSets, Folders
+from tfpipe.chexnet.figure_tables import figure_tables
 from tfpipe.chexnet.metrics import Figures
 from tfpipe.chexnet.model import ModelChoice
 from tfpipe.chexnet.results import TrainedRun
 from tfpipe.chexnet.run_folder import Validation
 from tfpipe.console import say, table, warn
 from tfpipe.distributed import job
-from tfpipe.errors import UsageError
+from tfpipe.errors import UsageError, some_names
 from tfpipe.storage import PathLike, folders
 from tfpipe.tables import spelling
 
@@ -39,6 +40,7 @@ def evaluate(
     threshold: str = "youden",
     val_data: Folders | None = None,
     model: ModelChoice | None = None,
+    flip: bool = False,
 ) -> Figures:
     """Scores a run's model on converted X-rays, and returns the figures of that split.
 
@@ -60,6 +62,8 @@ def evaluate(
     - `threshold`: what each class's threshold maximises on validation: "youden" or "f1".
     - `val_data`: a converted folder whose validation split is used in place of the run's own.
     - `model`: the function that built the model, if Keras alone can't load it.
+    - `flip`: average each image's scores with those of its mirror image. The thresholds are chosen
+      on such scores too, and the run's own results stay.
 
     Raises `DataError` for missing or damaged files. Raises `UsageError` for a wrong argument, or if
     the data has another image size than the run or none of its classes.
@@ -77,7 +81,7 @@ def evaluate(
         raise UsageError(f"--out {out} holds a run, whose results would be lost. Use another.")
     if out is not None:
         report.check_folder(Path(out))
-    members = results.load_runs(run, model)
+    members = results.load_runs(run, model, bool(flip))
     converted = _sets(members, data, match)
     first = members[0].about
     is_own = len(members) == 1 and first.get("data") == converted.digests()
@@ -119,12 +123,15 @@ def evaluate(
         notes = [
             f"Runs: {', '.join(member.folder for member in members)}",
             f"Data: {', '.join(converted.folders)}",
-            f"Intervals are from {bootstrap:,} draws of patients, with replacement.",
+            f"Intervals are from {bootstrap:,} draws of patients, with replacement. They need "
+            f"{metrics.FEWEST_PATIENTS} positive and {metrics.FEWEST_PATIENTS} negative patients, "
+            "and the mean's needs that of every class.",
+            *(["Each score is the mean of an image's and its mirror image's."] if flip else []),
             f"A score at or above the threshold is a yes. It gives the best "
             f"{'F1' if threshold == 'f1' else 'sum of sensitivity and specificity'} on {source}.",
             *renamed,
         ]
-        shown = list(report.figure_tables(split, figures))
+        shown = list(figure_tables(split, figures))
         folder = report.write_results(result, out, is_own, figures, notes + cautions, shown)
         for caution in cautions:
             warn(caution)
@@ -148,8 +155,8 @@ def _sets(members: list[TrainedRun], data: Folders, match: ClassMatches) -> Conv
             )
     if not converted.matched():
         raise UsageError(
-            f"None of the run's classes ({', '.join(converted.classes)}) is among the data's "
-            f"({', '.join(converted.unmatched())}). Pair them with --match A=B."
+            f"None of the run's classes ({some_names(converted.classes)}) is among the data's "
+            f"({some_names(converted.unmatched())}). Pair them with --match A=B."
         )
     return converted
 

@@ -8,6 +8,9 @@ import numpy as np
 from tfpipe.errors import DataError
 
 RULES = ("youden", "f1")
+FEWEST_PATIENTS = 10  # with a class and without it, for an interval
+FEWEST_CALIBRATED = 100  # images, for a calibration curve
+FEWEST_OF_EACH_LABEL = 20  # among those
 _DRAWS_AT_ONCE = 100
 Figures = dict[str, Any]
 
@@ -58,6 +61,12 @@ def auroc(labels: np.ndarray, scores: np.ndarray) -> float | None:
     return float(np.sum(np.diff(false) * (true[1:] + true[:-1]) / 2))
 
 
+def mean_auroc(labels: np.ndarray, scores: np.ndarray) -> float | None:
+    """The mean over the columns that have an AUROC."""
+    areas = [area for area in map(auroc, labels.T, scores.T) if area is not None]
+    return float(np.mean(areas)) if areas else None
+
+
 def average_precision(labels: Any, scores: Any) -> float | None:
     cumulative = counts(labels, scores)
     if cumulative is None:
@@ -87,6 +96,13 @@ def at_threshold(labels: Any, scores: Any, threshold: float | None) -> dict[str,
     return {
         k: float(a / b) if b and threshold is not None else None for k, (a, b) in shares.items()
     }
+
+
+def can_be_calibrated(labels: np.ndarray) -> bool:
+    positives = np.sum(labels == 1)
+    negatives = np.sum(labels == 0)
+    enough_images = positives + negatives >= FEWEST_CALIBRATED
+    return bool(enough_images and min(positives, negatives) >= FEWEST_OF_EACH_LABEL)
 
 
 def calibration(labels: Any, scores: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -133,6 +149,12 @@ def bootstrap(
     return areas
 
 
+def has_enough_patients(labels: np.ndarray, patients: np.ndarray) -> np.ndarray:
+    """For each class, whether it gets an interval. Draws from a few patients hardly vary."""
+    counts = [[len(np.unique(patients[label == value])) for value in (0, 1)] for label in labels.T]
+    return np.min(counts, axis=1) >= FEWEST_PATIENTS
+
+
 def interval(drawn: np.ndarray) -> list[float] | None:
     """The middle 95% of the draws that have a value."""
     drawn = drawn[~np.isnan(drawn)]
@@ -169,12 +191,18 @@ def summary(
 
 
 def _means(values: np.ndarray, drawn: np.ndarray) -> tuple[float | None, np.ndarray]:
-    """The mean over the classes, and each draw's. A class's value fills in for a draw's NaN."""
+    """The mean over the classes, and each draw's. A class's value fills in for a draw's NaN.
+
+    If a class has no draws at all, its error is unknown, and so is the mean's.
+    """
     defined = ~np.isnan(values)
     if not defined.any():
         return None, np.empty(0)
+    mean = float(values[defined].mean())
+    if np.isnan(drawn[:, defined]).all(axis=0).any():
+        return mean, np.empty(0)
     filled = np.where(np.isnan(drawn), values, drawn)
-    return float(values[defined].mean()), filled[:, defined].mean(axis=1)
+    return mean, filled[:, defined].mean(axis=1)
 
 
 def difference(ours: Figures, theirs: Figures, drawn: np.ndarray) -> Figures:

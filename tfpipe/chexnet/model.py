@@ -1,27 +1,31 @@
-"""The networks and their losses.
+"""`build_model`: a network with its preprocessing, its last layer and its first weights.
 
-A network holds its own preprocessing, so batches stay uint8 and Keras alone loads it.
+The preprocessing is in the model, so batches stay uint8 and Keras alone loads it.
 """
 
-import os
-import runpy
-import sys
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
-from tfpipe.arguments import check_choice
-from tfpipe.chexnet import torch_weights
+from tfpipe.arguments import check_choice, check_int
+from tfpipe.chexnet import applications, own_model, resnets, torch_weights
+from tfpipe.chexnet.images import MAX_SIZE
 from tfpipe.errors import UsageError
-from tfpipe.storage import PathLike, folders, handles
+from tfpipe.storage import PathLike, handles
 
-MODELS = ("densenet121", "resnet18", "resnet50", "small")
 FEATURES = "features"
 OUTPUT = "probabilities"
+# Keras's policy for each. The weights stay float32.
+PRECISIONS = {"float32": "float32", "float16": "mixed_float16", "bfloat16": "mixed_bfloat16"}
 _SIDE = 224
+_SMALL_SIDE = 64
+_LARGEST_RESIZED = 256  # larger images were converted so on purpose
+_FROM_PYTORCH = ("densenet121", *resnets.NAMES)
 _IMAGENET = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 _KERAS_FILES = (".keras", ".h5", ".hdf5")
 
@@ -33,37 +37,50 @@ def build_model(
     size: int,
     name: ModelChoice = "densenet121",
     weights: PathLike | None = "imagenet",
+    *,
+    resolution: int | None = None,
+    antialias: bool = True,
 ) -> keras.Model:
     """Returns a Keras model from uint8 `(size, size, 1)` images to `classes` probabilities.
 
     The model holds its own preprocessing, and is not compiled.
 
-    - `name`: "densenet121", "resnet18", "resnet50" or "small". Or your own function of `classes`
-      and `size`, given as itself or as "FILE.py:FUNCTION".
-    - `weights`: "imagenet", "none", a Hugging Face name, or a PyTorch, safetensors or Keras file.
-      The last layer is always new. "small" and your own model take only "none" or a Keras file.
+    - `name`: "densenet121" or another network of `keras.applications`, "resnet18", "resnet50" or
+      "small". Or your own function of `classes` and the resolution, given as itself or as
+      "FILE.py:FUNCTION".
+    - `weights`: "imagenet", "none" or a Keras file. "densenet121", "resnet18" and "resnet50" also
+      take a Hugging Face name, or a PyTorch or safetensors file. The last layer is always new.
+      "small" and your own model have no ImageNet weights.
+    - `resolution`: the side to which the model resizes the images. By default, your own model and
+      images above 256 px keep `size`; else it is 224, and 64 for "small".
+    - `antialias`: whether resizing to less than half averages all pixels. "small" always does.
 
     Raises `UsageError` if the weights can't be fetched or don't fit the model, and `DataError` if
     their file can't be read.
     """
     weights = "none" if weights is None else str(weights)
-    if not is_own(name):
-        check_choice("model", name, MODELS)
+    name = checked_name(name)
     if not has_backbone(name) and weights == "imagenet":
         raise UsageError("This model has no ImageNet weights. Pass --weights none.")
+    if resolution is None:
+        resolution = default_resolution(name, size)
+    check_int("resolution", resolution)
+    if resolution > MAX_SIZE:
+        raise UsageError(f"resolution must be at most {MAX_SIZE}, not {resolution}.")
+
     image = keras.Input((size, size, 1), dtype="uint8", name="image")
     if is_own(name):
-        model = _wrap_own_model(name, image, classes)
+        pixels = keras.ops.cast(image, "float32")
+        if resolution != size:
+            pixels = _resized(pixels, resolution, antialias)
+        output = own_model.probabilities(name, pixels, classes)
+        model = keras.Model(image, output, name=own_model.NAME)
     else:
-        model = _built_in(str(name), image, classes, weights == "imagenet")
-    if weights == "imagenet":
-        weights = _IMAGENET.get(str(name), "none")  # Keras has loaded DenseNet's
-    if weights.endswith(_KERAS_FILES):
-        _load_keras_weights(model, name, weights)
-    elif weights != "none" and has_backbone(name):
-        torch_weights.load(model.get_layer(name), weights)
-    elif weights != "none":
-        raise UsageError(f"For this model, --weights takes none or a Keras file, not {weights}.")
+        pooled = _pooled_features(str(name), image, resolution, antialias)
+        # float32 also under mixed precision, where probabilities near 1 would round to it.
+        output = layers.Dense(classes, "sigmoid", name=OUTPUT, dtype="float32")(pooled)
+        model = keras.Model(image, output, name=f"chexnet_{name}")
+    _load_weights(model, name, weights)
     return model
 
 
@@ -74,11 +91,33 @@ def backbone(name: str, weights: PathLike | None) -> keras.Model:
     "resnet50" or "densenet121". `weights` is a Hugging Face name, a PyTorch or safetensors file, or
     None. The errors are those of `build_model`.
     """
-    check_choice("name", name, [*_RESNETS, "densenet121"])
-    network = _densenet(False) if name == "densenet121" else _resnet(name, _SIDE)
+    check_choice("name", name, _FROM_PYTORCH)
+    network = _backbone(name, _SIDE)
     if weights is not None:
         torch_weights.load(network, str(weights))
     return network
+
+
+@contextmanager
+def computing_in(precision: str) -> Iterator[None]:
+    """Layers that are made inside compute in that precision."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(PRECISIONS[precision])
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def checked_name(name: ModelChoice) -> ModelChoice:
+    """A network's name in its one spelling: `ConvNeXt_Tiny` is `convnexttiny`."""
+    if is_own(name):
+        return name
+    known = sorted({*applications.builders(), *resnets.NAMES, "small"})
+    plain = re.sub(r"[-_ ]", "", str(name).lower())
+    if plain not in known:
+        raise UsageError(f"--model takes FILE.py:FUNCTION or {', '.join(known)}; not {name!r}.")
+    return plain
 
 
 def is_own(name: ModelChoice) -> bool:
@@ -89,61 +128,92 @@ def has_backbone(name: ModelChoice) -> bool:
     return name != "small" and not is_own(name)
 
 
-def _built_in(name: str, image: Any, classes: int, pretrained: bool) -> keras.Model:
+def inner_model(model: keras.Model) -> keras.Model:
+    """The backbone or the user's model, inside one that `build_model` returned."""
+    return next(layer for layer in model.layers if isinstance(layer, keras.Model))
+
+
+def usual_resolution(name: ModelChoice, size: int) -> int:
+    """The side that the network was designed for."""
+    if is_own(name):
+        return size
+    return _SMALL_SIDE if name == "small" else _SIDE
+
+
+def default_resolution(name: ModelChoice, size: int) -> int:
+    return size if size > _LARGEST_RESIZED else usual_resolution(name, size)
+
+
+def _pooled_features(name: str, image: Any, resolution: int, antialias: bool) -> Any:
+    size = image.shape[1]
     grey = layers.Rescaling(1 / 255)(image)
     if name == "small":
-        pooled = layers.Flatten()(layers.Identity(name=FEATURES)(_small(grey, image.shape[1])))
-    else:
-        colour = _as_imagenet(grey)
-        if name == "densenet121":
-            network = _densenet(pretrained)
-        else:
-            network = _resnet(name, _SIDE)
-        pooled = layers.GlobalAveragePooling2D()(layers.Identity(name=FEATURES)(network(colour)))
-    # float32 also under mixed precision, where probabilities near 1 would round to it.
-    output = layers.Dense(classes, "sigmoid", name=OUTPUT, dtype="float32")(pooled)
-    return keras.Model(image, output, name=f"chexnet_{name}")
+        if resolution != size:
+            grey = _resized_smoothly(grey, resolution)
+        return layers.Flatten()(layers.Identity(name=FEATURES)(_small(grey)))
+    # Checkpoints record the layers, so small images have this one even if it changes nothing.
+    if resolution != size or size <= _LARGEST_RESIZED:
+        grey = _resized(grey, resolution, antialias)
+    colour = _input_scaling(name)(layers.Concatenate()([grey, grey, grey]))
+    features = layers.Identity(name=FEATURES)(_backbone(name, resolution)(colour))
+    return layers.GlobalAveragePooling2D()(features)
 
 
-def _small(grey: Any, size: int) -> Any:
+def _small(grey: Any) -> Any:
     """No BatchNorm and no dropout, so any number of ranks gives the same weights."""
-    x = _resized(grey, size, 64) if size != 64 else grey
-    x = layers.Rescaling(4.0, -2.0)(x)
+    x = layers.Rescaling(4.0, -2.0)(grey)
     for filters in (16, 32, 32):
         x = layers.Conv2D(filters, 3, strides=2, padding="same", activation="relu")(x)
     return x
 
 
-def _resized(image: Any, size: int, to: int) -> Any:
+def _resized(image: Any, side: int, antialias: bool) -> Any:
+    if antialias and image.shape[1] > 2 * side:  # a bilinear resize would skip pixels
+        return _resized_smoothly(image, side)
+    return layers.Resizing(side, side)(image)
+
+
+def _resized_smoothly(image: Any, side: int) -> Any:
     """An antialiased resize as two matrix products, since XLA has no kernel for TensorFlow's."""
+    size = image.shape[1]
     unit = np.eye(size, dtype=np.float32)[..., None]
-    matrix = np.asarray(keras.ops.image.resize(unit, (to, size), antialias=True))[..., 0]
+    matrix = np.asarray(keras.ops.image.resize(unit, (side, size), antialias=True))[..., 0]
     rows = keras.ops.einsum("bhwc,yh->bywc", image, matrix)
     # This Resizing layer changes nothing. It stays because checkpoints record the list of layers.
-    return layers.Resizing(to, to)(keras.ops.einsum("bywc,xw->byxc", rows, matrix))
+    return layers.Resizing(side, side)(keras.ops.einsum("bywc,xw->byxc", rows, matrix))
 
 
-def _as_imagenet(grey: Any) -> Any:
-    x = layers.Resizing(_SIDE, _SIDE)(grey)
-    x = layers.Concatenate()([x, x, x])
-    mean = [0.485, 0.456, 0.406]
-    deviation = [0.229, 0.224, 0.225]
-    return layers.Normalization(mean=mean, variance=[of_channel**2 for of_channel in deviation])(x)
+def _input_scaling(name: str) -> layers.Layer:
+    if name not in _FROM_PYTORCH:
+        return applications.input_scaling(name)
+    variance = [of_channel**2 for of_channel in applications.DEVIATION]
+    return layers.Normalization(mean=list(applications.MEAN), variance=variance)
 
 
-def _densenet(pretrained: bool) -> keras.Model:
-    weights = "imagenet" if pretrained else None
-    shape = (_SIDE, _SIDE, 3)
+def _backbone(name: str, side: int) -> keras.Model:
+    if name in resnets.NAMES:
+        return resnets.resnet(name, side)
     try:
-        return keras.applications.DenseNet121(include_top=False, weights=weights, input_shape=shape)
-    except Exception as error:  # Keras raises a bare Exception for a failed download
-        if not pretrained:
-            raise
+        return applications.build(name, side)
+    except ValueError as error:
+        reason = str(error).strip().splitlines()[0][:200]
+        raise UsageError(f"{name} doesn't take the --resolution {side}: {reason}") from error
+
+
+def _load_weights(model: keras.Model, name: ModelChoice, weights: str) -> None:
+    if weights == "imagenet":
+        weights = _IMAGENET.get(str(name), weights)
+    if weights == "imagenet":
+        applications.load_imagenet(inner_model(model), str(name))
+    elif weights.endswith(_KERAS_FILES):
+        _load_keras_weights(model, name, weights)
+    elif weights != "none" and name in _FROM_PYTORCH:
+        torch_weights.load(inner_model(model), weights)
+    elif weights != "none":
+        choices = "imagenet, none" if has_backbone(name) else "none"
         raise UsageError(
-            f"ImageNet weights can't be fetched ({error}). Download that file elsewhere and pass "
-            "--weights FILE, try --weights timm/densenet121.tv_in1k, or start from random weights "
-            "with --weights none."
-        ) from error
+            f"For this model, --weights takes {choices} or a Keras file, not {weights}."
+        )
 
 
 def _load_keras_weights(model: keras.Model, name: ModelChoice, path: str) -> None:
@@ -152,127 +222,11 @@ def _load_keras_weights(model: keras.Model, name: ModelChoice, path: str) -> Non
             if path.endswith(".keras"):  # all but the last layer, since the classes may differ
                 theirs = keras.saving.load_model(copy, compile=False).get_weights()[:-2]
                 model.set_weights(theirs + model.get_weights()[-2:])
-            elif is_own(name):
-                _own_model_inside(model).load_weights(copy)
+            elif name == "small":
+                model.load_weights(copy)
             else:
-                (model.get_layer(name) if has_backbone(name) else model).load_weights(copy)
+                inner_model(model).load_weights(copy)
+                applications.undo_own_scaling(inner_model(model), str(name))
     except (OSError, ValueError, KeyError, TypeError) as error:
         reason = str(error).strip().splitlines()[0][:200]
         raise UsageError(f"--weights {path} can't be loaded into this model: {reason}") from error
-
-
-OWN_MODEL = "chexnet_own"
-
-
-def _wrap_own_model(given: Any, image: Any, classes: int) -> keras.Model:
-    """Builds and checks the user's model, and feeds it `image` as floats from 0 to 255."""
-    size = image.shape[1]
-    model = (given if callable(given) else _function_in_file(given))(classes, size)
-    if not isinstance(model, keras.Model):
-        raise UsageError(f"The model's function must return a Keras model, not {model!r:.100}.")
-    try:
-        output = model(keras.ops.cast(image, "float32"))
-    except ValueError as error:
-        raise UsageError(f"The model must take ({size}, {size}, 1) images. {error}") from error
-    if getattr(output, "shape", None) != (None, classes):
-        raise UsageError(f"The model must give {classes} probabilities for each image: {output}")
-    last = model.layers[-1] if model.layers else None
-    activation = getattr(getattr(last, "activation", None), "__name__", "sigmoid")
-    if activation != "sigmoid" or isinstance(last, keras.layers.Softmax):
-        raise UsageError("The model must end in a sigmoid, since each class is a yes or a no.")
-    if output.dtype != "float32":
-        output = keras.ops.cast(output, "float32")
-    return keras.Model(image, output, name=OWN_MODEL)
-
-
-def _own_model_inside(model: keras.Model) -> keras.Model:
-    """The user's model inside one that `_wrap_own_model` returned."""
-    return next(layer for layer in model.layers if isinstance(layer, keras.Model))
-
-
-def _function_in_file(given: str) -> Callable[..., Any]:
-    path, _, name = given.rpartition(":")
-    if not folders.is_file(path):
-        raise UsageError(f"--model takes FILE.py:FUNCTION, and there is no file {path}.")
-    folder = os.path.dirname(os.path.abspath(path))
-    sys.path.insert(0, folder)  # as for a script
-    try:
-        function = runpy.run_path(path, run_name="tfpipe_own_model").get(name)
-    finally:
-        sys.path.remove(folder)
-    if not callable(function):
-        raise UsageError(f"{path} has no function {name!r}.")
-    return function
-
-
-# The blocks of each stage, and each block's convolutions as (size, multiple of the stage's width).
-_RESNETS = {
-    "resnet18": ((2, 2, 2, 2), ((3, 1), (3, 1))),
-    "resnet50": ((3, 4, 6, 3), ((1, 1), (3, 1), (1, 4))),
-}
-
-
-def _resnet(name: str, side: int) -> keras.Model:
-    """The backbone: the ResNet without its pooling and its last layer."""
-    stages, convolutions = _RESNETS[name]
-    image = keras.Input((side, side, 3))
-    x = layers.ReLU()(_conv_and_norm(image, 64, 7, 2, "conv1", "bn1"))
-    x = layers.MaxPooling2D(3, 2)(layers.ZeroPadding2D(1)(x))
-    for stage, blocks in enumerate(stages):
-        for block in range(blocks):
-            stride = 2 if stage and not block else 1
-            x = _resnet_block(x, convolutions, 64 << stage, stride, f"layer{stage + 1}.{block}")
-    return keras.Model(image, x, name=name)
-
-
-def _resnet_block(
-    x: Any, convolutions: tuple[tuple[int, int], ...], width: int, stride: int, name: str
-) -> Any:
-    strided = [size for size, _ in convolutions].index(3)
-    y = x
-    for number, (size, multiple) in enumerate(convolutions):
-        names = f"{name}.conv{number + 1}", f"{name}.bn{number + 1}"
-        if number:
-            y = layers.ReLU()(y)
-        y = _conv_and_norm(y, width * multiple, size, stride if number == strided else 1, *names)
-    if x.shape != y.shape:
-        x = _conv_and_norm(
-            x, y.shape[-1], 1, stride, f"{name}.downsample.0", f"{name}.downsample.1"
-        )
-    return layers.ReLU()(layers.Add()([x, y]))
-
-
-def _conv_and_norm(x: Any, filters: int, size: int, stride: int, conv: str, norm: str) -> Any:
-    # With a stride, Keras's "same" pads one side only.
-    if stride > 1 and size > 1:
-        x = layers.ZeroPadding2D(size // 2)(x)
-    padding = "valid" if stride > 1 else "same"
-    options = {"use_bias": False, "kernel_initializer": "he_normal", "name": conv}
-    x = layers.Conv2D(filters, size, stride, padding, **options)(x)
-    return layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=norm)(x)
-
-
-def masked_loss(label: Any, probability: Any) -> Any:
-    """A Keras loss: each image's mean binary cross-entropy over the classes.
-
-    Both arguments are `(rows, classes)`, and the result is `(rows,)`. An ignored label, which is
-    NaN or -1, adds 0 to the sum, which is still divided by the number of classes.
-    """
-    return _loss(label, probability, 1.0, 1.0)
-
-
-def balanced_loss(positives: Sequence[int], count: Any) -> Callable[[Any, Any], Any]:
-    """`masked_loss`, in which a class's positives weigh, together, as much as its negatives.
-
-    `count` is the number of labels that aren't ignored: one for each class, or one for all.
-    """
-    count = np.maximum(count, 2)
-    share = np.clip(np.array(positives) / count, 1 / count, 1 - 1 / count).astype(np.float32)
-    return lambda label, probability: _loss(label, probability, 1 - share, share)
-
-
-def _loss(label: Any, probability: Any, positive: Any, negative: Any) -> Any:
-    known = label >= 0
-    label = keras.ops.where(known, label, 0.0)
-    weight = keras.ops.where(known, label * positive + (1 - label) * negative, 0.0)
-    return keras.ops.mean(weight * keras.ops.binary_crossentropy(label, probability), axis=-1)

@@ -1,10 +1,12 @@
 """Probabilities for new X-rays, and maps of where they come from."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import keras
 import numpy as np
 from PIL.PngImagePlugin import PngInfo
 
@@ -16,7 +18,7 @@ from tfpipe.chexnet.model import ModelChoice
 from tfpipe.chexnet.report import is_scores
 from tfpipe.distributed import job
 from tfpipe.distributed.world import own_cores
-from tfpipe.errors import DataError, UsageError, indented_lines
+from tfpipe.errors import DataError, UsageError, indented_lines, some_names
 from tfpipe.sources.builder import from_source
 from tfpipe.storage import PathLike, folders, writing
 from tfpipe.training import prediction
@@ -35,6 +37,7 @@ def predict(
     backend: str = "auto",
     model: ModelChoice | None = None,
     overwrite: bool = False,
+    flip: bool = False,
 ) -> np.ndarray:
     """Applies a run's model to image files, and returns `(images, classes)` probabilities.
 
@@ -49,6 +52,7 @@ def predict(
     - `backend`: as in `tfpipe.init`.
     - `model`: the function that built the model, if Keras alone can't load it.
     - `overwrite`: lets `out` replace a file that holds no earlier scores, unless it is an input.
+    - `flip`: average each image's probabilities and maps with those of its mirror image.
 
     Raises `DataError` if an image or the run can't be read, and `UsageError` for a wrong argument.
     """
@@ -60,6 +64,7 @@ def predict(
         writing.check_replaceable([out], inputs, is_scores, overwrite)
     network = run_folder.load_model(run, model)
     about = run_folder.about(run)
+    run_folder.check_model_is_used(model, [about])
     classes = about["classes"]
     chosen = None
     if cam_class is not None:
@@ -69,15 +74,16 @@ def predict(
         else:
             chosen = keys.get(tables.key(cam_class))
         if chosen is None or cam is None:
-            raise UsageError(f"--cam-class goes with --cam, and is one of {', '.join(classes)}.")
+            raise UsageError(f"--cam-class goes with --cam, and is one of {some_names(classes)}.")
 
     pictures = _XRayFiles(paths, about["size"], about["preparation"])
     rows_in_all = batch_size * world.size
     data = from_source(pictures, own_cores(world), threads=True, global_batch_size=rows_in_all)
     if cam is None:
-        scores = prediction.predict(network, data)
+        scores = prediction.predict(_with_mirror_image(network) if flip else network, data)
     else:
-        scores, activations = prediction.predict(activation_maps.activation_maps(network), data)
+        mapping = activation_maps.activation_maps(network, flip)
+        scores, activations = prediction.predict(mapping, data)
         for row in range(world.rank, len(paths), world.size):
             which = int(scores[row].argmax()) if chosen is None else chosen
             # The row's number keeps equal names from different folders apart.
@@ -89,6 +95,13 @@ def predict(
         rows = ([str(path), *row] for path, row in zip(paths, scores, strict=True))
         job.group().from_first(lambda: tables.write(out, [["image", *classes], *rows]))
     return scores
+
+
+def _with_mirror_image(network: keras.Model) -> Callable[[Any], Any]:
+    def mean_scores(images: Any) -> Any:
+        return (network(images, training=False) + network(images[:, :, ::-1], training=False)) / 2
+
+    return mean_scores
 
 
 def _expand(given: Sequence[PathLike]) -> list[Path]:

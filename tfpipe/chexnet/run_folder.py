@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,19 +11,20 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfpipe.chexnet.model import ModelChoice, build_model
+from tfpipe.chexnet.model import ModelChoice, build_model, checked_name, computing_in, is_own
 from tfpipe.distributed.messages import sendable
 from tfpipe.errors import DataError, UsageError, as_data_error
 from tfpipe.storage import PathLike, folders, handles, serialization, writing
 from tfpipe.training.replicas import as_floats
 
 VERSION = 1
-ABOUT_VERSION = 2
+ABOUT_VERSION = 3
 MODEL = "model.keras"
 ABOUT = "run.json"
 METRICS = "metrics.json"
 HISTORY = "history.json"
 VALIDATION = "validation.npz"
+TENSORBOARD = "tensorboard"
 OWN = "own"  # the model's name in run.json, for a user's own model
 
 
@@ -36,6 +38,27 @@ class Validation(NamedTuple):
 def about(run: PathLike) -> dict[str, Any]:
     """The content of `run.json`."""
     return {"preparation": 1} | serialization.read_json(Path(run, ABOUT), ABOUT_VERSION)
+
+
+def first_version(about: dict[str, Any] | None) -> int:
+    """The version of `run.json` that a run began with. None stands for a new run."""
+    if about is None:
+        return ABOUT_VERSION
+    return about.get("first_version", about["version"])
+
+
+def began_without_recipe(about: dict[str, Any] | None) -> bool:
+    """Such a run keeps its release's resolution, resizing, optimizer and loss."""
+    return first_version(about) < 3
+
+
+def check_model_is_used(given: ModelChoice | None, abouts: Sequence[dict[str, Any]]) -> None:
+    """Raises `UsageError` if `given` is the model of none of the runs."""
+    if given is None:
+        return
+    name = OWN if is_own(given) else checked_name(given)
+    if all(facts.get("model", name) != name for facts in abouts):
+        raise UsageError(f"The run's model is {abouts[0]['model']}, and not that --model.")
 
 
 def save_model(run: PathLike, model: keras.Model) -> None:
@@ -55,7 +78,10 @@ def load_model(run: PathLike, own_model: ModelChoice | None = None) -> keras.Mod
         )
     facts = about(run)
     if facts.get("model") == OWN and own_model is not None:
-        model = build_model(len(facts["classes"]), facts["size"], own_model, "none")
+        with computing_in(facts.get("options", {}).get("precision", "float32")):
+            classes = len(facts["classes"])
+            resolution = facts.get("resolution")
+            model = build_model(classes, facts["size"], own_model, "none", resolution=resolution)
         with as_data_error(f"With this --model, {path}"), handles.local_copy(path) as copy:
             model.load_weights(copy)
         return model
@@ -72,23 +98,29 @@ def load_model(run: PathLike, own_model: ModelChoice | None = None) -> keras.Mod
         raise DataError(f"{path} is damaged ({error}). Copy it again.") from error
 
 
-def record_validation(run: PathLike, validation: Validation) -> None:
+def record_validation(run: PathLike, validation: Validation, mirrored: np.ndarray) -> None:
+    """`mirrored` has the scores of the images' mirror images."""
     arrays = {"version": VERSION, "model": _model_digest(run), **validation._asdict()}
-    writing.write(Path(run, VALIDATION), partial(np.savez, **arrays))
+    writing.write(Path(run, VALIDATION), partial(np.savez, mirrored=mirrored, **arrays))
 
 
-def validation(run: PathLike) -> Validation | None:
-    """The stored validation scores. None if the run is unfinished, or has a newer model."""
+def validation(run: PathLike, flip: bool = False) -> Validation | None:
+    """The stored validation scores, with `flip` averaged with those of the mirror images.
+
+    None if the run is unfinished, has a newer model, or didn't store those.
+    """
     path = Path(run, VALIDATION)
     if not folders.exists(path):
         return None
     with as_data_error(path):
         stored = serialization.read_npz(handles.read_bytes(path))
         serialization.check_version(path, int(stored["version"]), VERSION)
-        scores = Validation(str(stored["images"]), stored["labels"], stored["scores"])
-        if str(stored["model"]) == _model_digest(run):
-            return scores
-        return None
+        if str(stored["model"]) != _model_digest(run) or (flip and "mirrored" not in stored):
+            return None
+        scores = stored["scores"]
+        if flip:
+            scores = (scores + stored["mirrored"]) / 2
+        return Validation(str(stored["images"]), stored["labels"], scores)
 
 
 def _model_digest(run: PathLike) -> str:
@@ -122,11 +154,10 @@ def may_be_own(run: PathLike, split: str, figures: dict[str, Any]) -> bool:
     return np.allclose(then, now, rtol=0, atol=1e-4, equal_nan=True)
 
 
-def record_history(run: PathLike, columns: dict[str, list[Any]]) -> None:
-    epochs = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+def record_history(run: PathLike, epochs: list[dict[str, Any]]) -> None:
     writing.write_json(Path(run, HISTORY), {"version": VERSION, "epochs": as_floats(epochs)})
 
 
 def history(run: PathLike) -> list[dict[str, float]]:
-    """Each epoch's losses, learning rate, speed and rank count, once the run has ended."""
+    """Each finished epoch's losses, AUROC, learning rate, speed and rank count."""
     return serialization.read_json(Path(run, HISTORY), VERSION)["epochs"]

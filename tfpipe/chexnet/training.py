@@ -1,43 +1,55 @@
 """`train`: CheXNet's recipe, on any number of ranks."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from tfpipe.arguments import as_list, check_int
-from tfpipe.chexnet import augmentation, dataset, results, run_folder, withdrawal
+from tfpipe.chexnet import (
+    augmentation,
+    dataset,
+    description,
+    metrics,
+    monitoring,
+    own_model,
+    results,
+    run_folder,
+    withdrawal,
+)
 from tfpipe.chexnet.classes import ClassMatches
 from tfpipe.chexnet.dataset import ConvertedSets, Folders
 from tfpipe.chexnet.evaluation import evaluate
 from tfpipe.chexnet.model import (
     ModelChoice,
-    balanced_loss,
     build_model,
+    checked_name,
+    computing_in,
+    default_resolution,
     has_backbone,
+    inner_model,
     is_own,
-    masked_loss,
+    usual_resolution,
 )
+from tfpipe.chexnet.recipe import EARLIER_SETTINGS, Recipe, chosen_precision
 from tfpipe.chexnet.replay import Batching
 from tfpipe.console import say, warn
 from tfpipe.core.pipeline import Pipeline
-from tfpipe.distributed import devices, job
+from tfpipe.distributed import job
 from tfpipe.distributed.world import World
-from tfpipe.errors import Error, UsageError
+from tfpipe.errors import UsageError
 from tfpipe.records import shard_sets
-from tfpipe.storage import PathLike, files, folders, writing
-from tfpipe.storage.identity import digest
+from tfpipe.storage import PathLike, folders, identity, writing
 from tfpipe.training import checkpoints
-from tfpipe.training.callbacks import Profile, WarmUp
+from tfpipe.training.averaging import WeightAverage
+from tfpipe.training.callbacks import Profile
 from tfpipe.training.fit import fit
-from tfpipe.training.keras_fit import distribute
 
 _RANK_BATCH = 16
-_REFERENCE_BATCH = 32
 
 
 def train(
@@ -67,6 +79,20 @@ def train(
     match: ClassMatches = (),
     without: str | Sequence[str] = (),
     resume_from: int | None = None,
+    resolution: int | None = None,
+    optimizer: str | keras.Optimizer | None = None,
+    loss: Any = None,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    weight_decay: float | None = None,
+    schedule: str | None = None,
+    warmup: float | None = None,
+    ema: float = 0.0,
+    label_smoothing: float = 0.0,
+    precision: str | None = None,
+    sync_batchnorm: bool = False,
+    best: str = "loss",
+    patience: int | None = None,
+    tensorboard: bool = False,
 ) -> dict[str, Any]:
     """Trains CheXNet or resumes it, and returns the best model's figures on the test set.
 
@@ -79,10 +105,26 @@ def train(
       batch instead.
     - `global_batch_size`: images in a step on all ranks together, in place of `batch_size`.
     - `model`, `weights`: as in `build_model`. The default weights are ImageNet's, if there are any.
+    - `resolution`: as in `build_model`. A resume keeps the run's.
+    - `optimizer`: "adam", the default, "adamw" or "sgd"; or a Keras optimizer, at its own rate.
+    - `loss`: a Keras loss of labels and probabilities, in place of binary cross-entropy.
+    - `callbacks`: Keras callbacks, as in `tfpipe.fit`. An epoch's logs have `val_auroc`.
     - `learning_rate`: for a global batch of 32. It grows with the batch's square root. The default
-      is 1e-4 from given weights, and 1e-3 from random ones.
+      is 1e-4 from given weights and 1e-3 from random ones, and ten times that for "sgd".
+    - `weight_decay`: each step shrinks the kernels by this share of the rate. The default is 0.01
+      for "adamw", and else 0.
+    - `schedule`: "plateau", the default, or "cosine".
+    - `warmup`: the epochs over which the rate rises. By default it is one, or 500 steps if fewer.
+    - `ema`: the decay of a moving average of the weights, which is then validated and saved. True
+      means 0.999.
+    - `label_smoothing`: moves the labels towards one half, by this share.
+    - `best`: the validation figure that chooses the model, "loss" or "auroc".
+    - `patience`: stop after so many epochs without a better one.
     - `class_weights`: each class's positives weigh as much in the loss as its negatives.
-    - `mixed_precision`: compute in float16.
+    - `precision`: "float32", the default, "float16" or "bfloat16". The weights stay float32.
+    - `mixed_precision`: short for `precision="float16"`.
+    - `sync_batchnorm`: BatchNorm takes its statistics from the rows of all ranks.
+    - `tensorboard`: log each epoch's figures to `out/tensorboard`.
     - `checkpoint_every`: steps between checkpoints, in addition to the one after each epoch.
     - `backend`: as in `tfpipe.init`.
     - `run_length`, `stage`: as in `tfpipe.from_records`.
@@ -111,98 +153,156 @@ def train(
     check_int("epochs", epochs)
     check_int("seed", seed, 0)
     check_int("accumulate", accumulate)
-    weights = str(weights or ("imagenet" if has_backbone(model) else "none"))
-    recipe = _Recipe(
-        learning_rate=_checked_rate(learning_rate, weights),
-        class_weights=class_weights,
-        mixed_precision=mixed_precision,
-        augment=augmentation.amounts(augment),
-    )
+    model = checked_name(model)
     name = run_folder.OWN if is_own(model) else model
+    weights = str(weights or ("imagenet" if has_backbone(model) else "none"))
+    amounts = augmentation.amounts(augment)
+    recipe = Recipe(
+        optimizer=optimizer,
+        loss=loss,
+        callbacks=as_list(callbacks),
+        learning_rate=learning_rate,
+        weight_decay=weight_decay,
+        schedule=schedule,
+        warmup=warmup,
+        ema=ema,
+        label_smoothing=label_smoothing,
+        class_weights=class_weights,
+        precision=chosen_precision(precision, mixed_precision),
+        sync_batchnorm=sync_batchnorm,
+        best=best,
+        patience=patience,
+    )
+    recipe.check()
+    if sync_batchnorm and accumulate > 1:
+        raise UsageError("--sync-batchnorm needs the whole batch at once. Leave out --accumulate.")
     sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size}
-    job.check_same(sizes | {"accumulate": accumulate, "model": name, "weights": weights})
+    choices = {"model": name, "weights": weights, "patience": patience}
+    job.check_same(sizes | {"accumulate": accumulate} | choices)
 
-    with _holding_run(out) as earlier, _precision(mixed_precision):
+    with _holding_run(out) as earlier, computing_in(recipe.precision):
         batch = _global_batch(batch_size, global_batch_size, accumulate, earlier, world)
         micro_batch = -(-batch // world.size // accumulate)
         shares = None if mix_weights is None else list(map(float, mix_weights))
-        batching = Batching(int(seed), run_length, bool(balanced), shares, recipe.augment)
+        batching = Batching(int(seed), run_length, bool(balanced), shares, amounts)
         parts = batching.parts(converted, folds, stage=stage, global_batch_size=batch)
         images = batching.augmented(parts)
         options = {"global_batch_size": micro_batch * world.size, "shuffle": False}
         validation = dataset.joined(converted.parts("val", folds, stage=stage, **options))
         names = _names_left_out(converted, without, earlier, batch)
+        validated = withdrawal.remaining(validation, names)
+        _check_best(best, validated)
 
         keras.utils.set_random_seed(seed % 2**32)
-        is_new = not earlier or resume_from == 0
-        start = weights if world.rank == 0 and is_new else "none"  # the others get a broadcast
-        network = build_model(len(converted.classes), converted.size, model, start)
-        recipe.compile(network, parts, xla)
-        _announce("your model" if is_own(model) else str(name), network, images)
-        callbacks = recipe.schedule(images)
-        facts = _run_facts(converted, name, batch, folds, earlier)
-        callbacks.append(
-            _BestModelSaver(out, facts | {"batching": asdict(batching), "without": names})
+        resumed = None if resume_from == 0 else earlier
+        is_old = run_folder.began_without_recipe(earlier)
+        resolution = _resolution(resolution, model, converted.size, earlier)
+        network = build_model(
+            len(converted.classes),
+            converted.size,
+            model,
+            weights if world.rank == 0 and not resumed else "none",  # the others get a broadcast
+            resolution=resolution,
+            antialias=not is_old,
         )
-        if profile and world.rank == 0:
-            callbacks.append(Profile(out / "profile"))
+        recipe = _completed(recipe, network, is_own(model), weights, is_old)
+        settings = recipe.settings() | {"augment": amounts, "resolution": resolution}
+        if is_old:
+            _check_as_begun(out, settings, usual_resolution(model, converted.size))
+        recipe.compile(network, dataset.joined(parts), validated, xla)
+
+        about = description.data_facts(converted, name, batch, folds, earlier) | {
+            "batching": asdict(batching),
+            "without": names,
+            "own_model": own_model.title(model) if is_own(model) else None,
+            "weights": weights,
+            "resolution": resolution,
+            "seed": int(seed),
+            "epochs": int(epochs),
+            "options": recipe.options(network) | {"accumulate": int(accumulate)},
+        }
+        about = identity.as_stored(about | description.provenance(about, earlier, resumed))
+        description.announce(about, network, images)
         train_on, validate_on = (
             part.without(withdrawal.is_named(part, names)).supervised("image", "label")
             for part in (images, validation)
         )
-        history = fit(
+        schedulers = recipe.schedulers(network, images.steps_per_epoch, epochs)
+        fit(
             network,
             train_on,
             validation=validate_on,
             epochs=epochs,
             run_dir=out,
-            callbacks=callbacks,
+            callbacks=_callbacks(recipe, network, schedulers, out, about, profile, tensorboard),
             checkpoint_every=checkpoint_every,
             resume_from=resume_from,
-            settings=asdict(recipe),
+            settings=identity.as_stored(settings),
             micro_batches=accumulate,
         )
 
-        job.group().from_first(lambda: run_folder.record_history(out, history.history))
-        _record_validation(out, model, withdrawal.remaining(validation, names))
+        say(f"The model of epoch {about['chosen_epoch']} has the best validation {best}.")
+        _record_validation(out, model, validated)
         by = ["source"] if len(converted.folders) > 1 else []
         return evaluate(out, converted.folders, batch_size=micro_batch, by=by, model=model)
 
 
-@dataclass(frozen=True)
-class _Recipe:
-    """The settings that a resume must not change. Checkpoints hold them under these names."""
-
-    learning_rate: float
-    class_weights: bool
-    mixed_precision: bool
-    augment: dict[str, float]
-
-    def rate_for(self, global_batch_size: int) -> float:
-        return self.learning_rate * math.sqrt(global_batch_size / _REFERENCE_BATCH)
-
-    def compile(self, network: keras.Model, parts: list[Pipeline], xla: bool | None) -> None:
-        loss: Callable[[Any, Any], Any] = masked_loss
-        if self.class_weights:
-            labels = dataset.joined(parts).columns[dataset.LABEL]
-            loss = balanced_loss((labels == 1).sum(0), (labels >= 0).sum(0))
-        optimizer = distribute(keras.optimizers.Adam(self.rate_for(parts[0].global_batch_size)))
-        network.compile(optimizer, loss, jit_compile="auto" if xla is None else xla)
-
-    def schedule(self, images: Pipeline) -> list[keras.callbacks.Callback]:
-        rate = self.rate_for(images.global_batch_size)
-        return [
-            WarmUp(rate, min(images.steps_per_epoch, 500)),
-            keras.callbacks.ReduceLROnPlateau(factor=0.1, patience=2, min_lr=rate / 1000),
-        ]
+def _resolution(
+    given: int | None, model: ModelChoice, size: int, earlier: dict[str, Any] | None
+) -> int:
+    if given is not None:
+        return given
+    if earlier:
+        return earlier.get("resolution", usual_resolution(model, size))
+    return default_resolution(model, size)
 
 
-def _checked_rate(learning_rate: float | None, weights: str) -> float:
-    if learning_rate is None:
-        return 1e-3 if weights == "none" else 1e-4
-    if not 0 < learning_rate < math.inf:
-        raise UsageError(f"The learning rate must be above 0, not {learning_rate}.")
-    return learning_rate
+def _check_as_begun(out: Path, settings: dict[str, Any], resolution: int) -> None:
+    """For a run whose checkpoints are too old to hold these settings."""
+    problem = f"{out} holds a different run. Use its settings, or another folder."
+    identity.check_unchanged(EARLIER_SETTINGS | {"resolution": resolution}, settings, problem)
+
+
+def _check_best(best: str, validation: Pipeline) -> None:
+    labels = validation.columns[dataset.LABEL]
+    if best == "auroc" and metrics.mean_auroc(labels, np.zeros(labels.shape)) is None:
+        raise UsageError(
+            "No class has positives and negatives among the validation images. Use --best loss."
+        )
+
+
+def _completed(
+    recipe: Recipe, network: keras.Model, is_users: bool, weights: str, is_old: bool
+) -> Recipe:
+    recipe = recipe.with_own_optimizer_copied()
+    if is_users and not is_old:
+        recipe = recipe.with_compiled(inner_model(network))
+    elif is_users and inner_model(network).compiled:
+        warn("This run began without the model's own optimizer and loss, and goes on so.")
+    return recipe.completed(pretrained=weights != "none")
+
+
+def _callbacks(
+    recipe: Recipe,
+    network: keras.Model,
+    schedulers: list[keras.callbacks.Callback],
+    out: Path,
+    about: dict[str, Any],
+    profile: bool,
+    tensorboard: bool,
+) -> list[keras.callbacks.Callback]:
+    """The figures come first, since the others read them."""
+    average = WeightAverage(recipe.ema) if recipe.ema else None
+    callbacks = [
+        monitoring.EpochFigures(network),
+        *schedulers,
+        average,
+        monitoring.BestModelSaver(out, about, recipe.best, recipe.patience, average),
+        Profile(out / "profile") if profile and job.init().rank == 0 else None,
+        *recipe.callbacks,
+        monitoring.CurveWriter(out, tensorboard),
+    ]
+    return [callback for callback in callbacks if callback is not None]
 
 
 @contextmanager
@@ -210,46 +310,6 @@ def _holding_run(out: Path) -> Iterator[dict[str, Any] | None]:
     """Keeps other jobs out of the folder. Yields the `run.json` of the run to resume, if any."""
     with shard_sets.locked_folder(str(out), job.group()):
         yield job.group().from_first(lambda: _earlier_run(out))
-
-
-@contextmanager
-def _precision(mixed: bool) -> Iterator[None]:
-    before = keras.config.dtype_policy()
-    keras.config.set_dtype_policy("mixed_float16" if mixed else "float32")
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(before)
-
-
-def _announce(name: str, network: keras.Model, images: Pipeline) -> None:
-    say(
-        f"Training {name} on {images.num_examples:,} images: {images.world.size} rank(s), back end "
-        f"{job.backend_name()}, global batch {images.global_batch_size}, on the "
-        f"{devices.current()[1:4]}, XLA {'on' if network.jit_compile else 'off'}."
-    )
-
-
-def _run_facts(
-    converted: ConvertedSets,
-    model: object,
-    global_batch_size: int,
-    fold: list[int] | None,
-    earlier: dict[str, Any] | None,
-) -> dict[str, Any]:
-    """What `run.json` holds."""
-    newest = max(about["preparation"] for about in converted.manifests)
-    return {
-        "classes": converted.classes,
-        "size": converted.size,
-        "preparation": earlier["preparation"] if earlier else newest,
-        "global_batch_size": global_batch_size,
-        "model": model,
-        "data": converted.digests(),
-        "folders": converted.folders,
-        "match": converted.same,
-        "fold": fold,
-    }
 
 
 def _check_sets(converted: ConvertedSets, mix_weights: Sequence[float] | None) -> None:
@@ -285,9 +345,10 @@ def _names_left_out(
 def _record_validation(out: Path, model: ModelChoice, images: Pipeline) -> None:
     """Stores the best model's scores, so that choosing thresholds needs no training data."""
     (best,) = results.load_runs(out, model)
-    identity = digest([images.source.identity, images.index.tolist()])
-    validation = run_folder.Validation(identity, images.columns[dataset.LABEL], best.scores(images))
-    job.group().from_first(lambda: run_folder.record_validation(out, validation))
+    digest = identity.digest([images.source.identity, images.index.tolist()])
+    validation = run_folder.Validation(digest, images.columns[dataset.LABEL], best.scores(images))
+    mirrored = best.scores_of_mirrored(images)
+    job.group().from_first(lambda: run_folder.record_validation(out, validation, mirrored))
 
 
 def _earlier_run(out: Path) -> dict[str, Any] | None:
@@ -331,49 +392,3 @@ def _global_batch(
     if kept != per_rank * world.size:
         say(f"Keeping the run's global batch of {kept}, which is {kept // world.size} per rank.")
     return kept
-
-
-class _BestModelSaver(keras.callbacks.Callback):
-    """Writes `run.json`, and saves the model whenever its validation loss is the best so far."""
-
-    stable_name = "keep_best"
-
-    def __init__(self, out: Path, facts: dict[str, Any]) -> None:
-        super().__init__()
-        self.out = out
-        self.facts = facts
-        self.best = math.inf
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        # Written only now, after `fit` has checked that the folder holds no different run.
-        about = {"version": run_folder.ABOUT_VERSION, **self.facts}
-        job.group().from_first(lambda: writing.write_json(self.out / run_folder.ABOUT, about))
-        if self.params["set_aside"]:
-            job.group().from_first(self._set_results_aside)
-
-    def _set_results_aside(self) -> None:
-        """The best model may be from the steps that the run has gone back on."""
-        for name in (
-            run_folder.MODEL,
-            run_folder.METRICS,
-            run_folder.HISTORY,
-            run_folder.VALIDATION,
-        ):
-            if folders.exists(self.out / name):
-                files.move(str(self.out / name), str(Path(self.params["set_aside"], name)))
-
-    def _has_model(self) -> bool:
-        return job.group().from_first(lambda: folders.exists(self.out / run_folder.MODEL))
-
-    def on_train_end(self, logs: Any = None) -> None:
-        if not self._has_model():
-            job.group().from_first(lambda: run_folder.save_model(self.out, self.model))
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not math.isfinite(logs["val_loss"]):
-            raise Error(
-                f"The loss is {logs['val_loss']}. Start again with a lower --learning-rate."
-            )
-        if logs["val_loss"] < self.best or not self._has_model():
-            self.best = logs["val_loss"]
-            job.group().from_first(lambda: run_folder.save_model(self.out, self.model))

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import tfpipe
-from tfpipe.cli import bench, cache, chexnet, chunks, cluster, inspection
+from tfpipe.cli import bench, cache, chexnet, chunks, cluster, config, inspection
+from tfpipe.console import typed_command
 from tfpipe.distributed.world import current_world, end_job
 from tfpipe.errors import Error, UsageError, data_errors
 
@@ -26,6 +27,8 @@ def _parse(words: list[str]) -> dict[str, Any]:
     command = words[0] if words else None
     if command == "infer" and len(words) > 1 and words[1] not in (*chunks.ACTIONS, "-h", "--help"):
         words.insert(1, "run")
+    if command == "train":
+        words[1:1] = config.as_words(chexnet.train_parser(), words[1:])
     if command != "launch":
         return vars(parser().parse_args(words))
     # `launch` passes on what it doesn't know, and everything after `--`.
@@ -36,10 +39,12 @@ def _parse(words: list[str]) -> dict[str, Any]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status. docs/commands.md lists the statuses."""
-    options = _parse(list(sys.argv[1:] if argv is None else argv))
+    words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often have an ASCII locale
+    token = typed_command.set(["tfpipe", *words])
     try:
+        options = _parse(words)
         with data_errors():
             return options.pop("command")(**options) or 0
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -49,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _report(error)
     except KeyboardInterrupt:
         return 130
+    finally:
+        typed_command.reset(token)
 
 
 def _report(error: Error | OSError) -> int:

@@ -12,13 +12,8 @@ _LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _POLICIES = ("zeros", "ones", "ignore")
 _MATCH = "classes that are the same under other names"
 _OWN_MODEL = "as in training, if Keras alone can't load the model"
-
-
-class _Models(tuple[str, ...]):
-    """Choices that also take any FILE.py:FUNCTION."""
-
-    def __contains__(self, name: object) -> bool:
-        return ":" in str(name) or super().__contains__(name)
+_FLIP = "average over each image and its mirror image"
+_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}  # which can undo a --config
 
 
 def add_commands(commands: Any) -> None:
@@ -27,6 +22,12 @@ def add_commands(commands: Any) -> None:
     _add_train(command(commands, "train", train))
     _add_evaluate(command(commands, "evaluate", evaluate))
     _add_predict(command(commands, "predict", predict))
+
+
+def train_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
+    _add_train(parser)
+    return parser
 
 
 def _add_phantoms(parser: argparse.ArgumentParser) -> None:
@@ -75,19 +76,31 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--config", metavar="FILE.toml", help="any of these options; flags override it")
     add("--data", required=True, **_LIST, help="folders that convert wrote, or their URLs")
-    add("--mix-weights", type=float, nargs="+", metavar="N", help="each folder's share of a batch")
+    add("--out", required=True, metavar="RUN", help="a run that is there is resumed")
+    add("--seed", type=int, metavar="N", help="(default: 0)")
+    _add_training_images(parser.add_argument_group("the images"))
+    _add_model(parser.add_argument_group("the model"))
+    _add_recipe(parser.add_argument_group("the recipe"))
+
+    group = parser.add_argument_group("the job")
+    add = group.add_argument
+    add("--xla", **_SWITCH, help="(default: on a GPU)")
+    add("--checkpoint-every", type=int, metavar="STEPS", help="beside one after each epoch")
+    add("--resume-from", type=int, metavar="STEP", help="go back to that checkpoint")
+    add("--run-length", type=int, metavar="N", help="read N neighbouring records at once")
+    add("--stage", metavar="DIR", help="copy the shards to this node-local folder meanwhile")
+    add("--tensorboard", **_SWITCH, help="log each epoch's figures to RUN/tensorboard")
+    add("--profile", **_SWITCH, help="write a TensorBoard trace to RUN/profile")
+    add_backend(group)
+
+
+def _add_training_images(group: Any) -> None:
+    add = group.add_argument
+    add("--mix-weights", type=float, **_LIST, metavar="N", help="each folder's share of a batch")
     add("--match", **_LIST, metavar="A=B", help=_MATCH)
     add("--fold", metavar="K/N", help="validate on the Kth of N folds of the patients")
-    add("--out", required=True, metavar="RUN", help="a run that is there is resumed")
-    add("--epochs", type=int, metavar="N", help="counted from the run's start (default: 20)")
-    batch = parser.add_mutually_exclusive_group().add_argument
-    batch("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
-    batch("--global-batch-size", type=int, metavar="N", help="over all ranks")
-    add("--accumulate", type=int, metavar="N", help="batches that make one update (default: 1)")
-    models = _Models((*MODELS, "FILE.py:FUNCTION"))
-    add("--model", choices=models, help="(default: densenet121)")
-    add("--weights", metavar="imagenet|none|NAME|FILE", help="NAME is a Hugging Face model")
     add(
         "--augment",
         **_LIST,
@@ -95,24 +108,50 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         help="flip, crop, rotation, brightness, contrast, all of those, randaugment, or none "
         "(default: flip)",
     )
-    add("--balanced", action="store_true", help="draw each class's images equally often")
-    add("--seed", type=int, metavar="N", help="(default: 0)")
+    add("--balanced", **_SWITCH, help="draw each class's images equally often")
+    add("--without", **_LIST, metavar="NAME", help="images or patients to leave out from now on")
+
+
+def _add_model(group: Any) -> None:
+    add = group.add_argument
+    add("--model", metavar="NAME|FILE.py:FUNCTION", help=MODELS)
+    add("--weights", metavar="imagenet|none|NAME|FILE", help="NAME is a Hugging Face model")
+    add("--resolution", type=int, metavar="PIXELS", help="(default: the data's above 256, or 224)")
+    add("--sync-batchnorm", **_SWITCH, help="normalise over the rows of all ranks")
+    precision = group.add_mutually_exclusive_group().add_argument
+    precision("--precision", choices=("float32", "float16", "bfloat16"), help="(default: float32)")
+    precision("--mixed-precision", action="store_true", help="short for --precision float16")
+
+
+def _add_recipe(group: Any) -> None:
+    add = group.add_argument
+    add("--epochs", type=int, metavar="N", help="counted from the run's start (default: 20)")
+    batch = group.add_mutually_exclusive_group().add_argument
+    batch("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
+    batch("--global-batch-size", type=int, metavar="N", help="over all ranks")
+    add("--accumulate", type=int, metavar="N", help="batches that make one update (default: 1)")
+    add("--optimizer", choices=("adam", "adamw", "sgd"), help="(default: adam)")
     add(
         "--learning-rate",
         type=float,
         metavar="RATE",
-        help="for a global batch of 32 (default: 1e-4, or 1e-3 from random weights)",
+        help="for a global batch of 32 (default: 1e-4, or 1e-3 from random weights; sgd: 10x)",
     )
-    add("--class-weights", action="store_true", help="weigh positives as much as negatives")
-    add("--mixed-precision", action="store_true", help="compute in float16")
-    add("--xla", action=argparse.BooleanOptionalAction, help="(default: on a GPU)")
-    add("--checkpoint-every", type=int, metavar="STEPS", help="beside one after each epoch")
-    add("--resume-from", type=int, metavar="STEP", help="go back to that checkpoint")
-    add("--without", **_LIST, metavar="NAME", help="images or patients to leave out from now on")
-    add("--run-length", type=int, metavar="N", help="read N neighbouring records at once")
-    add("--stage", metavar="DIR", help="copy the shards to this node-local folder meanwhile")
-    add("--profile", action="store_true", help="write a TensorBoard trace to RUN/profile")
-    add_backend(parser)
+    add("--weight-decay", type=float, metavar="N", help="(default: 0.01 for adamw, else 0)")
+    add("--schedule", choices=("plateau", "cosine"), help="(default: plateau)")
+    add("--warmup", type=float, metavar="EPOCHS", help="(default: 1, or 500 steps if fewer)")
+    add(
+        "--ema",
+        type=float,
+        nargs="?",
+        const=True,
+        metavar="DECAY",
+        help="validate and save a moving average of the weights (alone: 0.999)",
+    )
+    add("--label-smoothing", type=float, metavar="SHARE", help="(default: 0)")
+    add("--class-weights", **_SWITCH, help="weigh positives as much as negatives")
+    add("--best", choices=("loss", "auroc"), help="chooses the model (default: loss)")
+    add("--patience", type=int, metavar="EPOCHS", help="stop after so many without a better one")
 
 
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:
@@ -127,6 +166,7 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="of those draws (default: 0)")
     add("--threshold", choices=("youden", "f1"), help="best on validation (default: youden)")
     add("--val-data", **_LIST, metavar="DATA", help="choose thresholds on its val split")
+    add("--flip", action="store_true", help=_FLIP)
     add("--model", metavar="FILE.py:FUNCTION", help=_OWN_MODEL)
     add("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
     add_backend(parser)
@@ -135,11 +175,12 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
 def _add_predict(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--run", required=True, help="the folder that train wrote")
-    add("--images", required=True, nargs="+", metavar="PATH", help="files and folders")
+    add("--images", required=True, **_LIST, metavar="PATH", help="files and folders")
     add("--out", required=True, metavar="CSV")
     add("--overwrite", action="store_true", help="replace a file that holds no earlier scores")
     add("--cam", metavar="DIR", help="also draw class activation maps into this folder")
     add("--cam-class", metavar="NAME", help="(default: each image's likeliest class)")
+    add("--flip", action="store_true", help=_FLIP)
     add("--model", metavar="FILE.py:FUNCTION", help=_OWN_MODEL)
     add("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
     add_backend(parser)
@@ -164,11 +205,12 @@ def convert(**options: Any) -> None:
     say("\n" + table(["split", "images", "patients", "shards"], rows))
 
 
-def train(**options: Any) -> None:
+def train(config: str | None = None, **options: Any) -> None:
     """Train CheXNet, or resume it, and score the best model on the test set.
 
     SIGTERM or SIGUSR1 makes it save and exit with status 75.
     """
+    del config  # its options are among the others already
     with stop_signals.catching_stop_signals():  # from now, since the import alone takes seconds
         import_tensorflow()
         tfpipe.chexnet.train(**options)

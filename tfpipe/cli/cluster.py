@@ -29,7 +29,7 @@ def add_commands(commands: Any) -> None:
     add_backend(parser)
     add = parser.add_argument
     add("--data", help="a folder from convert: time the input against the model")
-    add("--model", choices=MODELS, help="(default: densenet121)")
+    add("--model", metavar="NAME", help=MODELS)
     add("--batch-size", type=int, metavar="PER_RANK", help="(default: 16)")
     add("--json", action="store_true", help="print the report as JSON")
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-MODELS = ("densenet121", "resnet18", "resnet50", "small")
+MODELS = "densenet121 (the default), another network of keras.applications, resnet18 or small"
 
 
 def command(commands: Any, name: str, function: Callable[..., Any]) -> argparse.ArgumentParser:
@@ -21,7 +21,7 @@ def command(commands: Any, name: str, function: Callable[..., Any]) -> argparse.
     return parser
 
 
-def add_backend(parser: argparse.ArgumentParser) -> None:
+def add_backend(parser: Any) -> None:
     parser.add_argument(
         "--backend",
         choices=("auto", "horovod", "tensorflow"),

@@ -195,7 +195,12 @@ def leaving_no_trace(model: keras.Model) -> Iterator[None]:
 
 def _losses(model: keras.Model) -> list[Any]:
     given = tf.nest.flatten(getattr(model, "loss", None))
-    return [keras.losses.get(loss) for loss in given if loss is not None]
+    return [keras.losses.get(inner_loss(loss)) for loss in given if loss is not None]
+
+
+def inner_loss(loss: Any) -> Any:
+    """The user's loss inside a wrapper of ours, or else `loss` itself."""
+    return getattr(loss, "inner_loss", loss)
 
 
 def has_summed_loss(model: keras.Model) -> bool:

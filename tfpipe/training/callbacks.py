@@ -1,5 +1,6 @@
 """Keras callbacks on many ranks, and our own, which survive a resume."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -42,24 +43,44 @@ def listens(callbacks: keras.callbacks.CallbackList, hook: str) -> bool:
     )
 
 
-class WarmUp(keras.callbacks.Callback):
-    """Raises the learning rate evenly to `rate` over the first `steps`, then leaves it alone."""
+class _RateByStep(keras.callbacks.Callback):
+    """Sets the learning rate from the step's number alone, so a resume needs no state."""
 
-    stable_name = "warm_up"
-
-    def __init__(self, rate: float, steps: int) -> None:
+    def __init__(self, rate: float, warm_up_steps: int) -> None:
         super().__init__()
         self.rate = rate
-        self.steps = steps
+        self.warm_up_steps = warm_up_steps
         self.epoch = 0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.epoch = epoch
 
+    def step_of(self, batch: int) -> int:
+        return self.epoch * self.params["steps"] + batch
+
+
+class WarmUp(_RateByStep):
+    """Raises the learning rate evenly to `rate` over the first steps, then leaves it alone."""
+
+    stable_name = "warm_up"
+
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        step = self.epoch * self.params["steps"] + batch + 1
-        if step <= self.steps:
-            self.model.optimizer.learning_rate = self.rate * step / self.steps
+        step = self.step_of(batch)
+        if step < self.warm_up_steps:
+            self.model.optimizer.learning_rate = self.rate * (step + 1) / self.warm_up_steps
+
+
+class CosineDecay(_RateByStep):
+    """After the warm-up, lowers the rate along half a cosine, to 0 at the end of the last epoch."""
+
+    stable_name = "cosine_decay"
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        done = self.step_of(batch) - self.warm_up_steps
+        if done >= 0:
+            total = self.params["epochs"] * self.params["steps"] - self.warm_up_steps
+            share = (1 + math.cos(math.pi * done / total)) / 2
+            self.model.optimizer.learning_rate = self.rate * share
 
 
 class Profile(keras.callbacks.Callback):

@@ -110,6 +110,7 @@ class EpochLoop:
         self.hooks.on_train_begin()
         if stored:
             self.resume(stored)
+        model.history.by_epoch = self.history  # Keras's columns don't say which epochs lack a key
         scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
         headers = _StepHeaders(_SKIPS - 1 if scaled else 0, self.note_header)
         job.group().each(self.open_log)
@@ -163,10 +164,8 @@ class EpochLoop:
         self.skipped.gather("validation", self.step)
         logs |= self.skipped.take_counts()
         speed = self.unvalidated["speed"]
-        self.hooks.on_epoch_end(epoch, logs | speed)
-        self.history.append(
-            replicas.as_floats({k: v[-1] for k, v in model.history.history.items()})
-        )
+        self.history.append(self.end_epoch(epoch, logs | speed))
+        logs |= {k: v for k, v in self.history[-1].items() if k[:4] == "val_" and k not in logs}
         self.unvalidated = None
         if self.verbose:
             figures = ", ".join(f"{k} {v:.4f}" for k, v in logs.items() if isinstance(v, float))
@@ -194,6 +193,14 @@ class EpochLoop:
         before = replicas.values(rates)
         self.hooks.on_epoch_begin(epoch)
         replicas.assign(rates, before)
+
+    def end_epoch(self, epoch: int, logs: dict[str, Any]) -> dict[str, Any]:
+        """Calls the hook. Returns the logs, with what the callbacks have added."""
+        columns = self.model.history.history
+        lengths = {name: len(column) for name, column in columns.items()}
+        self.hooks.on_epoch_end(epoch, logs)
+        grown = (name for name, column in columns.items() if len(column) > lengths.get(name, 0))
+        return replicas.as_floats({name: columns[name][-1] for name in grown})
 
     def steps(self, batches: Batches, headers: _StepHeaders, epoch: int) -> dict[str, float]:
         """Runs the rest of the epoch. Returns its speed, and the longest wait of any rank."""

@@ -66,6 +66,10 @@ def compile_token(model: keras.Model) -> object:
     return model._compile_config
 
 
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    return dict(model._compile_config.config)
+
+
 def compiled_loss(model: keras.Model) -> Any:
     return getattr(model, "_compile_loss", None)
 
@@ -96,6 +100,13 @@ def as_evaluate_returns(model: keras.Model, results: Any) -> Any:
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
+
+
+def copy_decay_exclusions(source: keras.Optimizer, target: keras.Optimizer) -> None:
+    """An optimizer's config lacks what `exclude_from_weight_decay` was given."""
+    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
+        if hasattr(source, name):
+            setattr(target, name, getattr(source, name))
 
 
 def accumulators(optimizer: keras.Optimizer | None) -> list[keras.Variable]:

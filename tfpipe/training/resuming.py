@@ -140,6 +140,8 @@ def capture(
             counters[name] = {key: np.asarray(value).tolist() for key, value in kept.items()}
             if getattr(callback, "best_weights", None) is not None:
                 arrays[name] = callback.best_weights
+            elif hasattr(callback, "stored_variables"):
+                arrays[name] = replicas.values(callback.stored_variables)
     return counters, arrays
 
 
@@ -176,7 +178,10 @@ def restore_callbacks(callbacks: Sequence[Any], checkpoint: Checkpoint) -> None:
             keras_private.choose_direction(callback)
         for key, value in checkpoint.state["callbacks"].get(name, {}).items():
             setattr(callback, key, value)
-        if name in checkpoint.arrays:
+        if hasattr(callback, "stored_variables"):
+            if callback.stored_variables:  # only rank 0 has them
+                replicas.assign(callback.stored_variables, checkpoint.arrays[name])
+        elif name in checkpoint.arrays:
             callback.best_weights = checkpoint.arrays[name]
 
 
@@ -186,16 +191,18 @@ def tunable_settings(
     """What the program asks for, as JSON values. Call it before a checkpoint is restored."""
     optimizer = replicas.inner_optimizer(model.optimizer).get_config()
     facts = train.fingerprint
-    settings = {name: _as_json(value) for name, value in optimizer.items() if name != "name"}
+    settings = {name: as_json(value) for name, value in optimizer.items() if name != "name"}
     settings["loss"] = [
-        _loss_settings(loss) for loss in tf.nest.flatten(getattr(model, "loss", None))
+        loss_settings(loss) for loss in tf.nest.flatten(getattr(model, "loss", None))
     ]
-    settings["callbacks"] = [identity.stable_name(callback) for callback in callbacks]
+    acting = (callback for callback in callbacks if not getattr(callback, "only_reports", False))
+    settings["callbacks"] = [identity.stable_name(callback) for callback in acting]
     settings["transforms"] = facts.get("transforms", [])
     return identity.as_stored(settings | {name: facts[name] for name in ("maps", "targets")})
 
 
-def _loss_settings(loss: Any) -> object:
+def loss_settings(loss: Any) -> object:
+    loss = batch_parts.inner_loss(loss)
     if not isinstance(loss, keras.Loss):
         return batch_parts.loss_name(loss)
     options = {k: v for k, v in vars(loss).items() if isinstance(v, int | float | str)}
@@ -203,14 +210,14 @@ def _loss_settings(loss: Any) -> object:
     return {batch_parts.loss_name(loss): public}
 
 
-def _as_json(value: Any) -> object:
+def as_json(value: Any) -> Any:
     """A schedule is its class and options, and a function only that."""
     if isinstance(value, dict):
         if "class_name" in value and not isinstance(value.get("config"), dict):
             return "a function"
-        return {k: _as_json(v) for k, v in value.items() if k not in ("module", "code", "name")}
+        return {k: as_json(v) for k, v in value.items() if k not in ("module", "code", "name")}
     if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
+        return list(map(as_json, value))
     if isinstance(value, int | float | str | None):
         return value
     return type(value).__name__
