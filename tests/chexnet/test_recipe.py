@@ -262,6 +262,22 @@ def test_an_own_loss_skips_ignored_labels(phantoms, tmp_path, capsys):
         chexnet.train(data, tmp_path / "dice", loss=keras.losses.Dice(), accumulate=2, **LINEAR)
 
 
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+def test_a_compiled_model_is_saved_without_its_code(converted, tmp_path, precision):
+    class Share(keras.metrics.Mean):
+        def update_state(self, labels, scores, sample_weight=None):
+            super().update_state(scores)
+
+    build = compiled_with(adamw, lambda y, p: (y - p) ** 2, metrics=[Share(name="share")])
+    options = LINEAR | {"model": build, "precision": precision}
+    figures = chexnet.train(converted, tmp_path, epochs=1, **options)
+    assert (
+        chexnet.evaluate(tmp_path, converted)["auroc"] == figures["auroc"]
+    )  # Keras alone loads it
+    assert 0 < run_folder.history(tmp_path)[0]["val_share"] < 1
+
+
 def test_an_own_scheduler_replaces_ours(converted, tmp_path):
     halving = keras.callbacks.LearningRateScheduler(lambda epoch: 0.002 / 2**epoch)
     chexnet.train(converted, tmp_path, epochs=2, callbacks=[halving], **LINEAR)

@@ -10,7 +10,7 @@ import keras
 
 from tfpipe.errors import UsageError
 from tfpipe.storage import folders
-from tfpipe.training.keras_private import is_keras_own
+from tfpipe.training import keras_private
 
 NAME = "chexnet_own"  # of the model around the user's
 _TRAINING_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
@@ -22,6 +22,9 @@ def probabilities(given: Any, image: Any, classes: int) -> Any:
     model = (given if callable(given) else _function_in_file(given))(classes, size)
     if not isinstance(model, keras.Model):
         raise UsageError(f"The model's function must return a Keras model, not {model!r:.100}.")
+    for layer in keras_private.all_layers(model):
+        if getattr(layer, "compiled", False):
+            keras_private.uncompile(layer)
     _end_in_float32(model)
     try:
         output = model(image)
@@ -41,7 +44,7 @@ def probabilities(given: Any, image: Any, classes: int) -> Any:
 def check_trainable(model: keras.Model) -> None:
     """`train` trains the model around the user's, which would skip these methods."""
     for method in _TRAINING_METHODS:
-        if not is_keras_own(getattr(model, method)):
+        if not keras_private.is_keras_own(getattr(model, method)):
             raise UsageError(
                 f"The model has a {method} of its own, which train can't use. Train it with "
                 "tfpipe.fit on the pipelines of chexnet.load."

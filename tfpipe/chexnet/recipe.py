@@ -95,12 +95,13 @@ class Recipe:
     def with_compiled(self, model: keras.Model) -> "Recipe":
         """Takes what a user's model was compiled with, unless `train` was given another."""
         own_model.check_trainable(model)
-        if not model.compiled:
-            return self
         arguments = keras_private.compile_arguments(model)
+        if not arguments:
+            return self
+        optimizer = keras.optimizers.get(arguments["optimizer"])
         (loss,) = tf.nest.flatten(arguments["loss"])
         taken = {}
-        for name, theirs in (("optimizer", model.optimizer), ("loss", loss)):
+        for name, theirs in (("optimizer", optimizer), ("loss", loss)):
             if getattr(self, name) is None:
                 taken[name] = theirs
             elif theirs is not None:

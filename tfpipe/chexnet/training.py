@@ -44,7 +44,7 @@ from tfpipe.distributed.world import World
 from tfpipe.errors import UsageError
 from tfpipe.records import shard_sets
 from tfpipe.storage import PathLike, folders, identity, writing
-from tfpipe.training import checkpoints
+from tfpipe.training import checkpoints, keras_private
 from tfpipe.training.averaging import WeightAverage
 from tfpipe.training.callbacks import Profile
 from tfpipe.training.fit import fit
@@ -277,7 +277,7 @@ def _completed(
     recipe = recipe.with_own_optimizer_copied()
     if is_users and not is_old:
         recipe = recipe.with_compiled(inner_model(network))
-    elif is_users and inner_model(network).compiled:
+    elif is_users and keras_private.compile_arguments(inner_model(network)):
         warn("This run began without the model's own optimizer and loss, and goes on so.")
     return recipe.completed(pretrained=weights != "none")
 

@@ -67,7 +67,15 @@ def compile_token(model: keras.Model) -> object:
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    return dict(model._compile_config.config)
+    """Those of the last `compile`, also after `uncompile`. Empty if there was none."""
+    return dict(getattr(getattr(model, "_compile_config", None), "config", {}))
+
+
+def uncompile(model: keras.Model) -> None:
+    """Keeps the optimizer and the loss out of the file of a model that holds this one."""
+    model.compiled = False
+    for name in ("optimizer", "loss", "_compile_loss", "_compile_metrics"):
+        setattr(model, name, None)
 
 
 def compiled_loss(model: keras.Model) -> Any:
