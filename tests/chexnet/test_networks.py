@@ -80,7 +80,8 @@ def test_imagenet_weights_give_kerass_features(family, name, tmp_path, monkeypat
         np.testing.assert_allclose(features(model, IMAGES), expected, atol=0.01, rtol=0.01)
 
 
-def test_names_and_their_refusals():
+def test_names_and_their_refusals(cli):
+    assert "--model takes" in cli("doctor", "--model", "convnext", status=2)
     assert checked_name("ConvNeXt_Tiny") == "convnexttiny"
     assert checked_name("EfficientNetV2-S") == "efficientnetv2s"
     with pytest.raises(UsageError, match=r"--model takes .*convnexttiny"):

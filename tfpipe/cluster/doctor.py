@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import tfpipe
 from tfpipe import chexnet
+from tfpipe.chexnet.model import checked_name
 from tfpipe.cluster import trial
 from tfpipe.cluster.findings import Finding, Rank, about_places
 from tfpipe.console import table
@@ -30,6 +31,7 @@ def examine(
     backend: str = "auto",
 ) -> dict[str, Any]:
     """Returns the report on all ranks. Each must call it, before any other use of TensorFlow."""
+    checked_name(model)
     world = current_world()
     try:
         gpu = devices.claim(world)
