@@ -91,8 +91,7 @@ def _read_cells(frame: Frame, layout: TableLayout, taken: Collection[Column | No
     values = np.empty((len(frame), len(sources)), np.int8)
     columns = []
     for place, source in enumerate(sources.values()):
-        is_column = layout.prefers_columns and _share_of_flags(frame.find(source)) > 0
-        if findings and findings.knows(source) and not is_column:
+        if findings and findings.knows(source) and not _means_column(source, frame, layout):
             column = findings.column
             values[:, place] = findings.flags(source)
         elif findings and not frame.find(source):
@@ -105,6 +104,10 @@ def _read_cells(frame: Frame, layout: TableLayout, taken: Collection[Column | No
             values[:, place] = np.where(column.lines, column.parsed(_flag, np.int8), UNLABELLED)
         columns.append(column)
     return LabelCells(tuple(sources), values, columns, findings.faults if findings else {})
+
+
+def _means_column(finding: str, frame: Frame, layout: TableLayout) -> bool:
+    return layout.prefers_columns and _share_of_flags(frame.find(finding)) > 0
 
 
 def _flag(cell: str) -> int:

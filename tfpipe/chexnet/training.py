@@ -44,7 +44,7 @@ from tfpipe.distributed.world import World
 from tfpipe.errors import UsageError
 from tfpipe.records import shard_sets
 from tfpipe.storage import PathLike, folders, identity, writing
-from tfpipe.training import checkpoints, keras_private
+from tfpipe.training import checkpoints, keras_private, resuming
 from tfpipe.training.averaging import WeightAverage
 from tfpipe.training.callbacks import Profile
 from tfpipe.training.fit import fit
@@ -207,8 +207,9 @@ def train(
         )
         recipe = _completed(recipe, network, is_own(model), weights, is_old)
         settings = recipe.settings() | {"augment": amounts, "resolution": resolution}
-        if is_old:
-            _check_as_begun(out, settings, usual_resolution(model, converted.size))
+        if is_old:  # its checkpoints don't hold these settings
+            begun = EARLIER_SETTINGS | {"resolution": usual_resolution(model, converted.size)}
+            resuming.check_same_run(out / checkpoints.FOLDER, begun, settings)
         recipe.compile(network, dataset.joined(parts), validated, xla)
 
         about = description.data_facts(converted, name, batch, folds, earlier) | {
@@ -255,12 +256,6 @@ def _resolution(
     if earlier:
         return earlier.get("resolution", usual_resolution(model, size))
     return default_resolution(model, size)
-
-
-def _check_as_begun(out: Path, settings: dict[str, Any], resolution: int) -> None:
-    """For a run whose checkpoints are too old to hold these settings."""
-    problem = f"{out} holds a different run. Use its settings, or another folder."
-    identity.check_unchanged(EARLIER_SETTINGS | {"resolution": resolution}, settings, problem)
 
 
 def _check_best(best: str, validation: Pipeline) -> None:
