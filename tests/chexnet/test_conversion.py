@@ -169,6 +169,8 @@ def test_staging_copies_once(converted, tmp_path):
     first = chexnet.load(original, global_batch_size=7, stage=tmp_path / "local")
     np.testing.assert_array_equal(column(list(first.batches()), "image"), expected)
     wait_for(lambda: len(cached(tmp_path / "local")) == 3)
+    # A copy appears as a second link, and removing its temporary name changes its ctime.
+    wait_for(lambda: all(path.stat().st_nlink == 1 for path in cached(tmp_path / "local")))
     times = {path: path.stat().st_ctime_ns for path in cached(tmp_path / "local")}
     data = chexnet.load(original, global_batch_size=7, stage=tmp_path / "local")
     shutil.rmtree(original)
