@@ -145,6 +145,21 @@ def text(folder, count):
     return Case(build, first_tokens, damage)
 
 
+def windows(folder, count):
+    """The last window of each of two files is short."""
+    length = 4 if count < 100 else 1024
+    for name, numbers in zip("ab", np.split(np.arange(count, dtype="<i4"), [20]), strict=True):
+        np.save(folder / f"{name}.npy", np.repeat(numbers, length))
+
+    def damage():
+        ids = np.load(folder / "a.npy")
+        ids[7 * length + 1] = -5
+        np.save(folder / "a.npy", ids)
+        return "a.npy, the window from token 28 holds -5"
+
+    return Case(partial(tfpipe.from_tokens, folder, length), first_tokens, damage)
+
+
 class Numbers:
     def __init__(self, count):
         self.count, self.bad = count, None
@@ -227,6 +242,7 @@ BUILDERS = {
     "noisy sequences": partial(sequences, buckets=None),
     "sequences with targets": pairs,
     "text": text,
+    "token windows": windows,
     "volumes": volumes,
     "cached volumes": partial(volumes, cached=True),
     "patches": patches,

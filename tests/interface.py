@@ -12,7 +12,8 @@ PINNED = Path(__file__).with_name("interface.json")
 
 
 def current():
-    return dict(_names("tfpipe", tfpipe)) | dict(_flags("tfpipe", parser()))
+    names = dict(_names("tfpipe", tfpipe)) | dict(_names("tfpipe.torch", tfpipe.torch))
+    return names | dict(_flags("tfpipe", parser()))
 
 
 def _names(prefix, module):
@@ -22,6 +23,7 @@ def _names(prefix, module):
             yield from _names(title, value)
         elif inspect.isclass(value):
             made_by_users = name in ("World", "RawFeature", "ImageFeature", "Foreground", "Field")
+            made_by_users |= name == "Loader"
             yield title, _parameters(value) if made_by_users else []
             for member, held in vars(value).items():
                 if member[0] != "_" and (inspect.isfunction(held) or isinstance(held, property)):

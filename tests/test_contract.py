@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import pickle
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -83,7 +84,8 @@ def assert_same(steps, expected, without=None):
 
 
 def assert_released_order(subject, epochs):
-    builder = "records" if subject.builder.startswith("image") else subject.builder  # their order
+    has_their_order = subject.builder.startswith(("image", "token"))
+    builder = "records" if has_their_order else subject.builder
     name = builder + f", {subject.order}" * (subject.order != "alone")
     order = json.dumps([column(steps, "index", valid_only=False).tolist() for steps in epochs])
     assert (name, hashlib.sha256(order.encode()).hexdigest()[:16]) == (name, GOLDEN.get(name))
@@ -143,6 +145,10 @@ def test_any_rank_count(subject, whole):
     assert ranks[2].fingerprint == json.loads(json.dumps(subject.build().fingerprint))
     with pytest.raises(tfpipe.UsageError, match="multiple of 5"):
         subject.build(world=World(0, 5))
+
+
+def test_it_pickles(subject, whole):
+    assert_same(batches(pickle.loads(pickle.dumps(subject.noisy())).epoch(0)), whole[0])
 
 
 def test_resume(subject, whole):

@@ -2,6 +2,7 @@ from . import chexnet as chexnet
 from . import chunks as chunks
 from . import sources as sources
 from . import text as text
+from . import torch as torch
 from . import transforms as transforms
 from . import volumes as volumes
 from .chunks.inference import infer_volume as infer_volume
@@ -17,6 +18,7 @@ from .errors import Error as Error
 from .errors import UsageError as UsageError
 from .errors import data_errors as data_errors
 from .images.builder import from_images as from_images
+from .prediction import predict as predict
 from .records.builder import from_records as from_records
 from .records.features import RawFeature as RawFeature
 from .records.image_feature import ImageFeature as ImageFeature
@@ -27,9 +29,9 @@ from .sources.builder import from_source as from_source
 from .sources.iterable import from_iterable as from_iterable
 from .text.builders import from_sequences as from_sequences
 from .text.builders import from_text as from_text
+from .text.windows import from_tokens as from_tokens
 from .training.fit import fit as fit
 from .training.keras_fit import distribute as distribute
-from .training.prediction import predict as predict
 from .training.replicas import broadcast as broadcast
 from .volumes.builders import from_patches as from_patches
 from .volumes.builders import from_volumes as from_volumes

@@ -74,7 +74,7 @@ def modes(folder):
 def test_every_copy_is_its_owners_alone(node):
     fill(node, node / "tmp")
     kinds = {path.parent.name for path in cached(node / "tmp")}
-    assert kinds >= {"staged-v1", "inflated-v1", "volumes-v2", "centres-v2", "tokens-v4"}
+    assert kinds >= {"staged-v1", "inflated-v1", "volumes-v2", "centres-v2", "tokens-v5"}
     assert modes(node / "tmp") == {0o700, 0o600}
 
 
@@ -183,7 +183,7 @@ def test_the_cache_command(node, cli):
     printed = cli("cache", into)
     assert time.strftime("%Y-%m-%d") in printed and str(node / "P-mask.nii.gz") in printed
     assert "| 2.0 MB " in printed and kinds().count("volumes-v2") == 2
-    assert kinds("--source", node / "t.txt") == ["tokens-held-v1", "tokens-v4"]
+    assert kinds("--source", node / "t.txt") == ["tokens-held-v2", "tokens-v5"]
     assert not kinds("--source", node / "t") and not kinds("--older-than", 1)
 
     for path in into.rglob("*"):
@@ -191,7 +191,7 @@ def test_the_cache_command(node, cli):
             os.utime(path, (time.time() - 3 * 86400,) * 2)
     assert "staged-v1" not in (old := kinds("--older-than", 2)) and "volumes-v2" in old
     fill(node, into)
-    assert kinds("--older-than", 2) == ["tokens-held-v1", "volumes-v1"]
+    assert kinds("--older-than", 2) == ["tokens-held-v2", "volumes-v1"]
     assert "volumes-v1" in kinds("--beyond", "1M") and "volumes-v2" not in kinds("--beyond", "1M")
     assert "Deleted" in cli("cache", into, "--beyond", "1M", "--delete")
     assert "volumes-v1" not in kinds() and "volumes-v2" in kinds()

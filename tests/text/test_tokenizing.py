@@ -102,7 +102,7 @@ def test_tokens_are_kept_once_and_serve_other_sets_of_the_same_files(tmp_path):
         return data.fingerprint, data.classes, list(data.batches())
 
     read("*.csv", "c")
-    assert len(support.cached(tmp_path / "c", "tokens-v4")) == 1
+    assert len(support.cached(tmp_path / "c", "tokens-v5")) == 1
     assert not list(tmp_path.glob("c/*/*/*.parts"))
     for pattern in ("2.csv", "[123].csv", "[02].csv"):
         calls.clear()
@@ -144,7 +144,7 @@ DAMAGES = [cut_short, zeroed, replaced, lambda path: flip_byte(path, -200)]
 
 
 def cached(folder):
-    return support.cached(folder / "cache", "tokens-v4")
+    return support.cached(folder / "cache", "tokens-v5")
 
 
 @pytest.mark.parametrize("name", ["0.txt", "*.txt"])

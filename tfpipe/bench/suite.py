@@ -31,6 +31,8 @@ _FOLDERS = {
     "chunks": "em/isbi2012/image",
     "text": "text",
     "packing": "text",
+    "loader": "cxr/images",
+    "tokens": "text",
     "sources": ".",
 }
 

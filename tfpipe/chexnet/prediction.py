@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from PIL.PngImagePlugin import PngInfo
 
-from tfpipe import tables
+from tfpipe import prediction, tables
 from tfpipe.arguments import as_list, check_int
 from tfpipe.chexnet import activation_maps, run_folder
 from tfpipe.chexnet.images import list_images, read_grey
@@ -21,7 +21,6 @@ from tfpipe.distributed.world import own_cores
 from tfpipe.errors import DataError, UsageError, indented_lines, some_names
 from tfpipe.sources.builder import from_source
 from tfpipe.storage import PathLike, folders, writing
-from tfpipe.training import prediction
 
 _MAP_SIZE = 512
 

@@ -17,8 +17,8 @@ from tfpipe.chexnet.model import ModelChoice
 from tfpipe.chexnet.run_folder import Validation
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.errors import DataError, UsageError, some_names
+from tfpipe.prediction import predict
 from tfpipe.storage import PathLike
-from tfpipe.training.prediction import predict
 
 Thresholds = list[float | None]
 

@@ -81,7 +81,7 @@ def load(model: Any, channels_first: bool | None, first_output: bool = False) ->
         model = runtimes.from_keras(model)
     elif torch and isinstance(model, torch.nn.Module):
         tensors = (t for t in model.state_dict().values() if isinstance(t, torch.Tensor))
-        torch_weights = _of_arrays(map(_array, tensors))
+        torch_weights = _of_arrays(map(as_array, tensors))
         model = runtimes.from_module(model)
         usually_first = True
     if not callable(model):
@@ -165,7 +165,7 @@ def _moved(array: np.ndarray, source: int, target: int) -> np.ndarray:
 
 def _only_output(result: Any, batch: ModelInput, first_output: bool) -> np.ndarray:
     if _is_list_of_rows(result, batch):
-        return np.stack([_array(row) for row in result])
+        return np.stack([as_array(row) for row in result])
     outputs = dict(_outputs(result))
     if not outputs:
         raise UsageError(f"The model returns {result!r}, and no array.")
@@ -183,7 +183,7 @@ def _only_output(result: Any, batch: ModelInput, first_output: bool) -> np.ndarr
                 f"The model's first output, {first}, is smaller than {name}. Make a model that has "
                 "only the one you mean."
             )
-    return _array(outputs[first])
+    return as_array(outputs[first])
 
 
 def _size(output: Any) -> int:
@@ -215,7 +215,7 @@ def _outputs(result: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, result
 
 
-def _array(output: Any) -> np.ndarray:
+def as_array(output: Any) -> np.ndarray:
     tf = sys.modules.get("tensorflow")
     torch = sys.modules.get("torch")
     if torch and isinstance(output, torch.Tensor):

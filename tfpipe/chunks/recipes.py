@@ -1,8 +1,9 @@
 """The command line's steps as JSON, from which any worker builds the same volume."""
 
 import hashlib
-import importlib
+import importlib.util
 import os
+import re
 import runpy
 import sys
 from collections.abc import Callable
@@ -48,6 +49,15 @@ def write(
 def runs_code(recipe: dict[str, Any]) -> list[str]:
     """The names of the recipe's `--apply` functions."""
     return [value[0] for name, value in recipe["steps"] if name == "apply"]
+
+
+def may_use_tensorflow(recipe: dict[str, Any]) -> bool:
+    if runs_code(recipe) and importlib.util.find_spec("tensorflow"):
+        return True
+    models = [value for name, value in recipe["steps"] if name == "model"]
+    if "like" in recipe["infer"]:
+        models = recipe["infer"]["model"] or ["the run's own"]
+    return not all(re.search(r"\.(pt2|onnx(:.*)?)$", path) for path in models)
 
 
 def code_digests(recipe: dict[str, Any]) -> dict[str, str]:

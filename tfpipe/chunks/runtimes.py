@@ -60,21 +60,16 @@ def from_keras(model: Any) -> Call:
 
 def from_module(module: Any) -> Call:
     """A `torch.nn.Module`, on its own device and in evaluation mode, which is undone afterwards."""
+    from tfpipe.feed.tensors import evaluating
+
     turn = threading.Lock()
 
     def call(batch: ModelInput) -> Any:
         weights = itertools.chain(module.parameters(), module.buffers())
         like = next((weight for weight in weights if weight.is_floating_point()), None)
         place = ("cpu", None) if like is None else (like.device, like.dtype)
-        with turn:
-            training = [part for part in module.modules() if part.training]
-            try:
-                for part in training:
-                    part.training = False  # `eval()` raises for an exported module
-                return _forward(module, batch, *place)
-            finally:
-                for part in training:
-                    part.training = True
+        with turn, evaluating(module):
+            return _forward(module, batch, *place)
 
     return call
 

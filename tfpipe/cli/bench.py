@@ -18,6 +18,8 @@ BENCHMARKS = (
     "augmentation",
     "text",
     "packing",
+    "loader",
+    "tokens",
     "sources",
     "chunks",
     "step",

@@ -190,11 +190,15 @@ def _build(recipe: dict[str, Any]) -> Any:
     return recipes.build(recipe)
 
 
-def _claim_device() -> None:
-    import_tensorflow()
+def _claim_device(recipe: dict[str, Any]) -> None:
+    from tfpipe.chunks import recipes
     from tfpipe.distributed import devices
 
-    devices.claim(current_world())
+    if recipes.may_use_tensorflow(recipe):
+        import_tensorflow()
+        devices.claim(current_world())
+    else:
+        devices.claim_for_others(current_world())
 
 
 def run(share: str | None = None, **options: Any) -> None:
@@ -206,12 +210,12 @@ def run(share: str | None = None, **options: Any) -> None:
             raise UsageError(f"--share is I/N, such as 0/8, not {share!r}.")
         index, count = map(int, numbers.groups())
         world = World(index * world.size + world.rank, count * world.size)
-    _claim_device()
     from tfpipe.chunks import save
     from tfpipe.cli import segmentation
     from tfpipe.volumes.inspection import is_for_patients
 
     recipe = _recipe(options)
+    _claim_device(recipe)
     if "like" in recipe["infer"] and is_for_patients(recipe["input"]):
         return segmentation.segment_all(recipe, world, **options)
     save(_build(recipe), world=world, recipe=recipe, **options)
@@ -225,10 +229,10 @@ def submit(
 
     if nifti.is_name(out):
         raise UsageError("One worker writes a NIfTI file. For many, save Zarr or precomputed.")
-    _claim_device()
     from tfpipe.chunks import chunk_job, queue_worker, recipes, saving
 
     recipe = _recipe(options)
+    _claim_device(recipe)
     job = chunk_job.start(_build(recipe), out, chunk, format, recipe)
     saving.announce(job)
     queued = queue_worker.submit(job, queue, recipes.code_digests(recipe))
@@ -237,7 +241,6 @@ def submit(
 
 def work(out: str, allow_code: bool = False, **options: Any) -> None:
     """Take chunks from a job's queue until all are done. Any worker may be killed."""
-    _claim_device()
     from tfpipe.chunks import chunk_job, ledger, queue_worker, recipes
 
     recipe = ledger.open_ledger(out).settings()["recipe"]
@@ -246,6 +249,7 @@ def work(out: str, allow_code: bool = False, **options: Any) -> None:
     functions = recipes.runs_code(recipe)
     if functions and not allow_code:
         raise UsageError(f"This job runs {', '.join(functions)}. To allow that, add --allow-code.")
+    _claim_device(recipe)
     job = chunk_job.start(_build(recipe), out, None, None)
     queue_worker.check_code(job, recipes.code_digests(recipe))
     done = queue_worker.work(job, **options)
@@ -254,7 +258,6 @@ def work(out: str, allow_code: bool = False, **options: Any) -> None:
 
 def status(json: bool = False, **options: Any) -> None:
     """Show how far a job is, and how fast it runs."""
-    import_tensorflow()
     from tfpipe.chunks.progress import describe_status, status
 
     report = status(**options)
@@ -263,7 +266,6 @@ def status(json: bool = False, **options: Any) -> None:
 
 def evaluate(**options: Any) -> None:
     """Score a result against a label volume, or a folder of results against the patients' masks."""
-    import_tensorflow()
     from tfpipe.cli import segmentation
 
     segmentation.score(**options)
@@ -271,7 +273,6 @@ def evaluate(**options: Any) -> None:
 
 def view(volumes: list[str], port: int = 0) -> None:
     """Open volumes in Neuroglancer, for a browser on this machine."""
-    import_tensorflow()
     from tfpipe.chunks import viewing
 
     viewer = viewing.view(viewing.with_input(volumes), port)

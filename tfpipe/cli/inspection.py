@@ -55,10 +55,13 @@ def inspect(paths: list[str], out: str = "inspect.png", **options: Any) -> None:
     plots.check_output(out, "--out")
     if "tokenizer" in options:
         from tfpipe.text.builders import from_text
+        from tfpipe.text.corpus import MAX_TOKENS
         from tfpipe.text.pipeline import describe
 
         _refuse(options, ("images", "split", "image", "root", "step", "data"), "text files")
-        print(describe(from_text(paths, **{"global_batch_size": 32, **options}), out))
+        options.setdefault("global_batch_size", 32)
+        options.setdefault("max_length", MAX_TOKENS)  # also shows texts that the model can't take
+        print(describe(from_text(paths, **options), out))
         return
     if options.keys() & {"text", "header", "buckets", "max_length", "global_batch_size"}:
         raise UsageError("Those options are for text files, with --tokenizer.")

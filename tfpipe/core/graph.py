@@ -9,24 +9,26 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.arguments import FieldNames, as_list, pick_fields
+from tfpipe.arguments import FieldNames
 from tfpipe.core.blocks import Arrays, Batch, Block, as_ragged, as_rows, step_of_rows
 from tfpipe.core.graph_damage import PLACE, Guard, Skipping
 from tfpipe.core.reading import BlockReader, ResumingReads, with_index_and_valid
 from tfpipe.core.requests import Rows, UnsizedPlan
 from tfpipe.core.source import NESTING, SEEDS, Field, Parser, Source, nested, rows_in_a_mebibyte
-from tfpipe.errors import DataError, UsageError, is_damage
+from tfpipe.core.supervision import ArrayOps, Supervision, origin_for
+from tfpipe.errors import DataError, is_damage
 from tfpipe.feed import bridge, datasets
 from tfpipe.feed.bridge import no_autograph, with_autograph
 from tfpipe.feed.maps import as_fields, next_seeds, trace_seeded
-from tfpipe.feed.origin import Origin
-from tfpipe.plan.order import FOREVER, Plan
+from tfpipe.feed.tf_private import map_inline
+from tfpipe.plan.order import FOREVER
 from tfpipe.plan.packing import slots_of
 from tfpipe.plan.randomness import seed_pairs
 
 # While a map is traced, the source of its batches. It tells `augment` which fields are masks.
 mapped_source: ContextVar[Source | None] = ContextVar("mapped_source", default=None)
 _USE_SEEDS = "Take each row's seed with random_map(lambda batch, seeds: ...)"
+_TENSORFLOW = ArrayOps(tf.cast, tf.where, lambda dtype: dtype.is_floating)
 
 
 @dataclass(frozen=True)
@@ -199,19 +201,15 @@ def build_dataset(
 ) -> tf.data.Dataset:
     """The batches of `epochs`, after the first `skip`. Ranks compare `facts` before training."""
     plan = reader.plan
-    source = reader.source
-    background = source.background and plan.background
+    background = reader.background
     work = _with_skipping(work, reader)
-    has_gaps = reader.skip_log is not None or reader.left_out is not None
     batches = _read(reader, work, epochs, skip, background)
     batches = work.apply(batches, datasets.thread_count() if background else None)
 
-    weight = batches.element_spec.get("sample_weight")
-    has_padded_labels = weight is not None and source.padded and weight.shape.rank > 1
-    ignored = {}
+    supervision = None
     if targets:
-        ignored = _ignored_labels(source, batches.element_spec, targets[1])
-        batches = datasets.as_keras_tuples(batches, *targets, ignored)
+        supervision = Supervision(reader.source, batches.element_spec, *targets)
+        batches = map_inline(batches, partial(supervision.as_tuple, ops=_TENSORFLOW))
 
     is_stream = isinstance(plan, UnsizedPlan)
     if epochs.stop == FOREVER:
@@ -223,52 +221,8 @@ def build_dataset(
     else:
         start = epochs.start * plan.steps_per_epoch + skip
 
-    origin = Origin(
-        reader.world.rank,
-        reader.world.size,
-        facts | {"start": start},
-        supervised=bool(targets),
-        unit_weights=bool(targets) and weight is None and not ignored,
-        padded_labels=bool(targets) and (has_padded_labels or bool(ignored)),
-        packed=bool(slots_of(plan)),
-        background=background,
-        has_filler=has_gaps or _may_have_filler(plan),
-        has_gaps=has_gaps,
-        classes=None if work.maps else source.classes,  # a map may number them anew
-    )
+    origin = origin_for(reader, supervision, facts | {"start": start}, bool(work.maps))
     return datasets.for_the_user(batches, origin)
-
-
-def _ignored_labels(source: Source, spec: Batch, targets: FieldNames) -> dict[str, tuple[int, int]]:
-    """The targets that have a label to ignore. Raises `UsageError` if a map may have lost it."""
-    known = source.ignored_labels()
-    ignored = {}
-    for name in as_list(targets) if known else ():
-        target = pick_fields(spec, name)
-        if name in known:
-            label, field = known[name]
-            own = field.shape
-            keeps_channels = target.shape.rank <= len(own) or target.shape[-1] == own[-1]
-            if keeps_channels and target.dtype != tf.bool:
-                ignored[name] = label, 1 + len(own)
-                continue
-        elif name in source.masks() or (getattr(target, "shape", tf.TensorShape([])).rank or 0) < 3:
-            continue
-        if "sample_weight" not in spec:
-            raise UsageError(
-                f"The masks have a label to ignore, and the target {name!r} is made from them in a "
-                "way that tfpipe can't follow. Add a `sample_weight` field that is 0 at that "
-                "label, or give the builder ignore_label=False."
-            )
-    return ignored
-
-
-def _may_have_filler(plan: Plan) -> bool:
-    if plan.remainder == "drop":
-        return False
-    if isinstance(plan, UnsizedPlan) or slots_of(plan) or plan.rows_vary:
-        return True
-    return plan.num_examples % plan.global_batch_size != 0
 
 
 def _read(

@@ -14,6 +14,7 @@ from tfpipe.core.reading import read_with_requests
 from tfpipe.core.requests import Rows
 from tfpipe.core.source import NESTING, Field, WrappedSource
 from tfpipe.errors import UsageError, data_errors
+from tfpipe.feed import gpus
 from tfpipe.feed.datasets import without_autotuning
 
 
@@ -23,6 +24,7 @@ class MappedSource(WrappedSource):
     def __init__(self, work: GraphWork) -> None:
         super().__init__(work.source)
         self.work = work
+        gpus.take_only_what_is_used()
 
         def run_step(batch: Batch) -> Batch:
             one_batch = self.work.apply(tf.data.Dataset.from_tensors(batch), None, False)
@@ -37,6 +39,9 @@ class MappedSource(WrappedSource):
         if work.maps:  # a map may be there to make the parts' labels or ids agree
             self.classes = None
             self.conventions = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedSource, (self.work,), {"preparation": self.preparation}  # it is traced anew
 
     def facts(self) -> dict[str, object]:
         if not self.work.parser:

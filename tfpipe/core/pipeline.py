@@ -1,9 +1,11 @@
 """A source, a plan and a world: one rank's batches."""
 
 import hashlib
+import pickle
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,12 +20,15 @@ from tfpipe.core.reading import BlockReader, with_index_and_valid
 from tfpipe.core.requests import Rows, UnsizedPlan, check_start, planned_requests
 from tfpipe.core.source import NESTING, Parser, Source, nested
 from tfpipe.core.steps import Preset
+from tfpipe.core.supervision import NUMPY, Supervision, origin_for, spec_of
 from tfpipe.distributed.world import World
 from tfpipe.errors import UsageError
+from tfpipe.feed import gpus
 from tfpipe.parallel import refusing_forks
 from tfpipe.plan import sampling, splitting
 from tfpipe.plan.order import FOREVER, Plan
 from tfpipe.plan.packing import slots_of
+from tfpipe.tables.classes import check_same_classes
 from tfpipe.tables.columns import Columns, names_a_person
 
 if TYPE_CHECKING:
@@ -69,6 +74,15 @@ class Pipeline:
         if self.world.size == 1:
             note_idle_tasks()
 
+    def __getstate__(self) -> bytes:
+        """With cloudpickle, since maps, steps and tokenizers are often lambdas."""
+        import cloudpickle
+
+        return cloudpickle.dumps({part.name: getattr(self, part.name) for part in fields(self)})
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
+
     @property
     def num_examples(self) -> int:
         """The examples in an epoch, over all ranks, before `remainder="drop"` leaves any out.
@@ -99,6 +113,15 @@ class Pipeline:
         Pass it as `classes=` to the builder of a test set, so that both number their labels alike.
         """
         return self.source.classes
+
+    def check_classes(self, trained: "Pipeline | Sequence[Any] | None") -> None:
+        """Raises `UsageError` unless a label's number means here what it does in `trained`.
+
+        `trained` is the training set, or its `classes`, which you may have saved with the model.
+        """
+        if isinstance(trained, Pipeline):
+            trained = trained.classes
+        check_same_classes(as_list(trained), self.classes)
 
     def examples_in(self, epoch: int, steps: range) -> int:
         """Returns how many examples all ranks have in those `steps` of an epoch, without filler.
@@ -144,11 +167,11 @@ class Pipeline:
         """The part of the fingerprint that needs no reading."""
         # Users store fingerprints and compare them later, so no key or value here may change.
         is_stream = isinstance(self.plan, UnsizedPlan)
-        fields = self.source.fields.items()
+        kinds = self.source.fields.items()
         facts = {
             "examples": "a stream" if is_stream else int(self.plan.num_examples),
             "files or source": self.source.identity[:12],
-            "fields": {name.replace(NESTING, "."): str(kind) for name, kind in fields},
+            "fields": {name.replace(NESTING, "."): str(kind) for name, kind in kinds},
             **self.plan.settings(),
             "maps": ["random_map" if random else "map" for _, random in self.maps],
             "targets": self.targets and [t if isinstance(t, str) else [*t] for t in self.targets],
@@ -165,6 +188,10 @@ class Pipeline:
         if self.left_out is not None:
             facts["without"] = hashlib.sha256(self.left_out.data).hexdigest()[:12]
         return facts
+
+    def _shared_facts(self) -> dict[str, Any]:
+        """What the ranks compare before they work together."""
+        return self._facts() | self.source.checked_among_ranks()
 
     @property
     def skipped(self) -> dict[int, str]:
@@ -383,9 +410,7 @@ class Pipeline:
         `fit` and `evaluate` leave them out. An unknown name raises `UsageError` when a dataset is
         made.
         """
-        from tfpipe.training import keras_patches
-
-        keras_patches.install()
+        _patch_keras_if_loaded()
         return replace(self, targets=(x, y))
 
     def epoch(self, epoch: int = 0) -> "tf.data.Dataset":
@@ -405,14 +430,20 @@ class Pipeline:
     def batches(self, epochs: int | None = 1, start_step: int = 0) -> Iterator[Any]:
         """Returns an iterator over the batches of `dataset`, as NumPy arrays. Text is bytes.
 
-        TensorFlow is imported only for work in its graph: a map, `supervised` or a feature spec.
+        TensorFlow is imported only for work in its graph: a map, a parse function, or a spec with
+        TensorFlow's features.
         """
         span = self._epochs_and_skip(epochs, start_step)
-        if self.parser or self.maps or self.targets:
+        if self.parser or self.maps:
             from tfpipe.feed import datasets
 
+            gpus.take_only_what_is_used()
             return datasets.as_numpy(self._dataset(*span))
-        return refusing_forks(self._steps(*span))
+        steps = self._steps(*span)
+        if self.targets:
+            supervision = Supervision(self.source, spec_of(self.source), *self.targets)
+            return refusing_forks(self._as_tuples(steps, supervision))
+        return refusing_forks(steps)
 
     def _epochs_and_skip(self, epochs: int | None, start_step: int) -> tuple[range, int]:
         """The epochs to go through, and the number of steps to skip at their start."""
@@ -432,10 +463,25 @@ class Pipeline:
                 steps = each_step(with_index_and_valid(rows, block), rows.sizes)
                 yield from map(nested, steps) if is_nested else steps
 
+    def _as_tuples(
+        self, steps: Generator[Batch, None, None], supervision: Supervision
+    ) -> Generator[tuple[Any, Any, Any], None, None]:
+        origin = origin_for(self._reader, supervision, {}, is_mapped=False)
+        _patch_keras_if_loaded()
+        with closing(steps):
+            for batch in steps:
+                as_tuple = supervision.as_tuple(batch, NUMPY)
+                origin.note(as_tuple)
+                yield as_tuple
+
     def _dataset(self, epochs: range, skip: int) -> "tf.data.Dataset":
         from tfpipe.core import graph
 
-        facts = self._facts() | self.source.checked_among_ranks()
+        if self.targets:
+            from tfpipe.training import keras_patches
+
+            keras_patches.install()
+        facts = self._shared_facts()
         return graph.build_dataset(self._reader, self._work, self.targets, facts, epochs, skip)
 
     @property
@@ -460,6 +506,13 @@ class Pipeline:
     def _repeats_draws(self) -> bool:
         """Whether the source's own draws are the same in every epoch. A sampler's never are."""
         return self.draws_places and not self.plan.shuffle and self.plan.base is self.plan
+
+
+def _patch_keras_if_loaded() -> None:
+    if sys.modules.get("keras"):
+        from tfpipe.training import keras_patches
+
+        keras_patches.install()
 
 
 def _when_asked(rows: Iterator[Rows]) -> Iterator[Callable[[], Rows]]:

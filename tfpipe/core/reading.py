@@ -41,6 +41,11 @@ class BlockReader:
         return self.plan.global_batch_size // self.world.size
 
     @property
+    def background(self) -> bool:
+        """Whether another thread may read while the user's loop runs."""
+        return self.source.background and self.plan.background
+
+    @property
     def steps_per_read(self) -> int:
         return max(1, self.source.rows_per_read // self.batch_size)
 

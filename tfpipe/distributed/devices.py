@@ -2,16 +2,16 @@
 
 import os
 import socket
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tfpipe.console import warn
 from tfpipe.distributed import hardware, rendezvous
 from tfpipe.distributed.messages import sendable
 from tfpipe.distributed.world import World, allowed_cores, own_cores
 from tfpipe.errors import UsageError
+from tfpipe.feed.gpus import take_only_what_is_used
 
 USE_CPU = "To run on the CPU, set CUDA_VISIBLE_DEVICES to an empty value."
 HIDDEN_GPUS = (
@@ -106,9 +106,8 @@ def claim(world: World) -> str | None:
         addresses = [f"{number} of {hidden or 'all'}" for number in range(len(gpus))]
     chosen = choose_gpu(world, addresses) if gpus else None
     _agreed = chosen
-    if not gpus and hardware.has_gpus():
-        with suppress(UsageError):  # more ranks than GPUs is no fault in a job on the CPU
-            _agreed = choose_gpu(world, hardware.gpus())  # for PyTorch and ONNX Runtime
+    if not gpus:
+        claim_for_others(world)
     threads = tf.config.threading
     try:
         if chosen:
@@ -127,12 +126,17 @@ def claim(world: World) -> str | None:
     return chosen
 
 
+def claim_for_others(world: World) -> None:
+    """Agrees with the host's other ranks on a GPU for PyTorch or ONNX Runtime."""
+    global _agreed
+    if hardware.has_gpus():
+        with suppress(UsageError):  # more ranks than GPUs is no fault in a job on the CPU
+            _agreed = choose_gpu(world, hardware.gpus())
+
+
 def ordinal(world: World, count: int) -> int:
     """This rank's GPU among the `count` that another library sees. It waits for no other rank."""
-    tf: Any = sys.modules.get("tensorflow")
-    with suppress(RuntimeError):  # TensorFlow has started, and its settings are fixed
-        for gpu in tf.config.get_visible_devices("GPU") if tf else ():
-            tf.config.experimental.set_memory_growth(gpu, True)  # or it takes all the memory
+    take_only_what_is_used()
     visible = hardware.gpus()
     chosen = _agreed or (choose_gpu(world, visible) if world.local_size == 1 else None)
     if chosen and chosen in visible and len(visible) == count:

@@ -1,7 +1,7 @@
 """Ranks that work together: they gather, broadcast and compare values.
 
-There is one interface, with two transports. `SocketGroup` needs neither MPI nor TensorFlow, and
-`job.CollectiveGroup` uses the back end that training runs on.
+There is one interface, with three transports. `SocketGroup` needs neither MPI nor TensorFlow,
+`TorchGroup` uses PyTorch's process group, and `job.CollectiveGroup` the back end of `tfpipe.init`.
 """
 
 import abc
@@ -11,13 +11,18 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
 from tfpipe.distributed import messages, rendezvous
-from tfpipe.distributed.world import World
+from tfpipe.distributed.world import World, torch_distributed
 from tfpipe.errors import DataError, Error, UsageError, indented_lines
 from tfpipe.storage import identity
 
 T = TypeVar("T")
 _ERROR_TYPES = {kind.__name__: kind for kind in (DataError, UsageError)}
 _LONGEST_FAULT = 20_000  # characters
+
+RANKS_DIFFER = (
+    "The ranks differ, so they would lose or repeat examples, or wait for each other. "
+    "Give every rank the same files, seed and options."
+)
 
 
 @messages.sendable
@@ -75,9 +80,12 @@ class Group(abc.ABC):
     def _gather_bytes(self, message: bytes, name: str) -> list[Any]:
         """Every rank's message, as a buffer that may have padding at its end."""
 
-    @abc.abstractmethod
     def _broadcast_bytes(self, message: bytes) -> Any:
-        """Rank 0's message, likewise."""
+        """Rank 0's message, likewise. It is gathered, so that rank 0 learns of a dead rank."""
+        gathered = self._gather_bytes(message or messages.encode(None), "broadcast")
+        for rank, of_rank in enumerate(gathered[1:], 1):
+            _result_of(rank, of_rank)
+        return gathered[0]
 
 
 @contextmanager
@@ -116,13 +124,6 @@ class SocketGroup(Group):
         self._send(message)
         return _result_of(0, self._receive(0))
 
-    def _broadcast_bytes(self, message: bytes) -> Any:
-        # Gathered, so that rank 0 learns of a rank that has died.
-        gathered = self._gather_bytes(message or messages.encode(None), "broadcast")
-        for rank, of_rank in enumerate(gathered[1:], 1):
-            _result_of(rank, of_rank)
-        return gathered[0]
-
     def _send(self, message: bytes) -> None:
         for peer in self._peers.values():
             with suppress(OSError):  # a rank that has died is noticed at the next receive
@@ -134,9 +135,43 @@ class SocketGroup(Group):
         return messages.encode(_Fault("", "It ended before its work was done. Start again."))
 
 
+class TorchGroup(Group):
+    """The ranks of PyTorch's process group. Its own `all_gather_object` would unpickle."""
+
+    def __init__(self) -> None:
+        self._distributed = torch_distributed()
+        super().__init__(World(self._distributed.get_rank(), self._distributed.get_world_size()))
+
+    def total(self, tensor: Any) -> Any:
+        """The sum over the ranks, on the tensor's device. It doesn't wait for a GPU."""
+        summed = tensor.to(self._device, copy=True)
+        self._distributed.all_reduce(summed)
+        return summed.to(tensor.device)
+
+    @property
+    def _device(self) -> str:
+        return "cpu" if "cpu:" in self._distributed.get_backend_config() else "cuda"
+
+    def _gather_bytes(self, message: bytes, name: str) -> list[Any]:
+        import torch
+
+        sizes = torch.zeros(self.world.size, dtype=torch.int64)
+        sizes[self.world.rank] = len(message)
+        padded = bytearray(message.ljust(int(self.total(sizes).max())))
+        own = torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
+        gathered = [torch.empty_like(own) for _ in sizes]
+        self._distributed.all_gather(gathered, own)
+        return [tensor.numpy(force=True) for tensor in gathered]
+
+
 @contextmanager
 def connect(world: World, caller: str) -> Iterator[Group]:
     """Connects the ranks. `caller` is the function that all of them must call, for the error."""
+    if torch_distributed():
+        group = TorchGroup()
+        if (group.world.rank, group.world.size) == (world.rank, world.size):
+            yield group
+            return
     try:
         sockets = rendezvous.meet(world)[1] if world.size > 1 else {}
     except Error as error:

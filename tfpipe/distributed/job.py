@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfpipe.arguments import check_choice
 from tfpipe.console import note_idle_tasks, say, warn
 from tfpipe.distributed import backends, devices, hardware, rendezvous, watchdog
-from tfpipe.distributed.group import Group
+from tfpipe.distributed.group import RANKS_DIFFER, Group
 from tfpipe.distributed.world import World, current_world, end_job, set_all_reduce
 from tfpipe.errors import Error, UsageError
 from tfpipe.storage import faults
@@ -144,11 +144,7 @@ def group() -> Group:
 
 def check_same(facts: Mapping[str, object]) -> None:
     """Raises `UsageError` on all ranks, unless each has rank 0's data and settings."""
-    group().check_same(
-        facts,
-        "The ranks differ, so they would lose or repeat examples, or wait for each other. "
-        "Give every rank the same files, seed and options.",
-    )
+    group().check_same(facts, RANKS_DIFFER)
 
 
 def _pieces(data: bytes, size: int, most: int) -> list[np.ndarray]:

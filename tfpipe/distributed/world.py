@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import psutil
@@ -42,6 +42,7 @@ class World:
     - `local_rank`, `local_size`: the same two numbers among the ranks on this host.
     - `launcher`: `"openmpi"`, `"hydra"`, `"srun"` or `"torchrun"`, or None without a launcher.
     - `job`: text that is equal on all ranks of one launch, or empty if nothing names it.
+    - `is_found`: whether tfpipe found this world. One that you made is never replaced.
     """
 
     rank: int = 0
@@ -50,6 +51,7 @@ class World:
     local_size: int = 1
     launcher: str | None = field(default=None, compare=False)
     job: str = field(default="", compare=False, repr=False)
+    is_found: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_int("size", self.size)
@@ -64,13 +66,31 @@ def current_world(env: Mapping[str, str] = os.environ) -> World:
     The MPI launchers come first: inside an allocation they start their own daemons with `srun`,
     so their ranks inherit Slurm's variables too. `torchrun` is itself started by either, so it
     comes before both. `RANK` and `WORLD_SIZE` alone come last, since job scripts often export them.
+    Without any of those, PyTorch's process group tells.
     """
+    return replace(_from_launchers(env), is_found=True)
+
+
+def _from_launchers(env: Mapping[str, str]) -> World:
     if "TORCHELASTIC_RUN_ID" in env and "RANK" in env:
         return _from_rank_variables(env)
     world = _from_cluster(env)
-    if world.size == 1 and env.get("RANK") and env.get("WORLD_SIZE", "") not in ("", "1"):
+    if world.size > 1:
+        return world
+    if env.get("RANK") and env.get("WORLD_SIZE", "") not in ("", "1"):
         return _from_rank_variables(env)
+    group = torch_distributed()
+    if group and group.get_world_size() > 1:  # Lightning and `spawn` start ranks without `RANK`
+        place = {"RANK": str(group.get_rank()), "WORLD_SIZE": str(group.get_world_size())}
+        return _from_rank_variables({**env, **place})
     return world
+
+
+def torch_distributed() -> Any:
+    """The module `torch.distributed` if this process has joined its process group, else None."""
+    module = sys.modules.get("torch.distributed")
+    is_initialized = getattr(module, "is_initialized", None)  # a build may lack it
+    return module if is_initialized and is_initialized() else None
 
 
 def _from_rank_variables(env: Mapping[str, str]) -> World:

@@ -1,11 +1,10 @@
 """The operations that make a dataset of batches ready for Keras or a Python loop."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from typing import Any
 
 import tensorflow as tf
 
-from tfpipe.arguments import FieldNames, as_list, pick_fields
 from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import data_errors
 from tfpipe.feed import tf_private
@@ -57,11 +56,16 @@ def as_numpy(dataset: tf.data.Dataset) -> Generator[Any, None, None]:
     """Unlike those of `as_numpy_iterator`, the arrays are writable, as PyTorch wants them."""
 
     def array(value: Any) -> Any:
-        return (tf.sparse.to_dense(value) if isinstance(value, tf.SparseTensor) else value).numpy()
+        if isinstance(value, tf.SparseTensor):
+            with tf.device("/CPU:0"):
+                value = tf.sparse.to_dense(value)
+        return value.numpy()
 
     origin = origin_of(dataset)
     with data_errors():
-        for batch in dataset:
+        with tf.device("/CPU:0"):
+            batches = iter(dataset)
+        for batch in batches:
             arrays = tf.nest.map_structure(array, batch)
             if origin and origin.supervised:
                 origin.note(arrays)
@@ -86,52 +90,7 @@ def with_weightless_filler(batches: tf.data.Dataset) -> tf.data.Dataset:
 
     def zeroed(batch: Tensors) -> Tensors:
         weight = batch["sample_weight"]
-        valid = _with_rank(batch["valid"], weight.shape.rank)
+        valid = batch["valid"][(..., *[None] * (weight.shape.rank - 1))]
         return {**batch, "sample_weight": tf.where(valid, weight, tf.zeros((), weight.dtype))}
 
     return map_inline(batches, zeroed)
-
-
-def as_keras_tuples(
-    batches: tf.data.Dataset, x: FieldNames, y: FieldNames, ignored: Mapping[str, tuple[int, int]]
-) -> tf.data.Dataset:
-    """Batches of `(x, y, weight)`. Filler weighs -0.0, and a real row never does.
-
-    Where a target has its `ignored` label, it becomes 0, which any loss takes, and weighs 0. Each
-    label comes with the rank that its mask has with channels.
-    """
-
-    def as_tuple(batch: Tensors) -> tuple[Any, Any, Any]:
-        inputs = pick_fields(batch, x)
-        targets = {name: pick_fields(batch, name) for name in as_list(y)}
-        weight = tf.cast(batch.get("sample_weight", batch["valid"]), tf.float32)
-        weight = mark_filler(weight, _with_rank(batch["valid"], weight.shape.rank))
-        weights = tf.nest.map_structure(lambda target: _weight_for(target, weight), targets)
-        for name, (label, rank) in ignored.items():
-            counts = targets[name] != tf.cast(label, targets[name].dtype)
-            targets[name] = tf.where(counts, targets[name], tf.zeros((), targets[name].dtype))
-            per_voxel = counts[..., :1] if counts.shape.rank == rank else counts
-            weights[name] *= tf.cast(per_voxel, tf.float32)
-        return inputs, pick_fields(targets, y), pick_fields(weights, y)
-
-    return map_inline(batches, as_tuple)
-
-
-def mark_filler(weight: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-    without_minus_zero = tf.where(tf.equal(weight, 0), 0.0, weight)
-    return tf.where(valid, without_minus_zero, -0.0)
-
-
-def _weight_for(target: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-    """Adds axes to a weight per row. Keras would broadcast it along a loss's last axis."""
-    rank = target.shape.rank or 1
-    has_one_loss_per_row = rank == 2 and (target.dtype.is_floating or target.shape[1] == 1)
-    if has_one_loss_per_row:
-        return weight
-    return _with_rank(weight, rank)
-
-
-def _with_rank(tensor: tf.Tensor, rank: int) -> tf.Tensor:
-    """Appends axes of size 1."""
-    new_axes = [None] * (rank - tensor.shape.rank)
-    return tensor[(..., *new_axes)]

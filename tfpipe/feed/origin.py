@@ -3,11 +3,10 @@
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tensorflow as tf
-
-from tfpipe.feed import tf_private
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Origin:
     has_gaps: bool = False
     classes: tuple[Any, ...] | None = None
 
-    def attach(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+    def attach(self, dataset: "tf.data.Dataset") -> "tf.data.Dataset":
         dataset.tfpipe_origin = self
         return dataset
 
@@ -74,6 +73,10 @@ def origin_of(data: object, planned: bool = True) -> Origin | None:
 
     It is None for a user's own dataset, and for one without a plan unless `planned` is false.
     """
+    import tensorflow as tf
+
+    from tfpipe.feed import tf_private
+
     waiting = [data] if isinstance(data, tf.data.Dataset) else []
     while waiting:
         dataset = waiting.pop()

@@ -10,12 +10,12 @@ from tfpipe.errors import DataError, UsageError
 from tfpipe.images import loose_files, shards, tars
 from tfpipe.images.catalogue import Catalogue, Texts, Wanted
 from tfpipe.images.listing import is_image, listing_of
-from tfpipe.images.loose_files import SPLITS, splits_in, words_of
 from tfpipe.images.shards import TFDS_FEATURES
 from tfpipe.records.files import list_shards, patterns_of
 from tfpipe.storage import PathLike, files, folders
+from tfpipe.storage.split_names import SPLITS, splits_in, words_of
 
-_TABLE = re.compile(r"\.(csv|tsv|txt)(\.gz|\.zip)?$", re.IGNORECASE)
+_TABLE = re.compile(r"\.(csv|tsv|txt)(\.gz|\.zip|\.zst)?$", re.IGNORECASE)
 _SHARD = re.compile(r"\.tfrec|\d-of-\d|\.(tar|tgz|tar\.gz)$", re.IGNORECASE)
 
 

@@ -1,7 +1,6 @@
 """Images that are files of their own: in class folders, or named by a table."""
 
 import os
-import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,9 +20,8 @@ from tfpipe.storage import PathLike, files, folders, handles, serialization
 from tfpipe.storage.cache import Cache, Unwritable
 from tfpipe.storage.identity import digest
 from tfpipe.storage.read_concurrency import ReadTimings, noticed_wait, read_in_shares, shared_pool
+from tfpipe.storage.split_names import SPLITS, splits_in
 from tfpipe.tables import columns, frames
-
-SPLITS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
 
 _PATH_TITLES = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "image"),
@@ -117,15 +115,6 @@ def in_class_folders(root: str, paths: Texts, inner: Sequence[str], wanted: Want
     return Catalogue(
         "class folders", store, paths, StoredLabels(classes, codes, True, store.locate)
     )
-
-
-def words_of(name: str) -> set[str]:
-    return set(re.split(r"[^a-z]+", name.lower()))
-
-
-def splits_in(name: str) -> set[str]:
-    """As in `seg_train` or `val2017`."""
-    return words_of(name).intersection(SPLITS)
 
 
 def _refuse_splits(root: str, names: list[str], paths: Texts) -> None:

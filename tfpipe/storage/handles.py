@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from tfpipe.errors import DataError, SystemFault
-from tfpipe.storage import PathLike, buckets
+from tfpipe.storage import PathLike, buckets, files
 from tfpipe.storage.faults import storage_call
 from tfpipe.storage.files import File, is_remote
 
 _PIECE = 2**23
+_OBJECT_BUFFER = 2**22  # each read is a request
 
 
 class FileChanged(SystemFault):
@@ -196,12 +197,19 @@ class _Buffered(io.BufferedReader):
 
 @contextmanager
 def open_file(path: PathLike, buffer: int = 2**16) -> Iterator[IO[bytes]]:
-    """Like `open(path, "rb")`, but whoever reads never sees a passing fault.
+    """Like `open(path, "rb")`, but whoever reads never sees a passing fault. It takes URLs too.
 
     A lasting fault is raised at the block's end too, since libraries take it for damage, or for
     the file's end.
     """
     name = os.fspath(path)
+    if is_remote(name):
+        found = files.stat(name)
+        if found is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+        with open_found(found, max(buffer, _OBJECT_BUFFER)) as stream:
+            yield stream
+        return
     descriptor = storage_call(name, lambda: Descriptor(name))
     status = descriptor.status
     if stat.S_ISDIR(status.st_mode):

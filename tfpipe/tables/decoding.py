@@ -21,7 +21,7 @@ _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 
 @contextmanager
 def open_text(path: PathLike, newline: str = "") -> Iterator[IO[str]]:
-    """A UTF-8 file, plain, `.gz` or `.zip`. Bytes that aren't UTF-8 become lone surrogates."""
+    """A UTF-8 file, which may be compressed. Bytes that aren't UTF-8 become lone surrogates."""
     try:
         with handles.open_file(path, 2**18) as data:
             unpacked = _unpacked(path, data)
@@ -33,7 +33,7 @@ def open_text(path: PathLike, newline: str = "") -> Iterator[IO[str]]:
 
 
 def lines(path: PathLike, newline: str = "") -> Iterator[str]:
-    """The lines of a UTF-8 file, plain, `.gz` or `.zip`, with their endings."""
+    """The lines of a UTF-8 file, which may be compressed, with their endings."""
     with open_text(path, newline) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
             if ("\0" in line or not line.isascii()) and _NOT_UTF8.search(line):
@@ -51,6 +51,10 @@ def lines(path: PathLike, newline: str = "") -> Iterator[str]:
 
 def _unpacked(path: PathLike, data: IO[bytes]) -> Any:
     suffix = str(path).lower().rpartition(".")[2]
+    if suffix in ("zst", "zstd"):
+        import pyarrow as pa
+
+        return io.BufferedReader(pa.CompressedInputStream(data, "zstd"), 2**16)
     if suffix != "zip":
         return gzip.open(data) if suffix == "gz" else data
     with zipfile.ZipFile(data) as archive:  # the member stays open

@@ -1,5 +1,6 @@
-"""Text pipelines, and the functions that a model needs for packed texts."""
+"""Text pipelines, and the functions that a model needs for their batches."""
 
-from tfpipe.text.masks import attention_mask, pool
+import lazy_loader
 
-__all__ = ["attention_mask", "pool"]
+# The public names are in __init__.pyi. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -18,6 +18,7 @@ from tfpipe import tables
 from tfpipe.arguments import is_list
 from tfpipe.errors import DataError, UsageError, as_data_error
 from tfpipe.storage import folders, handles, identity
+from tfpipe.storage.files import is_remote, stat
 from tfpipe.tables import columns
 from tfpipe.tables.decoding import MAX_LINE
 from tfpipe.text.items import (
@@ -27,8 +28,8 @@ from tfpipe.text.items import (
     OtherColumns,
     ReadOptions,
     choose_columns,
-    items_of_rows,
 )
+from tfpipe.text.rows import items_of_rows
 
 ROWS_AT_ONCE = 1024
 _STRINGS = ("string", "large_string", "string_view")
@@ -197,7 +198,7 @@ def _example(kind: Any) -> Any:
     if pa.types.is_struct(kind):
         return {inner.name: _example(inner.type) for inner in kind}
     if pa.types.is_nested(kind) or pa.types.is_fixed_size_list(kind):
-        return []
+        return [0] if pa.types.is_integer(getattr(kind, "value_type", kind)) else []
     return None
 
 
@@ -273,10 +274,11 @@ def loaded_inputs(given: Any, options: ReadOptions) -> list[Input] | None:
 
 def saved_files(folder: str) -> list[str] | None:
     """The files of a folder that `save_to_disk` wrote, in order. None for any other path."""
-    if folders.is_file(os.path.join(folder, "dataset_dict.json")):
+    is_file = stat if is_remote(folder) else folders.is_file
+    if is_file(os.path.join(folder, "dataset_dict.json")):
         raise UsageError(f"{folder} holds several splits. Pass one, such as {folder}/train.")
     state = os.path.join(folder, "state.json")
-    if not folders.is_file(state):
+    if not is_file(state):
         return None
     with as_data_error(state):
         files = json.loads("".join(tables.lines(state)))["_data_files"]

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,19 +15,20 @@ from tfpipe.core.damage import skip_log_for
 from tfpipe.distributed.world import World, current_world
 from tfpipe.errors import DataError, UsageError
 from tfpipe.storage import PathLike
-from tfpipe.text import corpus, inputs, labels, tokenizing
+from tfpipe.text import chats, corpus, inputs, labels, prompts, tasks, tokenizing
+from tfpipe.text.adapters import as_tokenizer
 from tfpipe.text.corpus import Corpus
 from tfpipe.text.items import ColumnRef, Input, ReadOptions
 from tfpipe.text.labels import IGNORED, EncodedLabels, LabelOptions, from_values
 from tfpipe.text.pipeline import Batching, TextPipeline, build
-from tfpipe.text.tokenizing import TextTask, as_tokenizer
+from tfpipe.text.tasks import TextTask
 
 LengthBuckets = int | Sequence[int] | None
 
 
 def from_text(
     path: Any,
-    tokenizer: Any,
+    tokenizer: Any = None,
     *,
     global_batch_size: int,
     seed: int = 0,
@@ -60,19 +62,27 @@ def from_text(
     ignore_labels: Sequence[Any] | None = None,
     label_separator: str | None = None,
     quoted: bool | None = None,
+    messages: ColumnRef | None = None,
+    prompt: str | None = None,
 ) -> TextPipeline:
     """Reads and tokenizes texts, and returns a pipeline of padded or packed batches.
 
     `path` is a file, a pattern, a list of them, a Hugging Face `Dataset` or its folder, or a
-    `pyarrow.Table`. Files may be CSV, TSV, JSON Lines, Parquet, Arrow, CoNLL or plain lines.
-    `tokenizer` is a Hugging Face tokenizer (its name, its folder or the object), or a function from
-    a text to its ids.
+    `pyarrow.Table`. Files may be CSV, TSV, JSON Lines, Parquet, Arrow, CoNLL or plain lines, in a
+    folder or a bucket. `tokenizer` is a Hugging Face tokenizer (its name, its folder or the
+    object), or a function from a text to its ids. A column of token ids needs none.
 
     The batches, and the options that are not listed here, are those of `from_sequences`.
 
     - `text`, `label`: Columns, by name or by number from 0. By default, usual names such as `text`
-      and `label` are looked for. Two text columns make a pair. Several label columns are flags of 0
-      and 1. `label=False` reads no labels.
+      and `label` are looked for. Two text columns make a pair; where tokens are the labels, several
+      make one text. Several label columns are flags of 0 and 1. `label=False` reads no labels.
+    - `prompt`: In place of `text`, a template with columns in braces, as in "Q: {question}". A
+      paragraph whose columns are all empty is left out.
+    - `messages`: The column of chats, which go through the tokenizer's chat template. Labels are as
+      for `next_token`, but only the assistant's turns count.
+    - `max_length`, `max_target_length`: Without them, a text that is longer than the tokenizer's
+      model takes raises `DataError`.
     - `label_separator`: The text that divides a cell into several labels.
     - `target`, `answer`: The column that holds what `from_sequences` takes as `targets` or
       `answers`.
@@ -90,7 +100,8 @@ def from_text(
     It raises `DataError` for a file that is missing, damaged or ambiguous, and for a bad text or
     label. It raises `UsageError` for wrong options, and for a tokenizer that can't be loaded.
     """
-    task = tokenizing.choose_task(target, answer, next_token, label)
+    task = tasks.choose_task(target, answer, next_token, label, messages)
+    text, prompt = prompts.columns_and_template(task, text, prompt, messages)
     batching = Batching(
         global_batch_size=global_batch_size,
         seed=seed,
@@ -118,12 +129,19 @@ def from_text(
         quoted=quoted,
         label_separator=label_separator,
         output=answer if target is None else target,
+        prompt=prompt,
+        task=task,
     )
     world = world or current_world()
     files = inputs.resolve(path, read_options)
-    tokenizer = as_tokenizer(tokenizer, tokenizer_key)
-    if task in ("next", "answer"):
-        stored_task = TextTask(task, end_id=tokenizing.end_token(tokenizer, end_id))
+    if task == "chat":
+        tokenizer = chats.tokenizer_for_chats(tokenizer)
+    else:
+        tokenizer = as_tokenizer(tokenizer, tokenizer_key)
+    if task == "chat":
+        stored_task = TextTask(task)
+    elif task in ("next", "answer"):
+        stored_task = TextTask(task, end_id=tasks.end_token(tokenizer, end_id))
     else:
         stored_task = TextTask(task, batching.longest, max_target_length and int(max_target_length))
 
@@ -142,6 +160,7 @@ def from_text(
         start_id,
         partial(inputs.other_columns, files),
         [file.name for file in files],
+        tokenizer.longest,
     )
     return replace(data, skip_log=skip_log)
 
@@ -235,7 +254,7 @@ def from_sequences(
     It raises `DataError` for a bad sequence or label, and `UsageError` for options that are wrong
     or can't be combined.
     """
-    task = tokenizing.choose_task(targets, answers, next_token, labels)
+    task = tasks.choose_task(targets, answers, next_token, labels)
     batching = Batching(
         global_batch_size=global_batch_size,
         seed=seed,
@@ -263,10 +282,9 @@ def from_sequences(
 
     def write(writer: corpus.Writer) -> None:
         second: list[int] = []
-        if outputs is None:
-            rows = sequences
-        else:
-            rows = _with_outputs(sequences, outputs, task, second)
+        rows = _not_too_long(sequences, "Sequence")
+        if outputs is not None:
+            rows = _with_outputs(rows, _not_too_long(outputs, task.title()), task, second)
         for chunk in corpus.chunks(map(copy.copy, rows)):  # a generator may refill one array
             done = len(writer.lengths)
             writer.add(chunk, "Sequence", range(done, done + len(chunk)))
@@ -281,6 +299,14 @@ def from_sequences(
         encoded = from_values(labels, tokens.lengths, label_options)
     data = build(tokens, encoded, batching, world or current_world(), pad_id, start_id)
     return replace(data, skip_log=skip_log)
+
+
+def _not_too_long(sequences: Any, name: str) -> Iterable[Any]:
+    """Refuses a huge memory map before it is copied."""
+    for number, sequence in enumerate(sequences):
+        if operator.length_hint(sequence) > corpus.MAX_TOKENS:
+            raise corpus.too_long(f"{name} {number}")
+        yield sequence
 
 
 def _with_outputs(

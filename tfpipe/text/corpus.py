@@ -14,6 +14,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import IO, Any
 
@@ -51,6 +52,12 @@ class Corpus:
         self.starts -= self.lengths
         self.unchecked = np.full(len(self.checksums), self.watched is not None)
         self.damaged = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A file in the cache is opened again, since a copy might not fit in memory."""
+        if self.watched:
+            return _reopened, (self.watched[0], self.notes["name"])
+        return Corpus, (self.tokens, self.lengths, self.columns, self.notes, self.checksums)
 
     def at(self, cells: np.ndarray) -> np.ndarray:
         """The tokens at the offsets `cells`. It raises `DataError` if the file is damaged."""
@@ -140,7 +147,7 @@ class Writer:
             lengths.append(len(row))
         if max(lengths) > MAX_TOKENS:
             number = numbers[lengths.index(max(lengths))]
-            raise DataError(f"{name} {number} has over {MAX_TOKENS:,} tokens. Split it.")
+            raise too_long(f"{name} {number}")
         self.lengths.fromlist(lengths)
         tokens = np.frombuffer(ids, np.int32)
         self.write(tokens)
@@ -166,9 +173,18 @@ class Writer:
         self.file.flush()
 
 
+def too_long(name: str) -> DataError:
+    return DataError(
+        f"{name} has over {MAX_TOKENS:,} tokens. Split it. For a flat file of tokens, use "
+        "tfpipe.from_tokens."
+    )
+
+
 def ids_as_list(sequence: Any) -> list[int]:
     if isinstance(sequence, str):
         raise TypeError("it is text; use from_text")
+    if isinstance(sequence, Integral):
+        raise TypeError("it is one number; for a flat file of tokens, use from_tokens")
     return (sequence.tolist() if hasattr(sequence, "tolist") else list(sequence)) or []
 
 
@@ -211,6 +227,16 @@ def read(path: Path, name: str) -> Corpus:
     if not corpus.check(range(min(len(corpus.checksums), _CHECKED_ON_OPENING))):
         raise ValueError("a checksum is wrong")
     return corpus
+
+
+def _reopened(path: Path, name: str) -> Corpus:
+    try:
+        return read(path, name)
+    except (OSError, ValueError) as error:
+        raise SystemFault(
+            f"The token cache {path} is gone or damaged. Build the pipeline again, in place of "
+            "unpickling it."
+        ) from error
 
 
 def temporary(write: Callable[[Writer], object]) -> Corpus:

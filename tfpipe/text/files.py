@@ -14,6 +14,7 @@ from tfpipe.errors import DataError
 from tfpipe.tables import Row, columns, decoding, key
 from tfpipe.text import items
 from tfpipe.text.items import ColumnRef, Item, ReadOptions, columns_named
+from tfpipe.text.rows import items_of_rows
 
 _TITLE_ROWS = 10  # the header is looked for in this many rows, since titles may stand above it
 
@@ -46,7 +47,7 @@ def table(path: str, options: ReadOptions) -> Iterator[Item]:
     cells = (
         (line, {name: row[place] for place, name in kept.items()}) for line, row in table_file.rows
     )
-    yield from map(_with_line_feeds, items.items_of_rows(f"{path}, line", cells, chosen, options))
+    yield from map(_with_line_feeds, items_of_rows(f"{path}, line", cells, chosen, options))
 
 
 def table_classes(path: str, options: ReadOptions) -> list[str] | None:
@@ -60,9 +61,7 @@ def json_lines(path: str, options: ReadOptions) -> Iterator[Item]:
     first = next(objects, None)
     if first:
         chosen = items.choose_columns(path, list(first[1]), first[1], options)
-        rows = items.items_of_rows(
-            f"{path}, line", itertools.chain([first], objects), chosen, options
-        )
+        rows = items_of_rows(f"{path}, line", itertools.chain([first], objects), chosen, options)
         yield from map(_with_line_feeds, rows)
 
 
@@ -155,7 +154,9 @@ def _with_line_feeds(item: Item) -> Item:
         text = text.replace("\r\n", "\n")
     elif isinstance(text, tuple):
         text = tuple(part.replace("\r\n", "\n") for part in text)
-    return Item(line, text, label, others, output and output.replace("\r\n", "\n"))
+    if isinstance(output, str):
+        output = output.replace("\r\n", "\n")
+    return Item(line, text, label, others, output)
 
 
 def conll_items(path: str, options: ReadOptions, universal: bool = False) -> Iterator[Item]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Integral
@@ -18,6 +19,7 @@ from tfpipe.storage import folders
 from tfpipe.storage.files import (
     File,
     expand_pattern,
+    is_folder,
     is_remote,
     missing_shards,
     path_as_text,
@@ -54,7 +56,12 @@ def resolve(given: Any, options: ReadOptions) -> list[Input]:
                 f"pyarrow Table, not {type(path).__name__}. Make a list of other paths with "
                 "sorted(), and a Table of a DataFrame with pyarrow.Table.from_pandas()."
             )
-    listed = [file for path in paths for file in _files(path_as_text(path))]
+    listed = [file for path in paths for file in files_named(path_as_text(path))]
+    return [_input(file, options) for file in each_once(listed)]
+
+
+def each_once(listed: list[File]) -> list[File]:
+    """Raises `DataError` if there is no file, or if one comes twice."""
     if not listed:
         raise DataError("There are no files to read. Pass at least one file or pattern.")
     seen: dict[object, File] = {}
@@ -65,7 +72,7 @@ def resolve(given: Any, options: ReadOptions) -> list[Input]:
                 f"{first.name} and {file.name} are the same file, so its texts would come twice. "
                 "List each file once."
             )
-    return [_input(file, options) for file in listed]
+    return listed
 
 
 def other_columns(inputs: Sequence[Input]) -> Arrays:
@@ -109,14 +116,12 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _files(pattern: str) -> list[File]:
-    if is_remote(pattern):
-        raise DataError(f"{pattern} is not a file on this machine. Copy it here first.")
-    if folders.exists(pattern):
+def files_named(pattern: str) -> list[File]:
+    if is_remote(pattern) or folders.exists(pattern):
         path = pattern
     else:
         path = os.path.expanduser(pattern)
-    saved = arrow.saved_files(path)
+    saved = arrow.saved_files(path) if is_folder(path) else None
     if saved is not None:
         shards = stat_all(saved)
         if None in shards:
@@ -134,7 +139,8 @@ def _files(pattern: str) -> list[File]:
 
 def _input(file: File, options: ReadOptions) -> Input:
     format = _format_of(file.name, options)
-    key = [folders.real_path(file.path), file.size, file.modified, file.version, format]
+    place = file.path if is_remote(file.path) else folders.real_path(file.path)
+    key = [place, file.size, file.modified, file.version, format]
     unit = "row" if format in _ARROW_OPENERS else "line"
     classes = partial(_classes_of, format, file.path, options)
     items = partial(_items, file, format, options)
@@ -171,7 +177,8 @@ def _check_options(options: ReadOptions) -> None:
     text = options.text
     label = options.label
     output = options.output
-    if isinstance(text, bool) or len(columns_named(text)) > 2 or not _are_columns(text):
+    too_many = len(columns_named(text)) > 2 and not options.prompt
+    if isinstance(text, bool) or too_many or not _are_columns(text):
         raise UsageError(f"text is one column or a pair, not {text!r}.")
     flags = columns_named(label)
     if not _are_columns(label) or (is_list(label) and not 0 < len(set(flags)) == len(flags)):
@@ -198,9 +205,10 @@ def _are_columns(given: object) -> bool:
 
 def _format_of(name: str, options: ReadOptions) -> str:
     """The format of the file `name`: the one given, or else that of its suffix or the options."""
-    suffix = name.lower().removesuffix(".gz").removesuffix(".zip").rpartition(".")[2]
+    suffix = re.sub(r"\.(gz|zip|zstd?)$", "", name.lower()).rpartition(".")[2]
     by_suffix = next((format for format, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
     for_rows = options.output is not None or options.label_separator or is_list(options.label)
+    for_rows = for_rows or options.prompt or options.task == "chat"
     for_tables = (
         columns_named(options.text)
         or columns_named(options.label)
@@ -210,7 +218,7 @@ def _format_of(name: str, options: ReadOptions) -> str:
     format = options.format or by_suffix or ("table" if for_rows or for_tables else "lines")
     if for_rows and format in ("lines", "conll", "conllu"):
         raise UsageError(
-            f"{name} is read as format={format!r}, which has no target, answer or several "
+            f"{name} is read as format={format!r}, which has no target, answer, chat or several "
             "labels for a text. Leave those options out, or pass another format."
         )
     if format.startswith("conll") and len(columns_named(options.text)) > 1:

@@ -1,29 +1,56 @@
-"""What all text readers share: their options, the choice of columns, and rows as items."""
+"""What all text readers share: their options, their items, and the choice of columns."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tfpipe.arguments import is_list
 from tfpipe.errors import DataError
-from tfpipe.tables import cells, key
+from tfpipe.tables import key
 from tfpipe.tables.reading import find_column
 
 ColumnRef = str | int
-Text = str | tuple[str, ...] | list[str]  # one text, a pair, or a sentence's words
 
 TEXT = ("text", "sentence", "content", "review", "query", "question", "utterance", "body")
 LABEL = ("label", "labels", "category", "class", "intent", "target", "sentiment")
 _PROMPT = ("prompt", "source", "input", "instruction", "article", "document")
+_CONTEXT = ("context",)  # beside a prompt, it is a part of it
 _WORDS = ("tokens", "words")
+_IDS = ("input_ids", "token_ids")
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_ABOUT_IDS = ("attention_mask", "token_type_ids", "labels", *LOSS_MASKS)
+_CHATS = ("messages", "conversations", "conversation")
 _TAGS = ("ner_tags", "tags", "labels", "label")
 
 ColumnPath = tuple[Any, ...]  # a column's name or number, and then the names inside it
 
 NumberedRows = Iterable[tuple[int, dict[Any, Any]]]  # each with its line or row number
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    tools: Any = None
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    """A text that is tokenized already, without its padding.
+
+    Attributes:
+        counted: For a language model, a 1 for each token that is to be predicted.
+        second: How many tokens belong to a pair's first text.
+        is_tagged: Whether the item has a label for each token.
+    """
+
+    ids: list[int]
+    counted: list[int] | None = None
+    second: int | None = None
+    is_tagged: bool = False
+
+
+Text = str | tuple[str, ...] | list[str] | Chat | TokenIds  # a tuple is a pair, and a list words
 
 
 @dataclass(frozen=True)
@@ -38,6 +65,8 @@ class ReadOptions:
     quoted: bool | None = None
     label_separator: str | None = None
     output: ColumnRef | None = None  # the column of the target or the answer
+    prompt: str | None = None  # makes one text of the columns `text`; see prompts.py
+    task: str = "plain"
 
 
 class Item(NamedTuple):
@@ -54,7 +83,7 @@ class Item(NamedTuple):
     text: Text
     label: str | list[str] | None
     others: Sequence[tuple[str, Any]] = ()
-    output: str | None = None
+    output: str | TokenIds | None = None
 
 
 class OtherColumns(NamedTuple):
@@ -93,18 +122,23 @@ class ChosenColumns:
         labels: No column, the label's column, or several columns of 0/1 flags.
         output: The column of the target or the answer.
         flags: The class name of each column of flags.
-        words: Whether the text is a list of words.
+        kind: What the text is: "text", "words", "ids" or "chat".
+        output_ids: Whether the output is token ids.
+        beside: The columns that say more about ids or a chat, by their usual names.
     """
 
     texts: list[ColumnPath]
     labels: list[ColumnPath]
     output: ColumnPath | None
     flags: list[str] | None
-    words: bool
+    kind: str
+    output_ids: bool
+    beside: dict[str, ColumnRef]
 
     @cached_property
     def columns(self) -> set[ColumnRef]:
-        return {field[0] for field in (*self.texts, *self.labels, self.output) if field}
+        fields = *self.texts, *self.labels, self.output
+        return {field[0] for field in fields if field} | {*self.beside.values()}
 
 
 def columns_named(columns: Any) -> list[ColumnRef]:
@@ -115,7 +149,7 @@ def columns_named(columns: Any) -> list[ColumnRef]:
 
 
 def usual_texts(options: ReadOptions) -> tuple[str, ...]:
-    return TEXT if options.output is None else TEXT + _PROMPT
+    return TEXT if options.output is None else TEXT + _PROMPT + _CONTEXT
 
 
 def choose_columns(
@@ -160,16 +194,30 @@ def choose_columns(
     def is_words(field: ColumnPath) -> bool:
         return isinstance(value_at(row, field), list)
 
+    def is_ids(field: ColumnPath) -> bool:
+        value = value_at(row, field)
+        title = field[-1] if len(field) > 1 else titles[keys.index(field[0])]
+        return key(title) in map(key, _IDS) or (is_words(field) and type([*value, ""][0]) is int)
+
+    if options.text is None:
+        _refuse_chats(name, titles)
     only_text = len(titles) == 1 and key(titles[0]) not in LABEL and output is None
     texts = (
         list(map(find, columns_named(options.text)))
         or usual(usual_texts(options), "text")
+        or usual(_IDS, "text")
         or list(filter(is_words, usual(_WORDS, "text")))
         or ([(keys[0],)] if only_text else [])
     )
     if not texts:
         raise DataError(f"Say with text= which column of {name} is the text: {', '.join(titles)}.")
-    words = len(texts) == 1 and is_words(texts[0])
+    kind = "text"
+    if options.task == "chat":
+        kind = "chat"
+    elif len(texts) == 1 and not options.prompt and (is_ids(texts[0]) or is_words(texts[0])):
+        kind = "ids" if is_ids(texts[0]) else "words"
+    about = {"ids": _ABOUT_IDS, "chat": ("tools",)}.get(kind, ())
+    beside = {title: keys[titles.index(title)] for title in about if title in titles}
 
     given = columns_named(options.label)
     labels = list(map(find, given))
@@ -178,10 +226,21 @@ def choose_columns(
         flags = [c if isinstance(c, str) else titles[c] or str(c) for c in given]
     elif not given and options.label is not False:
         wanted = options.label or options.label_separator or output is None
-        labels = usual(_TAGS if words else LABEL, "label") if wanted else []
+        candidates = {"words": _TAGS, "ids": ("labels", "label", "ner_tags", "tags")}
+        labels = usual(candidates.get(kind, LABEL), "label") if wanted else []
     if not flags:
         labels = [column for column in labels if column not in texts]
-    return ChosenColumns(texts, labels, output, flags, words)
+    output_ids = output is not None and is_ids(output)
+    return ChosenColumns(texts, labels, output, flags, kind, output_ids, beside)
+
+
+def _refuse_chats(name: str, titles: Sequence[str]) -> None:
+    """A set of chats often has a column such as `prompt` too, which holds only their start."""
+    chats = [title for title in titles if key(title) in _CHATS]
+    if chats and not {"text", *_IDS}.intersection(titles):
+        raise DataError(
+            f"{name} seems to hold chats. Pass messages={chats[0]!r}, or choose with text=."
+        )
 
 
 def value_at(row: Any, field: ColumnPath) -> Any:
@@ -204,112 +263,3 @@ def _nested(row: Any, dotted: str) -> ColumnPath | None:
             if rest:
                 return (name, *rest)
     return None
-
-
-class _BadRow(Exception):
-    """A fault in a row. `items_of_rows` puts the file and the row's number before its message."""
-
-
-def items_of_rows(
-    where: str,
-    rows: NumberedRows,
-    fields: ChosenColumns,
-    options: ReadOptions,
-    classes: Sequence[str] | None = None,
-) -> Iterator[Item]:
-    """Yields an item for each row, and raises `DataError` for a bad one.
-
-    Args:
-        where: What comes before a row's number in a message, such as "a.csv, line".
-        classes: The names that replace the labels 0, 1, ...
-    """
-    used = fields.columns
-    for number, row in rows:
-        try:
-            text = _text(row, fields)
-            label = _label(row, fields, options.label_separator, classes)
-            if fields.words and label is not None:
-                _check_one_each(text, label)
-            output = None
-            if fields.output:
-                output = _string(value_at(row, fields.output), fields.output)
-        except KeyError as error:
-            raise DataError(f"{where} {number} has no {error}. Add it.") from None
-        except _BadRow as error:
-            raise DataError(f"{where} {number} {error}") from None
-        others = [pair for pair in row.items() if pair[0] not in used]
-        yield Item(number, text, label, others, output)
-
-
-def _text(row: dict[Any, Any], fields: ChosenColumns) -> Text:
-    first = fields.texts[0]
-    if len(fields.texts) > 1:
-        return tuple(_string(value_at(row, field), field) for field in fields.texts)
-    value = value_at(row, first)
-    if not fields.words:
-        return _string(value, first)
-    if not isinstance(value, list):
-        raise _wrong(first, "a list of words", value)
-    return [_string(word, first, "a list of strings") for word in value]
-
-
-def _string(value: Any, field: ColumnPath, kind: str = "a string") -> str:
-    try:
-        str.encode(value)  # JSON can also hold half of a surrogate pair
-    except (TypeError, UnicodeError):
-        raise _wrong(field, kind, value) from None
-    return value
-
-
-def _label(
-    row: dict[Any, Any], fields: ChosenColumns, separator: str | None, classes: Sequence[str] | None
-) -> str | list[str] | None:
-    if fields.flags:
-        pairs = zip(fields.flags, fields.labels, strict=True)
-        return [name for name, field in pairs if _is_set(value_at(row, field), field)]
-    if not fields.labels:
-        return None
-    value = value_at(row, fields.labels[0])
-    if isinstance(value, list):
-        return [_name(label, classes) for label in value]
-    name = _name(value, classes)
-    if not separator:
-        return name
-    return list(filter(None, map(str.strip, name.split(separator))))
-
-
-def _name(label: Any, classes: Sequence[str] | None = None) -> str:
-    if isinstance(label, str):
-        return label.strip()
-    if label is None or (isinstance(label, float) and math.isnan(label)):
-        return ""
-    if not isinstance(label, int | float | Decimal):
-        raise _BadRow(f"has the label {label!r:.60}, which is no name or number. Correct it.")
-    if classes and isinstance(label, int) and label >= 0:
-        if label >= len(classes):
-            raise _BadRow(f"has the label {label}, but only {len(classes)} classes. Correct it.")
-        return classes[label]
-    return str(int(label) if isinstance(label, bool) else label)
-
-
-def _is_set(flag: Any, field: ColumnPath) -> bool:
-    value = cells.flag(_name(flag))
-    if value not in (0, 1):
-        raise _wrong(field, "0 or 1", flag)
-    return bool(value)
-
-
-def _check_one_each(words: Text, label: str | list[str]) -> None:
-    if isinstance(label, str) or len(label) != len(words):
-        if isinstance(label, str):
-            has = f"the single label {label!r}"
-        else:
-            has = f"{len(label)} labels"
-        raise _BadRow(
-            f"has {len(words)} words and {has}. Give each word a label, or pass label=False."
-        )
-
-
-def _wrong(field: ColumnPath, kind: str, value: Any) -> _BadRow:
-    column = ".".join(map(str, field))
-    return _BadRow(f"must be a row with {kind} in column {column}, not {value!r:.60}. Correct it.")

@@ -21,6 +21,7 @@ from tfpipe.text.corpus import MAX_TOKENS, Corpus
 from tfpipe.text.labels import EncodedLabels
 from tfpipe.text.length_buckets import LengthBucketPlan, PairPlan
 from tfpipe.text.source import TokenSource
+from tfpipe.text.tasks import ANNOTATED
 
 _BLOCK_TOKENS = 2**16
 _MANY_UNKNOWN = 0.05
@@ -81,7 +82,7 @@ def _token_sources(source: Source) -> list[TokenSource]:
 
 def _stored_lengths(tokens: Corpus) -> np.ndarray:
     """Each text's number of stored tokens, without the word numbers and labels after them."""
-    if tokens.notes["task"] == "words":
+    if tokens.notes["task"] in ANNOTATED:
         return tokens.columns["second"]
     return tokens.lengths
 
@@ -166,8 +167,14 @@ def build(
     start_id: int | None,
     table: Callable[[], Arrays] = dict,
     files: Sequence[str] = (),
+    model_takes: int | None = None,
 ) -> TextPipeline:
-    """The pipeline over `tokens`. `table` reads the files' other columns when they are needed."""
+    """The pipeline over `tokens`.
+
+    Args:
+        table: Reads the files' other columns when they are needed.
+        model_takes: The most tokens that the tokenizer's model takes.
+    """
     if start_id is None:
         start_id = pad_id
     check_int("pad_id", pad_id, -(2**31))
@@ -175,6 +182,11 @@ def build(
     if batching.split_long and labels and not labels.per_token:
         raise UsageError("A text's label can't be split with it. Drop split_long, or the labels.")
     lengths, targets, truncated = _cut(tokens, batching)
+    if model_takes:
+        if not batching.max_length and (batching.pack or MAX_TOKENS) > model_takes:
+            _check_model_takes(lengths, model_takes, "texts", "max_length")
+        if targets is not None and not batching.max_target_length:
+            _check_model_takes(targets, model_takes, "targets", "max_target_length")
     plan = batching.plan(lengths, targets)
     source = TokenSource(
         tokens=tokens,
@@ -211,7 +223,7 @@ def _cut(tokens: Corpus, batching: Batching) -> tuple[np.ndarray, np.ndarray | N
     """The texts' and targets' lengths, and which examples have lost tokens."""
     task = tokens.notes["task"]
     second = tokens.columns.get("second", tokens.lengths)
-    whole = second if task in ("target", "words") else tokens.lengths
+    whole = second if task in ("target", *ANNOTATED) else tokens.lengths
     longest = batching.longest or MAX_TOKENS
     targets = None
     uncut = whole is tokens.lengths and whole.max(initial=0) <= longest
@@ -223,10 +235,21 @@ def _cut(tokens: Corpus, batching: Batching) -> tuple[np.ndarray, np.ndarray | N
     if task == "target":
         targets = np.minimum(tokens.lengths - second, batching.max_target_length or MAX_TOKENS)
         truncated |= targets < tokens.lengths - second
-    lost = np.count_nonzero(truncated & (lengths <= second)) if task == "answer" else 0
+    answer_starts = second if task == "answer" else tokens.columns.get("answer_start")
+    lost = 0 if answer_starts is None else np.count_nonzero(truncated & (lengths <= answer_starts))
     if lost:
         warn(f"{lost:,} prompts leave no room for their answers in {batching.longest} tokens.")
     return lengths, targets, truncated
+
+
+def _check_model_takes(lengths: np.ndarray, most: int, kind: str, option: str) -> None:
+    too_long = np.count_nonzero(lengths > most)
+    if too_long:
+        raise DataError(
+            f"{too_long:,} {kind} are longer than the {most:,} tokens that the tokenizer's model "
+            f"takes. Cut them with {option}={most}. If your model takes them whole, pass "
+            f"{option}={lengths.max()}."
+        )
 
 
 def _check_fit(too_long: int, pack: int) -> None:

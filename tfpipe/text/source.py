@@ -70,7 +70,7 @@ def _packed_places(packs: Packs, valid: np.ndarray) -> _TokenPlaces:
 
 @dataclass
 class TokenSource(Source):
-    """Reads batches from a `Corpus`. tokenizing.py describes what that holds for each task.
+    """Reads batches from a `Corpus`. tasks.py describes what that holds for each task.
 
     Attributes:
         lengths, target_lengths: The numbers of tokens, after cutting.
@@ -212,9 +212,14 @@ class TokenSource(Source):
             flat["segment_ids"] = (mask & (position >= second)).astype(np.int32)
         if self.task == "words":
             flat["word_ids"] = np.where(mask, tokens.at(cells + second), np.int32(-1))
-        if self.task in ("next", "answer"):
-            counts = mask & (position + 1 < places.spread(self.lengths[places.texts]))
-            return flat | _labelled(tokens.at(cells + counts), counts & (position + 1 >= second))
+        if self.task in ("next", "answer", "counted"):
+            has_next = mask & (position + 1 < places.spread(self.lengths[places.texts]))
+            following = cells + has_next
+            if self.task == "counted":
+                counts = tokens.at(following + second) > 0
+            else:
+                counts = position + 1 >= second
+            return flat | _labelled(tokens.at(following), has_next & counts)
         if self.labels and self.labels.per_token:
             if self.task == "words":  # tokens hold a label name's code; -1 picks the last, IGNORED
                 cells = tokens.at(cells + 2 * second).astype(np.int64)

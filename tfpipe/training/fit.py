@@ -159,7 +159,7 @@ def _check_inputs(model: keras.Model, pipelines: list[Pipeline]) -> None:
             raise UsageError("fit takes pipelines that end in supervised(x, y), not datasets.")
         if (data.world.rank, data.world.size) != (world.rank, world.size):
             raise UsageError(f"A pipeline was built for {data.world}, but this is {world}.")
-    keras_patches.check_same_classes(pipelines[0].classes, pipelines[-1].classes)
+    pipelines[-1].check_classes(pipelines[0].classes)
 
 
 def _check_prepared_alike(pipelines: list[Pipeline]) -> None:

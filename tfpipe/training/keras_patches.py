@@ -24,6 +24,7 @@ import tensorflow as tf
 from tfpipe.errors import UsageError, data_errors
 from tfpipe.feed.bridge import no_autograph
 from tfpipe.feed.origin import Origin, origin_of, origin_of_weights
+from tfpipe.tables.classes import check_same_classes, trained_on
 from tfpipe.training import filler, keras_private
 from tfpipe.training.keras_private import Method, wrap
 
@@ -33,11 +34,9 @@ _for_distributed: dict[str, Method] = {}
 _alone = ContextVar("alone", default=False)  # while a model that isn't distributed is in use
 
 _origin_in_use: ContextVar[Origin | None] = ContextVar("origin", default=None)
-# For each model: the kind of data that each of its functions was traced for, and its classes.
+# For each model: the kind of data that each of its functions was traced for.
 _traced_for: "weakref.WeakKeyDictionary[keras.Model, dict[str, object]]"
 _traced_for = weakref.WeakKeyDictionary()
-_trained_on: "weakref.WeakKeyDictionary[keras.Model, tuple[object, ...]]"
-_trained_on = weakref.WeakKeyDictionary()
 
 MEANS = ("sum_over_batch_size", "mean")
 SUMS = ("sum", "none", None)
@@ -229,24 +228,14 @@ def _using_origin(model: keras.Model, data: Origin | None, training: bool) -> It
                 traced_for[function] = trace_key()
                 setattr(model, function, None)
         if training and data and data.classes:
-            _trained_on[model] = data.classes
+            trained_on[model] = data.classes
         elif training:
-            _trained_on.pop(model, None)
+            trained_on.pop(model, None)
         elif data:
-            check_same_classes(_trained_on.get(model), data.classes)
+            check_same_classes(trained_on.get(model), data.classes)
         yield
     finally:
         _origin_in_use.reset(token)
-
-
-def check_same_classes(trained: tuple[object, ...] | None, now: tuple[object, ...] | None) -> None:
-    if not (trained and now) or isinstance(trained[0], str) != isinstance(now[0], str):
-        return  # labels that are numbers already may stand for any names
-    if any(a != b for a, b in zip(trained, now, strict=False)):
-        raise UsageError(
-            "The validation or test set numbers its classes otherwise than the training set: "
-            "pass it classes=train.classes."
-        )
 
 
 class _LossInProgress(threading.local):
