@@ -31,7 +31,7 @@ def on_files(files: Any, config: Any) -> None:
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     if page.file.src_uri != "api.md":
         return markdown
-    return "\n\n".join([markdown, *_reference("tfpipe")])
+    return "\n\n".join([markdown, *_reference("tfpipe"), *_reference("tfpipe.torch")])
 
 
 def _top_page(name: str) -> str:

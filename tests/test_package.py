@@ -21,7 +21,8 @@ def test_public_names_signatures_and_flags_stay_or_have_an_upgrade_step():
         short = name.removeprefix("tfpipe.")
         assert name in now or has_step(short), name
         for lost in set(parts) - set(now.get(name, parts)):
-            assert has_step(short, lost), (name, lost)
+            has_gained_a_default = any(part.startswith(f"{lost}=") for part in now[name])
+            assert (":" in lost and has_gained_a_default) or has_step(short, lost), (name, lost)
         assert all("=" in added for added in set(now.get(name, ())) - set(parts)), name
 
 
@@ -64,3 +65,14 @@ def test_a_mistake_is_one_line(tmp_path):
     command = [PYTHON, "-m", "tfpipe", "train", "--data", tmp_path, "--out", tmp_path]
     printed = run(command, 1, env={"TF_CPP_MIN_LOG_LEVEL": "3"})
     assert printed.startswith("tfpipe: error:") and printed.count("\n") == 1
+
+
+@pytest.mark.system
+def test_names_can_be_listed_without_pytorch():
+    code = (
+        "import inspect, sys; sys.modules['torch'] = None; import tfpipe\n"
+        "from tfpipe.text import *; inspect.getmembers(tfpipe); print('torch' in tfpipe.__all__)\n"
+        "tfpipe.torch.Loader"
+    )
+    printed = run([PYTHON, "-c", code], 1)
+    assert "False" in printed and "pip install 'tfpipe[torch]'" in printed

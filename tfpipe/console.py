@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib.util
 import os
 import shlex
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from tfpipe.distributed.world import current_world, idle_tasks
+from tfpipe.errors import UsageError
 
 _LOG_EVERY = 30.0  # seconds
 _held: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
@@ -97,6 +99,8 @@ def import_tensorflow() -> None:
     """Imports it without its start-up messages, unless TF_CPP_MIN_LOG_LEVEL asks for them."""
     if "tensorflow" in sys.modules:
         return
+    if not importlib.util.find_spec("tensorflow"):
+        raise UsageError("This needs TensorFlow. Install tfpipe without TFPIPE_WITHOUT_TENSORFLOW.")
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
     stderr = os.dup(2)
     with open(os.devnull, "w") as nowhere:

@@ -14,7 +14,7 @@ from tfpipe.core.blocks import Batch
 from tfpipe.core.pipeline import Pipeline
 from tfpipe.core.requests import UnsizedPlan, planned_requests
 from tfpipe.distributed import group
-from tfpipe.distributed.world import World, current_world
+from tfpipe.distributed.world import World, current_world, torch_distributed
 from tfpipe.errors import UsageError, data_errors
 from tfpipe.feed import gpus
 from tfpipe.plan.order import Packs
@@ -112,8 +112,7 @@ def _in_pytorch(model: Any, data: Pipeline, x: FieldNames | None) -> _Runner:
     from tfpipe.feed.tensors import as_tensor, evaluating, map_fields
     from tfpipe.text import transformers_batches, transformers_models
 
-    world = current_world()
-    _check_world(data, world)
+    _check_world(data, current_world())
     if data.parser or data.maps:
         gpus.hide_from_tensorflow()
     model = transformers_models.unwrapped(model)  # a wrapper would wait for the other ranks
@@ -140,8 +139,13 @@ def _in_pytorch(model: Any, data: Pipeline, x: FieldNames | None) -> _Runner:
         remaining = iter(arrays)
         return map_fields(lambda _: next(remaining), outputs)
 
-    ranks = group.connect(world if data.world.size > 1 else World(), "predict")
-    return _Runner(data.batches(), call, flattened, packed_as, ranks)
+    return _Runner(data.batches(), call, flattened, packed_as, _pytorch_ranks(data.world))
+
+
+def _pytorch_ranks(world: World) -> AbstractContextManager[group.Group]:
+    if world.size > 1 and torch_distributed():
+        return nullcontext(group.TorchGroup())
+    return group.connect(current_world() if world.size > 1 else World(), "predict")
 
 
 def _check_world(data: Pipeline, world: World) -> None:

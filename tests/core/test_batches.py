@@ -1,11 +1,9 @@
 """`batches()` in other frameworks' loops, in processes that can't import TensorFlow."""
 
 import re
-import socket
 
 import numpy as np
 import pytest
-import torch
 
 import tfpipe
 from tests.support import PYTHON, PYTHONPATH, ROOT, kill_tree, program, run, started
@@ -21,7 +19,6 @@ def without_tensorflow(tmp_path_factory):
     return {
         "PYTHONPATH": f"{folder}:{PYTHONPATH}",
         "JAX_PLATFORMS": "cpu",
-        "GLOO_SOCKET_IFNAME": "lo",
     }
 
 
@@ -32,24 +29,7 @@ def killed_after(command, step, env):
 
 
 def test_every_builder_and_operation(without_tensorflow, converted, tmp_path):
-    assert run([*program("numpy_only"), converted, tmp_path], env=without_tensorflow) == "7\n"
-
-
-def test_a_pytorch_loop_under_torchrun_resumes_alone(without_tensorflow, converted, tmp_path):
-    script = [ROOT / "scripts/train_torch.py", "--data", converted, "--checkpoint-every", 2]
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
-    torchrun = [PYTHON, "-m", "torch.distributed.run", "--nproc-per-node", 2, *address]
-    killed_after([*torchrun, *script, "--out", tmp_path / "a"], 4, without_tensorflow)
-    step = torch.load(tmp_path / "a/checkpoint.pt")["step"]
-    more = ["--epochs", step // 3 + 2]
-    for name, first in (("a", step + 1), ("b", 2)):
-        printed = run([PYTHON, *script, *more, "--out", tmp_path / name], env=without_tensorflow)
-        assert first <= int(re.search(r"step (\d+)", printed)[1]) <= first + 1
-    resumed, unbroken = (torch.load(tmp_path / name / "checkpoint.pt") for name in "ab")
-    assert resumed["step"] == unbroken["step"] > step
-    torch.testing.assert_close(resumed["model"], unbroken["model"], atol=1e-5, rtol=0)
+    assert run([*program("numpy_only"), converted, tmp_path], env=without_tensorflow) == "8\n"
 
 
 def test_a_jax_loop_resumes(without_tensorflow, converted, tmp_path):

@@ -79,6 +79,29 @@ def test_a_bucket_gives_the_folders_batches(upload, local, proxy, name):
     assert reads and all(reads)
 
 
+def test_texts_and_tokens_in_a_bucket(upload, tmp_path):
+    import datasets
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    texts = {"text": [f"text {n}" for n in range(20)], "label": ["a", "b"] * 10}
+    rows = "".join(f"{text},{label}\n" for text, label in zip(*texts.values(), strict=True))
+    folder = tmp_path / "local"
+    datasets.Dataset.from_dict(texts).save_to_disk(folder / "saved")
+    pyarrow.parquet.write_table(pa.table(texts), folder / "t-0.parquet")
+    (folder / "t-1.csv.zst").write_bytes(pa.compress(f"text,label\n{rows}".encode(), "zstd", True))
+    (folder / "ids").mkdir()
+    for number in range(2):
+        np.save(folder / f"ids/{number}.npy", np.arange(100) + number)
+    url = upload(folder)
+    for name in ("saved", "t-*", "t-1.csv.zst"):
+        options = {"tokenizer": str.encode, "tokenizer_key": "bytes", "global_batch_size": 8}
+        assert_same(*(tfpipe.from_text(f"{at}/{name}", **options) for at in (url, folder)))
+    assert_same(*(tfpipe.from_tokens(f"{at}/ids", 8, global_batch_size=4) for at in (url, folder)))
+    with pytest.raises(tfpipe.DataError, match="No file matches"):
+        tfpipe.from_text(f"{url}/none.csv", **options)
+
+
 @pytest.mark.parametrize("shrink", [None, 30])
 @pytest.mark.parametrize("write", [as_tars, as_records])
 def test_photographs_in_a_bucket(upload, tmp_path, write, shrink):

@@ -93,6 +93,12 @@ def test_other_templates(template, expected):
     assert learned([said(("user", "Count"), *turns)], tokenizer) == [expected]
 
 
+def test_many_chats_with_marked_turns():
+    chats = [said(("user", "Count"), ("assistant", str(n))) * 8 for n in range(1500)]
+    tokenizer = reference(SMOL, chat_template=MARKED)
+    assert learned(chats, tokenizer) == [str(n) * 8 for n in range(1500)]
+
+
 def test_tools_and_their_calls(tmp_path):
     template = (
         "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -254,8 +260,7 @@ def test_token_ids_are_taken_as_they_are(form, tokenizer, tmp_path):
     if form == "csv":
         rows = tmp_path / "t.csv"
         rows.write_text('input_ids,year\n[],1\n"[5, 6, 7]",2\n')
-    options = {"text": "input_ids"} if form == "csv" else {}
-    assert read(rows, tokenizer, next_token=True, **options) == [([], []), ([5, 6, 7], [6, 7])]
+    assert read(rows, tokenizer, next_token=True) == [([], []), ([5, 6, 7], [6, 7])]
 
 
 @pytest.mark.parametrize(
@@ -264,6 +269,12 @@ def test_token_ids_are_taken_as_they_are(form, tokenizer, tmp_path):
 def test_the_columns_beside_token_ids_count(column):
     row = {"input_ids": [0, 5, 6, 7, 8], "attention_mask": [0, 1, 1, 1, 1], **column}
     assert read([row], next_token=True) == [([5, 6, 7, 8], [7, 8])]
+
+
+def test_lists_in_a_tables_cells(tmp_path):
+    (tmp_path / "t.csv").write_text('input_ids,labels\n"[5, 6]","[-100, 2]"\n')
+    assert read(tmp_path / "t.csv") == [([5, 6], [2])]
+    assert read(tmp_path / "t.csv", answer="labels") == [([5, 6, 2], [2])]
 
 
 def test_token_ids_in_other_tasks():

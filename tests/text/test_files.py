@@ -187,3 +187,26 @@ def test_a_transformer_on_two_ranks(tmp_path, options):
     with open(tmp_path / "predictions.csv") as ours, open(folder / "test.csv", newline="") as truth:
         pairs = zip(csv.DictReader(ours), csv.DictReader(truth), strict=True)
         assert np.mean([a["prediction"] == b["category"] for a, b in pairs]) > 0.4
+
+
+def test_zstandard_files_also_joined_and_cut(tmp_path):
+    import pyarrow as pa
+
+    lines = [b'{"text": "%d"}\n' % n * 500 for n in (1, 22)]
+    packed = b"".join(pa.compress(part, "zstd", True) for part in lines)
+    path = tmp_path / "t.jsonl.ZST"
+    path.write_bytes(packed)
+    assert tfpipe.from_text(path, str.encode, global_batch_size=2).lengths.sum() == 1500
+    for damaged in (packed[:-5], b"plain text\n"):
+        path.write_bytes(damaged)
+        with pytest.raises(tfpipe.DataError, match=r"Can't read .*ZST"):
+            tfpipe.from_text(path, str.encode, global_batch_size=2)
+
+
+def test_one_large_file_shows_its_progress(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("tfpipe.console._LOG_EVERY", -1)
+    (tmp_path / "t.txt").write_text("a\n" * 600)
+    tfpipe.from_text(tmp_path / "t.txt", str.encode, global_batch_size=2)
+    assert capsys.readouterr().err.splitlines() == [
+        f"Tokenizing: {n} texts" for n in (256, 512, 600)
+    ]

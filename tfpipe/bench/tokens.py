@@ -108,7 +108,7 @@ def _data_loader(path: Path, seconds: float, batched: bool, workers: int) -> flo
             yield from random.integers(len(windows), size=(1024, BATCH))
 
     if batched:
-        options = {"sampler": batches_of_starts(), "batch_size": None}
+        options: dict[str, Any] = {"sampler": batches_of_starts(), "batch_size": None}
     else:
         options = {"batch_sampler": batches_of_starts()}
     return rate(loading.DataLoader(windows, num_workers=workers, **options), BATCH, seconds, 50)
@@ -139,12 +139,12 @@ def _chats(report: Report, work: Path, data: Path | None, count: int, rounds: in
 
     def ours() -> float:
         with tempfile.TemporaryDirectory(dir=work) as cache:
-            options = {"messages": "messages", "cache_dir": cache, "global_batch_size": BATCH}
-            return count / timed(partial(tfpipe.from_text, chats, tokenizer, **options))
+            build = partial(tfpipe.from_text, chats, tokenizer, messages="messages")
+            return count / timed(lambda: build(cache_dir=cache, global_batch_size=BATCH))
 
     def peer(processes: int | None, rows: int) -> float:
         with tempfile.TemporaryDirectory(dir=work) as cache:
-            options = {"batched": True, "batch_size": rows, "num_proc": processes}
+            options: dict[str, Any] = {"batched": True, "batch_size": rows, "num_proc": processes}
             options |= {"remove_columns": "messages", "cache_file_name": f"{cache}/ids.arrow"}
             return count / timed(partial(chats.map, partial(_ids_of, tokenizer), **options))
 

@@ -143,14 +143,17 @@ class TorchGroup(Group):
         super().__init__(World(self._distributed.get_rank(), self._distributed.get_world_size()))
 
     def total(self, tensor: Any) -> Any:
-        """The sum over the ranks, on the tensor's device. It doesn't wait for a GPU."""
-        summed = tensor.to(self._device, copy=True)
+        """The sum over the ranks, on the tensor's device. NCCL doesn't make the host wait."""
+        summed = tensor.to(self._device_for(tensor), copy=True)
         self._distributed.all_reduce(summed)
         return summed.to(tensor.device)
 
-    @property
-    def _device(self) -> str:
-        return "cpu" if "cpu:" in self._distributed.get_backend_config() else "cuda"
+    def _device_for(self, tensor: Any) -> Any:
+        """The tensor's own, if the back end works there."""
+        backends = self._distributed.get_backend_config()  # such as "cuda:nccl"
+        if f"{tensor.device.type}:" in backends:
+            return tensor.device
+        return backends.partition(":")[0]
 
     def _gather_bytes(self, message: bytes, name: str) -> list[Any]:
         import torch
@@ -158,7 +161,7 @@ class TorchGroup(Group):
         sizes = torch.zeros(self.world.size, dtype=torch.int64)
         sizes[self.world.rank] = len(message)
         padded = bytearray(message.ljust(int(self.total(sizes).max())))
-        own = torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
+        own = torch.frombuffer(padded, dtype=torch.uint8).to(self._device_for(sizes))
         gathered = [torch.empty_like(own) for _ in sizes]
         self._distributed.all_gather(gathered, own)
         return [tensor.numpy(force=True) for tensor in gathered]
@@ -167,11 +170,6 @@ class TorchGroup(Group):
 @contextmanager
 def connect(world: World, caller: str) -> Iterator[Group]:
     """Connects the ranks. `caller` is the function that all of them must call, for the error."""
-    if torch_distributed():
-        group = TorchGroup()
-        if (group.world.rank, group.world.size) == (world.rank, world.size):
-            yield group
-            return
     try:
         sockets = rendezvous.meet(world)[1] if world.size > 1 else {}
     except Error as error:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -100,7 +101,11 @@ class Stage:
             File(f"{source.name} (staged as {entry.path})", str(entry.path), source.size)
             for source, entry in zip(sources, copier.entries, strict=True)
         ]
+        self._arguments = sources, keys, folder, world
         weakref.finalize(self, copier.stopped.set)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stage, self._arguments  # another process finds the copies on its own host
 
     def start(self) -> None:
         self._copier.start()

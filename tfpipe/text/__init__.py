@@ -1,6 +1,6 @@
 """Text pipelines, and the functions that a model needs for their batches."""
 
-import lazy_loader
+from tfpipe.text.masks import attention_mask, pool
+from tfpipe.text.transformers_call import for_transformers
 
-# The public names are in __init__.pyi. Each is imported on first use.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = ["attention_mask", "for_transformers", "pool"]

@@ -8,6 +8,7 @@ import bisect
 import itertools
 import os
 import re
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ Render = Callable[..., str]  # takes messages, and `add_generation_prompt`
 
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _STAND_IN = "\ue000"  # a character for private use, in place of an answer
+_rendering = threading.Lock()  # a template notes its marked turns in state that threads share
 
 
 def tokenizer_for_chats(given: Any) -> Tokenizer:
@@ -53,7 +55,8 @@ def _load(name: str) -> Any:
 
 
 def _encode(given: Any, located: Callable[[list[str]], Any], chats: list[Chat]) -> EncodedTexts:
-    texts, turns = zip(*(_rendered(given, chat) for chat in chats), strict=True)
+    with _rendering:
+        texts, turns = zip(*(_rendered(given, chat) for chat in chats), strict=True)
     encodings = located(list(texts))  # the template has added the special tokens
     return tasks.counted([e.ids for e in encodings], list(map(_flags, encodings, turns)))
 

@@ -106,7 +106,7 @@ def _header(path: str, options: ReadOptions, first: list[Row]) -> int | None:
         return None
     asked = map(items.columns_named, (options.text, options.label, options.output))
     given = [column for column in itertools.chain(*asked) if isinstance(column, str)]
-    titles = set(map(key, given or (*items.usual_texts(options), *items.LABEL))) - {""}
+    titles = set(map(key, given or (*items.usual_texts(options), *items.IDS, *items.LABEL))) - {""}
     titles_in_row = [len(titles & set(map(key, row.cells))) for row in first[:_TITLE_ROWS]]
     width = Counter(len(row.cells) for row in first).most_common(1)[0][0]
 

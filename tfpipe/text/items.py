@@ -17,9 +17,9 @@ LABEL = ("label", "labels", "category", "class", "intent", "target", "sentiment"
 _PROMPT = ("prompt", "source", "input", "instruction", "article", "document")
 _CONTEXT = ("context",)  # beside a prompt, it is a part of it
 _WORDS = ("tokens", "words")
-_IDS = ("input_ids", "token_ids")
+IDS = ("input_ids", "token_ids")
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_ABOUT_IDS = ("attention_mask", "token_type_ids", "labels", *LOSS_MASKS)
+_BESIDE_IDS = ("attention_mask", "token_type_ids", "labels", *LOSS_MASKS)
 _CHATS = ("messages", "conversations", "conversation")
 _TAGS = ("ner_tags", "tags", "labels", "label")
 
@@ -197,15 +197,15 @@ def choose_columns(
     def is_ids(field: ColumnPath) -> bool:
         value = value_at(row, field)
         title = field[-1] if len(field) > 1 else titles[keys.index(field[0])]
-        return key(title) in map(key, _IDS) or (is_words(field) and type([*value, ""][0]) is int)
+        return key(title) in map(key, IDS) or (is_words(field) and type([*value, ""][0]) is int)
 
     if options.text is None:
-        _refuse_chats(name, titles)
+        _refuse_chats(name, titles, row)
     only_text = len(titles) == 1 and key(titles[0]) not in LABEL and output is None
     texts = (
         list(map(find, columns_named(options.text)))
         or usual(usual_texts(options), "text")
-        or usual(_IDS, "text")
+        or usual(IDS, "text")
         or list(filter(is_words, usual(_WORDS, "text")))
         or ([(keys[0],)] if only_text else [])
     )
@@ -216,7 +216,7 @@ def choose_columns(
         kind = "chat"
     elif len(texts) == 1 and not options.prompt and (is_ids(texts[0]) or is_words(texts[0])):
         kind = "ids" if is_ids(texts[0]) else "words"
-    about = {"ids": _ABOUT_IDS, "chat": ("tools",)}.get(kind, ())
+    about = {"ids": _BESIDE_IDS, "chat": ("tools",)}.get(kind, ())
     beside = {title: keys[titles.index(title)] for title in about if title in titles}
 
     given = columns_named(options.label)
@@ -230,14 +230,15 @@ def choose_columns(
         labels = usual(candidates.get(kind, LABEL), "label") if wanted else []
     if not flags:
         labels = [column for column in labels if column not in texts]
-    output_ids = output is not None and is_ids(output)
+    is_labels = "labels" in beside and output == (beside["labels"],)
+    output_ids = output is not None and (is_ids(output) or is_labels)
     return ChosenColumns(texts, labels, output, flags, kind, output_ids, beside)
 
 
-def _refuse_chats(name: str, titles: Sequence[str]) -> None:
+def _refuse_chats(name: str, titles: Sequence[str], row: dict[Any, Any]) -> None:
     """A set of chats often has a column such as `prompt` too, which holds only their start."""
-    chats = [title for title in titles if key(title) in _CHATS]
-    if chats and not {"text", *_IDS}.intersection(titles):
+    chats = [title for title in titles if key(title) in _CHATS and isinstance(row.get(title), list)]
+    if chats and not {"text", *IDS}.intersection(titles):
         raise DataError(
             f"{name} seems to hold chats. Pass messages={chats[0]!r}, or choose with text=."
         )

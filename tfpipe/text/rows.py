@@ -48,6 +48,8 @@ def items_of_rows(
     """
     used = fields.columns
     for number, row in rows:
+        if fields.kind == "ids":
+            row = row | {name: _parsed(row[name]) for name in used & row.keys()}
         try:
             text = _text(row, fields, options)
             label = _label(row, fields, options.label_separator, classes)
@@ -97,7 +99,7 @@ def _part(row: dict[Any, Any], field: ColumnPath) -> str:
 
 def _parsed(value: Any) -> Any:
     """A table's cell holds a list as JSON."""
-    if isinstance(value, str):
+    if isinstance(value, str) and value.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
@@ -154,7 +156,7 @@ def _with_its_columns(
     ids = unpadded(text.ids)
     if options.task == "next":
         masks = [mask for mask in map(for_each_token, LOSS_MASKS) if mask is not None]
-        if isinstance(_parsed(row.get(fields.beside.get("labels"))), list):
+        if isinstance(row.get(fields.beside.get("labels")), list):
             pairs = list(zip(for_each_token("labels") or (), text.ids, strict=True))
             if any(label not in (token, IGNORED) for label, token in pairs):
                 raise BadRow(f"has labels that are neither its token ids nor {IGNORED}.")

@@ -1,4 +1,4 @@
-"""`for_transformers`: a batch of texts as the keywords of a Hugging Face model."""
+"""A batch of texts as the keywords of a Hugging Face model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,19 +19,7 @@ _OF_LABELS = ("label", "sample_weight")
 _OF_PACKING = ("positions", "sequence_ids", "slot_ids", "slot_starts")
 
 
-def for_transformers(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
-    """Returns the keyword arguments for `model(**...)`, as tensors on the model's device.
-
-    `batch` is a text pipeline's, padded or packed, from `tfpipe.torch.Loader` or `batches()`.
-    `model` is a PyTorch model of the transformers package, also inside `DistributedDataParallel`.
-    Its `loss` is then the mean over the batch's real labels, as if each text had come alone.
-
-    The result has `input_ids`, `attention_mask`, `labels` if the batch has any, and what else the
-    model needs. To find that out, the first call may run the model on a few made-up tokens.
-
-    It raises `UsageError` if the model can't keep packed texts apart, if a text is longer than it
-    takes, or if the labels are not of its kind.
-    """
+def keywords_for(batch: Mapping[str, Any], model: Any) -> Keywords:
     abilities = abilities_of(model)
     fields = _fields(batch, abilities.model.device)
     _check_task(batch, fields, abilities)
@@ -59,7 +47,7 @@ def outputs_for(batch: Mapping[str, Any], model: Any) -> torch.Tensor:
         batch = {name: batch[name] for name in batch.keys() - {*_OF_LABELS}}
     if "positions" not in batch and not abilities.has_decoder:
         batch = _padded_on_the_right(_fields(batch, abilities.model.device), labels_too=False)
-    keywords = for_transformers(batch, model)
+    keywords = keywords_for(batch, model)
     outputs = main_output(abilities.model(**keywords))
     if "slot_ids" not in batch or outputs.ndim > 2:
         return outputs

@@ -35,6 +35,8 @@ class Loader(IterableDataset):
     with it again. In a `DataLoader`'s worker, a loop raises `UsageError`.
     """
 
+    batch_sampler = None  # Lightning asks whatever has a `sampler`
+
     def __init__(self, data: Pipeline, epochs: int | None = None, device: Any = None) -> None:
         if not isinstance(data, Pipeline):
             raise UsageError(
@@ -80,6 +82,7 @@ class Loader(IterableDataset):
         check_int("epoch", epoch, 0)
         start = int(epoch) * len(self)
         self._stop = start + len(self)
+        self._looks = 0
         if not (self._is_restored and start <= self._start <= self._stop):
             self._start = start
 
