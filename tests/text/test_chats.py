@@ -11,6 +11,7 @@ from tests.text.test_tasks import json_lines, reference
 from tfpipe import DataError, UsageError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IN_ORDER = {"global_batch_size": 2, "shuffle": False}
 
 
 def said(*turns):
@@ -232,9 +233,6 @@ def test_a_pair_keeps_its_separators():
     expected = tokenizer(["good", "good"], ["bad", ""], padding=True)
     assert next(data.batches())["token_ids"].tolist() == expected.input_ids
     assert next(data.batches())["segment_ids"].tolist() == expected.token_type_ids
-
-
-IN_ORDER = {"global_batch_size": 2, "shuffle": False}
 
 
 def test_a_chat_that_came_as_text_gets_no_further_end():

@@ -22,6 +22,7 @@ PADDED, LEFT, PACKED = {"buckets": 2}, {"padding_side": "left", "buckets": 2}, {
 LAYOUTS = pytest.mark.parametrize("layout", [PADDED, LEFT, PACKED], ids=["right", "left", "packed"])
 ATTENTION = pytest.mark.parametrize("attention", ["eager", "sdpa"])
 TINY = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+TWO_ROWS = {"global_batch_size": 2}
 BART = {"decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.2}
 
 
@@ -273,9 +274,6 @@ def test_finding_out_leaves_the_model_the_batch_and_the_generator_alone():
     for_transformers(batch, torch.compile(model))
     assert model.training and (torch.get_rng_state() == state).all()
     torch.testing.assert_close(batch, before)
-
-
-TWO_ROWS = {"global_batch_size": 2}
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from tests.support import ROOT, wait_for
 from tfpipe import DataError, UsageError, World
 from tfpipe.torch import Loader
 
+IN_ORDER = {"global_batch_size": 1, "shuffle": False}
+
 
 def numbers(**options):
     return tfpipe.from_source({"x": np.arange(22.0)}, **{"global_batch_size": 4, **options})
@@ -141,6 +143,23 @@ def test_a_data_loaders_workers_are_refused(wrap):
         list(DataLoader(wrap(Loader(numbers())), batch_size=None, num_workers=2))
 
 
+class Batches(IterableDataset):
+    def __init__(self, shares):
+        self.shares = shares
+
+    def __iter__(self):
+        world = World(torch.utils.data.get_worker_info().id, 2) if self.shares else None
+        for batch in numbers(world=world).batches():
+            yield from batch["index"][batch["valid"]].tolist()
+
+
+@pytest.mark.system
+def test_so_are_batches_unless_each_worker_has_a_share():
+    assert sorted(DataLoader(Batches(True), batch_size=None, num_workers=2)) == list(range(22))
+    with pytest.raises(UsageError, match="its own world="):
+        list(DataLoader(Batches(False), batch_size=None, num_workers=2))
+
+
 def test_a_loader_pickles_with_its_step():
     loader = Loader(numbers(), epochs=1)
     taken = order(itertools.islice(loader, 2))
@@ -212,9 +231,6 @@ def test_an_error_comes_in_its_turn_and_threads_end():
     with pytest.raises(DataError, match="Item 3"):
         list(Loader(data, device="meta"))
     assert not [thread for thread in threading.enumerate() if "tfpipe-copy" in thread.name]
-
-
-IN_ORDER = {"global_batch_size": 1, "shuffle": False}
 
 
 def test_copies_to_a_gpu_are_pinned_ahead_and_waited_for(monkeypatch):

@@ -9,7 +9,7 @@ import torch
 
 import tfpipe
 from tests.buckets import free_ports
-from tests.support import ROOT, kill_tree, program, require, run, started
+from tests.support import PYTHON, ROOT, kill_tree, program, require, run, started
 from tests.text.test_files import hub
 
 pytestmark = pytest.mark.ranks
@@ -59,8 +59,9 @@ def test_chunks_and_their_commands(python, tmp_path):
     np.testing.assert_allclose(np.squeeze(found), 1 / (1 + np.exp(-volume)), atol=1e-5)
 
 
-def test_ranks_have_one_processs_gradients_and_predictions(python):
-    printed = run([*torchrun(python), program("torch_ranks")[1]], env=LOOPBACK)
+def test_ranks_have_one_processs_gradients_and_predictions():
+    """TensorFlow is installed here, and must not be imported."""
+    printed = run([*torchrun(PYTHON), program("torch_ranks")[1]], env=LOOPBACK)
     assert printed.count("seed: rank 0 has 0, and rank 1 has 1") == 2
 
 

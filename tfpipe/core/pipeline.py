@@ -21,7 +21,7 @@ from tfpipe.core.requests import Rows, UnsizedPlan, check_start, planned_request
 from tfpipe.core.source import NESTING, Parser, Source, nested
 from tfpipe.core.steps import Preset
 from tfpipe.core.supervision import NUMPY, Supervision, origin_for, spec_of
-from tfpipe.distributed.world import World
+from tfpipe.distributed.world import World, check_not_one_of_several_workers
 from tfpipe.errors import UsageError
 from tfpipe.feed import gpus
 from tfpipe.parallel import refusing_forks
@@ -215,7 +215,7 @@ class Pipeline:
     def batch_at(self, step: int) -> Any:
         """Returns the batch that `batches` gives in that step, counted from the run's start."""
         check_int("step", step, 0)
-        with closing(self.batches(None, step)) as batches:  # type: ignore[type-var]
+        with closing(self._batches(None, step)) as batches:
             return next(batches)
 
     def steps_with(self, indexes: Any, epochs: int = 1) -> list[int]:
@@ -433,6 +433,10 @@ class Pipeline:
         TensorFlow is imported only for work in its graph: a map, a parse function, or a spec with
         TensorFlow's features.
         """
+        check_not_one_of_several_workers(self.world)
+        return self._batches(epochs, start_step)
+
+    def _batches(self, epochs: int | None, start_step: int) -> Generator[Any, None, None]:
         span = self._epochs_and_skip(epochs, start_step)
         if self.parser or self.maps:
             from tfpipe.feed import datasets

@@ -93,6 +93,18 @@ def torch_distributed() -> Any:
     return module if is_initialized and is_initialized() else None
 
 
+def check_not_one_of_several_workers(world: World) -> None:
+    """Each worker of a DataLoader runs all of an `IterableDataset`, and is the same rank."""
+    loading: Any = sys.modules.get("torch.utils.data")
+    worker = loading and loading.get_worker_info()
+    is_one_of_several = worker and worker.num_workers > 1
+    if is_one_of_several and world.is_found and isinstance(worker.dataset, loading.IterableDataset):
+        raise UsageError(
+            "Each worker of the DataLoader would give all of this rank's examples. Use "
+            "tfpipe.torch.Loader in place of the DataLoader, or give each worker its own world=."
+        )
+
+
 def _from_rank_variables(env: Mapping[str, str]) -> World:
     """From `RANK` and `WORLD_SIZE`, which are PyTorch's names. Other launchers set them too."""
     try:

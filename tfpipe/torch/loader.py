@@ -162,7 +162,7 @@ class Loader(IterableDataset):
             raise UsageError("This is no Loader's state, which has a step and a fingerprint.")
         check_int("step", state["step"], 0)
         now = identity.as_stored(self._fingerprint) | {"without": identity.ANY}
-        changes = identity.differences(state["fingerprint"], now, absent="none")
+        changes = identity.differences(identity.as_stored(state["fingerprint"]), now, absent="none")
         if changes:
             lines = [f"{key}: was {before}, is now {after}" for key, before, after in changes]
             raise UsageError(

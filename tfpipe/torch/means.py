@@ -26,7 +26,7 @@ def weights_of(batch: Any, has_padded_labels: bool) -> Weights:
     weight = batch if torch.is_tensor(batch) else batch[2]
     if isinstance(weight, Mapping):
         first, *others = weight.values()
-        if any(other[0].numel() > 1 and other is not first for other in others):
+        if others and any(of_target[0].numel() > 1 for of_target in weight.values()):
             raise UsageError("Each target has its own weights. Pass weight[NAME] as the batch.")
         weight = first
     is_filler = weight.flatten(0)[:: weight[0].numel()].signbit()  # its weight is -0.0
