@@ -269,6 +269,11 @@ def test_the_columns_beside_token_ids_count(column):
     assert read([row], next_token=True) == [([5, 6, 7, 8], [7, 8])]
 
 
+def test_without_a_tokenizer_the_ids_win_over_their_text():
+    rows = [{"text": "a", "input_ids": [5]}]
+    assert (read(rows), read(rows, str.encode)) == ([([5], [])], [([97], [])])
+
+
 def test_lists_in_a_tables_cells(tmp_path):
     (tmp_path / "t.csv").write_text('input_ids,labels\n"[5, 6]","[-100, 2]"\n')
     assert read(tmp_path / "t.csv") == [([5, 6], [2])]

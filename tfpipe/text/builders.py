@@ -131,6 +131,7 @@ def from_text(
         output=answer if target is None else target,
         prompt=prompt,
         task=task,
+        has_tokenizer=tokenizer is not None,
     )
     world = world or current_world()
     files = inputs.resolve(path, read_options)

@@ -14,8 +14,7 @@ ColumnRef = str | int
 
 TEXT = ("text", "sentence", "content", "review", "query", "question", "utterance", "body")
 LABEL = ("label", "labels", "category", "class", "intent", "target", "sentiment")
-_PROMPT = ("prompt", "source", "input", "instruction", "article", "document")
-_CONTEXT = ("context",)  # beside a prompt, it is a part of it
+_PROMPT = ("prompt", "source", "input", "instruction", "article", "document", "context")
 _WORDS = ("tokens", "words")
 IDS = ("input_ids", "token_ids")
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -67,6 +66,7 @@ class ReadOptions:
     output: ColumnRef | None = None  # the column of the target or the answer
     prompt: str | None = None  # makes one text of the columns `text`; see prompts.py
     task: str = "plain"
+    has_tokenizer: bool = True
 
 
 class Item(NamedTuple):
@@ -149,7 +149,7 @@ def columns_named(columns: Any) -> list[ColumnRef]:
 
 
 def usual_texts(options: ReadOptions) -> tuple[str, ...]:
-    return TEXT if options.output is None else TEXT + _PROMPT + _CONTEXT
+    return TEXT if options.output is None else TEXT + _PROMPT
 
 
 def choose_columns(
@@ -204,6 +204,7 @@ def choose_columns(
     only_text = len(titles) == 1 and key(titles[0]) not in LABEL and output is None
     texts = (
         list(map(find, columns_named(options.text)))
+        or usual(() if options.has_tokenizer else IDS, "text")
         or usual(usual_texts(options), "text")
         or usual(IDS, "text")
         or list(filter(is_words, usual(_WORDS, "text")))
