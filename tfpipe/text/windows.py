@@ -34,7 +34,7 @@ from tfpipe.text.corpus import MAX_TOKENS
 _SUFFIXES = (".bin", ".npy")
 _MOST_IDS = 2**24  # far above any vocabulary
 _SAMPLE = 2**14  # bytes
-_BLOCK_TOKENS = 2**20  # in a request
+_BLOCK_TOKENS = 2**18  # in a request, at 17 bytes each; several are read ahead
 _LLM_C = {20240520: "<u2", 20240801: "<u4"}  # the type that each mark in llm.c's header stands for
 _LLM_C_HEADER = 1024  # bytes
 
