@@ -63,6 +63,7 @@ def main() -> None:
                 Path(f"{path}.new").replace(path)
             print(f"Step {loader.step}: {labels} labels, loss {shown.item():.5f}", flush=True)
     if world.size > 1:
+        del shared  # it keeps the group's threads alive, which can abort Python's exit
         distributed.destroy_process_group()
 
 

@@ -64,6 +64,7 @@ def main() -> None:
             Path(f"{path}.new").replace(path)
             print(f"Saved step {loader.step}: loss {loss.item():.4f}", flush=True)
     if world.size > 1:
+        del shared  # it keeps the group's threads alive, which can abort Python's exit
         distributed.destroy_process_group()
 
 

@@ -45,5 +45,6 @@ try:
     next(gradients(shared, seed=distributed.get_rank()))
 except tfpipe.UsageError as error:
     print(error)
+del shared  # it keeps the group's threads alive, which can abort Python's exit
 distributed.destroy_process_group()
 assert "tensorflow" not in sys.modules
