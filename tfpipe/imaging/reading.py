@@ -14,8 +14,7 @@ from tfpipe.errors import DataError, UsageError, as_data_error
 from tfpipe.imaging import dicom, itk, nifti, stacks, stores
 from tfpipe.imaging.header import Header, check_held, check_type, four_axes, reversed_sides
 from tfpipe.imaging.volume import Box, Fetch, Volume
-from tfpipe.parallel import retrying_numpy_parse
-from tfpipe.storage import PathLike, files, folders, handles, identity
+from tfpipe.storage import PathLike, files, folders, handles, identity, serialization
 from tfpipe.storage.ranges import ArrayInFile
 
 
@@ -170,19 +169,7 @@ def files_of(path: Path) -> list[Path]:
 
 def _npy_header(path: Path, z_first: bool) -> Header:
     with handles.open_file(path, buffer=4096) as file:
-        npy = np.lib.format
-        is_version_1 = npy.read_magic(file) == (1, 0)
-        if is_version_1:
-            read = npy.read_array_header_1_0
-        else:
-            read = npy.read_array_header_2_0
-        start = file.tell()
-
-        def parse() -> tuple[tuple[int, ...], bool, np.dtype]:
-            file.seek(start)
-            return read(file)
-
-        sides, fortran, dtype = retrying_numpy_parse(parse)
+        sides, fortran, dtype = serialization.read_npy_header(file)
         offset = file.tell()
     check_type(dtype)
     if z_first and len(sides) not in (3, 4):

@@ -1,16 +1,31 @@
-"""tfpipe's own JSON and `.npz` files, with their versions and checksums."""
+"""tfpipe's own JSON and `.npz` files, with their versions and checksums; `.npy` headers."""
 
 import io
 import json
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fastcrc import crc32
 
 from tfpipe.errors import DataError, UsageError
 from tfpipe.parallel import retrying_numpy_parse
 from tfpipe.storage import PathLike, handles
+
+
+def read_npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, Any]:
+    """The shape, whether it is in Fortran's order, and the dtype. The file is left at the data."""
+    from numpy.lib import format as npy
+
+    is_version_1 = npy.read_magic(file) == (1, 0)
+    read = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+    start = file.tell()
+
+    def parse() -> tuple[tuple[int, ...], bool, Any]:
+        file.seek(start)
+        return read(file)
+
+    return retrying_numpy_parse(parse)
 
 
 def read_npz(data: bytes) -> dict[str, Any]:

@@ -179,13 +179,14 @@ def _encoded_chunks(
 
 
 def _of_one_kind(file: Input, task: TextTask) -> Iterator[Item]:
-    kind = None
+    first_kind = None
     for item in file.items():
-        kind = kind or _kind(item)
-        if _kind(item) != kind:
+        kind = _kind(item)
+        first_kind = first_kind or kind
+        if kind != first_kind:
             raise DataError(
-                f"{file.name}, {file.unit} {item.line} holds {_kind(item)}, and earlier ones "
-                f"hold {kind}. Make them alike."
+                f"{file.name}, {file.unit} {item.line} holds {kind}, and earlier ones "
+                f"hold {first_kind}. Make them alike."
             )
         if task.name != "plain" and isinstance(item.text, list):
             raise UsageError(f"Targets, answers and next_token need one text, not {kind}.")

@@ -67,7 +67,10 @@ def abilities_of(model: Any) -> "Abilities":
         )
     model = unwrapped(model)
     setting = model.config._attn_implementation, model.dtype
-    return _known.setdefault(model, {}).setdefault(setting, Abilities(model))
+    by_setting = _known.setdefault(model, {})
+    if setting not in by_setting:
+        by_setting[setting] = Abilities(model)
+    return by_setting[setting]
 
 
 class Abilities:

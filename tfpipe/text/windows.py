@@ -20,9 +20,8 @@ from tfpipe.core.source import Field, ThreadedSource
 from tfpipe.distributed.world import World, current_world
 from tfpipe.errors import DataError, UsageError, as_data_error
 from tfpipe.memory import recycled_empty
-from tfpipe.parallel import retrying_numpy_parse
 from tfpipe.plan.order import Plan
-from tfpipe.storage import PathLike, files, identity
+from tfpipe.storage import PathLike, files, identity, serialization
 from tfpipe.storage.files import File
 from tfpipe.storage.handles import Handle
 from tfpipe.storage.ranges import Destination, OpenFiles
@@ -156,27 +155,19 @@ def _token_file(dtype: np.dtype | None, file: File) -> TokenFile:
 def _header(file: File, start: bytes) -> tuple[int, np.dtype | None, int | None]:
     """Its size, and the type and number of ids that it states."""
     if start.startswith(np.lib.format.MAGIC_PREFIX):
+        stream = io.BytesIO(start)
         with as_data_error(file.name):
-            offset, shape, dtype = retrying_numpy_parse(partial(_numpy_header, start))
+            shape, _, dtype = serialization.read_npy_header(stream)
         if len(shape) != 1 or dtype.kind not in "iu":
             raise DataError(
                 f"{file.name} holds {dtype} of the shape {shape}, and no flat list of token ids. "
                 "For a row for each text, use from_sequences."
             )
-        return offset, dtype, shape[0]
+        return stream.tell(), dtype, shape[0]
     mark, _, count = np.frombuffer(start[:12].ljust(12), "<i4").tolist()
     if mark in _LLM_C:
         return _LLM_C_HEADER, np.dtype(_LLM_C[mark]), count
     return 0, None, None
-
-
-def _numpy_header(start: bytes) -> tuple[int, tuple[int, ...], np.dtype]:
-    stream = io.BytesIO(start)
-    if np.lib.format.read_magic(stream) == (1, 0):
-        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-    else:
-        shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
-    return stream.tell(), shape, dtype
 
 
 def _check_type(file: File, ids: np.ndarray) -> None:
