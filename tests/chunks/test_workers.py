@@ -11,11 +11,11 @@ import boto3
 import keras
 import numpy as np
 import pytest
+from keras import layers
 from moto.server import ThreadedMotoServer
 
 from tests.support import PYTHON, ROOT, mpirun, program, run, shared, wait_for
 from tfpipe import DataError, chunks, infer_volume
-from tfpipe.bench.chunks import per_chunk, unet
 from tfpipe.chunks import chunk_job, ledger, queue_worker, queues
 from tfpipe.chunks.ledger import Attempt, open_ledger
 from tfpipe.errors import Error
@@ -222,7 +222,6 @@ def test_no_chunk_lists_all_the_others(tmp_path, monkeypatch):
     sizes = Counter(key.rpartition("/")[0] for key in keys(job.ledger, "done/"))
     assert max(sizes.values()) == 100 and "done" not in sizes
     assert sum(count for prefix, count in listed.items() if prefix.count("/") == 1) < 15
-    assert per_chunk(tmp_path / "bench", 20) > 0
 
 
 def test_an_idle_worker_doesnt_keep_listing(tmp_path, monkeypatch):
@@ -329,6 +328,22 @@ def test_the_commands_resume_a_copy(cli, tmp_path, way):
     printed = cli("infer", way, *options * (way == "run"), "--out", tmp_path / "new")
     assert ("20 of 30" if way == "run" else "did 20 chunks") in printed
     assert is_right(tmp_path / "new") and not (tmp_path / "old").exists()
+
+
+def unet(filters):
+    """For anisotropic stacks: it halves y and x only."""
+
+    def block(x, width, depth):
+        x = layers.Conv3D(width, (depth, 3, 3), padding="same", activation="relu")(x)
+        return layers.Conv3D(width, (1, 3, 3), padding="same", activation="relu")(x)
+
+    image = keras.Input((None, None, None, 1))
+    fine = block(image, filters, 1)
+    coarse = block(layers.Conv3D(2 * filters, (1, 2, 2), (1, 2, 2))(fine), 2 * filters, 3)
+    up = layers.Conv3DTranspose(filters, (1, 2, 2), (1, 2, 2))(coarse)
+    return keras.Model(
+        image, layers.Conv3D(1, 1, activation="sigmoid")(block(fine + up, filters, 1))
+    )
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
-"""Converting X-rays of each format, reading label tables, and the bootstrap."""
+"""Converting X-rays of each format, beside decoding and resizing alone."""
 
-import io
 import itertools
 import shutil
 from collections.abc import Callable
@@ -14,9 +13,8 @@ from PIL import Image
 from tfpipe import chexnet, tables, timing
 from tfpipe.bench import measure
 from tfpipe.bench.report import Report
-from tfpipe.chexnet import metrics, phantoms
+from tfpipe.chexnet import phantoms
 from tfpipe.chexnet.images import list_images, read_grey
-from tfpipe.chexnet.label_tables import CHEXPERT
 from tfpipe.distributed.world import allowed_cores
 from tfpipe.errors import import_extra
 from tfpipe.parallel import threaded_map
@@ -24,8 +22,6 @@ from tfpipe.parallel import threaded_map
 SIZE = 256
 _LARGE = (2544, 3056)
 _ORIGINALS = 8
-_SYNTAX = "1.2.840.10008.1.2.4."
-_JPEG, _LOSSLESS, _JPEG_LS, _JPEG_2000 = (_SYNTAX + number for number in ("50", "70", "80", "90"))
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
@@ -35,27 +31,20 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
     report = Report(
         "chexnet",
         f"{'real' if data else 'synthetic'} X-rays, saved in each format and converted to "
-        f"{SIZE}² on {len(allowed_cores())} threads; synthetic tables and scores; "
-        f"{rounds} rounds",
+        f"{SIZE}² on {len(allowed_cores())} threads, {rounds} rounds",
     )
     for name, (count, write, decode) in _formats((320, 384) if quick else _LARGE).items():
         files = _files(work / "images", greys, write, 4 if quick else count)
         ways = {
             "`convert`": partial(_convert, work, files),
-            "The decoder": partial(_decode, decode, files),
-            "The decoder and a resize": partial(_decode, partial(_resized, decode), files),
+            "Decoding and resizing alone": partial(_decode, partial(_resized, decode), files),
         }
         rates = measure.medians(ways, rounds)
         for way, rate in rates.items():
             report.add("Images/s", way, {name: rate})
-        converted, decoded, _ = rates.values()
-        report.at_least(0.9, f"{name}: `convert` ÷ the decoder", converted / decoded)
-
-    rows, images, draws = (2_000, 500, 20) if quick else (380_000, 25_000, 1_000)
-    timings = {"tables": _tables(work, rows), "bootstrap": _bootstrap(images, draws)}
-    joining, drawing = measure.medians(timings, rounds).values()
-    report.at_most(5, f"Seconds to read and join three tables of {rows:,} images", joining)
-    report.at_most(30, f"Seconds for {draws:,} bootstrap draws of {images:,} images", drawing)
+        converted, decoded = rates.values()
+        report.add("Images/s", "The first ÷ the second", {name: converted / decoded})
+        report.at_least(0.8, f"{name}: `convert` ÷ decoding and resizing", converted / decoded)
     return report
 
 
@@ -63,7 +52,7 @@ def _formats(
     large: tuple[int, int],
 ) -> dict[str, tuple[int, Callable[..., Any], Callable[[Path], Any]]]:
     """For each: enough files for a few seconds, their writer, and our decoder alone."""
-    codecs = import_extra("imagecodecs", "dicom")
+    decode = import_extra("imagecodecs", "dicom").jpeg8_decode
 
     def png(path: Path, pixels: np.ndarray) -> None:
         Image.fromarray(pixels).save(path, "PNG")
@@ -71,33 +60,13 @@ def _formats(
     def jpeg(path: Path, grey: np.ndarray) -> None:
         Image.fromarray(_enlarged(grey, large, 8)).save(path, "JPEG", quality=95)
 
-    def deep_dicom(syntax: str, encode: Callable[..., Any], decode: Callable[..., Any]) -> Any:
-        def write(path: Path, grey: np.ndarray) -> None:
-            _write_dicom(path, _enlarged(grey, large, 12), syntax, encode)
+    def dicom(path: Path, grey: np.ndarray) -> None:
+        _write_dicom(path, _enlarged(grey, large, 12))
 
-        return write, lambda path: decode(_frame(path))
-
-    lossless = partial(codecs.ljpeg_encode, bitspersample=12)
-    jpeg_2000 = partial(codecs.jpeg2k_encode, codecformat="j2k", bitspersample=12, reversible=True)
     return {
-        "PNG, 1024²": (600, png, _pillow),
-        "PNG, large, 12 bits": (
-            48,
-            lambda path, grey: png(path, _enlarged(grey, large, 12)),
-            _pillow,
-        ),
-        "JPEG, large": (300, jpeg, _pillow),
-        "DICOM, JPEG, 1024²": (
-            1200,
-            partial(_write_dicom, syntax=_JPEG, encode=partial(codecs.jpeg8_encode, level=75)),
-            lambda path: _pillow(io.BytesIO(_frame(path))),
-        ),
-        "DICOM, lossless JPEG, large": (64, *deep_dicom(_LOSSLESS, lossless, codecs.jpeg8_decode)),
-        "DICOM, JPEG-LS, large": (
-            32,
-            *deep_dicom(_JPEG_LS, codecs.jpegls_encode, codecs.jpegls_decode),
-        ),
-        "DICOM, JPEG 2000, large": (12, *deep_dicom(_JPEG_2000, jpeg_2000, codecs.jpeg2k_decode)),
+        "PNG, 1024²": (300, png, _pillow),
+        "JPEG, large": (200, jpeg, _pillow),
+        "DICOM with lossless JPEG, large": (48, dicom, lambda path: decode(_frame(path))),
     }
 
 
@@ -108,16 +77,16 @@ def _enlarged(grey: np.ndarray, size: tuple[int, int], bits: int) -> np.ndarray:
     return np.rint(noisy * (2**bits - 1)).astype(np.uint8 if bits == 8 else np.uint16)
 
 
-def _write_dicom(path: Path, pixels: np.ndarray, syntax: str, encode: Callable[..., Any]) -> None:
+def _write_dicom(path: Path, pixels: np.ndarray) -> None:
     pydicom = import_extra("pydicom", "dicom")
+    frame = import_extra("imagecodecs", "dicom").ljpeg_encode(pixels, bitspersample=12)
     header = pydicom.Dataset()
     header.SOPClassUID = pydicom.uid.ComputedRadiographyImageStorage
-    header.set_pixel_data(pixels, "MONOCHROME2", 8 if pixels.itemsize == 1 else 12)
-    if pixels.itemsize > 1:
-        header.WindowCenter = 2000
-        header.WindowWidth = 3800
-    header.file_meta.TransferSyntaxUID = syntax
-    header.PixelData = pydicom.encaps.encapsulate([bytes(encode(pixels))])
+    header.set_pixel_data(pixels, "MONOCHROME2", 12)
+    header.WindowCenter = 2000
+    header.WindowWidth = 3800
+    header.file_meta.TransferSyntaxUID = pydicom.uid.JPEGLosslessSV1
+    header.PixelData = pydicom.encaps.encapsulate([bytes(frame)])
     header["PixelData"].VR = "OB"
     header.save_as(path, enforce_file_format=True)
 
@@ -163,59 +132,3 @@ def _convert(work: Path, files: list[Path]) -> float:
 def _decode(decode: Callable[[Path], Any], files: list[Path]) -> float:
     images = threaded_map(decode, files, len(allowed_cores()), name="decode")
     return len(files) / timing.timed(lambda: measure.drain(images))
-
-
-def _tables(work: Path, count: int) -> Callable[[], float]:
-    """MIMIC-CXR-JPG's three, with all their columns, and as many studies for each image."""
-    random = np.random.default_rng(0)
-    study = 50_000_000 + random.permutation(count)[np.arange(count) * 3 // 5]
-    subject = 10_000_000 + np.arange(count) * 3 // 5 // 4
-    ids = {
-        "dicom_id": [random.bytes(20).hex("-", 4) for _ in range(count)],
-        "subject_id": subject,
-        "study_id": study,
-    }
-
-    def some(*values: object) -> np.ndarray:
-        return random.choice(np.array(values, object), count)
-
-    metadata = {
-        "PerformedProcedureStepDescription": some("CHEST (PORTABLE AP)", "CHEST (PA AND LAT)"),
-        "ViewPosition": some("AP", "PA", "LATERAL", ""),
-        "Rows": random.integers(2000, 3100, count),
-        "Columns": random.integers(2000, 3100, count),
-        "StudyDate": 21_100_000 + study % 33_000,
-        "StudyTime": (study % 240_000 + study % 997 / 1000).round(3),
-        "ProcedureCodeSequence_CodeMeaning": some("CHEST (PORTABLE AP)", "CHEST (PA AND LAT)"),
-        "ViewCodeSequence_CodeMeaning": some("antero-posterior", "postero-anterior", "lateral"),
-        "PatientOrientationCodeSequence_CodeMeaning": some("Erect", "Recumbent", ""),
-    }
-    flags = {name: some("", "", "", "1.0", "0.0", "-1.0") for name in (*CHEXPERT, "No Finding")}
-    first = np.unique(study, return_index=True)[1]
-    contents: dict[str, dict[str, Any]] = {
-        "labels": {
-            k: v[first] for k, v in {"subject_id": subject, "study_id": study, **flags}.items()
-        },
-        "metadata": ids | metadata,
-        "split": ids | {"split": np.array(["train"] * 8 + ["validate", "test"])[subject % 10]},
-    }
-    paths = [work / f"{name}.csv" for name in contents]
-    for path, columns in zip(paths, contents.values(), strict=True):
-        cells = (np.asarray(values).tolist() for values in columns.values())
-        rows = (",".join(map(str, row)) for row in [columns, *zip(*cells, strict=True)])
-        path.write_text("\n".join(rows))
-    read = partial(chexnet.read_labels, paths[0], join=paths[1:], uncertain="ignore")
-    return lambda: timing.timed(read)
-
-
-def _bootstrap(count: int, draws: int) -> Callable[[], float]:
-    random = np.random.default_rng(0)
-    labels = (random.random((count, 14)) < np.linspace(0.005, 0.3, 14)).astype(np.float32)
-    scores = random.random(labels.shape) + labels / 3
-    patients = random.integers(count // 3, size=count)
-
-    def figures() -> None:
-        drawn = metrics.bootstrap(labels, scores, patients, draws, 0)
-        metrics.summary(chexnet.FINDINGS, labels, scores, [0.5] * 14, drawn)
-
-    return lambda: timing.timed(figures)

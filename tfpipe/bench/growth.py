@@ -1,43 +1,48 @@
 """Each builder at ten times its data, beside itself."""
 
+import io
 import itertools
+import math
+import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 import tfpipe
-from tfpipe import timing
-from tfpipe.bench import corpora, measure, peers, scans
+from tfpipe import chunks, timing, transforms
+from tfpipe.bench import corpora, measure, peers, scans, tokens
 from tfpipe.bench.report import Report
+from tfpipe.imaging.photos import as_jpeg
 
 BATCH = 64
 # The smaller size of each builder's data, and its unit.
 _SIZES = {
     "from_records": (20_000, "records"),
-    "interleave_records": (20_000, "records"),
+    "from_images": (10_000, "JPEGs"),
     "from_volumes": (32, "patients"),
     "from_patches": (32, "patients"),
-    "from_sequences": (100_000, "texts"),
     "from_text": (100_000, "texts"),
+    "from_tokens": (50_000, "windows"),
     "from_source": (100_000, "items"),
-    "from_iterable": (100_000, "items"),
+    "chunks.save": (64, "planes"),
 }
+_PLANE = (512, 512)
+_CHUNK = (32, 256, 256)
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     """All its data is synthetic."""
-    seconds, rounds = (0.02, 1) if quick else (2.0, 5)
+    seconds, rounds = (0.02, 1) if quick else (1.0, 3)
     report = Report(
         "growth",
         f"synthetic data, batch {BATCH}, through tf.data, {rounds} rounds of {seconds:g} s",
     )
     for name, (size, unit) in _SIZES.items():
         if quick:
-            size = max(size // 100, 1)
+            size = max(size // 100, 2)
         with (
             measure.fresh_process(True, here=quick) as one,
             measure.fresh_process(True, here=quick) as other,
@@ -45,13 +50,19 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
             ways = {}
             for call, count in ((one, size), (other, 10 * size)):
                 folder = _files(work, unit, count, quick)
-                _build(name, folder, count)  # which indexes or tokenizes, once
+                if unit != "planes":
+                    _build(name, folder, count)  # which indexes or tokenizes, once
                 ways[count] = partial(call, _measured, name, folder, count, seconds)
             (slow, fast), (small, large) = (
                 f.values() for f in measure.medians_of_figures(ways, rounds)
             )
         way = f"`{name}`, {size:,} {unit}"
-        columns = {"Examples/s": slow, "At 10×": fast, "Peak MiB": small, "Peak at 10×": large}
+        columns = {
+            "A second": slow,
+            "At 10× ÷ that": fast / slow,
+            "Peak MiB": small,
+            "Peak at 10×": large,
+        }
         for column, result in columns.items():
             report.add("Builder", column, {way: result})
         report.at_least(0.9, f"`{name}`: rate at 10× ÷ at 1×", fast / slow)
@@ -62,8 +73,18 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
 def _measured(name: str, folder: Path, count: int, seconds: float) -> tuple[float, float]:
     """The rate, and the peak memory of building and reading."""
     with measure.sampled(measure.memory, 0.05) as used:
-        rate = timing.rate(_build(name, folder, count), BATCH, seconds, warm_up=8)
+        if name == "chunks.save":
+            rate = count / _seconds_to_infer(folder)
+        else:
+            rate = timing.rate(_build(name, folder, count).dataset(), BATCH, seconds, warm_up=8)
     return rate, max(used)
+
+
+def _seconds_to_infer(folder: Path) -> float:
+    """From disk to disk, with a network that costs nothing."""
+    result = chunks.infer(folder / "in", lambda b: b / 64, patch=(20, 128, 128), output="uint8")
+    with tempfile.TemporaryDirectory(dir=folder) as out, redirect_stdout(io.StringIO()):
+        return timing.timed(lambda: chunks.save(result, Path(out, "out"), chunk=_CHUNK))
 
 
 def _files(work: Path, unit: str, count: int, quick: bool) -> Path:
@@ -71,10 +92,19 @@ def _files(work: Path, unit: str, count: int, quick: bool) -> Path:
     if folder.exists():
         return folder
     folder.mkdir()
+    random = np.random.default_rng(0)
+    images = random.integers(256, size=(100, 64, 64, 1), dtype=np.uint8)
+    write = partial(tfpipe.write_records, prefix=folder / "train", shards=math.ceil(count / 2500))
     if unit == "records":
-        images = np.random.default_rng(0).integers(256, size=(100, 64, 64), dtype=np.uint8)
-        examples = ({"x": images[number % 100]} for number in range(count))
-        tfpipe.write_records(examples, folder / "train", shards=max(count // 2500, 1))
+        write({"x": images[number % 100]} for number in range(count))
+    elif unit == "JPEGs":
+        jpegs = [as_jpeg(image, 75) for image in images]
+        write({"image/encoded": jpegs[n % 100], "image/class/label": n % 10} for n in range(count))
+    elif unit == "windows":
+        tokens.write_tokens(folder / "tokens.bin", count * tokens.LENGTH)
+    elif unit == "planes":
+        plane = random.integers(64, size=_PLANE, dtype=np.uint8)
+        chunks.save(np.broadcast_to(plane, (count, *_PLANE)), folder / "in", chunk=_CHUNK)
     elif unit == "patients":
         scans.copies([scans.synthetic(folder, (16 if quick else 96,) * 3)], folder, count)
     elif unit == "texts":
@@ -82,30 +112,26 @@ def _files(work: Path, unit: str, count: int, quick: bool) -> Path:
     return folder
 
 
-def _build(name: str, folder: Path, count: int) -> tf.data.Dataset:
+def _build(name: str, folder: Path, count: int) -> tfpipe.Pipeline:
     build = partial(getattr(tfpipe, name), global_batch_size=BATCH)
     patients = (
         {key: folder / f"{key}-{number}.nii.gz" for key in ("image", "mask")}
         for number in range(count)
     )
     match name:
-        case "interleave_records":
-            return build(folder / "train-*", _parse)
         case "from_records":
-            data = build(folder / "train-*", "auto")
+            return build(folder / "train-*", "auto")
+        case "from_images":
+            return build(folder / "train-*").transform(transforms.RandomResizedCrop(32))
         case "from_volumes":
-            data = build(dict(enumerate(patients)))
+            return build(dict(enumerate(patients)))
         case "from_patches":
-            data = build(dict(enumerate(patients)), 16, per_patient=64, foreground=0.5)
-        case "from_sequences":
-            data = build(_rows(count))
+            return build(dict(enumerate(patients)), 16, per_patient=64, foreground=0.5)
         case "from_text":
-            data = build(folder / "texts.txt", _ids, tokenizer_key="ids", cache_dir=folder)
-        case "from_source":
-            data = build(peers.Blanks(count))
-        case _:
-            data = build(lambda: map(peers.Blanks(count).__getitem__, range(count)))
-    return data.dataset()
+            return build(folder / "texts.txt", _ids, tokenizer_key="ids", cache_dir=folder)
+        case "from_tokens":
+            return build(folder / "tokens.bin", tokens.LENGTH, "uint16")
+    return build(peers.Blanks(count))
 
 
 def _rows(count: int) -> Iterator[list[int]]:
@@ -114,8 +140,3 @@ def _rows(count: int) -> Iterator[list[int]]:
 
 def _ids(text: str) -> list[int]:
     return list(map(int, text.split(",")))
-
-
-def _parse(record: tf.Tensor) -> dict[str, Any]:
-    fields = tf.io.parse_single_example(record, {"x": tf.io.FixedLenFeature((), tf.string)})
-    return {"x": tf.reshape(tf.io.decode_raw(fields["x"], tf.uint8), (64, 64))}

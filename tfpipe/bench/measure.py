@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import psutil
 
 from tfpipe.bench.report import Result
 from tfpipe.console import import_tensorflow, progress
-from tfpipe.timing import timed
+from tfpipe.timing import rate, timed
 
 K = TypeVar("K")
 S = TypeVar("S", bound=tuple[Any, ...])
@@ -57,6 +58,23 @@ def drain(batches: Iterable[object]) -> Iterator[object]:
     for _ in stream:
         pass
     return stream
+
+
+def rate_of(
+    build: Callable[..., Iterable[object]], *arguments: Any, batch: int, seconds: float
+) -> float:
+    """Examples a second from the endless batches `build(*arguments)`."""
+    return rate(build(*arguments), batch, seconds, warm_up=8)
+
+
+def paced(batches: Iterable[object], step: float) -> Iterator[object]:
+    """Stands in for a GPU, which needs `step` seconds for a batch while the next is fetched."""
+    free_at = 0.0
+    for batch in batches:
+        now = time.perf_counter()
+        time.sleep(max(0, free_at - now))
+        free_at = max(free_at, now) + step
+        yield batch
 
 
 def first_batch(build: Callable[[], Iterable[object]]) -> float:

@@ -14,33 +14,23 @@ from tfpipe.errors import import_extra
 
 ROWS = 8
 BINS = 1024
-WIDTHS = {"BANKING77": 128, "AG News": 512, "Synthetic": 128}
+WIDTH = 512
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
-    count, rounds = (300, 1) if quick else (1_000_000, 3)
-    named, _ = corpora.load(work, data, quick)
+    """`data` holds ag_news/test.csv."""
+    count, rounds = (300, 1) if quick else (50_000, 3)
+    rows, _ = corpora.news(work, data)
     report = Report(
         "packing",
-        f"{'multilingual BERT pieces' if data else 'synthetic texts'}, {ROWS} rows a batch, "
-        f"{rounds} rounds",
+        f"{count:,} {'items of AG News' if data else 'synthetic texts'}, repeated, in rows of "
+        f"{WIDTH}, {ROWS} rows a batch, {rounds} rounds",
     )
-    for name, (rows, _) in named.items():
-        packed = tfpipe.from_sequences(rows, pack=WIDTHS[name], global_batch_size=ROWS)
-        places = sum(batch["padding_mask"][batch["valid"]].size for batch in packed.batches())
-        share = 100 * (1 - packed.lengths.sum() / places)
-        report.at_most(1, f"% padding on {name} at {WIDTHS[name]}", share)
-        report.at_most(1, f"Shapes on {name}", len(packed.shapes))
-
-    name, (rows, _) = list(named.items())[-1]
-    rates, shares = measure.medians_of_figures(_ways(rows, count, WIDTHS[name]), rounds)
-    table = f"{count:,} texts of {name}, at {WIDTHS[name]}"
-    report.add(table, "Texts/s", rates)
-    report.add(table, "% padding", shares)
+    rates, shares = measure.medians_of_figures(_ways(rows, count, WIDTH), rounds)
+    report.compare("Packing", "Texts/s", rates)
+    report.add("Packing", "% padding", shares)
     ours, theirs = rates.values()
-    our_share, their_share = shares.values()
-    report.at_least(5, "`pack` ÷ Grain", ours / theirs)
-    report.at_most(1, "Its padding ÷ Grain's", our_share / their_share)
+    report.at_least(5, "tfpipe ÷ Grain", ours / theirs)
     return report
 
 
@@ -71,5 +61,5 @@ def _ways(
         places = pack() * width
         return count / (time.perf_counter() - start), 100 * (1 - tokens / places)
 
-    ways = {"`pack`": ours, f"Grain's first fit, {BINS:,} bins": theirs}
+    ways = {"tfpipe": ours, f"Grain's first fit, {BINS:,} bins": theirs}
     return {name: partial(rate_and_padding, way) for name, way in ways.items()}

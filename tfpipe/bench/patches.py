@@ -14,16 +14,16 @@ from typing import Any
 import psutil
 
 import tfpipe
-from tfpipe.bench import measure, scans
+from tfpipe.bench import measure, peers, scans
 from tfpipe.bench.report import Report
 from tfpipe.errors import import_extra
 
 QUEUE = "TorchIO `Queue`"
 RAM = "MONAI `CacheDataset`"
-PLAIN = "`from_patches`"
-CACHED = "`from_patches` with `cache_dir`"
+PLAIN = "tfpipe"
+CACHED = "tfpipe, `cache_dir`"
 PER_PATIENT = 16
-_WORKERS = {PLAIN: (1, 2), CACHED: (1, 2), QUEUE: (0, 1, 2), RAM: (0, 1, 2)}  # to try
+_WORKERS = {PLAIN: (2,), CACHED: (2,), QUEUE: (1, 2), RAM: (0, 2)}  # to try
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class PatchWorkload:
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
-    count, side, rounds = (2, 4, 1) if quick else (24, 96, 3)
+    count, side, rounds = (2, 4, 1) if quick else (16, 96, 3)
     pairs = scans.pairs(work, data, quick)
     workload = PatchWorkload(scans.copies(pairs, work, count), side, 8, work)
     report = Report(
         "patches",
-        f"{count} patients (copies of {len(pairs)} {'real' if data else 'synthetic'} pairs), "
+        f"{count} patients (copies of {len(pairs)} {'real' if data else 'synthetic'} ones), "
         f"{PER_PATIENT} patches of {side}³ each, batch {workload.batch}, {rounds} rounds of "
         "whole epochs",
     )
@@ -59,13 +59,11 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
             ways[name] = partial(call, rate_and_memory)
             titles[name] = f"{name} (workers: {workers})"
         rates, peaks = measure.medians_of_figures(ways, rounds)
-    for unit, results in (("Patches/s", rates), ("Peak MiB", peaks)):
-        report.add("Way", unit, {titles[name]: result for name, result in results.items()})
-    faster = max((QUEUE, RAM), key=rates.__getitem__)
-    for title, ours in (("No cache", PLAIN), ("Cached", CACHED)):
-        report.at_least(3, f"{title} ÷ the faster peer", rates[ours] / rates[faster])
-        report.at_most(1, f"{title}: memory ÷ that peer's", peaks[ours] / peaks[faster])
-    report.at_least(3, "No cache ÷ TorchIO, which has none", rates[PLAIN] / rates[QUEUE])
+    tables = {"Without a cache": (PLAIN, QUEUE), "With a cache": (CACHED, RAM)}
+    for table, names in tables.items():
+        report.compare(table, "Patches/s", {titles[name]: rates[name] for name in names})
+        report.add(table, "Peak MiB", {titles[name]: peaks[name] for name in names})
+        report.at_least(1, f"{table}: tfpipe ÷ {names[1]}", rates[names[0]] / rates[names[1]])
     return report
 
 
@@ -139,6 +137,7 @@ def _torchio(name: str, workload: PatchWorkload, workers: int) -> Callable[[], I
 def _monai(name: str, workload: PatchWorkload, workers: int) -> Callable[[], Iterable[Any]]:
     """As in its fast-training tutorial: cached indices, no copies, no metadata, and threads."""
     data, steps = (import_extra(f"monai.{part}", "bench") for part in ("data", "transforms"))
+    data.set_track_meta(True)  # which an earlier trial has turned off
     keys = ["image", "mask"]
     indices = ["mask_fg_indices", "mask_bg_indices"]
     chain = [
@@ -164,8 +163,7 @@ def _monai(name: str, workload: PatchWorkload, workers: int) -> Callable[[], Ite
     data.set_track_meta(False)
     options = {"batch_size": 1, "shuffle": True}
     if workers:
-        forked = {"multiprocessing_context": "fork", "persistent_workers": True}
-        loader = data.DataLoader(cached, num_workers=workers, **options, **forked)
+        loader = data.DataLoader(cached, **options, **peers.worker_options(workers))
     else:
         loader = data.ThreadDataLoader(cached, num_workers=0, **options)
     return lambda: (

@@ -62,6 +62,12 @@ class Report:
         """Each way is a row of that table, and the unit is a column. A number has no spread."""
         self.figures += [Figure(table, way, unit, *_spread(result)) for way, result in ways.items()]
 
+    def compare(self, table: str, unit: str, rates: Mapping[str, Result]) -> None:
+        """Adds the rates, and how the first way's compares with each of the others."""
+        self.add(table, unit, rates)
+        ours, *others = rates
+        self.add(table, "The first ÷ this", {way: rates[ours] / rates[way] for way in others})
+
     def at_least(self, limit: float, what: str, result: Result | float) -> None:
         self.targets.append(Target(what, limit, False, *_spread(result)))
 

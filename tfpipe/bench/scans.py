@@ -1,7 +1,9 @@
 """The patients that the benchmarks of slices and patches read."""
 
 import itertools
+import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -39,3 +41,20 @@ def copies(originals: list[Pair], work: Path, count: int) -> Patients:
         for source, path in zip(pair, patients[f"P{number}"].values(), strict=True):
             shutil.copyfile(source, path)
     return patients
+
+
+def z_scored(patients: Patients) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each patient's image and mask, with the channel first."""
+    nibabel = import_extra("nibabel", "bench")
+    for paths in patients.values():
+        image, mask = (np.asarray(nibabel.load(path).dataobj)[None] for path in paths.values())
+        image = (image - image.mean()) / image.std()
+        yield image.astype(np.float32, "C"), mask.astype(np.int16, "C")
+
+
+def drop_from_memory(folder: Path) -> None:
+    """Drops the files from the page cache. What was just written is faster to map than later."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -21,19 +21,15 @@ from tfpipe.storage import writing
 
 # Where each benchmark finds its real data, when all of them share one folder.
 _FOLDERS = {
-    "records": "cxr/images",
-    "transforms": "cxr/images",
-    "images": "photos",
-    "chexnet": "cxr/images",
+    "cores": ".",
     "volumes": "volumes/ms_lesions",
     "patches": "volumes/ms_lesions",
-    "augmentation": "volumes/ms_lesions",
-    "chunks": "em/isbi2012/image",
     "text": "text",
     "packing": "text",
-    "loader": "cxr/images",
     "tokens": "text",
     "sources": ".",
+    "chunks": "em/isbi2012/image",
+    "chexnet": "cxr/images",
 }
 
 
@@ -74,7 +70,7 @@ def run(
 
 
 def _folders(data: Path) -> dict[str, Path | None]:
-    wanted = dict.fromkeys([*_FOLDERS.values(), "idx/mnist"])
+    wanted = dict.fromkeys([*_FOLDERS.values(), "photos", "idx/mnist"])
     missing = [folder for folder in wanted if not (data / folder).is_dir()]
     if missing:
         raise UsageError(

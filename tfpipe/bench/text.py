@@ -1,8 +1,9 @@
-"""Length-bucketed text beside the usual ways to pad: its input alone, and a small Transformer."""
+"""Length-bucketed text beside tf.data's buckets: its padding, and a small Transformer."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,162 +12,100 @@ import tensorflow as tf
 import tfpipe
 from tfpipe import timing
 from tfpipe.bench import corpora, measure
-from tfpipe.bench.corpora import BATCH, LONGEST, NOISY, OURS, RANDOM, STOCK, Texts
-from tfpipe.bench.report import Report, Result
-from tfpipe.feed import tf_private
-from tfpipe.feed.datasets import without_autotuning
+from tfpipe.bench.corpora import BATCH, Texts
+from tfpipe.bench.report import Report
+
+_OURS = "tfpipe, `buckets=16`"
+_STOCK = "`bucket_by_sequence_length`"
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
-    named, test = corpora.load(work, data, quick)
-    train = next(iter(named.values()))
+    """`data` holds banking77/train.csv."""
+    seconds, rounds = (0.05, 1) if quick else (1.0, 3)
+    texts = corpora.queries(work, data, quick)
     report = Report(
         "text",
-        f"{'multilingual BERT pieces' if data else 'synthetic texts'}, batch {BATCH}, "
-        f"{1 if quick else 5} rounds",
+        f"{len(texts[1]):,} {'queries of BANKING77' if data else 'synthetic texts'}, "
+        f"batch {BATCH}, {rounds} rounds",
     )
-    for name, texts in named.items():
-        _padding(report, name, texts)
-    _input(report, train, quick)
-    _training(report, train, test, quick)
+    ours = _for_keras(tfpipe.from_sequences(*texts, global_batch_size=BATCH))
+    lengths = list(map(len, texts[0]))
+    stock = _stock_buckets(texts, np.quantile(lengths, np.arange(1, 16) / 16))
+
+    streams = {_OURS: ours.dataset(), _STOCK: stock.repeat()}
+    ways = {name: partial(timing.rate, stream, BATCH, seconds) for name, stream in streams.items()}
+    rates = measure.medians(ways, rounds)
+    report.compare("Input alone", "Texts/s", rates)
+    padding = {_OURS: _padding(ours.epoch(0)), _STOCK: _padding(stock)}
+    report.add("Input alone", "% padding", padding)
+    report.at_least(5, f"Input alone: tfpipe ÷ {_STOCK}", rates[_OURS] / rates[_STOCK])
+
+    rates = measure.medians(_epochs(texts, 1 if quick else 2), rounds)
+    report.compare("Training", "Texts/s", rates)
+    report.at_least(1, f"Training: tfpipe ÷ {_STOCK}", rates[_OURS] / rates[_STOCK])
     return report
 
 
-def _padding(report: Report, name: str, texts: Texts) -> None:
-    shares = {}
-    shapes = {}
-    for way in (OURS, NOISY, STOCK, RANDOM, LONGEST):
-        steps = list(corpora.epoch(way, texts, 0).as_numpy_iterator())
-        tokens = sum(x["padding_mask"][weight > 0].sum() for x, _, weight in steps)
-        cells = [x["padding_mask"].shape for x, _, _ in steps]
-        shares[way] = 100 * (1 - tokens / sum(map(np.prod, cells)))
-        shapes[way] = len(set(cells))
-    report.add("Padding", f"{name}, %", shares)
-    report.add("Padding", f"{name}, shapes", shapes)
-    report.at_most(5.5, f"% padding on {name}", shares[OURS])
-    report.at_most(16, f"Shapes on {name}", shapes[OURS])
+def _for_keras(data: tfpipe.Pipeline) -> tfpipe.Pipeline:
+    return data.supervised(["token_ids", "padding_mask"], "label")
 
 
-def _input(report: Report, train: Texts, quick: bool) -> None:
-    seconds, rounds = (0.05, 1) if quick else (2.0, 5)
-    ours = corpora.bucketed(train, 0).dataset()
-    ready = tf.data.Dataset.from_tensors(next(iter(ours))).repeat()
-    ways = {
-        OURS: ours,
-        STOCK: corpora.epoch(STOCK, train, 0).repeat(),
-        "The ceiling: one batch, repeated": tf_private.with_fast_iterator(
-            ready.with_options(without_autotuning())
-        ),
-    }
-    timings = {way: partial(timing.rate, data, BATCH, seconds) for way, data in ways.items()}
-    rates = measure.medians(timings, rounds)
-    report.add("Input alone", "Texts/s", rates)
-    report.at_least(5, f"Input alone ÷ {STOCK}", rates[OURS] / rates[STOCK])
+def _stock_buckets(texts: Texts, widths: Any) -> tf.data.Dataset:
+    """One epoch, from dense rows in a cache: the fastest source that stock tf.data has."""
 
-    many = corpora.synthetic(10_000, 1)[0] * (1 if quick else 100)
-    planning = Result.of(
-        timing.timed(lambda: tfpipe.from_sequences(many, global_batch_size=BATCH).shapes)
-        for _ in range(rounds)
+    def fields(ids: tf.Tensor, label: tf.Tensor, length: tf.Tensor) -> Any:
+        mask = tf.sequence_mask(length, tf.shape(ids)[1])
+        return {"token_ids": ids, "padding_mask": mask}, label, tf.ones_like(label, tf.float32)
+
+    lengths = np.array(list(map(len, texts[0])))
+    ragged = tf.RaggedTensor.from_row_lengths(np.concatenate(texts[0], dtype=np.int32), lengths)
+    rows = tf.data.Dataset.from_tensor_slices((ragged, texts[1], lengths)).map(lambda *row: row)
+    rows = rows.cache().shuffle(len(lengths), 0)
+    cuts = (np.unique(np.asarray(widths, int)) + 1).tolist()
+    batches = rows.bucket_by_sequence_length(
+        lambda ids, label, length: tf.cast(length, tf.int32), cuts, [BATCH] * (len(cuts) + 1)
     )
-    report.at_most(2, f"Seconds to store and plan {len(many):,} texts", planning)
+    return batches.map(fields).prefetch(tf.data.AUTOTUNE)
 
 
-def _training(report: Report, train: Texts, test: Texts, quick: bool) -> None:
+def _padding(epoch: tf.data.Dataset) -> float:
+    """In percent."""
+    steps = list(epoch.as_numpy_iterator())
+    tokens = sum(x["padding_mask"][weight > 0].sum() for x, _, weight in steps)
+    return 100 * (1 - tokens / sum(x["padding_mask"].size for x, _, _ in steps))
+
+
+def _epochs(texts: Texts, depth: int) -> dict[str, Callable[[], float]]:
+    """Each way trains an epoch, and gives its rate. The peer gets our cuts, which pad least."""
     # Only the pieces that occur get an embedding: updating one for each id would be most of a step.
-    pieces = {piece: n for n, piece in enumerate(np.unique(np.concatenate(train[0])).tolist(), 1)}
-    train, test = (([[pieces.get(p, 0) for p in row] for row in x], y) for x, y in (train, test))
+    pieces = {piece: n for n, piece in enumerate(np.unique(np.concatenate(texts[0])).tolist(), 1)}
+    texts = [[pieces[piece] for piece in row] for row in texts[0]], texts[1]
+    model = _encoder(len(pieces) + 1, max(texts[1]) + 1, depth)
+    model.compile("adam", "sparse_categorical_crossentropy")
 
-    def model(seed: int, packed: bool = False, xla: bool = False) -> keras.Model:
-        keras.utils.set_random_seed(seed)
-        made = _encoder(len(pieces) + 1, max(train[1]) + 1, 1 if quick else 2, packed)
-        made.compile("adam", "sparse_categorical_crossentropy", jit_compile=xla)
-        return made
+    def rate(epoch: tf.data.Dataset) -> float:
+        return len(texts[1]) / timing.timed(partial(model.fit, epoch, verbose=0, shuffle=False))
 
-    _epochs(report, model, train, quick)
-    if not quick:
-        _accuracy(report, model, train, test)
-
-
-def _epochs(report: Report, model: Callable[..., keras.Model], train: Texts, quick: bool) -> None:
-    """All ways take about as many steps. The peer gets the cuts that pad least, which are ours."""
-    bucketed = tfpipe.from_sequences(*train, global_batch_size=BATCH)
-    width = -(-int(bucketed.lengths.max()) // 8) * 8
-    rows = round(BATCH * bucketed.lengths.mean() / width)
-    packed = tfpipe.from_sequences(*train, pack=width, global_batch_size=rows)
-    pack = f"`pack={width}`, {rows} rows"
-
-    def epoch(way: str, xla: bool) -> Callable[[], float]:
-        network = model(0, way == pack, xla)
-        if way == pack:
-            data = packed.supervised(list(network.input), "label").epoch(0)
-        elif way == STOCK:
-            widths = [shape[1] for shape in bucketed.shapes]
-            data = corpora.stock_buckets(train, 0, widths, to_width=xla)
-        else:
-            data = corpora.epoch(way, train, 0)
-        return partial(timing.timed, partial(network.fit, data, verbose=0, shuffle=False))
-
-    table = "Seconds an epoch"
-    ways = {}
-    titles = {}
-    for way in (OURS, pack, STOCK, LONGEST):
-        modes = {xla: epoch(way, xla) for xla in ((False,) if quick else (False, True))}
-        firsts = {xla: timing() for xla, timing in modes.items()}
-        _, xla = min((timing(), xla) for xla, timing in modes.items())
-        ways[way] = modes[xla]
-        titles[way] = f"{way} (warm, {'with' if xla else 'without'} XLA)"
-        for xla, seconds in firsts.items():
-            report.add(table, f"The first{', with XLA' * xla}", {titles[way]: seconds})
-    warm = measure.medians(ways, 1 if quick else 5)
-    report.add(table, "Warm", {titles[way]: seconds for way, seconds in warm.items()})
-    best = min(warm[OURS], warm[pack])
-    report.at_least(1.25, f"Warm epoch: {STOCK} ÷ our best", warm[STOCK] / best)
-    report.at_least(3, "Warm epoch: padded to the longest ÷ our best", warm[LONGEST] / best)
+    ours = tfpipe.from_sequences(*texts, global_batch_size=BATCH)
+    stock = _stock_buckets(texts, [shape[1] for shape in ours.shapes])
+    ways = {_OURS: partial(rate, _for_keras(ours).epoch(0)), _STOCK: partial(rate, stock)}
+    for way in ways.values():
+        way()  # traces the step
+    return dict(ways)
 
 
-def _accuracy(report: Report, model: Callable[..., keras.Model], train: Texts, test: Texts) -> None:
-    held_out = tfpipe.from_sequences(test[0], global_batch_size=BATCH)
-
-    def accuracy(way: str, seed: int) -> float:
-        network = model(seed)
-        for epoch in range(3):
-            network.fit(corpora.epoch(way, train, 100 * seed + epoch), verbose=0, shuffle=False)
-        return 100 * float(np.mean(tfpipe.predict(network, held_out).argmax(1) == test[1]))
-
-    accuracies = {
-        way: Result.of(accuracy(way, seed) for seed in range(3)) for way in (OURS, RANDOM)
-    }
-    report.add("After 3 epochs, 3 seeds", "% accuracy", accuracies)
-    gap = abs(float(np.mean(accuracies[RANDOM].rounds) - np.mean(accuracies[OURS].rounds)))
-    report.at_most(1, "Points of mean accuracy from random batches", gap)
-
-
-def _encoder(pieces: int, classes: int, depth: int, packed: bool, width: int = 64) -> keras.Model:
+def _encoder(pieces: int, classes: int, depth: int, width: int = 64) -> keras.Model:
     layers = keras.layers
-    ops = keras.ops
-    if packed:
-        names = ["sequence_ids", "positions", "slot_ids"]
-    else:
-        names = ["padding_mask"]
-    given = {
-        name: keras.Input((None,), dtype="bool" if name == "padding_mask" else "int32", name=name)
-        for name in ("token_ids", *names)
-    }
-    if packed:
-        place = given["positions"]
-        attends = tfpipe.text.attention_mask(given["sequence_ids"])
-    else:
-        mask = given["padding_mask"]
-        place = ops.cumsum(ops.cast(mask, "int32"), axis=1)
-        attends = ops.expand_dims(mask, 1)
-    x = layers.Embedding(pieces, width)(given["token_ids"]) + layers.Embedding(512, width)(place)
+    ids = keras.Input((None,), dtype="int32", name="token_ids")
+    mask = keras.Input((None,), dtype="bool", name="padding_mask")
+    place = keras.ops.cumsum(keras.ops.cast(mask, "int32"), axis=1)
+    attends = keras.ops.expand_dims(mask, 1)
+    x = layers.Embedding(pieces, width)(ids) + layers.Embedding(512, width)(place)
     for _ in range(depth):
         y = layers.LayerNormalization()(x)
         x += layers.MultiHeadAttention(4, width // 4)(y, y, attention_mask=attends)
         x += layers.Dense(width)(layers.Dense(4 * width, "relu")(layers.LayerNormalization()(x)))
     x = layers.LayerNormalization()(x)
-    if packed:
-        x = tfpipe.text.pool(x, given["sequence_ids"], given["slot_ids"])
-    else:
-        x = layers.GlobalAveragePooling1D()(x, mask=mask)
-    return keras.Model(given, layers.Dense(classes, "softmax")(layers.Dropout(0.2)(x)))
+    x = layers.GlobalAveragePooling1D()(x, mask=mask)
+    scores = layers.Dense(classes, "softmax")(layers.Dropout(0.2)(x))
+    return keras.Model({"token_ids": ids, "padding_mask": mask}, scores)

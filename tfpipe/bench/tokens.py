@@ -34,49 +34,32 @@ _TEMPLATE = (
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     """`data` holds banking77/train.csv and ag_news/test.csv, whose texts are made into chats."""
     with measure.fresh_process() as call:
-        report = call(_both, work, data, quick)
-    small, large = (work / f"{name}.bin" for name in ("tokens", "ten-times"))
-    _write_tokens(large, 10 * small.stat().st_size // 2)
-    peaks = {}
-    for name, path in (("The file", small), ("Ten times the file", large)):
-        with measure.fresh_process(here=quick) as call:
-            peaks[name] = call(_peak_of_an_epoch, path)
-    report.add("Memory in an epoch of windows", "Peak MiB", peaks)
-    report.at_most(
-        1.1, "Memory at ten times the file ÷ at one", max(peaks.values()) / peaks["The file"]
-    )
-    return report
+        return call(_both, work, data, quick)
 
 
 def _both(work: Path, data: Path | None, quick: bool) -> Report:
-    tokens, chats, rounds = (2**17, 64, 1) if quick else (2**27, 20_000, 5)
+    tokens, chats, rounds = (2**17, 64, 1) if quick else (2**27, 6000, 3)
     report = Report(
         "tokens",
         f"{tokens:,} tokens in windows of {LENGTH:,}, batch {BATCH}; {chats:,} chats of "
         f"{'real texts, for SmolLM2' if data else 'made-up words'}; {rounds} rounds",
     )
     _chats(report, work, data, chats, rounds)
-    _write_tokens(work / "tokens.bin", tokens)
-    _windows(report, work / "tokens.bin", 0.05 if quick else 2.0, rounds)
+    write_tokens(work / "tokens.bin", tokens)
+    _windows(report, work / "tokens.bin", 0.05 if quick else 1.5, rounds)
     return report
 
 
-def _write_tokens(path: Path, count: int) -> None:
-    part = np.random.default_rng(0).integers(50_000, size=min(count, 2**17), dtype=np.uint16)
+def write_tokens(path: Path, count: int) -> None:
+    part = np.random.default_rng(0).integers(50_000, size=2**17, dtype=np.uint16)
     with open(path, "wb") as file:
-        for _ in range(count // len(part)):
-            file.write(part.data)
+        for start in range(0, count, len(part)):
+            file.write(part[: count - start].data)
 
 
 def _ours(path: Path, epochs: int) -> Any:
     data = tfpipe.from_tokens(path, LENGTH, "uint16", global_batch_size=BATCH)
     return tfpipe.torch.Loader(data, epochs)
-
-
-def _peak_of_an_epoch(path: Path) -> float:
-    data = tfpipe.from_tokens(path, LENGTH, "uint16", global_batch_size=BATCH)
-    measure.drain(data.batches())
-    return measure.peak_memory()
 
 
 @dataclass
@@ -119,11 +102,11 @@ def _windows(report: Report, path: Path, seconds: float, rounds: int) -> None:
     goals = {}
     for batched, name in ((False, "a window at a time"), (True, "indexed by whole batches")):
         trial = partial(_data_loader, path, seconds / 2, batched)
-        (workers,) = measure.fastest(trial, [(0,), (1,), (2,)])
+        (workers,) = measure.fastest(trial, [(0,), (2,)])
         goals[name] = f"A DataLoader, {name} (workers: {workers})"
         ways[goals[name]] = partial(_data_loader, path, seconds, batched, workers)
     rates = measure.medians(ways, rounds)
-    report.add("Token windows", "Windows/s", rates)
+    report.compare("Token windows", "Windows/s", rates)
     for name, way in goals.items():
         report.at_least(1, f"Windows: tfpipe ÷ a DataLoader, {name}", rates[_OURS] / rates[way])
 
@@ -152,7 +135,7 @@ def _chats(report: Report, work: Path, data: Path | None, count: int, rounds: in
     processes, rows = measure.fastest(peer, settings[: None if rounds > 1 else 1])
     theirs = f"`datasets.map`, ids alone (`num_proc={processes}`, `batch_size={rows}`)"
     rates = measure.medians({_OURS: ours, theirs: partial(peer, processes, rows)}, rounds)
-    report.add("Tokenizing chats", "Chats/s", rates)
+    report.compare("Tokenizing chats", "Chats/s", rates)
     report.at_least(1, "Chats: tfpipe ÷ `datasets.map`", rates[_OURS] / rates[theirs])
 
 

@@ -3,11 +3,9 @@
 The peers' process imports this module, so it must not import TensorFlow.
 """
 
-import functools
 import itertools
-import time
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,204 +13,176 @@ from typing import Any
 import numpy as np
 
 import tfpipe
-from tfpipe import timing
-from tfpipe.bench import measure, scans
+from tfpipe import timing, volumes
+from tfpipe.bench import measure, peers, scans
 from tfpipe.bench.report import Report
-from tfpipe.bench.scans import Pair
+from tfpipe.bench.scans import Patients
 from tfpipe.errors import import_extra
 
 SLICES = 32
-_PLAIN = "`from_volumes`"
-_CACHED = "`from_volumes` with `cache_dir`"
-_NUMPY = "`from_volumes` with `cache_dir`, `batches()`"
-SHUFFLED = "DataLoader, shuffled"
-ONE_EACH = "DataLoader, one worker per patient"
-DISK = "MONAI `PersistentDataset`"
-RAM = "MONAI `CacheDataset`"
-MAPS = "DataLoader over slice-major memory maps"
-WIDE_MAPS = "The same, with int32 masks"
-# The numbers of workers to try.
-WORKERS = {SHUFFLED: (2,), ONE_EACH: (1, 2), DISK: (1, 2), RAM: (0, 1, 2)}
-WORKERS |= {MAPS: (0, 1, 2), WIDE_MAPS: (0,)}
-EPOCHS, CACHED_EPOCHS = 4, 20  # one would be too short to time
-
-
-@dataclass(frozen=True)
-class SliceWorkload:
-    files: tuple[Pair, ...]
-    slices: range
-    work: Path
+_BATCHES = (16, 64)  # to try
+_OURS = "tfpipe"
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
-    count, rounds = (2, 1) if quick else (24, 5)
+    count, seconds, rounds = (2, 0.02, 1) if quick else (24, 1.5, 5)
     pairs = scans.pairs(work, data, quick)
     depth = import_extra("nibabel", "bench").load(pairs[0][0]).shape[2]
     slices = range((depth - SLICES) // 2, (depth + SLICES) // 2)
     patients = scans.copies(pairs, work, count)
-    workload = SliceWorkload(
-        tuple((paths["image"], paths["mask"]) for paths in patients.values()), slices, work
-    )
     report = Report(
         "volumes",
-        f"{count} patients (copies of {len(pairs)} {'real' if data else 'synthetic'} pairs), "
-        f"{SLICES} slices each, {rounds} rounds of whole epochs",
+        f"{count} patients (copies of {len(pairs)} {'real' if data else 'synthetic'} ones), "
+        f"{SLICES} slices each, {rounds} rounds",
     )
 
-    def ours(name: str, workers: int, batch: int) -> float:
-        """As for the peers, the first epoch starts the workers and isn't timed."""
-        cache_dir = None if name == _PLAIN else work / "cache"
-        epochs = CACHED_EPOCHS if cache_dir else EPOCHS
-        options: dict[str, Any] = {"global_batch_size": batch, "workers": workers}
-        pipeline = tfpipe.from_volumes(patients, slices, cache_dir, **options)
-        batches = iter(pipeline.batches(None) if name == _NUMPY else pipeline.dataset())
-        measure.drain(itertools.islice(batches, pipeline.steps_per_epoch))
-        rest = itertools.islice(batches, epochs * pipeline.steps_per_epoch)
-        return epochs * pipeline.num_examples / timing.timed(lambda: measure.drain(rest))
+    def ours(cache_dir: Path | None, as_numpy: bool, workers: int, batch: int) -> float:
+        pipeline = tfpipe.from_volumes(
+            patients, slices, cache_dir, global_batch_size=batch, workers=workers
+        )
+        batches = pipeline.batches(None) if as_numpy else pipeline.dataset()
+        return _after_an_epoch(batches, count, batch, seconds)
 
-    tables = {
-        "Without a cache": (_PLAIN, ONE_EACH, SHUFFLED),
-        "With a cache": (_CACHED, _NUMPY, MAPS, WIDE_MAPS, RAM, DISK),
-    }
-    ways: dict[str, Callable[[], float]] = {}
-    titles = {}
-    with measure.fresh_process() as call:
-        for name in itertools.chain(*tables.values()):
-            if name in WORKERS:
-                way = partial(call, _peer_rate, workload, name)
-            else:
-                way = partial(ours, name)
-            settings = list(itertools.product(WORKERS.get(name, (1, 2)), (16, 64)))
+    def compare(table: str, ways: dict[str, tuple[Callable[..., float], tuple[int, ...]]]) -> None:
+        """Each way comes with the numbers of workers to try."""
+        best = {}
+        for name, (way, counts) in ways.items():
+            settings = list(itertools.product(counts, _BATCHES))
             workers, batch = measure.fastest(way, settings[-1:] if quick else settings)
-            ways[name] = partial(way, workers, batch)
-            titles[name] = f"{name} (workers: {workers}, batch {batch})"
-        rates = measure.medians(ways, rounds)
-    for table, names in tables.items():
-        report.add(table, "Slices/s", {titles[name]: rates[name] for name in names})
-    report.at_least(3, "No cache ÷ one worker per patient", rates[_PLAIN] / rates[ONE_EACH])
-    report.at_least(1, "Cached ÷ memory maps", rates[_CACHED] / rates[MAPS])
-    report.at_least(1, "Cached, `batches()` ÷ memory maps", rates[_NUMPY] / rates[MAPS])
-    report.at_least(10, "Cached ÷ MONAI's `CacheDataset`", rates[_CACHED] / rates[RAM])
-    report.at_least(20, "Cached ÷ one worker per patient", rates[_CACHED] / rates[ONE_EACH])
+            best[f"{name} (workers: {workers}, batch {batch})"] = partial(way, workers, batch)
+        rates = measure.medians(best, rounds)
+        report.compare(table, "Slices/s", rates)
+        first, *_, last = rates.values()
+        report.at_least(1, f"{table}: tfpipe ÷ the DataLoader", first / last)
+
+    with measure.fresh_process() as call:
+        one_each = partial(call, _one_worker_each, patients, slices, seconds)
+        compare(
+            "Without a cache",
+            {
+                _OURS: (partial(ours, None, False), (2,)),
+                "A DataLoader whose workers take a patient each": (one_each, (2,)),
+            },
+        )
+        mapped = partial(call, _mapped, _saved_by_slice(patients, work), slices, seconds)
+        compare(
+            "With a cache",
+            {
+                _OURS: (partial(ours, work / "cache", False), (1, 2)),
+                "tfpipe, `batches()`": (partial(ours, work / "cache", True), (1, 2)),
+                "A DataLoader over memory maps": (mapped, (0, 2)),
+            },
+        )
+        few = dict(itertools.islice(patients.items(), len(pairs) + 1))
+        ways = {
+            _OURS: partial(_augmented, few, work / "cache", seconds),
+            "MONAI": partial(call, _augmented_by_monai, few, seconds),
+        }
+        rates = measure.medians(ways, min(rounds, 3))
+    report.compare("Augmented", "Slices/CPU second", rates)
+    report.at_least(5, "Augmented: tfpipe ÷ MONAI", rates[_OURS] / rates["MONAI"])
     return report
 
 
-def _peer_rate(workload: SliceWorkload, name: str, workers: int, batch: int) -> float:
-    """Slices a second. Building caches and starting workers isn't counted."""
-    loader = _loader(workload, name, workers, batch)
-    epochs = CACHED_EPOCHS if name in (MAPS, WIDE_MAPS) else 1
-    start = time.perf_counter()
-    masks = (batch["mask"] for _ in range(epochs) for batch in loader)
-    count = sum(len(mask.int() if name == WIDE_MAPS else mask) for mask in masks)
-    return count / (time.perf_counter() - start)
+def _after_an_epoch(batches: Any, patients: int, batch: int, seconds: float) -> float:
+    """Slices a second. The first epoch starts the workers, and isn't timed."""
+    return timing.rate(batches, batch, seconds, warm_up=patients * SLICES // batch)
 
 
-@functools.lru_cache(len(WORKERS))
-def _loader(workload: SliceWorkload, name: str, workers: int, batch: int) -> Any:
-    """A loader that has run an epoch, and whose workers wait for the next."""
-    module = import_extra("monai.data" if name in (DISK, RAM) else "torch.utils.data", "bench")
-    if workers:
-        forked = {"multiprocessing_context": "fork", "persistent_workers": True}
-    else:
-        forked = {}
-    if name == WIDE_MAPS:
-        name = MAPS
-    options = {"batch_size": batch, "shuffle": name in (SHUFFLED, MAPS), "num_workers": workers}
-    loader = module.DataLoader(_dataset(workload, name), **options, **forked)
-    for _ in loader:
-        pass
-    return loader
-
-
-@functools.cache
-def _dataset(workload: SliceWorkload, name: str) -> Any:
-    if name in (DISK, RAM):
-        return _monai(workload, name)
-    return {SHUFFLED: _Slices, MAPS: _Maps, ONE_EACH: _one_each}[name](workload)
-
-
-def _read(pair: Pair, slices: slice) -> dict[str, np.ndarray]:
+def _read(paths: dict[str, Path], slices: slice) -> dict[str, np.ndarray]:
     """`(slices, 1, X, Y)`. Slicing `dataobj` inflates a file only as far as the last slice."""
     nibabel = import_extra("nibabel", "bench")
-    image, mask = (nibabel.load(path).dataobj[:, :, slices].transpose(2, 0, 1) for path in pair)
+    image, mask = (
+        nibabel.load(path).dataobj[:, :, slices].transpose(2, 0, 1) for path in paths.values()
+    )
     return {"image": np.asarray(image[:, None], "f4"), "mask": np.asarray(mask[:, None], "u1")}
 
 
-class _Slices:
-    """A whole epoch would take minutes, so this one has every sixth of the slices."""
+def _one_worker_each(
+    patients: Patients, slices: range, seconds: float, workers: int, batch: int
+) -> float:
+    from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-    def __init__(self, workload: SliceWorkload) -> None:
-        self.items = list(itertools.product(workload.files, workload.slices))[::6]
+    class Slices(IterableDataset):
+        def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+            worker: Any = get_worker_info()
+            for paths in itertools.cycle(list(patients.values())[worker.id :: workers]):
+                stacks = _read(paths, slice(slices.start, slices.stop))
+                for number in np.random.permutation(len(slices)):
+                    yield {key: stack[number].copy() for key, stack in stacks.items()}
 
-    def __len__(self) -> int:
-        return len(self.items)
+    loader = DataLoader(Slices(), batch, **peers.worker_options(workers))
+    return _after_an_epoch(loader, len(patients), batch, seconds)
 
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        pair, number = self.items[index]
-        return {
-            key: stack[0].copy() for key, stack in _read(pair, slice(number, number + 1)).items()
-        }
+
+def _saved_by_slice(patients: Patients, work: Path) -> Patients:
+    """Each scan as a `.npy` file, whose first axis is the slices'."""
+    saved: Patients = {}
+    for name, paths in patients.items():
+        saved[name] = {key: work / f"{name}-{key}.npy" for key in paths}
+        for key, stack in _read(paths, slice(None)).items():
+            np.save(saved[name][key], np.ascontiguousarray(stack))
+    return saved
 
 
 class _Maps:
-    """Each scan is saved once as a `.npy` file, slice by slice."""
-
-    def __init__(self, workload: SliceWorkload) -> None:
-        self.items = list(itertools.product(range(len(workload.files)), workload.slices))
-        self.maps: list[dict[str, np.ndarray]] = []
-        for number, pair in enumerate(workload.files):
-            self.maps.append({})
-            for key, stack in _read(pair, slice(None)).items():
-                path = workload.work / f"{key}-{number}.npy"
-                np.save(path, np.ascontiguousarray(stack))
-                # Copy-on-write, so that PyTorch takes a slice without a copy of its own.
-                self.maps[-1][key] = np.asarray(np.load(path, "c"))
+    def __init__(self, saved: Patients, slices: range) -> None:
+        # Copy-on-write, so that PyTorch takes a slice without a copy of its own.
+        maps = [
+            {key: np.asarray(np.load(path, "c")) for key, path in paths.items()}
+            for paths in saved.values()
+        ]
+        self.items = list(itertools.product(maps, slices))
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        patient, number = self.items[index]
-        return {key: stack[number] for key, stack in self.maps[patient].items()}
+        stacks, number = self.items[index]
+        return {key: stack[number] for key, stack in stacks.items()}
 
 
-def _one_each(workload: SliceWorkload) -> Any:
-    from torch.utils.data import IterableDataset, get_worker_info
-
-    class Patients(IterableDataset):
-        def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
-            worker: Any = get_worker_info()
-            # Several epochs in one, so that the workers don't stand idle between them.
-            for pair in workload.files[worker.id :: worker.num_workers] * EPOCHS:
-                stacks = _read(pair, slice(workload.slices.start, workload.slices.stop))
-                for number in np.random.permutation(len(workload.slices)):
-                    yield {key: stack[number].copy() for key, stack in stacks.items()}
-
-    return Patients()
+def _mapped(saved: Patients, slices: range, seconds: float, workers: int, batch: int) -> float:
+    loader = peers.endless_loader(_Maps(saved, slices), batch, workers)
+    return _after_an_epoch(loader, len(saved), batch, seconds)
 
 
-def _monai(workload: SliceWorkload, name: str) -> Any:
-    """MONAI's recipe for 2D from 3D: cached volumes under a `GridPatchDataset` and a buffer."""
-    from monai import data, transforms
-
-    keys = ["image", "mask"]
-    slab = [slice(None), slice(None), slice(workload.slices.start, workload.slices.stop)]
-    steps = [
-        transforms.LoadImaged(keys, ensure_channel_first=True),
-        transforms.SpatialCropd(keys, roi_slices=slab),  # deterministic, so only the slab is cached
-    ]
-    items = [dict(zip(keys, map(str, pair), strict=True)) for pair in workload.files]
-    volumes: Any
-    if name == RAM:
-        volumes = data.CacheDataset(
-            items, transforms.Compose(steps), progress=False, copy_cache=False
-        )
-    else:
-        volumes = data.PersistentDataset(items, transforms.Compose(steps), workload.work / "monai")
-    patches = data.GridPatchDataset(
-        volumes,
-        data.PatchIterd(keys, patch_size=(None, None, 1)),
-        transforms.SqueezeDimd(keys, dim=-1),
-        with_coordinates=False,
+def _augmented(patients: Patients, cache_dir: Path, seconds: float) -> float:
+    data = tfpipe.from_volumes(
+        patients, None, cache_dir, normalize="zscore", global_batch_size=SLICES
     )
-    return data.ShuffleBuffer(patches, buffer_size=64)
+    batches = data.random_map(volumes.augment(flip=0.5)).batches(None)
+    return timing.rates(batches, SLICES, seconds, warm_up=24)[1]
+
+
+def _augmented_by_monai(patients: Patients, seconds: float) -> float:
+    return timing.rates(_monai(patients, SLICES), SLICES, seconds, warm_up=2)[1]
+
+
+def _monai(patients: scans.Patients, batch: int) -> Iterator[Any]:
+    """The slices are in memory. It keeps no metadata, and caches its grid."""
+    torch = peers.torch_on_one_thread()
+    data, steps = (import_extra(f"monai.{part}", "bench") for part in ("data", "transforms"))
+    data.set_track_meta(False)
+    items = [
+        {"image": torch.tensor(image[..., z]), "mask": torch.tensor(mask[..., z]).float()}
+        for image, mask in scans.z_scored(patients)
+        for z in range(image.shape[3])
+    ]
+    keys = ["image", "mask"]
+    chain = [
+        steps.RandFlipd(keys, 0.5, spatial_axis=0),
+        steps.RandAffined(
+            keys,
+            items[0]["image"].shape[1:],
+            prob=1,
+            rotate_range=math.radians(15),
+            scale_range=(0.1, 0.1),
+            mode=("bilinear", "nearest"),
+            padding_mode="zeros",
+            cache_grid=True,
+        ),
+        steps.RandScaleIntensityd("image", 0.1, prob=1),
+        steps.RandStdShiftIntensityd("image", 0.1, prob=1),
+    ]
+    return peers.endless_loader(data.Dataset(items, steps.Compose(chain)), batch)

@@ -1,94 +1,83 @@
-"""The X-rays and the hand-tuned tf.data pipeline that several benchmarks share."""
+"""Converted chest X-rays, and CheXNet's augmentation of them."""
 
-import importlib.util
 import itertools
-from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import tensorflow as tf
+import numpy as np
+from PIL import Image
 
-from tfpipe import World, chexnet, tables, timing
+from tfpipe import Pipeline, chexnet, tables
+from tfpipe.bench import record_peers
+from tfpipe.bench.jobs import Job, Peer
+from tfpipe.bench.record_peers import SIZE
 from tfpipe.chexnet import phantoms
-from tfpipe.chexnet.images import list_images
-from tfpipe.records.files import list_shards
-from tfpipe.records.index import open_shards
+from tfpipe.chexnet.images import list_images, read_grey
 
 BATCH = 64
-SIZE = 256
-SHARDS = 8
-DALI_SETTINGS = list(itertools.product((1, 2), (2, 4), (True, False)))  # threads, depth, mmap
-AUTO = tf.data.AUTOTUNE
-LABEL = tf.io.FixedLenFeature((14,), tf.float32)
-SPEC = {"image/encoded": tf.io.FixedLenFeature((), tf.string), "label": LABEL}
+GPU_RATE = 3000  # images a second
+_ORIGINALS = 16
 
 
-def repeat(originals: list[Path], count: int, work: Path) -> dict[str, Path]:
-    """Writes `links/` and `labels.csv`, for `convert`. Returns each link's original by name."""
-    (work / "links").mkdir()
-    links = {}
-    for number, original in zip(range(count), itertools.cycle(originals)):
-        name = f"{number:08}_000.png"
-        links[name] = original
-        (work / "links" / name).symlink_to(original.absolute())
-    rows = [[name, chexnet.FINDINGS[i % 14]] for i, name in enumerate(links)]
-    tables.write(work / "labels.csv", [["Image Index", "Finding Labels"], *rows])
-    return links
+def converted(work: Path, images: Path | None, count: int, shards: int) -> Path:
+    """A folder whose training split has `count` images: a few of `images` or phantoms, repeated."""
+    folder = images or phantoms.draw(work / "drawn", _ORIGINALS, SIZE)[0]
+    originals = list_images(folder)[:_ORIGINALS]
+    (work / "images").mkdir()
+    splits = ["train"] * count + ["val", "test"]
+    paths = [work / "images" / f"{number:08}_000.png" for number in range(len(splits))]
+    for path, original in zip(paths, originals, strict=False):
+        # Already small and uncompressed, or converting would take longer than the benchmark.
+        Image.fromarray(read_grey(original, SIZE)).save(path, compress_level=0)
+    for path, original in zip(paths[len(originals) :], itertools.cycle(paths[: len(originals)])):
+        path.hardlink_to(original)
+    rows = [[path.name, chexnet.FINDINGS[n % 14], splits[n]] for n, path in enumerate(paths)]
+    tables.write(work / "labels.csv", [["Image Index", "Finding Labels", "split"], *rows])
+    given = work / "images", work / "labels.csv", work / "converted"
+    chexnet.convert(*given, shards=shards, split_column="split")
+    return work / "converted"
 
 
-def converted(
-    work: Path, images: Path | None, count: int, quick: bool
-) -> tuple[Path, dict[str, Path]]:
-    """A converted folder of `images` or of phantoms, repeated. Also returns what `repeat` does."""
-    folder = images or phantoms.draw(work / "drawn", count // 32, 256 if quick else 1024)[0]
-    links = repeat(list_images(folder), count, work)
-    chexnet.convert(work / "links", work / "labels.csv", work / "converted", shards=SHARDS)
-    return work / "converted", links
+def shards_of(folder: Path) -> list[str]:
+    return sorted(map(str, folder.glob("train-*")))
 
 
-def has_dali() -> bool:
-    return bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
+def augmented(folder: Path, **options: Any) -> Pipeline:
+    return chexnet.load(folder, **options).transform(*chexnet.augmentations("all"))
 
 
-def dali_indexes(shards: list[str], work: Path) -> list[str]:
-    """DALI's own format: each record's offset and size, on a line."""
-    paths = [work / f"dali-{number}" for number in range(len(shards))]
-    for path, shard in zip(paths, open_shards(list_shards(shards), World()), strict=True):
-        sizes = shard.index.sizes.tolist()
-        starts = itertools.accumulate(sizes, initial=0)
-        path.write_text("".join(f"{start} {n}\n" for start, n in zip(starts, sizes, strict=False)))
-    return list(map(str, paths))
-
-
-def hand_tuned(
-    files: list[str], seconds: float, cycles: Sequence[int], quick: bool
-) -> tuple[Callable[[], tf.data.Dataset], str]:
-    """The fastest of several settings, each tried for `seconds`, and its description."""
-    ways = {
-        f"{cycle} files, {'AUTOTUNE' if calls == AUTO else calls} calls, {buffer} KiB": partial(
-            _interleaved, files, cycle, calls, buffer
-        )
-        for cycle in cycles
-        for calls in (AUTO, cycle)
-        for buffer in (0, 256, 1024)
-    }
-    best = max(
-        list(ways)[: 1 if quick else None],
-        key=lambda name: timing.rate(ways[name](), BATCH, seconds),
+def job(work: Path, data: Path | None, quick: bool) -> Job:
+    """`data` is a folder of X-rays."""
+    count = 2 * BATCH if quick else 4096
+    folder = converted(work, data, count, 8)
+    shards = shards_of(folder)
+    pixels = work / "pixels.npy"
+    batches = chexnet.load(folder, global_batch_size=BATCH).batches()
+    np.save(pixels, np.concatenate([batch["image"] for batch in batches]))
+    return Job(
+        title="Augmented X-rays",
+        about=f"{count:,} X-rays of {SIZE} px ({'real' if data else 'synthetic'} ones, repeated)",
+        rate=GPU_RATE,
+        batch=BATCH,
+        seconds=2,
+        storage=folder,
+        pipeline=partial(augmented, folder),
+        peers=[
+            Peer(
+                "Albumentations",
+                partial(record_peers.albumentations, pixels),
+                ["albumentations", "torch"],
+                goal=1.5,
+            ),
+            Peer(
+                "NVIDIA DALI (threads: {})",
+                partial(
+                    record_peers.dali, shards, record_peers.dali_indexes(shards, work), augment=True
+                ),
+                ["nvidia.dali"],
+                goal=5,
+                settings=[(1, 2, True), (2, 2, True)],
+            ),
+        ],
     )
-    return ways[best], best
-
-
-def _interleaved(files: list[str], cycle: int, calls: int, buffer: int) -> tf.data.Dataset:
-    def parse(records: tf.Tensor) -> dict[str, tf.Tensor]:
-        fields = tf.io.parse_example(records, SPEC)
-        pixels = tf.io.decode_raw(fields["image/encoded"], tf.uint8)
-        return {"image": tf.reshape(pixels, (BATCH, SIZE, SIZE, 1)), "label": fields["label"]}
-
-    def read(name: tf.Tensor) -> tf.data.Dataset:
-        return tf.data.TFRecordDataset(name, buffer_size=buffer * 1024)
-
-    data = tf.data.Dataset.from_tensor_slices(files).shuffle(len(files)).repeat()
-    data = data.interleave(read, cycle, num_parallel_calls=calls, deterministic=False)
-    data = data.shuffle(1024).batch(BATCH, drop_remainder=True)
-    return data.map(parse, num_parallel_calls=AUTO).prefetch(AUTO)

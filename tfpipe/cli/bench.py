@@ -8,24 +8,19 @@ from tfpipe.console import import_tensorflow
 from tfpipe.errors import UsageError
 
 BENCHMARKS = (
+    "cores",
     "train",
     "records",
-    "transforms",
-    "images",
     "storage",
     "volumes",
     "patches",
-    "augmentation",
     "text",
     "packing",
-    "loader",
     "tokens",
     "sources",
     "chunks",
-    "step",
-    "core",
-    "growth",
     "chexnet",
+    "growth",
 )
 
 
