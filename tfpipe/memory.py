@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 _ALIGNMENT = 64  # bytes; TensorFlow copies an array that is aligned to fewer
 _LARGE = 2**20  # bytes, from which an array gets a memory map of its own
 _WORTH_KEEPING = 2**16  # bytes; a smaller map would only push a larger spare one out
-_SPARE_BYTES = 2**27  # the most that is kept for reuse
+_SPARE_BYTES = 2**28  # the most that is kept for reuse
 _spare: deque[mmap.mmap] = deque(maxlen=16)
 
 

@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -7,7 +9,7 @@ import pytest
 from fastcrc import crc32
 
 from tfpipe import DataError, memory
-from tfpipe.storage import files, read_concurrency
+from tfpipe.storage import files, ranges, read_concurrency
 from tfpipe.storage.ranges import Destination, OpenFiles
 from tfpipe.storage.read_concurrency import ReadTimings
 
@@ -84,14 +86,55 @@ def test_faults_are_errors(inner_loop, tmp_path, contents):
 def test_read_ahead_follows_the_wait_within_its_memory():
     def plan(wait, size):
         own = ReadTimings(wait=wait)
-        own.note_block(512, size)
-        own.note_block(3, size // 200)  # an epoch's end
-        return read_concurrency.blocks_ahead([own], 3, 64), own.threads
+        own.note_call(512, size)
+        own.note_call(3, size // 200)  # an epoch's end
+        return read_concurrency.blocks_ahead([own], 3, 64), own.threads(2048)
 
     assert plan(0.0, 2**25) == (3, 1)
-    for wait, least in ((2e-3, 90), (2e-2, 512), (9.0, 512)):
+    for wait, least in ((2e-3, 180), (2e-2, 1800), (9.0, 2048)):
         count, threads = plan(wait, 2**25)
-        assert count * 2**25 <= read_concurrency.MEMORY and least <= count * threads <= 520
+        assert count * 2**25 <= read_concurrency.MEMORY and least <= count * threads <= 2056
+
+
+def test_one_call_of_a_few_long_reads_leaves_the_others_their_threads():
+    """As when a patch is as tall as its scan, so that its planes are read together."""
+    own = ReadTimings(wait=2e-3)
+    for reads, size in [(128, 2**23)] * 20 + [(16, 2**25)]:
+        own.note_call(reads, size)
+    assert own.in_flight > 100 and not own.from_memory
+    assert read_concurrency.blocks_ahead([own], 3, 64, block_bytes=2**26) == 4
+
+
+def test_a_new_epoch_notices_a_file_that_was_replaced(inner_loop, tmp_path, contents):
+    file, part = np.array([0, 1]), Destination(np.empty(2, np.uint8), np.arange(2), 1)
+    with opened(tmp_path, wait=1e-3) as reader:
+        reader.read(file, file, [part])
+        shutil.copy2(tmp_path / "1", tmp_path / "new")
+        (tmp_path / "new").replace(tmp_path / "1")
+        reader.read(file, file, [part])
+        for _ in range(2):
+            with pytest.raises(DataError, match="1 changed while it was in use"):
+                reader.read(file, file, [part], epoch=1)
+
+
+def test_many_calls_share_the_helpers_and_a_forked_child_starts_its_own(tmp_path, contents):
+    def is_right(seed):
+        offset = np.random.default_rng(seed).integers(29, size=40) * 10_000
+        part = Destination(np.zeros(40, np.uint8), np.arange(40), 1)
+        reader.timings.wait = 1e-3
+        reader.read(np.zeros(40, int), offset, [part])
+        return part.buffer.tolist() == [contents[0][n] for n in offset]
+
+    with opened(tmp_path) as reader:
+        with ThreadPoolExecutor(8) as pool:
+            assert all(pool.map(is_right, range(400)))
+        if ranges.read_runs:
+            child = multiprocessing.get_context("fork").Process(
+                target=lambda: os._exit(not all(map(is_right, range(20))))
+            )
+            child.start()
+            child.join(60)
+            assert child.exitcode == 0
 
 
 def test_memory_is_reused_only_when_nothing_refers_to_it():
@@ -110,12 +153,12 @@ def test_the_stall_watcher_may_look_while_reads_end(tmp_path, contents):
     part = Destination(np.zeros(count, np.uint8), np.arange(count), 1)
     with opened(tmp_path) as reader, ThreadPoolExecutor(1) as pool:
         request = reader._request(part.start * 0, part.start * 2, [part], part.start, range(0))
-        last = np.arange(len(request.busy)) == len(request.busy) - 2
+        last = np.arange(len(request.states)) == len(request.states) - 1
 
         def read():
             for _ in range(20_000):  # as the C loop does, without the GIL
-                np.copyto(request.busy, last)
-                np.logical_and(last, False, out=request.busy)
+                np.copyto(request.states, last)
+                np.logical_and(last, False, out=request.states)
 
         reading = pool.submit(read)
         places = set()

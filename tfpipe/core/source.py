@@ -266,15 +266,17 @@ def read_ahead(
     The first block is read alone, so that it comes soon. The limit then doubles with each block.
     """
     limit = 1
+    block_bytes = 0
     threads = max(workers + 1, MOST_BLOCKS)
 
     def depth() -> int:
-        return blocks_ahead(read_timings, workers + 1, limit)
+        return blocks_ahead(read_timings, workers + 1, limit, block_bytes)
 
     read = functools.partial(read_around_damage, read_block)
     with closing(threaded_map(read, requests, threads, depth=depth, name="read")) as blocks:
         for block in blocks:
             limit = min(2 * limit, threads)
+            block_bytes = max(block_bytes, sum(getattr(f, "nbytes", 0) for f in block.values()))
             yield block
 
 

@@ -63,7 +63,7 @@ class ImageFiles(ImageStore):
                 return noticed_wait(waits)
 
             read_in_shares(read_some, len(numbers), self.timings, pool)
-            self.timings.note_block(len(numbers), sum(map(len, contents)))
+            self.timings.note_call(len(numbers), sum(map(len, contents)))
             return contents
 
         yield read

@@ -31,7 +31,7 @@ from tfpipe.storage.cache import Cache, Entry
 from tfpipe.storage.files import NUMBERED, File
 from tfpipe.storage.handles import Handle
 from tfpipe.storage.ranges import Destination, OpenFiles
-from tfpipe.storage.read_concurrency import MOST_IN_FLIGHT, ReadTimings
+from tfpipe.storage.read_concurrency import MOST_IN_PYTHON, ReadTimings
 
 VERSION = 2
 FOLDER = ".index"  # beside shards that we wrote; hidden, so that no pattern for shards matches it
@@ -421,7 +421,7 @@ def _upgraded(file: File, stored: File | None) -> Index | None:
     if file.size not in offsets:
         return None
     footers = np.empty(len(offsets) - 1, "<u4")
-    with closing(OpenFiles([file], ReadTimings(most=MOST_IN_FLIGHT // _AT_ONCE))) as opened:
+    with closing(OpenFiles([file], ReadTimings(most=MOST_IN_PYTHON // _AT_ONCE))) as opened:
         for first in range(0, len(footers), 2**16):
             ends = offsets[1:][first : first + 2**16]
             into = Destination(footers.view(np.uint8), 4 * np.arange(first, first + len(ends)), 4)

@@ -4,6 +4,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <nmmintrin.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -12,6 +14,8 @@
 #include <time.h>
 
 enum { MAX_PIECES = 1024, MAX_GAP = 8192, LANES = 8, LANE = 1024 };
+enum { STACK = 1 << 18, IDLE_SECONDS = 2 };
+enum { WAITING, BUSY, DONE }; /* a run's state */
 
 /* skip[i][b]: the CRC state after LANE zeros, from a state whose byte i is b. */
 static uint32_t skip[4][256];
@@ -82,38 +86,148 @@ static int read_run(int fd, const int64_t *rows, int64_t count, int parts) {
     return preadv(fd, pieces, used, rows[1]) == end - rows[1];
 }
 
-static PyObject *read_runs(PyObject *self, PyObject *args) {
-    unsigned long long fds_at, table_at, edges_at, sums_at, busy_at;
-    Py_ssize_t run, stop;
+/* One call's runs, which its threads take in turn. */
+typedef struct Runs {
+    const volatile int32_t *fds;
+    const int64_t *table, *edges;
+    uint32_t *sums;
+    volatile char *states; /* shows another thread which read hangs */
     int parts, first_summed, after_summed;
-    double waited = 0;
-    if (!PyArg_ParseTuple(args, "KKKKKiiinn", &fds_at, &table_at, &edges_at, &sums_at, &busy_at,
-                          &parts, &first_summed, &after_summed, &run, &stop))
-        return NULL;
-    const volatile int32_t *fds = (int32_t *)fds_at;
-    const int64_t *table = (int64_t *)table_at, *edges = (int64_t *)edges_at;
-    uint32_t *sums = (uint32_t *)sums_at;
-    volatile char *busy = (char *)busy_at; /* shows another thread which read hangs */
-    int width = 2 + 2 * parts;
+    long count;
+    atomic_long next, done, waited_ns;
+    int wanted, helping; /* helpers that are still to come, and those at work */
+    pthread_cond_t helped;
+    struct Runs *later;
+} Runs;
 
-    Py_BEGIN_ALLOW_THREADS
+static void take_runs(Runs *runs) {
+    const int64_t *edges = runs->edges;
+    int width = 2 + 2 * runs->parts;
     long slept = sleeps();
     double start = seconds(CLOCK_MONOTONIC) - seconds(CLOCK_THREAD_CPUTIME_ID);
-    for (; run < stop; run++) {
-        const int64_t *row = table + edges[run] * width;
-        busy[run] = 1;
-        int whole = read_run(fds[row[0]], row, edges[run + 1] - edges[run], parts);
-        busy[run] = 0;
-        if (!whole) break;
-        for (int64_t number = edges[run]; number < edges[run + 1]; number++, row += width)
-            for (int part = first_summed + 1; part <= after_summed; part++)
-                sums[number] = crc32c(sums[number], (char *)row[2 * part], row[2 * part + 1]);
+    for (long run; (run = runs->next++) < runs->count;) {
+        if (runs->states[run] == DONE) continue;
+        const int64_t *row = runs->table + edges[run] * width;
+        runs->states[run] = BUSY;
+        int whole = read_run(runs->fds[row[0]], row, edges[run + 1] - edges[run], runs->parts);
+        runs->states[run] = whole ? DONE : WAITING;
+        if (!whole) continue;
+        runs->done++;
+        for (int64_t number = edges[run]; number < edges[run + 1]; number++, row += width) {
+            uint32_t sum = 0;
+            for (int part = runs->first_summed + 1; part <= runs->after_summed; part++)
+                sum = crc32c(sum, (char *)row[2 * part], row[2 * part + 1]);
+            runs->sums[number] = sum;
+        }
     }
     /* A thread that never slept has waited for a core, and not for the storage. */
-    if (sleeps() > slept)
-        waited = seconds(CLOCK_MONOTONIC) - seconds(CLOCK_THREAD_CPUTIME_ID) - start;
+    if (sleeps() > slept) {
+        double waited = seconds(CLOCK_MONOTONIC) - seconds(CLOCK_THREAD_CPUTIME_ID) - start;
+        if (waited > 0) runs->waited_ns += (long)(waited * 1e9);
+    }
+}
+
+/* Threads that share a call's waits for slow storage. They are kept for the next call, since
+ * starting one costs more than a read. */
+static struct Helpers {
+    pthread_mutex_t lock;
+    pthread_cond_t called;
+    Runs *calls; /* oldest first */
+    int alive, idle, wanted;
+} helpers;
+
+static void forget_helpers(void) {
+    helpers = (struct Helpers){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+}
+
+static void *help(void *unused) {
+    pthread_mutex_lock(&helpers.lock);
+    for (int expired = 0; helpers.wanted || !expired;) {
+        if (!helpers.wanted) {
+            struct timespec until = {time(NULL) + IDLE_SECONDS};
+            expired = pthread_cond_timedwait(&helpers.called, &helpers.lock, &until);
+            continue;
+        }
+        Runs *runs = helpers.calls;
+        while (!runs->wanted) runs = runs->later;
+        runs->wanted--;
+        runs->helping++;
+        helpers.wanted--;
+        helpers.idle--;
+        pthread_mutex_unlock(&helpers.lock);
+        take_runs(runs);
+        pthread_mutex_lock(&helpers.lock);
+        helpers.idle++;
+        if (!--runs->helping) pthread_cond_signal(&runs->helped);
+    }
+    helpers.alive--;
+    helpers.idle--;
+    pthread_mutex_unlock(&helpers.lock);
+    return NULL;
+}
+
+/* Returns how many the system has refused. The others then do their runs. */
+static int start_helpers(int count) {
+    pthread_t thread;
+    pthread_attr_t settings;
+    pthread_attr_init(&settings);
+    pthread_attr_setstacksize(&settings, STACK);
+    pthread_attr_setdetachstate(&settings, PTHREAD_CREATE_DETACHED);
+    while (count && !pthread_create(&thread, &settings, help, NULL)) count--;
+    pthread_attr_destroy(&settings);
+    return count;
+}
+
+/* `most` limits the helpers of the whole process. */
+static void take_runs_with_helpers(Runs *runs, int count, int most) {
+    Runs **place;
+    pthread_cond_init(&runs->helped, NULL);
+    pthread_mutex_lock(&helpers.lock);
+    for (place = &helpers.calls; *place; place = &(*place)->later) {}
+    *place = runs;
+    runs->wanted = count;
+    helpers.wanted += count;
+    int lacking = Py_MIN(count, helpers.wanted - helpers.idle);
+    lacking = Py_MAX(0, Py_MIN(lacking, most - helpers.alive));
+    helpers.alive += lacking;
+    helpers.idle += lacking;
+    pthread_mutex_unlock(&helpers.lock);
+    for (int woken = lacking; woken < count; woken++) pthread_cond_signal(&helpers.called);
+    int refused = start_helpers(lacking);
+
+    take_runs(runs);
+
+    pthread_mutex_lock(&helpers.lock);
+    helpers.alive -= refused;
+    helpers.idle -= refused;
+    helpers.wanted -= runs->wanted;
+    for (place = &helpers.calls; *place != runs; place = &(*place)->later) {}
+    *place = runs->later;
+    while (runs->helping) pthread_cond_wait(&runs->helped, &helpers.lock);
+    pthread_mutex_unlock(&helpers.lock);
+    pthread_cond_destroy(&runs->helped);
+}
+
+static PyObject *read_runs(PyObject *self, PyObject *args) {
+    unsigned long long fds, table, edges, sums, states;
+    Runs runs = {0};
+    int threads, most;
+    if (!PyArg_ParseTuple(args, "KKKKKiiilii", &fds, &table, &edges, &sums, &states, &runs.parts,
+                          &runs.first_summed, &runs.after_summed, &runs.count, &threads, &most))
+        return NULL;
+    runs.fds = (int32_t *)fds;
+    runs.table = (int64_t *)table;
+    runs.edges = (int64_t *)edges;
+    runs.sums = (uint32_t *)sums;
+    runs.states = (char *)states;
+
+    Py_BEGIN_ALLOW_THREADS
+    if (threads > 1)
+        take_runs_with_helpers(&runs, threads - 1, most);
+    else
+        take_runs(&runs);
     Py_END_ALLOW_THREADS
-    return Py_BuildValue("nd", run, waited > 0 ? waited : 0);
+    return Py_BuildValue("ld", (long)runs.done, 1e-9 * runs.waited_ns);
 }
 
 /* Replaces each descriptor by its file's ctime in nanoseconds, or by 0 if that can't be had. */
@@ -135,7 +249,7 @@ static PyObject *change_times(PyObject *self, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"change_times", change_times, METH_VARARGS, "Turns descriptors into their files' ctimes."},
-    {"read_runs", read_runs, METH_VARARGS, "The first run not read, and the seconds waited."},
+    {"read_runs", read_runs, METH_VARARGS, "The number of runs read, and the seconds waited."},
     {NULL},
 };
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
@@ -146,5 +260,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         return NULL;
     }
     fill_skip();
+    forget_helpers();
+    pthread_atfork(NULL, NULL, forget_helpers); /* a child has none of them */
     return PyModule_Create(&module);
 }

@@ -7,7 +7,7 @@ import os
 import resource
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,15 +18,24 @@ from fastcrc import crc32
 
 from tfpipe.storage import PathLike, folders
 from tfpipe.storage.faults import StallWatch
-from tfpipe.storage.files import File
+from tfpipe.storage.files import File, is_remote
 from tfpipe.storage.handles import Handle
-from tfpipe.storage.read_concurrency import ReadTimings, noticed_wait, read_in_shares, shared_pool
+from tfpipe.storage.read_concurrency import (
+    MOST_IN_FLIGHT,
+    MOST_IN_PYTHON,
+    ReadTimings,
+    in_shares,
+    noticed_wait,
+    read_in_shares,
+    shared_pool,
+)
 
 _GAP = 8192  # bytes between two ranges that are cheaper to read than to skip
 _SKIPPED = memoryview(bytearray(_GAP))  # receives those bytes, and is never read
 _MOST_RANGES = 200  # in one system call, which takes at most 1,024 buffers
 _MOST_BYTES = 2**26  # roughly, in one read, so that a retry repeats little
 _MOST_BOX_BYTES = 2**26  # in one range, so that a retry repeats little
+_WAITING, _BUSY, _DONE = range(3)  # a run's state, as in `_native.c`
 
 
 try:
@@ -50,7 +59,7 @@ class _Ranges(NamedTuple):
     table: np.ndarray  # for each range: its file, its offset, and each part's address and size
     edges: np.ndarray  # the first range of each run, which is one read, and the end
     sums: np.ndarray
-    busy: np.ndarray  # whether each run is being read
+    states: np.ndarray  # of the runs
     buffers: list[tuple[memoryview, int]]  # with their addresses
     summed: range
     native_arguments: tuple[int, ...]  # the same as addresses and numbers, for `read_runs`
@@ -95,8 +104,8 @@ class OpenFiles:
         # its start, so no descriptor that it may have seen is closed before it ends.
         self._retired: list[object] = []
         self._retiring = threading.Lock()
-        self._checked: set[int] = set()  # files that were found unchanged in this epoch
-        self._fds = np.full(len(files), -1, np.int32)  # their descriptors, and -1 for the others
+        self._fds = np.full(len(files), -1, np.int32)  # the kept descriptors
+        self._is_due = np.zeros(len(files), bool)  # kept, but not yet found unchanged in this epoch
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # Keep only descriptors up to this number open. A new one gets the lowest free number,
         # so this limits the whole process.
@@ -104,6 +113,8 @@ class OpenFiles:
         # Limits the descriptors and sockets that are open for a single read.
         self._single_use = threading.Semaphore(max(1, limit // 8))
         self._pool = shared_pool()
+        self._opening = threading.Lock()
+        self._has_room = True  # for more descriptors
 
     def close(self) -> None:
         del self._pool
@@ -149,29 +160,73 @@ class OpenFiles:
         """
         if epoch > self._epoch:
             self._epoch = epoch
-            self._checked = set()
-            self._fds[:] = -1
+            self._is_due = self._fds >= 0
         order = np.lexsort((offset, file))
         request = self._request(file, offset, parts, order, summed)
         retired = self._retired  # keeps their descriptors open
         with StallWatch(partial(self._being_read, request)):
             self._read_request(request)
         del retired
+        # Only now, so that no read waits for the checks.
+        self._open_or_check(file, lambda: self._is_due[file])
         sums = np.empty_like(request.sums)
         sums[order] = request.sums
         return sums
 
     def _being_read(self, request: _Ranges) -> str:
-        busy_runs = np.flatnonzero(request.busy.copy())  # NumPy reads it twice, while C writes
+        busy_runs = np.flatnonzero(request.states == _BUSY)
         if not busy_runs.size:
             return ""
         file, offset = request.table[request.edges[busy_runs[0]], :2]
         return f"{self.files[file].name}, byte {offset}"
 
     def _read_request(self, request: _Ranges) -> None:
-        run_count = len(request.edges) - 1
-        self.timings.note_block(run_count, int(request.table[:, 3::2].sum()))
-        read_in_shares(partial(self._read_runs, request), run_count, self.timings, self._pool)
+        """C does the reads that succeed at once, and Python all others."""
+        count = len(request.states)
+        self.timings.note_call(count, int(request.table[:, 3::2].sum()))
+        if read_runs:
+            if self.timings.wait is None:  # time one read, to choose the number of threads
+                self._read_in_python(request, [0])
+                count -= 1
+            if self._read_in_c(request) == count:
+                return
+        self._read_in_python(request, np.flatnonzero(request.states != _DONE).tolist())
+
+    def _read_in_c(self, request: _Ranges) -> int:
+        """Returns how many runs it has read."""
+        files = request.table[:, 0]
+        if self._fds[files].min() < 0:
+            self._open_or_check(files, lambda: (self._fds[files] < 0) & self._has_room)
+            if self._fds[files].max() < 0:
+                return 0
+        threads = min(self.timings.threads(MOST_IN_FLIGHT), len(request.states))
+        done, waited = read_runs(*request.native_arguments, threads, MOST_IN_FLIGHT)
+        if done:
+            self.timings.note_waits(done, waited)
+        return done
+
+    def _open_or_check(self, files: np.ndarray, needs_it: Callable[[], np.ndarray]) -> None:
+        """Blocks take turns, since they need the same files. Objects in buckets aren't kept."""
+
+        def visit(first: int, stop: int) -> None:
+            for number in numbers[first:stop]:
+                if self._has_room or self._is_due[number]:
+                    with self._opened(number):
+                        pass
+
+        if not needs_it().any():
+            return
+        with self._opening:
+            wanted = np.unique(files[needs_it()]).tolist()
+            numbers = [number for number in wanted if not is_remote(self.files[number].path)]
+            threads = min(self.timings.in_flight, MOST_IN_PYTHON)
+            in_shares(visit, range(len(numbers)), threads, self._pool)
+
+    def _read_in_python(self, request: _Ranges, runs: list[int]) -> None:
+        def read_some(first: int, stop: int) -> float:
+            return self._read_waiting(request, runs[first], runs[stop - 1] + 1)
+
+        read_in_shares(read_some, len(runs), self.timings, self._pool)
 
     def _request(
         self,
@@ -199,29 +254,16 @@ class OpenFiles:
 
         edges = _run_edges(table)
         sums = np.zeros(len(table), np.uint32)
-        busy = np.zeros(len(edges), bool)
-        addresses = [array.ctypes.data for array in (self._fds, table, edges, sums, busy)]
-        native_arguments = *addresses, len(parts), summed.start, summed.stop
-        return _Ranges(table, edges, sums, busy, buffers, summed, native_arguments)
+        states = np.full(len(edges) - 1, _WAITING, np.int8)
+        addresses = [array.ctypes.data for array in (self._fds, table, edges, sums, states)]
+        native_arguments = *addresses, len(parts), summed.start, summed.stop, len(states)
+        return _Ranges(table, edges, sums, states, buffers, summed, native_arguments)
 
-    def _read_runs(self, request: _Ranges, run: int, stop: int) -> float:
-        """Returns the seconds spent waiting for the storage."""
-        if not read_runs:
-            return self._in_python(request, run, stop)
-        waited = 0.0
-        while run < stop:
-            # C stops at a run that doesn't succeed at once, and leaves that one to Python.
-            run, seconds = read_runs(*request.native_arguments, run, stop)
-            waited += seconds + self._in_python(request, run, min(run + 1, stop))
-            run += 1
-        return waited
-
-    def _in_python(self, request: _Ranges, run: int, stop: int) -> float:
-        if run == stop:
-            return 0.0
+    def _read_waiting(self, request: _Ranges, run: int, stop: int) -> float:
+        """Reads those of the runs that aren't done. Returns the seconds spent waiting."""
         edges = request.edges[run : stop + 1]
         table = request.table[edges[0] : edges[-1]]
-        sums = []
+        sums = request.sums[edges[0] : edges[-1]]
         waits = []
         files, offsets = table[:, :2].T.tolist()
         ends = (table[:, 1] + table[:, 3::2].sum(axis=1)).tolist()
@@ -234,18 +276,19 @@ class OpenFiles:
         summed = [parts[number] for number in request.summed]
         rows_of_runs = itertools.pairwise((edges - edges[0]).tolist())
         for this_run, (first, after) in enumerate(rows_of_runs, run):
+            if request.states[this_run] == _DONE:
+                continue
             views = [*ranges[first]]
             for row in range(first + 1, after):
                 views += [_SKIPPED[: offsets[row] - ends[row - 1]], *ranges[row]]
-            request.busy[this_run] = True
+            request.states[this_run] = _BUSY
             waits.append(self._one_read(files[first], offsets[first], ends[after - 1], views))
-            request.busy[this_run] = False
+            request.states[this_run] = _DONE
             for row in range(first, after):
                 total = 0
                 for part in summed:
                     total = crc32.iscsi(part[row], total)
-                sums.append(total)
-        request.sums[edges[0] : edges[-1]] = sums
+                sums[row] = total
         return noticed_wait(waits)
 
     def _one_read(
@@ -271,15 +314,16 @@ class OpenFiles:
         with self._single_use:
             with self._locks.setdefault(number, threading.Lock()):
                 handle = self._handles.get(number)
-                if handle and number not in self._checked:
+                if handle and self._is_due[number]:
                     handle.check()
                 handle = handle or Handle(self.files[number])
+                self._is_due[number] = False
                 fd = handle.descriptor.number if handle.descriptor else -1
                 if fd <= self._last_kept:
                     self._handles[number] = handle
                     self._fds[number] = fd
-                    self._checked.add(number)
                 else:
+                    self._has_room = False
                     self.timings.totals["reopened"] += 1
                 for_this_read = copy.copy(handle)
                 del handle

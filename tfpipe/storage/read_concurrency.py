@@ -8,19 +8,24 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from tfpipe.parallel import thread_pool
 
 MEMORY = 2**28  # bytes of the blocks that an iterator reads ahead
 _TASKS = resource.getrlimit(resource.RLIMIT_NPROC)[0]  # the limit on all the user's threads
-MOST_IN_FLIGHT = 512 if _TASKS == resource.RLIM_INFINITY else max(1, min(512, _TASKS // 32))
+_SHARE = 2**20 if _TASKS == resource.RLIM_INFINITY else max(1, _TASKS // 32)
+MOST_IN_FLIGHT = min(2048, _SHARE)
+MOST_IN_PYTHON = min(512, _SHARE)  # more threads would only wait for the GIL
 MOST_BLOCKS = 64
 _CACHED = 1e-4  # seconds; blocks that wait less came from memory, and say nothing of the storage
 _THREADS_PER_BLOCK = 8  # with more, switching threads would cost more than it saves
-_READS_PER_SECOND, _BYTES_PER_SECOND = 50_000, 3e9  # the rates that `in_flight` aims at
+_READS_PER_SECOND, _BYTES_PER_SECOND = 100_000, 6e9  # the rates that `in_flight` aims at
+_FROM_MEMORY = 2.5e-5  # seconds; a mean wait below it is the scheduler's
 _UNNOTICED = 2e-4  # seconds; from Python, a shorter wait can't be told from the read's own work
 
+T = TypeVar("T")
 _pools: WeakValueDictionary[int, futures.Executor] = WeakValueDictionary()
 
 
@@ -32,7 +37,7 @@ class ReadTimings:
         most: The limit on reads in flight.
         wait: Seconds that a read waits, over the last few blocks. None before the first read.
         shortest: The shortest wait, which is closest to the storage's own latency.
-        reads, size: The largest block's reads and bytes.
+        reads, size: The reads and bytes of the largest call.
         totals: The sums of `reads`, `bytes`, `waited` seconds and `reopened` files.
     """
 
@@ -42,16 +47,23 @@ class ReadTimings:
     reads: int = 1
     size: int = 1
     totals: Counter[str] = field(default_factory=Counter)
+    _bytes_per_read: float = 1
     _blocks: int = 1
     _sources: int = 1
 
-    def note_block(self, reads: int, size: int) -> None:
-        self.totals["bytes"] += size
+    def note_call(self, reads: int, size: int) -> None:
+        """Some reads that are asked for together. A block takes one call or several."""
+        totals = self.totals
+        totals["reads"] += reads
+        totals["bytes"] += size
+        self._bytes_per_read = max(totals["bytes"] / totals["reads"], 1)
         if size >= self.size:
             self.reads = reads
             self.size = size
 
-    def note_wait(self, wait: float) -> None:
+    def note_waits(self, reads: int, seconds: float) -> None:
+        self.totals["waited"] += seconds  # type: ignore[assignment]
+        wait = seconds / reads
         if self.wait is None:
             self.wait = wait
         else:
@@ -62,27 +74,31 @@ class ReadTimings:
     @property
     def in_flight(self) -> int:
         """By Little's law: the rate that is wanted, times the wait."""
-        rate = min(_READS_PER_SECOND, _BYTES_PER_SECOND * self.reads / self.size)
+        rate = min(_READS_PER_SECOND, _BYTES_PER_SECOND / self._bytes_per_read)
         return min(math.ceil(rate * (self.wait or 0)), self.most)
 
     @property
     def from_memory(self) -> bool:
         """Whether reads are known not to wait."""
-        return self.wait is not None and self.in_flight < 2
+        return self.wait is not None and self.wait < _FROM_MEMORY
 
-    @property
-    def threads(self) -> int:
-        """How many threads share a block's reads. A block's sources are read one after another."""
-        wanted = min(self.in_flight * self._sources, MOST_IN_FLIGHT)
+    def threads(self, most: int) -> int:
+        """How many threads share a call's reads, if all blocks together may have `most`."""
+        if self.from_memory:
+            return 1
+        # A block's sources are read one after another.
+        wanted = min(self.in_flight * self._sources, most)
         return max(1, math.ceil(wanted / self._blocks))
 
 
-def blocks_ahead(read_timings: Sequence[ReadTimings], least: int, most: int) -> int:
+def blocks_ahead(
+    read_timings: Sequence[ReadTimings], least: int, most: int, block_bytes: int = 0
+) -> int:
     """How many blocks to read at once, each of which has a part from each of `read_timings`."""
     wanted = sum(
         timings.in_flight // min(timings.reads, _THREADS_PER_BLOCK) for timings in read_timings
     )
-    room = MEMORY // max(1, sum(timings.size for timings in read_timings))
+    room = MEMORY // max(1, block_bytes, sum(timings.size for timings in read_timings))
     count = min(max(least, min(wanted, room, MOST_BLOCKS)), most)
     for timings in read_timings:
         timings._blocks = count
@@ -92,36 +108,39 @@ def blocks_ahead(read_timings: Sequence[ReadTimings], least: int, most: int) -> 
 
 def shared_pool() -> futures.Executor:
     """The process's threads for reading. They end when its last user lets go."""
-    return _pools.setdefault(os.getpid(), thread_pool(MOST_IN_FLIGHT, "ranges"))
+    return _pools.setdefault(os.getpid(), thread_pool(MOST_IN_PYTHON, "ranges"))
 
 
 def read_in_shares(
     read_some: Callable[[int, int], float], count: int, timings: ReadTimings, pool: futures.Executor
 ) -> None:
-    """Does a block's `count` reads, on as many threads as the storage needs.
+    """Does a call's `count` reads, on as many of Python's threads as the storage needs.
 
     `read_some(first, stop)` does those reads, and returns the seconds that they waited.
     """
     first = 0
     if timings.wait is None:  # time one read, to choose the number of threads
-        timings.note_wait(read_some(0, 1))
+        timings.note_waits(1, read_some(0, 1))
         first = 1
+    if count > first:
+        waits = in_shares(read_some, range(first, count), timings.threads(MOST_IN_PYTHON), pool)
+        timings.note_waits(count - first, sum(waits))
 
-    remaining = count - first
-    shares = min(timings.threads, remaining)
-    if shares > 1:
-        cuts = [first + remaining * share // shares for share in range(shares + 1)]
-        started = [pool.submit(read_some, *pair) for pair in itertools.pairwise(cuts[1:])]
-        try:
-            waited = read_some(cuts[0], cuts[1])
-        finally:
-            futures.wait(started)  # they write into the caller's buffers
-        waited += sum(future.result() for future in started)
-    else:
-        waited = read_some(first, count)
-    if remaining:
-        timings.note_wait(waited / remaining)
-    timings.totals.update(reads=count, waited=waited)  # type: ignore[call-overload]
+
+def in_shares(
+    work: Callable[[int, int], T], calls: range, threads: int, pool: futures.Executor
+) -> list[T]:
+    """Divides some calls to the storage among threads. Each does `work(first, stop)`."""
+    shares = min(threads, len(calls))
+    if shares < 2:
+        return [work(calls.start, calls.stop)]
+    cuts = [calls.start + len(calls) * share // shares for share in range(shares + 1)]
+    started = [pool.submit(work, *pair) for pair in itertools.pairwise(cuts[1:])]
+    try:
+        own = work(cuts[0], cuts[1])
+    finally:
+        futures.wait(started)  # they write into the caller's buffers
+    return [own, *(future.result() for future in started)]
 
 
 def noticed_wait(reads: Sequence[tuple[float, int]]) -> float:
