@@ -25,10 +25,15 @@ class Digits:
 
 
 class Shifted(Digits):
-    """It draws, so the generators are seeded for each item."""
+    """It draws from Python's generator, which takes the longest to seed."""
 
     def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
         return self.images[number] + np.uint8(random.getrandbits(2)), int(self.labels[number])
+
+
+class ShiftedByNumpy(Digits):
+    def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
+        return self.images[number] + np.uint8(np.random.randint(4)), int(self.labels[number])
 
 
 class BatchedDigits(Digits):

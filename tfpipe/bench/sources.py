@@ -55,7 +55,8 @@ def run(work: Path, data: Path | None, quick: bool) -> Report:
 
     with measure.fresh_process() as call:
         compare("A class", 1, peers.Digits(images, labels))
-        compare("A class that draws", 0.6, peers.Shifted(images, labels))
+        compare("A class that draws from `random`", 0.6, peers.Shifted(images, labels))
+        compare("A class that draws from NumPy", 0.6, peers.ShiftedByNumpy(images, labels))
         in_batches = partial(peers.batch_sampler, peers.BatchedDigits(images, labels))
         compare("Arrays", 0.5, (images, labels), in_batches)
         compare("PNGs, 2 workers", 1, peers.Pictures(list_images(folder)), workers=2)

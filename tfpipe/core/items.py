@@ -243,7 +243,11 @@ def _stacked_if_alike(values: Sequence[Any], field: ItemField) -> np.ndarray | N
 
 
 def stack_at_once(
-    source: Any, index: Sequence[int], fields: dict[str, ItemField], current: Any
+    source: Any,
+    index: Sequence[int],
+    fields: dict[str, ItemField],
+    current: Any,
+    seeding: Iterator[None],
 ) -> dict[str, np.ndarray] | None:
     """Copies each item into the block as it arrives, before the dataset can refill its arrays.
 
@@ -252,6 +256,7 @@ def stack_at_once(
 
     Args:
         current: Its first entry gets the number of the item that is being fetched.
+        seeding: It is advanced before each item.
     """
     arrays = {}
     lists: dict[str, list[Any]] = {}  # of single numbers and texts
@@ -272,7 +277,7 @@ def stack_at_once(
 
     ndarray = np.ndarray
     try:
-        for number in index:
+        for number, _ in zip(index, seeding, strict=False):
             current[0] = number
             item = source[number]
             if len(item) != len(fields) and type(item) is not ndarray:
