@@ -64,12 +64,13 @@ def _frame(planes: Any, picture: Any, box: Any, repeats: bool, fill: float, chan
     """
     top, left, height, width = box
     stride = width + 3
+    flat = picture.reshape(len(picture), -1)
     for channel in range(len(channels)):
         plane = planes[channel]
         for row in range(height + 3):
             target = plane[row * stride :]
             inner = target[1:]
-            source = picture[top + min(max(row - 1, 0), height - 1)].ravel()
+            source = flat[top + min(max(row - 1, 0), height - 1)]
             source = source[left * len(channels) + channel :]
             for n in range(width):
                 inner[n] = source[n * len(channels)]
@@ -119,6 +120,7 @@ def sample_bytes(
     for example in rows:
         _, _, height, width = boxes[example]
         matrix = matrices[example]
+        out = outs[example].reshape(outs.shape[1], -1)
         stride = width + 3
         planes = np.empty((len(channels), (height + 3) * stride), np.uint8)
         _frame(planes, pictures[example], boxes[example], repeats[example], fill, channels)
@@ -134,7 +136,7 @@ def sample_bytes(
                 for n in range(len(numbers)):
                     fetched[n] = of_channel[numbers[n]]
                 _blend_words(lines[channel], fetched, ys, xs)
-            _interleave(outs[example, row].ravel(), lines, channels)
+            _interleave(out[row], lines, channels)
 
 
 @compiled
@@ -184,6 +186,7 @@ def sample_floats(
     for example in rows:
         _, _, height, width = boxes[example]
         matrix = matrices[example]
+        out = outs[example].reshape(outs.shape[1], -1)
         stride = width + 3
         planes = np.empty((len(channels), (height + 3) * stride), float32)
         _frame(planes, pictures[example], boxes[example], repeats[example], fill, channels)
@@ -193,7 +196,7 @@ def sample_floats(
             _corners(numbers, ys, xs, height, width)
             for channel in range(len(channels)):
                 _blend_plane(lines[channel], planes[channel], stride, numbers, ys, xs)
-            _interleave(outs[example, row].ravel(), lines, channels)
+            _interleave(out[row], lines, channels)
 
 
 @compiled
@@ -265,6 +268,7 @@ def resize(out: Any, lines: Any, matrix: Any, reach: Any, rounding: float, chann
     # An unused tap and the fourth lane of a pixel reach past the end.
     wide = np.zeros(length + len(channels) + 1, float32)
     narrow = np.zeros(out.shape[1] * len(channels) + 1, float32)
+    targets = out.reshape(len(out), -1)
     for row in range(len(out)):
         for tap in range(0, downs.shape[1], 2):
             upper = lines[tops[row] + tap]
@@ -274,7 +278,7 @@ def resize(out: Any, lines: Any, matrix: Any, reach: Any, rounding: float, chann
             _narrow_colours(narrow, wide, lefts, acrosses)
         else:
             _narrow_greys(narrow, wide, lefts, acrosses)
-        target = out[row].ravel()
+        target = targets[row]
         for n in range(len(target)):
             target[n] = narrow[n] + float32(rounding)
 
