@@ -433,7 +433,7 @@ def test_shrink(form, tmp_path, monkeypatch):
         read(shrink=40, on_error="raise")
     assert images(path, shrink=40, **options).fingerprint != images(path, **options).fingerprint
 
-    shards = cached(tmp_path / "cache", "shrunk-images-v1")
+    shards = cached(tmp_path / "cache", "shrunk-images-v2")
     dates = [shard.stat().st_mtime_ns for shard in shards]
     np.testing.assert_equal(read(shrink=40), small)
     assert len(shards) == 3 and [shard.stat().st_mtime_ns for shard in shards] == dates
@@ -447,6 +447,21 @@ def test_shrink(form, tmp_path, monkeypatch):
     assert not read(shrink=40)[0].any()
 
 
+def test_a_smaller_copy_notices_damage_in_an_image_that_it_keeps(tmp_path):
+    """The copy's images are decoded only as far as the crop."""
+    noise = np.random.default_rng(0).integers(256, size=(200, 60, 3), dtype=np.uint8)
+    sound = encoded(noise)
+    damaged = sound[:-300] + sound[-2:]
+    folder = as_folders(tmp_path / "data", [("0.jpg", "a", sound), ("1.jpg", "a", damaged)])
+    options = {"on_error": "skip", "shuffle": False, "cache_dir": tmp_path / "cache"}
+    whole, copied = (
+        next(images(folder, shrink=side, **options).transform(T.CenterCrop(20)).batches())
+        for side in (None, 64)
+    )
+    assert copied["valid"].tolist() == whole["valid"].tolist() == [True, False, False, False]
+    np.testing.assert_array_equal(copied["image"][0], whole["image"][0])
+
+
 @pytest.mark.ranks
 def test_two_ranks_list_once_and_share_a_smaller_copy(tmp_path):
     require_ranks("horovod")
@@ -457,7 +472,7 @@ def test_two_ranks_list_once_and_share_a_smaller_copy(tmp_path):
         np.concatenate([s[k] for s in shares]) for k in ("index", "image", "listed")
     )
     assert sorted(index) == list(range(9)) and len(listed) == len(set(listed)) == 4
-    assert len(cached(tmp_path / "cache", "shrunk-images-v1")) == 5
+    assert len(cached(tmp_path / "cache", "shrunk-images-v2")) == 5
     alone = images(folder, shrink=30).transform(*SIZED)
     np.testing.assert_array_equal(pixels[np.argsort(index)], in_order(alone, "image"))
 

@@ -45,7 +45,7 @@ class ShrunkImages(ImageStore):
         cache = Cache.at(cache_dir)
         copies = []
         for part, version in zip(parts, original.versions(parts), strict=True):
-            entry = cache.entry("shrunk-images-v1", [version, side], self.sources)
+            entry = cache.entry("shrunk-images-v2", [version, side], self.sources)
             copies.append(CachedCopy(str(entry.path), entry, partial(self._write, part)))
         self._make_missing(copies, world)
         self.records = RecordStore(_shards(copies, parts, world, cache_dir))
@@ -90,6 +90,7 @@ class ShrunkImages(ImageStore):
             image = photos.EncodedImage(data, 1)
         shorter = min(image.shape[:2])
         if shorter <= self.side:
+            image[...]  # raises if it is damaged
             return data
         size = [side * self.side // shorter for side in image.shape[:2]]  # as `Resize` rounds
         return photos.as_jpeg(resized(image, size), QUALITY)
@@ -105,7 +106,7 @@ class ShrunkImages(ImageStore):
                 (data,) = read_original(index[row : row + 1], epoch)
                 with naming(self.locate, int(index[row])):
                     images[row] = self._smaller(data)
-            return images
+            return list(map(photos.SoundImage, images))
 
         with closing(OpenRecords(self.records)) as copies, self.original.open() as read_original:
             yield read

@@ -51,6 +51,10 @@ def starts_as_image(start: bytes) -> bool:
     return bool(_START.match(start))
 
 
+class SoundImage(bytes):
+    """An encoded image that has been decoded whole, and kept under a checksum since."""
+
+
 class EncodedImage:
     """A lazy picture of uint8, upright as its EXIF says. Its errors don't say which image it is."""
 
@@ -158,7 +162,8 @@ class EncodedImage:
         if factor > 1:
             options |= {"min_height": height, "min_width": width}
         mark = len(self.data) << 32 | crc32.iscsi(self.data)
-        if stop is not None and sound_jpegs[mark % len(sound_jpegs)] == mark:
+        is_sound = isinstance(self.data, SoundImage) or sound_jpegs[mark % len(sound_jpegs)] == mark
+        if stop is not None and is_sound:
             return simplejpeg.decode_jpeg(self._ending_at(stop), strict=False, **options)
         try:
             pixels = simplejpeg.decode_jpeg(self.data, strict=True, **options)
