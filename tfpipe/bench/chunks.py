@@ -17,7 +17,7 @@ from tfpipe.errors import import_extra
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
     """`data` is any volume, which is tiled to the sizes needed."""
-    scale, rounds = (8, 1) if quick else (1, 3)
+    scale, rounds = (8, 1) if quick else (1, 5)
     shape = (120, 1024 // scale, 1024 // scale)
     patch = (20, 256 // scale, 256 // scale)
     overlap = (4, 64 // scale, 64 // scale)

@@ -31,8 +31,8 @@ from tfpipe.volumes.patient_scans import SlicedScan
 from tfpipe.volumes.source import PatientSource
 
 # The most in one request to the cache. More steps would delay reading ahead on slow storage.
-_BLOCK_BYTES = 24 * 2**20
-_BLOCK_STEPS = 4
+_BLOCK_BYTES = 2**25
+_BLOCK_STEPS = 8
 Stacks = Mapping[str, Any]  # for each key, something that gives a slice for its number
 ReadSlices = Callable[[int, str, np.ndarray], np.ndarray]  # of a patient and a key, by number
 
