@@ -3,6 +3,7 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -83,10 +84,13 @@ def test_faults_are_errors(inner_loop, tmp_path, contents):
             reader.read(file + 1, offset, [Destination(room, 0, 100)])
 
 
-def test_read_ahead_follows_the_wait_within_its_memory():
-    def plan(wait, size):
+def test_read_ahead_follows_the_wait_and_the_demand_within_its_memory(monkeypatch):
+    def plan(wait, size, reads_a_second=50_000):
         own = ReadTimings(wait=wait)
-        own.note_call(512, size)
+        for call in range(100):
+            now = call * 512 / reads_a_second
+            monkeypatch.setattr(read_concurrency, "time", Mock(monotonic=lambda now=now: now))
+            own.note_call(512, size)
         own.note_call(3, size // 200)  # an epoch's end
         return read_concurrency.blocks_ahead([own], 3, 64), own.threads(2048)
 
@@ -94,6 +98,8 @@ def test_read_ahead_follows_the_wait_within_its_memory():
     for wait, least in ((2e-3, 180), (2e-2, 1800), (9.0, 2048)):
         count, threads = plan(wait, 2**25)
         assert count * 2**25 <= read_concurrency.MEMORY and least <= count * threads <= 2056
+    count, threads = plan(2e-2, 2**25, reads_a_second=3000)
+    assert 4 * 3000 * 2e-2 < count * threads <= 512
 
 
 def test_one_call_of_a_few_long_reads_leaves_the_others_their_threads():
@@ -101,7 +107,7 @@ def test_one_call_of_a_few_long_reads_leaves_the_others_their_threads():
     own = ReadTimings(wait=2e-3)
     for reads, size in [(128, 2**23)] * 20 + [(16, 2**25)]:
         own.note_call(reads, size)
-    assert own.in_flight > 100 and not own.from_memory
+    assert own.in_flight > 32 and not own.from_memory
     assert read_concurrency.blocks_ahead([own], 3, 64, block_bytes=2**26) == 4
 
 

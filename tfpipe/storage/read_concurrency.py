@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import resource
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent import futures
@@ -21,7 +22,10 @@ MOST_IN_PYTHON = min(512, _SHARE)  # more threads would only wait for the GIL
 MOST_BLOCKS = 64
 _CACHED = 1e-4  # seconds; blocks that wait less came from memory, and say nothing of the storage
 _THREADS_PER_BLOCK = 8  # with more, switching threads would cost more than it saves
-_READS_PER_SECOND, _BYTES_PER_SECOND = 100_000, 6e9  # the rates that `in_flight` aims at
+_READS_PER_SECOND, _BYTES_PER_SECOND = 100_000, 6e9  # the most that `in_flight` aims at
+_LEAST_SHARE = 0.25  # of those rates
+_HEADROOM = 4  # times the recent demand
+_RECENT = 0.25  # seconds
 _FROM_MEMORY = 2.5e-5  # seconds; a mean wait below it is the scheduler's
 _UNNOTICED = 2e-4  # seconds; from Python, a shorter wait can't be told from the read's own work
 
@@ -48,6 +52,8 @@ class ReadTimings:
     size: int = 1
     totals: Counter[str] = field(default_factory=Counter)
     _bytes_per_read: float = 1
+    _demand: float = 0  # reads a second, up to `_asked_at`
+    _asked_at: float = 0
     _blocks: int = 1
     _sources: int = 1
 
@@ -57,6 +63,10 @@ class ReadTimings:
         totals["reads"] += reads
         totals["bytes"] += size
         self._bytes_per_read = max(totals["bytes"] / totals["reads"], 1)
+        now = time.monotonic()
+        fading = math.exp(min(self._asked_at - now, 0) / _RECENT)
+        self._demand = fading * self._demand + reads / _RECENT
+        self._asked_at = now
         if size >= self.size:
             self.reads = reads
             self.size = size
@@ -73,8 +83,12 @@ class ReadTimings:
 
     @property
     def in_flight(self) -> int:
-        """By Little's law: the rate that is wanted, times the wait."""
-        rate = min(_READS_PER_SECOND, _BYTES_PER_SECOND / self._bytes_per_read)
+        """By Little's law: the rate that is wanted, times the wait.
+
+        It follows the demand, since a burst of reads keeps the training loop off its core.
+        """
+        highest = min(_READS_PER_SECOND, _BYTES_PER_SECOND / self._bytes_per_read)
+        rate = min(max(_HEADROOM * self._demand, _LEAST_SHARE * highest), highest)
         return min(math.ceil(rate * (self.wait or 0)), self.most)
 
     @property
