@@ -1,10 +1,13 @@
 """Ordered `map`s on threads, which run a bounded number of items ahead of their consumer."""
 
+import atexit
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
+from weakref import WeakSet
 
 from tfpipe.distributed.world import World
 from tfpipe.errors import UsageError
@@ -13,6 +16,8 @@ A = TypeVar("A")
 B = TypeVar("B")
 Depth = int | Callable[[], int]  # a function is called again for each item
 _inherited: list[object] = []  # never closed, since that would wait for the parent's threads
+_open: WeakSet[Generator[object, None, None]] = WeakSet()
+os.register_at_fork(after_in_child=_open.clear)
 
 
 def thread_pool(count: int, name: str) -> ThreadPoolExecutor:
@@ -92,6 +97,12 @@ def fork_error() -> UsageError:
 
 def refusing_forks(items: Generator[A, None, None]) -> Generator[A, None, None]:
     """`items`. A forked child that goes on gets an error, where it would wait forever."""
+    guarded = _only_in_this_process(items)
+    _open.add(guarded)
+    return guarded
+
+
+def _only_in_this_process(items: Generator[A, None, None]) -> Generator[A, None, None]:
     owner = os.getpid()
     try:
         for item in items:
@@ -103,3 +114,11 @@ def refusing_forks(items: Generator[A, None, None]) -> Generator[A, None, None]:
             items.close()
         else:
             _inherited.append(items)
+
+
+@atexit.register
+def _close_all() -> None:
+    """Later, closing a forgotten iterator would fail for lack of the modules that it uses."""
+    for items in list(_open):
+        with suppress(ValueError):  # a daemon thread is inside it
+            items.close()

@@ -79,3 +79,15 @@ def test_a_program_ends_with_live_iterators(tmp_path):
         "print('horovod' in sys.modules)"
     )
     assert run([PYTHON, "-c", code], cwd=tmp_path, timeout=90).splitlines()[-1] == "False"
+
+
+@pytest.mark.system
+def test_a_forgotten_iterator_ends_quietly():
+    """PyTorch outlives the collection of the modules at exit, and so does what it holds."""
+    program = (
+        "import numpy as np, tfpipe, torch\n"
+        "data = tfpipe.from_source({'image': np.zeros((99, 9, 9), 'u1')}, global_batch_size=4)\n"
+        "torch.kept = data.transform(tfpipe.transforms.Flip('x')).batches(None)\n"
+        "print(len(next(torch.kept)['image']))"
+    )
+    assert run([PYTHON, "-c", program]) == "4\n"

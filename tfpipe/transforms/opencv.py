@@ -21,23 +21,19 @@ def without_own_threads() -> Iterator[None]:
 
     It has only one setting for the whole process, so the last user restores it.
     """
-    # An iterator that is left open may be closed at exit, after the module's names are gone.
-    lock = _lock
-    counts = _thread_counts
-    set_threads = cv2.setNumThreads
-    with lock:
-        if counts:
-            counts.append(counts[0])
+    with _lock:
+        if _thread_counts:
+            _thread_counts.append(_thread_counts[0])
         else:
-            counts.append(cv2.getNumThreads())
-            set_threads(1)
+            _thread_counts.append(cv2.getNumThreads())
+            cv2.setNumThreads(1)
     try:
         yield
     finally:
-        with lock:
-            count = counts.pop()
-            if not counts:
-                set_threads(count)
+        with _lock:
+            count = _thread_counts.pop()
+            if not _thread_counts:
+                cv2.setNumThreads(count)
 
 
 def as_plane(picture: np.ndarray) -> np.ndarray:
