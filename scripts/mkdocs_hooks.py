@@ -18,9 +18,14 @@ TOP_PAGES = {
 
 
 def on_config(config: Any) -> None:
-    """The navigation follows the README's table of pages."""
-    rows = re.findall(r"^\| \[(.+?)\]\((.+?\.md)\) \|", _top_page("README.md"), re.MULTILINE)
-    config.nav = [{"Home": "index.md"}, *({title: page} for title, page in rows)]
+    """The navigation follows the README's table of pages, whose first column begins each group."""
+    row = r"^\|(.*?)\| \[(.+?)\]\((.+?\.md)\) \|"
+    config.nav = [{"Home": "index.md"}]
+    for group, title, page in re.findall(row, _top_page("README.md"), re.MULTILINE):
+        if group.strip():
+            pages: list[dict[str, str]] = []
+            config.nav.append({group.strip(" *"): pages})
+        pages.append({title: page})
 
 
 def on_files(files: Any, config: Any) -> None:

@@ -68,6 +68,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         "PATH": f"{Path(PYTHON).parent}:{os.environ['PATH']}",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
     }
+    if page.name == "README.md":
+        run([PYTHON, "scripts/draw_photos.py", "photos"])
     names = {"__name__": "example"}
     for number, (kind, code) in enumerate(examples(page)):
         if kind == "sh":
