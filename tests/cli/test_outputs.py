@@ -110,7 +110,7 @@ def test_a_figure_replaces_only_a_figure(cli, folder, suffix):
         cli("inspect", "d", "--out", f"sheet.{suffix}")
     Image.new("L", (4, 4)).save("xray.png")
     assert "--out" in cli("inspect", "d", "--out", "xray.png", status=2)
-    assert "--json" in cli("bench", "step", "--json", "xray.png", status=2)
+    assert "--json" in cli("bench", "train", "--json", "xray.png", status=2)
 
 
 def test_records_are_not_rewritten_from_themselves(tmp_path):

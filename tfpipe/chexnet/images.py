@@ -70,6 +70,7 @@ def read_grey(path: PathLike, size: int, preparation: int = PIXELS_VERSION) -> n
         else:
             reason = "it is in no known image format"
         raise DataError(f"{path} is unreadable: {reason}") from error
+    # Averaging blocks is faster, but stored data and runs have these pixels.
     return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
 
 
