@@ -12,7 +12,7 @@ import random
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -51,12 +51,9 @@ def global_generators() -> list[Any]:
     return generators
 
 
-def seed_globals(bits: int, spared: Container[str] = ()) -> None:
-    """`spared` may name "random" and "numpy", which are then left as they are."""
-    if "random" not in spared:
-        random.seed(bits)
-    if "numpy" not in spared:
-        np.random.seed(bits >> 32)  # PyTorch has the same algorithm, so give NumPy other bits
+def seed_globals(bits: int) -> None:
+    random.seed(bits)
+    np.random.seed(bits >> 32)  # PyTorch has the same algorithm, so give NumPy other bits
     generator = _torch_generator()
     if generator:
         generator.manual_seed(bits)
@@ -74,15 +71,11 @@ def restore_globals(saved: tuple[Any, Any, Any]) -> None:
         _torch_generator().set_state(saved[2])
 
 
-def drawn_since(saved: tuple[Any, Any, Any]) -> set[str]:
-    """The global generators that have been used since `saved = global_state()`."""
+def drawn_since(saved: tuple[Any, Any, Any]) -> bool:
+    """Whether any global generator has been used since `saved = global_state()`."""
     python, numpy, torch = global_state()
-    is_unchanged = {
-        "random": python == saved[0],
-        "numpy": all(map(np.array_equal, numpy, saved[1])),
-        "torch": np.array_equal(torch, saved[2]),
-    }
-    return {name for name, unchanged in is_unchanged.items() if not unchanged}
+    alike = python == saved[0] and all(map(np.array_equal, numpy, saved[1]))
+    return not (alike and np.array_equal(torch, saved[2]))
 
 
 @contextmanager
@@ -253,9 +246,7 @@ class HeldGenerators:
         """Returns a function that tells whether these or the global ones have drawn since now."""
         of_globals = global_state()
         held = list(map(pickle.dumps, self.state()))
-        return lambda: (
-            bool(drawn_since(of_globals)) or held != list(map(pickle.dumps, self.state()))
-        )
+        return lambda: drawn_since(of_globals) or held != list(map(pickle.dumps, self.state()))
 
     @contextmanager
     def temporary_seed(self, bits: int) -> Iterator[None]:

@@ -306,39 +306,26 @@ def test_a_rare_draw_that_changes_no_state_is_equal_on_any_ranks(ranks):
     assert rows(source, ranks=ranks).tolist() == rows(source).tolist()
 
 
+def test_a_dataset_that_draws_has_all_generators_seeded():
+    """Watching a generator's state would miss a rare draw that restores it."""
+
+    def get(self, number):
+        random.random()
+        state = np.random.get_state()
+        drawn = np.random.rand() if number % 70 == 69 else -1.0
+        np.random.set_state(state)
+        return drawn
+
+    found = rows(dataset(get, 200), epochs=1, shuffle=False)
+    assert len(set(found[found >= 0].tolist())) == 2
+
+
 def test_a_dataset_that_never_draws_is_spared_the_seeding(monkeypatch):
     monkeypatch.setattr(fetching, "_PROBE_SECONDS", 60)
     data = tfpipe.from_source(Scaled(), global_batch_size=50)
     seeded = []
-    monkeypatch.setattr(seeding, "seed_globals", lambda *call: seeded.append(call))
+    monkeypatch.setattr(seeding, "seed_globals", seeded.append)
     assert len(list(data.batches())) == 4 and len(seeded) < 10
-
-
-def without_a_trace(generator):
-    state = generator.get_state() if generator is np.random else generator.getstate()
-    drawn = generator.random()
-    generator.set_state(state) if generator is np.random else generator.setstate(state)
-    return drawn
-
-
-@pytest.mark.parametrize(
-    ("second", "unused"),
-    [
-        (lambda n: 0, {"random", "numpy"}),
-        (lambda n: random.gauss(0, 1), {"numpy"}),
-        (lambda n: np.random.rand() if n % 70 == 69 else 0, {"random", "numpy"}),
-        (lambda n: random.random() if n == 150 else 0, {"random", "numpy"}),
-        (lambda n: without_a_trace(np.random) + without_a_trace(random), set()),
-    ],
-)
-def test_sparing_a_generator_changes_no_draw(monkeypatch, second, unused):
-    source = dataset(lambda _, n: torch.rand(()).item() + second(n), 200)
-    monkeypatch.setattr(fetching, "_QUICK", 0)
-    expected = rows(source).tolist()
-    monkeypatch.setattr(fetching, "_QUICK", 60)
-    monkeypatch.setattr(fetching, "_PROBE_SECONDS", 60)
-    assert tfpipe.from_source(source, global_batch_size=8).source.fetcher.unused == unused
-    assert rows(source).tolist() == rows(source, ranks=2).tolist() == expected
 
 
 def test_a_draw_that_the_code_does_not_show_is_still_seeded():

@@ -25,7 +25,7 @@ class Digits:
 
 
 class Shifted(Digits):
-    """It draws from Python's generator, which takes the longest to seed."""
+    """It draws, so the generators are seeded for each item."""
 
     def __getitem__(self, number: int) -> tuple[np.ndarray, int]:
         return self.images[number] + np.uint8(random.getrandbits(2)), int(self.labels[number])

@@ -243,11 +243,7 @@ def _stacked_if_alike(values: Sequence[Any], field: ItemField) -> np.ndarray | N
 
 
 def stack_at_once(
-    source: Any,
-    index: Sequence[int],
-    fields: dict[str, ItemField],
-    current: Any,
-    seeding: Iterator[None],
+    source: Any, index: Sequence[int], fields: dict[str, ItemField], current: Any
 ) -> dict[str, np.ndarray] | None:
     """Copies each item into the block as it arrives, before the dataset can refill its arrays.
 
@@ -256,7 +252,6 @@ def stack_at_once(
 
     Args:
         current: Its first entry gets the number of the item that is being fetched.
-        seeding: It is advanced before each item.
     """
     arrays = {}
     lists: dict[str, list[Any]] = {}  # of single numbers and texts
@@ -277,7 +272,7 @@ def stack_at_once(
 
     ndarray = np.ndarray
     try:
-        for number, _ in zip(index, seeding, strict=False):
+        for number in index:
             current[0] = number
             item = source[number]
             if len(item) != len(fields) and type(item) is not ndarray:

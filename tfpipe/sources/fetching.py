@@ -1,7 +1,6 @@
 """Fetches a dataset's items, each with its own seed, in this process or in workers."""
 
 import bisect
-import itertools
 import mmap
 import sys
 import tempfile
@@ -11,7 +10,6 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing.reduction import DupFd
 from typing import Any
 
@@ -33,7 +31,6 @@ ALL = -1  # in `current`: all the task's items
 
 _PROBE_SEEDS = 16
 _PROBE_SECONDS = 0.03  # for slower items, seeding costs next to nothing
-_QUICK = 2e-4  # seconds for an item, below which each generator's seeding counts
 _IDLE = -2  # in a task's slot while no worker has it
 _LISTED = 32  # item numbers of a task, in an error
 
@@ -58,7 +55,6 @@ class Fetcher:
         seeded: False on threads, which share the generators.
         samples: The number of samples in each item; 0 if an item is one example.
         draws: Whether the source has been seen to draw.
-        unused: The global generators that it hasn't drawn from. They are spared in the same way.
         salt: Changes the seeds of the generators that the source holds.
         current: Its first entry is the item being fetched, for the report if the process dies.
     """
@@ -68,7 +64,6 @@ class Fetcher:
     seeded: bool = True
     samples: int = 0
     draws: bool = False
-    unused: frozenset[str] = frozenset()
     salt: int = 0
     # Every copy works these out for itself, since it may be in another process.
     current: Any = field(default_factory=lambda: [ALL], init=False)
@@ -81,7 +76,7 @@ class Fetcher:
             return self.batcher(*self._examples(task.index, task.seeds), task.sizes, task.unstacked)
         is_first = self.epoch is None
         with self.temporary_seed(task.seeds[0], task.epoch):
-            block = self._watched_block(task)
+            block = self._seeded_block(task)
         if is_first:  # a source may make its generators on first use
             before = self.held
             self.held = generators_of(self.source, self.batcher.collate)
@@ -105,28 +100,7 @@ class Fetcher:
             (item,) = self._singly([number], None)
         is_slow = time.perf_counter() - started > _PROBE_SECONDS
         self.draws = self.draws or is_slow or not self._ignores_the_seed(number, item)
-        if self.draws and not is_slow:
-            self._find_unused(number)
         return item
-
-    def _find_unused(self, number: int) -> None:
-        """PyTorch's is never spared: it is cheap to seed, and can be used without a trace."""
-        seeds = random_bits(np.arange(_PROBE_SEEDS // 2), AUGMENT).tolist()
-
-        def seeded_items() -> Iterator[list[object]]:
-            return (checksums(self._singly([number], [seed])[0]) for seed in seeds)
-
-        expected = []
-        deadline = time.perf_counter() + _QUICK * len(seeds)
-        for item in seeded_items():
-            if time.perf_counter() > deadline:
-                return
-            expected.append(item)
-        for name in ("random", "numpy"):
-            self.unused |= {name}
-            before = seeding.global_state()
-            if list(seeded_items()) != expected or name in seeding.drawn_since(before):
-                self.unused -= {name}
 
     def _ignores_the_seed(self, number: int, item: Any) -> bool:
         """Whether it stays equal to `item`. `torch.initial_seed()` changes no state."""
@@ -148,7 +122,7 @@ class Fetcher:
         self.draws = self.seeded and have_drawn()
 
     def _seed(self, bits: int, number: int | None = None) -> None:
-        seeding.seed_globals(bits, self.unused)
+        seeding.seed_globals(bits)
         held = self.held
         if not held.generators:
             return
@@ -161,21 +135,9 @@ class Fetcher:
             held = held.within(part)
         held.seed(bits ^ self.salt)
 
-    def _watched_block(self, task: FetchTask) -> Block:
-        """Fetches the items again if they have drawn from a generator that was spared."""
-        while self.unused:
-            seeding.seed_globals(task.epoch)  # one state on any number of ranks
-            before = seeding.global_state()
-            block = self._seeded_block(task)
-            used = self.unused & seeding.drawn_since(before)
-            if not used:
-                return block
-            self.unused -= used
-        return self._seeded_block(task)
-
     def _seeded_block(self, task: FetchTask) -> Block:
-        if self.stacks_at_once:
-            block = self._stacked_at_once(task)
+        if self.stacks_at_once and not self.draws:
+            block = self._stacked_at_once(task.index)
             if block is not None:
                 return block
             self.stacks_at_once = False
@@ -188,17 +150,13 @@ class Fetcher:
             steps.append(self.batcher.step(examples, numbers))
         return self.batcher.block(steps)
 
-    def _stacked_at_once(self, task: FetchTask) -> Block | None:
+    def _stacked_at_once(self, index: list[int]) -> Block | None:
         if self.batcher.collate or self.samples or _is_batched(self.source):
             return None
-        stack = partial(stack_at_once, self.source, task.index, self.batcher.fields, self.current)
-        if not self.draws:
-            with self._noticing_draws():
-                block = stack(itertools.repeat(None))
-        if self.draws:
-            block = stack(map(self._seed, task.seeds, task.index))
+        with self._noticing_draws():
+            block = stack_at_once(self.source, index, self.batcher.fields, self.current)
         self.current[0] = ALL
-        return block
+        return None if self.draws else block
 
     def _examples(self, index: list[int], seeds: list[int]) -> tuple[list[Any], list[int]]:
         """The examples `index`, and the number of each one's item."""

@@ -336,7 +336,7 @@ class HookRunner:
         with self.held.temporary_seed(0):
             before = seeding.global_state()
             result = _run_hook(self.hook, patient, stacks, self.axis, None)
-            self.draws |= bool(seeding.drawn_since(before))
+            self.draws |= seeding.drawn_since(before)
         return result
 
     def start(
