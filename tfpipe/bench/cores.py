@@ -13,7 +13,7 @@ from tfpipe.bench.report import Report
 from tfpipe.timing import rates
 
 # Each job, and where its real data is.
-JOBS = {xrays.job: "cxr/images", photos.job: "photos", nnunet.job: "volumes/ms_lesions"}
+_JOBS = {xrays.job: "cxr/images", photos.job: "photos", nnunet.job: "volumes/ms_lesions"}
 _DELAYS = {"page cache": 0, "2 ms storage": 2e-3, "20 ms storage": 20e-3}
 _OURS = "tfpipe, page cache"
 _WARM_UP = 0.6  # seconds of the GPU's, in which reading ahead reaches its depth
@@ -21,16 +21,16 @@ _WARM_UP = 0.6  # seconds of the GPU's, in which reading ahead reaches its depth
 Figures = tuple[float, float]  # cores, and examples a second
 
 
-def prepared(work: Path, data: Path | None, quick: bool) -> Iterable[Job]:
-    for number, (prepare, folder) in enumerate(JOBS.items()):
+def _prepared(work: Path, data: Path | None, quick: bool) -> Iterable[Job]:
+    for number, (prepare, folder) in enumerate(_JOBS.items()):
         (work / str(number)).mkdir()
         yield prepare(work.absolute() / str(number), data and data / folder, quick)
 
 
 def run(work: Path, data: Path | None, quick: bool) -> Report:
-    """`data` holds the folders that `JOBS` names."""
+    """`data` holds the folders that `_JOBS` names."""
     rounds = 1 if quick else 3
-    all_jobs = list(prepared(work, data, quick))
+    all_jobs = list(_prepared(work, data, quick))
     report = Report("cores", f"{'; '.join(job.about for job in all_jobs)}; {rounds} rounds")
     with (
         latency.preloaded(work),

@@ -51,7 +51,6 @@ class ReadTimings:
     reads: int = 1
     size: int = 1
     totals: Counter[str] = field(default_factory=Counter)
-    _bytes_per_read: float = 1
     _demand: float = 0  # reads a second, up to `_asked_at`
     _asked_at: float = 0
     _blocks: int = 1
@@ -59,10 +58,8 @@ class ReadTimings:
 
     def note_call(self, reads: int, size: int) -> None:
         """Some reads that are asked for together. A block takes one call or several."""
-        totals = self.totals
-        totals["reads"] += reads
-        totals["bytes"] += size
-        self._bytes_per_read = max(totals["bytes"] / totals["reads"], 1)
+        self.totals["reads"] += reads
+        self.totals["bytes"] += size
         now = time.monotonic()
         fading = math.exp(min(self._asked_at - now, 0) / _RECENT)
         self._demand = fading * self._demand + reads / _RECENT
@@ -87,7 +84,8 @@ class ReadTimings:
 
         It follows the demand, since a burst of reads keeps the training loop off its core.
         """
-        highest = min(_READS_PER_SECOND, _BYTES_PER_SECOND / self._bytes_per_read)
+        bytes_per_read = max(self.totals["bytes"] / max(self.totals["reads"], 1), 1)
+        highest = min(_READS_PER_SECOND, _BYTES_PER_SECOND / bytes_per_read)
         rate = min(max(_HEADROOM * self._demand, _LEAST_SHARE * highest), highest)
         return min(math.ceil(rate * (self.wait or 0)), self.most)
 
