@@ -113,7 +113,7 @@ def validation(run: PathLike, flip: bool = False) -> Validation | None:
     if not folders.exists(path):
         return None
     with as_data_error(path):
-        stored = serialization.read_npz(handles.read_bytes(path))
+        stored = serialization.read_arrays(path)
         serialization.check_version(path, int(stored["version"]), VERSION)
         if str(stored["model"]) != _model_digest(run) or (flip and "mirrored" not in stored):
             return None

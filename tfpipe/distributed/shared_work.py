@@ -22,8 +22,9 @@ from tfpipe.core.blocks import Arrays
 from tfpipe.distributed.world import World, current_world
 from tfpipe.errors import Error
 from tfpipe.parallel import threaded_map
-from tfpipe.storage import PathLike, cache, folders, handles, identity, serialization
+from tfpipe.storage import PathLike, cache, folders, identity
 from tfpipe.storage.cache import Entry
+from tfpipe.storage.serialization import read_arrays, read_value, write_arrays, write_value
 from tfpipe.storage.writing import Write
 
 A = TypeVar("A")
@@ -44,6 +45,8 @@ class _Finished(Exception):
 
 
 def in_parts(items: Sequence[A], world: World) -> list[Sequence[A]]:
+    if not items:
+        return []
     count = max(min(world.size, _MOST_SHARING), -(-len(items) // _PART))
     count = min(count, len(items))
     cuts = [len(items) * number // count for number in range(count + 1)]
@@ -114,6 +117,30 @@ def divide_work(
     return result
 
 
+def divide_items(
+    entry: Entry,
+    items: Sequence[A],
+    compute: Callable[[Sequence[A]], T],
+    combine: Callable[[Iterator[T]], T],
+    write: Callable[[T, Path], None],
+    read: Callable[[Path], T],
+    world: World,
+    uses: Iterable[Entry] = (),
+) -> T:
+    """`compute` of each of the items' parts, combined. It is made once, and kept in `entry`."""
+
+    def write_part(part: Sequence[A], path: Path) -> None:
+        write(compute(part), path)
+
+    def join(parts: Callable[[], Iterator[T]]) -> T:
+        result = combine(parts())
+        entry.store(partial(write, result), uses=uses)
+        return result
+
+    parts = [partial(write_part, part) for part in in_parts(items, world)]
+    return divide_work(entry, parts, read, join, partial(entry.read, read), world)
+
+
 def divide_list(
     entry: Entry,
     items: Sequence[A],
@@ -121,70 +148,37 @@ def divide_list(
     world: World,
     uses: Iterable[Entry] = (),
 ) -> list[Any]:
-    """`compute(items)`, which is a JSON value for each item, made once and kept in `entry`."""
+    """`compute(items)`, which is a JSON value for each item."""
 
-    def write_part(part: Sequence[A], path: Path) -> None:
-        serialization.write_value(compute(part), path)
+    def joined(parts: Iterable[list[Any]]) -> list[Any]:
+        return list(itertools.chain.from_iterable(parts))
 
-    def join(parts: Callable[[], Iterator[list[Any]]]) -> list[Any]:
-        values = list(itertools.chain.from_iterable(parts()))
-        entry.store(partial(serialization.write_value, values), uses=uses)
-        return values
-
-    if items:
-        parts = [partial(write_part, part) for part in in_parts(items, world)]
-    else:
-        parts = []
-    return divide_work(
-        entry,
-        parts,
-        serialization.read_value,
-        join,
-        partial(entry.read, serialization.read_value),
-        world,
-    )
+    return divide_items(entry, items, compute, joined, write_value, read_value, world, uses)
 
 
 def divide_arrays(
     entry: Entry, files: Sequence[A], compute: Callable[[A], Arrays], world: World, title: str
 ) -> Arrays:
-    """`compute` of each file, end to end under each name. It is made once, and kept in `entry`."""
+    """`compute` of each file, end to end under each name."""
 
     def joined(parts: Iterable[Arrays]) -> Arrays:
         listed = list(parts)
         return {name: np.concatenate([part[name] for part in listed]) for name in listed[0]}
 
-    def one(file: A) -> Arrays:
+    def of_file(file: A) -> Arrays:
         arrays = compute(file)
         advance(1)
         return arrays
 
-    def computed(part: Sequence[A]) -> Arrays:
-        return joined(threaded_map(one, part, _FILES_AT_ONCE, name="index"))
+    def of_part(part: Sequence[A]) -> Arrays:
+        return joined(threaded_map(of_file, part, _FILES_AT_ONCE, name="index"))
 
-    def join(parts: Callable[[], Iterator[Arrays]]) -> Arrays:
-        arrays = joined(parts())
-        entry.store(partial(_write_arrays, lambda: arrays))
-        return arrays
-
-    parts = [partial(_write_arrays, partial(computed, part)) for part in in_parts(files, world)]
-    load = partial(entry.read, _read_arrays)
     with progress(title, len(files), "files") as advance:
         try:
-            return divide_work(entry, parts, _read_arrays, join, load, world)
+            return divide_items(entry, files, of_part, joined, write_arrays, read_arrays, world)
         except cache.Unwritable as error:
             warn(f"The files are read anew at each start. {error}")
-            return computed(files)
-
-
-def _write_arrays(compute: Callable[[], Any], path: Path) -> None:
-    arrays = compute()
-    with open(path, "wb") as file:
-        np.savez(file, **arrays)
-
-
-def _read_arrays(path: Path) -> Arrays:
-    return serialization.read_npz(handles.read_bytes(path))
+            return of_part(files)
 
 
 def once_for_all_ranks(
@@ -204,7 +198,7 @@ def once_for_all_ranks(
     started = psutil.Process().create_time()  # a job that is requeued keeps its name
 
     def stored() -> dict[str, Any]:
-        return entry.read(serialization.read_value) or {"calls": {}}
+        return entry.read(read_value) or {"calls": {}}
 
     def answers_this_call(answer: dict[str, Any]) -> bool:
         return answer["calls"].get(call, 0) >= started
@@ -217,7 +211,7 @@ def once_for_all_ranks(
                 calls = dict(list(answer["calls"].items())[-_LAUNCHES:]) | {call: time.time()}
                 with holding_warnings() as warnings:
                     answer = {"calls": calls, "value": compute(), "warnings": warnings}
-                entry.store(partial(serialization.write_value, answer))
+                entry.store(partial(write_value, answer))
     if not answers_this_call(answer):
         return compute()
     for text in answer["warnings"]:

@@ -87,13 +87,17 @@ def _date(folder: str) -> int:
 
 
 def _write(listing: Listing, path: Path) -> None:
-    texts = listing.images, listing.others, listing.folders
-    with open(path, "wb") as file:
-        np.savez(file, *(part.packed for part in texts), listing.dates)
+    arrays = {
+        "images": listing.images.packed,
+        "others": listing.others.packed,
+        "folders": listing.folders.packed,
+        "dates": listing.dates,
+    }
+    serialization.write_arrays(arrays, path)
 
 
 def _read(path: Path) -> Listing:
-    images, others, names, dates = serialization.read_npz(handles.read_bytes(path)).values()
+    images, others, names, dates = serialization.read_arrays(path).values()
     return Listing(Texts(images), Texts(others), Texts(names), dates)
 
 

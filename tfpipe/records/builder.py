@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -26,8 +25,9 @@ from tfpipe.records.files import ShardPatterns, list_shards
 from tfpipe.records.image_feature import BLOCK_IMAGES, ImageFeature
 from tfpipe.records.index import Shard, open_shards
 from tfpipe.records.store import OpenRecords, RecordStore, all_records
-from tfpipe.storage import PathLike, files, handles, identity, serialization
+from tfpipe.storage import PathLike, files, identity
 from tfpipe.storage.cache import Cache
+from tfpipe.storage.serialization import read_arrays, write_arrays
 from tfpipe.tables.columns import names_a_person, person_columns
 
 _BLOCK_BYTES = 2**25  # in a request; large ones mean fewer hand-overs between threads
@@ -269,32 +269,29 @@ def read_columns_of(
     sources = [files.absolute(shard.name) for shard in shards]
     entry = Cache.at(cache_dir).entry("record-columns-v2", key, sources)
 
-    def write_part(part: Sequence[Shard], path: Path) -> None:
+    def of_part(part: Sequence[Shard]) -> Arrays:
         of_shards = []
         for shard in part:
             of_shards.append(_columns_of_shard(shard, names))
             advance(1)
-        _write_columns(_joined_columns(names, part, of_shards), path)
+        return _joined_columns(names, part, of_shards)
 
-    def join(parts: Callable[[], Iterator[list[np.ndarray]]]) -> list[np.ndarray]:
-        arrays = _joined_columns(names, [part[0] for part in divided], list(parts()))
-        entry.store(partial(_write_columns, arrays))
-        return arrays
+    def joined(of_parts: Iterator[Arrays]) -> Arrays:
+        first_shards = [part[0] for part in shared_work.in_parts(shards, world)]
+        return _joined_columns(names, first_shards, [list(part.values()) for part in of_parts])
 
-    divided = shared_work.in_parts(shards, world)
-    parts = [partial(write_part, part) for part in divided]
     with progress("Reading columns", len(shards), "files") as advance:
-        arrays = shared_work.divide_work(
-            entry, parts, _read_columns, join, partial(entry.read, _read_columns), world
+        arrays = shared_work.divide_items(
+            entry, shards, of_part, joined, write_arrays, read_arrays, world
         )
-    named = zip(names, arrays, strict=True)
+    named = zip(names, arrays.values(), strict=True)
     return {name: column[:, 0] if column.shape[1] == 1 else column for name, column in named}
 
 
 def _joined_columns(
     names: Sequence[str], shards: Sequence[Shard], of_shards: list[list[np.ndarray]]
-) -> list[np.ndarray]:
-    """Joins the columns that begin in each of `shards`."""
+) -> Arrays:
+    """Joins the columns that begin in each of `shards`. They are stored by number."""
     columns = []
     for name, parts in zip(names, zip(*of_shards, strict=True), strict=True):
         for shard, part in zip(shards, parts, strict=True):
@@ -304,16 +301,7 @@ def _joined_columns(
                     f"{shards[0].name}. {_COLUMN_REMEDY}"
                 )
         columns.append(np.concatenate(parts))
-    return columns
-
-
-def _write_columns(arrays: list[np.ndarray], path: Path) -> None:
-    with open(path, "wb") as file:
-        np.savez(file, *arrays)
-
-
-def _read_columns(path: Path) -> list[np.ndarray]:
-    return list(serialization.read_npz(handles.read_bytes(path)).values())
+    return {str(number): column for number, column in enumerate(columns)}
 
 
 def _columns_of_shard(shard: Shard, names: Sequence[str]) -> list[np.ndarray]:

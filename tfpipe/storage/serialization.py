@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -87,3 +88,14 @@ def write_value(value: object, path: Path) -> None:
 
 def read_value(path: Path) -> Any:
     return parse_checked(handles.read_bytes(path))
+
+
+def write_arrays(arrays: Mapping[str, Any], path: Path) -> None:
+    import numpy as np
+
+    with open(path, "wb") as file:  # given a path, NumPy would add a suffix
+        np.savez(file, **arrays)
+
+
+def read_arrays(path: PathLike) -> dict[str, Any]:
+    return read_npz(handles.read_bytes(path))

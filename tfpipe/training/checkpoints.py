@@ -126,7 +126,7 @@ def set_aside(folder: Path, step: int, copied: Sequence[Path]) -> str | None:
 
 
 def _load(path: Path) -> Checkpoint:
-    stored = serialization.read_npz(handles.read_bytes(path))
+    stored = serialization.read_arrays(path)
     header = json.loads(stored["header"].tobytes())
     serialization.check_version(path, header["version"], VERSION)
     counts = header["counts"].items()
