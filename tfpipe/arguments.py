@@ -1,16 +1,13 @@
 """Checks of users' arguments, and their usual forms."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tfpipe.errors import UsageError
-
-if TYPE_CHECKING:
-    pass
-
 
 FieldNames = str | tuple[str, ...] | list[str]
 
@@ -45,6 +42,12 @@ def seconds_from_env(variable: str, default: float) -> float:
 def is_list(value: object) -> bool:
     """Whether `value` is a list, a tuple, a range or an array with one axis."""
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", None) == 1
+
+
+def loaded_classes(module: str, *names: str) -> tuple[type[Any], ...]:
+    """Those classes of `module`, for `isinstance`. Until it is imported, nothing can be of them."""
+    loaded = sys.modules.get(module)
+    return tuple(getattr(loaded, name) for name in names if hasattr(loaded, name))
 
 
 def as_list(given: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfpipe.arguments import FieldNames, pick_fields
+from tfpipe.arguments import FieldNames, loaded_classes, pick_fields
 from tfpipe.console import progress
 from tfpipe.core.blocks import Batch
 from tfpipe.core.pipeline import Pipeline
@@ -74,10 +74,10 @@ class _Runner(NamedTuple):
 
 
 def _runner_for(model: Any, data: Pipeline, x: FieldNames | None) -> _Runner:
-    torch = sys.modules.get("torch")
-    is_keras = isinstance(model, getattr(sys.modules.get("keras"), "Layer", ()))
-    is_module = torch and isinstance(model, torch.nn.Module) and not is_keras
-    if is_module or (torch and not sys.modules.get("tensorflow")):
+    is_keras = isinstance(model, loaded_classes("keras", "Layer"))
+    is_module = isinstance(model, loaded_classes("torch.nn", "Module")) and not is_keras
+    only_pytorch = sys.modules.get("torch") and not sys.modules.get("tensorflow")
+    if is_module or only_pytorch:
         return _in_pytorch(model, data, x)
     return _in_tensorflow(model, data, x)
 

@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfpipe.arguments import loaded_classes
+
 _lock = threading.RLock()
 
 Named = tuple[str, Any]
@@ -293,9 +295,9 @@ def generators_of(*roots: Any, transforms_only: bool = False) -> HeldGenerators:
 def _find_generators(roots: tuple[Any, ...]) -> list[_FoundGenerator]:
     generators: list[_FoundGenerator] = []
     seen = {id(generator): generator for generator in global_generators()}
-    monai = _loaded_classes("monai.transforms.transform", "Randomizable")
-    monai_compose = _loaded_classes("monai.transforms.compose", "Compose")
-    albumentations = _loaded_classes("albumentations", "BasicTransform", "BaseCompose")
+    monai = loaded_classes("monai.transforms.transform", "Randomizable")
+    monai_compose = loaded_classes("monai.transforms.compose", "Compose")
+    albumentations = loaded_classes("albumentations", "BasicTransform", "BaseCompose")
 
     def visit(value: Any, path: str, owner: str | None, role: str, depth: int) -> None:
         kind = type(value)
@@ -332,12 +334,6 @@ def _find_generators(roots: tuple[Any, ...]) -> list[_FoundGenerator]:
     return generators
 
 
-def _loaded_classes(module: str, *names: str) -> tuple[type, ...]:
-    """Those classes of `module`, or none if it isn't imported."""
-    loaded = sys.modules.get(module)
-    return tuple(getattr(loaded, name) for name in names if hasattr(loaded, name))
-
-
 def _controls_of(value: Any) -> _Controls | None:
     kind = type(value)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
@@ -348,7 +344,7 @@ def _controls_of(value: Any) -> _Controls | None:
     if issubclass(kind, np.random.BitGenerator):
         restore = partial(setattr, value, "state")
         return _Controls(lambda bits: restore(kind(bits).state), lambda: value.state, restore)
-    if issubclass(kind, _loaded_classes("torch", "Generator")):
+    if issubclass(kind, loaded_classes("torch", "Generator")):
         return _Controls(
             value.manual_seed,
             lambda: value.get_state().numpy(),

@@ -112,9 +112,11 @@ def test_the_next_epoch_is_laid_out_before_it_is_asked_for(monkeypatch):
 @pytest.mark.system
 def test_a_huge_epoch_is_never_laid_out_whole():
     code = (
-        "import tfpipe; from tfpipe.bench.measure import peak_memory\n"
+        "import tfpipe\n"
         "data = tfpipe.from_source(range(30_000_000), global_batch_size=4)\n"
-        "print(*next(data.batches(None, 11_000_000))['x'], peak_memory() < 400)"
+        "print(*next(data.batches(None, 11_000_000))['x'])\n"
+        # The peak, in KiB. `getrusage` would count the parent's too.
+        "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) < 400 * 1024)"
     )
     order = np.argsort(random_bits(np.arange(30_000_000), ORDER, 0, 1))
     assert run([PYTHON, "-c", code]).split() == [*map(str, order[14_000_000:][:4]), "True"]

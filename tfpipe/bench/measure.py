@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -91,12 +90,6 @@ def memory() -> float:
     """This process's resident MiB, without file pages, which the kernel can take back."""
     used = psutil.Process().memory_info()
     return (used.rss - used.shared) / 2**20
-
-
-def peak_memory() -> float:
-    """This process's most resident MiB so far. `getrusage` would count its parent's too."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 @contextmanager

@@ -31,7 +31,7 @@ from tfpipe.records import shard_sets
 from tfpipe.records.encoding import EncodedExample, encode
 from tfpipe.records.files import shard_name
 from tfpipe.records.shard_sets import Draft, PlannedShard
-from tfpipe.storage import PathLike, files, folders, handles, identity, writing
+from tfpipe.storage import PathLike, files, folders, identity, writing
 from tfpipe.storage.handles import FileChanged
 
 _DRAFTS = ".converting"
@@ -306,7 +306,7 @@ class _Conversion:
             "size": self.size,
             "preparation": PIXELS_VERSION,
             "seed": self.seed,
-            "labels_sha256": hashlib.sha256(handles.read_bytes(self.labels)).hexdigest(),
+            "labels_sha256": identity.sha256_of_files([self.labels]),
             **inputs,
             "skipped": len(problems),
             "splits": summaries,

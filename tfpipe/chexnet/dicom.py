@@ -12,7 +12,6 @@ from PIL import Image
 from tfpipe.chexnet import grey_levels
 from tfpipe.errors import import_extra
 
-PREAMBLE = 132  # bytes, with the word DICM
 _PLUGIN = "tfpipe"
 _CODECS = {
     **dict.fromkeys(("50", "51", "57", "70"), "jpeg8"),  # also 12-bit and lossless JPEG
@@ -24,11 +23,6 @@ _BASELINE_JPEG = "1.2.840.10008.1.2.4.50"
 _PIXEL_TAGS = (0x7FE00008, 0x7FE00009, 0x7FE00010)  # of floats, doubles and whole numbers
 _VOI_TAGS = ("WindowCenter", "WindowWidth", "VOILUTSequence")
 _adding = threading.Lock()
-
-
-def has_preamble(start: bytes) -> bool:
-    """`start` is a file's first `PREAMBLE` bytes."""
-    return start[128:] == b"DICM"
 
 
 def as_shown(file: IO[bytes], size: int) -> np.ndarray:

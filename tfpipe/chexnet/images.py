@@ -11,7 +11,7 @@ from tfpipe.arguments import check_int
 from tfpipe.chexnet import dicom, grey_levels, image_names
 from tfpipe.errors import DataError, StorageError, UsageError, import_extra
 from tfpipe.imaging import itk
-from tfpipe.imaging.dicom import check_siblings
+from tfpipe.imaging.dicom import PREAMBLE, check_siblings, has_preamble, is_dicom
 from tfpipe.storage import PathLike, folders, handles
 from tfpipe.storage.handles import FileChanged
 
@@ -39,12 +39,6 @@ def check_size(size: int) -> None:
 
 def list_images(folder: PathLike) -> list[Path]:
     """All images below `folder`, in name order. A DICOM file needs no suffix."""
-
-    def is_dicom(path: Path) -> bool:
-        if path.name.upper() == "DICOMDIR" or not folders.is_file(path):
-            return False
-        return dicom.has_preamble(handles.read_bytes(path, dicom.PREAMBLE))
-
     with folders.listing_once():
         paths = list(map(Path, image_names.list_files(folder)))
         unnamed = [path for path in paths if not image_names.is_image(path.name)]
@@ -99,11 +93,11 @@ def _colours(file: IO[bytes]) -> np.ndarray | None:
 
 
 def _is_dicom(path: PathLike, file: IO[bytes]) -> bool:
-    start = file.read(dicom.PREAMBLE)
+    start = file.read(PREAMBLE)
     file.seek(0)
     # Old files start with their first tag, which is of group 2 or 8.
     is_old = start[:2] in (b"\2\0", b"\10\0") and not str(path).lower().endswith((".png", ".jpg"))
-    return dicom.has_preamble(start) or is_old
+    return has_preamble(start) or is_old
 
 
 def _decoded(file: IO[bytes], size: int, preparation: int) -> Image.Image:

@@ -1,6 +1,5 @@
 """The files that `train` writes for `evaluate` and `predict`."""
 
-import hashlib
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from tfpipe.chexnet.model import ModelChoice, build_model, checked_name, computi
 from tfpipe.distributed.messages import sendable
 from tfpipe.errors import DataError, UsageError, as_data_error
 from tfpipe.storage import PathLike, folders, handles, serialization, writing
+from tfpipe.storage.identity import sha256_of_files
 from tfpipe.training.replicas import as_floats
 
 VERSION = 1
@@ -124,7 +124,7 @@ def validation(run: PathLike, flip: bool = False) -> Validation | None:
 
 
 def _model_digest(run: PathLike) -> str:
-    return hashlib.sha256(handles.read_bytes(Path(run, MODEL))).hexdigest()
+    return sha256_of_files([Path(run, MODEL)])
 
 
 def record_metrics(folder: PathLike, split: str, figures: dict[str, Any], keep: bool) -> None:

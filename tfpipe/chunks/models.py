@@ -15,7 +15,7 @@ import numpy as np
 from tfpipe.chunks import history, runtimes
 from tfpipe.chunks.runtimes import ModelInput
 from tfpipe.errors import Error, UsageError
-from tfpipe.storage import folders, handles, identity
+from tfpipe.storage import folders, identity
 
 _NOT_ARCHITECTURE = ("shared_object_id", "compile_config", "build_config", "build_input_shape")
 
@@ -66,7 +66,7 @@ def load(model: Any, channels_first: bool | None, first_output: bool = False) ->
         inside = sorted(
             child.path for child in folders.files_below(path, hidden=True) if child.is_file
         )
-        digest = _digest(inside if folders.is_folder(path) else [path])
+        digest = identity.sha256_of_files(inside if folders.is_folder(path) else [path])
         code = f"in its file{output}"
         usually_first = path.suffix in (".pt2", ".onnx")
         try:
@@ -146,15 +146,6 @@ def _architecture(model: Any) -> str | None:
         return identity.digest(canonical(model.get_config()))
     except (TypeError, NotImplementedError):
         return None
-
-
-def _digest(files: list[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        with handles.open_file(path) as file:
-            while piece := file.read(2**22):
-                digest.update(piece)
-    return digest.hexdigest()
 
 
 def _moved(array: np.ndarray, source: int, target: int) -> np.ndarray:

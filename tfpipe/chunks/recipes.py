@@ -1,6 +1,5 @@
 """The command line's steps as JSON, from which any worker builds the same volume."""
 
-import hashlib
 import importlib.util
 import os
 import re
@@ -15,7 +14,7 @@ from tfpipe.errors import UsageError
 from tfpipe.imaging import stores
 from tfpipe.imaging.reading import open_volume
 from tfpipe.imaging.volume import Volume
-from tfpipe.storage import handles
+from tfpipe.storage.identity import sha256_of_files
 
 
 def write(
@@ -66,7 +65,7 @@ def code_digests(recipe: dict[str, Any]) -> dict[str, str]:
     for name in runs_code(recipe):
         home = name.rpartition(":")[0]
         path = home if home.endswith(".py") else getattr(sys.modules[home], "__file__", None)
-        digests[name] = hashlib.sha256(handles.read_bytes(path) if path else b"").hexdigest()
+        digests[name] = sha256_of_files([path] if path else [])
     return digests
 
 

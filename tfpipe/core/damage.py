@@ -4,7 +4,7 @@ import itertools
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Container, Generator, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -106,6 +106,20 @@ def first_sound(attempt: Callable[[A], B], candidates: Iterable[A], skips: bool)
                 raise
             failures.append(error)
     raise failures[0]
+
+
+def sound_or(
+    stand_in: A, read: Callable[[np.ndarray], Sequence[B]], index: np.ndarray
+) -> Sequence[A | B]:
+    """`read(index)`, with `stand_in` for each damaged example. Those are found by halving."""
+    try:
+        return read(index)
+    except DataError as error:
+        if not is_damage(error):
+            raise
+    if len(index) == 1:
+        return [stand_in]
+    return [value for half in np.array_split(index, 2) for value in sound_or(stand_in, read, half)]
 
 
 def failing_rows(

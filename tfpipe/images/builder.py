@@ -97,7 +97,7 @@ def from_images(
     if shrink is not None:
         source.read_smaller(int(shrink), world, cache_dir)
     rows = max(1, global_batch_size // world.size)
-    source.rows_per_read = max(BLOCK_IMAGES // rows // run_length, 1) * run_length * rows
+    source.rows_per_read = plan.steps_in_whole_runs(BLOCK_IMAGES // rows) * rows
     untried = {"shrink": shrink is None, "run_length": run_length < 16 and shrink is not None}
     source.untried = [remedy for remedy, applies in untried.items() if applies]
     return Pipeline(plan, world, source, skip_log=skip_log)

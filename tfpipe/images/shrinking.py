@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tfpipe.console import progress
+from tfpipe.core.damage import sound_or
 from tfpipe.distributed.world import World, own_cores
 from tfpipe.errors import DataError, is_damage
 from tfpipe.images.catalogue import ImageStore, ReadBytes
@@ -68,20 +69,13 @@ class ShrunkImages(ImageStore):
             staggered(make_all, missing, world)
 
     def _write(self, part: range, path: Path) -> None:
+        def smaller(index: np.ndarray) -> list[bytes]:
+            return list(map(self._smaller, read(index, 0)))
+
         with open(path, "wb") as file, self.original.open() as read:
             for first in range(0, len(part), _AT_ONCE):
-                records = self._records(read, np.array(part[first : first + _AT_ONCE]))
-                file.writelines(map(framing.frame, records))
-
-    def _records(self, read: ReadBytes, index: np.ndarray) -> list[bytes]:
-        try:
-            return list(map(self._smaller, read(index, 0)))
-        except DataError as error:
-            if not is_damage(error):
-                raise
-        if len(index) == 1:
-            return [_DAMAGED]
-        return [record for one in index[:, None] for record in self._records(read, one)]
+                index = np.array(part[first : first + _AT_ONCE])
+                file.writelines(map(framing.frame, sound_or(_DAMAGED, smaller, index)))
 
     def _smaller(self, data: bytes) -> bytes:
         """An image that is small enough stays as it is, so it loses nothing."""

@@ -14,10 +14,16 @@ from tfpipe.imaging.itk import affine_of, open_files, read_info, shape_of, tag_o
 from tfpipe.imaging.stacks import SECTIONS
 from tfpipe.storage import cache, folders, handles, identity
 
+PREAMBLE = 132  # bytes, with the word DICM
 _SERIES = "0020|000e"
 _POSITION = "0020|0032"
 _MODALITY = "0008|0060"
 _OVERLAYS = ("RTDOSE", "SEG")  # modalities that have pixels, and lie beside their scan's files
+
+
+def has_preamble(start: bytes) -> bool:
+    """`start` is a file's first `PREAMBLE` bytes."""
+    return start[128:] == b"DICM"
 
 
 def is_dicom(path: Path) -> bool:
@@ -25,7 +31,9 @@ def is_dicom(path: Path) -> bool:
         return False
     if not folders.is_file(path):
         return False
-    return path.suffix.lower() in (".dcm", ".ima") or handles.read_bytes(path, 132)[128:] == b"DICM"
+    if path.suffix.lower() in (".dcm", ".ima"):
+        return True
+    return has_preamble(handles.read_bytes(path, PREAMBLE))
 
 
 def series_files(folder: Path) -> list[Path]:

@@ -231,6 +231,10 @@ class RunPlan(Plan):
 
     run_length: int = 1
 
+    def steps_in_whole_runs(self, steps: int) -> int:
+        """`steps`, rounded down so that a read of that many cuts no run. It is at least one run."""
+        return max(steps // self.run_length, 1) * self.run_length
+
     def order(self, epoch: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         if not self.shuffle or self.run_length == 1:
             return super().order(epoch, start, stop)

@@ -125,7 +125,7 @@ def from_records(
     steps = int(np.clip(_BLOCK_BYTES / (store.sizes.mean() * rows), 1, _MAX_BLOCK))
     if source.spec.images:
         steps = min(steps, max(1, BLOCK_IMAGES // rows))
-    source.rows_per_read = max(steps // run_length, 1) * run_length * rows
+    source.rows_per_read = plan.steps_in_whole_runs(steps) * rows
     untried = {
         "stage": not stage,
         "run_length": run_length < 16,

@@ -81,9 +81,7 @@ def listed_twice(paths: Iterable[str]) -> Iterator[str]:
 
 def _repeats(shards: Sequence[File]) -> Iterator[str]:
     yield from listed_twice(file.path for file in shards)
-    first: dict[object, File] = {}
-    for file in (file for file in shards if file.inode and file.size):
-        other = first.setdefault((file.inode, file.size, file.modified), file)
+    for other, file in storage.repeats(shards):
         if other.path != file.path:
             yield (
                 f"{other.name} and {file.name} are the same file, through a link, so its records "

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfpipe.errors import DataError, SystemFault, is_damage
+from tfpipe.core.damage import sound_or
+from tfpipe.errors import DataError, SystemFault
 from tfpipe.records.copies import Stage
 from tfpipe.records.framing import FOOTER, HEADER, OVERHEAD, REMEDY, header_for, masked
 from tfpipe.records.index import Shard, stale_index_remedy
@@ -179,31 +180,20 @@ def some_records(store: RecordStore, index: np.ndarray) -> list[bytes]:
         return opened.read(index)
 
 
-def _records_per_read(store: RecordStore) -> int:
-    return max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
-
-
 def all_records(store: RecordStore) -> Iterator[bytes]:
-    step = _records_per_read(store)
     with closing(OpenRecords(store)) as opened:
-        for start in range(0, len(store), step):
-            yield from opened.read(np.arange(start, min(start + step, len(store))))
+        for numbers in _in_reads(store, np.arange(len(store))):
+            yield from opened.read(numbers)
 
 
 def sound_records(store: RecordStore, index: np.ndarray) -> Iterator[bytes | None]:
     """The records numbered `index`, with None for each that is damaged."""
-
-    def read(numbers: np.ndarray) -> Sequence[bytes | None]:
-        try:
-            return opened.read(numbers)
-        except DataError as error:
-            if not is_damage(error):
-                raise
-        if len(numbers) == 1:
-            return [None]
-        return [record for half in np.array_split(numbers, 2) for record in read(half)]
-
-    step = _records_per_read(store)
     with closing(OpenRecords(store)) as opened:
-        for start in range(0, len(index), step):
-            yield from read(index[start : start + step])
+        for numbers in _in_reads(store, index):
+            yield from sound_or(None, opened.read, numbers)
+
+
+def _in_reads(store: RecordStore, index: np.ndarray) -> Iterator[np.ndarray]:
+    step = max(1, _READ_BYTES // int(store.sizes.max(initial=2**12)))
+    for start in range(0, len(index), step):
+        yield index[start : start + step]

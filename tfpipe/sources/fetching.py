@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from tfpipe import seeding
+from tfpipe.arguments import loaded_classes
 from tfpipe.core import workers
 from tfpipe.core.blocks import Block
 from tfpipe.core.items import checksums, copy_item, stack_at_once
@@ -245,7 +246,7 @@ def _dataset_with(source: Any, number: int) -> Any:
 
 def _is_stock(source: Any, name: str) -> bool:
     """Whether `source` is exactly PyTorch's class `name`, and not a subclass."""
-    return type(source) is getattr(sys.modules.get("torch.utils.data"), name, None)
+    return type(source) in loaded_classes("torch.utils.data", name)
 
 
 class _Slots:

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +45,18 @@ class File:
     modified: int | None = None
     version: str = ""
     inode: tuple[int, int] | None = None
+
+
+def repeats(files: Iterable[File]) -> Iterator[tuple[File, File]]:
+    """Each file that came before, also through a link, paired with its first mention."""
+    first: dict[object, File] = {}
+    for file in files:
+        # Size and date must agree too, since a mount may make up its inodes.
+        key = (file.inode, file.size, file.modified) if file.inode and file.size else file.path
+        if key in first:
+            yield first[key], file
+        else:
+            first[key] = file
 
 
 def is_remote(name: str) -> bool:

@@ -6,11 +6,11 @@ format. So they hold no text that is meant for display, and no name that the cod
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tfpipe.errors import UsageError, indented_lines
-from tfpipe.storage import PathLike, folders
+from tfpipe.storage import PathLike, folders, handles
 
 Identity = Mapping[str, Any]
 ANY = ...  # a value that matches any other
@@ -65,6 +65,16 @@ def stable_name(value: object) -> str:
 def digest(value: object) -> str:
     """A short name for any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def sha256_of_files(paths: Iterable[PathLike]) -> str:
+    """Of their contents, end to end."""
+    sha256 = hashlib.sha256()
+    for path in paths:
+        with handles.open_file(path) as file:
+            while piece := file.read(2**22):
+                sha256.update(piece)
+    return sha256.hexdigest()
 
 
 def file_identity(path: PathLike) -> list[object]:

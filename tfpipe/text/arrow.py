@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfpipe import tables
-from tfpipe.arguments import is_list
+from tfpipe.arguments import is_list, loaded_classes
 from tfpipe.errors import DataError, UsageError, as_data_error
 from tfpipe.storage import folders, handles, identity
 from tfpipe.storage.files import is_remote, stat
@@ -250,18 +250,18 @@ def _class_names(schema: Any, chosen: ChosenColumns) -> list[str] | None:
 
 def loaded_inputs(given: Any, options: ReadOptions) -> list[Input] | None:
     """The inputs of a Table or a Dataset, or None if `given` is neither."""
-    if _is_instance(given, "datasets", "DatasetDict", "IterableDatasetDict"):
+    if isinstance(given, loaded_classes("datasets", "DatasetDict", "IterableDatasetDict")):
         raise UsageError(
             f"from_text takes one split, such as data['train']. The splits: {', '.join(given)}."
         )
-    if _is_instance(given, "datasets", "IterableDataset"):
+    if isinstance(given, loaded_classes("datasets", "IterableDataset")):
         raise UsageError(
             "from_text needs a Dataset, which has a length, not an IterableDataset. Load it "
             "without streaming=True, or pass its files."
         )
     if isinstance(given, pa.Table):
         return _inputs("the table", given, given.schema, None, options)
-    if not _is_instance(given, "datasets", "Dataset"):
+    if not isinstance(given, loaded_classes("datasets", "Dataset")):
         return None
     if given.format["type"] == "custom":
         raise UsageError(
@@ -283,11 +283,6 @@ def saved_files(folder: str) -> list[str] | None:
     with as_data_error(state):
         files = json.loads("".join(tables.lines(state)))["_data_files"]
         return [os.path.join(folder, file["filename"]) for file in files]
-
-
-def _is_instance(given: Any, module: str, *names: str) -> bool:
-    """`isinstance` without an import: if `given` is of such a class, its module is loaded."""
-    return any(isinstance(given, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
 def _dataset_key(dataset: Any) -> object:

@@ -23,6 +23,7 @@ from tfpipe.storage.files import (
     is_remote,
     missing_shards,
     path_as_text,
+    repeats,
     stat,
     stat_all,
 )
@@ -64,14 +65,13 @@ def each_once(listed: list[File]) -> list[File]:
     """Raises `DataError` if there is no file, or if one comes twice."""
     if not listed:
         raise DataError("There are no files to read. Pass at least one file or pattern.")
-    seen: dict[object, File] = {}
-    for file in listed:
-        first = seen.setdefault(file.inode or file.path, file)
-        if first is not file:
-            raise DataError(
-                f"{first.name} and {file.name} are the same file, so its texts would come twice. "
-                "List each file once."
-            )
+    repeat = next(repeats(listed), None)
+    if repeat:
+        first, again = repeat
+        raise DataError(
+            f"{first.name} and {again.name} are the same file, so its texts would come twice. "
+            "List each file once."
+        )
     return listed
 
 
