@@ -99,6 +99,13 @@ def test_a_look_leaves_the_epoch_to_resume_at():
     assert loader.epoch == 0
 
 
+def test_a_state_of_a_later_version_is_refused():
+    state = Loader(numbers()).state_dict()
+    assert state["version"] == 1
+    with pytest.raises(tfpipe.UsageError, match="Upgrade tfpipe"):
+        Loader(numbers()).load_state_dict(state | {"version": 2})
+
+
 def test_the_stored_state_resumes():
     loader = Loader(tfpipe.from_source({"x": np.arange(22.0)}, global_batch_size=4), epochs=1)
     loader.load_state_dict(json.loads((ROOT / "tests/stored/loader-v1.json").read_text()))

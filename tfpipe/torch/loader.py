@@ -18,9 +18,11 @@ from tfpipe.errors import UsageError, indented_lines
 from tfpipe.feed import gpus, tensors
 from tfpipe.parallel import refusing_forks
 from tfpipe.storage import identity
+from tfpipe.storage.serialization import check_version
 from tfpipe.torch import means
 
 _MOST_LOOKS = 200  # in a row; more are a training loop on `next(iter(loader))`
+_STATE_VERSION = 1
 
 
 class Loader(IterableDataset):
@@ -150,8 +152,9 @@ class Loader(IterableDataset):
             gpus.hide_from_tensorflow()
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the `step` and the data's `fingerprint`, which are the same on every rank."""
-        return {"step": self._step, "fingerprint": identity.as_stored(self._fingerprint)}
+        """Returns the `step`, the data's `fingerprint` and a `version`, alike on every rank."""
+        fingerprint = identity.as_stored(self._fingerprint)
+        return {"version": _STATE_VERSION, "step": self._step, "fingerprint": fingerprint}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop go on after the state's step, on any number of ranks.
@@ -160,6 +163,7 @@ class Loader(IterableDataset):
         """
         if not isinstance(state, Mapping) or not {"step", "fingerprint"} <= state.keys():
             raise UsageError("This is no Loader's state, which has a step and a fingerprint.")
+        check_version("The loader's state", state.get("version", 1), _STATE_VERSION)
         check_int("step", state["step"], 0)
         now = identity.as_stored(self._fingerprint) | {"without": identity.ANY}
         changes = identity.differences(identity.as_stored(state["fingerprint"]), now, absent="none")
