@@ -129,3 +129,19 @@ def test_a_run_with_a_recipe_is_continued(stored, tmp_path, capsys):
     losses = [logs["val_loss"] for logs in run_folder.history(run)]
     assert losses == pytest.approx([0.5998719, 0.5986059, 0.5979598], abs=1e-6)
     assert run_folder.about(run)["earlier_commands"] == ["python make.py"]
+
+
+def test_a_finished_run_keeps_its_mirrored_scores_and_left_out_patient(stored, tmp_path, capsys):
+    run = shutil.copytree(ROOT / "tests/stored/v3-xrays-finished", tmp_path / "run")
+    names = chexnet.load(stored / "data", "val", global_batch_size=4).columns["image/filename"]
+    images = np.array([pixels(n) for n in numbers(names)])
+    model = run_folder.load_model(run)
+    averaged = (model(images) + model(images[:, :, ::-1])) / 2
+    np.testing.assert_allclose(run_folder.validation(run, flip=True).scores, averaged, atol=1e-5)
+
+    earlier = json.loads((run / "metrics.json").read_text())["test"]
+    assert chexnet.evaluate(run, stored / "data")["auroc"] == pytest.approx(earlier["auroc"])
+
+    chexnet.train(stored / "data", run, model=network, epochs=2, global_batch_size=4)
+    assert "Leaving out 2 example(s) of train, from step 0 on" in capsys.readouterr().out
+    assert run_folder.about(run)["without"] == ["p5"]

@@ -2,6 +2,8 @@
 
 Two ranks of `common.train` wrote those of version 2: at step 4, and at step 6, where a signal
 interrupted the first epoch's validation. One process wrote that of version 3, after two epochs.
+`v3-replay` is of `replayed`. It ran two epochs, went back to step 5 without the examples 2 and 11,
+and was stopped at step 9.
 """
 
 import shutil
@@ -105,3 +107,39 @@ def test_a_run_of_version_3_resumes_with_its_callbacks_state(stored, tmp_path):
     assert distance(train(points, run, epochs=2).get_weights()[:2], weights) == 0
     rates = train(points, run, epochs=4).history.history["learning_rate"]
     assert rates == pytest.approx([0.05, 0.05, 0.05, 0.005])
+
+
+class OneDamaged:
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, number):
+        if number == 7:
+            raise ValueError("a scratch")
+        return np.float32([number / 20]), np.float32([1])
+
+
+def replayed(run, without=(), **options):
+    """Five steps an epoch. Each moves the one weight by a tenth of the mean of its rows' x."""
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
+    model.compile(keras.optimizers.SGD(0.1), "mae")
+    data = tfpipe.from_source(OneDamaged(), global_batch_size=4, on_error="skip")
+    data = data.without(list(without)).supervised("x", "y")
+    tfpipe.fit(model, data, run_dir=run, checkpoint_every=1, **options)
+    return model
+
+
+@pytest.mark.parametrize("command", [{}, {"without": [2, 11], "resume_from": 5}])
+def test_a_run_remembers_what_it_left_out_skipped_and_went_back_to(tmp_path, capsys, command):
+    run = shutil.copytree(ROOT / "tests/stored/v3-replay", tmp_path / "run")
+    model = replayed(run, epochs=3, **command)
+    printed = capsys.readouterr()
+    assert "Resuming at step 9" in printed.out
+    assert "scratch" not in printed.err  # it has been reported
+    assert model.history.history["skipped"] == [1, 1, 1]
+
+    weight = 0
+    for step, batch in enumerate(tfpipe.from_source(range(20), global_batch_size=4).batches(3)):
+        absent = [7] if step < 5 else [2, 7, 11]
+        weight += 0.1 * np.setdiff1d(batch["index"], absent).mean() / 20
+    assert model.get_weights()[0].item() == pytest.approx(weight, abs=1e-5)
