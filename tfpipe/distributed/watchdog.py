@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tfpipe.distributed.world import World
+from tfpipe.errors import some_names
 from tfpipe.storage.faults import FIRST_WARNING, LATER_WARNINGS, TICK, end_process, stall_timeout
 
 _CERTAIN = 5.0  # seconds after which a rank's last report can't just be delayed
@@ -187,6 +188,4 @@ def _stall(peers: dict[int, _Peer], sees_all: bool) -> tuple[float, str, float]:
 
 def _named(peers: dict[int, _Peer]) -> str:
     names = [f"rank {rank} on {peer.state.host}" for rank, peer in sorted(peers.items())]
-    if len(names) > 8:
-        return f"{', '.join(names[:8])} and {len(names) - 8} more"
-    return ", ".join(names)
+    return some_names(names, 8)
