@@ -59,6 +59,18 @@ def as_list(given: Any) -> list[Any]:
     return list(in_fixed_order(given))
 
 
+def listed_values(option: str, given: Any) -> list[Any]:
+    """An argument that is any collection of labels, as a list of Python's own values."""
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(values, str) or not hasattr(values, "__iter__"):
+        raise UsageError(f"{option} is a list, such as [{given!r:.100}], not {given!r:.100}.")
+    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    if isinstance(given, set | frozenset):
+        # A set's order differs between processes, and all ranks must number the classes alike.
+        values.sort(key=lambda value: (0, value) if isinstance(value, Real) else (1, str(value)))
+    return values
+
+
 def in_fixed_order(given: Any) -> Any:
     """Sorts a set whose order differs between processes: one that holds more than numbers."""
 

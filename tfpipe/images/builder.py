@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.arguments import check_choice, check_int, in_fixed_order, is_list
+from tfpipe.arguments import check_choice, check_int
 from tfpipe.core.blocks import Block
 from tfpipe.core.damage import skip_log_for
 from tfpipe.core.pipeline import Pipeline
@@ -24,6 +24,7 @@ from tfpipe.records.image_feature import BLOCK_IMAGES, image_column
 from tfpipe.storage import PathLike, files
 from tfpipe.storage.identity import digest
 from tfpipe.tables import columns
+from tfpipe.tables.classes import checked_classes
 
 
 def from_images(
@@ -77,12 +78,7 @@ def from_images(
     RunPlan(FOREVER, global_batch_size, seed, shuffle, remainder)  # to fail before any listing
     if shrink is not None:
         check_int("shrink", shrink)
-    if classes is not None:
-        if not (is_list(classes) or isinstance(classes, set | frozenset)):
-            raise UsageError(f"classes is a list of names, not {classes!r:.100}.")
-        classes = [
-            getattr(name, "item", lambda name=name: name)() for name in in_fixed_order(classes)
-        ]
+    classes = checked_classes(classes)
     for option, value in (("split", split), ("image", image), ("label", label or None)):
         if not isinstance(value, str | None):
             raise UsageError(f"{option} is a name, not {value!r:.100}.")

@@ -130,8 +130,6 @@ class StoredLabels:
         return values, range(max(values) + 1)
 
     def _places_in(self, classes: Sequence[Any]) -> list[int]:
-        if len(set(map(str, classes))) < len(classes):
-            raise UsageError("classes names a class twice.")
         places = cells.class_numbers(classes, self.texts)
         are_names = not any(cells.is_number(str(name)) for name in classes)
         if are_names and not self.are_classes and all(map(cells.is_whole, self.texts)):

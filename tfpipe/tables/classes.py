@@ -1,13 +1,33 @@
-"""Whether a test set numbers its classes as the model's training set did."""
+"""A builder's `classes`, and whether a test set numbers them as the training set did."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
+from tfpipe.arguments import listed_values
 from tfpipe.errors import UsageError
 
 # The classes of the pipeline that each Keras model was last trained on.
 trained_on: "weakref.WeakKeyDictionary[Any, tuple[object, ...]]" = weakref.WeakKeyDictionary()
+
+
+def checked_classes(given: Any) -> list[Any] | None:
+    """The user's `classes`, in the order of their numbers."""
+    if given is None:
+        return None
+    if isinstance(given, Mapping) and any(
+        isinstance(number, Integral) and number != place
+        for place, number in enumerate(given.values())
+    ):
+        raise UsageError(
+            "classes is a list of names in the order of their numbers. For a dict of numbers, "
+            "pass sorted(classes, key=classes.get)."
+        )
+    classes = listed_values("classes", given)
+    if len(set(map(str, classes))) < len(classes):
+        raise UsageError("classes names a class twice.")
+    return classes
 
 
 def check_same_classes(trained: Sequence[object] | None, now: Sequence[object] | None) -> None:

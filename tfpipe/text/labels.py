@@ -1,17 +1,18 @@
 """Labels as arrays: a class, a number, a vector or several classes, or one for each token."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from tfpipe.arguments import listed_values
 from tfpipe.errors import DataError, UsageError
 from tfpipe.plan.order import concat_ranges
 from tfpipe.tables import cells
 from tfpipe.tables.cells import Where, class_numbers, label_values
+from tfpipe.tables.classes import checked_classes
 
 IGNORED = -100  # Hugging Face's mark for a token that has no label
 
@@ -60,27 +61,8 @@ class LabelOptions:
 
     @classmethod
     def of(cls, classes: Any, ignore: Any) -> "LabelOptions":
-        if isinstance(classes, Mapping) and any(
-            isinstance(number, Integral) and number != place
-            for place, number in enumerate(classes.values())
-        ):
-            raise UsageError(
-                "classes is a list of names in the order of their numbers. For a dict of numbers, "
-                "pass sorted(classes, key=classes.get)."
-            )
-        return cls(_as_list("classes", classes), _as_list("ignore_labels", ignore))
-
-
-def _as_list(option: str, given: Any) -> list[Any] | None:
-    if given is None:
-        return None
-    values = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(values, str) or not hasattr(values, "__iter__"):
-        raise UsageError(f"{option} is a list, such as [{given!r}], not {given!r}.")
-    if not isinstance(values, set | frozenset):
-        return list(values)
-    # A set's order differs between processes, and all ranks must number the classes alike.
-    return sorted(values, key=lambda v: (0, v) if isinstance(v, Real) else (1, str(v)))
+        ignored = None if ignore is None else listed_values("ignore_labels", ignore)
+        return cls(checked_classes(classes), ignored)
 
 
 def from_values(labels: Any, lengths: np.ndarray, options: LabelOptions) -> EncodedLabels:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tfpipe import tables
-from tfpipe.arguments import is_list
 from tfpipe.errors import DataError, UsageError, indented_lines
 from tfpipe.imaging.manifest import PatientFiles, PatientRecord
 from tfpipe.tables.cells import class_numbers, is_missing, is_whole, label_values
+from tfpipe.tables.classes import checked_classes
 
 
 def per_patient(
@@ -36,8 +36,9 @@ def per_patient(
             f"These patients are listed twice, with different values of {title!r}. Keep one row "
             f"for each.{indented_lines(twice)}"
         )
+    classes = checked_classes(classes)
     if classes is not None:
-        return _numbered(title, cells, _checked(classes))
+        return _numbered(title, cells, tuple(classes))
 
     empty = [name for name, cell in cells.items() if is_missing(cell)]
     if empty:
@@ -65,12 +66,6 @@ def _title(table: dict[str, list[str]], label: str) -> str:
             f"{', '.join(table) or 'it has none'}. In a dict of patients, only numbers are columns."
         )
     return label if label in table else alike[0]
-
-
-def _checked(classes: Sequence[Any]) -> tuple[Any, ...]:
-    if not is_list(classes) or not 0 < len(classes) == len(set(map(str, classes))):
-        raise UsageError(f"classes must be a list of distinct values, not {classes!r}.")
-    return tuple(classes.tolist() if isinstance(classes, np.ndarray) else classes)
 
 
 def _as_array(title: str, known: list[str], values: list[Any]) -> np.ndarray:
