@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import shutil
 
 import keras
 import nibabel
@@ -94,6 +95,30 @@ def trained(tmp_path_factory):
     found = volumes.segment(model, people, like=train, out=folder / "found")
     assert len(np.unique(voxels(found["A"]))) == 3
     return folder, people, {name: voxels(path) for name, path in found.items()}
+
+
+def test_the_commands_take_a_folders_layout(trained, cli, tmp_path):
+    folder, people, expected = trained
+    cases = tmp_path / "cases"
+    for name in "AB":
+        (cases / name).mkdir(parents=True)
+        image = shutil.copy(people[name]["image"], cases / name / "image.nii.gz")
+        truth = nibabel.Nifti1Image(expected[name].astype("uint8"), nibabel.load(image).affine)
+        nibabel.save(truth, cases / name / "mask.nii.gz")
+    shutil.copy(image, cases / "template.nii.gz")
+    out = tmp_path / "out"
+    commands = [
+        ["inspect", cases, "--out", tmp_path / "sheet.png"],
+        ["infer", "--like", folder / "run", "--input", cases, "--out", out],
+        ["infer", "evaluate", "--out", out, "--labels", cases, "--json"],
+    ]
+    for command in commands:
+        assert "--layout" in cli(*command, status=1)
+        printed = cli(*command, "--layout", "cases")
+    assert {(row["patient"], row["dice"]) for row in json.loads(printed)} == {("A", 1), ("B", 1)}
+    assert "need --like" in cli(
+        "infer", "--input", cases, "--out", out, "--layout", "cases", status=2
+    )
 
 
 def test_the_command_gives_the_same_masks_in_every_format(trained, cli, tmp_path):

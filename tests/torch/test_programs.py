@@ -46,6 +46,21 @@ def test_the_install_lacks_only_tensorflow(python, converted, tmp_path):
     assert run([python, program("numpy_only")[1], converted, tmp_path]) == "8\n"
 
 
+def test_data_is_inspected(python, converted, phantoms, tmp_path):
+    (tmp_path / "scans").mkdir()
+    np.save(tmp_path / "scans/a.npy", np.ones((4, 5, 6), "float32"))
+    (tmp_path / "texts.csv").write_text("text,label\nfine,good\npoor,bad\n")
+    vocabulary = {"type": "WordLevel", "vocab": {"fine": 0, "poor": 1}, "unk_token": "fine"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": vocabulary}))
+    for arguments, expected in [
+        ([converted], "120 records"),
+        ([phantoms[0], "--images"], "120 images"),
+        (["scans"], "4 x 5 x 6"),
+        (["texts.csv", "--tokenizer", tmp_path], "2 classes"),
+    ]:
+        assert expected in run([python, "-m", "tfpipe", "inspect", *arguments], cwd=tmp_path)
+
+
 def test_chunks_and_their_commands(python, tmp_path):
     volume = np.random.default_rng(0).random((8, 16, 16), np.float32)
     np.save(tmp_path / "in.npy", volume)

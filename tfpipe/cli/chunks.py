@@ -6,7 +6,7 @@ import re
 import signal
 from typing import Any
 
-from tfpipe.cli.common import command
+from tfpipe.cli.common import add_layout, command
 from tfpipe.console import import_tensorflow, say
 from tfpipe.distributed.world import World, current_world
 from tfpipe.errors import UsageError
@@ -41,6 +41,7 @@ def add_commands(commands: Any) -> None:
     )
     parser = command(actions, "run", run)
     _add_job(parser)
+    add_layout(parser)
     parser.add_argument("--share", metavar="I/N", help="do share I, from 0, of N: for job arrays")
     parser.add_argument("--attempts", type=int, metavar="N", help="for each chunk (default: 3)")
     parser.add_argument(
@@ -62,7 +63,8 @@ def add_commands(commands: Any) -> None:
     add("--png", metavar="FILE", help="draw an overview")
     add("--json", action="store_true", help="print the report as JSON")
 
-    add = command(actions, "evaluate", evaluate).add_argument
+    parser = command(actions, "evaluate", evaluate)
+    add = parser.add_argument
     add("--out", required=True, help="the result")
     add("--labels", required=True, help="a volume, or the patients of a folder of results")
     add("--key", help="the key of the patients' true masks (default: the first mask)")
@@ -73,6 +75,7 @@ def add_commands(commands: Any) -> None:
     add("--threshold", type=float, help="for probabilities (default: 0.5)")
     add("--channel", type=int, metavar="N", help="score this channel (default: the arg max)")
     add("--json", action="store_true", help="print the scores as JSON")
+    add_layout(parser)
 
     add = command(commands, "view", view).add_argument
     add("volumes", nargs="+", metavar="VOLUME", help="a job's output is shown with its input")
@@ -201,7 +204,7 @@ def _claim_device(recipe: dict[str, Any]) -> None:
         devices.claim_for_others(current_world())
 
 
-def run(share: str | None = None, **options: Any) -> None:
+def run(share: str | None = None, layout: str | None = None, **options: Any) -> None:
     """Compute the output here, or shared among the ranks of mpirun or srun."""
     world = current_world()
     if share:
@@ -216,8 +219,10 @@ def run(share: str | None = None, **options: Any) -> None:
 
     recipe = _recipe(options)
     _claim_device(recipe)
-    if "like" in recipe["infer"] and is_for_patients(recipe["input"]):
-        return segmentation.segment_all(recipe, world, **options)
+    if "like" in recipe["infer"] and (layout or is_for_patients(recipe["input"])):
+        return segmentation.segment_all(recipe, world, layout, **options)
+    if layout:
+        raise UsageError("--layout is for patients, which need --like.")
     save(_build(recipe), world=world, recipe=recipe, **options)
 
 

@@ -27,3 +27,11 @@ def add_backend(parser: Any) -> None:
         choices=("auto", "horovod", "tensorflow"),
         help="how ranks communicate (default: Horovod wherever it can start, on GPUs with NCCL)",
     )
+
+
+def add_layout(parser: Any) -> None:
+    parser.add_argument(
+        "--layout",
+        metavar="NAME",
+        help="of a folder of patients: nnunet, decathlon, pairs, brats, bids, cases or scans",
+    )

@@ -4,12 +4,14 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfpipe.cli.common import command
+from tfpipe.cli.common import add_layout, command
 from tfpipe.console import import_tensorflow
 from tfpipe.errors import DataError, UsageError, indented_lines
 
 if TYPE_CHECKING:
     from tfpipe.plots import Inspection
+
+_OF_IMAGES = ("images", "split", "image", "root")
 
 
 def add_commands(commands: Any) -> None:
@@ -23,6 +25,7 @@ def add_commands(commands: Any) -> None:
     )
     add("--out", metavar="PNG", help="for the picture (default: inspect.png)")
     add("--label", type=_column, metavar="COLUMN")
+    add_layout(parser)
 
     add = parser.add_argument_group("images", "The others are as in from_images.").add_argument
     add("--images", action=argparse.BooleanOptionalAction, help="whether they are, or else slices")
@@ -49,7 +52,6 @@ def _column(word: str) -> str | int:
 
 def inspect(paths: list[str], out: str = "inspect.png", **options: Any) -> None:
     """Show what data holds, find damage, and draw a sample."""
-    import_tensorflow()
     from tfpipe import plots
 
     plots.check_output(out, "--out")
@@ -58,7 +60,7 @@ def inspect(paths: list[str], out: str = "inspect.png", **options: Any) -> None:
         from tfpipe.text.corpus import MAX_TOKENS
         from tfpipe.text.pipeline import describe
 
-        _refuse(options, ("images", "split", "image", "root", "step", "data"), "text files")
+        _refuse(options, (*_OF_IMAGES, "layout", "step", "data"), "text files")
         options.setdefault("global_batch_size", 32)
         options.setdefault("max_length", MAX_TOKENS)  # also shows texts that the model can't take
         print(describe(from_text(paths, **options), out))
@@ -83,9 +85,10 @@ def _refuse(options: dict[str, Any], names: tuple[str, ...], kind: str) -> None:
 
 
 def _of_run(paths: list[str], options: dict[str, Any]) -> "Inspection":
+    import_tensorflow()
     from tfpipe.chexnet.replay import inspect_step
 
-    _refuse(options, ("images", "split", "image", "root", "label"), "a run")
+    _refuse(options, (*_OF_IMAGES, "layout", "label"), "a run")
     if len(paths) > 1 or "step" not in options:
         raise UsageError("Give one run's folder, and its --step.")
     return inspect_step(paths[0], options["step"], options.get("data"))
@@ -99,6 +102,9 @@ def _of_data(paths: list[str], options: dict[str, Any]) -> "Inspection":
     from tfpipe.volumes import inspection as volumes
 
     first = Path(paths[0])
+    if "layout" in options:
+        _refuse(options, (*_OF_IMAGES, "label"), "patients")
+        return _of_patients(paths, options["layout"])
     are_images = options.pop("images", None)
     if are_images is None:
         are_images = bool(options) or images.recognises(paths[0])
@@ -106,9 +112,15 @@ def _of_data(paths: list[str], options: dict[str, Any]) -> "Inspection":
         return images.inspect(paths, **{name: str(value) for name, value in options.items()})
     shards = any(folders.named_like(first, pattern) for pattern in ("*-of-[0-9]*", "*.tfrec*"))
     if not shards and volumes.is_for_patients(first):
-        if len(paths) > 1:
-            raise UsageError("Inspect one manifest at a time.")
-        return volumes.inspect(first)
+        return _of_patients(paths)
     if not shards and reading.recognises(first):
         return volumes.inspect({path: {"image": path} for path in paths})
     return records.inspect(paths, images.inspect_shards)
+
+
+def _of_patients(paths: list[str], layout: str | None = None) -> "Inspection":
+    from tfpipe.volumes.inspection import inspect
+
+    if len(paths) > 1:
+        raise UsageError("Inspect one manifest or folder of patients at a time.")
+    return inspect(Path(paths[0]), layout)

@@ -67,14 +67,19 @@ def volume(recipe: dict[str, Any]) -> Volume:
 
 
 def segment_all(
-    recipe: dict[str, Any], world: World, out: str, overwrite: bool = False, **others: Any
+    recipe: dict[str, Any],
+    world: World,
+    layout: str | None,
+    out: str,
+    overwrite: bool = False,
+    **others: Any,
 ) -> None:
     if others or nifti.is_name(out) or "://" in out or out.rstrip("/").endswith(".zarr"):
         raise UsageError(
             "For patients, --out is a folder for their NIfTI files, and --format, --chunk and "
             "--attempts don't apply."
         )
-    options = recipe["infer"] | {"world": world, "overwrite": overwrite}
+    options = recipe["infer"] | {"world": world, "layout": layout, "overwrite": overwrite}
     written = masks.segment(patients=recipe["input"], out=out, **options)
     say(f"{out} holds the results of {len(written):,} patient(s).")
 
@@ -93,13 +98,15 @@ def score(
     mixed: bool = False,
     overwrite: bool = False,
     ignore_label: int | None = None,
+    layout: str | None = None,
     **of_volume: Any,
 ) -> None:
     """Prints the scores of each patient and class, and the means for each class."""
-    if holds_results(out) or is_for_patients(labels):
+    are_patients = bool(layout) or is_for_patients(labels)
+    if holds_results(out) or are_patients:
         if of_volume:
             raise UsageError("--threshold and --channel are for one volume.")
-        if not is_for_patients(labels):
+        if not are_patients:
             raise UsageError(
                 f"{out} holds patients' results. Give --labels their manifest or folder."
             )
@@ -111,6 +118,7 @@ def score(
             mixed=mixed,
             overwrite=overwrite,
             ignore_label=ignore_label,
+            layout=layout,
         )
     else:
         if key or mixed or ignore_label is not None:

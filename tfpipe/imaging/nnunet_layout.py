@@ -55,7 +55,7 @@ def check_all_listed(folder: Path, images: Path | None, cases: Sequence[Manifest
         if os.path.abspath(scan) not in listed:
             raise DataError(
                 f"{scan} is not in the 'training' of {folder / dataset_json.NAME}. Give that file "
-                "for the cases that it lists, or layout='pairs' for all."
+                "for the cases that it lists, or layout='pairs' (--layout pairs) for all."
             )
 
 

@@ -21,7 +21,7 @@ SUFFIX = re.compile(
 )
 # BraTS's contrasts in the Decathlon's order: the name until 2021, and the name from 2023.
 BRATS = {"flair": "t2f", "t1": "t1n", "t1ce": "t1c", "t2": "t2w"}
-REMEDY = "Say what the folder is with layout=, or give a manifest table."
+REMEDY = "Say what the folder is with layout= (--layout), or give a manifest table."
 _PARTS = {"image", "images", "img", "train", "training", "val", "validation", "test", "testing"}
 
 
@@ -162,5 +162,5 @@ def check_patients(folder: Path, names: Sequence[str]) -> None:
         raise DataError(
             f"In {folder}, {suspects[0]} is named like a mask, a contrast or a part of the data, "
             "and would count as a patient. Give each patient a folder, use images/ and labels/, "
-            "say what the folder is with layout=, or give a manifest table."
+            "say what the folder is with layout= (--layout), or give a manifest table."
         )

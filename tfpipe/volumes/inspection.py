@@ -25,9 +25,9 @@ def is_for_patients(name: PathLike) -> bool:
     return path.suffix.lower() in (".csv", ".tsv", ".json") or (layouts.recognises(path))
 
 
-def inspect(patients: PatientsSource) -> Inspection:
+def inspect(patients: PatientsSource, layout: str | None = None) -> Inspection:
     """Reads every voxel. It draws the first patients' axial slices with the most foreground."""
-    files = read_patients(patients)
+    files = read_patients(patients, layout)
     names = list(files)
     treatments = values.treatments(list(files[names[0]]))
     image = next(
