@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tfpipe.arguments import loaded_classes
 from tfpipe.chunks import history, runtimes
 from tfpipe.chunks.runtimes import ModelInput
 from tfpipe.errors import Error, UsageError
@@ -55,8 +55,6 @@ def load(model: Any, channels_first: bool | None, first_output: bool = False) ->
     """
     if isinstance(model, Network):
         return model
-    keras = sys.modules.get("keras")
-    torch = sys.modules.get("torch")
     digest = code = torch_weights = None
     usually_first = False
     if isinstance(model, str | os.PathLike):
@@ -75,12 +73,13 @@ def load(model: Any, channels_first: bool | None, first_output: bool = False) ->
             raise
         except Exception as error:  # each library has its own types for a bad file
             raise UsageError(f"The model {path} can't be loaded: {str(error)[:300]}") from error
-    elif keras and isinstance(model, keras.Model):
+    elif isinstance(model, loaded_classes("keras", "Model")):
         digest = _of_arrays(model.get_weights())
         code = _architecture(model)
         model = runtimes.from_keras(model)
-    elif torch and isinstance(model, torch.nn.Module):
-        tensors = (t for t in model.state_dict().values() if isinstance(t, torch.Tensor))
+    elif isinstance(model, loaded_classes("torch.nn", "Module")):
+        tensor = loaded_classes("torch", "Tensor")
+        tensors = (value for value in model.state_dict().values() if isinstance(value, tensor))
         torch_weights = _of_arrays(map(as_array, tensors))
         model = runtimes.from_module(model)
         usually_first = True
@@ -207,11 +206,11 @@ def _outputs(result: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def as_array(output: Any) -> np.ndarray:
-    tf = sys.modules.get("tensorflow")
-    torch = sys.modules.get("torch")
-    if torch and isinstance(output, torch.Tensor):
+    if isinstance(output, loaded_classes("torch", "Tensor")):
+        import torch
+
         output = (output.float() if output.dtype == torch.bfloat16 else output).numpy(force=True)
-    elif tf and isinstance(output, tf.Tensor):
+    elif isinstance(output, loaded_classes("tensorflow", "Tensor")):
         from tfpipe.feed import tf_private
 
         output = tf_private.array_view(output)
