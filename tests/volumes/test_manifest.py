@@ -180,3 +180,5 @@ def test_wrong_label_options(tmp_path):
     for label, classes in [("image", None), ("who grade", "ab"), ("who grade", ["a", "a"])]:
         with pytest.raises(UsageError, match="classes" if classes else "who grade"):
             per_patient(*manifest, label, classes)
+    with pytest.raises(UsageError, match="classes is empty"):
+        per_patient(*manifest, "who grade", [])

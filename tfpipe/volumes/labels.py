@@ -37,6 +37,8 @@ def per_patient(
             f"for each.{indented_lines(twice)}"
         )
     classes = checked_classes(classes)
+    if classes == []:
+        raise UsageError("classes is empty. List the column's values, or leave it out.")
     if classes is not None:
         return _numbered(title, cells, tuple(classes))
 
